@@ -1,0 +1,1 @@
+"""Private. What torch calls."""

@@ -1,0 +1,31 @@
+"""What a diagnosis returns."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+
+from msgspec import Struct
+
+from hangless.record._verdict import Verdict
+
+
+class Action(Enum):
+    RAISE = auto()
+    """Fail the groups now."""
+    WARN = auto()
+    """Log the message once; the job may yet recover."""
+
+
+class Finding(Struct, frozen=True):
+    action: Action
+    verdict: Verdict
+    groups: frozenset[str]
+    """Keys of the groups that it concerns."""
+    waiting: tuple[int, ...] = ()
+    """The ranks that it holds up."""
+    inspect: tuple[int, ...] = ()
+    """Ranks whose fresh stacks could change this finding or its text."""
+    stall: bool = False
+    """A warning about a wait, which deserves a line when the wait ends."""
+    blameless: bool = False
+    """The whole job was told to stop, so there is nothing to report."""

@@ -1,0 +1,1 @@
+"""Private. What moves the bytes."""

@@ -1,0 +1,1 @@
+"""Private. A group's life, its Work handles, and the watchdog."""

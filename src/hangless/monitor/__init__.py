@@ -1,0 +1,1 @@
+"""Private. The process that watches a host's ranks from outside. It never imports torch."""

@@ -1,0 +1,261 @@
+"""What is known about each rank at one moment: the input of every diagnosis.
+
+Ranks are global ranks. Times are seconds on the host's monotonic clock. Reports store these
+types, so a new field needs a default and no field may change its meaning.
+"""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from hangless.record._verdict import Verdict, Word
+
+
+class Value(Struct, frozen=True, omit_defaults=True):
+    """Immutable, and stored without the fields that have their default."""
+
+
+class Kind(Word):
+    """What a call does. The list, tensor and coalesced forms of a call are one kind."""
+
+    CREATE = "new_group"  # Operation 0 of every group; it waits for all members.
+    BARRIER = "barrier"
+    BROADCAST = "broadcast"
+    ALL_REDUCE = "all_reduce"
+    REDUCE = "reduce"
+    ALL_GATHER = "all_gather"
+    GATHER = "gather"
+    SCATTER = "scatter"
+    REDUCE_SCATTER = "reduce_scatter"
+    ALL_TO_ALL = "all_to_all"
+    SPARSE_ALL_REDUCE = "sparse all_reduce"
+    SPLIT = "split_group"
+    SEND = "send"
+    RECV = "recv"
+
+
+POINT_TO_POINT = frozenset({Kind.SEND, Kind.RECV})
+REDUCTIONS = frozenset({Kind.ALL_REDUCE, Kind.REDUCE, Kind.REDUCE_SCATTER, Kind.SPARSE_ALL_REDUCE})
+
+
+class State(Word):
+    PENDING = "pending"
+    DONE = "done"
+    FAILED = "failed"
+
+
+class Frame(Value):
+    file: str
+    line: int
+    function: str
+    library: bool = False
+    """In torch, hangless or the standard library, not in the user's code."""
+
+
+class Site(Value):
+    """The user's line that a call came from."""
+
+    file: str
+    line: int
+    function: str
+    by_torch: bool = False
+    """Torch made the call on that line's behalf, as DDP does."""
+
+
+class Arguments(Value):
+    """What does not fit an operation's record. A rank adds it once its engine sees a mismatch."""
+
+    sends: tuple[int, ...] = ()
+    """Bytes for each member, in group order."""
+    receives: tuple[int, ...] = ()
+    """Bytes expected from each member, in group order."""
+    text: str = ""
+    """What the signature was made from, if not from sizes: a dense shape, the lists of a split."""
+
+
+class Operation(Value):
+    id: int
+    """Ascends with each call of this rank."""
+    group: str
+    """The key of its group."""
+    seq: int
+    """A collective's place in its group's order; sends and receives have a count of their own."""
+    kind: Kind
+    state: State = State.PENDING
+    site: Site | None = None
+
+    dtype: str = ""
+    count: int = 0
+    """Elements of this rank's own tensor; for an all-to-all, of all that it sends."""
+    itemsize: int = 1
+    reduce_op: str = ""
+    peer: int | None = None
+    """The root, destination or source. None where there is none, and for a receive from anyone."""
+    tag: int = 0
+    signature: int = 0
+    """A hash of what else must be equal on all ranks, such as the sizes in an all-gather."""
+    arguments: Arguments | None = None
+
+    issued_at: float = 0.0
+    finished_at: float = 0.0
+    blocked_at: float = 0.0
+    """When the engine last began a look that found this call unable to move; 0 if never.
+
+    Renewed every 20 ms for sends, receives and a group's oldest pending collective.
+    """
+    waited: float = 0.0
+    """Time blocked since it last moved, less time during which this rank was suspended.
+
+    A send or receive counts only while a thread waits for it without a timeout, or a future does.
+    """
+    timeout: float = 0.0
+
+    waiters: int = 0
+    """Threads blocked on it with no timeout of their own."""
+    timed_waiters: int = 0
+    has_future: bool = False
+    """Its completion may run callbacks, which may make calls."""
+    polled: bool = False
+    """The program has asked whether it is complete."""
+
+    matched: int | None = None
+    """The rank whose receive or send was matched with this one."""
+    offered: int = 0
+    """Bytes in the message that a receive was matched with."""
+    mismatch: bool = False
+    """The engine saw that the calls disagree, and stopped before it wrote anything."""
+    sites_differ: bool = False
+    """Ranks reduced together from different lines. With `mismatch` set, that is an error."""
+
+
+class Failure(Value):
+    """An exception in the user's program."""
+
+    type: str
+    text: str
+    frames: tuple[Frame, ...] = ()
+    """Outermost first."""
+    verdict: Verdict | None = None
+    """Set when the exception is a CollectiveError, or was caused by one."""
+
+
+class Departure(Value):
+    """A rank left a group, or the job, by its own hand."""
+
+    at: float
+    how: str
+    """What it did, as in "rank 2 {how}": "destroyed the group", "exited"."""
+    site: Site | None = None
+    failure: Failure | None = None
+    """The exception that it left with."""
+
+
+class Abort(Value):
+    at: float
+    reason: str = ""
+    site: Site | None = None
+    interrupted: bool = False
+    """By Ctrl-C or a signal handler's exception in a wait, not by `hangless.abort`."""
+
+
+class Membership(Value):
+    """One rank's view of one group."""
+
+    key: str
+    """Equal on ranks that mean the same group: same name, same use of that name, same members."""
+    name: str
+    """Torch's name for it. Numbers are used once in a job; other names may be used again."""
+    members: tuple[int, ...]
+    """In group order. Without this rank if it only passed through `new_group`."""
+    description: str = ""
+    site: Site | None = None
+    warn_after: float | None = None
+    deadlock_grace: float | None = None
+    issued: int = -1
+    """The last collective that this rank has entered."""
+    completed: int = -1
+    abort: Abort | None = None
+    verdict: Verdict | None = None
+    failed_at: float = 0.0
+    """When this rank received the verdict."""
+    left: Departure | None = None
+
+
+class Grace(Value):
+    seconds: float
+    reason: str
+    began_at: float
+    ended_at: float | None = None
+
+
+class Signal(Value):
+    """A SIGINT or SIGTERM that reached one of the rank's Python handlers."""
+
+    name: str
+    at: float
+
+
+class Death(Value):
+    """The process is gone. With neither signal nor status, the kernel did not say why."""
+
+    at: float
+    signal: str | None = None
+    status: int | None = None
+
+
+class Thread(Value):
+    name: str
+    frames: tuple[Frame, ...] = ()
+    """Outermost first."""
+    helper: bool = False
+    """Known to issue no collectives."""
+    holds_gil: bool = False
+
+
+class Stacks(Value):
+    taken_at: float
+    threads: tuple[Thread, ...] = ()
+    """The main thread comes first."""
+    complete: bool = False
+    """The rank's own watchdog listed them, so there is no other Python thread."""
+    moving: bool | None = None
+    """Whether they differ from a sample taken just before; None without one."""
+    workers: tuple[Thread, ...] = ()
+    """The main threads of its child processes, such as DataLoader workers."""
+
+
+class RankSnapshot(Value):
+    rank: int
+    host: str = ""
+    pid: int = 0
+    has_ledger: bool = True
+    """If not, only the state of the process is known."""
+    changed_at: float = 0.0
+    """The last time a call was issued, matched or finished, or a thread began or gave up a wait.
+
+    Read after the operations, so they all held from then until at least their `blocked_at`.
+    """
+    heartbeat_at: float = 0.0
+    groups: tuple[Membership, ...] = ()
+    operations: tuple[Operation, ...] = ()
+    """By id. Always those pending, each open group's last, and those whose sites differ.
+
+    Older ones are added before a verdict is worded.
+    """
+    unrecorded: int = 0
+    """Pending calls that found no room in the ledger. With any, a missing call proves nothing."""
+    graces: tuple[Grace, ...] = ()
+    signal: Signal | None = None
+    left: Departure | None = None
+    death: Death | None = None
+    stopped: bool = False
+    gil_held: bool = False
+    """Its watchdog is silent and waits for the GIL."""
+    stacks: Stacks | None = None
+
+
+class JobSnapshot(Value):
+    world_size: int
+    now: float
+    ranks: tuple[RankSnapshot, ...] = ()
+    """A rank that has not reached hangless yet is missing."""

@@ -1,0 +1,45 @@
+"""The verdict: what went wrong and whose fault it is."""
+
+from __future__ import annotations
+
+from enum import Enum
+
+from msgspec import Struct
+
+
+class Word(str, Enum):
+    """An enum that prints as its value on every Python version."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class Cause(Word):
+    """Why a group failed. docs/causes.md says what to do about each."""
+
+    DIED = "died"
+    EXITED = "exited"
+    RAISED = "raised"
+    MISMATCH = "mismatch"
+    DEADLOCK = "deadlock"
+    ABSENT = "absent"
+    FROZEN = "frozen"
+    ABORTED = "aborted"
+    TRANSPORT = "transport"
+
+
+class Verdict(Struct, frozen=True):
+    """One failure, told in the same way to every rank that it reaches."""
+
+    cause: Cause
+    culprits: tuple[int, ...]
+    """Sorted global ranks; empty when none can be singled out."""
+    message: str
+    """For people: its first line states the cause. The wording is not stable."""
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def headline(verdict: Verdict) -> str:
+    return verdict.message.partition("\n")[0]

@@ -1,0 +1,1 @@
+"""Private. The rank pool."""
