@@ -1,0 +1,166 @@
+"""The caller's side of the fork server: one server per process, started on first need."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import json
+import os
+import select
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+from hangless.testing._server import MAX_MESSAGE
+
+_START_LIMIT = 300.0  # Importing torch from a cold network disk takes minutes.
+_KILL_LIMIT = 30.0
+_BOOT = """\
+import json, sys
+sys.path[:], arguments = json.loads(sys.argv.pop())
+from hangless.testing._server import main
+main(*arguments)
+"""
+
+_lock = threading.Lock()
+_preloaded = ["torch", "torch.distributed"]
+_server: ForkServer | None = None
+
+
+class _HasDescriptor(Protocol):
+    def fileno(self) -> int: ...
+
+
+_Source = TypeVar("_Source", bound=_HasDescriptor)
+
+
+def readable(sources: Iterable[_Source], deadline: float) -> list[_Source]:
+    """Wait until some of `sources` can be read, or until `deadline` on the monotonic clock."""
+    by_descriptor = {source.fileno(): source for source in sources}
+    poller = select.poll()
+    for descriptor in by_descriptor:
+        poller.register(descriptor, select.POLLIN)
+    while True:
+        left = max(deadline - time.monotonic(), 0)
+        events = poller.poll(min(left, 3600) * 1000)
+        if events or not left:
+            return [by_descriptor[descriptor] for descriptor, _ in events]
+
+
+def _receive(line: socket.socket) -> dict[str, Any]:
+    """The server's next message, or an empty one if it is gone."""
+    with contextlib.suppress(ConnectionError):
+        message: dict[str, Any] = json.loads(line.recv(MAX_MESSAGE) or "{}")
+        return message
+    return {}
+
+
+def import_path() -> list[str]:
+    return [os.path.abspath(entry) for entry in sys.path]
+
+
+class Process:
+    """A process that the server forked. It is readable once it has ended."""
+
+    def __init__(self, pid: int, line: socket.socket) -> None:
+        self.pid = pid
+        self._line = line
+        self._exit_code: int | None = None
+
+    def fileno(self) -> int:
+        return self._line.fileno()
+
+    def poll(self, deadline: float = 0) -> int | None:
+        """The exit code, or None if the process still runs at `deadline`."""
+        if self._exit_code is None and self.fileno() >= 0 and readable([self], deadline):
+            self._exit_code = _receive(self._line).get("exit_code", -9)  # It dies with the server.
+        return self._exit_code
+
+    def kill(self) -> None:
+        if self.fileno() >= 0:
+            self._line.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        """Kill the process and its process group, and wait until that is done."""
+        self.kill()
+        deadline = time.monotonic() + _KILL_LIMIT
+        if self.poll(deadline) is not None and self.fileno() >= 0:
+            readable([self], deadline)  # The server hangs up last.
+        self._line.close()
+
+
+class ForkServer:
+    def __init__(self) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="hangless-ranks-"))
+        self._owner = os.getpid()
+        self._log = self.folder / "server.log"
+        self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        arguments = [theirs.fileno(), self._owner, str(self.folder)]
+        with theirs, self._log.open("ab") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-c", _BOOT, json.dumps([import_path(), arguments])],
+                # Thread pools that start on import would not survive the fork.
+                env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C reaches only the caller, which then ends its ranks.
+            )
+        atexit.register(self._stop)
+
+    def is_usable(self) -> bool:
+        return self._owner == os.getpid() and self._process.poll() is None
+
+    def fork(self, folder: Path, rank: int) -> Process:
+        request = {"preload": _preloaded, "path": import_path(), "folder": str(folder), "rank": rank}
+        line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        try:
+            with theirs, contextlib.suppress(ConnectionError):
+                socket.send_fds(self._requests, [json.dumps(request).encode()], [theirs.fileno()])
+            if not readable([line], time.monotonic() + _START_LIMIT):
+                raise TimeoutError(f"the fork server did not answer within {_START_LIMIT:g} s")
+            reply = _receive(line)
+            if "pid" not in reply:
+                reason = reply.get("error") or f"it ended. {self._log.read_text(errors='replace')}"
+                raise RuntimeError(f"the fork server could not start a rank: {reason}")
+        except BaseException:
+            line.close()
+            raise
+        return Process(reply["pid"], line)
+
+    def _stop(self) -> None:
+        if self._owner != os.getpid():
+            return
+        self._requests.shutdown(socket.SHUT_RDWR)
+        self._requests.close()
+        try:
+            self._process.wait(1)
+        except subprocess.TimeoutExpired:  # It is busy importing. Its ranks die with it.
+            self._process.kill()
+            self._process.wait()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def fork_server() -> ForkServer:
+    global _server
+    with _lock:
+        if _server is None or not _server.is_usable():
+            _server = ForkServer()
+        return _server
+
+
+def preload(*module_names: str) -> None:
+    """Have the server import these modules before it forks the next rank. This starts nothing.
+
+    Importing them must neither start a thread nor initialise CUDA.
+    """
+    with _lock:
+        _preloaded.extend(name for name in dict.fromkeys(module_names) if name not in _preloaded)

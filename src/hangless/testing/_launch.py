@@ -1,0 +1,124 @@
+"""Runs a function as a job of fresh processes, forked from a server that has imported torch."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hangless.testing._coverage import coverage_settings
+from hangless.testing._forks import Process, fork_server, import_path, preload
+from hangless.testing._program import Ending, Program, ending_file, output_file, program_file
+
+__all__ = ["Outcome", "Ranks", "UnpicklableError", "launch", "preload"]
+
+
+class UnpicklableError(Exception):
+    """Stands in for a rank's exception that could not be pickled. It has that one's type name and text."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    value: Any
+    error: BaseException | None
+    traceback: str
+    exit_code: int  # Negative for a signal.
+    output: str
+
+
+class Ranks:
+    """The processes of one launch. Leaving the `with` block kills those that are left."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.processes: list[Process] = []
+
+    def __enter__(self) -> Ranks:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def pids(self) -> list[int]:
+        return [process.pid for process in self.processes]
+
+    def output(self, rank: int) -> str:
+        """All that the rank has written to its standard output and error so far."""
+        return output_file(self.folder, rank).read_text(errors="replace")
+
+    def wait(self, timeout: float, ranks: Iterable[int] | None = None) -> list[Outcome]:
+        """Wait for `ranks` (by default all) to end, and return their outcomes in that order."""
+        everyone = range(len(self.processes))
+        chosen = list(everyone if ranks is None else ranks)
+        deadline = time.monotonic() + timeout
+        codes = {rank: code for rank in chosen if (code := self.processes[rank].poll(deadline)) is not None}
+        if running := [rank for rank in chosen if rank not in codes]:
+            outputs = "".join(f"\n--- output of rank {rank} ---\n{self.output(rank)}" for rank in everyone)
+            raise TimeoutError(f"ranks {running} were still running after {timeout:g} s{outputs}")
+        return [self._outcome(rank, codes[rank]) for rank in chosen]
+
+    def close(self) -> None:
+        for process in self.processes:  # All at once: a survivor would report the first death.
+            process.kill()
+        for process in self.processes:
+            process.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _outcome(self, rank: int, exit_code: int) -> Outcome:
+        path = ending_file(self.folder, rank)
+        ending: Ending = pickle.loads(path.read_bytes()) if path.exists() else Ending()
+        error: BaseException | None = UnpicklableError(ending.summary) if ending.traceback else None
+        if ending.error is not None:
+            with contextlib.suppress(Exception):
+                error = pickle.loads(ending.error)
+        value = None if ending.value is None else pickle.loads(ending.value)
+        return Outcome(value, error, ending.traceback, exit_code, self.output(rank))
+
+
+def main_module() -> dict[str, str]:
+    """How `multiprocessing.spawn.prepare` can load this process's `__main__` in another."""
+    main = sys.modules["__main__"]
+    if spec := getattr(main, "__spec__", None):
+        return {"init_main_from_name": spec.name}
+    if path := getattr(main, "__file__", None):
+        return {"init_main_from_path": os.path.abspath(path)}
+    return {}
+
+
+def launch(
+    function: Callable[..., object], world_size: int, *args: object, env: Mapping[str, str] | None = None
+) -> Ranks:
+    """Call `function(rank, world_size, init_method, *args)` in each of `world_size` new processes.
+
+    They get this process's `sys.path`, working directory and environment, plus `env`, and end as a script
+    would. No group is initialised. Variables that torch reads on import keep the server's values.
+    """
+    if world_size < 1:
+        raise ValueError(f"world_size must be at least 1, not {world_size}")
+    surroundings: dict[str, Any] = {"sys_path": import_path(), "sys_argv": sys.argv, "dir": os.getcwd()}
+    if getattr(function, "__module__", None) == "__main__":
+        surroundings.update(main_module())
+    environment = {**os.environ, **(env or {})}
+    call = pickle.dumps((function, args))
+    program = Program(call, world_size, environment, surroundings, coverage_settings())
+
+    server = fork_server()
+    ranks = Ranks(Path(tempfile.mkdtemp(prefix="job-", dir=server.folder)))
+    try:
+        program_file(ranks.folder).write_bytes(pickle.dumps(program))
+        for rank in range(world_size):
+            output_file(ranks.folder, rank).touch()
+            ranks.processes.append(server.fork(ranks.folder, rank))
+    except BaseException:
+        ranks.close()
+        raise
+    return ranks

@@ -1,0 +1,100 @@
+"""What a freshly forked rank does: take on the caller's surroundings, call the function, save the result."""
+
+from __future__ import annotations
+
+import multiprocessing.spawn
+import os
+import pickle
+import sys
+import tempfile
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hangless.testing._coverage import start_coverage
+
+
+@dataclass(frozen=True)
+class Program:
+    call: bytes  # Pickled apart: loading it imports modules, which needs the surroundings first.
+    world_size: int
+    environment: dict[str, str]
+    surroundings: dict[str, Any]  # For `multiprocessing.spawn.prepare`.
+    coverage: str | None
+
+
+@dataclass(frozen=True)
+class Ending:
+    """The payloads are pickled apart, so that the text survives when one cannot be loaded."""
+
+    value: bytes | None = None
+    error: bytes | None = None
+    summary: str = ""
+    traceback: str = ""
+
+
+def program_file(folder: Path) -> Path:
+    return folder / "program"
+
+
+def output_file(folder: Path, rank: int) -> Path:
+    return folder / f"{rank}.output"
+
+
+def ending_file(folder: Path, rank: int) -> Path:
+    return folder / f"{rank}.ending"
+
+
+def _redirect_output(path: Path) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    os.close(descriptor)
+
+
+def _adopt(program: Program) -> None:
+    import torch
+
+    os.environ.clear()
+    os.environ.update(program.environment)
+    tempfile.tempdir = None
+    torch.set_num_threads(1)
+    # Separate programs do not share a seed, and a test may rely on its ranks' values being distinct.
+    torch.default_generator.seed()
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+    start_coverage(program.coverage)
+    multiprocessing.spawn.prepare(program.surroundings)
+
+
+def _describe(error: BaseException) -> Ending:
+    try:
+        pickled = pickle.dumps(error)
+    except Exception:
+        pickled = None
+    summary = "".join(traceback.format_exception_only(error)).strip()
+    return Ending(error=pickled, summary=summary, traceback="".join(traceback.format_exception(error)))
+
+
+def run_program(folder: Path, rank: int) -> None:
+    pid = os.getpid()
+
+    def save(ending: Ending) -> None:
+        if os.getpid() == pid:  # A child that the function forked may come back through here too.
+            draft = folder / f"{rank}.draft"
+            draft.write_bytes(pickle.dumps(ending))
+            draft.replace(ending_file(folder, rank))
+
+    _redirect_output(output_file(folder, rank))
+    try:
+        program: Program = pickle.loads(program_file(folder).read_bytes())
+        _adopt(program)
+        function, args = pickle.loads(program.call)
+        value = function(rank, program.world_size, f"file://{folder / 'store'}", *args)
+        save(Ending(value=pickle.dumps(value)))
+    except SystemExit:
+        raise
+    except BaseException as error:
+        save(_describe(error))
+        raise

@@ -1,0 +1,169 @@
+"""The fork server's process: it imports torch once, then forks a rank for each request.
+
+Each request brings a socket of its own, the rank's *line*. The server writes the rank's pid to it, and
+later its exit code. When the caller hangs up, the rank is killed along with its process group. The server
+has one thread, so forking is safe, and it ends with its parent.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import json
+import os
+import selectors
+import shutil
+import signal
+import socket
+import sys
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hangless.testing._program import run_program
+
+MAX_MESSAGE = 1 << 16
+_PR_SET_PDEATHSIG = 1
+
+
+def _signal_on_parent_death(number: int) -> None:
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number)) != 0:
+        raise OSError(ctypes.get_errno(), "prctl(PR_SET_PDEATHSIG) failed")
+
+
+def _reply(line: socket.socket, **message: object) -> None:
+    with contextlib.suppress(OSError):  # The caller may have hung up.
+        line.send(json.dumps(message).encode())
+
+
+@dataclass
+class _Child:
+    pid: int
+    line: socket.socket
+    reaped: bool = False
+
+    def reap(self, flags: int) -> None:
+        if not self.reaped:
+            pid, status = os.waitpid(self.pid, flags)
+            if pid:
+                self.reaped = True
+                _reply(self.line, exit_code=os.waitstatus_to_exitcode(status))
+
+    def kill(self) -> None:
+        if not self.reaped:
+            os.kill(self.pid, signal.SIGKILL)
+        elif os.path.exists(f"/proc/{self.pid}"):
+            return  # The number was given out again, so our group is empty.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+
+
+class _Server:
+    def __init__(self, requests: socket.socket, parent: int) -> None:
+        self._requests = requests
+        self._parent = parent
+        self._children: list[_Child] = []
+        self._wakeups, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+        self._selector = selectors.PollSelector()  # Unlike epoll, it shares no state with a forked child.
+        self._selector.register(requests, selectors.EVENT_READ)
+        self._selector.register(self._wakeups, selectors.EVENT_READ)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
+        # Only a wake-up: the kernel also sends it when just the thread that started us ends.
+        _signal_on_parent_death(signal.SIGCHLD)
+
+    def serve(self) -> dict[str, Any] | None:
+        """Return its request in each forked child, and None in the server once it is no longer needed."""
+        while os.getppid() == self._parent:
+            for key, _ in self._selector.select():
+                if key.fileobj is self._wakeups:
+                    self._wakeups.recv(MAX_MESSAGE)
+                    self._reap()
+                elif key.fileobj is self._requests:
+                    data, descriptors, _, _ = socket.recv_fds(self._requests, MAX_MESSAGE, 1)
+                    if not data:
+                        return None
+                    request: dict[str, Any] = json.loads(data)
+                    if self._handle(request, socket.socket(fileno=descriptors[0])):
+                        return request
+                else:
+                    self._dismiss([key.data])
+        return None
+
+    def stop(self) -> None:
+        self._dismiss(list(self._children))
+
+    def _handle(self, request: dict[str, Any], line: socket.socket) -> bool:
+        server = os.getpid()
+        try:
+            self._preload(request["preload"], request["path"])
+            pid = os.fork()
+        except Exception:
+            _reply(line, error=traceback.format_exc()[-4000:])
+            line.close()
+            return False
+        if pid == 0:
+            line.close()
+            self._become_rank(server)
+            return True
+        child = _Child(pid, line)
+        self._children.append(child)
+        self._selector.register(line, selectors.EVENT_READ, child)
+        _reply(line, pid=pid)
+        return False
+
+    def _preload(self, modules: list[str], path: list[str]) -> None:
+        if missing := [name for name in modules if name not in sys.modules]:
+            sys.path[:] = path
+            importlib.invalidate_caches()
+            for name in missing:
+                importlib.import_module(name)
+            gc.freeze()  # Otherwise each rank's collector would write to, and so copy, the whole heap.
+
+    def _become_rank(self, server: int) -> None:
+        _signal_on_parent_death(signal.SIGKILL)
+        if os.getppid() != server:
+            os._exit(1)
+        os.setpgid(0, 0)
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for end in (self._requests, self._wakeups, self._waker, *(child.line for child in self._children)):
+            end.close()
+
+    def _reap(self) -> None:
+        for child in self._children:
+            child.reap(os.WNOHANG)
+
+    def _dismiss(self, children: list[_Child]) -> None:
+        for child in children:
+            child.kill()
+        for child in children:
+            child.reap(0)
+            self._selector.unregister(child.line)
+            child.line.close()
+            self._children.remove(child)
+
+
+def _reset_signals() -> None:
+    """Undo what was inherited: `nohup` and a shell's `&` leave signals ignored across exec."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:  # Python ignores these two.
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def main(descriptor: int, parent: int, folder: str) -> None:
+    _reset_signals()
+    server = _Server(socket.socket(fileno=descriptor), parent)
+    request = server.serve()
+    if request is None:
+        server.stop()
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(0)
+    # A rank leaves by returning from here, so that the interpreter itself ends it, as it would a script.
+    run_program(Path(request["folder"]), request["rank"])

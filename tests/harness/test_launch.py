@@ -1,0 +1,177 @@
+"""The low-level launcher and its fork server."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from hangless.testing._launch import UnpicklableError, launch
+
+LIMIT = 60
+
+
+def _gone(processes: list[psutil.Process], limit: float = 10) -> bool:
+    """Zombies count as gone: in a container, nobody may reap an orphan."""
+
+    def lives(process: psutil.Process) -> bool:
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + limit
+    while any(map(lives, processes)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return not any(map(lives, processes))
+
+
+def _surroundings(rank: int, world_size: int, init_method: str, offset: int) -> dict[str, object]:
+    import torch
+    import torch.distributed as dist
+
+    facts = {
+        "threads": (len(os.listdir("/proc/self/task")), torch.get_num_threads()),
+        "initialised": dist.is_initialized(),
+        "cwd": os.getcwd(),
+        "env": (os.environ["FROM_CALLER"], os.environ["FROM_ARGUMENT"]),
+        "random": torch.rand(4).tolist(),
+    }
+    dist.init_process_group("gloo", init_method, rank=rank, world_size=world_size)
+    total = torch.tensor(rank + offset)
+    dist.all_reduce(total)
+    dist.destroy_process_group()
+    os.write(1, b"out ")
+    os.write(2, b"err")
+    return {**facts, "total": total.item()}
+
+
+def test_ranks_adopt_the_callers_surroundings(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FROM_CALLER", "a")
+    with launch(_surroundings, 2, 10, env={"FROM_ARGUMENT": "b"}) as ranks:
+        outcomes = ranks.wait(LIMIT)
+    assert [(outcome.exit_code, outcome.error) for outcome in outcomes] == [(0, None)] * 2
+    assert outcomes[0].value.pop("random") != outcomes[1].value.pop("random")
+    expected = {"threads": (1, 1), "initialised": False, "cwd": str(tmp_path), "env": ("a", "b"), "total": 21}
+    for outcome in outcomes:
+        assert outcome.value == expected
+        assert outcome.output.endswith("out err")
+
+
+class _NeedsTwo(Exception):
+    def __init__(self, first: int, second: int) -> None:
+        super().__init__(f"{first} and {second}")
+
+
+def _end(rank: int, world_size: int, init_method: str) -> object:
+    def outlive_main() -> None:
+        threading.main_thread().join()
+        print("thread")
+
+    atexit.register(print, "atexit")
+    threading.Thread(target=outlive_main).start()
+    sys.excepthook = lambda kind, *_: print("hook", kind.__name__)
+    if rank == 0:
+        raise ValueError("plain")
+    if rank == 1:
+        sys.exit(7)
+    if rank == 2:
+        raise _NeedsTwo(1, 2)
+    if rank in (3, 4):
+        signal.raise_signal(signal.SIGINT if rank == 3 else signal.SIGTERM)
+    return threading.Lock()
+
+
+def test_ranks_end_like_programs() -> None:
+    with launch(_end, 6) as ranks:
+        raised, exited, unpicklable, interrupted, terminated, bad_value = ranks.wait(LIMIT)
+    assert (raised.exit_code, raised.output) == (1, "hook ValueError\nthread\natexit\n")
+    assert isinstance(raised.error, ValueError)
+    assert 'raise ValueError("plain")' in raised.traceback
+    assert (exited.exit_code, exited.error, exited.output) == (7, None, "thread\natexit\n")
+    assert isinstance(unpicklable.error, UnpicklableError)
+    assert "_NeedsTwo: 1 and 2" in str(unpicklable.error)
+    assert isinstance(interrupted.error, KeyboardInterrupt)
+    assert interrupted.exit_code == -signal.SIGINT
+    assert (terminated.exit_code, terminated.output) == (-signal.SIGTERM, "")
+    assert "pickle" in str(bad_value.error)
+
+
+def _linger(rank: int, world_size: int, init_method: str) -> int | None:
+    print(f"here is {rank}")
+    if rank == 0:
+        return os.posix_spawnp("sleep", ["sleep", str(LIMIT)], os.environ)
+    if rank == 1:
+        signal.raise_signal(signal.SIGSTOP)
+    time.sleep(LIMIT)
+    return None
+
+
+def test_survivors_live_until_the_block_ends() -> None:
+    with launch(_linger, 3) as ranks:
+        (first,) = ranks.wait(LIMIT, [0])
+        left = [psutil.Process(pid) for pid in (first.value, *ranks.pids[1:])]
+        with pytest.raises(TimeoutError, match=r"(?s)ranks \[1, 2\] were still running.*here is 0"):
+            ranks.wait(0.05)
+        assert ranks.output(0) == "here is 0\n"
+    assert not any(map(psutil.pid_exists, ranks.pids))
+    assert _gone(left)
+    assert not ranks.folder.exists()
+
+
+_CALLER = """
+import os, signal, sys, threading, time
+from hangless.testing._launch import launch, preload
+
+def nothing(*_):
+    return "colorsys" in sys.modules
+
+def stay(rank, *_):
+    if rank:
+        signal.raise_signal(signal.SIGSTOP)
+    time.sleep(60)
+
+if __name__ == "__main__":
+    preload("colorsys")
+    starter = threading.Thread(target=lambda: launch(nothing, 1).close())
+    starter.start()
+    starter.join()  # The server must outlive the thread that started it.
+    assert launch(nothing, 1).wait(60)[0].value
+    ranks = launch(stay, 2)
+    preload("no_such_module")
+    try:
+        launch(nothing, 1)
+    except RuntimeError as error:
+        assert "No module named 'no_such_module'" in str(error)
+    assert not {"torch", "pytest"} & set(sys.modules)
+    print(ranks.pids[1], flush=True)
+    time.sleep(60)
+"""
+
+
+def test_killing_the_caller_leaves_nothing(tmp_path: Path) -> None:
+    script = tmp_path / "caller.py"
+    script.write_text(_CALLER)
+    environment = {**os.environ, "TMPDIR": str(tmp_path)}
+    with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, env=environment) as caller:
+        try:
+            stopped = psutil.Process(int(caller.stdout.readline()))
+            deadline = time.monotonic() + LIMIT
+            while stopped.status() != psutil.STATUS_STOPPED:
+                assert time.monotonic() < deadline
+                time.sleep(0.01)
+            family = psutil.Process(caller.pid).children(recursive=True)
+        finally:
+            caller.kill()
+    assert len(family) == 3
+    assert _gone(family)
+    assert list(tmp_path.iterdir()) == [script]
