@@ -1,0 +1,72 @@
+"""Ranks that create the same group, by torch's count, with different members."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from hangless.diagnosis import _text as text
+from hangless.diagnosis._docket import Docket
+from hangless.diagnosis._job import COUNT_FOR, Job, minority
+from hangless.record._snapshot import Membership
+from hangless.record._verdict import Cause, Verdict
+
+
+def find_conflicts(job: Job, docket: Docket) -> None:
+    declared: dict[str, dict[int, Membership]] = defaultdict(dict)
+    for rank in job.ranks.values():
+        for view in rank.groups:
+            if view.name.isdecimal():
+                declared[view.name][rank.rank] = view
+    for views in declared.values():
+        sides = text.fold((rank, view.key) for rank, view in views.items())
+        conflicting = _conflicting(job, views, sides) if len(sides) > 1 else []
+        keys = [key for key in conflicting if key not in docket.closed and job.untold(key)]
+        if not keys:
+            continue
+        # A rank that comes late with yet another list is told what the others were.
+        earlier = (docket.closed.get(key) for key in conflicting)
+        verdict = next((v for v in earlier if v and v.cause is Cause.MISMATCH), None)
+        if verdict or _counted(job, views, conflicting):
+            docket.fail(verdict or _word(views, sides), keys, docket.waits_in(keys))
+        else:
+            docket.hold(keys)
+
+
+def _conflicting(job: Job, views: dict[int, Membership], sides: dict[str, list[int]]) -> list[str]:
+    """A list counts only if one of its own members declared it; `new_group([rank])` on each rank is legal."""
+    real = [key for key in sides if job.views[key]]
+    shared = [key for key in real if len(job.groups[key].members) > 1]
+    found = set(shared) if len({job.groups[key].members for key in shared}) > 1 else set()
+    for key in shared:
+        members = job.groups[key].members
+        others = {views[rank].key for rank in members if rank in views}
+        if others := {other for other in others if job.groups[other].members != members}:
+            found |= {key, *others}
+    return [key for key in real if key in found]
+
+
+def _counted(job: Job, views: dict[int, Membership], keys: list[str]) -> bool:
+    """Whether all ranks have declared the group, or have had their time to."""
+    if all(r in views or job.rank(r).left or job.rank(r).death for r in range(job.world_size)):
+        return True
+    creations = [calls.values() for key in keys if (calls := job.calls[key].get(0))]
+    if any(0 < call.timeout <= call.waited for calls in creations for call in calls):
+        return True
+    began = sorted(min(call.issued_at for call in calls) for calls in creations)
+    return not began or job.now >= began[:2][-1] + COUNT_FOR
+
+
+def _word(views: dict[int, Membership], sides: dict[str, list[int]]) -> Verdict:
+    ordered = sorted(sides.values(), key=len, reverse=True)
+    culprits = minority(ordered)
+    rows: list[tuple[int, tuple[str, ...]]] = []
+    for side in ordered:
+        members = f"new_group of {text.ranks(views[side[0]].members)}"
+        rows += [(rank, (members, text.line(views[rank].site))) for rank in side]
+    message = text.compose(
+        f"{text.ranks(culprits) if culprits else 'ranks'} created {text.group(views[ordered[0][0]])} "
+        "with different members",
+        text.table(rows),
+        ["Every rank must call new_group for every group, member or not, in the same order."],
+    )
+    return Verdict(Cause.MISMATCH, culprits, message)

@@ -1,0 +1,51 @@
+"""How much longer `grace` makes a wait."""
+
+from __future__ import annotations
+
+from hangless.diagnosis._job import Job
+from hangless.diagnosis._waits import Wait
+from hangless.record._snapshot import Grace
+
+
+class Credit:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._ended = [
+            (rank.rank, grace)
+            for rank in job.ranks.values()
+            for grace in rank.graces
+            if grace.ended_at is not None
+        ]
+        self._longest: dict[float, list[tuple[float, int]]] = {}
+
+    def of(self, rank: int | None, wait: Wait) -> float:
+        """What this wait gets for a rank that holds it up, or for none."""
+        began = self._began(wait)
+        graces = self._job.rank(rank).graces if rank is not None else ()
+        still_open = max((grace.seconds for grace in graces if grace.ended_at is None), default=0.0)
+        # Another rank's slow section may have held up this one, which needs time to catch up.
+        others = next((overlap for overlap, other in self._two_longest(began) if other != rank), 0.0)
+        return still_open + _used(graces, began) + others
+
+    def _began(self, wait: Wait) -> float:
+        # Tenths of a second, so that waits which began together share the search through all graces.
+        return (min(self._job.now, wait.blocked_at or self._job.now) - wait.waited) * 10 // 1 / 10
+
+    def _two_longest(self, began: float) -> list[tuple[float, int]]:
+        if began not in self._longest:
+            best: dict[int, float] = {}
+            for rank, grace in self._ended:
+                best[rank] = max(best.get(rank, 0.0), _used((grace,), began))
+            self._longest[began] = sorted(((time, rank) for rank, time in best.items()), reverse=True)[:2]
+        return self._longest[began]
+
+
+def _used(graces: tuple[Grace, ...], began: float) -> float:
+    """The time since `began` spent in graces that have ended. Nested ones count once."""
+    total, covered = 0.0, began
+    for grace in sorted(graces, key=lambda grace: grace.began_at):
+        if grace.ended_at is not None:
+            start = max(grace.began_at, covered)
+            time = max(0.0, min(grace.seconds, grace.ended_at - start))
+            total, covered = total + time, max(covered, start + time)
+    return total

@@ -1,0 +1,181 @@
+"""Wait cycles.
+
+Ranks are read one after another, so a cycle in a snapshot may never have existed. It did if all
+its calls were seen blocked after the last change on any of its ranks. It is permanent if, besides,
+every thread that could make a call is blocked in it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hangless.diagnosis import _evidence as evidence
+from hangless.diagnosis import _text as text
+from hangless.diagnosis._credit import Credit
+from hangless.diagnosis._cycles import Waits, knots, stuck
+from hangless.diagnosis._docket import Docket
+from hangless.diagnosis._job import COUNT_FOR, Job, minority
+from hangless.diagnosis._waits import Graph, Wait
+from hangless.record._snapshot import POINT_TO_POINT, RankSnapshot, Thread
+from hangless.record._verdict import Cause, Verdict
+
+_SUSPECT_AFTER = 0.3
+_DOUBTS_SHOWN = 3
+
+
+def find_deadlocks(graph: Graph, credit: Credit, docket: Docket) -> None:
+    job = graph.job
+    blocked: Waits = {}
+    for wait in graph.waits:
+        rank = job.ranks[wait.rank]
+        trusted = rank.has_ledger and not rank.unrecorded and not job.frozen(wait.rank)
+        if (
+            trusted
+            and wait.blocking
+            and wait.blocked_at > rank.changed_at
+            and wait.call.group not in docket.closed
+        ):
+            blocked.setdefault(wait.rank, []).append(wait)
+
+    held = stuck(blocked, every=False)
+    for knot in knots(held):
+        waits = [wait for own in knot.values() for wait in own]
+        if max(job.ranks[rank].changed_at for rank in knot) >= min(wait.blocked_at for wait in waits):
+            continue
+        age = min(max(wait.waited for wait in own) for own in knot.values())
+        proven = _proven(graph, knot, docket)
+        if age < _SUSPECT_AFTER and not proven:
+            continue
+        told = list(dict.fromkeys(waits + graph.behind(knot, docket.closed)))
+        expired = _expired(job, credit, knot, told, age)
+        # A rank that is still running may yet join one side, and change the minority.
+        needed = {rank for need in {wait.need for wait in waits} for rank in need.ranks}
+        if age < COUNT_FOR and not expired and any(rank not in held for rank in needed):
+            continue
+        keys = {wait.call.group for wait in told}
+        if proven:
+            docket.fail(
+                word(graph, knot, told, "deadlock", ["No other thread could end these waits."]), keys, told
+            )
+        elif expired:
+            verdict = word(graph, knot, told, "deadlock", [expired, *_doubts(graph, knot)])
+            docket.fail(verdict, keys, told, inspect=knot)
+        else:
+            notes = [
+                *_doubts(graph, knot),
+                "If nothing breaks it, it raises at the timeout, or after deadlock_grace.",
+            ]
+            docket.warn(word(graph, knot, told, "possible deadlock", notes), told, inspect=knot)
+
+
+def _expired(job: Job, credit: Credit, knot: Waits, told: list[Wait], age: float) -> str:
+    """Why the cycle gets no more time, if so."""
+    worst = max(told, key=lambda wait: wait.call.waited - (wait.call.timeout or float("inf")))
+    extra = max(credit.of(rank, worst) for rank in knot)
+    if worst.call.timeout > 0 and worst.call.waited >= worst.call.timeout + extra:
+        return f"Nothing broke the cycle within the timeout of {text.seconds(worst.call.timeout)}."
+    views = (job.views[wait.call.group].get(wait.rank) for wait in told)
+    limits = [view.deadlock_grace for view in views if view and view.deadlock_grace is not None]
+    if limits and age >= min(limits) + extra:
+        return f"Nothing broke the cycle within the deadlock_grace of {text.seconds(min(limits))}."
+    return ""
+
+
+def _threads(rank: RankSnapshot) -> list[Thread] | None:
+    """All its threads that could make calls, if they were listed during this wait."""
+    stacks = rank.stacks
+    if stacks is None or not stacks.complete or stacks.taken_at <= rank.changed_at:
+        return None
+    return [thread for thread in stacks.threads if not thread.helper]
+
+
+def _proven(graph: Graph, knot: Waits, docket: Docket) -> bool:
+    helpless: Waits = {}
+    for rank in knot:
+        own, threads = graph.of[rank], _threads(graph.job.ranks[rank])
+        # Each of these would run the program's code again if it completed or failed.
+        ways_out = [wait for wait in own if wait.call.waiters or wait.call.has_future]
+        if (
+            threads
+            and len(threads) == sum(wait.call.waiters for wait in own)
+            and not any(wait.call.timed_waiters for wait in own)
+            and not any(wait.call.group in docket.closed for wait in ways_out)
+        ):
+            helpless[rank] = ways_out
+    proof = stuck(helpless, every=True)
+    looks = [wait.blocked_at for own in proof.values() for wait in own]
+    return bool(proof) and max(graph.job.ranks[rank].changed_at for rank in proof) < min(looks)
+
+
+def _doubts(graph: Graph, knot: Waits) -> list[str]:
+    doubts = text.fold((rank, _doubt(graph, rank, knot[rank])) for rank in knot)
+    doubts.pop("", None)
+    return [f"On {text.ranks(ranks)}, {doubt}." for doubt, ranks in doubts.items()][:_DOUBTS_SHOWN]
+
+
+def _doubt(graph: Graph, rank: int, cycle: list[Wait]) -> str:
+    own, threads = graph.of[rank], _threads(graph.job.ranks[rank])
+    if any(wait.call.timed_waiters for wait in own):
+        return "a wait has a timeout of its own"
+    if threads is None:
+        return "the threads could not be listed"
+    if len(threads) > sum(wait.call.waiters for wait in cycle):
+        sites = {(site.file, site.line) for wait in cycle if (site := wait.call.site)}
+        free = [t for t in threads if not any((frame.file, frame.line) in sites for frame in t.frames)]
+        # With no line to tell them apart, the main thread is the likeliest to be the one waiting.
+        thread = (free or threads)[-1]
+        return f"thread {text.clean(thread.name, 48)} ({evidence.innermost(thread)}) could still break it"
+    if any(wait.call.has_future and wait not in cycle for wait in own):
+        return "the callback of a pending call could still break it"
+    return ""
+
+
+def word(graph: Graph, knot: Waits, told: list[Wait], title: str, notes: Sequence[str]) -> Verdict:
+    job = graph.job
+    # All who wait in one group's collectives are one side; each send or receive is its own.
+    sides: dict[str | int, dict[int, Wait]] = {}
+    for need in dict.fromkeys(wait.need for own in knot.values() for wait in own):
+        for wait in need.waits:
+            if wait.call.kind in POINT_TO_POINT:
+                if wait.rank in knot and wait.blocking:
+                    sides.setdefault(wait.rank, {}).setdefault(wait.rank, wait)
+            elif wait.blocking:
+                sides.setdefault(wait.call.group, {}).setdefault(wait.rank, wait)
+    waits = [wait for side in sorted(sides.values(), key=len, reverse=True) for wait in side.values()]
+    involved = {wait.rank for wait in waits}
+    culprits = minority([list(side) for side in sides.values()]) if len(knot) > 1 else tuple(knot)
+
+    if len(knot) == 1:
+        what = f"{text.ranks(knot)} waits for itself"
+    elif culprits:
+        verb = "wait" if culprits[1:] else "waits"
+        what = (
+            f"{text.ranks(culprits)} {verb} in a different call than {text.ranks(involved - set(culprits))}"
+        )
+    else:
+        what = f"{text.ranks(involved)} wait for each other"
+    targets = {
+        need: "any rank" if need.any_one else text.ranks(rank for rank in need.ranks if rank in knot)
+        for need in {wait.need for wait in waits}
+    }
+    cycle = text.table(
+        (
+            w.rank,
+            (
+                f"for {targets[w.need]}",
+                text.action(w.call),
+                evidence.place(job, w.call),
+                text.line(w.call.site),
+            ),
+        )
+        for w in waits
+    )
+    behind = evidence.waiting(job, (wait for wait in told if wait.rank not in involved))
+    message = text.compose(
+        f"{title}: {what}",
+        ["Who waits for whom:", *cycle],
+        ["Held up behind them:", *behind] if behind else [],
+        evidence.divergence(job, {wait.call.group for wait in waits}),
+        notes,
+    )
+    return Verdict(Cause.DEADLOCK, culprits, message)

@@ -1,0 +1,45 @@
+"""The diagnosis of a live job."""
+
+from __future__ import annotations
+
+from hangless.diagnosis._creation import find_conflicts
+from hangless.diagnosis._credit import Credit
+from hangless.diagnosis._deadlock import find_deadlocks
+from hangless.diagnosis._docket import Docket
+from hangless.diagnosis._finding import Finding
+from hangless.diagnosis._gone import find_aborts, find_doomed
+from hangless.diagnosis._job import Job
+from hangless.diagnosis._mismatch import find_mismatches
+from hangless.diagnosis._origins import Origins
+from hangless.diagnosis._stall_text import Limit
+from hangless.diagnosis._stalls import find_stalls
+from hangless.diagnosis._waits import Graph
+from hangless.record._snapshot import JobSnapshot
+
+
+def diagnose(job: JobSnapshot) -> list[Finding]:
+    """What should be raised or logged now. Failures come first, and no two share a group.
+
+    Evidence that may still change is held back for a moment, so ask again while any call is
+    pending or any abort is unanswered.
+    """
+    return examine(Job(job), Limit.WARNING)
+
+
+def examine(job: Job, last: Limit) -> list[Finding]:
+    """Apply the rules, the most certain first; `last` is the lowest bar for a long wait."""
+    graph, origins, credit = Graph(job), Origins(job), Credit(job)
+    docket = Docket(graph)
+    for key in job.groups:
+        if verdict := job.verdict(key):
+            if job.untold(key):
+                docket.fail(verdict, [key], docket.waits_in([key]))
+            docket.closed[key] = verdict
+    find_aborts(graph, origins, docket)
+    find_conflicts(job, docket)
+    find_mismatches(graph, docket)
+    find_doomed(graph, origins, docket)
+    find_deadlocks(graph, credit, docket)
+    find_stalls(graph, origins, credit, docket, Limit.TIMEOUT)
+    find_stalls(graph, origins, credit, docket, last)
+    return docket.findings()

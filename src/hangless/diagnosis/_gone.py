@@ -1,0 +1,173 @@
+"""Groups that a rank aborted, and calls that need a rank which died, exited or raised."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from hangless.diagnosis import _evidence as evidence
+from hangless.diagnosis import _text as text
+from hangless.diagnosis._docket import Docket
+from hangless.diagnosis._job import TOGETHER, Job
+from hangless.diagnosis._origins import Origin, Origins
+from hangless.diagnosis._waits import Graph, Need, Wait
+from hangless.record._snapshot import POINT_TO_POINT, Death, Failure, Kind, RankSnapshot, State
+from hangless.record._verdict import Cause, Verdict
+
+_EXCEPTION_LINES = 6
+
+
+def find_aborts(graph: Graph, origins: Origins, docket: Docket) -> None:
+    job = graph.job
+    by_origin: dict[Origin, list[str]] = defaultdict(list)
+    for key in job.groups:
+        aborts = [(view.abort, rank) for rank, view in job.views[key].items() if view.abort]
+        if not aborts or key in docket.closed:
+            continue
+        abort, rank = min(aborts, key=lambda pair: pair[0].at)
+        origin = origins.of_abort(rank, abort)
+        if origin and job.untold(key):
+            by_origin[origin].append(key)
+        else:
+            docket.hold([key])
+    for origin, keys in by_origin.items():
+        waits = docket.waits_in(keys)
+        docket.fail(word(job, [origin], waits, keys), keys, waits)
+
+
+def find_doomed(graph: Graph, origins: Origins, docket: Docket) -> None:
+    job = graph.job
+    doomed: dict[str, list[Wait]] = defaultdict(list)
+    lost: dict[str, set[int]] = defaultdict(set)
+    needs: set[Need] = set()
+    for wait in graph.waits:
+        key = wait.call.group
+        if docket.closed.get(key) or not job.gone(key):
+            continue
+        shared = wait.call.kind not in POINT_TO_POINT  # One answer holds for all in a collective.
+        if not (shared and wait.need in needs) and (ranks := _lost(job, wait)):
+            lost[key].update(ranks)
+            doomed[key] += wait.need.waits if shared else [wait]
+        needs.add(wait.need)
+
+    cases: dict[tuple[Cause, tuple[int, ...]], tuple[list[Origin], list[str]]] = {}
+    for key, waits in doomed.items():
+        found = [origins.of_gone(rank, key) for rank in sorted(lost[key])]
+        known = [origin for origin in found if origin]
+        if len(known) < len(found):
+            docket.hold([key])
+            continue
+        first = _first(known, any_one=all(wait.need.any_one for wait in waits))
+        verdict = first[0].verdict
+        culprits = verdict.culprits if verdict else tuple(origin.rank for origin in first)
+        cases.setdefault((first[0].cause, culprits), (first, []))[1].append(key)
+
+    for first, keys in sorted(cases.values(), key=lambda case: case[0][0].at):
+        waits = [wait for key in keys for wait in doomed[key]]
+        held = [wait.rank for wait in waits if graph.holds_its_rank(wait)]
+        waits += [wait for wait in graph.behind(held, docket.closed) if wait.call.group not in doomed]
+        keys = list(dict.fromkeys(wait.call.group for wait in waits))
+        docket.fail(word(job, first, waits, keys), keys, waits)
+
+
+def _lost(job: Job, wait: Wait) -> list[int]:
+    """The gone ranks without which this call cannot complete."""
+    call, gone = wait.call, job.gone(wait.call.group)
+    if call.kind not in POINT_TO_POINT:
+        looked_at = max(other.blocked_at for other in wait.need.waits)
+        return [
+            rank
+            for rank, at in gone.items()
+            # Without a ledger, it may have finished this call before it went.
+            if job.completed(rank, call.group) < call.seq
+            and (job.ranks[rank].has_ledger or call.kind is Kind.CREATE or looked_at > at)
+        ]
+    peer = call.peer if call.matched is None else call.matched
+    if peer is not None:
+        peers = [peer] if peer in gone else []
+    else:
+        peers = list(gone) if wait.need.ranks == (wait.rank,) else []
+    # What a peer sent before it went may still be in the buffer.
+    return peers if all(call.blocked_at > gone[rank] for rank in peers) else []
+
+
+def _first(origins: list[Origin], *, any_one: bool) -> list[Origin]:
+    """The first cause, with the ranks that went in the same way at the same time."""
+    if any_one:  # Those that exited may have had nothing more to send.
+        origins = [origin for origin in origins if origin.cause is not Cause.EXITED] or origins
+    first = min(origins, key=lambda origin: origin.at)
+    if first.verdict:
+        return [first]
+    window = float("inf") if any_one and first.cause is Cause.EXITED else TOGETHER
+    alike = {
+        o.rank: o for o in origins if o.cause is first.cause and not o.verdict and o.at <= first.at + window
+    }
+    return [alike[rank] for rank in sorted(alike)]
+
+
+def word(job: Job, origins: list[Origin], waits: Sequence[Wait] = (), keys: Sequence[str] = ()) -> Verdict:
+    """The verdict on ranks that went for one cause. The first of them is described in full."""
+    origin = min(origins, key=lambda origin: origin.at)
+    if origin.verdict:
+        return origin.verdict
+    rank, culprits = job.ranks[origin.rank], tuple(origin.rank for origin in origins)
+    process = f"Rank {rank.rank} (pid {rank.pid} on {text.clean(rank.host, 64) or 'this host'})"
+    where = f" ({evidence.place(job, waits[0].call)})" if waits else ""
+    left = origin.departure
+    how = f"{left.how}{f' at {text.line(left.site)}' if left.site else ''}" if left else "exited"
+
+    if abort := origin.abort:
+        groups = text.group(job.groups[keys[0]]) if len(keys) == 1 else text.plural(len(keys), "group")
+        if abort.interrupted:
+            what, details = "was interrupted while it waited", [f"It was waiting at {text.line(abort.site)}."]
+        else:
+            what, where = f"aborted {groups}", ""
+            details = [f"It called hangless.abort at {text.line(abort.site)}."]
+        where += f": {text.clean(abort.reason, 160)}" if abort.reason else ""
+    elif failure := origin.failure:
+        summary = text.clean(failure.text.strip().partition("\n")[0], 100)
+        what = f"raised {text.clean(failure.type, 60)}{f': {summary}' if summary else ''}"
+        details = [f"{process} {how} with this exception:", *_traceback(failure)]
+    elif origin.cause is Cause.EXITED:
+        what = f"{left.how if left else 'exited'}{' while others needed it' if waits else ''}"
+        what = what.replace("needed it", "needed them") if culprits[1:] else what
+        status = f" (status {rank.death.status})" if rank.death and rank.death.status else ""
+        details = [f"{process} {how}{status}{_tally(job, rank, keys)}.", evidence.last_call(job, rank)]
+    else:
+        what = _death(rank.death)
+        details = [f"{process} {what}.", evidence.last_call(job, rank)]
+        if rank.death and rank.death.signal == "SIGKILL":
+            details.append("If nobody killed it on purpose, look for the out-of-memory killer in dmesg.")
+
+    message = text.compose(
+        f"{text.ranks(culprits)} {what}{where}",
+        details,
+        evidence.waiting(job, waits),
+        evidence.divergence(job, keys),
+    )
+    return Verdict(origin.cause, culprits, message)
+
+
+def _death(death: Death | None) -> str:
+    if death and death.signal:
+        return f"died of {death.signal}"
+    return f"died with exit status {death.status}" if death and death.status is not None else "died"
+
+
+def _traceback(failure: Failure) -> list[str]:
+    lines = f"{failure.type}: {failure.text.strip()}".removesuffix(": ").split("\n", _EXCEPTION_LINES)
+    lines[_EXCEPTION_LINES:] = ["..."] * len(lines[_EXCEPTION_LINES:])
+    return [f"  {line}" for line in (*evidence.frames(failure.frames), *lines)]
+
+
+def _tally(job: Job, rank: RankSnapshot, keys: Sequence[str]) -> str:
+    key = next((key for key in keys if rank.rank in job.groups[key].members), None)
+    if key is None:
+        return ""
+    group, collectives = text.group(job.groups[key]), job.completed(rank.rank, key)
+    if collectives < 0:
+        return f" before it had created {group}"
+    done = (call for call in rank.operations if call.group == key and call.state is State.DONE)
+    transfers = any(call.kind in POINT_TO_POINT for call in done)
+    besides = ", besides sends and receives" if transfers else ""
+    return f" after {text.plural(collectives, 'operation')} in {group}{besides}"

@@ -1,0 +1,123 @@
+"""A job's snapshot, indexed by group so that no rule has to search it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from hangless.record._snapshot import (
+    POINT_TO_POINT,
+    JobSnapshot,
+    Membership,
+    Operation,
+    RankSnapshot,
+    State,
+)
+from hangless.record._verdict import Cause, Verdict
+
+TOGETHER = 0.05
+"""Ends closer than this are one event: a signal to a whole job takes that long to arrive."""
+COUNT_FOR = 1.5
+"""How long a disagreement waits for more ranks, whose votes may change the minority."""
+_SILENCE = 1.0
+
+
+class Job:
+    def __init__(self, snapshot: JobSnapshot, *, ended: bool = False) -> None:
+        self.now = snapshot.now
+        self.world_size = snapshot.world_size
+        self.ranks = {rank.rank: rank for rank in sorted(snapshot.ranks, key=lambda rank: rank.rank)}
+        self.groups: dict[str, Membership] = {}
+        """Any one view of each group, for what all views share."""
+        self.views: dict[str, dict[int, Membership]] = defaultdict(dict)
+        """By group, then member. Ranks that only passed through `new_group` are left out."""
+        self.calls: dict[str, dict[int, dict[int, Operation]]] = defaultdict(dict)
+        """Collectives by group, place in its order, then rank."""
+        self.last_beat = max((rank.heartbeat_at for rank in snapshot.ranks), default=0.0)
+        self._ended = ended
+        self._gone: dict[str, dict[int, float]] = {}
+
+        members: dict[str, frozenset[int]] = {}
+        for rank in self.ranks.values():
+            for view in rank.groups:
+                if view.key not in members:
+                    members[view.key] = frozenset(view.members)
+                    self.groups[view.key] = view
+                if rank.rank in members[view.key]:
+                    self.views[view.key][rank.rank] = view
+            for call in rank.operations:
+                if call.kind not in POINT_TO_POINT:
+                    self.calls[call.group].setdefault(call.seq, {})[rank.rank] = call
+
+    def rank(self, rank: int) -> RankSnapshot:
+        return self.ranks.get(rank) or RankSnapshot(rank, has_ledger=False)
+
+    def issued(self, rank: int, key: str) -> int:
+        view = self.views[key].get(rank)
+        return view.issued if view else -1
+
+    def completed(self, rank: int, key: str) -> int:
+        view = self.views[key].get(rank)
+        return view.completed if view else -1
+
+    def gone(self, key: str) -> dict[int, float]:
+        """The members that will make no more calls in this group, and since when."""
+        if key not in self._gone:
+            self._gone[key] = gone = {}
+            for member in self.groups[key].members:
+                rank, view = self.rank(member), self.views[key].get(member)
+                if ends := [end.at for end in (view.left if view else None, rank.left, rank.death) if end]:
+                    gone[member] = min(ends)
+        return self._gone[key]
+
+    def frozen(self, rank: int) -> bool:
+        state = self.rank(rank)
+        # Bare ledgers have no process states, only a heartbeat that ended before the others.
+        silent = self._ended and 0 < state.heartbeat_at < self.last_beat - _SILENCE
+        return state.stopped or state.gil_held or silent
+
+    def verdict(self, key: str) -> Verdict | None:
+        """The first verdict that any member holds for this group."""
+        held = [view for rank, view in self.views[key].items() if shared_verdict(rank, view)]
+        return min(held, key=received_at).verdict if held else None
+
+    def untold(self, key: str) -> list[int]:
+        """The live members that have this group open and no verdict for it."""
+        return [
+            rank
+            for rank, view in self.views[key].items()
+            if not (view.verdict or view.left or self.ranks[rank].death)
+        ]
+
+
+def shared_verdict(rank: int, view: Membership) -> Verdict | None:
+    """The view's verdict, unless it is only what a leaving rank told its own waiters."""
+    verdict = view.verdict
+    if (
+        verdict
+        and view.left
+        and not view.abort
+        and (verdict.cause, verdict.culprits) == (Cause.ABORTED, (rank,))
+    ):
+        return None
+    return verdict
+
+
+def received_at(view: Membership) -> float:
+    return view.failed_at or float("inf")
+
+
+def went_on(rank: RankSnapshot, since: float) -> bool:
+    """Whether it completed a call made after that time, and so got over what happened then."""
+    return any(call.state is State.DONE and call.issued_at > since for call in rank.operations)
+
+
+def is_blameless(verdict: Verdict) -> bool:
+    return verdict.cause is Cause.ABORTED and not verdict.culprits
+
+
+def minority(sides: list[list[int]]) -> tuple[int, ...]:
+    """All ranks outside the largest side; none if two sides tie for that."""
+    ordered = sorted(sides, key=len, reverse=True)
+    if len(ordered) < 2 or len(ordered[0]) == len(ordered[1]):
+        return ()
+    return tuple(sorted({rank for side in ordered[1:] for rank in side}.difference(ordered[0])))

@@ -1,0 +1,177 @@
+"""Calls that disagree: in their arguments, pair by pair in their sizes, or in their lines."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+from hangless.diagnosis import _evidence as evidence
+from hangless.diagnosis import _text as text
+from hangless.diagnosis._docket import Docket
+from hangless.diagnosis._job import COUNT_FOR, Job, minority
+from hangless.diagnosis._pairs import PAIRWISE, describe_pairs, disagreeing_pairs, odd_one_out
+from hangless.diagnosis._waits import Graph
+from hangless.record._snapshot import Kind, Operation, State
+from hangless.record._verdict import Cause, Verdict
+
+Calls = dict[int, Operation]
+
+_SIGNED = frozenset({Kind.ALL_GATHER, Kind.REDUCE_SCATTER, Kind.SPARSE_ALL_REDUCE, Kind.SPLIT})
+_ARGUMENTS_TAKE = 0.1  # Where they would only improve the text, they get no longer than this.
+
+
+def find_mismatches(graph: Graph, docket: Docket) -> None:
+    job = graph.job
+    for key in job.groups:
+        if key in docket.closed or not job.untold(key):
+            continue
+        remarked: set[Hashable] = set()
+        for seq, calls in sorted(job.calls[key].items()):
+            pending = {_fingerprint(call) for call in calls.values() if call.state is State.PENDING}
+            if len(pending) > 1 or any(call.mismatch for call in calls.values()):
+                if verdict := _judge(job, key, seq, calls):
+                    docket.fail(verdict, [key], docket.waits_in([key]))
+                else:
+                    docket.hold([key])
+                break
+            if _all_show_other_lines(job, key, calls):
+                sites = frozenset((rank, call.site) for rank, call in calls.items())
+                if sites not in remarked:
+                    remarked.add(sites)
+                    docket.remark(_different_lines(job, calls), key)
+    for rank in job.ranks.values():
+        for call in rank.operations:
+            key = call.group
+            if call.kind is Kind.RECV and call.mismatch and not docket.closed.get(key) and job.untold(key):
+                docket.fail(_too_large(job, rank.rank, call), [key], docket.waits_in([key]))
+
+
+def _fingerprint(call: Operation) -> tuple[Hashable, ...]:
+    """What must be equal on all ranks."""
+    if call.kind in (Kind.ALL_REDUCE, Kind.REDUCE):
+        return call.kind, call.peer, call.dtype, call.reduce_op, call.count
+    if call.kind in (Kind.REDUCE_SCATTER, Kind.SPARSE_ALL_REDUCE):
+        return call.kind, call.peer, call.dtype, call.reduce_op, call.signature
+    if call.kind is Kind.BROADCAST:
+        return call.kind, call.peer, call.count * call.itemsize
+    return call.kind, call.peer, call.signature if call.kind in _SIGNED else 0
+
+
+def _judge(job: Job, key: str, seq: int, calls: Calls) -> Verdict | None:
+    """None while ranks or arguments that could change the verdict are still to come."""
+    members, gone = job.groups[key].members, job.gone(key)
+    late = [rank for rank in members if rank not in calls and rank not in gone]
+    kinds = {call.kind for call in calls.values()}
+    sides = list(text.fold((rank, _fingerprint(call)) for rank, call in calls.items()).values())
+    pairs = disagreeing_pairs(members, calls) if len(sides) == 1 and kinds <= PAIRWISE else []
+    by_line = len(sides) == 1 and any(call.sites_differ for call in calls.values())
+    if by_line:
+        sides = evidence.lines_of(calls)
+
+    last = max(call.issued_at for call in calls.values())
+    if len(sides) > 1:
+        since = sorted(min(calls[rank].issued_at for rank in side) for side in sides)[1]
+    elif pairs:
+        since = min(max(calls[p.sender].issued_at, calls[p.receiver].issued_at) for p in pairs)
+    elif all(job.issued(rank, key) >= seq for rank in late):
+        since = max([last, *(job.ranks[rank].changed_at for rank in late)])
+    else:
+        since = job.now  # The rank that differs was read before it made its call.
+    lacking = len(kinds) == 1 and any(not c.arguments and r not in gone for r, c in calls.items())
+    incomplete = (
+        late
+        or (lacking and kinds <= PAIRWISE and len(sides) == 1)
+        or (lacking and kinds <= _SIGNED and job.now < last + _ARGUMENTS_TAKE)
+    )
+    overdue = any(0 < call.timeout <= call.waited for call in calls.values())
+    if incomplete and job.now < since + COUNT_FOR and not overdue:
+        return None
+
+    if by_line and len(sides) > 1:
+        return _different_lines(job, calls)
+    culprits = odd_one_out(members, calls, pairs) if pairs else minority(sides)
+    who = text.ranks(culprits)
+    if pairs:
+        headline = (
+            f"{who} passed sizes that do not fit the others'" if culprits else "ranks disagree on sizes"
+        )
+    elif len(kinds) > 1:
+        headline = (
+            f"{who} called a different collective" if culprits else "ranks called different collectives"
+        )
+    else:
+        headline = f"{who if culprits else 'ranks'} called {next(iter(kinds))} with different arguments"
+    notes = [text.sentence(f"{text.ranks(late)} had not made this call yet")] if late else []
+    history = evidence.divergence(job, [key], before=seq)
+    if not history and seq > 1:
+        sites = {call.site for call in job.calls[key].get(seq - 1, {}).values()}
+        at = f" ({text.line(sites.pop())})" if len(sites) == 1 and None not in sites else ""
+        notes.append(f"All ranks agreed up to operation {seq - 1}{at}.")
+    if culprits and len(kinds) > 1:
+        notes.append(f"Look for a branch that only {who} took.")
+    message = text.compose(
+        f"{headline} ({evidence.place(job, next(iter(calls.values())))})",
+        _table(calls, sides if not by_line else [list(calls)], sizes=len(kinds) == 1 and kinds <= _SIGNED),
+        describe_pairs(pairs),
+        history,
+        notes,
+    )
+    return Verdict(Cause.MISMATCH, culprits, message)
+
+
+def _table(calls: Calls, sides: Sequence[list[int]], *, sizes: bool = False) -> list[str]:
+    def cells(call: Operation) -> tuple[str, ...]:
+        return str(call.kind), text.arguments(call), _sizes(call) if sizes else "", text.line(call.site)
+
+    # Sides take turns, so that a side with many different rows cannot crowd out another.
+    ordered = sorted(sides, key=len, reverse=True)
+    ranks = [side[0] for side in ordered] + [rank for side in ordered for rank in side[1:]]
+    return text.table((rank, cells(calls[rank])) for rank in ranks)
+
+
+def _sizes(call: Operation) -> str:
+    if call.arguments is None:
+        return ""
+    sizes = call.arguments.sends if call.kind is Kind.REDUCE_SCATTER else call.arguments.receives
+    if call.arguments.text or not sizes:
+        return text.clean(call.arguments.text, 80)
+    return f"bytes by rank: {', '.join(map(str, sizes[:8]))}{', ...' * (len(sizes) > 8)}"
+
+
+def _all_show_other_lines(job: Job, key: str, calls: Calls) -> bool:
+    return (
+        len(calls) == len(job.groups[key].members)
+        and all(call.sites_differ or (call.site and call.site.by_torch) for call in calls.values())
+        and len(evidence.lines_of(calls)) > 1
+    )
+
+
+def _different_lines(job: Job, calls: Calls) -> Verdict:
+    sides, call = evidence.lines_of(calls), next(iter(calls.values()))
+    culprits = minority(sides)
+    who, lines = (text.ranks(culprits), "a different line") if culprits else ("ranks", "different lines")
+    message = text.compose(
+        f"{who} reached {call.kind} from {lines} ({evidence.place(job, call)})",
+        _table(calls, sides),
+        ["The arguments agree, so a skipped or extra call may be mixing unrelated values (see call_sites)."],
+    )
+    return Verdict(Cause.MISMATCH, culprits, message)
+
+
+def _too_large(job: Job, rank: int, receive: Operation) -> Verdict:
+    sender = receive.peer if receive.matched is None else receive.matched
+    sends = [
+        call
+        for call in (job.rank(sender).operations if sender is not None else ())
+        if (call.kind, call.group, call.peer, call.tag) == (Kind.SEND, receive.group, rank, receive.tag)
+    ]
+    # Sends match in order, so it is the oldest unfinished one, or else the last.
+    send = next((call for call in sends if call.state is not State.DONE), sends[-1] if sends else None)
+    rows = [(sender, send)] if sender is not None and send else []
+    message = text.compose(
+        f"rank {sender} sent {receive.offered} bytes, but rank {rank} has room for "
+        f"{receive.count * receive.itemsize} ({evidence.place(job, receive)})",
+        text.table(
+            (r, (str(c.kind), text.arguments(c), text.line(c.site))) for r, c in [*rows, (rank, receive)]
+        ),
+    )
+    return Verdict(Cause.MISMATCH, (), message)

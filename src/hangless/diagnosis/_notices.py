@@ -1,0 +1,118 @@
+"""What the heartbeat monitor logs. It acts on a failure, on another rank's signal, or on silence."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from hangless.diagnosis import _evidence as evidence
+from hangless.diagnosis import _text as text
+from hangless.diagnosis._finding import Finding
+from hangless.record._snapshot import POINT_TO_POINT, JobSnapshot, Kind, RankSnapshot, State
+from hangless.record._verdict import Verdict, headline
+
+_SETTING = "heartbeat_timeout (HANGLESS_HEARTBEAT_TIMEOUT)"
+_LINES_PER_REASON = 4
+
+
+def failure_notices(job: JobSnapshot, finding: Finding, heartbeat_timeouts: Mapping[int, float]) -> list[str]:
+    """One line for each set of live ranks that are in the same position.
+
+    A rank missing from `heartbeat_timeouts` is never ended.
+    """
+    failed = set(finding.verdict.culprits or finding.waiting)
+    groups = {view.key: view for rank in job.ranks for view in rank.groups if view.key in finding.groups}
+    members = {rank for view in groups.values() for rank in view.members}
+    live = sorted((rank for rank in job.ranks if rank.death is None), key=lambda rank: rank.rank)
+    sender = min(failed or members, default=0)
+    if not failed:
+        failed = {sender}
+
+    notices = []
+    for reason, ranks in (
+        (f"a failure on this rank ({finding.verdict.cause})", [r for r in live if r.rank in failed]),
+        (f"a signal from rank {sender}", [r for r in live if r.rank in members and r.rank not in failed]),
+    ):
+        rows = ((r.rank, (_progress(r), _fate(heartbeat_timeouts.get(r.rank, math.inf)))) for r in ranks)
+        alike = list(text.fold(rows).items())
+        for (progress, fate), who in alike[:_LINES_PER_REASON]:
+            notices.append(f"{text.ranks(who)}: dumping because of {reason}. {progress} {fate}")
+        if rest := [rank for _, who in alike[_LINES_PER_REASON:] for rank in who]:
+            fate = _fate(min(heartbeat_timeouts.get(rank, math.inf) for rank in rest))
+            notices.append(
+                f"{text.ranks(rest)}: dumping because of {reason}. Their operations are in the report. {fate}"
+            )
+    return notices
+
+
+def silence_notice(
+    rank: RankSnapshot, silent_for: float, heartbeat_timeout: float, verdict: Verdict | None
+) -> str:
+    threads = rank.stacks.threads if rank.stacks else ()
+    holder = next((thread for thread in threads if thread.holds_gil and thread.frames), None)
+    if rank.stopped:
+        state = "The process is stopped, by a signal or a debugger."
+    elif rank.gil_held and holder:
+        state = f"The GIL is held by thread {text.clean(holder.name, 48)}, at {evidence.innermost(holder)}."
+    elif rank.gil_held:
+        main = (
+            f"; the main thread is at {evidence.innermost(threads[0])}"
+            if threads and threads[0].frames
+            else ""
+        )
+        state = f"The GIL is held, by which thread is not known{main}."
+    else:
+        state = "The process is not stopped, and the GIL is not held."
+    limit = f"{_SETTING}, now {text.seconds(heartbeat_timeout)}"
+    if verdict:
+        fate = [
+            f"The process is being ended, because it cannot receive this verdict: {headline(verdict)}",
+            f"To give it longer, raise {limit}; inf never ends it.",
+        ]
+    else:
+        fate = [
+            "The process will not be ended unless a verdict comes that it cannot receive.",
+            f"To change when this happens, set {limit}; inf turns it off.",
+        ]
+    return text.compose(
+        f"rank {rank.rank}: dumping because its watchdog has been silent for {text.seconds(silent_for)}",
+        [state, _progress(rank)],
+        evidence.stacks(rank),
+        fate,
+    )
+
+
+def recovery_notice(finding: Finding, stalled_for: float) -> str:
+    culprits = finding.verdict.culprits
+    who = (
+        f" for {text.ranks(culprits)}"
+        if culprits
+        else f" of {text.ranks(finding.waiting)}" * bool(finding.waiting)
+    )
+    return f"recovered: the wait{who} ended after {text.seconds(stalled_for)}"
+
+
+def _fate(heartbeat_timeout: float) -> str:
+    if math.isinf(heartbeat_timeout):
+        return f"The process will not be ended, since {_SETTING} is off."
+    return (
+        f"The process will be ended only if its watchdog stays silent for {text.seconds(heartbeat_timeout)} "
+        f"and so cannot receive the verdict; {_SETTING} changes that."
+    )
+
+
+def _progress(rank: RankSnapshot) -> str:
+    """The last enqueued and completed operation, in the group that it used last."""
+    last = rank.operations[-1] if rank.operations else None
+    view = next((view for view in reversed(rank.groups) if last is None or view.key == last.group), None)
+    if view is None:
+        return "Last enqueued operation: none; last completed: none."
+    enqueued, completed = (str(seq) if seq >= 0 else "none" for seq in (view.issued, view.completed))
+    if last and last.kind in POINT_TO_POINT:
+        enqueued = text.action(last)
+        done = [call for call in rank.operations if call.group == view.key and call.state is State.DONE]
+        if done and done[-1].kind in POINT_TO_POINT:
+            completed = text.action(done[-1])
+    elif last and last.kind is not Kind.CREATE:
+        enqueued += f" ({last.kind})"
+    return f"Last enqueued operation in {text.group(view)}: {enqueued}; last completed: {completed}."

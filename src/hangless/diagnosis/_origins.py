@@ -1,0 +1,151 @@
+"""Whose fault it is that a rank went or aborted: its own, an earlier failure's, or nobody's."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from functools import cached_property
+from typing import NamedTuple
+
+from hangless.diagnosis import _text as text
+from hangless.diagnosis._job import TOGETHER, Job, received_at, shared_verdict, went_on
+from hangless.record._snapshot import Abort, Departure, Failure, RankSnapshot
+from hangless.record._verdict import Cause, Verdict
+
+STOP_SIGNALS = ("SIGTERM", "SIGINT")
+_SPREAD = 1.0  # How late a rank may notice a signal that was sent to all.
+_AFTERMATH = 60.0  # How long a launcher's clean-up, or a handler's last checkpoint, may take.
+
+
+class Origin(NamedTuple):
+    cause: Cause
+    rank: int
+    at: float
+    departure: Departure | None = None
+    failure: Failure | None = None
+    abort: Abort | None = None
+    verdict: Verdict | None = None
+    """Set if the rank only passes on this verdict, and is not to be named itself."""
+    signalled: bool = False
+    """It was told to stop, at `at`."""
+
+
+def _passed_on(rank: int, verdict: Verdict, at: float) -> Origin:
+    return Origin(verdict.cause, rank, at, verdict=verdict)
+
+
+def victim(rank: RankSnapshot, *, gone: bool) -> Origin | None:
+    """The first verdict that this rank received and has not got over."""
+    for view in sorted(rank.groups, key=received_at):
+        verdict = shared_verdict(rank.rank, view)
+        if verdict is None or went_on(rank, view.failed_at):
+            continue
+        # A culprit answers for what it does next, unless that is to leave over the same error.
+        if rank.rank not in verdict.culprits or (gone and verdict.cause in (Cause.MISMATCH, Cause.DEADLOCK)):
+            return _passed_on(rank.rank, verdict, view.failed_at)
+    return None
+
+
+def signal_times(rank: RankSnapshot) -> list[float]:
+    """When it showed that a SIGINT or SIGTERM had reached it."""
+    times = [rank.signal.at] if rank.signal else []
+    times += [view.abort.at for view in rank.groups if view.abort and view.abort.interrupted]
+    for left in (rank.left, *(view.left for view in rank.groups)):
+        if left and left.failure and left.failure.type.endswith("KeyboardInterrupt"):
+            times.append(left.at)
+    if rank.death and rank.death.signal in STOP_SIGNALS:
+        times.append(rank.death.at)
+    return times
+
+
+class Origins:
+    """Methods return None while it is too early to tell whether a signal went to the whole job."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._whole_job: dict[float, bool] = {}
+
+    def of_gone(self, rank: int, key: str) -> Origin | None:
+        view = self._job.views[key].get(rank)
+        return self._resolve(_own(self._job.ranks[rank], view.left if view else None))
+
+    def of_abort(self, rank: int, abort: Abort) -> Origin | None:
+        return self._resolve(Origin(Cause.ABORTED, rank, abort.at, abort=abort, signalled=abort.interrupted))
+
+    @cached_property
+    def failures(self) -> list[Origin]:
+        """The ends that a launcher reacts to, the first cause first."""
+        found = []
+        for rank in self._job.ranks.values():
+            if rank.left or rank.death:
+                origin = _own(rank, None)
+                status = rank.death.status if rank.death else None
+                if status != 0 and (status or origin.cause is not Cause.EXITED):
+                    found.append(origin)
+        return sorted(found, key=_order)
+
+    def _resolve(self, origin: Origin) -> Origin | None:
+        if not origin.signalled:
+            return origin
+        index = bisect_left(self.failures, origin.at - _AFTERMATH, key=_order)
+        first = min([origin, *self.failures[index : index + 1]], key=_order)
+        if not first.signalled:
+            return first
+        if self._all_signalled(first.at):
+            message = text.compose("the whole job was told to stop; no rank is at fault")
+            return _passed_on(first.rank, Verdict(Cause.ABORTED, (), message), first.at)
+        return first if self._job.now >= first.at + TOGETHER else None
+
+    def _all_signalled(self, at: float) -> bool:
+        if at not in self._whole_job:
+            self._whole_job[at] = all(
+                any(abs(time - at) <= _SPREAD for time in signal_times(rank))
+                or any(end and end.at < at for end in (rank.left, rank.death))
+                or rank.stopped
+                for rank in self._job.ranks.values()
+            )
+        return self._whole_job[at]
+
+
+def _order(origin: Origin) -> float:
+    # Deaths are stamped when they are noticed, which can be after the kills that they led to.
+    return origin.at - TOGETHER * (origin.cause is Cause.DIED and not origin.signalled)
+
+
+def _own(rank: RankSnapshot, left_group: Departure | None) -> Origin:
+    """Why a gone rank went, on its own evidence."""
+    ends = [end for end in (left_group, rank.left) if end]
+    departure = min(ends, key=lambda end: end.at, default=None)
+    at = min(end.at for end in (departure, rank.death) if end)
+    failure = next((end.failure for end in ends if end.failure), None) or _failure_in_teardown(rank)
+
+    told = victim(rank, gone=True)
+    if failure and failure.verdict:
+        return _passed_on(rank.rank, failure.verdict, min(at, told.at) if told else at)
+    if told and told.at <= at:
+        return told
+
+    signals = [time for time in signal_times(rank) if at - _AFTERMATH <= time <= at]
+    crashed = not departure and rank.death and rank.death.signal not in (None, "SIGKILL", *STOP_SIGNALS)
+    signalled = bool(signals) and not crashed
+    if signalled:
+        at = min(signals)
+        for view in rank.groups:
+            if view.abort and view.abort.interrupted and view.abort.at in signals:
+                return Origin(Cause.ABORTED, rank.rank, at, abort=view.abort, signalled=True)
+    if failure:
+        cause = Cause.RAISED
+    elif departure or (rank.death and rank.death.status == 0):
+        cause = Cause.EXITED
+    else:
+        cause = Cause.DIED
+    return Origin(cause, rank.rank, at, departure, failure, signalled=signalled)
+
+
+def _failure_in_teardown(rank: RankSnapshot) -> Failure | None:
+    """`mp.spawn` turns an exception into an exit status; only a group destroyed on the way saw it."""
+    if not (rank.death.status if rank.death else rank.left):
+        return None
+    for view in rank.groups:
+        if view.left and view.left.failure and not went_on(rank, view.left.at):
+            return view.left.failure
+    return None

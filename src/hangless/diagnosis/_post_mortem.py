@@ -1,0 +1,73 @@
+"""The diagnosis of a job that has ended."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from hangless.diagnosis import _gone
+from hangless.diagnosis._diagnose import examine
+from hangless.diagnosis._finding import Action
+from hangless.diagnosis._job import COUNT_FOR, TOGETHER, Job, is_blameless, received_at, shared_verdict
+from hangless.diagnosis._origins import STOP_SIGNALS, Origins, signal_times
+from hangless.diagnosis._stall_text import Limit
+from hangless.record._snapshot import JobSnapshot, RankSnapshot, Signal
+from hangless.record._verdict import Cause, Verdict
+
+
+def post_mortem(job: JobSnapshot) -> Verdict | None:
+    """What went wrong first; None if the job was healthy until it finished or was stopped as a whole."""
+    views = [view for rank in job.ranks for view in rank.groups if shared_verdict(rank.rank, view)]
+    for view in sorted(views, key=received_at):
+        if view.verdict and not is_blameless(view.verdict):
+            return view.verdict
+
+    # No more ranks will arrive, so nothing is held back for them.
+    last_moment = JobSnapshot(job.world_size, job.now + COUNT_FOR, _before_the_kills(job.ranks))
+    findings = examine(Job(last_moment, ended=True), Limit.ENDED)
+    verdicts = [f.verdict for f in findings if f.action is Action.RAISE and not f.blameless]
+    stalls = (Cause.DEADLOCK, Cause.ABSENT, Cause.FROZEN, Cause.TRANSPORT)
+    proven = next((verdict for verdict in verdicts if verdict.cause not in stalls), None)
+    stalled = next((verdict for verdict in verdicts if verdict.cause is not Cause.TRANSPORT), None)
+    return proven or _first_failure(Job(job)) or stalled
+
+
+def _killed(rank: RankSnapshot) -> bool:
+    """Whether it was ended from outside. A bare ledger shows that only by having no departure."""
+    if rank.left:
+        return False
+    death = rank.death
+    return death is None or (death.status is None and death.signal in (None, "SIGKILL", *STOP_SIGNALS))
+
+
+def _before_the_kills(ranks: tuple[RankSnapshot, ...]) -> tuple[RankSnapshot, ...]:
+    """Undo the kills that ended the job, so that the calls which they cut short count as waiting."""
+    times = [rank.death.at for rank in ranks if rank.death and _killed(rank)]
+    if not times:
+        return ranks
+    # Kills that came clearly before the rest are a cause, and stay.
+    first = min(times) + TOGETHER if max(times) > min(times) + TOGETHER else float("-inf")
+    revived = []
+    for rank in ranks:
+        if rank.death and _killed(rank) and rank.death.at > first:
+            name = rank.death.signal
+            signal = Signal(name, rank.death.at) if name and name in STOP_SIGNALS else None
+            rank = replace(rank, death=None, signal=rank.signal or signal)
+        revived.append(rank)
+    return tuple(revived)
+
+
+def _first_failure(job: Job) -> Verdict | None:
+    """A failure that nobody waited for, but after which a launcher ended the other ranks."""
+    first = next(iter(Origins(job).failures), None)
+    if first is None or first.signalled or (first.verdict and is_blameless(first.verdict)):
+        return None
+    failed = job.ranks[first.rank]
+    how = failed.death.signal if failed.death else None
+    for rank in job.ranks.values():
+        if rank is failed or (rank.death and rank.death.at < first.at - TOGETHER):
+            continue
+        told_to_stop = any(time >= first.at - TOGETHER for time in signal_times(rank))
+        same_kill = _killed(failed) and (rank.death.signal if rank.death else None) == how
+        if told_to_stop or (_killed(rank) and not same_kill):
+            return _gone.word(job, [first])
+    return None

@@ -1,0 +1,144 @@
+"""The verdict on a long wait: absent, frozen or transport, as a failure, a warning or a post-mortem."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from hangless.diagnosis import _deadlock as deadlock
+from hangless.diagnosis import _evidence as evidence
+from hangless.diagnosis import _text as text
+from hangless.diagnosis._credit import Credit
+from hangless.diagnosis._cycles import Waits
+from hangless.diagnosis._job import Job
+from hangless.diagnosis._waits import Graph, Wait
+from hangless.record._verdict import Cause, Verdict, headline
+
+ENDED_AFTER = 0.5
+_ROOTS_SHOWN = 3
+
+
+class Limit(Enum):
+    """What makes a wait too long."""
+
+    TIMEOUT = auto()
+    WARNING = auto()
+    ENDED = auto()
+    """It had lasted `ENDED_AFTER` when the job ended."""
+
+
+@dataclass(eq=False)
+class Stall:
+    source: Wait
+    """The most overdue call."""
+    waits: list[Wait] = field(default_factory=list)
+    """All calls from there to the ends of the chain, which are in the fields below."""
+    roots: dict[int, Wait] = field(default_factory=dict)
+    """Ranks that wait for nobody, each with a call that waits for it."""
+    verdict: Verdict | None = None
+    """That of a rank which is held up by an earlier failure."""
+    jammed: Wait | None = None
+    """A call that everyone has entered."""
+    knot: Waits = field(default_factory=dict)
+
+
+def word(graph: Graph, stall: Stall, limit: Limit) -> Verdict:
+    job, call = graph.job, stall.source.call
+    waited, timeout = text.seconds(call.waited), text.seconds(call.timeout)
+    prefix = "slow wait: " * (limit is Limit.WARNING)
+    if limit is Limit.TIMEOUT:
+        notes = [f"The call timed out after {waited} (timeout {timeout})."]
+    elif limit is Limit.ENDED:
+        notes = [f"The job ended when the call had waited {waited}; no timeout had passed."]
+    else:
+        credit = Credit(job)
+        extra = min(credit.of(rank, stall.source) for rank in stall.roots or [None])
+        left = text.seconds(max(0.0, call.timeout + extra - call.waited))
+        notes = [f"The call has waited {waited} and has not failed. It will time out in {left}."]
+    if stall.knot and not stall.roots:
+        title = "possible deadlock" if limit is Limit.WARNING else "deadlock"
+        return deadlock.word(graph, stall.knot, stall.waits, title, notes)
+
+    where = evidence.place(job, call)
+    frozen = [rank for rank in stall.roots if job.frozen(rank)]
+    culprits = tuple(sorted(stall.roots))
+    blocks = _roots(job, stall)
+    if stall.verdict:  # Only a warning rewords it.
+        cause, culprits, blocks = stall.verdict.cause, stall.verdict.culprits, []
+        what = f"{call.kind} is held up by an earlier failure"
+        notes.insert(0, f"That failure: {headline(stall.verdict)}")
+    elif frozen:
+        # Blaming the others too would call them frozen; they are still shown.
+        cause, culprits = Cause.FROZEN, tuple(sorted(frozen))
+        states = {_frozen_state(job, rank) for rank in frozen}
+        state = states.pop() if len(states) == 1 else "frozen"
+        what = f"{text.ranks(culprits)} {'are' if culprits[1:] else 'is'} {state}"
+    elif culprits:
+        cause, via = Cause.ABSENT, stall.roots[culprits[0]].call
+        verb = f"{'have' if culprits[1:] else 'has'} not yet come" if prefix else "did not come"
+        what, where = f"{text.ranks(culprits)} {verb} to {via.kind}", evidence.place(job, via)
+        if limit is not Limit.ENDED:
+            notes.append("If a rank is slow there on purpose, wrap that section in hangless.grace().")
+    else:
+        cause, jammed = Cause.TRANSPORT, (stall.jammed or stall.source).call
+        what, where = f"all ranks entered {jammed.kind}, but nothing moves", evidence.place(job, jammed)
+        blocks = [["No rank is at fault: the calls agree, and the engine has stopped carrying their data."]]
+    message = text.compose(
+        f"{prefix}{what} ({where})",
+        *blocks,
+        ["Waiting:", *evidence.waiting(job, stall.waits)],
+        evidence.divergence(job, {wait.call.group for wait in stall.waits}),
+        notes,
+    )
+    return Verdict(cause, culprits, message)
+
+
+def _frozen_state(job: Job, rank: int) -> str:
+    state = job.rank(rank)
+    return "stopped" if state.stopped else "holding the GIL" if state.gil_held else "silent"
+
+
+def _roots(job: Job, stall: Stall) -> list[list[str]]:
+    """A paragraph for each set of roots that are in the same place."""
+    order = sorted(stall.roots, key=lambda rank: (not job.frozen(rank), rank))
+    alike = list(text.fold((rank, _whereabouts(job, rank, stall.roots[rank])) for rank in order).items())
+    blocks = []
+    for (state, *lines), ranks in alike[:_ROOTS_SHOWN]:
+        first = job.rank(ranks[0])
+        process = f" (pid {first.pid})" if len(ranks) == 1 and first.pid else ""
+        blocks.append([f"{text.ranks(ranks).capitalize()}{process}: {state}", *lines])
+    if rest := [rank for _, ranks in alike[_ROOTS_SHOWN:] for rank in ranks]:
+        blocks.append([f"... and {text.ranks(rest)}, elsewhere."])
+    return blocks
+
+
+def _whereabouts(job: Job, number: int, via: Wait) -> tuple[str, ...]:
+    rank = job.rank(number)
+    if number not in job.ranks:
+        return ("never reached hangless, so it may not have started or not have called init_process_group.",)
+    if rank.stopped:
+        facts = ["stopped by a signal or a debugger"]
+    elif rank.gil_held:
+        facts = ["a thread holds the GIL and lets no other run"]
+    elif job.frozen(number):
+        silence = text.seconds(round(job.last_beat - rank.heartbeat_at))
+        facts = [f"silent for the last {silence} of the job, so stopped, holding the GIL or already dead"]
+    else:
+        moving = rank.stacks.moving if rank.stacks else None
+        facts = [
+            "alive" if moving is None else f"alive, and its stack is {'moving' if moving else 'not moving'}"
+        ]
+    if rank.has_ledger and job.issued(number, via.call.group) < 0:
+        facts.append(f"never created {text.group(job.groups[via.call.group])}")
+    facts += [
+        f"in a grace of {text.seconds(grace.seconds)} ({text.clean(grace.reason, 60)})"
+        for grace in rank.graces
+        if grace.ended_at is None
+    ][:1]
+    if rank.unrecorded:
+        facts.append(f"has {text.plural(rank.unrecorded, 'pending call')} that found no room in its ledger")
+    return (
+        f"{'; '.join(facts)}.",
+        *(f"  {line}" for line in evidence.stacks(rank)),
+        evidence.last_call(job, rank),
+    )

@@ -1,0 +1,114 @@
+"""The pieces of a message. Each is bounded, and nothing from the job reaches a terminal raw."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import TypeVar
+
+from hangless.record._snapshot import POINT_TO_POINT, Frame, Kind, Membership, Operation, Site
+
+_T = TypeVar("_T")
+
+_MAX_LINE = 240
+_MAX_LINES = 60
+_MAX_BYTES = 24_000
+_MAX_ROWS = 8
+_MAX_RANGES = 6
+
+
+def clean(text: str, limit: int = _MAX_LINE) -> str:
+    """One line of at most `limit` characters, with control characters spelt out."""
+    text = text[: limit + 1]
+    if not text.isprintable():
+        text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def compose(headline: str, *blocks: Sequence[str]) -> str:
+    """A headline, then indented paragraphs."""
+    lines = [headline]
+    for block in filter(None, blocks):
+        lines += ["", *(f"  {line}" for line in block)]
+    if len(lines) > _MAX_LINES:
+        lines[_MAX_LINES - 5 : -4] = ["  ..."]  # The advice comes last.
+    text = "\n".join(clean(line).rstrip() for line in lines)
+    return text.encode()[:_MAX_BYTES].decode(errors="ignore")
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    ordered = sorted(set(numbers))
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
+    text = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs[:_MAX_RANGES])
+    more = sum(map(len, runs[_MAX_RANGES:]))
+    return f"{text} and {more} more" if more else text
+
+
+def ranks(numbers: Iterable[int]) -> str:
+    unique = set(numbers)
+    return f"{'rank' if len(unique) == 1 else 'ranks'} {ranges(unique)}"
+
+
+def sentence(text: str) -> str:
+    return f"{text[:1].upper()}{text[1:]}."
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def seconds(duration: float) -> str:
+    return f"{duration:.0f} s" if duration >= 100 else f"{float(f'{duration:.3g}'):g} s"
+
+
+def line(site: Site | Frame | None) -> str:
+    if site is None:
+        return "an unknown line"
+    return f"{clean(site.file.rpartition('/')[2], 60)}:{site.line} in {clean(site.function, 60)}"
+
+
+def group(view: Membership) -> str:
+    if view.description == "default_pg":
+        return "the default group"
+    return f'group "{clean(view.name if view.description in ("", "undefined") else view.description, 48)}"'
+
+
+def place(view: Membership, call: Operation) -> str:
+    if call.kind in POINT_TO_POINT or call.kind is Kind.CREATE:
+        return group(view)
+    return f"{group(view)}, operation {call.seq}"
+
+
+def arguments(call: Operation) -> str:
+    words = [f"{call.dtype}[{call.count}]" if call.dtype else "", call.reduce_op.lower()]
+    if call.peer is not None:
+        receives = call.kind in (Kind.BROADCAST, Kind.SCATTER, Kind.RECV)
+        words.append(f"{'from' if receives else 'to'} {call.peer}")
+    elif call.kind is Kind.RECV:
+        words.append("from any rank")
+    if call.tag:
+        words.append(f"tag {call.tag}")
+    return " ".join(filter(None, words))
+
+
+def action(call: Operation) -> str:
+    return f"{call.kind} {arguments(call)}".rstrip()
+
+
+def fold(rows: Iterable[tuple[int, _T]]) -> dict[_T, list[int]]:
+    """The ranks that share each value, in order of first appearance."""
+    folded: dict[_T, list[int]] = {}
+    for rank, value in rows:
+        folded.setdefault(value, []).append(rank)
+    return folded
+
+
+def table(rows: Iterable[tuple[int, tuple[str, ...]]]) -> list[str]:
+    """Aligned rows, one for all ranks that have the same cells."""
+    folded = list(fold(rows).items())
+    shown = [(ranks(who), *cells) for cells, who in folded[:_MAX_ROWS]]
+    widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
+    lines = ["   ".join(c.ljust(w) for c, w in zip(row, widths, strict=True) if w).rstrip() for row in shown]
+    if rest := [rank for _, who in folded[_MAX_ROWS:] for rank in who]:
+        lines.append(f"... and {ranks(rest)}")
+    return lines

@@ -1,0 +1,159 @@
+"""Who waits for whom, across all groups.
+
+A rank has waits, a wait has one need, and a need lists ranks. All ranks in the same collective
+share its need, which keeps the graph linear in ranks and calls.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from hangless.diagnosis._job import Job
+from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation, RankSnapshot, State
+
+
+@dataclass(eq=False, slots=True)
+class Need:
+    ranks: tuple[int, ...]
+    """Those that have yet to make their side of the call."""
+    any_one: bool = False
+    """One of them is enough. The waiting rank is listed too, so that the need can be shared."""
+    present: dict[int, Operation | None] = field(default_factory=dict)
+    """With no rank missing: those that still have to move data, and their calls where known."""
+    waits: list[Wait] = field(default_factory=list)
+
+
+@dataclass(eq=False, slots=True)
+class Wait:
+    """A pending call of a rank that is still there."""
+
+    rank: int
+    call: Operation
+    need: Need
+    blocked_at: float
+    waited: float
+    """Like `blocked_at`, taken from the group's oldest call if this one is queued behind it."""
+
+    @property
+    def blocking(self) -> bool:
+        return bool(self.call.waiters or self.call.timed_waiters)
+
+    @property
+    def awaited(self) -> bool:
+        return self.blocking or self.call.has_future or self.call.polled
+
+
+class Graph:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.waits: list[Wait] = []
+        self.of: dict[int, list[Wait]] = defaultdict(list)
+        self.needing: dict[int, list[Need]] = defaultdict(list)
+        self._shared: dict[tuple[str, int | None], Need] = {}
+        # Pending sends and receives by (group, kind, rank, peer, tag), and again with no peer.
+        self._to_peer: dict[tuple[str, Kind, int, int | None, int], Operation] = {}
+        self._sent_to: dict[tuple[str, int, int], tuple[int, Operation]] = {}
+
+        pending = {rank.rank: self._pending(rank) for rank in job.ranks.values()}
+        for rank, calls in pending.items():
+            for call in calls:
+                if call.kind in POINT_TO_POINT:
+                    self._to_peer[call.group, call.kind, rank, _peer(call), call.tag] = call
+                if call.kind is Kind.SEND and call.peer is not None:
+                    self._sent_to[call.group, call.peer, call.tag] = rank, call
+        for rank, calls in pending.items():
+            self._add(job.ranks[rank], calls)
+
+    def _pending(self, rank: RankSnapshot) -> list[Operation]:
+        return [
+            call
+            for call in rank.operations
+            if call.state is State.PENDING
+            and call.group in self.job.groups
+            and rank.rank not in self.job.gone(call.group)
+        ]
+
+    def _add(self, rank: RankSnapshot, calls: list[Operation]) -> None:
+        oldest: dict[str, Operation] = {}
+        for call in calls:
+            if call.kind in POINT_TO_POINT:
+                if not (call.waiters or call.timed_waiters or call.has_future or call.polled):
+                    continue
+                need, blocked_at, waited = self._transfer(rank.rank, call), call.blocked_at, call.waited
+                if call.timed_waiters and not waited:  # The engine does not count such waits.
+                    waited = max(0.0, blocked_at - rank.changed_at)
+            else:
+                head = oldest.setdefault(call.group, call)
+                need = self._collective(call.group, call.seq)
+                blocked_at, waited = max(head.blocked_at, call.blocked_at), max(head.waited, call.waited)
+            wait = Wait(rank.rank, call, need, blocked_at, waited)
+            if not need.waits:
+                for needed in need.ranks:
+                    self.needing[needed].append(need)
+            need.waits.append(wait)
+            self.waits.append(wait)
+            self.of[rank.rank].append(wait)
+
+    def _collective(self, key: str, seq: int) -> Need:
+        if (key, seq) not in self._shared:
+            job, members = self.job, self.job.groups[key].members
+            need = Need(tuple(member for member in members if job.issued(member, key) < seq))
+            if not need.ranks:
+                calls = job.calls[key][seq]
+                need.present = {m: calls.get(m) for m in members if job.completed(m, key) < seq}
+            self._shared[key, seq] = need
+        return self._shared[key, seq]
+
+    def _transfer(self, rank: int, call: Operation) -> Need:
+        key, peer = call.group, _peer(call)
+        if peer is None:
+            if offer := self._sent_to.get((key, rank, call.tag)):
+                return Need((), present={offer[0]: offer[1]})
+            if (key, None) not in self._shared:
+                gone = self.job.gone(key)
+                live = tuple(member for member in self.job.groups[key].members if member not in gone)
+                self._shared[key, None] = Need(live, any_one=True)
+            return self._shared[key, None]
+        kind = Kind.RECV if call.kind is Kind.SEND else Kind.SEND
+        other = self._to_peer.get((key, kind, peer, rank, call.tag))
+        other = other or self._to_peer.get((key, kind, peer, None, call.tag))
+        if other or call.matched is not None:
+            return Need((), present={peer: other})
+        return Need((peer,))
+
+    def behind(self, ranks: Iterable[int], failed: Collection[str]) -> list[Wait]:
+        """The waits for these blocked ranks, directly or through others, outside failed groups."""
+        stuck = set(ranks)
+        queue, found = sorted(stuck), list[Wait]()
+        left: dict[Need, set[int]] = {}
+        for rank in queue:
+            for need in self.needing[rank]:
+                seen = need in left
+                if not seen:
+                    left[need] = set(need.ranks) if need.any_one else set()
+                left[need].discard(rank)
+                if len(left[need]) > 1 or (seen and not need.any_one):
+                    continue
+                for wait in need.waits:
+                    if wait.call.group in failed or not wait.awaited or not left[need] <= {wait.rank}:
+                        continue
+                    # An older look may have missed a send or receive that is over by now.
+                    if wait.call.kind in POINT_TO_POINT and wait.blocked_at <= self.job.rank(rank).changed_at:
+                        continue
+                    found.append(wait)
+                    if wait.rank not in stuck and self.holds_its_rank(wait):
+                        stuck.add(wait.rank)
+                        queue.append(wait.rank)
+        return list(dict.fromkeys(found))
+
+    def holds_its_rank(self, wait: Wait) -> bool:
+        """Whether a thread is blocked on it, with no sign that another thread is making calls."""
+        rank = self.job.ranks[wait.rank]
+        quiet = wait.blocked_at > rank.changed_at or wait.call is rank.operations[-1]
+        return wait.call.waiters > 0 and quiet
+
+
+def _peer(call: Operation) -> int | None:
+    return call.peer if call.matched is None else call.matched
