@@ -32,7 +32,7 @@ def find_deadlocks(graph: Graph, credit: Credit, docket: Docket) -> None:
         if (
             trusted
             and wait.blocking
-            and wait.blocked_at > rank.changed_at
+            and wait.blocked_at > max(rank.changed_at, wait.need.since)
             and wait.call.group not in docket.closed
         ):
             blocked.setdefault(wait.rank, []).append(wait)
@@ -104,7 +104,8 @@ def _proven(graph: Graph, knot: Waits, docket: Docket) -> bool:
             helpless[rank] = ways_out
     proof = stuck(helpless, every=True)
     looks = [wait.blocked_at for own in proof.values() for wait in own]
-    return bool(proof) and max(graph.job.ranks[rank].changed_at for rank in proof) < min(looks)
+    changes = [max(graph.job.ranks[w.rank].changed_at, w.need.since) for own in proof.values() for w in own]
+    return bool(proof) and max(changes) < min(looks)
 
 
 def _doubts(graph: Graph, knot: Waits) -> list[str]:

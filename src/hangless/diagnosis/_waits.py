@@ -22,6 +22,8 @@ class Need:
     """One of them is enough. The waiting rank is listed too, so that the need can be shared."""
     present: dict[int, Operation | None] = field(default_factory=dict)
     """With no rank missing: those that still have to move data, and their calls where known."""
+    since: float = 0.0
+    """A look before this time may have missed a send or receive that is over by now."""
     waits: list[Wait] = field(default_factory=list)
 
 
@@ -114,14 +116,15 @@ class Graph:
             if (key, None) not in self._shared:
                 gone = self.job.gone(key)
                 live = tuple(member for member in self.job.groups[key].members if member not in gone)
-                self._shared[key, None] = Need(live, any_one=True)
+                changes = (self.job.rank(member).changed_at for member in live)
+                self._shared[key, None] = Need(live, any_one=True, since=max([*gone.values(), *changes]))
             return self._shared[key, None]
         kind = Kind.RECV if call.kind is Kind.SEND else Kind.SEND
         other = self._to_peer.get((key, kind, peer, rank, call.tag))
         other = other or self._to_peer.get((key, kind, peer, None, call.tag))
         if other or call.matched is not None:
             return Need((), present={peer: other})
-        return Need((peer,))
+        return Need((peer,), since=self.job.rank(peer).changed_at)
 
     def behind(self, ranks: Iterable[int], failed: Collection[str]) -> list[Wait]:
         """The waits for these blocked ranks, directly or through others, outside failed groups."""
@@ -139,8 +142,7 @@ class Graph:
                 for wait in need.waits:
                     if wait.call.group in failed or not wait.awaited or not left[need] <= {wait.rank}:
                         continue
-                    # An older look may have missed a send or receive that is over by now.
-                    if wait.call.kind in POINT_TO_POINT and wait.blocked_at <= self.job.rank(rank).changed_at:
+                    if wait.blocked_at < need.since:
                         continue
                     found.append(wait)
                     if wait.rank not in stuck and self.holds_its_rank(wait):

@@ -1,0 +1,124 @@
+"""Generated jobs: a planted fault must be named, and a healthy job must be left alone."""
+
+import random
+
+import pytest
+from job_simulator import COLLECTIVES, TIMEOUT, Call, Simulator, generate
+
+from hangless.diagnosis._diagnose import diagnose
+from hangless.diagnosis._finding import Action
+from hangless.diagnosis._post_mortem import post_mortem
+from hangless.record._snapshot import Kind
+from hangless.record._verdict import Cause
+
+SIZES = [2, 3, 4, 5] * 6 + [8, 8, 13, 16, 33, 64]
+CAUSES = {
+    "die": Cause.DIED,
+    "exit": Cause.EXITED,
+    "raise": Cause.RAISED,
+    "sleep": Cause.ABSENT,
+    "stop": Cause.FROZEN,
+    "abort": Cause.ABORTED,
+}
+
+
+def jobs(name):
+    for seed, size in enumerate(SIZES):
+        rng = random.Random(f"{name} {seed}")
+        yield rng, size, *generate(rng, size, rng.randint(4, 12 if size > 8 else 30))
+
+
+def end_with_barrier(programs):
+    """So that every rank is needed to the end."""
+    for program in programs:
+        program.append(Call("world", Kind.BARRIER, 999))
+
+
+def play(simulator, pauses):
+    """Act as the monitor until all have left or are stuck; return every verdict that was raised."""
+    verdicts = []
+    simulator.run()
+    for pause in pauses:
+        simulator.sleep(pause)
+        while failures := [f for f in diagnose(simulator.snapshot()) if f.action is Action.RAISE]:
+            assert len({key for f in failures for key in f.groups}) == sum(len(f.groups) for f in failures)
+            for finding in failures:
+                verdicts.append(finding.verdict)
+                simulator.deliver(finding)
+            simulator.sleep(0.1)
+    return verdicts
+
+
+def assert_all_told(simulator, verdicts, cause, culprits, spared=()):
+    assert {(verdict.cause, verdict.culprits) for verdict in verdicts} == {(cause, culprits)}, verdicts
+    assert all(process.fate == "failed" for process in simulator.processes if process.rank not in spared)
+
+
+def test_a_healthy_job_is_silent_however_its_ranks_are_read():
+    for rng, size, groups, programs in jobs("healthy"):
+        simulator = Simulator(rng, groups, programs)
+        history = [[simulator.read(process)] for process in simulator.processes]
+        simulator.run(lambda p, history=history, read=simulator.read: history[p.rank].append(read(p)))
+        assert all(process.fate == "exit" and not process.pending for process in simulator.processes)
+        assert post_mortem(simulator.snapshot()) is None
+        for _ in range(400 // size):
+            # Each rank at a moment of its own: mostly close together, sometimes far apart.
+            moment, spread = rng.random(), rng.choice((0.0, 0.05, 0.2, 1.0))
+            picks = [min(0.999, max(0.0, moment + rng.uniform(-spread, spread))) for _ in history]
+            ranks = [past[int(pick * len(past))] for past, pick in zip(history, picks, strict=True)]
+            assert diagnose(simulator.snapshot(ranks)) == []
+
+
+@pytest.mark.parametrize("fault", CAUSES)
+def test_a_rank_that_fails_is_named_to_all(fault):
+    for rng, size, groups, programs in jobs(fault):
+        culprit = rng.randrange(size)
+        programs[culprit].insert(rng.randint(0, len(programs[culprit])), fault)
+        end_with_barrier(programs)
+        simulator = Simulator(rng, groups, programs)
+        verdicts = play(simulator, [0.1, 2.0])
+        if fault in ("sleep", "stop"):
+            assert verdicts == []
+            verdict = post_mortem(simulator.snapshot())
+            assert (verdict.cause, verdict.culprits) == (CAUSES[fault], (culprit,))
+            verdicts = play(simulator, [TIMEOUT])
+        assert_all_told(simulator, verdicts, CAUSES[fault], (culprit,), spared=[culprit])
+
+
+def test_a_wrong_collective_is_named_to_all():
+    for rng, _, groups, programs in jobs("mismatch"):
+        end_with_barrier(programs)
+        culprit = rng.randrange(len(programs))
+        call = rng.choice([s for s in programs[culprit] if isinstance(s, Call) and s.kind in COLLECTIVES])
+        if call.kind is Kind.ALL_REDUCE:
+            call.count += 1
+        else:
+            call.kind, call.peer = Kind.ALL_REDUCE, None
+        simulator = Simulator(rng, groups, programs)
+        verdicts = play(simulator, [0.1, 2.0])
+        assert_all_told(
+            simulator, verdicts, Cause.MISMATCH, (culprit,) if len(groups[call.group]) > 2 else ()
+        )
+
+
+@pytest.mark.parametrize("shape", ["groups in another order", "receive before a collective", "ring of sends"])
+def test_a_deadlock_is_proven_long_before_the_timeout(shape):
+    for rng, size, groups, programs in jobs(shape):
+        culprit, other = rng.sample(range(size), 2)
+        groups["pair"] = tuple(sorted((culprit, other)))
+        for rank, program in enumerate(programs):
+            everyone = Call("world", Kind.ALL_REDUCE, 500)
+            if shape == "ring of sends":
+                program.append(Call("world", Kind.SEND, 501, (rank + 1) % size, tag=7))
+                program.append(Call("world", Kind.RECV, 502, (rank - 1) % size, tag=7))
+            elif rank not in (culprit, other):
+                program.append(everyone)
+            elif shape == "groups in another order":
+                program += [everyone, Call("pair", Kind.BARRIER, 501)][:: -1 if rank == culprit else 1]
+            elif rank == culprit:
+                program += [Call("world", Kind.RECV, 501, other, tag=7), everyone]
+            else:
+                program += [everyone, Call("world", Kind.SEND, 502, culprit, tag=7)]
+        simulator = Simulator(rng, groups, programs)
+        culprits = () if shape == "ring of sends" or size == 2 else (culprit,)
+        assert_all_told(simulator, play(simulator, [0.4]), Cause.DEADLOCK, culprits)
