@@ -13,25 +13,11 @@ from pathlib import Path
 
 import psutil
 import pytest
+from harness_runs import all_gone
 
 from hangless.testing._launch import UnpicklableError, launch
 
 LIMIT = 60
-
-
-def _gone(processes: list[psutil.Process], limit: float = 10) -> bool:
-    """Zombies count as gone: in a container, nobody may reap an orphan."""
-
-    def lives(process: psutil.Process) -> bool:
-        try:
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    deadline = time.monotonic() + limit
-    while any(map(lives, processes)) and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return not any(map(lives, processes))
 
 
 def _surroundings(rank: int, world_size: int, init_method: str, offset: int) -> dict[str, object]:
@@ -124,7 +110,7 @@ def test_survivors_live_until_the_block_ends() -> None:
             ranks.wait(0.05)
         assert ranks.output(0) == "here is 0\n"
     assert not any(map(psutil.pid_exists, ranks.pids))
-    assert _gone(left)
+    assert all_gone(left)
     assert not ranks.folder.exists()
 
 
@@ -173,5 +159,5 @@ def test_killing_the_caller_leaves_nothing(tmp_path: Path) -> None:
         finally:
             caller.kill()
     assert len(family) == 3
-    assert _gone(family)
+    assert all_gone(family)
     assert list(tmp_path.iterdir()) == [script]

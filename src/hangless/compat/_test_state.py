@@ -1,0 +1,46 @@
+"""What the test harness needs to know and reset of torch's process groups between tests."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+
+def live_groups() -> list[dist.ProcessGroup]:
+    return list(c10d._world.pg_map)
+
+
+def groups_created() -> int:
+    """The counter from which torch names new groups."""
+    return int(c10d._world.group_count)
+
+
+def is_coalescing() -> bool:
+    return bool(c10d._world.pg_coalesce_state)
+
+
+def set_stock_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    for device in group._device_types:
+        backend: Any = group._get_backend(device)
+        if setter := getattr(backend, "set_timeout", None) or getattr(backend, "_set_default_timeout", None):
+            setter(timeout)
+
+
+def on_stock_point_to_point(callback: Callable[[], None]) -> None:
+    """Call `callback` before each send or receive on a stock group. Gloo cannot tell if one is pending."""
+
+    def watched(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            callback()
+            return method(*args, **kwargs)
+
+        return call
+
+    for name in ("send", "recv", "recv_anysource"):
+        setattr(dist.ProcessGroup, name, watched(getattr(dist.ProcessGroup, name)))

@@ -1,0 +1,171 @@
+"""The unittest face: a base class whose tests run on every rank of a pool."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import multiprocessing.spawn
+import pickle
+import sys
+import unittest
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+
+from hangless.testing._forks import fork_server, import_path
+from hangless.testing._launch import main_module
+from hangless.testing._messages import Result, failure
+from hangless.testing._pool import LOAD_LIMIT, Pool
+from hangless.testing._pools import Pools
+from hangless.testing._report import judge, prefixed_output
+from hangless.testing._spec import DEFAULT_BACKEND, DEFAULT_TIMEOUT, Spec
+
+if TYPE_CHECKING:
+    from hangless.testing._worker import Worker
+
+__unittest = True  # Keeps this module's frames out of tracebacks.
+
+
+def _worker() -> Worker | None:
+    """This process's worker, if it is a rank. Only a rank imports that module, and with it torch."""
+    return getattr(sys.modules.get("hangless.testing._worker"), "current", None)
+
+
+def _in_ranks_only(method: Any) -> Any:
+    @functools.wraps(method.__func__)
+    def guarded(cls: type) -> None:
+        if _worker():
+            method.__func__(cls)
+
+    return classmethod(guarded)
+
+
+class RanksTestCase(unittest.TestCase):
+    """Runs each test, with its `setUp` and `tearDown`, on `world_size` ranks whose default group is ready."""
+
+    world_size: ClassVar[int] = 2
+    backend: ClassVar[str] = DEFAULT_BACKEND
+    timeout: ClassVar[float] = DEFAULT_TIMEOUT
+    """In seconds."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name in ("setUpClass", "tearDownClass"):  # A suite calls these in the calling process too.
+            setattr(cls, name, _in_ranks_only(getattr(cls, name)))
+
+    def run(self, result: unittest.TestResult | None = None) -> unittest.TestResult | None:
+        method = getattr(self, self._testMethodName)
+        if _worker() or _has_flag("skip", self, method):
+            return super().run(result)
+        # unittest does its own bookkeeping, around a stand-in that has no fixtures and runs the ranks.
+        stand_in = functools.wraps(method)(lambda: _run_on_ranks(self))
+        replaced = {self._testMethodName: stand_in, "setUp": lambda: None, "tearDown": lambda: None}
+        before = vars(self).copy()
+        vars(self).update(replaced)
+        try:
+            return super().run(result)
+        finally:
+            for name in replaced.keys() - before.keys():
+                delattr(self, name)
+            vars(self).update({name: before[name] for name in replaced.keys() & before.keys()})
+
+    def _callTestMethod(self, method: Callable[[], object]) -> None:
+        try:
+            super()._callTestMethod(method)  # type: ignore[misc]
+        except BaseException as error:
+            if worker := _worker():  # Now, because `tearDown` comes next and may wait for the other ranks.
+                result = failure(error)
+                if isinstance(error, unittest.SkipTest):
+                    result = Result("skipped", str(error))
+                elif _has_flag("expecting_failure", self, method):
+                    result.kind = "xfailed"
+                worker.announce(result, may_hang=True)
+            raise
+
+
+def _has_flag(name: str, *holders: object) -> bool:
+    return any(getattr(holder, f"__unittest_{name}__", False) for holder in holders)
+
+
+def spec_of(case: type[RanksTestCase]) -> Spec:
+    return Spec(case.world_size, case.backend, case.timeout)
+
+
+@dataclass(frozen=True)
+class _Load:
+    case: bytes  # Pickled apart: loading it imports the test's module, which needs the surroundings first.
+    name: str
+    surroundings: dict[str, Any]
+
+
+@functools.cache
+def _pools() -> Pools:
+    pools = Pools()
+    fork_server()  # First, so that at exit it stops last.
+    atexit.register(pools.close)
+    return pools
+
+
+def _run_on_ranks(case: RanksTestCase) -> None:
+    spec = spec_of(type(case))
+    main = main_module() if type(case).__module__ == "__main__" else {}
+    load = _Load(pickle.dumps(type(case)), case._testMethodName, {"sys_path": import_path(), **main})
+    pool, is_new = _pools().get(spec, lambda: Pool(spec, __name__, None))
+    try:
+        step = pool.wait_until_ready() if is_new else None
+        if step is None or step.all_are("passed"):
+            step = pool.run(load, LOAD_LIMIT)
+        if step.all_are("passed"):
+            step = pool.run("run", spec.timeout)
+        sys.stdout.write(prefixed_output(step))
+    finally:
+        pool.tidy()
+    report = judge(step)
+    if report.kind == "skipped":
+        raise unittest.SkipTest(report.headline)
+    if report.kind != "passed":
+        is_error = report.lead is not None and report.lead.details == "error"
+        raise (RuntimeError if is_error else case.failureException)(str(report))
+
+
+class _Results(unittest.TestResult):
+    """Boils one test down to its first failure."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.errors_seen: list[BaseException] = []
+
+    def _exc_info_to_string(self, info: Any, test: unittest.TestCase) -> str:
+        self.errors_seen.append(info[1])
+        return str(super()._exc_info_to_string(info, test))  # type: ignore[misc]
+
+    def boil_down(self, case: unittest.TestCase) -> Result:
+        if self.errors_seen:
+            first = self.errors_seen[0]
+            is_error = not isinstance(first, case.failureException)
+            test, text = (self.expectedFailures or (self.errors if is_error else self.failures))[0]
+            result = failure(first)
+            result.text, result.details = f"{test}\n{text}", "error" if is_error else None
+            return result
+        return Result("skipped", self.skipped[0][1]) if self.skipped else Result()
+
+
+def serve(worker: Worker, _: None) -> NoReturn:
+    case: RanksTestCase | None = None
+    result = Result()
+    while True:
+        worker.reply(result)
+        request = worker.next_request()
+        try:
+            if isinstance(request, _Load):
+                multiprocessing.spawn.prepare(request.surroundings)
+                case = pickle.loads(request.case)(request.name)
+                result = Result()
+            elif case is not None:
+                worker.groups.set_timeout(case.timeout)
+                results = _Results()
+                with worker.interruptible():
+                    unittest.TestSuite([case]).run(results)
+                result = results.boil_down(case)
+        except BaseException as error:
+            result = failure(error)

@@ -1,0 +1,81 @@
+"""A warm rank's default group, and whether a test has left it as it found it."""
+
+from __future__ import annotations
+
+import importlib
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from hangless.compat import _test_state as torch_state
+from hangless.testing._messages import Health
+
+_PATIENT = timedelta(minutes=30)
+
+
+def _is_ours(group: Any) -> bool:
+    return hasattr(group, "_is_idle")
+
+
+def _is_busy(group: Any) -> bool:
+    return _is_ours(group) and not group._is_idle()
+
+
+class Groups:
+    def __init__(self, backend: str, rank: int, world_size: int, init_method: str) -> None:
+        if "nccl" in backend and torch.cuda.is_available():
+            torch.cuda.set_device(rank % torch.cuda.device_count())
+        dist.init_process_group(backend, init_method, rank=rank, world_size=world_size)
+        self._default: Any = dist.group.WORLD
+        self._created = torch_state.groups_created()
+        self._used_point_to_point = False
+        if not _is_ours(self._default):
+            torch_state.on_stock_point_to_point(self._note_point_to_point)
+
+    def _note_point_to_point(self) -> None:
+        self._used_point_to_point = True
+
+    def set_timeout(self, seconds: float) -> None:
+        """Our timeout brings a verdict. A stock one would only end the waits before we take their stacks."""
+        if _is_ours(self._default):
+            self._default.set_timeout(timedelta(seconds=seconds))
+        else:
+            torch_state.set_stock_timeout(self._default, _PATIENT + timedelta(seconds=seconds))
+
+    def health(self) -> Health:
+        groups = torch_state.live_groups()
+        if any(map(_is_busy, groups)) or torch_state.is_coalescing():
+            return Health.BROKEN
+        if (
+            dist.group.WORLD is not self._default
+            or len(groups) != 1
+            or torch_state.groups_created() != self._created
+            or self._used_point_to_point
+        ):
+            return Health.CHANGED
+        return Health.UNTOUCHED
+
+    def is_in_collective(self) -> bool:
+        return dist.group.WORLD is self._default and _is_busy(self._default)
+
+    def probe(self, limit: float) -> None:
+        self.set_timeout(_PATIENT.total_seconds())
+        # Not a plain barrier: a rank stuck in a stock one could not tear down its fixtures.
+        barrier: Any = dist.barrier(async_op=True)
+        barrier.wait(timedelta(seconds=limit))
+
+    def expire(self) -> None:
+        groups: list[Any] = torch_state.live_groups()
+        for group in filter(_is_ours, groups):
+            group.set_timeout(timedelta(milliseconds=1))
+
+    def abort(self) -> None:
+        # A stock group has no abort that frees its waiters; they raise when their peers exit.
+        if any(map(_is_ours, torch_state.live_groups())):
+            importlib.import_module("hangless").abort(reason="the test has ended")
+
+    def destroy(self) -> None:
+        if dist.is_initialized():
+            dist.destroy_process_group()

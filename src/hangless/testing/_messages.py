@@ -1,0 +1,112 @@
+"""What a pool and its ranks say to each other.
+
+The pool sends every rank the same request and waits for a `Result` from each: that is one *step*. Each rank
+also has a control thread, which takes `Control` words and answers even while the main thread is stuck.
+"""
+
+from __future__ import annotations
+
+import signal
+import traceback
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum, auto
+from typing import Any, Literal
+
+DUMP_SIGNAL = signal.SIGRTMIN + 5  # Tests are free to use SIGUSR1 and SIGUSR2.
+INTERRUPT_SIGNAL = signal.SIGRTMIN + 6
+
+Kind = Literal["passed", "skipped", "xfailed", "failed"]
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Pass a barrier. If all ranks do, they have issued equally many collectives and none is pending."""
+
+    limit: float
+
+
+@dataclass(frozen=True)
+class Stop:
+    clean: bool
+
+
+class Control(Enum):
+    STACK = auto()
+    EXPIRE = auto()  # The test's time is up, and so is that of every collective in it.
+    ABORT = auto()
+
+
+class Health(IntEnum):
+    """What a test left of the rank's groups, from best to worst."""
+
+    UNTOUCHED = auto()
+    CHANGED = auto()  # Not fit for another test, but fit to be destroyed.
+    BROKEN = auto()
+
+
+@dataclass
+class Result:
+    kind: Kind = "passed"
+    summary: str = ""  # One line; for a skip, the reason.
+    text: str = ""
+    verdict: str = ""  # Set if the rank raised `CollectiveError`.
+    health: Health = Health.UNTOUCHED
+    details: Any = None  # The test framework's own.
+
+
+@dataclass(frozen=True)
+class Raised:
+    """Says at once that the step will not pass, and stands in for its result if that never comes."""
+
+    result: Result
+    may_hang: bool  # More of the user's code runs before the result is sent.
+
+
+@dataclass(frozen=True)
+class Stack:
+    place: str  # The user's innermost line.
+    text: str
+    in_collective: bool = False  # On a default group that gives verdicts.
+
+
+@dataclass
+class Status:
+    """All that the pool learnt about one rank in one step."""
+
+    rank: int
+    result: Result | None = None
+    raised: Raised | None = None
+    exit_code: int | None = None
+    stack: Stack | None = None
+    output: str = ""
+    trouble_time: float | None = None
+
+    @property
+    def is_done(self) -> bool:
+        return self.result is not None or self.exit_code is not None
+
+    @property
+    def best_result(self) -> Result | None:
+        return self.result or (self.raised.result if self.raised else None)
+
+
+@dataclass
+class Step:
+    statuses: list[Status] = field(default_factory=list)
+    timeout: float | None = None  # Set if the step ran out of time.
+
+    def all_are(self, *kinds: Kind) -> bool:
+        results = [status.result for status in self.statuses if status.exit_code is None]
+        complete = self.timeout is None and len(results) == len(self.statuses)
+        return complete and all(result and result.kind in kinds for result in results)
+
+
+def summarize(error: BaseException) -> str:
+    first_line = "".join(traceback.format_exception_only(error)).strip().partition("\n")[0]
+    return first_line if len(first_line) <= 200 else first_line[:197] + "..."
+
+
+def failure(error: BaseException) -> Result:
+    is_verdict = type(error).__name__ == "CollectiveError" and hasattr(error, "verdict")
+    text = "".join(traceback.format_exception(error))
+    return Result("failed", summarize(error), text, verdict=str(error) if is_verdict else "")

@@ -1,0 +1,109 @@
+"""A pool: warm ranks that share a default group and do each step of a test together."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from hangless.testing._forks import fork_server, preload, readable
+from hangless.testing._launch import launch
+from hangless.testing._messages import (
+    Control,
+    Health,
+    Step,
+    Stop,
+)
+from hangless.testing._spec import Spec
+from hangless.testing._stepper import Link, Stepper
+
+# All in seconds.
+LOAD_LIMIT = 300.0  # For starting up and for importing a test module, which the test's timeout leaves out.
+_ABORT_LIMIT = 2.0
+_DESTROY_LIMIT = 10.0
+
+
+def _serve(
+    rank: int, world_size: int, init_method: str, backend: str, folder: Path, face: str, args: object
+) -> None:
+    from hangless.testing._worker import Worker
+
+    worker = Worker(rank, world_size, init_method, backend, folder)
+    importlib.import_module(face).serve(worker, args)
+
+
+class Pool:
+    """Each rank runs `serve(worker, args)` of the module `face`, which replies once when it is ready."""
+
+    def __init__(self, spec: Spec, face: str, args: object) -> None:
+        preload("hangless.testing._worker", face)
+        self.world_size = spec.world_size
+        self.health = Health.UNTOUCHED
+        self.is_closed = False
+        with contextlib.ExitStack() as resources:
+            folder = Path(tempfile.mkdtemp(prefix="pool-", dir=fork_server().folder))
+            resources.callback(shutil.rmtree, folder, ignore_errors=True)
+            self._links = [
+                resources.enter_context(contextlib.closing(Link(folder, rank)))
+                for rank in range(spec.world_size)
+            ]
+            self._job = resources.enter_context(
+                launch(_serve, spec.world_size, spec.backend, folder, face, args)
+            )
+            self._resources = resources.pop_all()
+        self._stepper = Stepper(self._job, self._links, gives_verdicts="hangless" in spec.backend)
+
+    def is_usable(self) -> bool:
+        return not self.is_closed and self.health is Health.UNTOUCHED and not readable(self._job.processes, 0)
+
+    def wait_until_ready(self) -> Step:
+        return self.run(None, LOAD_LIMIT)
+
+    def run(self, request: object, timeout: float) -> Step:
+        """Do one step. It ends when all ranks are through, or soon after the first of them has trouble."""
+        with self._killed_if_interrupted():
+            step = self._stepper.run(request, timeout)
+        self.health = Health.BROKEN
+        if step.all_are("passed", "skipped"):
+            self.health = max(status.result.health for status in step.statuses if status.result)
+        return step
+
+    def tidy(self) -> None:
+        """Keep the pool only if it is provably as good as new."""
+        if self.is_usable():
+            with self._killed_if_interrupted():
+                if self._stepper.probe():
+                    return
+            self.health = Health.BROKEN
+        self.close()
+
+    def close(self) -> None:
+        if self.is_closed:
+            return
+        try:
+            clean = self.health is not Health.BROKEN and not readable(self._job.processes, 0)
+            for link in self._links:
+                if not clean:
+                    link.control.send(Control.ABORT)
+                link.requests.send(Stop(clean))
+            deadline = time.monotonic() + (_DESTROY_LIMIT if clean else _ABORT_LIMIT) * self._stepper.scale
+            for process in self._job.processes:
+                process.poll(deadline)
+        finally:
+            self._kill()
+
+    def _kill(self) -> None:
+        self.is_closed = True
+        self._resources.close()
+
+    @contextlib.contextmanager
+    def _killed_if_interrupted(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._kill()
+            raise

@@ -1,0 +1,188 @@
+"""pytest in the process that the user started: each phase of a marked test becomes a step on a pool.
+
+The test stays an ordinary item here, so selection, skip marks, reports and other plugins work as ever.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+import sys
+import types
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from hangless.testing._forks import preload
+from hangless.testing._messages import Health, Step
+from hangless.testing._pool import LOAD_LIMIT, Pool
+from hangless.testing._pools import Pools
+from hangless.testing._pytest_rank import Begin, Details, Invocation, Leave, When
+from hangless.testing._pytest_tree import address_of
+from hangless.testing._report import Report, judge, prefixed_output
+from hangless.testing._spec import Spec
+
+_REPORT = pytest.StashKey[Report]()
+
+
+class Caller:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._pools = Pools()
+        self._numbers = itertools.count()
+        self._entered: set[tuple[Pool, object]] = set()
+
+    def close(self) -> None:
+        self._pools.close()
+
+    def take_over(self, item: pytest.Function, spec: Spec) -> None:
+        test = _Test(self, item, spec)
+        vars(item).update(setup=test.setup, runtest=test.call, teardown=test.teardown)
+
+    def pool(self, spec: Spec) -> tuple[Pool, bool]:
+        return self._pools.get(spec, lambda: self._start(spec))
+
+    def temp_path(self, name: str) -> Path:
+        """A new name in pytest's temporary folder. Whoever needs the folder makes it."""
+        base: Path = vars(self._config)["_tmp_path_factory"].getbasetemp()
+        return base / "{}-ranks{}".format(re.sub(r"\W", "_", name)[:30], next(self._numbers))
+
+    def enter_scopes(self, pool: Pool, item: pytest.Item, timeout: float) -> None:
+        """Have the ranks leave a class, module or session when this process does, whichever test is next."""
+        for depth, node in enumerate(item.listchain()[:-1]):
+            if (pool, node) not in self._entered:
+                self._entered.add((pool, node))
+                node.addfinalizer(functools.partial(self._leave_scope, pool, node, depth, timeout))
+
+    def _leave_scope(self, pool: Pool, node: object, depth: int, timeout: float) -> None:
+        self._entered.remove((pool, node))
+        if pool.is_usable():
+            _leave(pool, depth, timeout)
+
+    def _start(self, spec: Spec) -> Pool:
+        config = self._config
+        installed = [plugin for plugin, _ in config.pluginmanager.list_plugin_distinfo()]
+        preload(*(plugin.__name__ for plugin in installed if isinstance(plugin, types.ModuleType)))
+        temp = self.temp_path("pool")
+        temp.mkdir(mode=0o700)
+        params = config.invocation_params
+        plugins = [plugin for plugin in params.plugins or () if isinstance(plugin, str)]
+        args = [str(arg) for arg in params.args]
+        invocation = Invocation(args, plugins, params.dir, temp, getattr(config, "workerinput", None))
+        return Pool(spec, Invocation.__module__, invocation)
+
+
+def _leave(pool: Pool, depth: int, timeout: float) -> None:
+    step = pool.run(Leave(depth), timeout)
+    sys.stdout.write(prefixed_output(step))
+    pool.tidy()
+    if not step.all_are("passed"):
+        pytest.fail(str(judge(step)), pytrace=False)
+
+
+class _Test:
+    def __init__(self, caller: Caller, item: pytest.Function, spec: Spec) -> None:
+        self._caller = caller
+        self._item = item
+        self._spec = spec
+        self._pool: Pool | None = None
+        self._can_go_on = False
+
+    def setup(self) -> None:
+        pool, is_new = self._caller.pool(self._spec)
+        self._pool = pool
+        if is_new:
+            self._load(pool.wait_until_ready())
+        self._caller.enter_scopes(pool, self._item, self._spec.timeout)
+        begin = Begin(address_of(self._item), self._caller.temp_path(self._item.name), self._spec.timeout)
+        self._load(pool.run(begin, LOAD_LIMIT))
+        self._phase("setup")
+
+    def call(self) -> None:
+        self._phase("call")
+
+    def teardown(self) -> None:
+        pool = self._pool
+        if pool is None or pool.is_closed:
+            return
+        try:
+            if self._can_go_on:
+                self._phase("teardown")
+                if pool.health is Health.CHANGED:  # It is about to go, so this is the end of every scope.
+                    _leave(pool, 0, self._spec.timeout)
+        finally:
+            pool.tidy()  # After a failure, the ranks tear down what they can while they abort.
+
+    def _load(self, step: Step) -> None:
+        if not step.all_are("passed"):
+            self._pass_on("setup", step, {})
+            pytest.fail(str(judge(step)), pytrace=False)
+
+    def _phase(self, when: When) -> None:
+        assert self._pool is not None
+        step = self._pool.run(when, self._spec.timeout)
+        self._can_go_on = step.all_are("passed", "skipped")
+        details = {s.rank: s.result.details for s in step.statuses if s.result and s.result.details}
+        self._pass_on(when, step, details)
+        report = judge(step)
+        if report.kind == "passed":
+            # Rank 0 knows of an unexpected pass even if the test marked itself while it ran.
+            report = Report("passed", lead=step.statuses[0].result)
+        self._item.stash[_REPORT] = report
+        if report.kind == "skipped":
+            pytest.skip(report.headline)
+        if report.kind == "xfailed":
+            pytest.xfail(report.headline)
+        if report.kind == "failed":
+            pytest.fail(str(report), pytrace=False)
+
+    def _pass_on(self, when: When, step: Step, details: dict[int, Details]) -> None:
+        item = self._item
+        if item.config.getoption("capture", "no") == "no":
+            sys.stdout.write(prefixed_output(step))
+        else:
+            for status in step.statuses:
+                item.add_report_section(when, f"stdout and stderr of rank {status.rank},", status.output)
+        for rank, detail in details.items():
+            for key, text in detail.logs:
+                item.add_report_section(when, f"{key} of rank {rank},", text)
+        if 0 in details:
+            item.user_properties.extend(details[0].properties)
+        distinct = {str(warning): warning for detail in details.values() for warning in detail.warnings}
+        for warning in distinct.values():
+            arguments = {
+                "warning_message": warning,
+                "when": "runtest",
+                "nodeid": item.nodeid,
+                "location": None,
+            }
+            item.ihook.pytest_warning_recorded.call_historic(kwargs=arguments)
+
+
+def apply_ranks_report(item: pytest.Item, target: pytest.TestReport) -> None:
+    """Show the deciding rank's own traceback, and take its word on xfail, since it saw the real exception."""
+    report = item.stash.get(_REPORT, None)
+    if report is None:
+        return
+    del item.stash[_REPORT]
+    details: Details | None = report.lead.details if report.lead else None
+    if details is None or (
+        report.kind == "passed" and details.outcome == "passed" and details.wasxfail is None
+    ):
+        return
+    target.outcome = details.outcome
+    vars(target).pop("wasxfail", None)
+    if details.wasxfail is not None:
+        target.wasxfail = details.wasxfail
+    longrepr: Any = details.longrepr
+    if report.kind == "failed":
+        if not hasattr(longrepr, "addsection"):
+            longrepr = str(report)
+        else:
+            who = report.headline.partition(":")[0]
+            longrepr.addsection(who, report.roll_call)
+            if longrepr.reprcrash is not None:
+                longrepr.reprcrash.message = f"{who}: {longrepr.reprcrash.message}"
+    target.longrepr = longrepr

@@ -1,0 +1,217 @@
+"""pytest inside a rank: a session with the caller's arguments that runs one phase of a test at a time.
+
+The session never finishes and logs no report, so plugins write no results from here.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+import warnings
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, cast
+
+import pytest
+
+from hangless.testing._messages import Result, failure
+from hangless.testing._pytest_tree import Address, Tree
+
+if TYPE_CHECKING:
+    from hangless.testing._worker import Worker
+
+IN_RANK = pytest.StashKey[bool]()
+When = Literal["setup", "call", "teardown"]
+
+# What only the caller may do: distribute tests, capture, report coverage, debug, filter and write logs.
+_OPTIONS: dict[str, object] = {
+    **dict.fromkeys(["numprocesses", "maxprocesses", "debug"]),
+    **dict.fromkeys(["distload", "looponfail", "usepdb", "trace", "lf", "failedfirst", "cacheclear"], False),
+    "dist": "no",
+    "tx": [],
+    "cov_source": [],
+    "capture": "no",
+    "log_file": os.devnull,
+}
+
+
+@dataclass(frozen=True)
+class Invocation:
+    args: list[str]
+    plugins: list[str]
+    folder: Path
+    temp: Path
+    workerinput: object  # pytest-xdist's, if the caller is one of its workers.
+
+
+@dataclass(frozen=True)
+class Begin:
+    """Find a test. Its setup, call and teardown follow as requests of their own."""
+
+    address: Address
+    tmp_path: Path
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Leave:
+    """Tear down all fixtures but those of the `depth` outermost scopes."""
+
+    depth: int
+
+
+@dataclass
+class Details:
+    outcome: Literal["passed", "failed", "skipped"]
+    longrepr: Any
+    wasxfail: str | None
+    logs: list[tuple[str, str]]
+    properties: list[tuple[str, object]] = field(default_factory=list)
+    warnings: list[warnings.WarningMessage] = field(default_factory=list)
+
+
+def serve(worker: Worker, invocation: Invocation) -> None:
+    os.chdir(invocation.folder)
+    args = invocation.args.copy()
+    # The fork server has imported the plugins already, which is too early to rewrite their assertions.
+    args.insert(
+        args.index("--") if "--" in args else len(args), "-Wignore::pytest.PytestAssertRewriteWarning"
+    )
+    sys.exit(pytest.main(args, [*invocation.plugins, _Rank(worker, invocation)]))
+
+
+def _can_pickle(value: object) -> bool:
+    try:
+        pickle.dumps(value)
+    except Exception:
+        return False
+    return True
+
+
+class _Rank:
+    def __init__(self, worker: Worker, invocation: Invocation) -> None:
+        self._worker = worker
+        self._invocation = invocation
+        self._scopes: list[Any] = []  # From the session down to the latest test.
+        self._tmp_path = invocation.temp
+        self._last = Result()
+        self._warnings: list[warnings.WarningMessage] = []
+        self._failed_subtests: list[pytest.TestReport] = []
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None, object, object]:
+        vars(early_config.known_args_namespace).update(_OPTIONS)
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        vars(config.option).update(_OPTIONS, basetemp=self._invocation.temp / str(self._worker.rank))
+        config.stash[IN_RANK] = True
+        if self._invocation.workerinput is not None:
+            vars(config)["workerinput"] = self._invocation.workerinput
+        return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self) -> bool:
+        return True
+
+    @pytest.hookimpl(tryfirst=True, optionalhook=True)
+    def pytest_timeout_set_timer(self) -> bool:
+        return True  # pytest-timeout watches the caller.
+
+    @pytest.fixture
+    def tmp_path(self) -> Path:
+        """A folder for this test, the same on all its ranks."""
+        self._tmp_path.mkdir(mode=0o700, exist_ok=True)
+        return self._tmp_path
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.failed:  # Nothing but a subtest logs a report here.
+            self._failed_subtests.append(report)
+
+    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
+        if when == "runtest":
+            seen = warning_message
+            category = seen.category if _can_pickle(seen.category) else UserWarning
+            self._warnings.append(
+                warnings.WarningMessage(str(seen.message), category, seen.filename, seen.lineno)
+            )
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
+        self._worker.dump_on_faults()  # Again, since pytest has pointed faulthandler elsewhere.
+        tree = Tree(session)
+        self._worker.tear_down = lambda: self._leave(session, 0)
+        result = Result()
+        while True:
+            self._worker.reply(result)
+            request = self._worker.next_request()
+            try:
+                if isinstance(request, Begin):
+                    result = self._test(tree.find(request.address), request)
+                elif isinstance(request, Leave):
+                    self._leave(session, request.depth)
+                    result = Result()
+            except BaseException as error:
+                result = failure(error)
+
+    def _leave(self, session: pytest.Session, depth: int) -> None:
+        # pytest keeps the scopes that it shares with the next test; given a collector, it keeps that one's.
+        session._setupstate.teardown_exact(self._scopes[depth - 1] if depth else None)
+
+    def _test(self, item: pytest.Item, request: Begin) -> Result:
+        self._scopes, self._tmp_path, self._warnings = item.listchain(), request.tmp_path, []
+        self._worker.groups.set_timeout(request.timeout)
+        item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+        self._last.details.warnings = self._warnings
+        self._last.details.properties = [pair for pair in item.user_properties if _can_pickle(pair)]
+        return self._last
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
+        phases: dict[When, Callable[[], object]] = {
+            "setup": lambda: item.ihook.pytest_runtest_setup(item=item),
+            "call": lambda: item.ihook.pytest_runtest_call(item=item),
+            "teardown": lambda: item.ihook.pytest_runtest_teardown(item=item, nextitem=item.parent),
+        }
+        function = cast(Any, item)
+        if not function._request:
+            function._initrequest()
+        self._last, when = Result(), None
+        while when != "teardown":
+            self._worker.reply(self._last)
+            when = cast(When, self._worker.next_request())
+            self._last = self._phase(item, when, phases[when])
+        function._request, function.funcargs = False, None  # As pytest does, to free the fixtures' values.
+        return True
+
+    def _phase(self, item: pytest.Item, when: When, body: Callable[[], object]) -> Result:
+        self._failed_subtests = []
+        with self._worker.interruptible():
+            call = pytest.CallInfo.from_call(body, when)
+        if call.excinfo is not None:
+            self._worker.announce(failure(call.excinfo.value))  # Rendering it nicely takes a while.
+        report = item.ihook.pytest_runtest_makereport(item=item, call=call)
+        logs = [(key, text) for phase, key, text in item._report_sections if phase == when]
+        result = Result()
+        if str(report.longrepr).startswith(("[XPASS", "Unexpected success", "Failed: Unexpected success")):
+            pass  # It is unexpected only if every rank passes, which the caller finds out.
+        elif call.excinfo is not None:
+            result = failure(call.excinfo.value)
+        elif self._failed_subtests:
+            report = self._failed_subtests[0]
+            result = Result("failed", f"subtest {report.head_line}")
+        elif report.failed:
+            result = Result("failed", "a plugin failed the test")
+        wasxfail = getattr(report, "wasxfail", None)
+        if report.skipped:
+            reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else wasxfail
+            result = Result("skipped" if wasxfail is None else "xfailed", reason or "")
+        if result.kind != "passed":
+            result.text = report.longreprtext
+        keeps_form = isinstance(report.longrepr, tuple) or hasattr(report.longrepr, "addsection")
+        longrepr = report.longrepr if keeps_form or report.longrepr is None else report.longreprtext
+        result.details = Details(report.outcome, longrepr, wasxfail, logs)
+        return result

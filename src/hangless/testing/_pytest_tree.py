@@ -1,0 +1,88 @@
+"""Finds the caller's test in a rank's own pytest session, importing no other test module."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+
+@dataclass(frozen=True)
+class Address:
+    """Not the node id, which plugins rewrite, and which for a file outside the root folder is no path."""
+
+    folders: tuple[Path, ...]
+    file: Path
+    module_name: str
+    names: tuple[str, ...]  # Of the classes, then the test.
+
+
+def address_of(item: pytest.Function) -> Address:
+    chain = item.listchain()
+    index = next(index for index, node in enumerate(chain) if isinstance(node, pytest.Module))
+    folders = tuple(node.path for node in chain[1:index])
+    return Address(
+        folders, chain[index].path, item.module.__name__, tuple(n.name for n in chain[index + 1 :])
+    )
+
+
+class Tree:
+    """Each node is made once: fixtures and their cached values belong to node objects."""
+
+    def __init__(self, session: pytest.Session) -> None:
+        self._session = session
+        self._folders: dict[Path, pytest.Collector] = {}
+        self._modules: dict[Path, dict[tuple[str, ...], pytest.Item]] = {}
+
+    def find(self, address: Address) -> pytest.Item:
+        if address.file not in self._modules:
+            self._modules[address.file] = self._load(address)
+        try:
+            return self._modules[address.file][address.names]
+        except KeyError:
+            raise LookupError(
+                f"a rank found no test {'::'.join(address.names)} in {address.file}: "
+                "the ids of parameters must be the same in every process"
+            ) from None
+
+    def _load(self, address: Address) -> dict[tuple[str, ...], pytest.Item]:
+        session = self._session
+        parent: pytest.Collector = session
+        for path in address.folders:
+            if path not in self._folders:
+                folder = session.gethookproxy(path.parent).pytest_collect_directory(path=path, parent=parent)
+                _collect(folder)  # This loads its conftest.py.
+                self._folders[path] = folder
+            parent = self._folders[path]
+        if address.module_name not in sys.modules:  # Its name need not look like a test module's.
+            pytest.register_assert_rewrite(address.module_name)
+        hooks = session.gethookproxy(address.file)
+        items = _items(hooks.pytest_pycollect_makemodule(module_path=address.file, parent=parent), ())
+        # For the marks that it adds. The caller has done the selecting, so the list is a copy.
+        session.config.hook.pytest_collection_modifyitems(
+            session=session, config=session.config, items=list(items.values())
+        )
+        return items
+
+
+def _collect(collector: pytest.Collector) -> list[Any]:
+    collector.ihook.pytest_collectstart(collector=collector)
+    report = collector.ihook.pytest_make_collect_report(collector=collector)
+    if not report.passed:
+        raise RuntimeError(f"a rank could not collect {collector.name}:\n{report.longreprtext}")
+    return list(report.result)
+
+
+def _items(
+    node: pytest.Item | pytest.Collector, names: tuple[str, ...]
+) -> dict[tuple[str, ...], pytest.Item]:
+    if isinstance(node, pytest.Item):
+        node.ihook.pytest_itemcollected(item=node)
+        return {names: node}
+    found = {}
+    for child in _collect(node):
+        found.update(_items(child, (*names, child.name)))
+    return found

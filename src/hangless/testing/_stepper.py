@@ -1,0 +1,187 @@
+"""Takes a pool's ranks through one step, and gathers the evidence when they don't all come out of it."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from hangless.testing._channel import Channel
+from hangless.testing._forks import Process, readable
+from hangless.testing._launch import Ranks
+from hangless.testing._messages import (
+    DUMP_SIGNAL,
+    Control,
+    Probe,
+    Raised,
+    Result,
+    Stack,
+    Status,
+    Step,
+)
+from hangless.testing._program import output_file
+from hangless.testing._stacks import is_machinery
+
+# All in seconds.
+_GRACE = 0.25  # After one rank's trouble, for the others to end the step by themselves.
+_STACK_LIMIT = 0.4
+_VERDICT_LIMIT = 2.0
+_REPORT_LIMIT = 20.0  # For a rank to render its failure.
+_PROBE_LIMIT = 1.0  # Running out of it costs only a new pool.
+
+
+class Link:
+    """The pool's end of the channels to one rank."""
+
+    def __init__(self, folder: Path, rank: int) -> None:
+        self.requests = Channel.create(folder / f"{rank}.requests")
+        self.control = Channel.create(folder / f"{rank}.control")
+        self.replies = Channel.create(folder / f"{rank}.replies")
+        self.dump = folder / f"{rank}.dump"
+        self.dump.touch()
+        self.output_taken = 0
+
+    def dumped_stack(self) -> str:
+        """What faulthandler wrote, in the order of a traceback."""
+        lines = self.dump.read_text(errors="replace").splitlines(keepends=True)
+        return "".join(line for line in lines[::-1] if line.startswith("  File") and not is_machinery(line))
+
+    def close(self) -> None:
+        for channel in (self.requests, self.control, self.replies):
+            channel.close()
+
+
+class Stepper:
+    def __init__(self, job: Ranks, links: list[Link], *, gives_verdicts: bool) -> None:
+        self._job = job
+        self._links = links
+        self._gives_verdicts = gives_verdicts
+        # Ranks that far outnumber the cores take longer to answer.
+        self.scale = max(1.0, len(links) / (4 * len(os.sched_getaffinity(0))))
+
+    def run(self, request: object, timeout: float) -> Step:
+        step = self._send(request)
+        if not self._listen(step, timeout, lambda: _all_done(step) or _any_trouble(step)):
+            step.timeout = timeout
+        if not _all_done(step):
+            self._investigate(step)
+        for status in step.statuses:
+            status.output = self._take_output(status.rank)
+            if status.exit_code is not None and (dumped := self._links[status.rank].dumped_stack()):
+                status.stack = Stack("", dumped)
+        return step
+
+    def probe(self) -> bool:
+        limit = _PROBE_LIMIT * self.scale
+        step = self._send(Probe(limit))
+        self._listen(step, limit, lambda: _all_done(step) or _any_trouble(step))
+        return step.all_are("passed")
+
+    def _send(self, request: object) -> Step:
+        if request is not None:
+            for link in self._links:
+                link.requests.send(request)
+        return Step([Status(rank) for rank in range(len(self._links))])
+
+    def _listen(self, step: Step, limit: float, enough: Callable[[], bool]) -> bool:
+        """Take in what the ranks say until it is `enough`, which is returned, or `limit` has passed."""
+        deadline = time.monotonic() + limit
+        while not enough():
+            sources: dict[Channel | Process, Status] = {}
+            for status in step.statuses:
+                if status.exit_code is None:
+                    sources[self._links[status.rank].replies] = status
+                    sources[self._job.processes[status.rank]] = status
+            ready = readable(sources, deadline)
+            if not ready:
+                return False
+            for source in ready:
+                if isinstance(source, Channel):
+                    for message in source.read():
+                        _note(sources[source], message)
+                else:
+                    _note(sources[source], source.poll())
+        return True
+
+    def _investigate(self, step: Step) -> None:
+        """Find out where the ranks are that have not ended the step."""
+
+        def silent() -> list[Status]:
+            return [s for s in step.statuses if not (s.is_done or s.raised or s.stack)]
+
+        def reporting(may_hang: bool) -> bool:
+            return any(s.raised and s.raised.may_hang == may_hang and not s.is_done for s in step.statuses)
+
+        if step.timeout is None:
+            self._listen(step, _GRACE * self.scale, lambda: not silent())
+        for status in silent():
+            self._links[status.rank].control.send(Control.STACK)
+        self._listen(step, _STACK_LIMIT * self.scale, lambda: not silent())
+        if step.timeout is not None:
+            if self._gives_verdicts:
+                self._wait_for_verdict(step, step.timeout)
+            self._dump(silent())
+        self._listen(step, _GRACE * self.scale, lambda: not reporting(may_hang=True))
+        self._listen(step, _REPORT_LIMIT, lambda: not reporting(may_hang=False))
+
+    def _wait_for_verdict(self, step: Step, timeout: float) -> None:
+        for link in self._links:
+            link.control.send(Control.EXPIRE)
+        # At the latest, the default group's own timeout brings it.
+        sure = any(status.stack and status.stack.in_collective for status in step.statuses)
+        limit = _VERDICT_LIMIT * self.scale + (timeout if sure else 0)
+        self._listen(step, limit, lambda: _all_done(step) or _any_trouble(step))
+
+    def _dump(self, statuses: list[Status]) -> None:
+        """Get stacks from ranks that run no Python: they are stopped, or something holds the GIL."""
+        for status in statuses:
+            _signal_main_thread(self._job.pids[status.rank], DUMP_SIGNAL)
+            _signal_main_thread(self._job.pids[status.rank], signal.SIGCONT)
+        if statuses:
+            time.sleep(_STACK_LIMIT * self.scale)  # A dump has no end mark to wait for.
+        for status in statuses:
+            remark = "  It did not answer: it was stopped, or holds the GIL.\n"
+            status.stack = Stack("", remark + self._links[status.rank].dumped_stack())
+
+    def _take_output(self, rank: int) -> str:
+        with output_file(self._job.folder, rank).open("rb") as file:
+            file.seek(self._links[rank].output_taken)
+            data = file.read()
+        self._links[rank].output_taken += len(data)
+        return data.decode(errors="replace")
+
+
+def _signal_main_thread(pid: int, number: int) -> None:
+    """`os.kill` would let any thread take the signal, and the dump is of the thread that does."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "tgkill"):
+        libc.tgkill(pid, pid, number)
+    else:
+        libc.kill(pid, number)
+
+
+def _note(status: Status, news: object) -> None:
+    if isinstance(news, Stack):
+        status.stack = news
+        return
+    if isinstance(news, Result):
+        status.result = news
+        if news.kind == "passed":
+            return
+    elif isinstance(news, Raised):
+        status.raised = news
+    elif isinstance(news, int):
+        status.exit_code = news
+    status.trouble_time = min(status.trouble_time or math.inf, time.monotonic())
+
+
+def _all_done(step: Step) -> bool:
+    return all(status.is_done for status in step.statuses)
+
+
+def _any_trouble(step: Step) -> bool:
+    return any(status.trouble_time is not None for status in step.statuses)

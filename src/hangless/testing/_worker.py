@@ -1,0 +1,145 @@
+"""The inside of a warm rank: takes the pool's requests and hands them to a test framework."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import os
+import signal
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NoReturn
+
+from hangless.testing._channel import Channel
+from hangless.testing._coverage import save_coverage
+from hangless.testing._groups import Groups
+from hangless.testing._messages import (
+    DUMP_SIGNAL,
+    INTERRUPT_SIGNAL,
+    Control,
+    Probe,
+    Raised,
+    Result,
+    Stack,
+    Stop,
+    failure,
+)
+from hangless.testing._stacks import take_stacks
+
+current: Worker | None = None
+
+
+class Worker:
+    def __init__(self, rank: int, world_size: int, init_method: str, backend: str, folder: Path) -> None:
+        global current
+        current = self
+        self.rank = rank
+        self.tear_down: Callable[[], None] = lambda: None  # The framework's last words.
+        self._pid = os.getpid()
+        self._requests = Channel(folder / f"{rank}.requests")
+        self._replies = Channel(folder / f"{rank}.replies")
+        self._inbox: deque[object] = deque()
+        self._sending = threading.Lock()
+        self._interruptible = False
+
+        self._dump = os.open(folder / f"{rank}.dump", os.O_WRONLY | os.O_APPEND)
+        self.dump_on_faults()
+        signal.signal(INTERRUPT_SIGNAL, self._interrupt)
+        try:
+            self.groups = Groups(backend, rank, world_size, init_method)
+        except Exception as error:
+            self._send(failure(error))
+            self._requests.read()  # Wait to be stopped: an exit would be reported in place of the error.
+            os._exit(1)
+        control = Channel(folder / f"{rank}.control")
+        threading.Thread(target=self._obey, args=[control], name="hangless-harness", daemon=True).start()
+
+    def dump_on_faults(self) -> None:
+        # One thread only: dumping others from a signal handler crashes if they come and go.
+        faulthandler.enable(self._dump, all_threads=False)
+        faulthandler.register(DUMP_SIGNAL, self._dump, all_threads=False)
+
+    def next_request(self) -> object:
+        """The next request that is meant for the test framework."""
+        while True:
+            while not self._inbox:
+                self._inbox.extend(self._requests.read())
+            request = self._inbox.popleft()
+            if isinstance(request, Stop):
+                self._stop(request.clean)
+            elif isinstance(request, Probe):
+                self.reply(self._probe(request.limit))
+            else:
+                return request
+
+    def reply(self, result: Result) -> None:
+        result.health = self.groups.health()
+        self._send(result)
+
+    def announce(self, result: Result, *, may_hang: bool = False) -> None:
+        self._interruptible = may_hang
+        self._send(Raised(result, may_hang))
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Within this block, the pool's abort raises KeyboardInterrupt, so that fixtures get torn down."""
+        self._interruptible = True
+        try:
+            yield
+        finally:
+            self._interruptible = False
+
+    def _interrupt(self, *_: object) -> None:
+        if self._interruptible:
+            raise KeyboardInterrupt
+
+    def _probe(self, limit: float) -> Result:
+        try:
+            self.groups.probe(limit)
+        except Exception:
+            return Result("failed")
+        save_coverage()
+        return Result()
+
+    def _send(self, message: object) -> None:
+        if os.getpid() != self._pid:  # The test forked, and its child has run off the end.
+            os._exit(0 if isinstance(message, Result) and message.kind == "passed" else 1)
+        _flush()
+        with self._sending:
+            self._replies.send(message)
+
+    def _obey(self, control: Channel) -> None:
+        while True:
+            for word in control.read():
+                with contextlib.suppress(Exception):  # The main thread may be destroying what we look at.
+                    if word is Control.STACK:
+                        self._send(Stack(*take_stacks(), self.groups.is_in_collective()))
+                    elif word is Control.EXPIRE:
+                        self.groups.expire()
+                    else:
+                        self.groups.abort()
+                if word is Control.ABORT:
+                    signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT_SIGNAL)
+
+    def _stop(self, clean: bool) -> NoReturn:
+        self._interruptible = False
+        try:
+            save_coverage()
+            try:
+                self.tear_down()
+            finally:
+                save_coverage()
+                if clean:
+                    self.groups.destroy()
+        finally:
+            _flush()
+            os._exit(0 if clean else 1)  # Finalising the interpreter would wait for stuck stock groups.
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()

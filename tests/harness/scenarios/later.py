@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.mark.ranks(2, backend="gloo")
+def test_later_module(note):
+    note("later")
