@@ -95,6 +95,7 @@ class Process:
     fate: str = ""
     """Why it runs no more: "exit", "die", "raise", "sleep", "stop", "abort" or "failed"."""
     fate_at: float = 0.0
+    failure: Failure | None = None
     verdicts: dict = field(default_factory=dict)
 
 
@@ -176,6 +177,7 @@ class Simulator:
             del process.program[0]
         elif step[1].group in process.verdicts:
             process.fate, process.fate_at, step[1].awaited = "failed", self.now, False
+            process.failure = Failure("CollectiveError", "", verdict=process.verdicts[step[1].group][0])
         elif step[1].awaited:
             return False
         else:
@@ -193,7 +195,7 @@ class Simulator:
 
     def read(self, process):
         fate, at = process.fate, process.fate_at
-        failure = Failure("ValueError", "planted") if fate == "raise" else None
+        failure = Failure("ValueError", "planted") if fate == "raise" else process.failure
         views = []
         for key, members in self.groups.items():
             if process.rank in members:

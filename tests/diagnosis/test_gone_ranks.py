@@ -63,6 +63,13 @@ def test_a_receive_from_anyone_is_doomed_by_the_last_sender():
     scene.set(2, death=Death(95.0, status=0)).failure(Cause.EXITED, [1, 2])
 
 
+def test_a_stuck_receive_from_anyone_is_put_down_to_a_failed_sender():
+    Scene(3).call(0, Kind.RECV, waited=60.0).set(2, death=KILLED).failure(Cause.DIED, [2])
+    scene = Scene(3).call(0, Kind.RECV).call(1, Kind.RECV, peer=0).threads([0, 1])
+    scene.set(2, death=KILLED).failure(Cause.DIED, [2])
+    says(scene.set(2, death=Death(95.0, status=0)).failure(Cause.DEADLOCK, []), "Rank 2 had already left")
+
+
 def test_a_chain_is_told_only_through_a_blocked_rank():
     def chain(**fields):
         scene = Scene(3).group("a", [0, 1]).group("b", [1, 2]).set(2, death=KILLED)
@@ -84,6 +91,7 @@ def test_a_victim_passes_on_its_verdict_until_it_gets_over_it():
     assert scene.failure(Cause.DIED, [2], ["a"]).verdict == EARLIER
     assert scene.set(1, death=KILLED).failure(Cause.DIED, [2], ["a"]).verdict == EARLIER
     scene.done(1, at=85.0).failure(Cause.DIED, [1], ["a"])
+    scene.call(1, group="b", state=State.FAILED).failure(Cause.DIED, [2], ["a"])
 
 
 def test_a_rank_that_leaves_with_a_collective_error_is_a_victim():

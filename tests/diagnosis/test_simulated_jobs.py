@@ -12,6 +12,7 @@ from hangless.record._snapshot import Kind
 from hangless.record._verdict import Cause
 
 SIZES = [2, 3, 4, 5] * 6 + [8, 8, 13, 16, 33, 64]
+ROUNDS = 1  # Raise it to search further.
 CAUSES = {
     "die": Cause.DIED,
     "exit": Cause.EXITED,
@@ -23,7 +24,7 @@ CAUSES = {
 
 
 def jobs(name):
-    for seed, size in enumerate(SIZES):
+    for seed, size in enumerate(SIZES * ROUNDS):
         rng = random.Random(f"{name} {seed}")
         yield rng, size, *generate(rng, size, rng.randint(4, 12 if size > 8 else 30))
 
@@ -35,16 +36,21 @@ def end_with_barrier(programs):
 
 
 def play(simulator, pauses):
-    """Act as the monitor until all have left or are stuck; return every verdict that was raised."""
+    """Act as the monitor, also while ranks still run; return every verdict that was raised."""
     verdicts = []
-    simulator.run()
+
+    def poll():
+        failures = [f for f in diagnose(simulator.snapshot()) if f.action is Action.RAISE]
+        assert len({key for f in failures for key in f.groups}) == sum(len(f.groups) for f in failures)
+        for finding in failures:
+            verdicts.append(finding.verdict)
+            simulator.deliver(finding)
+        return failures
+
+    simulator.run(lambda _: simulator.rng.random() < 0.1 / len(simulator.processes) and poll())
     for pause in pauses:
         simulator.sleep(pause)
-        while failures := [f for f in diagnose(simulator.snapshot()) if f.action is Action.RAISE]:
-            assert len({key for f in failures for key in f.groups}) == sum(len(f.groups) for f in failures)
-            for finding in failures:
-                verdicts.append(finding.verdict)
-                simulator.deliver(finding)
+        while poll():
             simulator.sleep(0.1)
     return verdicts
 

@@ -14,7 +14,9 @@ from hangless.diagnosis import _text as text
 from hangless.diagnosis._credit import Credit
 from hangless.diagnosis._cycles import Waits, knots, stuck
 from hangless.diagnosis._docket import Docket
+from hangless.diagnosis._gone import lost_sender
 from hangless.diagnosis._job import COUNT_FOR, Job, minority
+from hangless.diagnosis._origins import Origins
 from hangless.diagnosis._waits import Graph, Wait
 from hangless.record._snapshot import POINT_TO_POINT, RankSnapshot, Thread
 from hangless.record._verdict import Cause, Verdict
@@ -23,24 +25,15 @@ _SUSPECT_AFTER = 0.3
 _DOUBTS_SHOWN = 3
 
 
-def find_deadlocks(graph: Graph, credit: Credit, docket: Docket) -> None:
+def find_deadlocks(graph: Graph, origins: Origins, credit: Credit, docket: Docket) -> None:
     job = graph.job
-    blocked: Waits = {}
-    for wait in graph.waits:
-        rank = job.ranks[wait.rank]
-        trusted = rank.has_ledger and not rank.unrecorded and not job.frozen(wait.rank)
-        if (
-            trusted
-            and wait.blocking
-            and wait.blocked_at > max(rank.changed_at, wait.need.since)
-            and wait.call.group not in docket.closed
-        ):
-            blocked.setdefault(wait.rank, []).append(wait)
-
-    held = stuck(blocked, every=False)
+    held = stuck(_blocked(graph, docket), every=False)
+    # One warning stands for all cycles in the same groups, and asks for the stacks of all.
+    suspects: dict[frozenset[str], tuple[Waits, list[Wait], list[int]]] = {}
     for knot in knots(held):
         waits = [wait for own in knot.values() for wait in own]
-        if max(job.ranks[rank].changed_at for rank in knot) >= min(wait.blocked_at for wait in waits):
+        steady = max(job.ranks[rank].changed_at for rank in knot) < min(wait.blocked_at for wait in waits)
+        if not steady or any(wait.call.group in docket.closed for wait in waits):
             continue
         age = min(max(wait.waited for wait in own) for own in knot.values())
         proven = _proven(graph, knot, docket)
@@ -52,20 +45,33 @@ def find_deadlocks(graph: Graph, credit: Credit, docket: Docket) -> None:
         needed = {rank for need in {wait.need for wait in waits} for rank in need.ranks}
         if age < COUNT_FOR and not expired and any(rank not in held for rank in needed):
             continue
-        keys = {wait.call.group for wait in told}
-        if proven:
-            docket.fail(
-                word(graph, knot, told, "deadlock", ["No other thread could end these waits."]), keys, told
-            )
+        keys = frozenset(wait.call.group for wait in told)
+        if (proven or expired) and (verdict := lost_sender(job, origins, waits)):
+            docket.fail(verdict, keys, told)
+        elif proven:
+            verdict = word(graph, knot, told, "deadlock", ["No other thread could end these waits."])
+            docket.fail(verdict, keys, told)
         elif expired:
             verdict = word(graph, knot, told, "deadlock", [expired, *_doubts(graph, knot)])
             docket.fail(verdict, keys, told, inspect=knot)
         else:
-            notes = [
-                *_doubts(graph, knot),
-                "If nothing breaks it, it raises at the timeout, or after deadlock_grace.",
-            ]
-            docket.warn(word(graph, knot, told, "possible deadlock", notes), told, inspect=knot)
+            suspects.setdefault(keys, (knot, told, []))[2].extend(knot)
+    for knot, told, inspect in suspects.values():
+        outlook = "If nothing breaks it, it raises at the timeout, or after deadlock_grace if that is set."
+        verdict = word(graph, knot, told, "possible deadlock", [*_doubts(graph, knot), outlook])
+        docket.warn(verdict, told, inspect)
+
+
+def _blocked(graph: Graph, docket: Docket) -> Waits:
+    """The calls that a thread is blocked on, on ranks whose records can be relied on."""
+    blocked: Waits = {}
+    for wait in graph.waits:
+        rank = graph.job.ranks[wait.rank]
+        trusted = rank.has_ledger and not rank.unrecorded and not graph.job.frozen(wait.rank)
+        current = wait.blocked_at > max(rank.changed_at, wait.need.since)
+        if trusted and current and wait.blocking and wait.call.group not in docket.closed:
+            blocked.setdefault(wait.rank, []).append(wait)
+    return blocked
 
 
 def _expired(job: Job, credit: Credit, knot: Waits, told: list[Wait], age: float) -> str:
@@ -140,11 +146,17 @@ def word(graph: Graph, knot: Waits, told: list[Wait], title: str, notes: Sequenc
             if wait.call.kind in POINT_TO_POINT:
                 if wait.rank in knot and wait.blocking:
                     sides.setdefault(wait.rank, {}).setdefault(wait.rank, wait)
-            elif wait.blocking:
+            elif wait.blocking or wait.rank not in knot:
                 sides.setdefault(wait.call.group, {}).setdefault(wait.rank, wait)
     waits = [wait for side in sorted(sides.values(), key=len, reverse=True) for wait in side.values()]
     involved = {wait.rank for wait in waits}
     culprits = minority([list(side) for side in sides.values()]) if len(knot) > 1 else tuple(knot)
+
+    anyone = {wait.call.group for wait in waits if wait.need.any_one}
+    if left := {rank for key in anyone for rank in job.gone(key)}:
+        # The fault may as well lie with a rank that left without sending.
+        culprits = ()
+        notes = [text.sentence(f"{text.ranks(left)} had already left, and could have sent"), *notes]
 
     if len(knot) == 1:
         what = f"{text.ranks(knot)} waits for itself"

@@ -39,7 +39,7 @@ def examine(job: Job, last: Limit) -> list[Finding]:
     find_conflicts(job, docket)
     find_mismatches(graph, docket)
     find_doomed(graph, origins, docket)
-    find_deadlocks(graph, credit, docket)
+    find_deadlocks(graph, origins, credit, docket)
     find_stalls(graph, origins, credit, docket, Limit.TIMEOUT)
     find_stalls(graph, origins, credit, docket, last)
     return docket.findings()

@@ -91,10 +91,23 @@ def _lost(job: Job, wait: Wait) -> list[int]:
     return peers if all(call.blocked_at > gone[rank] for rank in peers) else []
 
 
+def lost_sender(job: Job, origins: Origins, waits: Sequence[Wait]) -> Verdict | None:
+    """The failed rank, if any, whose message one of these receives from anyone may be missing."""
+    for key in dict.fromkeys(wait.call.group for wait in waits if wait.need.any_one):
+        found = (origins.of_gone(rank, key) for rank in job.gone(key))
+        if failed := [origin for origin in found if origin and _failed(origin)]:
+            return word(job, _first(failed, any_one=True), waits, [key])
+    return None
+
+
+def _failed(origin: Origin) -> bool:
+    return origin.cause is not Cause.EXITED or origin.verdict is not None
+
+
 def _first(origins: list[Origin], *, any_one: bool) -> list[Origin]:
     """The first cause, with the ranks that went in the same way at the same time."""
     if any_one:  # Those that exited may have had nothing more to send.
-        origins = [origin for origin in origins if origin.cause is not Cause.EXITED] or origins
+        origins = [origin for origin in origins if _failed(origin)] or origins
     first = min(origins, key=lambda origin: origin.at)
     if first.verdict:
         return [first]
@@ -142,7 +155,7 @@ def word(job: Job, origins: list[Origin], waits: Sequence[Wait] = (), keys: Sequ
     message = text.compose(
         f"{text.ranks(culprits)} {what}{where}",
         details,
-        evidence.waiting(job, waits),
+        ["Waiting:", *evidence.waiting(job, waits)] if waits else [],
         evidence.divergence(job, keys),
     )
     return Verdict(origin.cause, culprits, message)

@@ -33,7 +33,8 @@ class Job:
         self.calls: dict[str, dict[int, dict[int, Operation]]] = defaultdict(dict)
         """Collectives by group, place in its order, then rank."""
         self.last_beat = max((rank.heartbeat_at for rank in snapshot.ranks), default=0.0)
-        self._ended = ended
+        self.ended = ended
+        """All processes are gone, whatever the snapshot says."""
         self._gone: dict[str, dict[int, float]] = {}
 
         members: dict[str, frozenset[int]] = {}
@@ -72,7 +73,7 @@ class Job:
     def frozen(self, rank: int) -> bool:
         state = self.rank(rank)
         # Bare ledgers have no process states, only a heartbeat that ended before the others.
-        silent = self._ended and 0 < state.heartbeat_at < self.last_beat - _SILENCE
+        silent = self.ended and 0 < state.heartbeat_at < self.last_beat - _SILENCE
         return state.stopped or state.gil_held or silent
 
     def verdict(self, key: str) -> Verdict | None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._job import TOGETHER, Job, received_at, shared_verdict, went_on
-from hangless.record._snapshot import Abort, Departure, Failure, RankSnapshot
+from hangless.record._snapshot import Abort, Departure, Failure, RankSnapshot, State
 from hangless.record._verdict import Cause, Verdict
 
 STOP_SIGNALS = ("SIGTERM", "SIGINT")
@@ -37,7 +37,11 @@ def victim(rank: RankSnapshot, *, gone: bool) -> Origin | None:
     """The first verdict that this rank received and has not got over."""
     for view in sorted(rank.groups, key=received_at):
         verdict = shared_verdict(rank.rank, view)
-        if verdict is None or went_on(rank, view.failed_at):
+        if verdict is None:
+            continue
+        last = rank.operations[-1] if rank.operations else None
+        ran_into_it = last and last.group == view.key and last.state is State.FAILED
+        if went_on(rank, view.failed_at) and not ran_into_it:
             continue
         # A culprit answers for what it does next, unless that is to leave over the same error.
         if rank.rank not in verdict.culprits or (gone and verdict.cause in (Cause.MISMATCH, Cause.DEADLOCK)):

@@ -12,10 +12,12 @@ from hangless.diagnosis._credit import Credit
 from hangless.diagnosis._cycles import Waits
 from hangless.diagnosis._job import Job
 from hangless.diagnosis._waits import Graph, Wait
+from hangless.record._snapshot import Kind
 from hangless.record._verdict import Cause, Verdict, headline
 
 ENDED_AFTER = 0.5
 _ROOTS_SHOWN = 3
+_OTHER_SIDE = {Kind.SEND: "the matching recv", Kind.RECV: "the matching send"}
 
 
 class Limit(Enum):
@@ -42,7 +44,7 @@ class Stall:
     knot: Waits = field(default_factory=dict)
 
 
-def word(graph: Graph, stall: Stall, limit: Limit) -> Verdict:
+def word(graph: Graph, credit: Credit, stall: Stall, limit: Limit) -> Verdict:
     job, call = graph.job, stall.source.call
     waited, timeout = text.seconds(call.waited), text.seconds(call.timeout)
     prefix = "slow wait: " * (limit is Limit.WARNING)
@@ -51,7 +53,6 @@ def word(graph: Graph, stall: Stall, limit: Limit) -> Verdict:
     elif limit is Limit.ENDED:
         notes = [f"The job ended when the call had waited {waited}; no timeout had passed."]
     else:
-        credit = Credit(job)
         extra = min(credit.of(rank, stall.source) for rank in stall.roots or [None])
         left = text.seconds(max(0.0, call.timeout + extra - call.waited))
         notes = [f"The call has waited {waited} and has not failed. It will time out in {left}."]
@@ -76,7 +77,10 @@ def word(graph: Graph, stall: Stall, limit: Limit) -> Verdict:
     elif culprits:
         cause, via = Cause.ABSENT, stall.roots[culprits[0]].call
         verb = f"{'have' if culprits[1:] else 'has'} not yet come" if prefix else "did not come"
-        what, where = f"{text.ranks(culprits)} {verb} to {via.kind}", evidence.place(job, via)
+        what, where = (
+            f"{text.ranks(culprits)} {verb} to {_OTHER_SIDE.get(via.kind, via.kind)}",
+            evidence.place(job, via),
+        )
         if limit is not Limit.ENDED:
             notes.append("If a rank is slow there on purpose, wrap that section in hangless.grace().")
     else:
@@ -123,6 +127,8 @@ def _whereabouts(job: Job, number: int, via: Wait) -> tuple[str, ...]:
     elif job.frozen(number):
         silence = text.seconds(round(job.last_beat - rank.heartbeat_at))
         facts = [f"silent for the last {silence} of the job, so stopped, holding the GIL or already dead"]
+    elif job.ended:
+        facts = ["elsewhere until the job ended"]
     else:
         moving = rank.stacks.moving if rank.stacks else None
         facts = [

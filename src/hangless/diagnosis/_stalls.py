@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from hangless.diagnosis._credit import Credit
 from hangless.diagnosis._cycles import Waits, knots, stuck
 from hangless.diagnosis._docket import Docket
+from hangless.diagnosis._gone import lost_sender
 from hangless.diagnosis._origins import Origins, victim
 from hangless.diagnosis._stall_text import ENDED_AFTER, Limit, Stall, word
 from hangless.diagnosis._waits import Graph, Need, Wait
@@ -17,11 +18,11 @@ _SETTLE = 0.5  # A call that has waited this long is not merely the last to arri
 
 def find_stalls(graph: Graph, origins: Origins, credit: Credit, docket: Docket, limit: Limit) -> None:
     for stall in _Search(graph, origins, credit, docket, limit).run():
-        verdict = stall.verdict or word(graph, stall, limit)
         inspect = () if stall.verdict else (*stall.roots, *stall.knot)
         if limit is Limit.WARNING:
-            docket.warn(word(graph, stall, limit) if stall.verdict else verdict, stall.waits, inspect)
+            docket.warn(word(graph, credit, stall, limit), stall.waits, inspect)
         else:
+            verdict = stall.verdict or word(graph, credit, stall, limit)
             docket.fail(verdict, {wait.call.group for wait in stall.waits}, stall.waits, inspect)
 
 
@@ -118,6 +119,11 @@ class _Search:
 
     def _from_need(self, wait: Wait, found: Stall) -> list[tuple[int | Need, Wait]] | None:
         need = wait.need
+        if need.any_one and (verdict := lost_sender(self._job, self._origins, [wait])):
+            if any(self._excused(rank, found.source) for rank in need.ranks):
+                return None
+            found.verdict = found.verdict or verdict
+            return []
         if need.ranks:
             others = [rank for rank in need.ranks if not need.any_one or rank != wait.rank]
             return [(rank, wait) for rank in others or need.ranks]
