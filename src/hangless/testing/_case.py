@@ -87,10 +87,6 @@ def _has_flag(name: str, *holders: object) -> bool:
     return any(getattr(holder, f"__unittest_{name}__", False) for holder in holders)
 
 
-def spec_of(case: type[RanksTestCase]) -> Spec:
-    return Spec(case.world_size, case.backend, case.timeout)
-
-
 @dataclass(frozen=True)
 class _Load:
     case: bytes  # Pickled apart: loading it imports the test's module, which needs the surroundings first.
@@ -107,7 +103,7 @@ def _pools() -> Pools:
 
 
 def _run_on_ranks(case: RanksTestCase) -> None:
-    spec = spec_of(type(case))
+    spec = Spec.of_case(case)
     main = main_module() if type(case).__module__ == "__main__" else {}
     load = _Load(pickle.dumps(type(case)), case._testMethodName, {"sys_path": import_path(), **main})
     pool, is_new = _pools().get(spec, lambda: Pool(spec, __name__, None))

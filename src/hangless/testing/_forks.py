@@ -18,6 +18,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from hangless.testing._preload import preloaded
 from hangless.testing._server import MAX_MESSAGE
 
 _START_LIMIT = 300.0  # Importing torch from a cold network disk takes minutes.
@@ -25,12 +26,12 @@ _KILL_LIMIT = 30.0
 _BOOT = """\
 import json, sys
 sys.path[:], arguments = json.loads(sys.argv.pop())
+from hangless.testing._preload import preloaded
 from hangless.testing._server import main
 main(*arguments)
 """
 
 _lock = threading.Lock()
-_preloaded = ["torch", "torch.distributed"]
 _server: ForkServer | None = None
 
 
@@ -120,7 +121,7 @@ class ForkServer:
         return self._owner == os.getpid() and self._process.poll() is None
 
     def fork(self, folder: Path, rank: int) -> Process:
-        request = {"preload": _preloaded, "path": import_path(), "folder": str(folder), "rank": rank}
+        request = {"preload": preloaded(), "path": import_path(), "folder": str(folder), "rank": rank}
         line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         try:
             with theirs, contextlib.suppress(ConnectionError):
@@ -155,12 +156,3 @@ def fork_server() -> ForkServer:
         if _server is None or not _server.is_usable():
             _server = ForkServer()
         return _server
-
-
-def preload(*module_names: str) -> None:
-    """Have the server import these modules before it forks the next rank. This starts nothing.
-
-    Importing them must neither start a thread nor initialise CUDA.
-    """
-    with _lock:
-        _preloaded.extend(name for name in dict.fromkeys(module_names) if name not in _preloaded)

@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from hangless.testing._coverage import coverage_settings
-from hangless.testing._forks import Process, fork_server, import_path, preload
+from hangless.testing._forks import Process, fork_server, import_path
+from hangless.testing._preload import preload
 from hangless.testing._program import Ending, Program, ending_file, output_file, program_file
 
 __all__ = ["Outcome", "Ranks", "UnpicklableError", "launch", "preload"]

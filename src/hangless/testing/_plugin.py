@@ -1,20 +1,23 @@
-"""The pytest plugin: `@pytest.mark.ranks`. It is loaded in every pytest run, and never imports torch."""
+"""The pytest plugin: `@pytest.mark.ranks`. Every pytest run loads it, so it imports little."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Generator
+from typing import TYPE_CHECKING
 
 import pytest
 
-from hangless.testing._case import RanksTestCase, spec_of
-from hangless.testing._forks import preload
-from hangless.testing._pytest_caller import Caller, apply_ranks_report
-from hangless.testing._pytest_rank import IN_RANK
+from hangless.testing._preload import preload
 from hangless.testing._spec import DEFAULT_BACKEND, DEFAULT_TIMEOUT, Spec
 
+if TYPE_CHECKING:
+    from hangless.testing._pytest_caller import Caller
+
+IN_RANK = pytest.StashKey[bool]()
 _USAGE = f'ranks(n, ..., backend="{DEFAULT_BACKEND}", timeout={DEFAULT_TIMEOUT:g})'
 _SIZE = "_hangless_world_size"
-_CALLER = pytest.StashKey[Caller]()
+_CALLER = pytest.StashKey["Caller"]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -24,8 +27,15 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{_USAGE}: run the test on n ranks, with the default group ready.")
     preload("pytest", *config.getini("hangless_preload"))
-    config.stash[_CALLER] = caller = Caller(config)
-    config.add_cleanup(caller.close)
+
+
+def _caller(config: pytest.Config) -> Caller:
+    if _CALLER not in config.stash:
+        from hangless.testing._pytest_caller import Caller
+
+        config.stash[_CALLER] = caller = Caller(config)
+        config.add_cleanup(caller.close)
+    return config.stash[_CALLER]
 
 
 def _specs(mark: pytest.Mark) -> list[Spec]:
@@ -52,7 +62,9 @@ def _spec(item: pytest.Function) -> Spec | None:
     of_case = [mark for mark in callspec.marks if mark.name == "ranks"] if callspec else []
     mark = of_case[0] if of_case else item.get_closest_marker("ranks")
     if mark is None:
-        return spec_of(item.cls) if item.cls and issubclass(item.cls, RanksTestCase) else None
+        case = sys.modules.get("hangless.testing._case")  # If it is not loaded, it has no subclass.
+        is_case = case is not None and item.cls is not None and issubclass(item.cls, case.RanksTestCase)
+        return Spec.of_case(item.cls) if is_case else None
     specs = _specs(mark)
     if len(specs) == 1:
         return specs[0]
@@ -71,11 +83,12 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     except ValueError as error:
         raise pytest.fail.Exception(f"{error}. Usage: @pytest.mark.{_USAGE}", pytrace=False) from None
     if spec is not None:
-        item.config.stash[_CALLER].take_over(item, spec)
+        _caller(item.config).take_over(item, spec)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    apply_ranks_report(item, report)
+    if _CALLER in item.config.stash:
+        item.config.stash[_CALLER].amend(item, report)
     return report

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from hangless.testing._forks import fork_server, preload, readable
+from hangless.testing._forks import fork_server, readable
 from hangless.testing._launch import launch
 from hangless.testing._messages import (
     Control,
@@ -18,6 +18,7 @@ from hangless.testing._messages import (
     Step,
     Stop,
 )
+from hangless.testing._preload import preload
 from hangless.testing._spec import Spec
 from hangless.testing._stepper import Link, Stepper
 

@@ -15,10 +15,10 @@ from typing import Any
 
 import pytest
 
-from hangless.testing._forks import preload
 from hangless.testing._messages import Health, Step
 from hangless.testing._pool import LOAD_LIMIT, Pool
 from hangless.testing._pools import Pools
+from hangless.testing._preload import preload
 from hangless.testing._pytest_rank import Begin, Details, Invocation, Leave, When
 from hangless.testing._pytest_tree import address_of
 from hangless.testing._report import Report, judge, prefixed_output
@@ -40,6 +40,11 @@ class Caller:
     def take_over(self, item: pytest.Function, spec: Spec) -> None:
         test = _Test(self, item, spec)
         vars(item).update(setup=test.setup, runtest=test.call, teardown=test.teardown)
+
+    def amend(self, item: pytest.Item, report: pytest.TestReport) -> None:
+        if _REPORT in item.stash:
+            _amend(item.stash[_REPORT], report)
+            del item.stash[_REPORT]
 
     def pool(self, spec: Spec) -> tuple[Pool, bool]:
         return self._pools.get(spec, lambda: self._start(spec))
@@ -161,12 +166,8 @@ class _Test:
             item.ihook.pytest_warning_recorded.call_historic(kwargs=arguments)
 
 
-def apply_ranks_report(item: pytest.Item, target: pytest.TestReport) -> None:
+def _amend(report: Report, target: pytest.TestReport) -> None:
     """Show the deciding rank's own traceback, and take its word on xfail, since it saw the real exception."""
-    report = item.stash.get(_REPORT, None)
-    if report is None:
-        return
-    del item.stash[_REPORT]
     details: Details | None = report.lead.details if report.lead else None
     if details is None or (
         report.kind == "passed" and details.outcome == "passed" and details.wasxfail is None

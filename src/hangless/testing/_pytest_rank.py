@@ -17,12 +17,12 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, cast
 import pytest
 
 from hangless.testing._messages import Result, failure
+from hangless.testing._plugin import IN_RANK
 from hangless.testing._pytest_tree import Address, Tree
 
 if TYPE_CHECKING:
     from hangless.testing._worker import Worker
 
-IN_RANK = pytest.StashKey[bool]()
 When = Literal["setup", "call", "teardown"]
 
 # What only the caller may do: distribute tests, capture, report coverage, debug, filter and write logs.

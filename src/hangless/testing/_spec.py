@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 DEFAULT_BACKEND = "hangless"
 DEFAULT_TIMEOUT = 60.0
@@ -22,6 +23,10 @@ class Spec:
             raise ValueError(f"backend must be a name such as 'hangless' or 'gloo', not {self.backend!r}")
         if not _is(self.timeout, int, float) or not 0 < self.timeout < math.inf:
             raise ValueError(f"timeout must be a positive number of seconds, not {self.timeout!r}")
+
+    @classmethod
+    def of_case(cls, case: Any) -> Spec:
+        return cls(case.world_size, case.backend, case.timeout)
 
 
 def _is(value: object, *types: type) -> bool:
