@@ -17,7 +17,7 @@ setup(
             depends=sorted(glob("csrc/*.h")),
             define_macros=[("Py_LIMITED_API", "0x030A0000"), ("_GNU_SOURCE", "1")],
             # No fused multiply-add: a sum has the same bits whichever loop computes it.
-            extra_compile_args=["-std=c11", "-O3", "-ffp-contract=off", "-fvisibility=hidden", "-pthread"],
+            extra_compile_args=["-std=gnu11", "-O3", "-ffp-contract=off", "-fvisibility=hidden", "-pthread"],
             libraries=["m"],
             py_limited_api=True,
         )

@@ -1,0 +1,41 @@
+"""A torch.distributed backend whose collectives never hang.
+
+The names in `__all__`, and those of `hangless.testing`, are the public interface. Every other
+module is private. This one is imported with torch and by the monitor, so it loads them on demand.
+"""
+
+from __future__ import annotations
+
+import sys
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hangless._options import Options
+    from hangless.c10d._api import abort, get_options, grace
+    from hangless.group._errors import CollectiveError
+    from hangless.record._verdict import Cause, Verdict
+
+__all__ = ["Cause", "CollectiveError", "Options", "Verdict", "abort", "get_options", "grace"]
+
+_HOMES = {
+    "Cause": "record._verdict",
+    "CollectiveError": "group._errors",
+    "Options": "_options",
+    "Verdict": "record._verdict",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'hangless' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"hangless.{_HOMES.get(name, 'c10d._api')}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if "torch.distributed" in sys.modules:  # For those who have turned torch's loading of extensions off.
+    import_module("hangless.c10d._autoload").register()

@@ -24,6 +24,11 @@ def is_coalescing() -> bool:
     return bool(c10d._world.pg_coalesce_state)
 
 
+def set_timeout_of_new_groups(timeout: timedelta) -> None:
+    """For those that are created without one."""
+    vars(c10d)["default_pg_timeout"] = timeout
+
+
 def set_stock_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
     for device in group._device_types:
         backend: Any = group._get_backend(device)

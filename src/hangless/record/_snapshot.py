@@ -44,7 +44,7 @@ class State(Word):
     FAILED = "failed"
 
 
-class Frame(Value):
+class Frame(Value, frozen=True):
     file: str
     line: int
     function: str
@@ -52,7 +52,7 @@ class Frame(Value):
     """In torch, hangless or the standard library, not in the user's code."""
 
 
-class Site(Value):
+class Site(Value, frozen=True):
     """The user's line that a call came from."""
 
     file: str
@@ -62,7 +62,7 @@ class Site(Value):
     """Torch made the call on that line's behalf, as DDP does."""
 
 
-class Arguments(Value):
+class Arguments(Value, frozen=True):
     """What does not fit an operation's record. A rank adds it once its engine sees a mismatch."""
 
     sends: tuple[int, ...] = ()
@@ -73,7 +73,7 @@ class Arguments(Value):
     """What the signature was made from, if not from sizes: a dense shape, the lists of a split."""
 
 
-class Operation(Value):
+class Operation(Value, frozen=True):
     id: int
     """Ascends with each call of this rank."""
     group: str
@@ -128,7 +128,7 @@ class Operation(Value):
     """Ranks reduced together from different lines. With `mismatch` set, that is an error."""
 
 
-class Failure(Value):
+class Failure(Value, frozen=True):
     """An exception in the user's program."""
 
     type: str
@@ -139,7 +139,7 @@ class Failure(Value):
     """Set when the exception is a CollectiveError, or was caused by one."""
 
 
-class Departure(Value):
+class Departure(Value, frozen=True):
     """A rank left a group, or the job, by its own hand."""
 
     at: float
@@ -150,7 +150,7 @@ class Departure(Value):
     """The exception that it left with."""
 
 
-class Abort(Value):
+class Abort(Value, frozen=True):
     at: float
     reason: str = ""
     site: Site | None = None
@@ -158,7 +158,7 @@ class Abort(Value):
     """By Ctrl-C or a signal handler's exception in a wait, not by `hangless.abort`."""
 
 
-class Membership(Value):
+class Membership(Value, frozen=True):
     """One rank's view of one group."""
 
     key: str
@@ -181,21 +181,21 @@ class Membership(Value):
     left: Departure | None = None
 
 
-class Grace(Value):
+class Grace(Value, frozen=True):
     seconds: float
     reason: str
     began_at: float
     ended_at: float | None = None
 
 
-class Signal(Value):
+class Signal(Value, frozen=True):
     """A SIGINT or SIGTERM that reached one of the rank's Python handlers."""
 
     name: str
     at: float
 
 
-class Death(Value):
+class Death(Value, frozen=True):
     """The process is gone. With neither signal nor status, the kernel did not say why."""
 
     at: float
@@ -203,7 +203,7 @@ class Death(Value):
     status: int | None = None
 
 
-class Thread(Value):
+class Thread(Value, frozen=True):
     name: str
     frames: tuple[Frame, ...] = ()
     """Outermost first."""
@@ -212,7 +212,7 @@ class Thread(Value):
     holds_gil: bool = False
 
 
-class Stacks(Value):
+class Stacks(Value, frozen=True):
     taken_at: float
     threads: tuple[Thread, ...] = ()
     """The main thread comes first."""
@@ -224,7 +224,7 @@ class Stacks(Value):
     """The main threads of its child processes, such as DataLoader workers."""
 
 
-class RankSnapshot(Value):
+class RankSnapshot(Value, frozen=True):
     rank: int
     host: str = ""
     pid: int = 0
@@ -254,7 +254,7 @@ class RankSnapshot(Value):
     stacks: Stacks | None = None
 
 
-class JobSnapshot(Value):
+class JobSnapshot(Value, frozen=True):
     world_size: int
     now: float
     ranks: tuple[RankSnapshot, ...] = ()

@@ -1,0 +1,197 @@
+#include <sched.h>
+
+#include "bindings.h"
+
+static bool is_open(const CommObject *self) { return !self->closed && !inherited(self); }
+
+static PyObject *comm_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    CommObject *self = (CommObject *)PyType_GenericAlloc(type, 0);
+    if (!self) return NULL;
+    comm *comm = &self->comm;
+    segment *segment = &comm->segment;
+    LedgerObject *ledger;
+    int fd, sites_must_agree;
+    self->closed = true;
+    self->fork_depth = fork_depth;
+    if (PyArg_ParseTuple(args, "ii(innn)nO!Iiip", &fd, &comm->rank, &segment->size, &segment->buffer_bytes,
+                         &segment->ring_bytes, &segment->verdict_bytes, &comm->one_phase_bytes, ledger_type, &ledger,
+                         &comm->group, &comm->alarm_fd, &comm->completion_fd, &sites_must_agree)) {
+        comm->ledger = &ledger->ledger;
+        comm->sites_must_agree = sites_must_agree;
+        errno = segment->size > MAX_RANKS ? EINVAL : comm_open(comm, fd);
+        if (!errno) {
+            self->ledger = Py_NewRef((PyObject *)ledger);
+            self->closed = false;
+            return (PyObject *)self;
+        }
+        PyErr_SetFromErrno(PyExc_OSError);
+    }
+    Py_DECREF(self);
+    return NULL;
+}
+
+static void reap(CommObject *self) {
+    while (self->oldest && LOAD(self->oldest->op.state) != STATE_PENDING) op_let_go(self->oldest);
+}
+
+enum argument {
+    BLOCKING, KIND, DTYPE, ITEMSIZE, REDUCE_OP, PEER, TAG, SIGNATURE, SITE, SITE_HASH, TIMEOUT, WEIGHT, INPUT, OUTPUT,
+    SEND_SIZES, RECEIVE_SIZES, KEPT, ARGUMENT_COUNT
+};
+
+static bool parse_call(CommObject *self, PyObject *const *args, op *op) {
+    call *call = &op->entry.call;
+    call->kind = (uint8_t)PyLong_AsLong(args[KIND]);
+    call->dtype = (uint8_t)PyLong_AsLong(args[DTYPE]);
+    call->itemsize = (uint8_t)PyLong_AsLong(args[ITEMSIZE]);
+    call->reduce_op = (uint8_t)PyLong_AsLong(args[REDUCE_OP]);
+    call->peer = (int32_t)PyLong_AsLong(args[PEER]);
+    call->tag = PyLong_AsLongLong(args[TAG]);
+    call->signature = PyLong_AsUnsignedLongLongMask(args[SIGNATURE]);
+    call->site = (uint32_t)PyLong_AsLong(args[SITE]);
+    call->timeout = PyLong_AsUnsignedLongLongMask(args[TIMEOUT]);
+    op->fingerprint.site = (uint32_t)PyLong_AsLong(args[SITE_HASH]);
+    op->weight = PyFloat_AsDouble(args[WEIGHT]);
+    op->source = &op->input;
+    op->target = &op->output;
+    if (PyErr_Occurred() || !parse_view(args[INPUT], &op->input) || !parse_view(args[OUTPUT], &op->output)) return false;
+
+    int size = self->comm.segment.size, error = 0;
+    size_t send_sizes[MAX_RANKS], receive_sizes[MAX_RANKS];
+    bool uneven_sends = args[SEND_SIZES] != Py_None, uneven_receives = args[RECEIVE_SIZES] != Py_None;
+    if (uneven_sends && !parse_sizes(args[SEND_SIZES], size, send_sizes)) return false;
+    if (uneven_receives && !parse_sizes(args[RECEIVE_SIZES], size, receive_sizes)) return false;
+    bool needs_peer = call->kind == KIND_SEND || call->kind == KIND_BROADCAST || call->kind == KIND_REDUCE ||
+                      call->kind == KIND_GATHER || call->kind == KIND_SCATTER;
+    if (call->kind >= KIND_COUNT || !call->itemsize || call->peer >= size || call->peer < (needs_peer ? 0 : NO_PEER)) {
+        error = EINVAL;
+    } else {
+        bool counts_output = call->kind == KIND_SCATTER || call->kind == KIND_REDUCE_SCATTER || args[INPUT] == Py_None;
+        call->count = (counts_output ? op->output.bytes : op->input.bytes) / call->itemsize;
+        if (!is_point_to_point(call)) {
+            error = collective_plan(&self->comm, op, uneven_sends ? send_sizes : NULL, uneven_receives ? receive_sizes : NULL);
+        }
+    }
+    if (error == ENOMEM) PyErr_NoMemory();
+    else if (error) PyErr_SetString(PyExc_ValueError, "the sizes, type or peer of this call do not fit together");
+    return !error;
+}
+
+static PyObject *issue(CommObject *self, PyObject *const *args, Py_ssize_t count) {
+    if (count != ARGUMENT_COUNT) return PyErr_Format(PyExc_TypeError, "issue takes %d arguments", ARGUMENT_COUNT);
+    reap(self);
+    OpObject *op = (OpObject *)PyType_GenericAlloc(op_type, 0);
+    if (!op) return NULL;
+    op->owner = (CommObject *)Py_NewRef((PyObject *)self);
+    bool blocking = args[BLOCKING] == Py_True, sound = parse_call(self, args, &op->op);
+    if (sound && is_open(self) && comm_submit(&self->comm, &op->op, blocking)) {
+        op_keep(op, args[KEPT]);
+        if (blocking) sound = op_wait(op, NEVER, true, true);
+    } else {
+        STORE(op->op.state, STATE_FAILED);
+    }
+    if (!sound) Py_CLEAR(op);
+    return (PyObject *)op;
+}
+
+void stop_without_gil(CommObject *self) {
+    if (!is_open(self)) return;
+    self->visitors++;
+    Py_BEGIN_ALLOW_THREADS
+    comm_stop(&self->comm);
+    self->visitors--;
+    Py_END_ALLOW_THREADS
+}
+
+static PyObject *stop(CommObject *self, PyObject *unused) {
+    stop_without_gil(self);
+    Py_RETURN_NONE;
+}
+
+static void shut(CommObject *self) {
+    if (!is_open(self)) return;
+    self->closed = true;
+    Py_BEGIN_ALLOW_THREADS
+    comm_quiesce(&self->comm);
+    while (self->visitors) sched_yield();
+    Py_END_ALLOW_THREADS
+    comm_depart(&self->comm, self->comm.rank);
+    comm_unmap(&self->comm);
+    Py_CLEAR(self->ledger);
+    reap(self);
+}
+
+static PyObject *close_method(CommObject *self, PyObject *unused) {
+    shut(self);
+    Py_RETURN_NONE;
+}
+
+static PyObject *pending(CommObject *self, PyObject *unused) {
+    PyObject *list = PyList_New(0);
+    if (!list || inherited(self)) return list;
+    for (OpObject *op = self->oldest; op; op = op->newer) {
+        if (PyList_Append(list, (PyObject *)op) < 0) {
+            Py_DECREF(list);
+            return NULL;
+        }
+    }
+    for (Py_ssize_t i = PyList_Size(list) - 1; i >= 0; i--) {
+        OpObject *op = (OpObject *)PyList_GetItem(list, i);
+        if (LOAD(op->op.state) == STATE_PENDING) continue;
+        op_let_go(op);
+        PySequence_DelItem(list, i);
+    }
+    return list;
+}
+
+static PyObject *depart(CommObject *self, PyObject *argument) {
+    long rank = PyLong_AsLong(argument);
+    if (rank < 0 || rank >= self->comm.segment.size) return PyErr_Format(PyExc_ValueError, "no rank %R", argument);
+    if (is_open(self)) comm_depart(&self->comm, (int)rank);
+    Py_RETURN_NONE;
+}
+
+static PyObject *latch(CommObject *self, PyObject *verdict) {
+    char *data;
+    Py_ssize_t bytes;
+    if (PyBytes_AsStringAndSize(verdict, &data, &bytes) < 0) return NULL;
+    if ((size_t)bytes > self->comm.segment.verdict_bytes - sizeof(verdict_area)) {
+        return PyErr_Format(PyExc_ValueError, "a verdict of %zd bytes is too long", bytes);
+    }
+    if (is_open(self)) comm_latch(&self->comm, data, (size_t)bytes);
+    Py_RETURN_NONE;
+}
+
+static PyObject *get_verdict(CommObject *self, void *unused) {
+    const verdict_area *area = is_open(self) ? comm_verdict(&self->comm) : NULL;
+    return area ? PyBytes_FromStringAndSize(area->data, (Py_ssize_t)area->bytes) : Py_NewRef(Py_None);
+}
+static PyObject *get_departed(CommObject *self, void *unused) {
+    return PyLong_FromUnsignedLongLong(is_open(self) ? LOAD(segment_control(&self->comm.segment)->departed) : 0);
+}
+static PyObject *get_alarmed(CommObject *self, void *unused) { return PyBool_FromLong(LOAD(self->comm.alarmed)); }
+static PyObject *get_stopped(CommObject *self, void *unused) { return PyBool_FromLong(LOAD(self->comm.stopped)); }
+static PyObject *get_issued(CommObject *self, void *unused) { return PyLong_FromUnsignedLongLong(self->comm.issued); }
+static PyObject *get_completed(CommObject *self, void *unused) {
+    return PyLong_FromUnsignedLongLong(LOAD(self->comm.completed));
+}
+
+static void comm_dealloc(CommObject *self) {
+    shut(self);
+    Py_XDECREF(self->ledger);
+    free_instance(self);
+}
+
+static PyMethodDef methods[] = {
+    METHOD("issue", issue, METH_FASTCALL),   METHOD("stop", stop, METH_NOARGS), METHOD("close", close_method, METH_NOARGS),
+    METHOD("pending", pending, METH_NOARGS), METHOD("depart", depart, METH_O),  METHOD("latch", latch, METH_O), {0}};
+
+static PyGetSetDef attributes[] = {
+    {"verdict", (getter)get_verdict}, {"departed", (getter)get_departed},   {"alarmed", (getter)get_alarmed},
+    {"issued", (getter)get_issued},   {"completed", (getter)get_completed}, {"stopped", (getter)get_stopped},
+    {0}};
+
+PyType_Spec comm_spec = {
+    "hangless._native.Comm", sizeof(CommObject), 0, Py_TPFLAGS_DEFAULT,
+    (PyType_Slot[]){
+        {Py_tp_new, comm_new}, {Py_tp_dealloc, comm_dealloc}, {Py_tp_methods, methods}, {Py_tp_getset, attributes}, {0}}};

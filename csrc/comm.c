@@ -1,0 +1,306 @@
+#include "comm.h"
+
+#include <sched.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/mman.h>
+
+/* A wait spins, then offers its core to others, then sleeps. */
+#define SPIN (2 * MICROSECOND)
+#define YIELD (150 * MICROSECOND)
+#define NAP (20 * MILLISECOND)
+
+void comm_alarm(comm *comm) { eventfd_write(comm->alarm_fd, 1); }
+
+void comm_moved(comm *comm, op *op) {
+    op->moved_in = comm->looks;
+    op->alarmed = false;
+    entry_moved(comm->ledger, &op->entry);
+}
+
+void comm_finish(comm *comm, op *op, enum state state) {
+    if (state == STATE_DONE && !is_point_to_point(&op->entry.call)) STORE(comm->completed, op->entry.call.seq);
+    entry_finish(comm->ledger, &op->entry, state);
+    pthread_mutex_lock(&comm->books);
+    bool notify = LOAD(op->entry.flags) & FLAG_HAS_FUTURE;
+    if (--comm->pending == 0) STORE(comm->alarmed, false);
+    STORE(op->state, state);
+    pthread_mutex_unlock(&comm->books);
+    if (notify) eventfd_write(comm->completion_fd, 1);
+    segment_tell(&comm->segment, comm->rank);
+}
+
+/* The newest collective's record stays in the ring: it tells how far this rank has come. */
+static void hold_last(comm *comm, op *op) {
+    if (comm->last_record && comm->last_record->call.seq >= op->entry.call.seq) return;
+    record *record = entry_hold(comm->ledger, &op->entry);
+    if (!record) return;
+    ledger_release(comm->ledger, comm->last_record);
+    comm->last_record = record;
+}
+
+void comm_hold_last(comm *comm, op *op) {
+    pthread_mutex_lock(&comm->books);
+    hold_last(comm, op);
+    pthread_mutex_unlock(&comm->books);
+}
+
+static bool take_inbox(comm *comm) {
+    if (!LOAD(comm->arrivals)) return false;
+    pthread_mutex_lock(&comm->books);
+    op *op = comm->inbox.first;
+    comm->inbox.first = NULL;
+    STORE(comm->arrivals, 0);
+    pthread_mutex_unlock(&comm->books);
+    while (op) {
+        struct op *next = op->next;
+        op->moved_in = comm->looks;
+        if (is_point_to_point(&op->entry.call)) message_add(comm, op);
+        else queue_push(&comm->collectives, op);
+        op = next;
+    }
+    return true;
+}
+
+static void fail_all(comm *comm) {
+    pthread_mutex_lock(&comm->books);
+    STORE(comm->stopped, true);
+    pthread_mutex_unlock(&comm->books);
+    take_inbox(comm);
+    while (comm->collectives.first) comm_finish(comm, queue_remove(&comm->collectives, NULL), STATE_FAILED);
+    message_fail_all(comm);
+}
+
+static bool lost_its_peer(const comm *comm, const op *op, uint64_t departed) {
+    if (!is_point_to_point(&op->entry.call)) return departed != 0;
+    if (op->peer != NO_PEER) return departed >> op->peer & 1;
+    return __builtin_popcountll(departed) >= comm->segment.size - 1 && departed;
+}
+
+/* Writes down that a call is stuck, and wakes the watchdog when that first needs a verdict. */
+static bool attest(comm *comm, op *op, uint64_t now, uint64_t departed) {
+    if (op->moved_in == comm->looks) return false;
+    bool wanted;
+    uint64_t waited = entry_blocked(comm->ledger, &op->entry, now, &wanted);
+    bool alarmed = (LOAD(op->entry.flags) & FLAG_MISMATCH) || waited >= op->entry.call.timeout ||
+                   (wanted && lost_its_peer(comm, op, departed));
+    if (alarmed && (!op->alarmed || departed != comm->departed_seen)) {
+        STORE(comm->alarmed, true);
+        comm_alarm(comm);
+    }
+    return op->alarmed = alarmed;
+}
+
+static void attest_all(comm *comm, uint64_t now, uint64_t departed) {
+    bool alarmed = comm->collectives.first && attest(comm, comm->collectives.first, now, departed);
+    for (op *op = comm->messages; op; op = op->older) alarmed |= attest(comm, op, now, departed);
+    STORE(comm->alarmed, alarmed);
+    comm->departed_seen = departed;
+    comm->next_attest = now + NAP / 2;
+}
+
+/* One look at every call that could move. Returns whether any did. */
+static bool look(comm *comm, bool before_sleep) {
+    control *control = segment_control(&comm->segment);
+    /* Read first: what was complete before a failure or a departure is then seen as complete. */
+    bool failed = LOAD(control->winner);
+    uint64_t departed = LOAD(control->departed), now = clock_now();
+    comm->looks++;
+    bool moved = take_inbox(comm);
+    if (comm->collectives.first) moved |= collective_advance(comm, comm->collectives.first);
+    if (comm->messages) moved |= message_advance(comm);
+    if (LOAD(comm->stopped) || (failed && !moved)) {
+        fail_all(comm);
+        comm_alarm(comm);
+    } else if (now >= comm->next_attest || (before_sleep && departed)) {
+        attest_all(comm, now, departed);
+    }
+    return moved;
+}
+
+/* With no call to wait for, this is the progress thread, which gives way to any thread that has one. */
+static bool satisfied(comm *comm, op *op) {
+    return op ? LOAD(op->state) != STATE_PENDING : !LOAD(comm->pending) || LOAD(comm->drivers);
+}
+
+/* Returns false if a signal handler ran. */
+static bool nap(comm *comm, op *op, uint64_t duration, bool *moved) {
+    bell *bell = segment_bell(&comm->segment, comm->rank);
+    bell->sleepers++;
+    atomic_thread_fence(memory_order_seq_cst);
+    uint32_t rings = atomic_load(&bell->rings);
+    pthread_mutex_lock(&comm->drive);
+    *moved = look(comm, true);
+    pthread_mutex_unlock(&comm->drive);
+    bool quiet = *moved || satisfied(comm, op) || futex_sleep(&bell->rings, rings, duration);
+    *moved |= atomic_load(&bell->rings) != rings;
+    bell->sleepers--;
+    return quiet;
+}
+
+static void drive(comm *comm, op *op, uint64_t until) {
+    uint64_t idle_since = 0;
+    while (!satisfied(comm, op)) {
+        bool moved = false;
+        if (pthread_mutex_trylock(&comm->drive) == 0) {
+            moved = look(comm, false);
+            pthread_mutex_unlock(&comm->drive);
+            if (satisfied(comm, op)) return;
+        }
+        uint64_t now = clock_now();
+        if (now >= until) return;
+        if (moved || !idle_since) idle_since = now;
+        else if (now - idle_since < SPIN) cpu_relax();
+        else if (now - idle_since < YIELD) sched_yield();
+        else if (!nap(comm, op, smaller(NAP, until - now), &moved)) return;
+        else if (moved) idle_since = 0;
+    }
+}
+
+void comm_drive(comm *comm, op *op, uint64_t until) {
+    drive(comm, op, until);
+    pthread_mutex_lock(&comm->books);
+    if (--comm->drivers == 0 && (LOAD(comm->pending) || LOAD(comm->closing))) pthread_cond_broadcast(&comm->needed);
+    pthread_mutex_unlock(&comm->books);
+}
+
+static void *progress(void *argument) {
+    comm *comm = argument;
+    pthread_setname_np(pthread_self(), "hangless-shm");
+    pthread_mutex_lock(&comm->books);
+    while (!LOAD(comm->closing) || LOAD(comm->drivers)) {
+        if (satisfied(comm, NULL)) {
+            pthread_cond_wait(&comm->needed, &comm->books);
+            continue;
+        }
+        pthread_mutex_unlock(&comm->books);
+        drive(comm, NULL, NEVER);
+        pthread_mutex_lock(&comm->books);
+    }
+    pthread_mutex_unlock(&comm->books);
+    return NULL;
+}
+
+static int start_progress_thread(comm *comm) {
+    sigset_t all, before; /* Signals are for the program's own threads. */
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int error = pthread_create(&comm->progress_thread, NULL, progress, comm);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return error;
+}
+
+int comm_open(comm *comm, int fd) {
+    size_t bytes = segment_bytes(&comm->segment);
+    char *base = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (base == MAP_FAILED) return errno;
+    madvise(base, bytes, MADV_DONTFORK);
+    comm->segment.base = base;
+    comm->last_offer = &comm->first_offer;
+    comm->peers = calloc((size_t)comm->segment.size, sizeof *comm->peers);
+    pthread_mutex_init(&comm->books, NULL);
+    pthread_mutex_init(&comm->drive, NULL);
+    pthread_cond_init(&comm->needed, NULL);
+    int error = comm->peers ? start_progress_thread(comm) : ENOMEM;
+    if (error) comm_unmap(comm);
+    return error;
+}
+
+bool comm_submit(comm *comm, op *op, bool driving) {
+    call *call = &op->entry.call;
+    pthread_mutex_lock(&comm->books);
+    bool open = !LOAD(comm->stopped) && !LOAD(segment_control(&comm->segment)->winner);
+    if (open) {
+        call->group = comm->group;
+        call->seq = is_point_to_point(call) ? ++comm->issued_messages : ++comm->issued;
+        op->entry.standing.waiters = driving;
+        entry_begin(comm->ledger, &op->entry);
+        if (!is_point_to_point(call)) hold_last(comm, op);
+        STORE(op->state, STATE_PENDING);
+        queue_push(&comm->inbox, op);
+        STORE(comm->arrivals, 1);
+        comm->pending++;
+        if (driving) comm->drivers++;
+        else if (!LOAD(comm->drivers)) pthread_cond_signal(&comm->needed);
+    }
+    pthread_mutex_unlock(&comm->books);
+    if (open && !driving) segment_tell(&comm->segment, comm->rank);
+    return open;
+}
+
+bool comm_enlist(comm *comm, op *op) {
+    pthread_mutex_lock(&comm->books);
+    bool pending = LOAD(op->state) == STATE_PENDING;
+    if (pending) comm->drivers++;
+    pthread_mutex_unlock(&comm->books);
+    return pending;
+}
+
+bool comm_notify(comm *comm, op *op) {
+    pthread_mutex_lock(&comm->books);
+    bool pending = LOAD(op->state) == STATE_PENDING;
+    if (pending) entry_flag(comm->ledger, &op->entry, FLAG_HAS_FUTURE);
+    pthread_mutex_unlock(&comm->books);
+    return pending;
+}
+
+void comm_stop(comm *comm) {
+    STORE(comm->stopped, true); /* A thread that keeps retaking `drive` sees this and lets go. */
+    pthread_mutex_lock(&comm->drive);
+    fail_all(comm);
+    pthread_mutex_unlock(&comm->drive);
+}
+
+/* After this no thread is inside the group's memory. */
+void comm_quiesce(comm *comm) {
+    comm_stop(comm);
+    pthread_mutex_lock(&comm->books);
+    STORE(comm->closing, true);
+    pthread_cond_broadcast(&comm->needed);
+    pthread_mutex_unlock(&comm->books);
+    pthread_join(comm->progress_thread, NULL);
+}
+
+void comm_unmap(comm *comm) {
+    ledger_release(comm->ledger, comm->last_record);
+    for (int i = 0; i < comm->conflict_count; i++) ledger_release(comm->ledger, comm->conflict_records[i]);
+    munmap(comm->segment.base, segment_bytes(&comm->segment));
+    free(comm->peers);
+    comm->peers = NULL;
+    comm->segment.base = NULL;
+}
+
+void comm_depart(comm *comm, int rank) {
+    segment_control(&comm->segment)->departed |= 1ull << rank;
+    segment_tell_all(&comm->segment);
+}
+
+/* The text is whole before the word that points to it is set, so a rank may die at any point of this. */
+void comm_latch(comm *comm, const char *verdict, size_t bytes) {
+    _Atomic uint32_t *winner = &segment_control(&comm->segment)->winner;
+    uint32_t none = 0;
+    if (LOAD(*winner)) return;
+    verdict_area *area = segment_verdict(&comm->segment, comm->rank);
+    area->bytes = bytes;
+    memcpy(area->data, verdict, bytes);
+    atomic_compare_exchange_strong(winner, &none, (uint32_t)comm->rank + 1);
+    segment_tell_all(&comm->segment);
+}
+
+const verdict_area *comm_verdict(const comm *comm) {
+    uint32_t winner = LOAD(segment_control(&comm->segment)->winner);
+    return winner ? segment_verdict(&comm->segment, (int)winner - 1) : NULL;
+}
+
+void op_free(op *op) {
+    if (op->spare.count) free(op->spare.only.base);
+    op->spare.count = 0;
+    view_free(&op->input);
+    view_free(&op->output);
+    free(op->send_offsets);
+    free(op->weights);
+    op->send_offsets = NULL;
+    op->weights = NULL;
+}

@@ -1,0 +1,211 @@
+/* Sends and receives. Each ordered pair of ranks has a channel: a ring of packets.
+ *
+ *   OFFER   sender to receiver: tag and size, and the data itself if it is small
+ *   ACCEPT  receiver to sender: a receive has taken that offer
+ *   DATA    sender to receiver: the next bytes of the oldest accepted message
+ *
+ * A reader always empties its channels, keeping unmatched offers in its own memory, and data flows
+ * only to a waiting receive. So no message can hold up another.
+ */
+#include <stdlib.h>
+#include <string.h>
+
+#include "comm.h"
+
+#define LARGEST_INLINE 8192
+
+enum packet_type { PADDING, OFFER, ACCEPT, DATA };
+
+typedef struct {
+    uint32_t type, length;
+    uint64_t id, bytes;
+    int64_t tag;
+} packet; /* `length` bytes of data follow it. */
+
+struct offer {
+    offer *next;
+    int from;
+    packet packet;
+};
+
+static size_t packet_bytes(size_t length) { return whole_lines(sizeof(packet) + length); }
+
+static size_t largest_payload(const comm *comm) { return comm->segment.ring_bytes / 4 - sizeof(packet); }
+
+static bool rides_with_offer(const comm *comm, size_t bytes) {
+    return bytes <= smaller(LARGEST_INLINE, largest_payload(comm));
+}
+
+static packet *packet_at(const comm *comm, channel *channel, uint64_t position) {
+    return (packet *)((char *)(channel + 1) + position % comm->segment.ring_bytes);
+}
+
+/* Writes a packet with `header.length` bytes of the call's input. False if there is no room yet. */
+static bool post(comm *comm, op *op, packet header) {
+    channel *channel = segment_channel(&comm->segment, comm->rank, op->peer);
+    size_t ring = comm->segment.ring_bytes, needed = packet_bytes(header.length);
+    uint64_t head = LOAD(channel->head);
+    size_t before_end = ring - head % ring, padding = needed > before_end ? before_end : 0;
+    if (head + padding + needed - LOAD(channel->tail) > ring) return false;
+    if (padding) *packet_at(comm, channel, head) = (packet){PADDING, .length = (uint32_t)(padding - sizeof(packet))};
+    packet *packet = packet_at(comm, channel, head + padding);
+    *packet = header;
+    view_read(&op->input, op->moved_bytes, header.length, (char *)(packet + 1));
+    STORE(channel->head, head + padding + needed);
+    segment_tell(&comm->segment, op->peer);
+    comm_moved(comm, op);
+    return true;
+}
+
+static void finish(comm *comm, op *op, enum state state) {
+    if (op->newer) op->newer->older = op->older;
+    else comm->messages = op->older;
+    if (op->older) op->older->newer = op->newer;
+    comm_finish(comm, op, state);
+}
+
+static bool wants(const op *receive, int from, const packet *offer) {
+    return receive->entry.call.tag == offer->tag && (receive->peer == from || receive->peer == NO_PEER);
+}
+
+static void match(comm *comm, op *receive, int from, const packet *offer) {
+    receive->peer = from;
+    receive->message_id = offer->id;
+    receive->message_bytes = offer->bytes;
+    if (offer->bytes > receive->output.bytes) {
+        entry_match(comm->ledger, &receive->entry, from, offer->bytes);
+        entry_flag(comm->ledger, &receive->entry, FLAG_MISMATCH);
+        comm->next_attest = 0;
+        return;
+    }
+    view_write(&receive->output, 0, offer->length, (const char *)(offer + 1));
+    receive->moved_bytes = offer->length;
+    queue_push(&comm->peers[from].to_accept, receive);
+}
+
+static bool on_offer(comm *comm, int from, const packet *packet) {
+    for (op *before = NULL, *op = comm->unmatched.first; op; before = op, op = op->next) {
+        if (wants(op, from, packet)) {
+            match(comm, queue_remove(&comm->unmatched, before), from, packet);
+            return true;
+        }
+    }
+    offer *kept = malloc(sizeof *kept + packet->length);
+    if (!kept) return false;
+    kept->next = NULL;
+    kept->from = from;
+    memcpy(&kept->packet, packet, sizeof *packet + packet->length);
+    *comm->last_offer = kept;
+    comm->last_offer = &kept->next;
+    return true;
+}
+
+static void on_accept(comm *comm, int from, const packet *packet) {
+    peer_queues *peer = &comm->peers[from];
+    op *before = NULL;
+    for (op *op = peer->offered.first; op->message_id != packet->id; op = op->next) before = op;
+    op *send = queue_remove(&peer->offered, before);
+    entry_match(comm->ledger, &send->entry, from, send->message_bytes);
+    comm_moved(comm, send);
+    if (rides_with_offer(comm, send->message_bytes)) finish(comm, send, STATE_DONE);
+    else queue_push(&peer->to_stream, send);
+}
+
+static void on_data(comm *comm, int from, const packet *packet) {
+    queue *receiving = &comm->peers[from].receiving;
+    op *receive = receiving->first;
+    view_write(&receive->output, receive->moved_bytes, packet->length, (const char *)(packet + 1));
+    receive->moved_bytes += packet->length;
+    comm_moved(comm, receive);
+    if (receive->moved_bytes == receive->message_bytes) finish(comm, queue_remove(receiving, NULL), STATE_DONE);
+}
+
+static bool read_from(comm *comm, int from) {
+    channel *channel = segment_channel(&comm->segment, from, comm->rank);
+    uint64_t head = LOAD(channel->head), tail = LOAD(channel->tail);
+    bool moved = tail != head;
+    while (tail != head) {
+        const packet *packet = packet_at(comm, channel, tail);
+        if (packet->type == ACCEPT) on_accept(comm, from, packet);
+        else if (packet->type == DATA) on_data(comm, from, packet);
+        else if (packet->type == OFFER && !on_offer(comm, from, packet)) {
+            STORE(comm->stopped, true);
+            break;
+        }
+        tail += packet_bytes(packet->length);
+        STORE(channel->tail, tail);
+        segment_tell(&comm->segment, from);
+    }
+    return moved;
+}
+
+static bool write_to(comm *comm, int to) {
+    peer_queues *peer = &comm->peers[to];
+    bool moved = false;
+    op *op;
+    while ((op = peer->to_accept.first) && post(comm, op, (packet){ACCEPT, .id = op->message_id})) {
+        queue_remove(&peer->to_accept, NULL);
+        /* Recorded only now: until the sender can know, both calls still look as if about to match. */
+        entry_match(comm->ledger, &op->entry, to, op->message_bytes);
+        if (op->moved_bytes == op->message_bytes) finish(comm, op, STATE_DONE);
+        else queue_push(&peer->receiving, op);
+        moved = true;
+    }
+    while ((op = peer->to_offer.first)) {
+        uint32_t length = rides_with_offer(comm, op->message_bytes) ? (uint32_t)op->message_bytes : 0;
+        if (!post(comm, op, (packet){OFFER, length, op->message_id, op->message_bytes, op->entry.call.tag})) break;
+        queue_push(&peer->offered, queue_remove(&peer->to_offer, NULL));
+        moved = true;
+    }
+    if ((op = peer->to_stream.first)) { /* One packet a look, so that a long message delays nothing else. */
+        uint32_t length = (uint32_t)smaller(largest_payload(comm), op->message_bytes - op->moved_bytes);
+        if (!post(comm, op, (packet){DATA, .length = length})) return moved;
+        op->moved_bytes += length;
+        if (op->moved_bytes == op->message_bytes) finish(comm, queue_remove(&peer->to_stream, NULL), STATE_DONE);
+        moved = true;
+    }
+    return moved;
+}
+
+void message_add(comm *comm, op *op) {
+    op->older = comm->messages;
+    if (op->older) op->older->newer = op;
+    comm->messages = op;
+    op->peer = op->entry.call.peer;
+    if (op->entry.call.kind == KIND_SEND) {
+        op->message_id = op->entry.call.id;
+        op->message_bytes = op->input.bytes;
+        queue_push(&comm->peers[op->peer].to_offer, op);
+        return;
+    }
+    for (offer **link = &comm->first_offer; *link && !LOAD(comm->stopped); link = &(*link)->next) {
+        offer *offer = *link;
+        if (!wants(op, offer->from, &offer->packet)) continue;
+        match(comm, op, offer->from, &offer->packet);
+        if (!(*link = offer->next)) comm->last_offer = link;
+        free(offer);
+        return;
+    }
+    queue_push(&comm->unmatched, op);
+}
+
+bool message_advance(comm *comm) {
+    bool moved = false;
+    for (int rank = 0; rank < comm->segment.size; rank++) {
+        moved |= read_from(comm, rank);
+        moved |= write_to(comm, rank);
+    }
+    return moved;
+}
+
+void message_fail_all(comm *comm) {
+    memset(comm->peers, 0, (size_t)comm->segment.size * sizeof *comm->peers);
+    comm->unmatched.first = NULL;
+    while (comm->messages) finish(comm, comm->messages, STATE_FAILED);
+    while (comm->first_offer) {
+        offer *offer = comm->first_offer;
+        comm->first_offer = offer->next;
+        free(offer);
+    }
+    comm->last_offer = &comm->first_offer;
+}

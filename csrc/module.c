@@ -1,0 +1,73 @@
+/* The module, and the system calls that some builds of Python lack. */
+#include "bindings.h"
+
+#include <sys/mman.h>
+
+#ifndef SYS_pidfd_open
+#define SYS_pidfd_open 434
+#endif
+
+unsigned fork_depth;
+PyTypeObject *ledger_type, *op_type;
+
+static void count_fork(void) { fork_depth++; }
+
+static PyObject *checked(long result) {
+    return result < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(result);
+}
+
+static PyObject *memfd(PyObject *module, PyObject *args) {
+    const char *name;
+    return PyArg_ParseTuple(args, "s", &name) ? checked(syscall(SYS_memfd_create, name, MFD_CLOEXEC)) : NULL;
+}
+
+static PyObject *pidfd(PyObject *module, PyObject *args) {
+    int pid;
+    return PyArg_ParseTuple(args, "i", &pid) ? checked(syscall(SYS_pidfd_open, pid, 0)) : NULL;
+}
+
+static PyObject *signal_thread(PyObject *module, PyObject *args) {
+    int pid, thread, number;
+    return PyArg_ParseTuple(args, "iii", &pid, &thread, &number) ? checked(syscall(SYS_tgkill, pid, thread, number)) : NULL;
+}
+
+static PyObject *segment_bytes_function(PyObject *module, PyObject *args) {
+    segment s = {0};
+    if (!PyArg_ParseTuple(args, "(innn)", &s.size, &s.buffer_bytes, &s.ring_bytes, &s.verdict_bytes)) return NULL;
+    return PyLong_FromSize_t(segment_bytes(&s));
+}
+
+static PyObject *can_reduce(PyObject *module, PyObject *args) {
+    unsigned dtype, op;
+    reduction how;
+    return PyArg_ParseTuple(args, "II", &dtype, &op) ? PyBool_FromLong(reduction_for(&how, dtype, op)) : NULL;
+}
+
+static PyMethodDef functions[] = {
+    METHOD("memfd", memfd, METH_VARARGS),
+    METHOD("pidfd", pidfd, METH_VARARGS),
+    METHOD("signal_thread", signal_thread, METH_VARARGS),
+    METHOD("segment_bytes", segment_bytes_function, METH_VARARGS),
+    METHOD("can_reduce", can_reduce, METH_VARARGS),
+    {0}};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "hangless._native", NULL, -1, functions};
+
+static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
+    PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(spec);
+    return type && PyModule_AddType(module, type) == 0 ? type : NULL;
+}
+
+PyMODINIT_FUNC PyInit__native(void) {
+    PyObject *module = PyModule_Create(&definition);
+    if (!module) return NULL;
+    if (!(ledger_type = add_type(module, &ledger_spec)) || !add_type(module, &entry_spec) ||
+        !(op_type = add_type(module, &op_spec)) || !add_type(module, &comm_spec) ||
+        PyModule_AddStringConstant(module, "REDUCE_LOOPS", reduce_init()) < 0 ||
+        PyModule_AddIntConstant(module, "MAX_RANKS", MAX_RANKS) < 0) {
+        Py_DECREF(module);
+        return NULL;
+    }
+    pthread_atfork(NULL, NULL, count_fork);
+    return module;
+}

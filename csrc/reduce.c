@@ -1,0 +1,96 @@
+#include "reduce.h"
+
+#include <string.h>
+
+#include "minifloat.h"
+
+/* Scalars computed at a time: the running result stays in the first-level cache. */
+#define BLOCK 1024
+
+/* Without the promise, an output that is also an input would get the scalar loop. */
+#if defined(__clang__)
+#define EACH(i, count) _Pragma("clang loop vectorize(assume_safety)") for (size_t i = 0; i < count; i++)
+#else
+#define EACH(i, count) _Pragma("GCC ivdep") for (size_t i = 0; i < count; i++)
+#endif
+
+static inline float float_from_bits(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+static inline uint32_t bfloat16_from_float(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+#define NAME(name) name##_baseline
+#define TARGET
+#include "reduce_loops.h"
+
+#if defined(__x86_64__) && !defined(HANGLESS_BASELINE_LOOPS)
+#include <immintrin.h>
+#define WITH_F16C
+#define NAME(name) name##_avx2
+#define TARGET __attribute__((target("avx2,f16c")))
+#include "reduce_loops.h"
+#endif
+
+static const reduction (*table)[OP_COUNT] = table_baseline;
+
+const char *reduce_init(void) {
+#if defined(WITH_F16C)
+    if (__builtin_cpu_supports("avx2")) { /* Every processor with AVX2 has F16C. */
+        table = table_avx2;
+        return "avx2";
+    }
+#endif
+#if defined(__aarch64__)
+    return "neon";
+#else
+    return "sse2";
+#endif
+}
+
+bool reduction_for(reduction *how, unsigned dtype, unsigned op) {
+    if (dtype >= DTYPE_COUNT || op >= OP_COUNT) return false;
+    *how = table[dtype][op];
+    return how->fold != NULL;
+}
+
+/* One input, in the type that is computed in: where it lies if that is possible, else in `spare`. */
+static const void *operand(const reduction *how, const void *input, double weight, void *spare, size_t count) {
+    if (how->widen) {
+        how->widen(spare, input, count);
+        input = spare;
+    }
+    if (how->weigh) {
+        how->weigh(spare, input, weight, count);
+        input = spare;
+    }
+    return input;
+}
+
+void reduce(const reduction *how, char *out, const char *const *inputs, const double *weights, int count,
+            size_t bytes) {
+    _Alignas(CACHE_LINE) char running[BLOCK * 8], spare[BLOCK * 8];
+    for (size_t at = 0; at < bytes; at += BLOCK * how->scalar_bytes) {
+        size_t scalars = smaller(BLOCK, (bytes - at) / how->scalar_bytes);
+        /* `out` may be one of the inputs, so only the last pass writes it. */
+        void *last = how->narrow ? running : out + at;
+        const void *result = operand(how, inputs[0] + at, weights[0], running, scalars);
+        for (int i = 1; i < count; i++) {
+            void *into = i == count - 1 ? last : running;
+            how->fold(into, result, operand(how, inputs[i] + at, weights[i], spare, scalars), scalars);
+            result = into;
+        }
+        if (how->divide) {
+            how->divide(last, result, count, scalars);
+            result = last;
+        }
+        if (how->narrow) how->narrow(out + at, result, scalars);
+        else if (result != last) memmove(last, result, scalars * how->scalar_bytes);
+    }
+}

@@ -1,0 +1,127 @@
+/* The loops, for the compiler to vectorise. Included once per instruction set, with NAME and TARGET set. */
+
+#define FOLD(name, T, expression)                                                                   \
+    TARGET static void NAME(name)(void *out, const void *left, const void *right, size_t count) {   \
+        EACH(i, count) {                                                                            \
+            T a = ((const T *)left)[i], b = ((const T *)right)[i];                                  \
+            ((T *)out)[i] = (T)(expression);                                                        \
+        }                                                                                           \
+    }
+#define CONVERT(name, To, From, expression)                                                         \
+    TARGET static void NAME(name)(void *out, const void *in, size_t count) {                        \
+        EACH(i, count) {                                                                            \
+            From x = ((const From *)in)[i];                                                         \
+            ((To *)out)[i] = (To)(expression);                                                      \
+        }                                                                                           \
+    }
+#define SCALE(name, T, operator)                                                                    \
+    TARGET static void NAME(name)(void *out, const void *in, double factor, size_t count) {         \
+        EACH(i, count) ((T *)out)[i] = ((const T *)in)[i] operator (T)factor;                       \
+    }
+
+/* Sums and products wrap, so both signs share the unsigned loops. */
+#define INTEGER(n)                                                                                  \
+    FOLD(sum_##n, uint##n##_t, a + b)                                                               \
+    FOLD(product_##n, uint##n##_t, 1u * a * b)                                                      \
+    FOLD(and_##n, uint##n##_t, a & b)                                                               \
+    FOLD(or_##n, uint##n##_t, a | b)                                                                \
+    FOLD(xor_##n, uint##n##_t, a ^ b)                                                               \
+    FOLD(min_u##n, uint##n##_t, a < b ? a : b)                                                      \
+    FOLD(max_u##n, uint##n##_t, a > b ? a : b)                                                      \
+    FOLD(min_i##n, int##n##_t, a < b ? a : b)                                                       \
+    FOLD(max_i##n, int##n##_t, a > b ? a : b)                                                       \
+    CONVERT(widen_u##n, uint64_t, uint##n##_t, x)                                                   \
+    CONVERT(widen_i##n, int64_t, int##n##_t, x)                                                     \
+    CONVERT(narrow_##n, uint##n##_t, uint64_t, x)
+INTEGER(8) INTEGER(16) INTEGER(32) INTEGER(64)
+SCALE(divide_u, uint64_t, /)
+SCALE(divide_i, int64_t, /)
+
+/* A NaN wins a minimum or a maximum, as in torch.minimum. */
+#define FLOATING(f, T)                                                                              \
+    FOLD(sum_##f, T, a + b)                                                                         \
+    FOLD(product_##f, T, a * b)                                                                     \
+    FOLD(min_##f, T, (a < b) | (a != a) ? a : b)                                                    \
+    FOLD(max_##f, T, (a > b) | (a != a) ? a : b)                                                    \
+    SCALE(weigh_##f, T, *)                                                                          \
+    SCALE(divide_##f, T, /)                                                                         \
+    TARGET static void NAME(complex_product_##f)(void *out, const void *left, const void *right, size_t count) { \
+        const T *a = left, *b = right;                                                              \
+        for (size_t i = 0; i < count; i += 2) {                                                     \
+            T real = a[i] * b[i] - a[i + 1] * b[i + 1], imaginary = a[i] * b[i + 1] + a[i + 1] * b[i]; \
+            ((T *)out)[i] = real;                                                                   \
+            ((T *)out)[i + 1] = imaginary;                                                          \
+        }                                                                                           \
+    }
+FLOATING(f32, float) FLOATING(f64, double)
+
+CONVERT(widen_BF16, float, uint16_t, float_from_bits((uint32_t)x << 16))
+CONVERT(narrow_BF16, uint16_t, float, bfloat16_from_float(x))
+
+#define MINIFLOAT(format, T)                                                                        \
+    CONVERT(widen_##format, float, T, minifloat_decode(format, x))                                  \
+    CONVERT(narrow_##format, T, float, minifloat_encode(format, x))
+MINIFLOAT(E4M3, uint8_t) MINIFLOAT(E5M2, uint8_t) MINIFLOAT(E4M3_UZ, uint8_t) MINIFLOAT(E5M2_UZ, uint8_t)
+
+#if defined(WITH_F16C)
+TARGET static void NAME(widen_F16)(void *out, const void *in, size_t count) {
+    const uint16_t *from = in;
+    float *to = out;
+    size_t i = 0;
+    for (; i + 8 <= count; i += 8) _mm256_storeu_ps(to + i, _mm256_cvtph_ps(_mm_loadu_si128((void *)(from + i))));
+    for (; i < count; i++) to[i] = _cvtsh_ss(from[i]);
+}
+TARGET static void NAME(narrow_F16)(void *out, const void *in, size_t count) {
+    const float *from = in;
+    uint16_t *to = out;
+    size_t i = 0;
+    for (; i + 8 <= count; i += 8) _mm_storeu_si128((void *)(to + i), _mm256_cvtps_ph(_mm256_loadu_ps(from + i), 0));
+    for (; i < count; i++) to[i] = _cvtss_sh(from[i], 0);
+}
+#elif defined(__aarch64__)
+CONVERT(widen_F16, float, __fp16, x)
+CONVERT(narrow_F16, __fp16, float, x)
+#else
+MINIFLOAT(F16, uint16_t)
+#endif
+
+#define INTEGER_ROW(n, sign)                                                                        \
+    {                                                                                               \
+        [OP_SUM] = {n / 8, .fold = NAME(sum_##n)}, [OP_PRODUCT] = {n / 8, .fold = NAME(product_##n)}, \
+        [OP_MIN] = {n / 8, .fold = NAME(min_##sign##n)}, [OP_MAX] = {n / 8, .fold = NAME(max_##sign##n)}, \
+        [OP_AND] = {n / 8, .fold = NAME(and_##n)}, [OP_OR] = {n / 8, .fold = NAME(or_##n)},         \
+        [OP_XOR] = {n / 8, .fold = NAME(xor_##n)},                                                  \
+        [OP_AVG] = {n / 8, NAME(widen_##sign##n), NAME(narrow_##n), NULL, NAME(divide_##sign), NAME(sum_64)}, \
+    }
+#define SUMS(f, ...)                                                                                \
+    [OP_SUM] = {__VA_ARGS__, NULL, NULL, NAME(sum_##f)},                                            \
+    [OP_AVG] = {__VA_ARGS__, NULL, NAME(divide_##f), NAME(sum_##f)},                                \
+    [OP_PREMUL_SUM] = {__VA_ARGS__, NAME(weigh_##f), NULL, NAME(sum_##f)}
+#define REAL_ROW(f, ...)                                                                            \
+    {                                                                                               \
+        SUMS(f, __VA_ARGS__), [OP_PRODUCT] = {__VA_ARGS__, .fold = NAME(product_##f)},              \
+        [OP_MIN] = {__VA_ARGS__, .fold = NAME(min_##f)}, [OP_MAX] = {__VA_ARGS__, .fold = NAME(max_##f)}, \
+    }
+#define COMPLEX_ROW(f, ...) {SUMS(f, __VA_ARGS__), [OP_PRODUCT] = {__VA_ARGS__, .fold = NAME(complex_product_##f)}}
+#define SMALL_ROW(bytes, format) REAL_ROW(f32, bytes, NAME(widen_##format), NAME(narrow_##format))
+
+static const reduction NAME(table)[DTYPE_COUNT][OP_COUNT] = {
+    [DTYPE_BOOL] = {
+        [OP_SUM] = {1, .fold = NAME(or_8)}, [OP_MAX] = {1, .fold = NAME(or_8)}, [OP_OR] = {1, .fold = NAME(or_8)},
+        [OP_PRODUCT] = {1, .fold = NAME(and_8)}, [OP_MIN] = {1, .fold = NAME(and_8)},
+        [OP_AND] = {1, .fold = NAME(and_8)}, [OP_XOR] = {1, .fold = NAME(xor_8)},
+    },
+    [DTYPE_U8] = INTEGER_ROW(8, u), [DTYPE_U16] = INTEGER_ROW(16, u),
+    [DTYPE_U32] = INTEGER_ROW(32, u), [DTYPE_U64] = INTEGER_ROW(64, u),
+    [DTYPE_I8] = INTEGER_ROW(8, i), [DTYPE_I16] = INTEGER_ROW(16, i),
+    [DTYPE_I32] = INTEGER_ROW(32, i), [DTYPE_I64] = INTEGER_ROW(64, i),
+    [DTYPE_F32] = REAL_ROW(f32, 4, NULL, NULL), [DTYPE_F64] = REAL_ROW(f64, 8, NULL, NULL),
+    [DTYPE_F16] = SMALL_ROW(2, F16), [DTYPE_BF16] = SMALL_ROW(2, BF16),
+    [DTYPE_E4M3] = SMALL_ROW(1, E4M3), [DTYPE_E5M2] = SMALL_ROW(1, E5M2),
+    [DTYPE_E4M3_UZ] = SMALL_ROW(1, E4M3_UZ), [DTYPE_E5M2_UZ] = SMALL_ROW(1, E5M2_UZ),
+    [DTYPE_C32] = COMPLEX_ROW(f32, 2, NAME(widen_F16), NAME(narrow_F16)),
+    [DTYPE_C64] = COMPLEX_ROW(f32, 4, NULL, NULL), [DTYPE_C128] = COMPLEX_ROW(f64, 8, NULL, NULL),
+};
+
+#undef NAME
+#undef TARGET

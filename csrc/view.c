@@ -1,0 +1,109 @@
+#include "view.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+void view_wrap(view *view, char *base, size_t bytes) {
+    view->only = (piece){.base = base, .bytes = bytes};
+    view->pieces = &view->only;
+    view->count = 1;
+    view->bytes = bytes;
+}
+
+void view_free(view *view) {
+    for (size_t i = 0; i < view->count; i++) free(view->pieces[i].dimensions);
+    if (view->pieces != &view->only) free(view->pieces);
+    view->pieces = NULL;
+    view->count = 0;
+}
+
+/* The last piece that starts at or before the offset, which is never an empty one. */
+static const piece *piece_at(const view *view, size_t offset) {
+    size_t low = 0, high = view->count;
+    while (high - low > 1) {
+        size_t middle = (low + high) / 2;
+        if (view->pieces[middle].start <= offset) low = middle;
+        else high = middle;
+    }
+    return &view->pieces[low];
+}
+
+char *view_flat(const view *view, size_t offset, size_t bytes) {
+    if (!bytes) return NULL;
+    const piece *piece = piece_at(view, offset);
+    if (piece->dimensions || offset + bytes > piece->start + piece->bytes) return NULL;
+    return piece->base + (offset - piece->start);
+}
+
+static inline void move(char *tensor, char *flat, size_t bytes, bool writing) {
+    char *to = writing ? tensor : flat, *from = writing ? flat : tensor;
+    switch (bytes) { /* Single elements are the common run of a strided tensor; a call would dominate. */
+    case 2: memcpy(to, from, 2); break;
+    case 4: memcpy(to, from, 4); break;
+    case 8: memcpy(to, from, 8); break;
+    default: memcpy(to, from, bytes);
+    }
+}
+
+static void move_strided(const piece *piece, size_t offset, size_t bytes, char *flat, bool writing) {
+    size_t index[MAX_DEPTH], position = 0;
+    size_t runs = (piece->skip + offset) / piece->run, within = (piece->skip + offset) % piece->run;
+    for (int d = piece->depth - 1; d >= 0; d--) {
+        index[d] = runs % piece->dimensions[d].size;
+        runs /= piece->dimensions[d].size;
+        position += index[d] * piece->dimensions[d].stride;
+    }
+    while (bytes) {
+        size_t length = smaller(piece->run - within, bytes);
+        move(piece->base + position + within, flat, length, writing);
+        flat += length;
+        bytes -= length;
+        within = 0;
+        for (int d = piece->depth - 1; d >= 0; d--) {
+            const dimension *dimension = &piece->dimensions[d];
+            position += dimension->stride;
+            if (++index[d] < dimension->size) break;
+            position -= dimension->size * dimension->stride;
+            index[d] = 0;
+        }
+    }
+}
+
+static void move_range(const view *view, size_t offset, size_t bytes, char *flat, bool writing) {
+    while (bytes) {
+        const piece *piece = piece_at(view, offset);
+        size_t within = offset - piece->start, length = smaller(piece->bytes - within, bytes);
+        if (piece->dimensions) move_strided(piece, within, length, flat, writing);
+        else move(piece->base + within, flat, length, writing);
+        offset += length;
+        flat += length;
+        bytes -= length;
+    }
+}
+
+void view_read(const view *view, size_t offset, size_t bytes, char *to) {
+    move_range(view, offset, bytes, to, false);
+}
+
+void view_write(const view *view, size_t offset, size_t bytes, const char *from) {
+    move_range(view, offset, bytes, (char *)from, true);
+}
+
+static uintptr_t piece_end(const piece *piece) {
+    uintptr_t end = (uintptr_t)piece->base + (piece->dimensions ? piece->run : piece->bytes);
+    for (int d = 0; d < piece->depth; d++) end += (piece->dimensions[d].size - 1) * piece->dimensions[d].stride;
+    return end;
+}
+
+bool views_overlap(const view *first, const view *second) {
+    for (size_t k = 0; k < first->count; k++) {
+        const piece *a = &first->pieces[k];
+        uintptr_t end = piece_end(a);
+        for (size_t i = 0; i < second->count; i++) {
+            const piece *b = &second->pieces[i];
+            if (a != b && a->bytes && b->bytes && (uintptr_t)b->base < end && (uintptr_t)a->base < piece_end(b))
+                return true;
+        }
+    }
+    return false;
+}

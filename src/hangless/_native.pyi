@@ -1,0 +1,107 @@
+"""The native module; csrc/ has its source. Durations are nanoseconds."""
+
+from typing import Any, TypeAlias, final
+
+# (address, bytes), or for a strided tensor (address, bytes, skip, run, size, stride, size, stride, ...)
+Piece: TypeAlias = tuple[int, ...]
+View: TypeAlias = Piece | list[Piece] | None
+# (ranks, bytes per step buffer, bytes per channel, bytes for a verdict)
+Geometry: TypeAlias = tuple[int, int, int, int]
+
+MAX_RANKS: int
+REDUCE_LOOPS: str
+
+def memfd(name: str, /) -> int: ...
+def pidfd(pid: int, /) -> int: ...
+def signal_thread(pid: int, thread: int, number: int, /) -> int: ...
+def segment_bytes(geometry: Geometry, /) -> int: ...
+def can_reduce(dtype: int, reduce_op: int, /) -> bool: ...
+
+@final
+class Ledger:
+    def __new__(cls, fd: int, capacity: int, /) -> Ledger: ...
+    def store(self, offset: int, value: int, /) -> None:
+        """Sets a word of the header atomically."""
+
+@final
+class Creation:
+    """The record of a group's operation 0. It stays in the ring for as long as this object lives."""
+
+    def __new__(cls, ledger: Ledger, group: int, site: int, timeout: int, /) -> Creation: ...
+    def blocked(self, look_began_at: int, /) -> int:
+        """Notes a look that found it stuck, and returns the time waited."""
+
+    def finish(self, done: bool, /) -> None: ...
+
+@final
+class Op:
+    state: int
+    id: int
+    seq: int
+    kind: int
+    peer: int
+    mismatch: bool
+    kept: Any
+    def wait(self, duration: int = -1, counted: bool = True, /) -> int:
+        """Returns the state. If a signal handler raises, the whole communicator is stopped first."""
+
+    def poll(self) -> int: ...
+    def notify(self) -> bool:
+        """Has its end counted on the completion descriptor; False if it is over already."""
+
+    def sizes(self) -> tuple[tuple[int, ...], tuple[int, ...]]: ...
+    def received(self) -> bytearray:
+        """All ranks' parts of a sparse all-reduce, once."""
+
+@final
+class Comm:
+    verdict: bytes | None
+    departed: int
+    alarmed: bool
+    stopped: bool
+    issued: int
+    completed: int
+    def __new__(
+        cls,
+        fd: int,
+        rank: int,
+        geometry: Geometry,
+        one_phase_bytes: int,
+        ledger: Ledger,
+        group: int,
+        alarm_fd: int,
+        completion_fd: int,
+        sites_must_agree: bool,
+        /,
+    ) -> Comm: ...
+    def issue(
+        self,
+        blocking: bool,
+        kind: int,
+        dtype: int,
+        itemsize: int,
+        reduce_op: int,
+        peer: int,
+        tag: int,
+        signature: int,
+        site: int,
+        site_hash: int,
+        timeout: int,
+        weight: float,
+        input: View,
+        output: View,
+        send_sizes: tuple[int, ...] | None,
+        receive_sizes: tuple[int, ...] | None,
+        kept: object,
+        /,
+    ) -> Op:
+        """Records and starts a call. On a failed or closed communicator the call has failed already."""
+
+    def pending(self) -> list[Op]:
+        """Also lets go of the tensors of calls that are over."""
+
+    def stop(self) -> None: ...
+    def close(self) -> None: ...
+    def depart(self, rank: int, /) -> None: ...
+    def latch(self, verdict: bytes, /) -> None:
+        """Fails the group on all its ranks, unless another verdict came first."""

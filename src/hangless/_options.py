@@ -1,0 +1,171 @@
+"""The settings, and how they are read from the environment."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import difflib
+import logging
+import math
+import numbers
+import os
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any
+
+_PREFIX = "HANGLESS_"
+_LARGEST_BUFFER = 1_000_000
+_warned_of: set[str] = set()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """Settings for a group, passed as `pg_options`. docs/options.md describes each.
+
+    What is left as None comes from `HANGLESS_<NAME>`, or else has its default. A duration is a
+    number of seconds or a `timedelta`; it is kept as seconds, except for `timeout`.
+    """
+
+    timeout: timedelta | float | None = None
+    warn_after: timedelta | float | str | None = None
+    deadlock_grace: timedelta | float | str | None = None
+    abort_timeout: timedelta | float | None = None
+    heartbeat_timeout: timedelta | float | str | None = None
+    buffer_size: int | None = None
+    call_sites: str | None = None
+    dir: str | os.PathLike[str] | None = None
+    host_id: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in _given(self).items():
+            object.__setattr__(self, name, _checked(name, value, name))
+
+
+Options.__module__ = "hangless"
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Options with every gap filled. Infinity turns a duration off."""
+
+    timeout: timedelta | None = None
+    warn_after: float = 30.0
+    deadlock_grace: float | None = None
+    abort_timeout: float = 10.0
+    heartbeat_timeout: float = 480.0
+    buffer_size: int = 2000
+    call_sites: str = "off"
+    dir: str | None = None
+    host_id: str | None = None
+
+
+def _seconds(value: Any, *, may_be_zero: bool = True, may_be_off: bool = False) -> float:
+    wanted = (
+        "a number of seconds" + (", 0 or more" if may_be_zero else " above 0") + ', or "off"' * may_be_off
+    )
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    elif isinstance(value, str):
+        try:
+            value = math.inf if value.strip().lower() == "off" else float(value)
+        except ValueError:
+            raise ValueError(wanted) from None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(wanted)
+    seconds = float(value)
+    if not (seconds > 0 or (seconds == 0 and may_be_zero)) or (seconds > 1e12 and not may_be_off):
+        raise ValueError(wanted)
+    return seconds
+
+
+def _buffer_size(value: Any) -> int:
+    wanted = f"a whole number from 0 to {_LARGEST_BUFFER}"
+    if isinstance(value, bool) or not isinstance(value, int | str):
+        raise TypeError(wanted)
+    if not str(value).strip().isdecimal() or int(value) > _LARGEST_BUFFER:
+        raise ValueError(wanted)
+    return int(value)
+
+
+def _call_sites(value: Any) -> str:
+    if not isinstance(value, str) or value.strip().lower() not in ("off", "warn", "error"):
+        raise ValueError('"off", "warn" or "error"')
+    return value.strip().lower()
+
+
+def _text(value: Any, wanted: str) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str):
+        raise TypeError(wanted)
+    if not text or "\0" in text or text.encode(errors="replace").decode() != text:
+        raise ValueError(wanted)
+    return text
+
+
+_CHECKS: dict[str, Callable[[Any], Any]] = {
+    "timeout": lambda value: timedelta(seconds=_seconds(value, may_be_zero=False)),
+    "warn_after": lambda value: _seconds(value, may_be_off=True),
+    "deadlock_grace": lambda value: _seconds(value, may_be_off=True),
+    "abort_timeout": _seconds,
+    "heartbeat_timeout": lambda value: _seconds(value, may_be_zero=False, may_be_off=True),
+    "buffer_size": _buffer_size,
+    "call_sites": _call_sites,
+    "dir": lambda value: _text(value, "the path of a folder"),
+    "host_id": lambda value: _text(value, "a string that is not empty"),
+}
+_TORCH_VARIABLES = {
+    "heartbeat_timeout": ("TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC",),
+    "buffer_size": ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"),
+}
+
+
+def _checked(name: str, value: Any, shown_as: str) -> Any:
+    try:
+        return _CHECKS[name](value)
+    except (TypeError, ValueError) as wanted:
+        raise type(wanted)(f"hangless: {shown_as} must be {wanted}, not {value!r}") from None
+
+
+def check_seconds(name: str, value: Any) -> float:
+    return float(_checked("abort_timeout", value, name))
+
+
+def _given(options: Options) -> dict[str, Any]:
+    return {name: value for name, value in vars(options).items() if value is not None}
+
+
+def _from_environment(name: str, environment: Mapping[str, str]) -> Any:
+    variables = [_PREFIX + name.upper(), *_TORCH_VARIABLES.get(name, ())]
+    monitoring = environment.get("TORCH_NCCL_ENABLE_MONITORING", "").strip().lower()
+    for variable in variables:
+        if value := environment.get(variable):
+            return _checked(name, value, variable)
+        if name == "heartbeat_timeout" and monitoring in ("0", "n", "no", "f", "false"):
+            return math.inf
+    return None
+
+
+def _warn_of_misspellings(environment: Mapping[str, str]) -> None:
+    known = [_PREFIX + name.upper() for name in _CHECKS]
+    for variable in environment:
+        if variable.upper().startswith(_PREFIX) and variable not in known and variable not in _warned_of:
+            _warned_of.add(variable)
+            close = difflib.get_close_matches(variable.upper(), known, n=1, cutoff=0.8)
+            hint = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(known)}"
+            logging.getLogger("hangless").warning(
+                f"hangless: {variable} is not a setting and is ignored; {hint}"
+            )
+
+
+def overlay(own: Options | None, inherited: Options | None) -> Options:
+    """A new object that shares nothing with either."""
+    if own is not None and not isinstance(own, Options):
+        raise TypeError(f"hangless: the options must be a hangless.Options, not {type(own).__name__}")
+    return Options(**copy.deepcopy(_given(inherited or Options()) | _given(own or Options())))
+
+
+def resolve(options: Options, environment: Mapping[str, str] = os.environ) -> Settings:
+    _warn_of_misspellings(environment)
+    given = _given(options)
+    found = {name: given[name] if name in given else _from_environment(name, environment) for name in _CHECKS}
+    return Settings(**{name: value for name, value in found.items() if value is not None})

@@ -1,0 +1,63 @@
+"""The public functions."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from hangless._options import Options, check_seconds
+from hangless.c10d._create import current_job
+from hangless.c10d._front import ProcessGroupHangless
+from hangless.group import _process
+from hangless.group._group import Group
+from hangless.record._folders import default_root
+
+
+def front_of(group: dist.ProcessGroup | None, function: str) -> ProcessGroupHangless:
+    if group is None and not dist.is_initialized():
+        raise ValueError(f"hangless.{function}: the default group has not been initialized")
+    chosen = dist.group.WORLD if group is None else group
+    if not isinstance(chosen, ProcessGroupHangless):
+        what = f'a group on "{chosen.name()}"' if isinstance(chosen, dist.ProcessGroup) else repr(chosen)
+        raise ValueError(f"hangless.{function} needs a hangless group that this rank is in, not {what}")
+    return chosen
+
+
+def get_options(group: dist.ProcessGroup | None = None) -> Options:
+    """The settings in force for a group, by default the default one."""
+    ours = front_of(group, "get_options")._group
+    job = ours.job.settings  # These belong to the rank, and come from its first group.
+    in_force = dataclasses.replace(
+        ours.settings,
+        timeout=ours.timeout or timedelta(seconds=1e12),
+        heartbeat_timeout=job.heartbeat_timeout,
+        buffer_size=job.buffer_size,
+        dir=job.dir or str(default_root()),
+        host_id=ours.job.ledger.identity.host,
+    )
+    return Options(**dataclasses.asdict(in_force))
+
+
+def abort(group: dist.ProcessGroup | None = None, reason: str = "") -> None:
+    """Fails a group on all its ranks; with none given, every group of this rank. Any thread may call it."""
+    groups: list[Group] = [ours for job in list(_process.jobs) for ours in job.open_groups()]
+    if group is not None:
+        groups = [front_of(group, "abort")._group]
+    for ours in groups:
+        if ours.job.forked:
+            raise ours.error()
+        ours.abort(str(reason))
+    for ours in groups:
+        ours.await_verdict()
+
+
+@contextlib.contextmanager
+def grace(seconds: float | timedelta, reason: str = "") -> Iterator[None]:
+    """While this rank is inside the block, whoever waits for it waits up to `seconds` longer."""
+    length, job = check_seconds("the seconds of grace", seconds), current_job()
+    with job.grace(length, str(reason)) if job else contextlib.nullcontext():
+        yield

@@ -1,0 +1,183 @@
+"""Checks a call's arguments before anything is sent. Each error names the call and the argument."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from hangless import _native
+from hangless.compat._runtime import premul_factor, unwrap
+from hangless.engines._shm import DTYPE_CODES, Reduction
+from hangless.group._errors import ArgumentError
+from hangless.record import _layout as layout
+
+_STRIDED = torch.strided
+_PREMUL_SUM = layout.REDUCE_OPS.index("premul_sum")
+_REDUCIBLE = {
+    (dtype, op): (op, 1.0)
+    for dtype, code in DTYPE_CODES.items()
+    for op in range(len(layout.REDUCE_OPS))
+    if _native.can_reduce(code, op)
+}
+UNSET_TIMEOUT = timedelta(milliseconds=-1)
+
+
+def bad(call: str, problem: str) -> ArgumentError:
+    return ArgumentError(f"hangless: {call}: {problem}")
+
+
+class LooseOptions(NamedTuple):
+    """Stands in for torch's options where a method was called as in `group.reduce(tensor, 0, op)`."""
+
+    rootRank: Any = 0
+    reduceOp: Any = ReduceOp.SUM
+    timeout: timedelta = UNSET_TIMEOUT
+    asyncOp: bool = True
+
+
+def loose_options(call: str, values: Sequence[Any], named: dict[str, Any]) -> LooseOptions:
+    if unknown := named.keys() - {"root", "op", "timeout"}:
+        raise TypeError(f"hangless: {call}: unexpected argument {min(unknown)!r}")
+    found: dict[str, Any] = {}
+    for value in (*values, *named.values()):
+        if isinstance(value, timedelta):
+            found["timeout"] = value
+        elif isinstance(value, numbers.Integral):
+            found["rootRank"] = value
+        elif isinstance(value, ReduceOp):
+            found["reduceOp"] = value
+        elif value is not None:
+            raise TypeError(f"hangless: {call}: {value!r} is not options, a root, a reduce op or a timeout")
+    return LooseOptions(**found)
+
+
+def dense(call: str, name: str, tensor: Any, written: bool = True) -> Tensor:
+    """A tensor whose memory the engine can use as it is."""
+    if type(tensor) is not Tensor:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"hangless: {call}: {name} must be a tensor, not {type(tensor).__name__}")
+        tensor = unwrap(tensor)
+    if not tensor.is_cpu:
+        raise bad(call, f"{name} is on device {tensor.device}, and only CPU tensors are served")
+    if tensor.layout is not _STRIDED or tensor.is_nested:
+        raise bad(
+            call, f"{name} is sparse or nested ({tensor.layout}); only all_reduce takes a sparse COO tensor"
+        )
+    if not tensor.data_ptr() and tensor.numel():
+        raise bad(
+            call, f"{name} is a {type(tensor).__name__} with no memory of its own; pass a plain, local tensor"
+        )
+    if tensor.is_conj() or tensor.is_neg():
+        if written:
+            raise bad(
+                call,
+                f"{name} is a lazily conjugated or negated view; pass {name}.resolve_conj().resolve_neg()",
+            )
+        tensor = tensor.resolve_conj().resolve_neg()
+    if written and not tensor.is_contiguous() and _overlaps_itself(tensor):
+        raise bad(
+            call, f"{name} is written to, but its elements share memory, as after expand(); pass a clone"
+        )
+    return tensor  # type: ignore[no-any-return]
+
+
+def _overlaps_itself(tensor: Tensor) -> bool:
+    extent = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < extent:
+            return True
+        extent += stride * (size - 1)
+    return False
+
+
+def only(call: str, name: str, items: Any) -> Any:
+    """Torch wraps a call's one tensor in a list."""
+    if not isinstance(items, list | tuple):
+        return items
+    if len(items) != 1:
+        raise bad(call, f"{name} must hold one tensor, not {len(items)}")
+    return items[0]
+
+
+def several(call: str, name: str, tensors: Any, count: int | None, written: bool = True) -> list[Tensor]:
+    """With a count, the list has one tensor for each rank, and may come wrapped in another."""
+    if not isinstance(tensors, list | tuple):
+        raise TypeError(f"hangless: {call}: {name} must be a list of tensors, not {type(tensors).__name__}")
+    if count is not None and len(tensors) == 1 and isinstance(tensors[0], list | tuple):
+        tensors = tensors[0]
+    if count is not None and len(tensors) != count:
+        raise bad(call, f"{name} must hold one tensor for each of the {count} ranks, not {len(tensors)}")
+    if not tensors:
+        raise bad(call, f"{name} is an empty list")
+    return [dense(call, f"{name}[{index}]", tensor, written) for index, tensor in enumerate(tensors)]
+
+
+def same_dtype(call: str, name: str, tensors: Sequence[Tensor], like: Tensor) -> None:
+    for tensor in tensors:
+        if tensor.dtype != like.dtype:
+            raise bad(call, f"{name} has dtype {tensor.dtype}, but the other tensor has {like.dtype}")
+
+
+def holds(call: str, name: str, whole: Tensor, parts: int, part_name: str, part: Tensor) -> None:
+    same_dtype(call, name, [whole], part)
+    if whole.numel() != parts * part.numel():
+        expected = f"{parts} ranks times the {part.numel()}" if parts > 1 else f"the {part.numel()}"
+        raise bad(
+            call, f"{name} has {whole.numel()} elements, but its size must be {expected} of {part_name}"
+        )
+
+
+def rank_in(call: str, name: str, rank: Any, size: int) -> int:
+    if not isinstance(rank, int | numbers.Integral) or not 0 <= int(rank) < size:
+        raise bad(call, f"invalid {name} rank {rank!r}: the group's ranks are 0 to {size - 1}")
+    return int(rank)
+
+
+def valid_tag(call: str, tag: Any) -> int:
+    if not isinstance(tag, int | numbers.Integral) or not 0 <= int(tag) < 2**63:
+        raise bad(call, f"the tag must be a whole number, 0 or more, not {tag!r}")
+    return int(tag)
+
+
+def reduction(call: str, op: Any, dtype: torch.dtype) -> Reduction:
+    code = hash(op)  # A ReduceOp hashes to its number, and gives that up no faster in any other way.
+    found = _REDUCIBLE.get((dtype, code))
+    if found is None:
+        name = layout.REDUCE_OPS[code].upper() if 0 <= code < len(layout.REDUCE_OPS) else code
+        raise bad(call, f"op ReduceOp.{name} has no meaning for dtype {dtype}")
+    if code != _PREMUL_SUM:
+        return found
+    factor = premul_factor(op) if type(op) is ReduceOp else None
+    if factor is None or (isinstance(factor, Tensor) and (factor.numel() != 1 or factor.is_complex())):
+        raise bad(call, "op ReduceOp.PREMUL_SUM needs one real number as its factor")
+    return code, float(factor)
+
+
+def split_bytes(
+    call: str, name: str, tensor: Tensor, splits: Sequence[int] | None, ranks: int
+) -> tuple[int, ...]:
+    """The bytes for each rank, when the first dimension is cut as `splits` says, or evenly."""
+    if tensor.dim() == 0:
+        raise bad(call, f"{name} has no dimension to split")
+    rows = tensor.shape[0]
+    if splits is None or len(splits) == 0:
+        if rows % ranks:
+            raise bad(
+                call, f"the first dimension of {name}, {rows}, does not divide equally among {ranks} ranks"
+            )
+        splits = [rows // ranks] * ranks
+    splits = [int(split) for split in splits]
+    if len(splits) != ranks or min(splits) < 0 or sum(splits) != rows:
+        raise bad(
+            call,
+            f"{name}_split_sizes is {splits}, but must be {ranks} sizes, none negative, "
+            f"that add up to the first dimension of {name}, {rows}",
+        )
+    row_bytes = tensor.nbytes // rows if rows else 0
+    return tuple([split * row_bytes for split in splits])

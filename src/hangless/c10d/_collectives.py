@@ -1,0 +1,330 @@
+"""The calls of torch.distributed, under every name and in every form that torch uses for them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hangless._native import Op
+from hangless.c10d import _arguments as check
+from hangless.c10d._arguments import UNSET_TIMEOUT, bad, dense, only, several
+from hangless.compat._runtime import hide_from_compiler, is_profiling, let_graphs_await
+from hangless.compat._world import OPTION_TYPES
+from hangless.engines import _sparse
+from hangless.engines._views import sizes
+from hangless.group._group import Group, nanoseconds
+from hangless.group._work import Batch, Work
+from hangless.record._layout import DONE, FAILED, NO_PEER, REDUCE_OPS
+
+_FINISHED = Batch()
+_ASYNC = check.LooseOptions()
+
+
+def _options(call: str, opts: Any, more: Sequence[Any], named: dict[str, Any]) -> Any:
+    return opts if type(opts) in OPTION_TYPES else check.loose_options(call, (opts, *more), named)
+
+
+class Collectives:
+    _group: Group
+    _coalescing: list[dist.Work] | None = None
+
+    def _run(
+        self, call: str, opts: Any, outputs: Sequence[Tensor], start: Callable[..., Op], *args: Any
+    ) -> Any:
+        group = self._group
+        if group.hook:
+            group.hook.let_callbacks_go_first()
+        origin = group.job.sites.here()
+        limit, blocking = opts.timeout, not opts.asyncOp
+        timeout = group.timeout_ns if limit <= UNSET_TIMEOUT else nanoseconds(limit)
+        how = blocking, origin.number, 0 if group.settings.call_sites == "off" else origin.hash, timeout
+        try:
+            if is_profiling():
+                with torch.profiler.record_function(f"hangless:{call}"):
+                    op = start(how, *args)
+            else:
+                op = start(how, *args)
+        except BaseException as error:
+            group.on_exception(error)
+            raise
+        state = op.state
+        if blocking and state == DONE:
+            return _FINISHED
+        # A call that was refused has no place in the group's order. One that failed since has a handle.
+        if state == FAILED and (blocking or not op.id):
+            raise group.error()
+        work = Work(group, op, outputs, origin)
+        if origin.from_python:
+            let_graphs_await(outputs, work)
+        if self._coalescing is not None:
+            self._coalescing.append(work)
+        return work
+
+    def _start_coalescing(self, device: object = None) -> None:
+        self._coalescing = []
+
+    def _end_coalescing(self, device: object = None) -> dist.Work:
+        works, self._coalescing = self._coalescing, None
+        return Batch(works or ())
+
+    def barrier(self, opts: Any = None, *more: Any, **named: Any) -> Any:
+        return self._run("barrier", _options("barrier", opts, more, named), (), self._group.engine.barrier)
+
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        """Every barrier here names all the ranks that did not come."""
+        limit = timeout if isinstance(timeout, timedelta) else getattr(timeout, "timeout", UNSET_TIMEOUT)
+        if limit == timedelta(0):
+            limit = timedelta(microseconds=1)
+        self._run("barrier", check.LooseOptions(timeout=limit, asyncOp=False), (), self._group.engine.barrier)
+
+    def broadcast(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
+        call, group = "broadcast", self._group
+        opts = _options(call, opts, more, named)
+        root = check.rank_in(call, "source", opts.rootRank, group.size)
+        tensor = dense(call, "tensor", only(call, "tensors", tensors), root != group.rank)
+        return self._run(call, opts, [tensor], group.engine.broadcast, tensor, root)
+
+    def allreduce(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
+        call = "all_reduce"
+        opts = _options(call, opts, more, named)
+        tensor = only(call, "tensors", tensors)
+        if getattr(tensor, "is_sparse", False) and tensor.is_cpu:
+            return self._allreduce_sparse(tensor, opts)
+        tensors = [dense(call, "tensor", tensor)]
+        reduction = check.reduction(call, opts.reduceOp, tensor.dtype)
+        return self._run(call, opts, tensors, self._group.engine.all_reduce, tensors, reduction)
+
+    allreduce_sparse = allreduce
+
+    def _allreduce_sparse(self, tensor: Tensor, opts: Any) -> Any:
+        call, group = "sparse_all_reduce", self._group
+        code, weight = reduction = check.reduction(call, opts.reduceOp, tensor.dtype)
+        if REDUCE_OPS[code] not in ("sum", "avg", "premul_sum"):
+            raise bad(call, f"op ReduceOp.{REDUCE_OPS[code].upper()} is not defined for a sparse tensor")
+        packed, unhurried = _sparse.pack(tensor, weight), check.LooseOptions(timeout=opts.timeout)
+        work = self._run(call, unhurried, [tensor], group.engine.gather_sparse, tensor, packed, reduction)
+        work.finish_with(
+            lambda op: _sparse.unpack_into(tensor, op.received(), group.size, REDUCE_OPS[code] == "avg")
+        )
+        if not opts.asyncOp:
+            work.wait()
+        return work
+
+    def _run_by_dtype(self, call: str, opts: Any, start: Callable[..., Op], *lists: list[Tensor]) -> Any:
+        """One reduction for each dtype. They finish in order, so the last one's handle stands for all."""
+        outputs = lists[0]
+        reductions = {t.dtype: check.reduction(call, opts.reduceOp, t.dtype) for t in outputs}
+        for dtype, reduction in reductions.items():
+            chosen = ([tensor for tensor in tensors if tensor.dtype == dtype] for tensors in lists)
+            work = self._run(call, opts, outputs, start, *chosen, reduction)
+        return work
+
+    def allreduce_coalesced(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
+        call = "all_reduce"
+        opts, tensors = _options(call, opts, more, named), several(call, "tensors", tensors, None)
+        return self._run_by_dtype(call, opts, self._group.engine.all_reduce, tensors)
+
+    def reduce(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
+        call, group = "reduce", self._group
+        opts = _options(call, opts, more, named)
+        root = check.rank_in(call, "destination", opts.rootRank, group.size)
+        tensor = dense(call, "tensor", only(call, "tensors", tensors), root == group.rank)
+        reduction = check.reduction(call, opts.reduceOp, tensor.dtype)
+        return self._run(call, opts, [tensor], group.engine.reduce, tensor, root, reduction)
+
+    def _one_per_rank(self, call: str, name: str, tensors: Any, own: Tensor, written: bool) -> list[Tensor]:
+        group = self._group
+        tensors = several(call, name, tensors, group.size, written)
+        check.same_dtype(call, name, tensors, own)
+        check.holds(call, f"{name}[{group.rank}]", tensors[group.rank], 1, "this rank's tensor", own)
+        return tensors  # type: ignore[no-any-return]
+
+    def allgather(
+        self, output_tensors: Any, input_tensors: Any, opts: Any = None, *more: Any, **named: Any
+    ) -> Any:
+        call = "all_gather"
+        tensor = dense(call, "tensor", only(call, "input_tensors", input_tensors), False)
+        outputs = self._one_per_rank(call, "tensor_list", output_tensors, tensor, True)
+        start, by_rank = self._group.engine.all_gather, [[output] for output in outputs]
+        return self._run(call, _options(call, opts, more, named), outputs, start, by_rank, [tensor])
+
+    def allgather_coalesced(
+        self, output_lists: Any, input_list: Any, opts: Any = None, *more: Any, **named: Any
+    ) -> Any:
+        call, group = "all_gather", self._group
+        inputs = several(call, "input_tensor_list", input_list, None, False)
+        if len(output_lists) != group.size or any(len(tensors) != len(inputs) for tensors in output_lists):
+            raise bad(
+                call,
+                f"output_tensor_lists must hold {group.size} lists of {len(inputs)} tensors",
+            )
+        by_rank = [
+            several(call, f"output_tensor_lists[{r}]", tensors, None)
+            for r, tensors in enumerate(output_lists)
+        ]
+        for index, tensor in enumerate(inputs):
+            self._one_per_rank(
+                call, f"output {index} of output_tensor_lists", [row[index] for row in by_rank], tensor, True
+            )
+        outputs = [tensor for tensors in by_rank for tensor in tensors]
+        return self._run(
+            call, _options(call, opts, more, named), outputs, group.engine.all_gather, by_rank, inputs
+        )
+
+    def _pairs(
+        self, call: str, outputs: Any, inputs: Any, gathering: bool
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        outputs, inputs = several(call, "output", outputs, None), several(call, "input", inputs, None, False)
+        if len(outputs) != len(inputs):
+            raise bad(call, f"there are {len(outputs)} outputs for {len(inputs)} inputs")
+        for output, input in zip(outputs, inputs, strict=True):
+            if gathering:
+                check.holds(call, "output", output, self._group.size, "input", input)
+            else:
+                check.holds(call, "input", input, self._group.size, "output", output)
+        return outputs, inputs
+
+    def all_gather_single_coalesced(
+        self, outputs: Any, inputs: Any, opts: Any = None, *more: Any, **named: Any
+    ) -> Any:
+        call = "all_gather"
+        outputs, inputs = self._pairs(call, outputs, inputs, gathering=True)
+        start = self._group.engine.all_gather_into
+        return self._run(call, _options(call, opts, more, named), outputs, start, outputs, inputs)
+
+    def all_gather_single(self, output: Any, input: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
+        return self.all_gather_single_coalesced([output], [input], opts, *more, **named)
+
+    def gather(
+        self, output_tensors: Any, input_tensors: Any, opts: Any = None, *more: Any, **named: Any
+    ) -> Any:
+        call, group = "gather", self._group
+        opts = _options(call, opts, more, named)
+        root = check.rank_in(call, "destination", opts.rootRank, group.size)
+        tensor = dense(call, "tensor", only(call, "input_tensors", input_tensors), False)
+        outputs = []
+        if root == group.rank and isinstance(output_tensors, Tensor):
+            outputs = [dense(call, "gather_tensor", output_tensors)]
+            check.holds(call, "gather_tensor", outputs[0], group.size, "tensor", tensor)
+        elif root == group.rank:
+            outputs = self._one_per_rank(call, "gather_list", output_tensors, tensor, True)
+        return self._run(call, opts, outputs, group.engine.gather, outputs, tensor, root)
+
+    def scatter(
+        self, output_tensors: Any, input_tensors: Any, opts: Any = None, *more: Any, **named: Any
+    ) -> Any:
+        call, group = "scatter", self._group
+        opts = _options(call, opts, more, named)
+        root = check.rank_in(call, "source", opts.rootRank, group.size)
+        tensor = dense(call, "tensor", only(call, "output_tensors", output_tensors))
+        inputs = (
+            self._one_per_rank(call, "scatter_list", input_tensors, tensor, False)
+            if root == group.rank
+            else []
+        )
+        return self._run(call, opts, [tensor], group.engine.scatter, tensor, inputs, root)
+
+    def reduce_scatter(
+        self, output_tensors: Any, input_tensors: Any, opts: Any = None, *more: Any, **named: Any
+    ) -> Any:
+        call = "reduce_scatter"
+        opts = _options(call, opts, more, named)
+        output = dense(call, "output", only(call, "output_tensors", output_tensors))
+        inputs = self._one_per_rank(call, "input_list", input_tensors, output, False)
+        reduction = check.reduction(call, opts.reduceOp, output.dtype)
+        return self._run(call, opts, [output], self._group.engine.reduce_scatter, output, inputs, reduction)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Any, inputs: Any, opts: Any = None, *more: Any, **named: Any
+    ) -> Any:
+        call = "reduce_scatter"
+        opts, pairs = _options(call, opts, more, named), self._pairs(call, outputs, inputs, gathering=False)
+        return self._run_by_dtype(call, opts, self._group.engine.reduce_scatter_from, *pairs)
+
+    def reduce_scatter_single(
+        self, output: Any, input: Any, opts: Any = None, *more: Any, **named: Any
+    ) -> Any:
+        return self.reduce_scatter_single_coalesced([output], [input], opts, *more, **named)
+
+    def _all_to_all(
+        self,
+        opts: Any,
+        outputs: list[Tensor],
+        inputs: list[Tensor],
+        sent: tuple[int, ...],
+        expected: tuple[int, ...],
+    ) -> Any:
+        call, rank = "all_to_all", self._group.rank
+        if sent[rank] != expected[rank]:
+            raise bad(
+                call,
+                f"the split sizes have this rank send itself {sent[rank]} bytes, but expect {expected[rank]}",
+            )
+        return self._run(call, opts, outputs, self._group.engine.all_to_all, outputs, inputs, sent, expected)
+
+    def alltoall(
+        self, output_tensors: Any, input_tensors: Any, opts: Any = None, *more: Any, **named: Any
+    ) -> Any:
+        call, size = "all_to_all", self._group.size
+        outputs = several(call, "output_tensor_list", output_tensors, size)
+        inputs = several(call, "input_tensor_list", input_tensors, size, False)
+        return self._all_to_all(
+            _options(call, opts, more, named), outputs, inputs, sizes(inputs), sizes(outputs)
+        )
+
+    def all_to_all_single(
+        self,
+        output: Any,
+        input: Any,
+        output_split_sizes: Any,
+        input_split_sizes: Any,
+        opts: Any = None,
+        **named: Any,
+    ) -> Any:
+        call, size = "all_to_all", self._group.size
+        output, input = dense(call, "output", output), dense(call, "input", input, False)
+        check.same_dtype(call, "output", [output], input)
+        sent = check.split_bytes(call, "input", input, input_split_sizes, size)
+        expected = check.split_bytes(call, "output", output, output_split_sizes, size)
+        return self._all_to_all(_options(call, opts, (), named), [output], [input], sent, expected)
+
+    def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Any:
+        call, group = "send", self._group
+        tensor = dense(call, "tensor", only(call, "tensors", tensors), False)
+        peer = check.rank_in(call, "destination", dstRank, group.size)
+        return self._run(call, _ASYNC, [tensor], group.engine.send, tensor, peer, check.valid_tag(call, tag))
+
+    def recv(self, tensors: Any, srcRank: int, tag: int = 0) -> Any:
+        return self._recv(tensors, check.rank_in("recv", "source", srcRank, self._group.size), tag)
+
+    def recv_anysource(self, tensors: Any, tag: int = 0) -> Any:
+        return self._recv(tensors, NO_PEER, tag)
+
+    def _recv(self, tensors: Any, peer: int, tag: int) -> Any:
+        call = "recv"
+        tensor = dense(call, "tensor", only(call, "tensors", tensors))
+        return self._run(
+            call, _ASYNC, [tensor], self._group.engine.recv, tensor, peer, check.valid_tag(call, tag)
+        )
+
+    # The names that other versions of torch call.
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+    gather_single = gather_into_tensor = gather
+    start_coalescing, end_coalescing = _start_coalescing, _end_coalescing
+
+
+hide_from_compiler(
+    method.__code__
+    for kind in (Collectives, Work, Batch)
+    for method in vars(kind).values()
+    if hasattr(method, "__code__")
+)

@@ -1,0 +1,98 @@
+"""The ProcessGroup that torch and the user hold."""
+
+from __future__ import annotations
+
+import weakref
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from hangless.c10d._autoload import NAME
+from hangless.c10d._collectives import Collectives
+from hangless.compat._runtime import hide_from_compiler
+from hangless.compat._world import HAS_PYTHON_BACKENDS, BackendBase, Store, install_backend, refusing_backend
+from hangless.group._errors import ArgumentError
+from hangless.group._group import Group
+
+
+def check_timeout(timeout: object) -> timedelta:
+    if not isinstance(timeout, timedelta):
+        raise TypeError(f"hangless: timeout must be a datetime.timedelta, not {type(timeout).__name__}")
+    if timeout < timedelta(0):
+        raise ArgumentError(f"hangless: timeout must not be negative, but is {timeout.total_seconds():g} s")
+    return timeout
+
+
+class _Face(Collectives):
+    """What a group and the backend inside it both answer to."""
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    name = _get_backend_name = getBackendName
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._group.set_timeout(self._group.settings.timeout or check_timeout(timeout))
+
+    _set_default_timeout = set_timeout
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._group.engine.comm.issued
+
+    def _set_sequence_number_for_group(self) -> None:
+        """All ranks count from the group's creation."""
+
+    def shutdown(self) -> None:
+        self._group.destroy()
+
+    def abort(self) -> None:
+        group = self._group
+        if not group.job.forked:
+            group.abort("the process group was aborted")
+            group.await_verdict()
+            group.close(group.job.departure("aborted the group"))
+
+
+class _Backend(_Face, BackendBase):  # type: ignore[misc]
+    """Serves calls that come through torch's dispatcher, where torch lets Python do so."""
+
+    supports_splitting = supports_coalescing = supports_time_estimate = supports_shrinking = False
+
+    def __init__(self, group: Group) -> None:
+        if HAS_PYTHON_BACKENDS:
+            BackendBase.__init__(self, group.rank, group.size)
+        self._group = group
+
+
+class ProcessGroupHangless(_Face, dist.ProcessGroup):  # type: ignore[misc]
+    def __init__(self, group: Group, store: Store) -> None:
+        dist.ProcessGroup.__init__(self, group.rank, group.size)  # type: ignore[call-arg, arg-type]
+        self._group, self._store = group, store
+        self._backend = _Backend(group)
+        install_backend(
+            self, self._backend if HAS_PYTHON_BACKENDS else refusing_backend(group.rank, group.size)
+        )
+        # A finalizer can run inside any lock, so it leaves the work to the watchdog.
+        dropped = weakref.finalize(self, group.job.watchdog.defer, partial(_drop, group))
+        dropped.atexit = False
+
+    def _get_backend(self, device: torch.device) -> Any:
+        if torch.device(device).type != "cpu":
+            raise RuntimeError(f"No backend type associated with device type {torch.device(device).type}")
+        return self._backend
+
+    def get_group_store(self) -> Store:
+        return self._store
+
+    def _is_idle(self) -> bool:
+        return self._group.is_idle()
+
+
+def _drop(group: Group) -> None:
+    group.close(group.job.departure("dropped the group"))
+
+
+hide_from_compiler(method.__code__ for method in vars(_Face).values() if hasattr(method, "__code__"))

@@ -1,0 +1,56 @@
+"""Autograd, the profiler and the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from types import CodeType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_finishing_backward() -> bool:
+    """Whether the graph has run, and this is one of the callbacks queued for its end."""
+    return torch._C._current_autograd_node() is None
+
+
+def run_after_backward(callback: Callable[[], object]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)  # type: ignore[arg-type]
+
+
+def hide_from_compiler(codes: Iterable[CodeType]) -> None:
+    """These functions, and all that they call, run as they are under torch.compile."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for code in codes:
+        frames.set_code_exec_strategy(code, skip)
+
+
+def unwrap(tensor: torch.Tensor) -> torch.Tensor:
+    """The result of a functional collective stands in for a tensor that may still be on its way."""
+    if type(tensor).__name__ == "AsyncCollectiveTensor":
+        return tensor.wait()  # type: ignore[attr-defined, no-any-return]
+    return tensor
+
+
+def let_graphs_await(tensors: Iterable[torch.Tensor], work: dist.Work) -> None:
+    """A compiled graph may be allowed to wait for a collective that was started outside it."""
+    if torch._C._distributed_c10d._allow_inflight_collective_as_graph_input():
+        for tensor in tensors:
+            torch._C._distributed_c10d._register_work(tensor, work)
+
+
+def premul_factor(op: Any) -> Any:
+    return op.__getstate__()[1]
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Indices and values, whether or not the tensor is coalesced."""
+    return tensor._indices(), tensor._values()

@@ -1,0 +1,239 @@
+"""The shared-memory engine: turns calls on checked tensors into calls of the native module."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+import torch
+from msgspec import msgpack
+from msgspec.structs import replace
+from torch import Tensor
+
+from hangless import _native
+from hangless._native import Op
+from hangless.engines._views import piece, sizes, view, view_by_rank
+from hangless.record import _layout as layout
+from hangless.record._snapshot import Arguments, Kind
+from hangless.record._verdict import Verdict
+
+if TYPE_CHECKING:
+    from hangless._native import Geometry, View
+
+# Whether the caller waits, the index of its line, that line's hash where it must agree, and the timeout.
+Call: TypeAlias = tuple[bool, int, int, int]
+# The code of the reduce op, and this rank's factor.
+Reduction: TypeAlias = tuple[int, float]
+
+DTYPE_CODES = {getattr(torch, name): code for code, name in enumerate(layout.DTYPES) if name}
+_CODES = {kind: code for code, kind in enumerate(layout.KINDS)}
+_NO_REDUCTION = (0, 1.0)
+_KIB = 1024
+_VERDICT_BYTES = 64 * _KIB
+
+
+def _geometry(size: int) -> Geometry:
+    """At most 3.1 MiB a rank. Two ranks gain from buffers that stay in cache, more from fewer steps."""
+    buffer = 256 * _KIB if size <= 2 else 1024 * _KIB
+    return size, buffer, 1024 * _KIB // max(size, 2) // 256 * 256, _VERDICT_BYTES
+
+
+def _one_phase_bytes(size: int) -> int:
+    """Up to here an all-reduce takes one step, in which every rank reads everything."""
+    return 2**62 if size <= 2 else 128 * _KIB // size
+
+
+def allocate(size: int) -> int:
+    """Anonymous memory for a group. It is reserved now, so that using it can never raise SIGBUS."""
+    fd = _native.memfd("hangless")
+    try:
+        os.posix_fallocate(fd, 0, _native.segment_bytes(_geometry(size)))
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
+
+
+class _Described(NamedTuple):
+    """What a call keeps when its signature stands for a text."""
+
+    text: str
+    tensor: Tensor | None
+
+
+def _signature(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+class ShmEngine:
+    NAME = "shm"
+    DEVICE = "cpu"
+
+    def __init__(
+        self,
+        memory_fd: int,
+        rank: int,
+        size: int,
+        *,
+        ledger: _native.Ledger,
+        group: int,
+        alarm_fd: int,
+        completion_fd: int,
+        sites_must_agree: bool,
+    ) -> None:
+        self._rank, self._size = rank, size
+        shape = _geometry(size), _one_phase_bytes(size)
+        self.comm = _native.Comm(
+            memory_fd, rank, *shape, ledger, group, alarm_fd, completion_fd, sites_must_agree
+        )
+
+    def latch(self, verdict: Verdict) -> Verdict:
+        """Fails the group on all its ranks. Returns the verdict that came first."""
+        fitting = verdict.message.encode()[: _VERDICT_BYTES - _KIB].decode(errors="ignore")
+        self.comm.latch(msgpack.encode(replace(verdict, message=fitting)))
+        return self.verdict() or verdict
+
+    def verdict(self) -> Verdict | None:
+        latched = self.comm.verdict
+        return None if latched is None else msgpack.decode(latched, type=Verdict)
+
+    @staticmethod
+    def arguments(op: Op) -> Arguments:
+        if isinstance(op.kept, _Described):
+            return Arguments(text=op.kept.text)
+        sends, receives = op.sizes()
+        if layout.KINDS[op.kind] is Kind.GATHER:
+            sends = tuple(size * (rank == op.peer) for rank, size in enumerate(sends))
+        return Arguments(sends, receives)
+
+    def _issue(
+        self,
+        call: Call,
+        kind: Kind,
+        like: Tensor | None,
+        input: View,
+        output: View,
+        kept: object,
+        *,
+        peer: int = layout.NO_PEER,
+        tag: int = 0,
+        reduction: Reduction = _NO_REDUCTION,
+        signature: int = 0,
+        send_sizes: tuple[int, ...] | None = None,
+        receive_sizes: tuple[int, ...] | None = None,
+    ) -> Op:
+        blocking, site, site_hash, timeout = call
+        dtype, itemsize = (0, 1) if like is None else (DTYPE_CODES.get(like.dtype, 0), like.itemsize)
+        if reduction is _NO_REDUCTION:
+            site_hash = 0  # Other calls are rightly reached from different lines.
+        return self.comm.issue(
+            blocking, _CODES[kind], dtype, itemsize, reduction[0], peer, tag, signature, site, site_hash,
+            timeout, reduction[1], input, output, send_sizes, receive_sizes, kept,
+        )  # fmt: skip
+
+    def barrier(self, call: Call) -> Op:
+        return self._issue(call, Kind.BARRIER, None, None, None, ())
+
+    def agree_on_split(self, call: Call, text: str) -> Op:
+        return self._issue(
+            call, Kind.SPLIT, None, None, None, _Described(text, None), signature=_signature(text)
+        )
+
+    def broadcast(self, call: Call, tensor: Tensor, root: int) -> Op:
+        input, output = (piece(tensor), None) if root == self._rank else (None, piece(tensor))
+        return self._issue(call, Kind.BROADCAST, tensor, input, output, tensor, peer=root)
+
+    def all_reduce(self, call: Call, tensors: Sequence[Tensor], reduction: Reduction) -> Op:
+        return self._issue(
+            call, Kind.ALL_REDUCE, tensors[0], view(tensors), None, tensors, reduction=reduction
+        )
+
+    def reduce(self, call: Call, tensor: Tensor, root: int, reduction: Reduction) -> Op:
+        return self._issue(
+            call, Kind.REDUCE, tensor, piece(tensor), None, tensor, peer=root, reduction=reduction
+        )
+
+    def gather_sparse(self, call: Call, tensor: Tensor, packed: Tensor, reduction: Reduction) -> Op:
+        text = f"dense shape {list(tensor.shape)}, {tensor.sparse_dim()} sparse"
+        kept, signature = _Described(text, packed), _signature(text)
+        return self._issue(
+            call,
+            Kind.SPARSE_ALL_REDUCE,
+            tensor,
+            piece(packed),
+            None,
+            kept,
+            reduction=reduction,
+            signature=signature,
+        )
+
+    def all_gather(self, call: Call, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor]) -> Op:
+        """`outputs` has a list for each rank."""
+        flat = [tensor for tensors in outputs for tensor in tensors]
+        expected = tuple([sum(sizes(tensors)) for tensors in outputs])
+        kept = flat, inputs
+        return self._issue(
+            call, Kind.ALL_GATHER, inputs[0], view(inputs), view(flat), kept, receive_sizes=expected
+        )
+
+    def all_gather_into(self, call: Call, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Op:
+        output = view_by_rank(outputs, self._size)
+        return self._issue(call, Kind.ALL_GATHER, inputs[0], view(inputs), output, (outputs, inputs))
+
+    def gather(self, call: Call, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> Op:
+        """On the root, `outputs` is a tensor for each rank or one for all."""
+        expected = sizes(outputs) if len(outputs) > 1 else None
+        kept = outputs, tensor
+        return self._issue(
+            call, Kind.GATHER, tensor, piece(tensor), view(outputs), kept, peer=root, receive_sizes=expected
+        )
+
+    def scatter(self, call: Call, tensor: Tensor, inputs: Sequence[Tensor], root: int) -> Op:
+        kept, sent = (tensor, inputs), sizes(inputs) or None
+        return self._issue(
+            call, Kind.SCATTER, tensor, view(inputs), piece(tensor), kept, peer=root, send_sizes=sent
+        )
+
+    def reduce_scatter(
+        self, call: Call, output: Tensor, inputs: Sequence[Tensor], reduction: Reduction
+    ) -> Op:
+        kept, sent = (output, inputs), sizes(inputs)
+        return self._issue(
+            call,
+            Kind.REDUCE_SCATTER,
+            output,
+            view(inputs),
+            piece(output),
+            kept,
+            reduction=reduction,
+            send_sizes=sent,
+        )
+
+    def reduce_scatter_from(
+        self, call: Call, outputs: Sequence[Tensor], inputs: Sequence[Tensor], reduction: Reduction
+    ) -> Op:
+        input, kept = view_by_rank(inputs, self._size), (outputs, inputs)
+        return self._issue(
+            call, Kind.REDUCE_SCATTER, outputs[0], input, view(outputs), kept, reduction=reduction
+        )
+
+    def all_to_all(
+        self,
+        call: Call,
+        outputs: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        send_sizes: tuple[int, ...],
+        receive_sizes: tuple[int, ...],
+    ) -> Op:
+        views, kept = (view(inputs), view(outputs)), (outputs, inputs)
+        return self._issue(
+            call, Kind.ALL_TO_ALL, inputs[0], *views, kept, send_sizes=send_sizes, receive_sizes=receive_sizes
+        )
+
+    def send(self, call: Call, tensor: Tensor, peer: int, tag: int) -> Op:
+        return self._issue(call, Kind.SEND, tensor, piece(tensor), None, tensor, peer=peer, tag=tag)
+
+    def recv(self, call: Call, tensor: Tensor, peer: int, tag: int) -> Op:
+        return self._issue(call, Kind.RECV, tensor, None, piece(tensor), tensor, peer=peer, tag=tag)

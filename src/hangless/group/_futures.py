@@ -1,0 +1,197 @@
+"""Completes the futures of asynchronous calls.
+
+A callback may issue a collective and wait for it, so it runs neither on the engine's thread nor on
+the watchdog: it runs on a thread that waits for the future, or else on one of a pool that grows
+whenever all of its threads are busy.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from hangless.compat._runtime import is_in_backward
+from hangless.group._sites import Origin
+from hangless.record import _layout as layout
+
+if TYPE_CHECKING:
+    from hangless.group._work import Work
+
+_MOST_IDLE = 2
+
+
+class Promise:
+    """The duty to complete one future, which exactly one thread takes on."""
+
+    def __init__(self, work: Work, origin: Origin) -> None:
+        self.op, self.group, self.site = work.op, work.group, origin.site
+        self._source: torch.futures.Future[Any] = (
+            _TypedFuture(self) if origin.from_python else torch.futures.Future()
+        )
+        self._work: Work | None = work
+        self._taker = threading.Lock()
+        self._taken_by: int | None = None
+        self._fulfilled = threading.Event()
+        self._asker = threading.get_ident()
+
+    def future(self) -> torch.futures.Future[Any]:
+        if isinstance(self._source, _TypedFuture):
+            return self._source
+        # To C++ an exception set from Python is a value, on which it crashes. This makes it an error.
+        return self._source.then(lambda source: source.wait())
+
+    def fulfil(self) -> None:
+        """Runs the callbacks, once the call is over."""
+        work = self._work
+        if work is None or not self._taker.acquire(blocking=False):
+            return
+        self._taken_by = threading.get_ident()
+        source = self._source
+        try:
+            try:
+                result = work.result()
+            except Exception as error:
+                source.set_exception(error)
+            else:
+                source.set_result(result)
+        finally:
+            self._work = None
+            del self._source  # It refers to this promise, and holds the tensors.
+            self.group.job.completer.discard(self)
+            self._fulfilled.set()
+
+    def wait(self) -> None:
+        """Until the callbacks have run. Unlike a wait in C++, it hears Ctrl-C and shows in the ledger."""
+        try:
+            self.op.wait()
+        except BaseException as error:
+            self.group.on_exception(error)
+            raise
+        if self.group.job.forked:
+            raise self.group.error()
+        self.fulfil()
+        if self._taken_by != threading.get_ident():
+            self._fulfilled.wait()
+
+    def hold_back_later_calls(self) -> None:
+        """A DDP hook's callbacks may issue collectives while backward issues the next bucket's.
+
+        The two would race, and reach the group in a different order on each rank. So backward's next
+        call first lets the callbacks finish, which gives the order that NCCL's futures give.
+        """
+        if is_in_backward():
+            self._asker = threading.get_ident()
+            self.group.hook = self
+
+    def let_callbacks_go_first(self) -> None:
+        if self._asker == threading.get_ident():
+            self.group.hook = None
+            self.wait()
+
+
+class _TypedFuture(torch.futures.Future[Any]):
+    """For Python code only. Its `wait` raises the CollectiveError itself."""
+
+    def __init__(self, promise: Promise) -> None:
+        super().__init__()
+        self._promise = promise
+
+    def wait(self) -> Any:
+        if not self.done():
+            self._promise.wait()
+        return super().wait()
+
+    def then(self, callback: Callable[[Any], Any]) -> torch.futures.Future[Any]:
+        self._promise.hold_back_later_calls()
+        return super().then(callback)
+
+    def add_done_callback(self, callback: Callable[[Any], None]) -> None:
+        self._promise.hold_back_later_calls()
+        super().add_done_callback(callback)
+
+
+class Completer:
+    def __init__(self) -> None:
+        self.fd = os.eventfd(0, os.EFD_SEMAPHORE | os.EFD_CLOEXEC)
+        """The engine counts here each end of a call that has a future."""
+        self._promises: dict[Promise, None] = {}
+        self._threads: set[threading.Thread] = set()
+        self._idle: set[threading.Thread] = set()
+        self._closed = False
+        self._lock = threading.RLock()
+
+    def promises(self) -> list[Promise]:
+        return list(self._promises)
+
+    def is_idle(self, thread: threading.Thread) -> bool:
+        return thread in self._idle and all(promise.op.state == layout.PENDING for promise in self.promises())
+
+    def add(self, promise: Promise) -> None:
+        self._promises[promise] = None
+        if not promise.op.notify():
+            promise.fulfil()
+            return
+        with self._lock:
+            self._keep_one_idle()
+
+    def discard(self, promise: Promise) -> None:
+        self._promises.pop(promise, None)
+
+    def _keep_one_idle(self) -> None:
+        if not self._idle and self.fd >= 0:
+            thread = threading.Thread(target=self._serve, name="hangless-futures", daemon=True)
+            thread.start()
+            self._threads.add(thread)
+            self._idle.add(thread)
+
+    def _take(self, me: threading.Thread) -> Promise | None:
+        with self._lock:
+            promise = next((p for p in self.promises() if p.op.state != layout.PENDING), None)
+            if promise:
+                self.discard(promise)
+                self._idle.discard(me)
+                if self._promises:
+                    self._keep_one_idle()
+            return promise
+
+    def _serve(self) -> None:
+        me = threading.current_thread()
+        while True:
+            if not self._closed:
+                os.eventfd_read(self.fd)
+            promise = self._take(me)
+            if promise:
+                promise.fulfil()
+            with self._lock:
+                if not promise if self._closed else len(self._idle - {me}) >= _MOST_IDLE:
+                    self._idle.discard(me)
+                    self._threads.discard(me)
+                    self._close_if_unused()
+                    return
+                self._idle.add(me)
+            del promise
+
+    def _close_if_unused(self) -> None:
+        if self._closed and not self._threads:
+            self.forget()
+
+    def close(self, patience: float) -> None:
+        """All calls are over by now. Gives their callbacks time to run."""
+        with self._lock:
+            self._closed = True
+            threads = self._threads - {threading.current_thread()}
+            os.eventfd_write(self.fd, len(threads) + 1)
+            self._close_if_unused()
+        deadline = time.monotonic() + patience
+        for thread in threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+
+    def forget(self) -> None:
+        fd, self.fd = self.fd, -1
+        if fd >= 0:
+            os.close(fd)

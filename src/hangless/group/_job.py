@@ -1,0 +1,192 @@
+"""One rank's part in a job: its ledger, its watchdog and its groups."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import logging
+import math
+import os
+import socket
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+
+from msgspec.structs import replace
+
+from hangless._options import Options, Settings
+from hangless.group import _process
+from hangless.group._errors import describe
+from hangless.group._futures import Completer
+from hangless.group._group import Group
+from hangless.group._sites import Sites
+from hangless.group._storage import open_storage
+from hangless.group._watchdog import Watchdog
+from hangless.monitor import _protocol as protocol
+from hangless.monitor._process import status_of
+from hangless.record import _folders as folders
+from hangless.record import _layout as layout
+from hangless.record import _notes as notes
+from hangless.record._frames import library_folders, storable
+from hangless.record._snapshot import Departure, Grace, Membership
+
+_THREAD_PATIENCE = 3.0
+
+
+def _finite(seconds: float | None) -> float | None:
+    return None if seconds is None or math.isinf(seconds) else seconds
+
+
+class Job:
+    def __init__(self, name: str, secret: str, rank: int, world_size: int, settings: Settings) -> None:
+        status = status_of(os.getpid())
+        if status is None:
+            raise OSError("hangless needs /proc to watch the ranks' processes")
+        identity = notes.Identity(
+            name, rank, world_size, settings.host_id or socket.gethostname(), os.getpid(), status.started,
+            settings.buffer_size, settings.heartbeat_timeout, library_folders(),
+        )  # fmt: skip
+        self.ledger, self.folder, report_folder, self.storage_warning = open_storage(settings.dir, identity)
+        self.info = protocol.JobInfo(
+            name,
+            world_size,
+            str(self.folder) if self.folder else None,
+            str(report_folder) if report_folder else None,
+            quiet=not logging.getLogger("hangless").isEnabledFor(logging.WARNING),
+        )
+        self.rank = rank
+        self.settings = settings
+        self.me = protocol.Peer(rank, identity.pid, identity.started, self.ledger.fd)
+        self.peers = {rank: self.me}
+        self.dead: set[int] = set()
+        self.ends_with_last_group = True
+        self.had_verdict = self.forked = self.closed = False
+        self.sites = Sites(self.ledger)
+        self.completer = Completer()
+        self.alarm_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._secret = secret
+        self._groups: list[Group] = []
+        self._numbers = itertools.count(1)
+        self._uses: Counter[tuple[str, tuple[int, ...]]] = Counter()
+        self._lock = threading.RLock()
+        self.watchdog = Watchdog(self, _process.stack_dump)
+        _process.enter(self)
+        self.watchdog.start()
+
+    def address(self, purpose: str) -> str:
+        return protocol.address(self._secret, purpose)
+
+    def open_groups(self) -> list[Group]:
+        return list(self._groups)
+
+    def alarm(self) -> None:
+        """Wakes the watchdog, which has the diagnosis take a look."""
+        with self._lock:
+            if self.alarm_fd >= 0:
+                os.eventfd_write(self.alarm_fd, 1)
+
+    def _membership(self, name: str, members: Sequence[int]) -> Membership:
+        use = 0
+        if not name.isdecimal():
+            use = self._uses[name, tuple(members)]
+            self._uses[name, tuple(members)] += 1
+        digest = hashlib.blake2b(repr(list(members)).encode(), digest_size=6).hexdigest()
+        return Membership(f"{name}/{use}/{digest}", name, tuple(members), site=self.sites.here().site)
+
+    def pass_through(self, name: str, members: Sequence[int]) -> None:
+        """Notes a group that leaves this rank out, in case the other ranks think otherwise."""
+        self.ledger.note(notes.Joined(next(self._numbers), self._membership(name, members)))
+
+    def add_group(
+        self,
+        name: str,
+        members: Sequence[int],
+        description: str,
+        timeout: timedelta,
+        options: Options,
+        settings: Settings,
+    ) -> Group:
+        membership = replace(
+            self._membership(name, members),
+            description=storable(description, 200),
+            warn_after=_finite(settings.warn_after),
+            deadlock_grace=_finite(settings.deadlock_grace),
+        )
+        index = next(self._numbers)
+        group = Group(self, index, membership, settings.timeout or timeout, options, settings)
+        self._groups.append(group)
+        self.ledger.note(notes.Joined(index, membership))
+        return group
+
+    def departure(self, how: str, error: BaseException | None = None) -> Departure:
+        raised = error is not None and not isinstance(error, SystemExit)
+        failure = describe(error, self.ledger.identity.libraries) if error and raised else None
+        site = self.sites.here().site
+        return Departure(time.monotonic(), how, None if site.by_torch else site, failure)
+
+    @contextlib.contextmanager
+    def grace(self, seconds: float, reason: str) -> Iterator[None]:
+        index, grace = next(self._numbers), Grace(seconds, storable(reason, 200), time.monotonic())
+        self.ledger.note(notes.Graced(index, grace))
+        try:
+            yield
+        finally:
+            self.ledger.note(notes.Graced(index, replace(grace, ended_at=time.monotonic())))
+
+    @contextlib.contextmanager
+    def closing(self) -> Iterator[None]:
+        """The monitor ends no rank that is in here."""
+        self.ledger.store(layout.PHASE, layout.CLOSING)
+        try:
+            yield
+        finally:
+            self.ledger.store(layout.PHASE, layout.RUNNING)
+
+    def forget(self, group: Group, departure: Departure) -> None:
+        with self._lock:
+            self._groups.remove(group)
+            was_last = not self._groups
+        if was_last and self.ends_with_last_group:
+            self.close(departure)
+        else:
+            self.alarm()  # A peer that is still creating the group sees no sign of this.
+
+    def close(self, departure: Departure) -> None:
+        with self._lock:
+            if self.closed:
+                return
+            self.closed = True
+        try:
+            for group in reversed(self.open_groups()):
+                group.close(departure)
+        finally:
+            self.ledger.note(notes.LeftJob(departure))
+            self.completer.close(_THREAD_PATIENCE)
+            self.watchdog.stop(_THREAD_PATIENCE, self._release)
+            _process.leave(self)
+
+    def _release(self) -> None:
+        self._close_alarm()
+        self.ledger.close(layout.CLOSED if self.had_verdict else layout.CLOSED_CLEANLY)
+        if self.folder:
+            folders.remove_if_all_closed_cleanly(self.folder)
+
+    def _close_alarm(self) -> None:
+        with self._lock:
+            fd, self.alarm_fd = self.alarm_fd, -1
+        if fd >= 0:
+            os.close(fd)
+
+    def close_after_fork(self) -> None:
+        """Lets go of the parent's descriptors, and tells nobody."""
+        self.forked = self.closed = True
+        self._lock = threading.RLock()
+        self._close_alarm()
+        self.ledger.close_after_fork()
+        self.completer.forget()
+        self.watchdog.forget()
+        for group in self._groups:
+            group.close_after_fork()

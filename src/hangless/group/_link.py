@@ -1,0 +1,103 @@
+"""A rank's connection to its host's monitor, which whichever rank finds none starts."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import logging
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+
+from hangless.monitor import _protocol as protocol
+from hangless.monitor._start import start_monitor
+
+_log = logging.getLogger("hangless")
+_ANSWER_WITHIN = 0.5
+_START_WITHIN = 2.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 60.0
+
+
+class Link:
+    def __init__(
+        self, address: str, job: protocol.JobInfo, hello: Callable[[], tuple[protocol.Hello, list[int]]]
+    ) -> None:
+        self.socket: socket.socket | None = None
+        self._address, self._job, self._hello = address, job, hello
+        self._starter: subprocess.Popen[bytes] | None = None
+        self._answer_due: float | None = None
+        self._next_try, self._pause = 0.0, 0.0
+        self._was_lost = self._has_warned = False
+
+    @property
+    def is_silent(self) -> bool:
+        """A monitor that does not answer is as good as none."""
+        return self.socket is None or (self._answer_due is not None and time.monotonic() > self._answer_due)
+
+    def maintain(self) -> None:
+        if self._starter and self._starter.poll() is not None:
+            self._starter = None
+        if self.socket or time.monotonic() < self._next_try:
+            return
+        self._next_try = time.monotonic() + self._pause
+        self._pause = min(max(2 * self._pause, _FIRST_PAUSE), _LONGEST_PAUSE)
+        try:
+            self.socket = protocol.connect(self._address) or self._start()
+        except OSError as error:
+            self._warn_once(f"the monitor could not be started ({error}); verdicts will have less detail")
+        if self.socket:
+            protocol.send(self.socket, *self._hello())
+            self._answer_due = self._answer_due or time.monotonic() + _START_WITHIN
+
+    def _start(self) -> socket.socket | None:
+        try:
+            listener = protocol.listen(self._address)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            time.sleep(0.002)  # Another rank was first, and may be between its bind and its listen.
+            return protocol.connect(self._address)
+        with listener:
+            self._collect_starter()
+            self._starter = start_monitor(listener, self._job)
+            if self._was_lost:
+                self._warn_once("the monitor was lost and has been started again; the job is not affected")
+            return protocol.connect(self._address)
+
+    def _warn_once(self, text: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning(f"hangless: {text}")
+
+    def ask(self) -> None:
+        if self.socket:
+            protocol.send(self.socket, protocol.Look())
+            self._answer_due = self._answer_due or time.monotonic() + _ANSWER_WITHIN
+
+    def send(self, message: protocol.Message) -> None:
+        if self.socket:
+            protocol.send(self.socket, message)
+
+    def messages(self) -> Iterator[protocol.Message]:
+        try:
+            while self.socket and (received := protocol.receive(self.socket, protocol.FromMonitor)):
+                self._answer_due, self._next_try, self._pause = None, 0.0, 0.0
+                yield received[0]
+        except EOFError:
+            self._was_lost = True
+            self.forget()
+
+    def _collect_starter(self) -> None:
+        if self._starter:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._starter.wait(_START_WITHIN)
+
+    def close(self) -> None:
+        self.forget()
+        self._collect_starter()
+
+    def forget(self) -> None:
+        connection, self.socket = self.socket, None
+        if connection:
+            connection.close()

@@ -1,0 +1,158 @@
+"""What happens to the process as a whole: signals, uncaught exceptions, exit and fork."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+import multiprocessing.util
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from hangless.group._signals import SignalListener
+from hangless.group._threads import StackDump
+from hangless.record import _layout as layout
+from hangless.record._notes import Signalled
+from hangless.record._snapshot import Signal
+
+if TYPE_CHECKING:
+    from hangless.group._job import Job
+
+# Time for a main thread that can hear Ctrl-C to deal with it itself.
+_INTERRUPT_PATIENCE = 0.05
+# The functions that catch a child process's exception, so that `sys.excepthook` never sees it.
+_CATCHERS = (("/multiprocessing/process.py", "_bootstrap"), ("/torch/multiprocessing/spawn.py", "_wrap"))
+
+jobs: list[Job] = []
+"""Those that this process is in, oldest first. There are two only while one replaces the other."""
+_dump: StackDump | None = None
+_signals: SignalListener | None = None
+_hooked_in: int | None = None
+_lock = threading.RLock()
+
+
+def stack_dump() -> StackDump:
+    global _dump
+    with _lock:
+        _dump = _dump or StackDump()
+        return _dump
+
+
+def enter(job: Job) -> None:
+    global _signals
+    with _lock:
+        jobs.append(job)
+        _install_hooks()
+        if _signals is None and _is_main_thread():
+            _signals = SignalListener(_on_signal)
+
+
+def leave(job: Job) -> None:
+    global _dump, _signals
+    with _lock:
+        jobs.remove(job)
+        if jobs:
+            return
+        if _dump:
+            _dump.close()
+            _dump = None
+        if _signals and _is_main_thread() and _signals.close():
+            _signals = None
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _on_signal(number: int) -> None:
+    if number not in (signal.SIGINT, signal.SIGTERM):
+        return
+    for job in list(jobs):
+        job.ledger.note(Signalled(Signal(signal.Signals(number).name, time.monotonic())))
+    # A wait for a future happens in C++, and only the end of that future lets KeyboardInterrupt through.
+    if signal.getsignal(number) is signal.default_int_handler:
+        promises = [promise for job in list(jobs) for promise in job.completer.promises()]
+        time.sleep(_INTERRUPT_PATIENCE * bool(promises))
+        for promise in promises:
+            if promise.op.state == layout.PENDING:
+                promise.group.abort("KeyboardInterrupt", promise.site, interrupted=True)
+
+
+def _close_all(error: BaseException | None) -> None:
+    for job in list(jobs):
+        job.close(job.departure("exited", error))
+
+
+def at_exit() -> None:
+    # Set by the interpreter even if the program has replaced our hook.
+    _close_all(None if _is_interactive() else getattr(sys, "last_value", None))
+
+
+def _is_interactive() -> bool:
+    return hasattr(sys, "ps1") or bool(sys.flags.inspect)
+
+
+def _install_hooks() -> None:
+    global _hooked_in
+    if _hooked_in is None:
+        os.register_at_fork(after_in_child=_after_fork)
+        sys.excepthook = functools.partial(_on_uncaught, sys.excepthook)
+    if _hooked_in != os.getpid() and multiprocessing.parent_process():
+        traceback.format_exc = _reporting(traceback.format_exc)
+        traceback.print_exc = _reporting(traceback.print_exc)
+        if multiprocessing.get_start_method(allow_none=True) != "spawn":  # Those skip `atexit`.
+            multiprocessing.util.Finalize(None, _at_forked_exit, exitpriority=-100)
+    _hooked_in = os.getpid()
+
+
+def _on_uncaught(
+    previous: Callable[..., Any], kind: type[BaseException], error: BaseException, trace: TracebackType | None
+) -> None:
+    # The hook may also be called by hand, only to print an exception that was caught.
+    is_the_end = getattr(sys, "last_value", None) is error and not _is_interactive()
+    try:
+        previous(kind, error, trace)
+    finally:
+        if is_the_end:
+            _close_all(error)
+
+
+def _reporting(format: Callable[..., Any]) -> Callable[..., Any]:
+    """Both catchers format the exception, on every version of Python, and before any thread is joined."""
+
+    @functools.wraps(format)
+    def format_and_report(*args: Any, **named: Any) -> Any:
+        caller = sys._getframe(1).f_code
+        try:
+            return format(*args, **named)
+        finally:
+            if any(caller.co_name == name and caller.co_filename.endswith(file) for file, name in _CATCHERS):
+                _close_all(sys.exc_info()[1])
+
+    return format_and_report
+
+
+def _at_forked_exit() -> None:
+    others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
+    if all(
+        thread.daemon for thread in others
+    ):  # Otherwise they are still to be joined, and may need the groups.
+        _close_all(None)
+
+
+def _after_fork() -> None:
+    global _dump, _signals, _lock
+    _lock = threading.RLock()
+    while jobs:
+        jobs.pop().close_after_fork()
+    if _dump:
+        _dump.close()
+    if _signals:
+        _signals.close(forked=True)
+    _dump = _signals = None

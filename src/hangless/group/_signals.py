@@ -1,0 +1,50 @@
+"""Hears of signals even while the main thread waits in C++, without setting any handler."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Callable
+
+_END = b"\0"  # No signal has this number.
+
+
+class SignalListener:
+    """Takes Python's wakeup descriptor, and passes every byte on to the one that was set before."""
+
+    def __init__(self, on_signal: Callable[[int], None]) -> None:
+        """Only on the main thread."""
+        self._on_signal = on_signal
+        self._read_end, self._write_end = os.pipe()
+        os.set_blocking(self._write_end, False)
+        self._previous = signal.set_wakeup_fd(self._write_end, warn_on_full_buffer=False)
+        self._chained = -1
+        with contextlib.suppress(OSError):
+            # A copy: the number itself may come to mean another file.
+            self._chained = os.dup(self._previous) if self._previous >= 0 else -1
+        self._thread = threading.Thread(target=self._listen, name="hangless-signals", daemon=True)
+        self._thread.start()
+
+    def _listen(self) -> None:
+        while (number := os.read(self._read_end, 1)) not in (_END, b""):
+            if self._chained >= 0:
+                with contextlib.suppress(OSError):
+                    os.write(self._chained, number)
+            self._on_signal(number[0])
+
+    def close(self, *, forked: bool = False) -> bool:
+        """Only on the main thread. False if it must stay, since whoever took over may put it back."""
+        current = signal.set_wakeup_fd(-1)
+        with contextlib.suppress(OSError, ValueError):
+            signal.set_wakeup_fd(self._previous if current == self._write_end else current)
+        if current not in (self._write_end, -1) and not forked:
+            return False
+        if not forked:
+            os.write(self._write_end, _END)
+            self._thread.join()
+        for fd in (self._write_end, self._read_end, self._chained):
+            if fd >= 0:
+                os.close(fd)
+        return True

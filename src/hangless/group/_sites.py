@@ -1,0 +1,71 @@
+"""Finds the user's line behind each call, and gives it a number for the ledger."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+import zlib
+from typing import NamedTuple
+
+import torch
+
+from hangless.record._frames import is_library, storable
+from hangless.record._notes import NewSite
+from hangless.record._snapshot import Site
+from hangless.record._writer import LedgerWriter
+
+_USER, _PLUMBING, _API, _TORCH = 0, 1, 2, 4
+_API_FILES = ("/distributed/distributed_c10d.py", "/distributed/c10d_logger.py")
+
+
+class Origin(NamedTuple):
+    number: int
+    hash: int
+    """Equal on all ranks for the same line; 0 if torch made the call."""
+    from_python: bool
+    """A function of torch.distributed made the call, so no C++ code will get its Work."""
+    site: Site
+
+
+class Sites:
+    def __init__(self, ledger: LedgerWriter) -> None:
+        self._ledger = ledger
+        self._roles: dict[str, int] = {}
+        self._origins: dict[tuple[str, int, int], Origin] = {}
+        self._numbers = itertools.count(1)
+
+    def here(self) -> Origin:
+        frame = sys._getframe(1)
+        roles, passed = self._roles, 0
+        while True:
+            file = frame.f_code.co_filename
+            role = roles.get(file)
+            if role is None:
+                role = roles[file] = self._role(file)
+            caller = frame.f_back if role else None
+            if caller is None:
+                break
+            passed |= role
+            frame = caller
+        key = file, frame.f_lineno, passed
+        return self._origins.get(key) or self._add(key, frame.f_code.co_name, bool(role))
+
+    def _role(self, file: str) -> int:
+        if not is_library(file, self._ledger.identity.libraries):
+            return _USER
+        if file.endswith(_API_FILES):
+            return _API
+        return (
+            _TORCH if file.startswith((*torch.__path__, "<eval")) or "/torchinductor_" in file else _PLUMBING
+        )
+
+    def _add(self, key: tuple[str, int, int], function: str, no_user_code: bool) -> Origin:
+        file, line, passed = key
+        by_torch = no_user_code or bool(passed & _TORCH)
+        site = Site(storable(file), line or 0, storable(function), by_torch)
+        # Without the folder, which may differ between ranks that run the same code.
+        digest = zlib.crc32(f"{os.path.basename(site.file)}:{line}".encode()) >> 1 | 1
+        origin = Origin(next(self._numbers), 0 if by_torch else digest, bool(passed & _API), site)
+        self._ledger.note(NewSite(origin.number, site))
+        return self._origins.setdefault(key, origin)

@@ -1,0 +1,53 @@
+"""Finds a place for a rank's ledger. A disk that cannot be used costs detail, never the job."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from hangless import _native
+from hangless.record import _folders as folders
+from hangless.record._notes import Identity
+from hangless.record._writer import LedgerWriter
+
+
+class Storage(NamedTuple):
+    ledger: LedgerWriter
+    ledger_folder: Path | None
+    report_folder: Path | None
+    warning: str | None
+
+
+def _open_in(folder: Path, identity: Identity) -> LedgerWriter:
+    fd = -1
+    try:
+        fd = folders.create_ledger_file(folder, identity.rank)
+        return LedgerWriter(fd, identity)
+    except OSError:
+        with contextlib.suppress(OSError):
+            if fd >= 0:
+                os.close(fd)
+                folders.ledger_path(folder, identity.rank).unlink()
+            folder.rmdir()
+        raise
+
+
+def open_storage(chosen: str | None, identity: Identity) -> Storage:
+    wanted = (Path(chosen).expanduser().absolute() if chosen else folders.default_root()) / identity.job
+    local = folders.local_root() / identity.job
+    # A mapped file on a network file system could stall every call.
+    places = [(local, wanted)] if folders.is_on_network(wanted) else [(wanted, wanted), (local, local)]
+    trouble = None
+    for ledger_folder, report_folder in dict.fromkeys(places):
+        try:
+            ledger = _open_in(ledger_folder, identity)
+        except OSError as error:
+            trouble = trouble or f"cannot write to {ledger_folder.parent} ({error.strerror or error})"
+        else:
+            return Storage(
+                ledger, ledger_folder, report_folder, trouble and f"{trouble}; using {local.parent}"
+            )
+    ledger = LedgerWriter(_native.memfd("hangless-ledger"), identity)
+    return Storage(ledger, None, None, f"{trouble}; the job runs, but will leave no ledger and no report")

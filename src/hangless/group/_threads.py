@@ -1,0 +1,110 @@
+"""This rank's threads: what they are doing, and how to find out when the GIL is held."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+
+from hangless import _native
+from hangless.monitor._process import catches
+from hangless.record._frames import frames_of, storable
+from hangless.record._snapshot import Frame, Stacks, Thread
+
+_SAMPLES, _BETWEEN_SAMPLES = 4, 0.025
+_MOST_FRAMES = 400
+# A thread that runs one of these issues no collectives.
+_HELPERS = (
+    ("/tqdm/_monitor.py", "run"),
+    ("/utils/data/_utils/pin_memory.py", "_pin_memory_loop"),
+    ("/multiprocessing/queues.py", "_feed"),
+    ("/multiprocessing/resource_sharer.py", "_serve"),
+    ("/_inductor/compile_worker/subproc_pool.py", "_read_thread"),
+    ("/_inductor/compile_worker/timer.py", "check"),
+    ("/tensorboard/summary/writer/event_file_writer.py", "run"),
+    ("/hangless/group/_signals.py", "_listen"),
+    ("/hangless/group/_watchdog.py", "_run"),
+    ("/hangless/testing/_worker.py", "_listen"),
+)
+# An executor's thread that is here has no task, and only another thread can give it one.
+_IDLE_EXECUTOR = ("/concurrent/futures/thread.py", "_worker")
+
+
+def _is_at(frame: Frame, place: tuple[str, str]) -> bool:
+    return frame.function == place[1] and frame.file.endswith(place[0])
+
+
+def _is_helper(frames: Sequence[Frame]) -> bool:
+    if frames and _is_at(frames[-1], _IDLE_EXECUTOR):
+        return True
+    return any(_is_at(frame, place) for frame in frames[:5] for place in _HELPERS)
+
+
+def _sample(libraries: Sequence[str], is_idle: Callable[[threading.Thread], bool]) -> list[Thread]:
+    known = {thread.ident: thread for thread in threading.enumerate()}
+    main = threading.main_thread().ident
+    threads = []
+    for ident, top in sorted(sys._current_frames().items(), key=lambda item: item[0] != main):
+        frames = frames_of(reversed(list(traceback.walk_stack(top))), libraries)
+        thread = known.get(ident)
+        helper = ident != main and (_is_helper(frames) or (thread is not None and is_idle(thread)))
+        threads.append(
+            Thread(
+                storable(thread.name if thread else f"thread {ident}", 100), () if helper else frames, helper
+            )
+        )
+    return threads
+
+
+def take_stacks(libraries: Sequence[str], is_idle: Callable[[threading.Thread], bool]) -> Stacks:
+    """Samples for a moment, to tell a thread that is stuck from one that is busy."""
+    samples = []
+    for index in range(_SAMPLES):
+        time.sleep(_BETWEEN_SAMPLES * bool(index))
+        taken_at = time.monotonic()
+        samples.append(_sample(libraries, is_idle))
+    working = [[thread for thread in sample if not thread.helper] for sample in samples]
+    # A helper that was at work in any sample may be again.
+    threads = max(reversed(working), key=len)
+    kept, room = [], _MOST_FRAMES
+    for thread in threads[:_MOST_FRAMES]:
+        kept.append(Thread(thread.name, thread.frames if len(thread.frames) <= room else ()))
+        room -= len(kept[-1].frames)
+    moving = any(sample != working[0] for sample in working)
+    return Stacks(taken_at, tuple(kept), complete=len(kept) == len(threads), moving=moving)
+
+
+class StackDump:
+    """A signal on which one thread writes its own stack to a file in memory, with or without the GIL."""
+
+    def __init__(self) -> None:
+        self.fd = _native.memfd("hangless-stack")
+        # SIGURG is ignored by default, so one that comes too late does no harm.
+        free = (number for number in (signal.SIGURG, signal.SIGRTMAX - 3) if self._is_free(number))
+        self._number = next(free, 0)
+        if self._number:
+            faulthandler.register(self._number, self.fd, all_threads=False)
+
+    @staticmethod
+    def _is_free(number: int) -> bool:
+        return signal.getsignal(number) == signal.SIG_DFL and not catches(os.getpid(), number)
+
+    @property
+    def number(self) -> int:
+        """0 if there is none, or the program has taken it since."""
+        return self._number if self._number and signal.getsignal(self._number) == signal.SIG_DFL else 0
+
+    def close(self) -> None:
+        if self._number:
+            theirs = signal.getsignal(self._number)
+            if theirs == signal.SIG_DFL:
+                faulthandler.unregister(self._number)
+            elif threading.current_thread() is threading.main_thread():
+                faulthandler.unregister(self._number)
+                signal.signal(self._number, theirs)
+        os.close(self.fd)

@@ -1,0 +1,174 @@
+"""The thread in each rank that beats, asks for verdicts, and carries them out."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import select
+import threading
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import TYPE_CHECKING
+
+from hangless.group._link import Link
+from hangless.group._threads import StackDump, take_stacks
+from hangless.monitor import _protocol as protocol
+from hangless.monitor._judge import Judge
+from hangless.monitor._observer import Observer
+from hangless.record import _layout as layout
+from hangless.record._reader import LedgerReader, read_header
+
+if TYPE_CHECKING:
+    from hangless.group._group import Group
+    from hangless.group._job import Job
+
+_log = logging.getLogger("hangless")
+_TICK, _ALARMED_TICK = 0.2, 0.05
+# During a stall, the monitor is asked this often whether it is still there.
+_STALL_CHECK = 1.0
+# How long a group waits for a verdict that a broken diagnosis cannot give.
+_BLIND_PATIENCE = 2.0
+
+
+class Watchdog:
+    def __init__(self, job: Job, dump: Callable[[], StackDump]) -> None:
+        self._job = job
+        self._dump = dump
+        self._link = Link(job.address("monitor"), job.info, self._hello)
+        self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._observer = Observer(job.info)
+        self._stand_in = Judge(self._observer, self._tell_self)
+        self._blind_since: float | None = None
+        self._asked_at = 0.0
+        self._stopping = False
+        self._release: Callable[[], None] = lambda: None
+        self._thread = threading.Thread(target=self._run, name="hangless-watchdog", daemon=True)
+
+    def start(self) -> None:
+        self._link.maintain()  # Here, since the caller may go on to hold the GIL for good.
+        self._thread.start()
+        self._job.ledger.store(layout.WATCHDOG_THREAD, self._thread.native_id or 0)
+        self._job.ledger.store(layout.DUMP_SIGNAL, self._dump().number)
+
+    def defer(self, chore: Callable[[], None]) -> None:
+        """Takes no lock, so a finalizer may call it. The chore waits for the next tick."""
+        self._chores.put(chore)
+
+    def stop(self, patience: float, release: Callable[[], None]) -> None:
+        """The thread calls `release` as it ends, so that nothing is closed under it."""
+        self._release, self._stopping = release, True
+        self._job.alarm()
+        if threading.current_thread() is not self._thread:
+            self._thread.join(patience)
+
+    def forget(self) -> None:
+        self._link.forget()
+        self._observer.close()
+
+    def _hello(self) -> tuple[protocol.Hello, list[int]]:
+        job = self._job
+        return protocol.Hello(job.rank, tuple(job.peers.values())), [job.ledger.fd, self._dump().fd]
+
+    def _run(self) -> None:
+        alarmed = False
+        while True:
+            rung = self._sleep(_ALARMED_TICK if alarmed else _TICK)
+            if self._stopping:
+                break
+            try:
+                alarmed = self._round(rung)
+            except Exception:  # Without this thread no deadline would be enforced.
+                _log.exception("hangless: the watchdog met an error, and goes on")
+                time.sleep(_TICK)
+        try:
+            for message in self._link.messages():
+                if isinstance(message, protocol.Log):
+                    self._obey(message)
+        finally:
+            self._link.close()
+            self._observer.close()
+            self._release()
+
+    def _sleep(self, seconds: float) -> bool:
+        """Returns whether the alarm rang."""
+        sources = select.poll()
+        sources.register(self._job.alarm_fd, select.POLLIN)
+        if self._link.socket:
+            sources.register(self._link.socket, select.POLLIN)
+        sources.poll(seconds * 1000)
+        with contextlib.suppress(BlockingIOError):
+            return bool(os.eventfd_read(self._job.alarm_fd))
+        return False
+
+    def _round(self, rung: bool) -> bool:
+        job = self._job
+        job.ledger.beat()
+        job.ledger.store(layout.DUMP_SIGNAL, self._dump().number)
+        for message in self._link.messages():
+            self._obey(message)
+        while not self._chores.empty():
+            self._chores.get()()
+        if self._stopping:
+            return False
+        self._link.maintain()
+        alarmed = [group for group in job.open_groups() if group.tend()]
+        since_asked = time.monotonic() - self._asked_at
+        if (
+            rung
+            or (alarmed and since_asked > _ALARMED_TICK)
+            or (since_asked > _STALL_CHECK and self._is_stalled())
+        ):
+            self._asked_at = time.monotonic()
+            self._link.ask()
+            self._seek_verdict(alarmed)
+        return bool(alarmed)
+
+    def _is_stalled(self) -> bool:
+        return time.monotonic_ns() - read_header(self._job.ledger.fd).stalled_at < _TICK * 1e9
+
+    def _seek_verdict(self, alarmed: list[Group]) -> None:
+        blindness = "the ledger could not be written" if self._job.ledger.lost_notes else None
+        if self._link.is_silent:
+            try:
+                self._stand_in_for_monitor()
+            except Exception as error:
+                blindness = f"the diagnosis failed with {error!r}"
+        if not blindness or not alarmed:
+            self._blind_since = None
+            return
+        self._blind_since = self._blind_since or time.monotonic()
+        if time.monotonic() - self._blind_since > _BLIND_PATIENCE:
+            for group in alarmed:
+                group.fail_undiagnosed(blindness)
+
+    def _stand_in_for_monitor(self) -> None:
+        if self._job.rank not in self._observer.ranks:
+            self._observer.add_ledger(LedgerReader(os.dup(self._job.ledger.fd)))
+        for peer in list(self._job.peers.values()):
+            self._observer.add(peer)
+        self._observer.read_headers()
+        self._stand_in.look()
+
+    def _tell_self(self, rank: int, message: protocol.Message) -> bool:
+        if rank == self._job.rank:
+            self._obey(message)
+        return True
+
+    def _obey(self, message: protocol.Message) -> None:
+        job = self._job
+        match message:
+            case protocol.Fail(verdict, keys):
+                for group in job.open_groups():
+                    if group.membership.key in keys:
+                        group.fail(verdict)
+            case protocol.Gone(rank):
+                job.dead.add(rank)
+                for group in job.open_groups():
+                    group.mourn(rank)
+            case protocol.Inspect():
+                stacks = take_stacks(job.ledger.identity.libraries, job.completer.is_idle)
+                self._link.send(protocol.Inspected(stacks))
+            case protocol.Log(text):
+                _log.warning(f"hangless: {text}")

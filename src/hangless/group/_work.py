@@ -1,0 +1,138 @@
+"""The handle of an asynchronous call."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from hangless._native import Op
+from hangless.compat._runtime import is_finishing_backward, is_in_backward, run_after_backward
+from hangless.group._futures import Promise
+from hangless.group._group import Group, nanoseconds
+from hangless.group._sites import Origin
+from hangless.record import _layout as layout
+from hangless.record._snapshot import POINT_TO_POINT
+
+_NO_LIMIT = timedelta(0)
+_first_use = threading.RLock()
+
+
+class Work(dist.Work):
+    _finish: Callable[[Op], None] | None = None
+    _future: torch.futures.Future[Any] | None = None
+
+    def __init__(self, group: Group, op: Op, outputs: Sequence[torch.Tensor], origin: Origin) -> None:
+        super().__init__()
+        self.group, self.op = group, op
+        self._outputs, self._origin = outputs, origin
+
+    def finish_with(self, finish: Callable[[Op], None]) -> None:
+        """For a result that Python must put together. It runs once, before anyone learns of the end."""
+        self._finish = finish
+
+    def _run_finish(self) -> None:
+        with _first_use:
+            if self._finish:
+                self._finish(self.op)
+                self._finish = None
+
+    def wait(self, timeout: timedelta | None = _NO_LIMIT) -> bool:
+        limit = nanoseconds(timeout) if timeout and timeout > _NO_LIMIT else -1
+        try:
+            state = self.op.wait(limit)
+        except BaseException as error:
+            self.group.on_exception(error)
+            raise
+        if state == layout.FAILED:
+            raise self.group.error()
+        if state == layout.PENDING:
+            raise dist.DistBackendError(
+                f"hangless: waiting for {layout.KINDS[self.op.kind]} on group {self.group.label} timed out "
+                f"after {limit / 1e9:g} s. The call is still pending, and can be waited for again."
+            )
+        if self._finish:
+            self._run_finish()
+        return True
+
+    def synchronize(self) -> None:
+        """There is no stream to order on the CPU."""
+
+    def block_current_stream(self) -> None:
+        self.wait()
+
+    def is_completed(self) -> bool:
+        state = self.op.poll()
+        if state == layout.DONE and self._finish:
+            self._run_finish()
+        return state != layout.PENDING
+
+    def is_success(self) -> bool:
+        return self.op.state != layout.FAILED
+
+    def exception(self) -> Exception | None:
+        return None if self.is_success() else self.group.error()
+
+    def result(self) -> list[torch.Tensor]:
+        self.wait()
+        return list(self._outputs)
+
+    def source_rank(self) -> int:
+        self.wait()
+        return self.op.peer
+
+    _source_rank = source_rank
+
+    def get_future(self) -> torch.futures.Future[Any]:
+        with _first_use:
+            if self._future is not None:
+                return self._future
+            promise = Promise(self, self._origin)
+            future = self._future = promise.future()
+        self.group.job.completer.add(promise)
+        # DDP waits for this future in C++, which knows neither our exception's type nor Ctrl-C.
+        if is_in_backward() and layout.KINDS[self.op.kind] not in POINT_TO_POINT:
+            if is_finishing_backward():
+                _wait_in_python(promise)
+            else:
+                run_after_backward(partial(_wait_in_python, promise))
+        return future
+
+
+def _wait_in_python(promise: Promise) -> None:
+    promise.wait()
+    group = promise.group
+    # A call that one of its callbacks made may be the one that failed.
+    if promise.op.state == layout.FAILED or (
+        group.verdict and group.engine.comm.completed < group.engine.comm.issued
+    ):
+        raise group.error()
+
+
+class Batch(dist.Work):
+    """Several calls behind one handle. With none, it is what a finished synchronous call returns."""
+
+    def __init__(self, works: Sequence[dist.Work] = ()) -> None:
+        super().__init__()
+        self._works = works
+
+    def wait(self, timeout: timedelta = _NO_LIMIT) -> bool:
+        for work in self._works:
+            work.wait(timeout)
+        return True
+
+    def is_completed(self) -> bool:
+        return all([work.is_completed() for work in self._works])  # noqa: C419 (each must be asked)
+
+    def result(self) -> list[torch.Tensor]:
+        return [tensor for work in self._works for tensor in work.result()]
+
+    def get_future(self) -> torch.futures.Future[Any]:
+        return torch.futures.collect_all([work.get_future() for work in self._works]).then(
+            lambda _: self.result()
+        )

@@ -1,0 +1,158 @@
+"""What ranks and their monitor say to each other, and the local sockets that carry it."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import socket
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Struct, msgpack
+
+from hangless.record._snapshot import Stacks
+from hangless.record._verdict import Verdict
+
+LARGEST_MESSAGE = 128 * 1024
+
+
+class Message(Struct, frozen=True, tag=True, omit_defaults=True):
+    pass
+
+
+class JobInfo(Message, frozen=True):
+    name: str
+    world_size: int
+    ledger_folder: str | None
+    report_folder: str | None
+    quiet: bool = False
+    """The program has turned the `hangless` logger's warnings off."""
+
+
+class Peer(Message, frozen=True):
+    """Enough to find a rank's process, and its ledger even if that is not a file."""
+
+    rank: int
+    pid: int
+    started: int
+    ledger_fd: int = -1
+
+
+class Hello(Message, frozen=True):
+    """Comes with two descriptors: the rank's ledger, and the file that its stack is dumped to."""
+
+    rank: int
+    peers: tuple[Peer, ...]
+
+
+class Look(Message, frozen=True):
+    """Something here may need a verdict. The answer is `Heard`."""
+
+
+class Inspected(Message, frozen=True):
+    stacks: Stacks
+
+
+class Heard(Message, frozen=True):
+    pass
+
+
+class Gone(Message, frozen=True):
+    rank: int
+
+
+class Fail(Message, frozen=True):
+    verdict: Verdict
+    groups: tuple[str, ...]
+
+
+class Inspect(Message, frozen=True):
+    pass
+
+
+class Log(Message, frozen=True):
+    text: str
+
+
+FromRank = Hello | Look | Inspected
+FromMonitor = Heard | Gone | Fail | Inspect | Log
+
+
+def address(secret: str, purpose: str) -> str:
+    """In the abstract namespace, so that no file is left. Nobody without the secret can take it first."""
+    return "\0hangless-" + hashlib.sha256(f"{secret}/{purpose}".encode()).hexdigest()[:32]
+
+
+def _new_socket() -> socket.socket:
+    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
+
+
+def listen(name: str) -> socket.socket:
+    listener = _new_socket()
+    try:
+        listener.setblocking(False)
+        listener.bind(name)
+        listener.listen(1024)
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
+def _if_ours(connection: socket.socket) -> socket.socket | None:
+    """An abstract socket has no permissions, so each end checks who owns the other."""
+    _, user, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    if user == os.geteuid():
+        return connection
+    connection.close()
+    return None
+
+
+def connect(name: str) -> socket.socket | None:
+    connection = _new_socket()
+    connection.setblocking(False)
+    if connection.connect_ex(name) == 0:
+        return _if_ours(connection)
+    connection.close()
+    return None
+
+
+def accept(listener: socket.socket) -> socket.socket | None:
+    try:
+        connection, _ = listener.accept()
+    except BlockingIOError:
+        return None
+    connection.setblocking(False)
+    return _if_ours(connection)
+
+
+def send(connection: socket.socket, message: Message, fds: Sequence[int] = ()) -> bool:
+    """Never blocks. False if the other end is gone, or has long stopped reading."""
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))] if fds else []
+    try:
+        connection.sendmsg([msgpack.encode(message)], rights, socket.MSG_NOSIGNAL)
+    except OSError:
+        return False
+    return True
+
+
+def receive(connection: socket.socket, expected: Any) -> tuple[Any, list[int]] | None:
+    """The next message and its descriptors, or None for now. Raises EOFError once there will be no more."""
+    try:
+        data, extras, _, _ = connection.recvmsg(
+            LARGEST_MESSAGE, socket.CMSG_SPACE(8), socket.MSG_CMSG_CLOEXEC
+        )
+    except BlockingIOError:
+        return None
+    except ConnectionResetError:  # It left messages unread. What it had sent is still here.
+        return receive(connection, expected)
+    except OSError as error:
+        raise EOFError from error
+    fds = [fd for _, _, packed in extras for (fd,) in struct.iter_unpack("i", packed)]
+    try:
+        return msgpack.decode(data, type=expected), fds
+    except ValueError as error:
+        for fd in fds:
+            os.close(fd)
+        raise EOFError from error

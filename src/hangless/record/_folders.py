@@ -1,0 +1,146 @@
+"""Where a job's ledgers and report live, and when they are removed."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import re
+import stat
+import tempfile
+import time
+from pathlib import Path
+
+from hangless.record import _layout as layout
+from hangless.record._reader import read_header
+from hangless.record._report import FILE_NAME
+
+KEPT_JOBS = 20
+KEPT_SECONDS = 14 * 24 * 3600
+JOB_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{8}")
+_OUR_FILES = re.compile(r"rank-\d+\.ledger|report\.json(\..*)?|store")
+_NETWORK_FILE_SYSTEMS = re.compile(
+    r"nfs.*|cifs|smb.*|lustre|gpfs|beegfs|ceph|afs|9p|virtiofs|wekafs|panfs|glusterfs|fuse(?!blk|\.fuse-overlayfs).*"
+)
+
+
+def new_job_name() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
+
+
+def default_root() -> Path:
+    try:
+        parent = tempfile.gettempdir()
+    except OSError:  # Nothing is writable, which whoever tries will report.
+        parent = "/tmp"
+    return _private_root(parent)
+
+
+def local_root() -> Path:
+    root = default_root()
+    return _private_root("/tmp") if is_on_network(root) else root
+
+
+def _private_root(parent: str) -> Path:
+    return Path(parent, f"hangless-{os.getuid()}")
+
+
+def is_on_network(path: Path, mounts: Path = Path("/proc/self/mounts")) -> bool:
+    resolved, found, depth = path.resolve(), "", -1
+    for line in os.fsdecode(mounts.read_bytes()).splitlines():
+        _, escaped, kind, *_ = line.split(" ")
+        point = Path(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), escaped))
+        if len(point.parts) >= depth and resolved.is_relative_to(point):
+            found, depth = kind, len(point.parts)
+    return bool(_NETWORK_FILE_SYSTEMS.fullmatch(found))
+
+
+def _is_private_root(root: Path) -> bool:
+    return root == _private_root(str(root.parent))
+
+
+def ledger_path(folder: Path, rank: int) -> Path:
+    return folder / f"rank-{rank}.ledger"
+
+
+def ledgers_in(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.glob("rank-*.ledger"))
+    except OSError:
+        return []
+
+
+def create_ledger_file(folder: Path, rank: int) -> int:
+    """Makes the folder too. Another job may be removing an empty root at the same moment."""
+    root = folder.parent
+    for attempts_left in reversed(range(5)):
+        try:
+            root.mkdir(0o700 if _is_private_root(root) else 0o777, parents=True, exist_ok=True)
+            status = root.lstat()
+            if _is_private_root(root) and (status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode)):
+                raise PermissionError(f"{root} belongs to someone else")
+            folder.mkdir(0o700, exist_ok=True)
+            return os.open(ledger_path(folder, rank), os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        except (FileNotFoundError, FileExistsError):
+            if not attempts_left:
+                raise
+    raise AssertionError("unreachable")
+
+
+def remove(folder: Path) -> None:
+    """Removes our files only, and the folder if that empties it."""
+    with contextlib.suppress(OSError):
+        for path in list(folder.iterdir()):
+            if _OUR_FILES.fullmatch(path.name):
+                path.unlink(missing_ok=True)
+        folder.rmdir()
+        if _is_private_root(folder.parent):
+            folder.parent.rmdir()
+
+
+def remove_if_all_closed_cleanly(folder: Path) -> None:
+    try:
+        for path in ledgers_in(folder):
+            with path.open("rb") as file:
+                if read_header(file.fileno()).phase != layout.CLOSED_CLEANLY:
+                    return
+        if not (folder / FILE_NAME).exists():
+            remove(folder)
+    except (OSError, layout.UnreadableError):
+        return
+
+
+def is_in_use(folder: Path) -> bool:
+    for path in ledgers_in(folder):
+        try:
+            with path.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def job_folders(root: Path) -> list[Path]:
+    """Newest first."""
+    dated = []
+    for folder in root.iterdir():
+        with contextlib.suppress(OSError):
+            status = folder.lstat()
+            if JOB_NAME.fullmatch(folder.name) and stat.S_ISDIR(status.st_mode):
+                dated.append((status.st_mtime, folder))
+    return [folder for _, folder in sorted(dated, reverse=True)]
+
+
+def prune(root: Path) -> None:
+    """Of the jobs that have ended, keeps the newest few, and none beyond a certain age."""
+    with contextlib.suppress(OSError):
+        kept = 0
+        for folder in job_folders(root):
+            with contextlib.suppress(OSError):
+                status = folder.stat()
+                if status.st_uid != os.getuid() or is_in_use(folder):
+                    continue
+                if kept < KEPT_JOBS and time.time() - status.st_mtime < KEPT_SECONDS:
+                    kept += 1
+                else:
+                    remove(folder)

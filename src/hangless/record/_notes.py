@@ -1,0 +1,81 @@
+"""What a rank appends to its ledger behind the ring: everything that is rare or has no fixed size."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from hangless.record._snapshot import Abort, Arguments, Departure, Grace, Membership, Signal, Site
+from hangless.record._verdict import Verdict
+
+
+class _Note(Struct, frozen=True, tag=True, omit_defaults=True):
+    pass
+
+
+class Identity(_Note, frozen=True):
+    """Always the first note."""
+
+    job: str
+    rank: int
+    world_size: int
+    host: str
+    pid: int
+    started: int
+    """The process's start time in clock ticks, which tells it from a later one with its pid."""
+    buffer_size: int
+    heartbeat_timeout: float
+    libraries: tuple[str, ...] = ()
+    """Folders whose code is not the user's."""
+
+
+class NewSite(_Note, frozen=True):
+    index: int
+    site: Site
+
+
+class Joined(_Note, frozen=True):
+    group: int
+    membership: Membership
+
+
+class Described(_Note, frozen=True):
+    operation: int
+    arguments: Arguments
+
+
+class Aborted(_Note, frozen=True):
+    group: int
+    abort: Abort
+
+
+class Failed(_Note, frozen=True):
+    group: int
+    verdict: Verdict
+    at: float
+    issued: int
+    completed: int
+
+
+class LeftGroup(_Note, frozen=True):
+    group: int
+    departure: Departure
+    issued: int
+    completed: int
+
+
+class LeftJob(_Note, frozen=True):
+    departure: Departure
+
+
+class Graced(_Note, frozen=True):
+    """Written when the section begins, and again when it ends."""
+
+    index: int
+    grace: Grace
+
+
+class Signalled(_Note, frozen=True):
+    signal: Signal
+
+
+Note = Identity | NewSite | Joined | Described | Aborted | Failed | LeftGroup | LeftJob | Graced | Signalled

@@ -1,0 +1,244 @@
+"""Reads a ledger into a snapshot, while its rank runs or long after."""
+
+from __future__ import annotations
+
+import os
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from hangless.record import _layout as layout
+from hangless.record import _notes as notes
+from hangless.record._layout import UnreadableError
+from hangless.record._snapshot import (
+    POINT_TO_POINT,
+    REDUCTIONS,
+    Arguments,
+    Departure,
+    Grace,
+    Membership,
+    Operation,
+    RankSnapshot,
+    Signal,
+    Site,
+    State,
+)
+
+_NANOSECOND = 1e-9
+_STATES = {layout.PENDING: State.PENDING, layout.DONE: State.DONE, layout.FAILED: State.FAILED}
+_NOT_ZERO = re.compile(rb"[^\0]")
+_REMEMBERED_GRACES = 256
+_decode_note = msgspec.msgpack.Decoder(notes.Note).decode
+
+
+class Header(NamedTuple):
+    magic: bytes
+    version: int
+    capacity: int
+    heartbeat_at: int
+    notes_end: int
+    phase: int
+    dump_signal: int
+    watchdog_thread: int
+    notes_lost: int
+    changed_at: int
+    stalled_at: int
+    unrecorded: int
+
+
+def read_header(fd: int) -> Header:
+    data = os.pread(fd, layout.HEADER.size, 0)
+    if len(data) < layout.HEADER.size or not data.startswith(layout.MAGIC):
+        raise UnreadableError("not a hangless ledger")
+    header = Header(*layout.HEADER.unpack(data))
+    if header.version != layout.VERSION:
+        raise UnreadableError(f"a ledger of format version {header.version}, which needs a newer hangless")
+    return header
+
+
+class LedgerReader:
+    def __init__(self, fd: int) -> None:
+        """Takes over `fd`, unless it raises."""
+        self.fd = fd
+        header = read_header(fd)
+        self._ring_bytes = header.capacity * layout.RECORD_BYTES
+        self._notes_read = layout.HEADER_BYTES + self._ring_bytes
+        self._sites: dict[int, Site] = {}
+        self._groups: dict[int, Membership] = {}
+        self._arguments: dict[int, Arguments] = {}
+        self._graces: dict[int, Grace] = {}
+        self._signal: Signal | None = None
+        self.left: Departure | None = None
+        new_notes = self._new_notes(header)
+        identity = next(new_notes, None)
+        if not isinstance(identity, notes.Identity):
+            raise UnreadableError("a ledger that is cut off before it says whose it is")
+        self.identity = identity
+        self._apply(new_notes)
+
+    def close(self) -> None:
+        os.close(self.fd)
+
+    def header(self) -> Header:
+        return read_header(self.fd)
+
+    def forget_groups(self, keys: set[str]) -> None:
+        self._groups = {index: group for index, group in self._groups.items() if group.key not in keys}
+
+    def snapshot(self, history: int = 0) -> RankSnapshot:
+        """The calls that matter now, and up to `history` of the latest others."""
+        for _ in range(3):  # A busy rank may move a record under the reader; it is then not stuck anyway.
+            before = self.header()
+            ring = os.pread(self.fd, self._ring_bytes, layout.HEADER_BYTES)
+            header = self.header()
+            if header.changed_at == before.changed_at:
+                break
+        self._apply(self._new_notes(header))
+        operations = self._operations(ring, min(history, self.identity.buffer_size))
+        self._count(operations)
+        return RankSnapshot(
+            rank=self.identity.rank,
+            host=self.identity.host,
+            pid=self.identity.pid,
+            changed_at=header.changed_at * _NANOSECOND,
+            heartbeat_at=header.heartbeat_at * _NANOSECOND,
+            groups=tuple(self._groups.values()),
+            operations=tuple(operation for _, operation in operations),
+            unrecorded=header.unrecorded + header.notes_lost,
+            graces=tuple(self._graces.values()),
+            signal=self._signal,
+            left=self.left,
+        )
+
+    def _new_notes(self, header: Header) -> Iterator[notes.Note]:
+        if header.notes_end <= self._notes_read:
+            return
+        end = min(header.notes_end, os.fstat(self.fd).st_size)
+        data = os.pread(self.fd, max(0, end - self._notes_read), self._notes_read)
+        at = 0
+        while at + layout.NOTE_PREFIX.size < len(data):
+            length, checksum = layout.NOTE_PREFIX.unpack_from(data, at)
+            body = data[at + layout.NOTE_PREFIX.size : at + layout.NOTE_PREFIX.size + length]
+            if not body or zlib.crc32(body) != checksum:
+                return  # Half written: complete next time, or never.
+            at += layout.NOTE_PREFIX.size + length
+            self._notes_read += layout.NOTE_PREFIX.size + length
+            try:
+                yield _decode_note(body)
+            except msgspec.DecodeError:
+                continue
+
+    def _apply(self, new_notes: Iterable[notes.Note]) -> None:
+        for note in new_notes:
+            match note:
+                case notes.NewSite(index, site):
+                    self._sites[index] = site
+                case notes.Joined(group, membership):
+                    self._groups[group] = membership
+                case notes.Described(operation, arguments):
+                    self._arguments[operation] = arguments
+                case notes.Aborted(group, abort):
+                    self._amend(group, abort=abort)
+                case notes.Failed(group, verdict, at, issued, completed):
+                    self._amend(group, verdict=verdict, failed_at=at, issued=issued, completed=completed)
+                case notes.LeftGroup(group, departure, issued, completed):
+                    self._amend(group, left=departure, issued=issued, completed=completed)
+                case notes.LeftJob(departure):
+                    self.left = departure
+                case notes.Signalled(signal):
+                    self._signal = signal
+                case notes.Graced(index, grace):
+                    self._graces[index] = grace
+                    if len(self._graces) > _REMEMBERED_GRACES:
+                        ended = (index for index, old in self._graces.items() if old.ended_at is not None)
+                        self._graces.pop(next(ended, -1), None)
+
+    def _amend(self, group: int, **changes: object) -> None:
+        if group in self._groups:
+            self._groups[group] = replace(self._groups[group], **changes)
+
+    def _operations(self, ring: bytes, history: int) -> list[tuple[int, Operation]]:
+        """Pairs of a group's index and a call, by id."""
+        ring = ring[: len(ring) - len(ring) % layout.RECORD_BYTES]
+
+        def slots_with(offset: int) -> list[int]:
+            return [found.start() for found in _NOT_ZERO.finditer(ring[offset :: layout.RECORD_BYTES])]
+
+        slots = set(slots_with(layout.HOLDS_OFFSET))
+        if history:
+            ids = memoryview(ring).cast("Q")[:: layout.RECORD_BYTES // 8]
+            slots.update(sorted(slots_with(layout.STATE_OFFSET), key=ids.__getitem__)[-history:])
+        found = (self._operation(ring, slot * layout.RECORD_BYTES) for slot in slots)
+        return sorted((pair for pair in found if pair), key=lambda pair: pair[1].id)
+
+    def _operation(self, ring: bytes, at: int) -> tuple[int, Operation] | None:
+        *words, check = layout.CHECKED_WORDS.unpack_from(ring, at)
+        fields = layout.RECORD.unpack_from(ring, at)
+        id, seq, count, signature, issued_at, timeout, group, site = fields[:8]
+        kind, dtype, reduce_op, itemsize, peer, tag, _, finished_at, blocked_at, waited = fields[8:18]
+        offered, matched, waiters, timed_waiters, state, _, flags = fields[18:]
+        if (sum(words) + layout.CHECK_SEED) % 2**64 != check or group not in self._groups:
+            return None
+        members = self._groups[group].members
+        try:
+            return group, Operation(
+                id=id,
+                group=self._groups[group].key,
+                seq=seq,
+                kind=layout.KINDS[kind],
+                state=_STATES[state],
+                site=self._sites.get(site),
+                dtype=layout.DTYPES[dtype],
+                count=count,
+                itemsize=itemsize or 1,
+                reduce_op=layout.REDUCE_OPS[reduce_op] if layout.KINDS[kind] in REDUCTIONS else "",
+                peer=None if peer == layout.NO_PEER else members[peer],
+                tag=tag,
+                signature=signature,
+                arguments=self._arguments.get(id),
+                issued_at=issued_at * _NANOSECOND,
+                finished_at=finished_at * _NANOSECOND,
+                blocked_at=blocked_at * _NANOSECOND,
+                waited=waited * _NANOSECOND,
+                timeout=timeout * _NANOSECOND,
+                waiters=waiters,
+                timed_waiters=timed_waiters,
+                has_future=bool(flags & layout.HAS_FUTURE),
+                polled=bool(flags & layout.POLLED),
+                matched=None if matched == layout.NO_PEER else members[matched],
+                offered=offered,
+                mismatch=bool(flags & layout.MISMATCH),
+                sites_differ=bool(flags & layout.SITES_DIFFER),
+            )
+        except LookupError:  # Being written, or damaged.
+            return None
+
+    def _count(self, operations: list[tuple[int, Operation]]) -> None:
+        """Brings each open group's counters up to date. Its collectives finish in order."""
+        newest: dict[int, int] = {}
+        unfinished: dict[int, int] = {}
+        for group, operation in operations:
+            if operation.kind not in POINT_TO_POINT:
+                newest[group] = operation.seq
+                if operation.state is not State.DONE:
+                    unfinished.setdefault(group, operation.seq)
+        for group, seq in newest.items():
+            known = self._groups[group]
+            issued = max(known.issued, seq)
+            completed = max(known.completed, unfinished.get(group, seq + 1) - 1)
+            is_open = known.left is None and known.verdict is None  # Otherwise its note has the counts.
+            if is_open and (issued, completed) != (known.issued, known.completed):
+                self._amend(group, issued=issued, completed=completed)
+
+
+def open_ledger(path: str | os.PathLike[str]) -> LedgerReader:
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        return LedgerReader(fd)
+    except BaseException:
+        os.close(fd)
+        raise
