@@ -34,7 +34,7 @@ def test_a_hang_shows_every_stack(run: Run, backend: str) -> None:
     text = run.phase("test_hang").text
     assert text.startswith("timed out after 1 s")
     before, _, stack = text.partition("Stack of rank 1:")
-    assert "time.sleep(100)" in stack
+    assert "time.sleep(100 * " in stack
     assert "pluggy" not in stack
     assert ("rank 1" in before) == (backend == "hangless"), "only hangless gives a verdict"
 

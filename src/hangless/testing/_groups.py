@@ -41,6 +41,7 @@ class Groups:
         """Our timeout brings a verdict. A stock one would only end the waits before we take their stacks."""
         if _is_ours(self._default):
             self._default.set_timeout(timedelta(seconds=seconds))
+            torch_state.set_timeout_of_new_groups(timedelta(seconds=seconds))
         else:
             torch_state.set_stock_timeout(self._default, _PATIENT + timedelta(seconds=seconds))
 
@@ -58,18 +59,13 @@ class Groups:
         return Health.UNTOUCHED
 
     def is_in_collective(self) -> bool:
-        return dist.group.WORLD is self._default and _is_busy(self._default)
+        return any(map(_is_busy, torch_state.live_groups()))
 
     def probe(self, limit: float) -> None:
         self.set_timeout(_PATIENT.total_seconds())
         # Not a plain barrier: a rank stuck in a stock one could not tear down its fixtures.
         barrier: Any = dist.barrier(async_op=True)
         barrier.wait(timedelta(seconds=limit))
-
-    def expire(self) -> None:
-        groups: list[Any] = torch_state.live_groups()
-        for group in filter(_is_ours, groups):
-            group.set_timeout(timedelta(milliseconds=1))
 
     def abort(self) -> None:
         # A stock group has no abort that frees its waiters; they raise when their peers exit.

@@ -32,7 +32,6 @@ class Stop:
 
 class Control(Enum):
     STACK = auto()
-    EXPIRE = auto()  # The test's time is up, and so is that of every collective in it.
     ABORT = auto()
 
 
@@ -66,7 +65,7 @@ class Raised:
 class Stack:
     place: str  # The user's innermost line.
     text: str
-    in_collective: bool = False  # On a default group that gives verdicts.
+    in_collective: bool = False  # On a group that gives verdicts.
 
 
 @dataclass

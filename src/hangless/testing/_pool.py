@@ -42,7 +42,8 @@ class Pool:
 
     def __init__(self, spec: Spec, face: str, args: object) -> None:
         preload("hangless.testing._worker", face)
-        self.world_size = spec.world_size
+        if "hangless" in spec.backend:
+            preload("hangless.c10d._create", "hangless.c10d._api")
         self.health = Health.UNTOUCHED
         self.is_closed = False
         with contextlib.ExitStack() as resources:
@@ -56,7 +57,7 @@ class Pool:
                 launch(_serve, spec.world_size, spec.backend, folder, face, args)
             )
             self._resources = resources.pop_all()
-        self._stepper = Stepper(self._job, self._links, gives_verdicts="hangless" in spec.backend)
+        self._stepper = Stepper(self._job, self._links)
 
     def is_usable(self) -> bool:
         return not self.is_closed and self.health is Health.UNTOUCHED and not readable(self._job.processes, 0)

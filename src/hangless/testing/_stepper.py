@@ -56,10 +56,9 @@ class Link:
 
 
 class Stepper:
-    def __init__(self, job: Ranks, links: list[Link], *, gives_verdicts: bool) -> None:
+    def __init__(self, job: Ranks, links: list[Link]) -> None:
         self._job = job
         self._links = links
-        self._gives_verdicts = gives_verdicts
         # Ranks that far outnumber the cores take longer to answer.
         self.scale = max(1.0, len(links) / (4 * len(os.sched_getaffinity(0))))
 
@@ -122,19 +121,13 @@ class Stepper:
             self._links[status.rank].control.send(Control.STACK)
         self._listen(step, _STACK_LIMIT * self.scale, lambda: not silent())
         if step.timeout is not None:
-            if self._gives_verdicts:
-                self._wait_for_verdict(step, step.timeout)
+            if any(status.stack and status.stack.in_collective for status in step.statuses):
+                # A collective has the test's timeout too, but began later. Its verdict is worth the wait.
+                limit = step.timeout + _VERDICT_LIMIT * self.scale
+                self._listen(step, limit, lambda: _all_done(step) or _any_trouble(step))
             self._dump(silent())
         self._listen(step, _GRACE * self.scale, lambda: not reporting(may_hang=True))
         self._listen(step, _REPORT_LIMIT, lambda: not reporting(may_hang=False))
-
-    def _wait_for_verdict(self, step: Step, timeout: float) -> None:
-        for link in self._links:
-            link.control.send(Control.EXPIRE)
-        # At the latest, the default group's own timeout brings it.
-        sure = any(status.stack and status.stack.in_collective for status in step.statuses)
-        limit = _VERDICT_LIMIT * self.scale + (timeout if sure else 0)
-        self._listen(step, limit, lambda: _all_done(step) or _any_trouble(step))
 
     def _dump(self, statuses: list[Status]) -> None:
         """Get stacks from ranks that run no Python: they are stopped, or something holds the GIL."""

@@ -55,7 +55,7 @@ class Worker:
             self._requests.read()  # Wait to be stopped: an exit would be reported in place of the error.
             os._exit(1)
         control = Channel(folder / f"{rank}.control")
-        threading.Thread(target=self._obey, args=[control], name="hangless-harness", daemon=True).start()
+        threading.Thread(target=self._listen, args=[control], name="hangless-harness", daemon=True).start()
 
     def dump_on_faults(self) -> None:
         # One thread only: dumping others from a signal handler crashes if they come and go.
@@ -111,14 +111,13 @@ class Worker:
         with self._sending:
             self._replies.send(message)
 
-    def _obey(self, control: Channel) -> None:
+    def _listen(self, control: Channel) -> None:
+        """The backend knows by this function's name that the thread issues no collectives."""
         while True:
             for word in control.read():
                 with contextlib.suppress(Exception):  # The main thread may be destroying what we look at.
                     if word is Control.STACK:
                         self._send(Stack(*take_stacks(), self.groups.is_in_collective()))
-                    elif word is Control.EXPIRE:
-                        self.groups.expire()
                     else:
                         self.groups.abort()
                 if word is Control.ABORT:

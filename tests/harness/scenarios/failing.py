@@ -37,9 +37,9 @@ def test_assertion(dist, resource):
 
 @impatient
 def test_hang(dist):
-    if dist.get_rank() == 1:
-        time.sleep(100)
-    dist.barrier()
+    group = dist.new_group()
+    time.sleep(100 * dist.get_rank())
+    dist.barrier(group)
 
 
 @impatient
