@@ -69,7 +69,7 @@ class _Backend(_Face, BackendBase):  # type: ignore[misc]
 
 class ProcessGroupHangless(_Face, dist.ProcessGroup):  # type: ignore[misc]
     def __init__(self, group: Group, store: Store) -> None:
-        dist.ProcessGroup.__init__(self, group.rank, group.size)  # type: ignore[call-arg, arg-type]
+        dist.ProcessGroup.__init__(self, group.rank, group.size)  # type: ignore[call-arg]
         self._group, self._store = group, store
         self._backend = _Backend(group)
         install_backend(

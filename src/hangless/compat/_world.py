@@ -69,7 +69,7 @@ def route_all_gather_out(is_ours: Callable[[object], bool]) -> object:
     original = torch.library.get_kernel(operator, "CPU")
 
     def all_gather_out(keys: Any, input: torch.Tensor, size: int, name: Any, *, out: torch.Tensor) -> Any:
-        group = c10d._resolve_process_group(name) if isinstance(name, str) else name  # type: ignore[arg-type]
+        group = _internals._resolve_process_group(name) if isinstance(name, str) else name
         if not is_ours(group):
             return original.call_boxed(keys, input, size, name, out=out)
         _internals._register_work(out, group._allgather_base(out, input))
