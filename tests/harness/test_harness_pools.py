@@ -47,7 +47,8 @@ def _replaced_group() -> None:
 
 
 def _short_timeout() -> None:
-    dist.distributed_c10d._set_pg_timeout(timedelta(milliseconds=1))
+    set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+    set_timeout(timedelta(milliseconds=1))
 
 
 @on_each_backend
