@@ -1,0 +1,194 @@
+"""The command line's arguments. Each command imports its own code, since most of it needs torch."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hangless.cli._sizes import parse_size
+from hangless.cli._terminal import CommandError, complain, say
+
+_FAULT, _UNUSABLE = 1, 2
+_MOST_RANKS = 64
+_RANKS = "2,4"
+_SIZES = "8,4KiB,64KiB,1MiB,16MiB,64MiB"
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+bench_app = typer.Typer(rich_markup_mode=None, subcommand_metavar="[faults ...]")
+
+_Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
+
+
+@contextlib.contextmanager
+def _exit_statuses() -> Iterator[None]:
+    try:
+        yield
+    except CommandError as error:
+        for line in str(error).split("\n"):
+            complain(line)
+        raise typer.Exit(_UNUSABLE) from None
+    except KeyboardInterrupt:
+        raise typer.Exit(128 + signal.SIGINT) from None
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        say(f"hangless {version('hangless')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """A torch.distributed backend whose collectives never hang.
+
+    In a script, use it with dist.init_process_group("hangless").
+    """
+
+
+@app.command(short_help="Train a small model, then break the job and show the verdicts.")
+def demo() -> None:
+    """Train a small model on Gloo and on hangless, then break a job in two ways and show the verdicts.
+
+    Needs scikit-learn, for its digits. Exits with 1 if anything did not behave as it should.
+    """
+    with _exit_statuses():
+        from hangless.cli._demo import run_demo
+
+        raise typer.Exit(0 if run_demo() else _FAULT)
+
+
+@app.command(short_help="Say what went wrong in a job, from its report or ledgers.")
+def explain(
+    paths: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            metavar="[PATH]...",
+            help="A report, ledgers, a job's folder, or the folder above job folders. "
+            "By default HANGLESS_DIR, or else the folder that jobs use when it is not set.",
+            show_default=False,
+            readable=False,  # One unreadable file among good ones is only a warning.
+        ),
+    ] = None,
+    as_json: _Json = False,
+) -> None:
+    """Say what went wrong in a job, and show each rank's state, last calls and stacks.
+
+    Works from the job's report, or from its ledgers if it was killed before it could write one. Of
+    several jobs, the newest is explained.
+
+    Exits with 0 for a healthy job, 1 for a fault, 2 for unusable input.
+    """
+    with _exit_statuses():
+        from hangless.cli import _explain
+
+        raise typer.Exit(0 if _explain.explain(paths or [], as_json=as_json) else _FAULT)
+
+
+def _items(lists: list[str]) -> list[str]:
+    return [item.strip() for text in lists for item in text.split(",")]
+
+
+def _rank_counts(lists: list[str]) -> list[int]:
+    allowed = [str(count) for count in range(2, _MOST_RANKS + 1)]
+    for item in _items(lists):
+        if item not in allowed:
+            raise typer.BadParameter(
+                f"{item!r} is not a number from 2 to {_MOST_RANKS}", param_hint="--ranks"
+            )
+    return list(dict.fromkeys(map(int, _items(lists))))
+
+
+def _sizes(lists: list[str]) -> list[int]:
+    try:
+        sizes = [parse_size(item) for item in _items(lists)]
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--sizes") from None
+    for size in sizes:
+        if size == 0 or size % 4:
+            problem = f"{size} bytes cannot be a float32 tensor; give a multiple of 4, above 0"
+            raise typer.BadParameter(problem, param_hint="--sizes")
+    return list(dict.fromkeys(sizes))
+
+
+@bench_app.callback(invoke_without_command=True)
+def bench(
+    context: typer.Context,
+    ranks: Annotated[
+        list[str] | None, typer.Option(metavar="N,...", help=f"Numbers of ranks.  [default: {_RANKS}]")
+    ] = None,
+    sizes: Annotated[
+        list[str] | None, typer.Option(metavar="SIZE,...", help=f"Bytes per tensor.  [default: {_SIZES}]")
+    ] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Measure briefly, for rough figures.")] = False,
+    as_json: _Json = False,
+) -> None:
+    """Time all_reduce on hangless and on Gloo, and measure what supervision costs.
+
+    Both backends run in the same processes and take turns, and every result is checked. With the
+    defaults this takes about a minute. Use a quiet machine.
+    """
+    if context.invoked_subcommand:
+        if ranks or sizes or quick or as_json:
+            context.fail(f"options of 'bench {context.invoked_subcommand}' go after that word")
+        return
+    rank_counts, byte_counts = _rank_counts(ranks or [_RANKS]), _sizes(sizes or [_SIZES])
+    with _exit_statuses():
+        from hangless.cli._bench import run_bench
+
+        raise typer.Exit(0 if run_bench(rank_counts, byte_counts, quick=quick, as_json=as_json) else _FAULT)
+
+
+@bench_app.command(short_help="Play each fault against hangless and Gloo.")
+def faults(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[FAULT]...",
+            help="Faults to play, such as killed, wrong-collective, wait-cycle or asleep. By default all.",
+            show_default=False,
+        ),
+    ] = None,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="The group's timeout.")] = 3.0,
+    as_json: _Json = False,
+) -> None:
+    """Play each fault on three ranks, against hangless and against Gloo.
+
+    Prints the time from the fault until the last waiting rank has its exception, and whether that names
+    the culprit. Exits with 1 if a verdict of hangless is missing or wrong; a late one is only marked.
+    """
+    if not 1 <= timeout <= 3600:
+        raise typer.BadParameter(f"{timeout:g} is not from 1 to 3600 seconds", param_hint="--timeout")
+    with _exit_statuses():
+        from hangless.cli._bench_faults import run_faults
+
+        raise typer.Exit(0 if run_faults(names or [], timeout, as_json=as_json) else _FAULT)
+
+
+app.add_typer(bench_app, name="bench", short_help="Compare speed, or behaviour under faults, with Gloo.")
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # Leaving by an exception ends the ranks and removes their files.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    app(prog_name="hangless")

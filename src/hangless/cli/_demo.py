@@ -1,0 +1,79 @@
+"""`hangless demo`: real training on both backends, then two faults and their verdicts."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+
+from hangless.cli._jobs import BACKENDS, TITLES, run_job
+from hangless.cli._terminal import CommandError, Table, busy, complain, duration, say, say_verdict
+from hangless.diagnosis import _text as text
+from hangless.testing._launch import preload
+
+_TIMEOUT = 60.0
+_LEAST_ACCURACY = 0.9
+_ACCURACY_GAP = 0.02
+
+
+def run_demo() -> bool:
+    """Returns whether everything behaved. Torch is imported late, so that the first line comes at once."""
+    if find_spec("sklearn") is None:
+        raise CommandError(
+            "the demo needs scikit-learn, which the 'demo' extra brings\n"
+            'in a clone of hangless, run: pip install ".[demo]"'
+        )
+    behaved = [
+        _train("1. Two ranks train a digit classifier with DDP"),
+        _break("2. Of three ranks, rank 2 is killed while the others wait for it", "killed"),
+        _break(
+            "3. Of three ranks, rank 2 calls broadcast while the others call all_reduce", "wrong-collective"
+        ),
+    ]
+    if all(behaved):
+        say('\nIn your own script:  dist.init_process_group("hangless")')
+        say("The last report:     hangless explain")
+        say("More faults:         hangless bench faults")
+    return all(behaved)
+
+
+def _train(title: str) -> bool:
+    say(f"{title}\n", "bold")
+    with busy("loading torch and the data"):
+        from hangless.cli._digits import EPOCHS, load_digits, train
+
+        data, held_out = load_digits()
+    preload("torch._dynamo")  # DDP and the optimizer would import it in every rank.
+    table = Table(("backend", "<8"), ("accuracy", ">9"), ("step time", ">10"), indent=3)
+    accuracies = []
+    for backend in BACKENDS:
+        with busy(f" training on {TITLES[backend]}"):
+            trained = run_job(train, 2, backend, data, held_out)[0]
+        table.row([TITLES[backend], f"{trained.accuracy:.1%}", duration(trained.step_seconds)])
+        accuracies.append(trained.accuracy)
+    counts = f"{EPOCHS} epochs on {len(data.labels)} images, accuracy on {len(held_out.labels)} others"
+    say(f"\nscikit-learn's digits: {counts}; median step.", "dim", indent=3)
+
+    if min(accuracies) < _LEAST_ACCURACY or max(accuracies) - min(accuracies) > _ACCURACY_GAP:
+        complain(f"both backends should reach the same accuracy, above {_LEAST_ACCURACY:.0%}")
+        return False
+    return True
+
+
+def _break(title: str, name: str) -> bool:
+    from hangless.cli._faults import FAULTS
+    from hangless.cli._play import play
+    from hangless.cli._scoring import is_right, score
+
+    say(f"\n{title}\n", "bold")
+    fault = FAULTS[name]
+    with busy(" starting the ranks"):
+        played = play(fault, "hangless", _TIMEOUT, keep_report=True)  # The verdict points to its report.
+    result = score(fault, played)
+    took = "" if result.seconds is None else f" {duration(result.seconds)} later"
+    for error, ranks in text.fold(result.errors.items()).items():
+        say(
+            f"{text.ranks(ranks).capitalize()} caught this{took} (the timeout is {_TIMEOUT:g} s):\n", indent=3
+        )
+        say_verdict(error, indent=3)
+    if not is_right(fault, result):
+        complain(f"every waiting rank should have got the verdict '{fault.cause}' ({result.outcome})")
+    return is_right(fault, result)

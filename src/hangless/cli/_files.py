@@ -1,0 +1,100 @@
+"""Reads one file that `explain` was given. Its content says what it is, and nothing in it is trusted."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from hangless.record import _layout as layout
+from hangless.record._layout import UnreadableError
+from hangless.record._reader import open_ledger
+from hangless.record._report import VERSION, Report
+from hangless.record._snapshot import RankSnapshot
+
+_LARGEST_FILE = 512 * 2**20
+_LARGEST_JOB = 2**20
+_HEAD_BYTES = 4096
+_HISTORY = 512
+
+
+class ForeignError(UnreadableError):
+    """Nothing suggests that the file is one of ours."""
+
+
+@dataclass(frozen=True)
+class Ledger:
+    job: str
+    world_size: int
+    rank: RankSnapshot
+    in_use: bool
+    cut_off: bool
+
+
+class _Version(msgspec.Struct):
+    version: int
+
+
+def read_file(path: Path) -> Report | Ledger:
+    """Raises OSError or UnreadableError."""
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):  # Opening a pipe or a device may block, or disturb it.
+        raise ForeignError("not a regular file; save it to one first")
+    if not status.st_size:
+        raise ForeignError("an empty file")
+    with path.open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+        is_ledger = head.startswith(layout.MAGIC)
+        if not is_ledger and not _begins_a_report(head):
+            raise ForeignError("neither a hangless report nor a ledger")
+        if status.st_size > _LARGEST_FILE:
+            raise UnreadableError(f"larger than the limit of {_LARGEST_FILE // 2**20} MiB")
+        found = _read_ledger(path) if is_ledger else _decode_report(head + file.read(_LARGEST_FILE))
+    world_size = found.world_size if isinstance(found, Ledger) else found.snapshot.world_size
+    if not 0 < world_size <= _LARGEST_JOB:
+        raise UnreadableError(f"damaged: it speaks of a job of {world_size} ranks")
+    return found
+
+
+def _begins_a_report(head: bytes) -> bool:
+    text = head.decode(json.detect_encoding(head), errors="replace")
+    return text.lstrip().startswith("{") and '"hangless-report"' in text
+
+
+def _decode_report(data: bytes) -> Report:
+    try:
+        # On its way to a ticket, a report may be saved again with a BOM, as UTF-16 or in a code page.
+        text = data.decode(json.detect_encoding(data), errors="replace")
+        version = msgspec.json.decode(text, type=_Version).version
+        if version != VERSION:
+            raise UnreadableError(f"a report of format version {version}, which needs a newer hangless")
+        return msgspec.json.decode(text, type=Report)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise UnreadableError(f"not a whole hangless report ({error})") from None
+
+
+def _read_ledger(path: Path) -> Ledger:
+    reader = open_ledger(path)
+    try:
+        rank = reader.snapshot(_HISTORY)
+        cut_off = os.fstat(reader.fd).st_size < reader.header().notes_end
+        if cut_off:  # As for notes that its rank could not write: what is missing proves nothing.
+            rank = replace(rank, unrecorded=rank.unrecorded + 1)
+        return Ledger(reader.identity.job, reader.identity.world_size, rank, _is_locked(reader.fd), cut_off)
+    finally:
+        reader.close()
+
+
+def _is_locked(fd: int) -> bool:
+    """A rank holds a shared lock on its ledger. Asked of the file itself, whatever its name."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

@@ -1,0 +1,50 @@
+"""Stops threads of this process. Only ptrace can, and only from another process: this file, as a script."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+_PTRACE_SEIZE, _PTRACE_INTERRUPT = 0x4206, 0x4207
+_PR_SET_PTRACER = 0x59616D61
+_WAIT_FOR_THREADS_TOO = 0x40000000
+_FROZEN = "frozen"
+
+
+def freeze_threads(name: str) -> subprocess.Popen[str]:
+    """They stay frozen while the result lives. Raises PermissionError where ptrace is refused."""
+    tasks = Path("/proc/self/task").iterdir()
+    threads = [task.name for task in tasks if (task / "comm").read_text().strip() == name]
+    if not threads:
+        raise LookupError(f"this process has no thread named {name}")
+    tracer = subprocess.Popen(
+        [sys.executable, "-I", "-S", __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    )
+    assert tracer.stdin and tracer.stdout
+    # Under Yama, a process must name the child that may trace it. Elsewhere this fails and is not needed.
+    ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(tracer.pid))
+    print(*threads, file=tracer.stdin, flush=True)
+    answer = tracer.stdout.readline().strip()
+    if answer != _FROZEN:
+        tracer.communicate()
+        raise PermissionError(f"ptrace is refused here ({answer or 'the tracer was ended'})")
+    return tracer
+
+
+def _trace() -> None:
+    libc = ctypes.CDLL(None, use_errno=True)
+    for thread in map(int, input().split()):
+        for request in (_PTRACE_SEIZE, _PTRACE_INTERRUPT):
+            if libc.ptrace(request, thread, None, None):
+                print(os.strerror(ctypes.get_errno()))
+                return
+        os.waitpid(thread, _WAIT_FOR_THREADS_TOO)
+    print(_FROZEN, flush=True)
+    sys.stdin.read()
+
+
+if __name__ == "__main__":
+    _trace()

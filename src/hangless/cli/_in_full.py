@@ -1,0 +1,119 @@
+"""All that a snapshot holds about one rank, as lines of text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from hangless.diagnosis import _text as text
+from hangless.record._snapshot import (
+    POINT_TO_POINT,
+    Departure,
+    Frame,
+    Kind,
+    Operation,
+    RankSnapshot,
+    Stacks,
+    State,
+)
+from hangless.record._verdict import headline
+
+_CALL_ROWS = 12
+
+
+def describe_rank(rank: RankSnapshot, *, ended: bool) -> list[str]:
+    """A heading, then the details. With `ended`, the process is known to be gone."""
+    host = f" on {text.clean(rank.host, 64)}" if rank.host else ""
+    heading = f"rank {rank.rank} (pid {rank.pid}{host}): {_state(rank, ended)}"
+    lines = [heading, *_events(rank), *_calls(rank), *(_stacks(rank.stacks) if rank.stacks else ())]
+    return [text.clean(line, 400) for line in lines]
+
+
+def _state(rank: RankSnapshot, ended: bool) -> str:
+    if rank.left:
+        return rank.left.how
+    if death := rank.death:
+        if death.signal:
+            return f"killed by {death.signal}"
+        return "gone" if death.status is None else f"ended with status {death.status}"
+    if rank.stopped:
+        return "stopped"
+    if rank.gil_held:
+        return "holding the GIL"
+    pending = [call for call in rank.operations if call.state is State.PENDING]
+    awaited = [call for call in pending if call.waiters or call.timed_waiters]
+    if awaited:
+        doing = f"waiting in {awaited[0].kind}"
+    else:
+        doing = (
+            f"busy elsewhere, with {text.plural(len(pending), 'call')} pending" if pending else "in no call"
+        )
+    return f"ended while {doing}" if ended else doing
+
+
+def _events(rank: RankSnapshot) -> Iterator[str]:
+    if rank.signal:
+        yield f"Received {rank.signal.name}."
+    for grace in rank.graces:
+        if grace.ended_at is None:
+            yield f"In a grace of {text.seconds(grace.seconds)} ({grace.reason})."
+    departures: list[Departure | None] = [rank.left]
+    for group in rank.groups:
+        if group.abort:
+            reason = f": {group.abort.reason}" if group.abort.reason else "."
+            yield f"Aborted {text.group(group)} at {text.line(group.abort.site)}{reason}"
+        if group.verdict:
+            yield f"Was told for {text.group(group)}: {headline(group.verdict)}"
+        departures.append(group.left)
+    for failure in dict.fromkeys(left.failure for left in departures if left and left.failure):
+        first_line, *more = failure.text.split("\n")
+        yield f"Raised {failure.type}: {first_line}"
+        if not failure.verdict:
+            yield from (f"  {line}" for line in more)
+        yield from _frames(failure.frames)
+
+
+def _calls(rank: RankSnapshot) -> Iterator[str]:
+    if not rank.operations:
+        yield "No call is recorded."
+        return
+    groups = {group.key: text.group(group) for group in rank.groups}
+    rows = []
+    for _, alike in groupby(rank.operations, _likeness):
+        calls = list(alike)
+        last = calls[-1]
+        state = str(last.state)
+        if last.state is not State.DONE and last.waited:
+            state += f" ({text.seconds(last.waited)})"
+        place = groups.get(last.group, "a closed group") + _numbers(calls)
+        rows.append((state, text.clean(text.action(last), 80), place, text.line(last.site)))
+    # However old, a call that never finished is part of the story.
+    shown = [row for row in rows[:-_CALL_ROWS] if row[0] != State.DONE][:_CALL_ROWS] + rows[-_CALL_ROWS:]
+    widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
+    yield "Last calls, oldest first:"
+    for row in shown:
+        yield "  " + "   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+
+
+def _likeness(call: Operation) -> object:
+    return call.state, call.group, text.action(call), call.site
+
+
+def _numbers(calls: Sequence[Operation]) -> str:
+    if calls[0].kind in POINT_TO_POINT or calls[0].kind is Kind.CREATE:
+        return f", {len(calls)} times" if calls[1:] else ""
+    return f", operation{'s' * (len(calls) > 1)} {text.ranges(call.seq for call in calls)}"
+
+
+def _stacks(stacks: Stacks) -> Iterator[str]:
+    for noun, threads in (("Thread", stacks.threads), ("Worker", stacks.workers)):
+        for thread in threads:
+            if thread.frames and (thread.holds_gil or not thread.helper):
+                yield f"{noun} {thread.name}{', holding the GIL' * thread.holds_gil}, innermost last:"
+                yield from _frames(thread.frames)
+    if helpers := [thread.name for thread in stacks.threads if thread.helper and not thread.holds_gil]:
+        yield f"Helper threads: {', '.join(helpers)}"
+
+
+def _frames(frames: Sequence[Frame]) -> Iterator[str]:
+    return (f"  {frame.file}:{frame.line} in {frame.function}" for frame in frames)

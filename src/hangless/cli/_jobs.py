@@ -1,0 +1,65 @@
+"""Starts the jobs of the demo and the benchmarks, and leaves nothing of them behind."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from hangless.cli._monitors import MARK, see_off_monitors
+from hangless.cli._terminal import CommandError
+from hangless.testing._launch import Ranks, launch, preload
+
+BACKENDS = ("gloo", "hangless")
+TITLES = {"gloo": "Gloo", "hangless": "hangless"}
+
+_T = TypeVar("_T")
+_OUTPUT_LINES = 30
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="hangless-command-") as folder:
+        yield Path(folder)
+
+
+@contextlib.contextmanager
+def start_job(
+    function: Callable[..., object], world_size: int, *args: object, keep_report: bool = False
+) -> Iterator[Ranks]:
+    # Imports then happen once, in the fork server, and count toward no timing.
+    preload(function.__module__, "hangless.c10d._api")
+    with scratch_folder() as scratch:
+        # The user's settings, such as a timeout, would change what is measured. Empty means unset.
+        env = {name: "" for name in os.environ if name.startswith("HANGLESS_") and name != "HANGLESS_DIR"}
+        env |= {"GLOO_SOCKET_IFNAME": "lo", MARK: str(scratch)}
+        if not keep_report:
+            env["HANGLESS_DIR"] = str(scratch)
+        try:
+            with launch(function, world_size, *args, env=env) as ranks:
+                yield ranks
+        finally:
+            see_off_monitors(str(scratch))
+
+
+def run_job(function: Callable[..., _T], world_size: int, *args: object) -> list[_T]:
+    """Each rank's result, of a job that should not fail. The groups' timeouts bound it."""
+    with start_job(function, world_size, *args) as ranks:
+        while True:
+            codes = [process.poll() for process in ranks.processes]
+            if any(codes):
+                raise failure(ranks, next(rank for rank, code in enumerate(codes) if code))
+            if None not in codes:
+                return [outcome.value for outcome in ranks.wait(0)]
+            ranks.processes[codes.index(None)].poll(time.monotonic() + 1)
+
+
+def failure(ranks: Ranks, rank: int) -> CommandError:
+    code = ranks.processes[rank].poll() or 0
+    how = f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
+    output = ranks.output(rank).splitlines()[-_OUTPUT_LINES:]
+    return CommandError("\n".join([f"rank {rank} {how} before its work was done", *output]))

@@ -1,0 +1,71 @@
+"""Finds the monitors of the jobs that a command has started. They are nobody's children."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+
+import psutil
+
+MARK = "_HANGLESS_STARTED_FOR"
+"""A variable of the ranks, with a value of its own for each job. Their monitor inherits it."""
+
+_START_LIMIT = 60.0
+_LEAVE_LIMIT = 5.0
+
+
+def find_monitors(mark: str) -> list[psutil.Process]:
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if any("hangless.monitor" in word for word in process.cmdline()) and (
+                process.environ().get(MARK) == mark
+            ):
+                found.append(process)
+    return found
+
+
+def _is_serving(process: psutil.Process) -> bool:
+    """A monitor makes its selector once it has imported everything."""
+    folder = f"/proc/{process.pid}/fd"
+    with contextlib.suppress(OSError):
+        return any("eventpoll" in os.readlink(f"{folder}/{fd}") for fd in os.listdir(folder))
+    return False
+
+
+def await_monitor() -> psutil.Process:
+    """In a rank: waits until its monitor has started, which takes CPU time that would spoil a timing."""
+    deadline = time.monotonic() + _START_LIMIT
+    monitors: list[psutil.Process] = []
+    while time.monotonic() < deadline:
+        if not (monitors and all(map(_is_alive, monitors))):  # It forks once as it starts.
+            monitors = find_monitors(os.environ[MARK])
+        if serving := next(filter(_is_serving, monitors), None):
+            return serving
+        time.sleep(0.005)
+    raise TimeoutError(f"the job's monitor did not start within {_START_LIMIT:g} s")
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def see_off_monitors(mark: str) -> None:
+    """After the ranks have ended. A monitor then leaves by itself, but may write a report first."""
+    deadline = time.monotonic() + _LEAVE_LIMIT
+    while monitors := find_monitors(mark):
+        if time.monotonic() > deadline:
+            for process in monitors:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            return
+        time.sleep(0.02)
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of all the process's threads. /proc counts in ticks, too coarse for a share below 1%."""
+    return time.clock_gettime((~pid << 3) | 2)  # As clock_getcpuclockid(3) makes the id.

@@ -1,0 +1,19 @@
+"""Sizes in bytes, as people write them."""
+
+from __future__ import annotations
+
+import re
+
+_UNITS = {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10, "B": 1}
+_SIZE = re.compile(r"([0-9]{1,15})\s*(?:([KMG])(?:iB)?|B)?", re.IGNORECASE)
+
+
+def parse_size(text: str) -> int:
+    found = _SIZE.fullmatch(text.strip())
+    if not found:
+        raise ValueError(f"{text!r} is not a size; write it like 8, 4KiB, 16MiB or 1GiB")
+    return int(found[1]) * (_UNITS[f"{found[2].upper()}iB"] if found[2] else 1)
+
+
+def format_size(size: int) -> str:
+    return next(f"{size // scale} {unit}" for unit, scale in _UNITS.items() if size % scale == 0)
