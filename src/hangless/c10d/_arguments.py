@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import operator
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -25,6 +26,8 @@ _REDUCIBLE = {
     for op in range(len(layout.REDUCE_OPS))
     if _native.can_reduce(code, op)
 }
+# With no memory behind it, a tensor's address is just its offset. Real ones are seldom this low.
+_LOW_ADDRESS = 2**36
 UNSET_TIMEOUT = timedelta(milliseconds=-1)
 
 
@@ -41,20 +44,27 @@ class LooseOptions(NamedTuple):
     asyncOp: bool = True
 
 
+_LOOSE_NAMES = {
+    **dict.fromkeys(("broadcast", "gather", "scatter"), ("root", "timeout")),
+    **dict.fromkeys(("all_reduce", "reduce_scatter"), ("op", "timeout")),
+    "reduce": ("root", "op", "timeout"),
+}
+
+
 def loose_options(call: str, values: Sequence[Any], named: dict[str, Any]) -> LooseOptions:
-    if unknown := named.keys() - {"root", "op", "timeout"}:
-        raise TypeError(f"hangless: {call}: unexpected argument {min(unknown)!r}")
-    found: dict[str, Any] = {}
-    for value in (*values, *named.values()):
-        if isinstance(value, timedelta):
-            found["timeout"] = value
-        elif isinstance(value, numbers.Integral):
-            found["rootRank"] = value
-        elif isinstance(value, ReduceOp):
-            found["reduceOp"] = value
-        elif value is not None:
-            raise TypeError(f"hangless: {call}: {value!r} is not options, a root, a reduce op or a timeout")
-    return LooseOptions(**found)
+    names = _LOOSE_NAMES.get(call, ("timeout",))
+    if len(values) > len(names):
+        raise TypeError(f"hangless: {call}: too many arguments; after the tensors come {', '.join(names)}")
+    given = {name: value for name, value in zip(names, values, strict=False) if value is not None}
+    if unexpected := (named.keys() - names) | (named.keys() & given):
+        raise TypeError(f"hangless: {call}: unexpected argument {min(unexpected)!r}")
+    given |= named
+    op, timeout = given.get("op", ReduceOp.SUM), given.get("timeout")
+    if not isinstance(op, ReduceOp):
+        raise TypeError(f"hangless: {call}: op must be a ReduceOp, not {op!r}")
+    if not isinstance(timeout, timedelta | None):
+        raise TypeError(f"hangless: {call}: timeout must be a timedelta, not {timeout!r}")
+    return LooseOptions(given.get("root", 0), op, UNSET_TIMEOUT if timeout is None else timeout)
 
 
 def dense(call: str, name: str, tensor: Any, written: bool = True) -> Tensor:
@@ -69,10 +79,8 @@ def dense(call: str, name: str, tensor: Any, written: bool = True) -> Tensor:
         raise bad(
             call, f"{name} is sparse or nested ({tensor.layout}); only all_reduce takes a sparse COO tensor"
         )
-    if not tensor.data_ptr() and tensor.numel():
-        raise bad(
-            call, f"{name} is a {type(tensor).__name__} with no memory of its own; pass a plain, local tensor"
-        )
+    if tensor.data_ptr() < _LOW_ADDRESS and tensor.numel():
+        _require_memory(call, name, tensor)
     if tensor.is_conj() or tensor.is_neg():
         if written:
             raise bad(
@@ -85,6 +93,15 @@ def dense(call: str, name: str, tensor: Any, written: bool = True) -> Tensor:
             call, f"{name} is written to, but its elements share memory, as after expand(); pass a clone"
         )
     return tensor  # type: ignore[no-any-return]
+
+
+def _require_memory(call: str, name: str, tensor: Tensor) -> None:
+    if tensor.data_ptr() not in (0, tensor.storage_offset() * tensor.itemsize):
+        return
+    if tensor.untyped_storage().nbytes():
+        kind = type(tensor).__name__
+        raise bad(call, f"{name} is a {kind} with no memory of its own; pass a plain, local tensor")
+    raise bad(call, f"{name} has elements, but its storage has been freed")
 
 
 def _overlaps_itself(tensor: Tensor) -> bool:
@@ -172,7 +189,10 @@ def split_bytes(
                 call, f"the first dimension of {name}, {rows}, does not divide equally among {ranks} ranks"
             )
         splits = [rows // ranks] * ranks
-    splits = [int(split) for split in splits]
+    try:
+        splits = [operator.index(split) for split in splits]
+    except TypeError:
+        raise TypeError(f"hangless: {call}: {name}_split_sizes must be whole numbers, not {splits}") from None
     if len(splits) != ranks or min(splits) < 0 or sum(splits) != rows:
         raise bad(
             call,

@@ -13,7 +13,7 @@ from torch import Tensor
 from hangless._native import Op
 from hangless.c10d import _arguments as check
 from hangless.c10d._arguments import UNSET_TIMEOUT, bad, dense, only, several
-from hangless.compat._runtime import hide_from_compiler, is_profiling, let_graphs_await
+from hangless.compat._runtime import complex_behind, hide_from_compiler, is_profiling, let_graphs_await
 from hangless.compat._world import OPTION_TYPES
 from hangless.engines import _sparse
 from hangless.engines._views import sizes
@@ -31,6 +31,7 @@ def _options(call: str, opts: Any, more: Sequence[Any], named: dict[str, Any]) -
 
 class Collectives:
     _group: Group
+    _unpacking: dict[Op, Work]  # Sparse results are put together by whoever first asks.
     _coalescing: list[dist.Work] | None = None
 
     def _run(
@@ -73,26 +74,30 @@ class Collectives:
         return Batch(works or ())
 
     def barrier(self, opts: Any = None, *more: Any, **named: Any) -> Any:
-        return self._run("barrier", _options("barrier", opts, more, named), (), self._group.engine.barrier)
+        return self._barrier(_options("barrier", opts, more, named))
+
+    def _barrier(self, opts: Any) -> Any:
+        """After it, all earlier collectives have their results, awaited or not."""
+        earlier = list(self._unpacking.values())
+        work = self._run("barrier", opts, (), self._group.engine.barrier)
+        return Batch([*earlier, work]) if earlier else work
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         """Every barrier here names all the ranks that did not come."""
-        limit = timeout if isinstance(timeout, timedelta) else getattr(timeout, "timeout", UNSET_TIMEOUT)
-        if limit == timedelta(0):
-            limit = timedelta(microseconds=1)
-        self._run("barrier", check.LooseOptions(timeout=limit, asyncOp=False), (), self._group.engine.barrier)
+        limit = _options("barrier", timeout, (), {}).timeout or timedelta(microseconds=1)
+        self._barrier(check.LooseOptions(timeout=limit, asyncOp=False)).wait()
 
-    def broadcast(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
-        call, group = "broadcast", self._group
+    def broadcast(self, tensors: Any = None, opts: Any = None, *more: Any, **named: Any) -> Any:
+        call, group, tensors = "broadcast", self._group, named.pop("tensor", tensors)
         opts = _options(call, opts, more, named)
         root = check.rank_in(call, "source", opts.rootRank, group.size)
         tensor = dense(call, "tensor", only(call, "tensors", tensors), root != group.rank)
         return self._run(call, opts, [tensor], group.engine.broadcast, tensor, root)
 
-    def allreduce(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
+    def allreduce(self, tensors: Any = None, opts: Any = None, *more: Any, **named: Any) -> Any:
         call = "all_reduce"
+        tensor = only(call, "tensors", named.pop("tensor", tensors))
         opts = _options(call, opts, more, named)
-        tensor = only(call, "tensors", tensors)
         if getattr(tensor, "is_sparse", False) and tensor.is_cpu:
             return self._allreduce_sparse(tensor, opts)
         tensors = [dense(call, "tensor", tensor)]
@@ -103,14 +108,19 @@ class Collectives:
 
     def _allreduce_sparse(self, tensor: Tensor, opts: Any) -> Any:
         call, group = "sparse_all_reduce", self._group
+        tensor = complex_behind(tensor)
         code, weight = reduction = check.reduction(call, opts.reduceOp, tensor.dtype)
         if REDUCE_OPS[code] not in ("sum", "avg", "premul_sum"):
             raise bad(call, f"op ReduceOp.{REDUCE_OPS[code].upper()} is not defined for a sparse tensor")
         packed, unhurried = _sparse.pack(tensor, weight), check.LooseOptions(timeout=opts.timeout)
         work = self._run(call, unhurried, [tensor], group.engine.gather_sparse, tensor, packed, reduction)
-        work.finish_with(
-            lambda op: _sparse.unpack_into(tensor, op.received(), group.size, REDUCE_OPS[code] == "avg")
-        )
+
+        def unpack(op: Op) -> None:
+            _sparse.unpack_into(tensor, op.received(), group.size, REDUCE_OPS[code] == "avg")
+            self._unpacking.pop(op, None)
+
+        self._unpacking[work.op] = work
+        work.finish_with(unpack)
         if not opts.asyncOp:
             work.wait()
         return work
@@ -129,8 +139,8 @@ class Collectives:
         opts, tensors = _options(call, opts, more, named), several(call, "tensors", tensors, None)
         return self._run_by_dtype(call, opts, self._group.engine.all_reduce, tensors)
 
-    def reduce(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
-        call, group = "reduce", self._group
+    def reduce(self, tensors: Any = None, opts: Any = None, *more: Any, **named: Any) -> Any:
+        call, group, tensors = "reduce", self._group, named.pop("tensor", tensors)
         opts = _options(call, opts, more, named)
         root = check.rank_in(call, "destination", opts.rootRank, group.size)
         tensor = dense(call, "tensor", only(call, "tensors", tensors), root == group.rank)
@@ -145,9 +155,14 @@ class Collectives:
         return tensors  # type: ignore[no-any-return]
 
     def allgather(
-        self, output_tensors: Any, input_tensors: Any, opts: Any = None, *more: Any, **named: Any
+        self,
+        output_tensors: Any = None,
+        input_tensors: Any = None,
+        opts: Any = None,
+        *more: Any,
+        **named: Any,
     ) -> Any:
-        call = "all_gather"
+        call, input_tensors = "all_gather", named.pop("input_tensor", input_tensors)
         tensor = dense(call, "tensor", only(call, "input_tensors", input_tensors), False)
         outputs = self._one_per_rank(call, "tensor_list", output_tensors, tensor, True)
         start, by_rank = self._group.engine.all_gather, [[output] for output in outputs]
@@ -201,9 +216,14 @@ class Collectives:
         return self.all_gather_single_coalesced([output], [input], opts, *more, **named)
 
     def gather(
-        self, output_tensors: Any, input_tensors: Any, opts: Any = None, *more: Any, **named: Any
+        self,
+        output_tensors: Any = None,
+        input_tensors: Any = None,
+        opts: Any = None,
+        *more: Any,
+        **named: Any,
     ) -> Any:
-        call, group = "gather", self._group
+        call, group, input_tensors = "gather", self._group, named.pop("input_tensor", input_tensors)
         opts = _options(call, opts, more, named)
         root = check.rank_in(call, "destination", opts.rootRank, group.size)
         tensor = dense(call, "tensor", only(call, "input_tensors", input_tensors), False)
@@ -216,9 +236,14 @@ class Collectives:
         return self._run(call, opts, outputs, group.engine.gather, outputs, tensor, root)
 
     def scatter(
-        self, output_tensors: Any, input_tensors: Any, opts: Any = None, *more: Any, **named: Any
+        self,
+        output_tensors: Any = None,
+        input_tensors: Any = None,
+        opts: Any = None,
+        *more: Any,
+        **named: Any,
     ) -> Any:
-        call, group = "scatter", self._group
+        call, group, output_tensors = "scatter", self._group, named.pop("output_tensor", output_tensors)
         opts = _options(call, opts, more, named)
         root = check.rank_in(call, "source", opts.rootRank, group.size)
         tensor = dense(call, "tensor", only(call, "output_tensors", output_tensors))
@@ -230,9 +255,15 @@ class Collectives:
         return self._run(call, opts, [tensor], group.engine.scatter, tensor, inputs, root)
 
     def reduce_scatter(
-        self, output_tensors: Any, input_tensors: Any, opts: Any = None, *more: Any, **named: Any
+        self,
+        output_tensors: Any = None,
+        input_tensors: Any = None,
+        opts: Any = None,
+        *more: Any,
+        **named: Any,
     ) -> Any:
         call = "reduce_scatter"
+        output_tensors, input_tensors = named.pop("output", output_tensors), named.pop("input", input_tensors)
         opts = _options(call, opts, more, named)
         output = dense(call, "output", only(call, "output_tensors", output_tensors))
         inputs = self._one_per_rank(call, "input_list", input_tensors, output, False)
@@ -247,8 +278,9 @@ class Collectives:
         return self._run_by_dtype(call, opts, self._group.engine.reduce_scatter_from, *pairs)
 
     def reduce_scatter_single(
-        self, output: Any, input: Any, opts: Any = None, *more: Any, **named: Any
+        self, output: Any = None, input: Any = None, opts: Any = None, *more: Any, **named: Any
     ) -> Any:
+        output, input = named.pop("outputTensor", output), named.pop("inputTensor", input)
         return self.reduce_scatter_single_coalesced([output], [input], opts, *more, **named)
 
     def _all_to_all(

@@ -64,7 +64,7 @@ class _Backend(_Face, BackendBase):  # type: ignore[misc]
     def __init__(self, group: Group) -> None:
         if HAS_PYTHON_BACKENDS:
             BackendBase.__init__(self, group.rank, group.size)
-        self._group = group
+        self._group, self._unpacking = group, {}
 
 
 class ProcessGroupHangless(_Face, dist.ProcessGroup):  # type: ignore[misc]
@@ -72,6 +72,7 @@ class ProcessGroupHangless(_Face, dist.ProcessGroup):  # type: ignore[misc]
         dist.ProcessGroup.__init__(self, group.rank, group.size)  # type: ignore[call-arg]
         self._group, self._store = group, store
         self._backend = _Backend(group)
+        self._unpacking = self._backend._unpacking
         install_backend(
             self, self._backend if HAS_PYTHON_BACKENDS else refusing_backend(group.rank, group.size)
         )

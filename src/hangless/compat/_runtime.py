@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+# For each storage, the works in torch's registry that nobody has waited for.
+known_to_graphs: dict[int, set[dist.Work]] = {}
 
 
 def is_in_backward() -> bool:
@@ -44,11 +46,29 @@ def let_graphs_await(tensors: Iterable[torch.Tensor], work: dist.Work) -> None:
     """A compiled graph may be allowed to wait for a collective that was started outside it."""
     if torch._C._distributed_c10d._allow_inflight_collective_as_graph_input():
         for tensor in tensors:
-            torch._C._distributed_c10d._register_work(tensor, work)
+            if not tensor.is_sparse:
+                torch._C._distributed_c10d._register_work(tensor, work)
+                known_to_graphs.setdefault(tensor.untyped_storage()._cdata, set()).add(work)
+
+
+def take_back_from_graphs(tensors: Iterable[torch.Tensor], work: dist.Work) -> None:
+    """Torch lets go of Python's works only by waiting for all those of a storage, so the last one does it."""
+    for tensor in tensors:
+        storage = 0 if tensor.is_sparse else tensor.untyped_storage()._cdata
+        unawaited = known_to_graphs.get(storage, set())
+        unawaited.discard(work)
+        if not unawaited and known_to_graphs.pop(storage, None) is not None:
+            torch.ops._c10d_functional.wait_tensor(tensor.detach())
 
 
 def premul_factor(op: Any) -> Any:
     return op.__getstate__()[1]
+
+
+def complex_behind(tensor: torch.Tensor) -> torch.Tensor:
+    """Torch passes a real view of a complex tensor. New entries in a sparse view would not reach its base."""
+    base = tensor._base
+    return base if base is not None and base.is_complex() and tensor.shape == (*base.shape, 2) else tensor
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

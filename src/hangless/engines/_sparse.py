@@ -1,8 +1,10 @@
-"""A sparse all-reduce gathers every rank's entries, and each rank then adds them in the same order."""
+"""A sparse all-reduce gathers every rank's entries, and each rank then adds them in rank order."""
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -12,6 +14,13 @@ from hangless.compat._runtime import sparse_parts
 _ALIGNMENT = 16
 
 
+@contextlib.contextmanager
+def _modes_for(tensor: Tensor) -> Iterator[None]:
+    """The thread that is here may be in any mode, and need not be the one that made the tensor."""
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad(), torch.device("cpu"):
+        yield
+
+
 def _bytes_of(tensor: Tensor) -> list[Tensor]:
     flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
     flat.view(tensor.shape).copy_(tensor)
@@ -19,13 +28,15 @@ def _bytes_of(tensor: Tensor) -> list[Tensor]:
 
 
 def pack(tensor: Tensor, weight: float) -> Tensor:
-    """The number of entries, their indices and their values."""
-    indices, values = sparse_parts(tensor.detach().coalesce())
-    parts = torch.tensor([len(values)]), indices, values if weight == 1 else values * weight
-    return torch.cat([piece for part in parts for piece in _bytes_of(part)])
+    """The number of entries, their factor, their indices and their values."""
+    with _modes_for(tensor):
+        indices, values = sparse_parts(tensor.coalesce())
+        parts = torch.tensor([len(values)]), torch.tensor([weight], dtype=torch.float64), indices, values
+        return torch.cat([piece for part in parts for piece in _bytes_of(part)])
 
 
-def unpack_into(tensor: Tensor, packed: bytearray, ranks: int, average: bool) -> None:
+def _unpack(like: Tensor, packed: bytearray, ranks: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each rank's indices, and its weighted values in the type to add them in."""
     data, at = torch.frombuffer(packed, dtype=torch.uint8), 0
 
     def take(dtype: torch.dtype, *shape: int) -> Tensor:
@@ -34,17 +45,39 @@ def unpack_into(tensor: Tensor, packed: bytearray, ranks: int, average: bool) ->
         at += length + -length % _ALIGNMENT
         return data[start : start + length].view(dtype).view(shape)
 
-    indices, values = [], []
+    wide = torch.promote_types(like.dtype, torch.float32 if _divides_exactly(like) else torch.int64)
     for _ in range(ranks):
-        entries = int(take(torch.int64, 1))
-        indices.append(take(torch.int64, tensor.sparse_dim(), entries))
-        values.append(take(tensor.dtype, entries, *tensor.shape[tensor.sparse_dim() :]))
-    wide = torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else tensor.dtype
-    with torch.no_grad(), torch.sparse.check_sparse_tensor_invariants(False):
-        total = torch.sparse_coo_tensor(
-            torch.cat(indices, 1), torch.cat(values).to(wide), tensor.shape
-        ).coalesce()
+        entries, weight = int(take(torch.int64, 1)), float(take(torch.float64, 1))
+        indices = take(torch.int64, like.sparse_dim(), entries)
+        values = take(like.dtype, entries, *like.shape[like.sparse_dim() :]).to(wide)
+        yield indices, values if weight == 1 else values * weight
+
+
+def _divides_exactly(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _union(indices: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The distinct indices in order, and where among them each given one is."""
+    keys = indices.new_zeros(indices.shape[1])
+    for row, size in zip(indices, shape, strict=False):
+        keys = keys * size + row
+    distinct, places = keys.unique(return_inverse=True)
+    return indices.new_empty(len(indices), len(distinct)).index_copy_(1, places, indices), places
+
+
+def unpack_into(tensor: Tensor, packed: bytearray, ranks: int, average: bool) -> None:
+    with _modes_for(tensor):
+        indices, values = zip(*_unpack(tensor, packed, ranks), strict=True)
+        union, places = _union(torch.cat(indices, 1), tensor.shape)
+        total = values[0].new_zeros(union.shape[1], *values[0].shape[1:])
+        # Not coalesce(), which adds equal indices in no set order.
+        for where, part in zip(places.split([len(part) for part in values]), values, strict=True):
+            total.index_add_(0, where, part)
         if average:
-            exact = total.is_floating_point() or total.is_complex()
-            sparse_parts(total)[1].div_(ranks, rounding_mode=None if exact else "trunc")
-        tensor.copy_(total.to(tensor.dtype))
+            total.div_(ranks, rounding_mode=None if _divides_exactly(total) else "trunc")
+        tensor.copy_(
+            torch.sparse_coo_tensor(
+                union, total.to(tensor.dtype), tensor.shape, check_invariants=False, is_coalesced=True
+            )
+        )

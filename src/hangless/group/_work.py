@@ -12,7 +12,13 @@ import torch
 import torch.distributed as dist
 
 from hangless._native import Op
-from hangless.compat._runtime import is_finishing_backward, is_in_backward, run_after_backward
+from hangless.compat._runtime import (
+    is_finishing_backward,
+    is_in_backward,
+    known_to_graphs,
+    run_after_backward,
+    take_back_from_graphs,
+)
 from hangless.group._futures import Promise
 from hangless.group._group import Group, nanoseconds
 from hangless.group._sites import Origin
@@ -58,6 +64,8 @@ class Work(dist.Work):
             )
         if self._finish:
             self._run_finish()
+        if known_to_graphs:
+            take_back_from_graphs(self._outputs, self)
         return True
 
     def synchronize(self) -> None:
@@ -128,6 +136,18 @@ class Batch(dist.Work):
 
     def is_completed(self) -> bool:
         return all([work.is_completed() for work in self._works])  # noqa: C419 (each must be asked)
+
+    def synchronize(self) -> None:
+        """There is no stream to order on the CPU."""
+
+    def block_current_stream(self) -> None:
+        self.wait()
+
+    def is_success(self) -> bool:
+        return all(work.is_success() for work in self._works)
+
+    def exception(self) -> Exception | None:
+        return next((work.exception() for work in self._works if not work.is_success()), None)
 
     def result(self) -> list[torch.Tensor]:
         return [tensor for work in self._works for tensor in work.result()]

@@ -1,0 +1,127 @@
+"""Every call against the local reference, bit for bit."""
+
+import os
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from collectives import seeded_calls as calls
+from collectives.local_reference import DTYPES, MEANINGFUL
+from collectives.seeded_calls import CALLS, COPIES, REDUCTIONS, Case, run_a_mix
+
+from hangless import _native
+from hangless.engines import _shm
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|ComplexHalf)")
+MIB = 2**20
+
+
+def around(*edges):
+    return sorted({edge + step for edge in edges for step in (-1, 0, 1)})
+
+
+@pytest.mark.ranks(1, 2, 3, 5)
+def test_random_sizes_types_and_layouts():
+    shared = random.Random(dist.get_world_size())
+    for call in CALLS:
+        for count in (0, 1, 2, 12, 60, 420, shared.randrange(100), 12 * shared.randrange(2000)):
+            seed, dtype = shared.getrandbits(32), shared.choice(DTYPES)
+            Case(seed, count, dtype, strided=seed % 3 > 0).start(call).verify()
+
+
+@pytest.mark.integration
+@pytest.mark.ranks(3)
+def test_many_calls_in_flight():
+    run_a_mix(1, 80)
+
+
+@pytest.mark.ranks(1, 2, 3)
+def test_every_op_on_every_dtype():
+    seed = 0
+    for op, dtypes in MEANINGFUL.items():
+        for dtype in dtypes:
+            # For complex tensors torch itself refuses all but sums in all_reduce.
+            everywhere = calls.reduce_scatter_tensor if dtype.is_complex else calls.all_reduce
+            for call, count in ((everywhere, 2100), (calls.reduce, 3), (calls.reduce_scatter, 37)):
+                seed += 1
+                Case(seed, count, dtype, op).start(call).verify()
+
+
+@pytest.mark.ranks(3)
+def test_every_op_over_several_steps():
+    for seed, (op, dtypes) in enumerate(MEANINGFUL.items()):
+        dtype = torch.bfloat16 if torch.bfloat16 in dtypes else torch.int16
+        Case(seed, 600_000, dtype, op).start(calls.all_reduce).verify()
+
+
+@pytest.mark.ranks(2, 3, 5)
+def test_reductions_around_each_cut_off():
+    size = dist.get_world_size()
+    buffer = _shm._geometry(size)[1]
+    slot, one_phase = buffer // size // 64 * 64, min(_shm._one_phase_bytes(size), buffer)
+    whole = around(
+        16, 64, 1024, 16384, one_phase, slot * size, slot * size + 64 * size, buffer, 2 * slot * size
+    )
+    for count in whole:
+        for call in (calls.all_reduce, calls.reduce):
+            Case(count, count, torch.uint8).start(call).verify()
+    for count in around(slot, 2 * slot):
+        for call in (calls.reduce_scatter, calls.reduce_scatter_tensor):
+            Case(count, count, torch.uint8).start(call).verify()
+
+
+@pytest.mark.ranks(2, 3)
+def test_copies_around_each_cut_off():
+    size = dist.get_world_size()
+    _, buffer, ring, _ = _shm._geometry(size)
+    slot, packet = buffer // size // 64 * 64, ring // 4 - 32
+    for some, counts in (
+        ((calls.broadcast, calls.all_gather, calls.gather), around(buffer, 2 * buffer)),
+        ((calls.scatter, calls.all_to_all, calls.all_to_all_even), around(slot, 2 * slot)),
+        ((calls.ring, calls.batch), around(32, 8192, packet, 2 * packet, ring)),
+    ):
+        for call in some:
+            for count in counts:
+                Case(count, count, torch.uint8).start(call).verify()
+
+
+@pytest.mark.ranks(2, 3)
+def test_strided_tensors_over_several_steps():
+    count = (_shm._geometry(dist.get_world_size())[1] // 8 // 420 + 9) * 420
+    for seed, call in enumerate(REDUCTIONS + COPIES):
+        Case(seed, count, torch.float64, strided=True).start(call).verify()
+
+
+@pytest.mark.ranks(64, timeout=100)
+def test_the_largest_group():
+    for seed, call in enumerate([calls.all_gather_tensor, calls.all_to_all_uneven, calls.reduce_scatter]):
+        Case(seed, 9, torch.int32).start(call).verify()
+    Case(3, 2000, op="AVG").start(calls.all_reduce).verify()
+    Case(4, 9000).start(calls.ring).verify()
+
+
+def test_shared_memory_is_at_most_4_mib_a_rank():
+    for size in range(1, _native.MAX_RANKS + 1):
+        assert _native.segment_bytes(_shm._geometry(size)) <= 4 * MIB * size
+
+
+@pytest.mark.ranks(2)
+def test_over_2_gib():
+    period, rank = 1_000_003, dist.get_rank()
+    case = Case(0, period, torch.uint8)
+    rows = torch.empty(2**31 // period + 2, period, dtype=torch.uint8)
+
+    def assert_rows_are(expected):
+        assert all(row.numpy().tobytes() == expected for row in rows)
+
+    dist.all_reduce(rows.copy_(case.values(rank)))
+    assert_rows_are(case.reduced().numpy().tobytes())
+    if rank == 0:
+        dist.send(rows.copy_(case.values(0)), 1)
+    else:
+        dist.recv(rows, 0)
+        assert_rows_are(case.values(0).numpy().tobytes())
+    with open(f"/proc/{os.getpid()}/maps") as maps:
+        ranges = [line.split()[0].split("-") for line in maps if "memfd:hangless " in line]
+    assert 0 < sum(int(end, 16) - int(start, 16) for start, end in ranges) <= 2 * 4 * MIB
