@@ -39,10 +39,11 @@ def test_overlapping_groups():
         if dist.get_rank() in (3, 0, 2):
             check_global_ranks(group, [3, 0, 2])
             run_a_mix(3, 12, group)
-    if dist.get_rank() in (1, 4):
-        check_global_ranks(dist.new_group([1, 4], use_local_synchronization=True), [1, 4])
     run_a_mix(4, 12, dist.new_subgroups_by_enumeration([[0, 3], [1, 2, 4]])[0])
     run_a_mix(5, 12, dist.new_subgroups(1)[0])
+    # Last, because newer versions of torch number later groups differently on the ranks that skip this.
+    if dist.get_rank() in (1, 4):
+        check_global_ranks(dist.new_group([1, 4], use_local_synchronization=True), [1, 4])
 
 
 @pytest.mark.integration

@@ -1,0 +1,17 @@
+import pytest
+
+from hangless.testing._preload import preload
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """These tests create groups, so each gets new ranks, which would spend seconds on imports."""
+    packages = [
+        "algorithms.ddp_comm_hooks",
+        "checkpoint.state_dict",
+        "fsdp",
+        "optim",
+        "pipelining",
+        "tensor.parallel",
+    ]
+    preload("torch._dynamo", *(f"torch.distributed.{package}" for package in packages))
