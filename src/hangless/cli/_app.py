@@ -81,7 +81,7 @@ def explain(
     paths: Annotated[
         list[Path] | None,
         typer.Argument(
-            metavar="[PATH]...",
+            metavar="PATH",
             help="A report, ledgers, a job's folder, or the folder above job folders. "
             "By default HANGLESS_DIR, or else the folder that jobs use when it is not set.",
             show_default=False,
@@ -133,10 +133,10 @@ def _sizes(lists: list[str]) -> list[int]:
 def bench(
     context: typer.Context,
     ranks: Annotated[
-        list[str] | None, typer.Option(metavar="N,...", help=f"Numbers of ranks.  [default: {_RANKS}]")
+        list[str] | None, typer.Option(metavar="N...", help=f"Numbers of ranks.  [default: {_RANKS}]")
     ] = None,
     sizes: Annotated[
-        list[str] | None, typer.Option(metavar="SIZE,...", help=f"Bytes per tensor.  [default: {_SIZES}]")
+        list[str] | None, typer.Option(metavar="SIZE...", help=f"Bytes per tensor.  [default: {_SIZES}]")
     ] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Measure briefly, for rough figures.")] = False,
     as_json: _Json = False,
@@ -162,7 +162,7 @@ def faults(
     names: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[FAULT]...",
+            metavar="FAULT",
             help="Faults to play, such as killed, wrong-collective, wait-cycle or asleep. By default all.",
             show_default=False,
         ),
@@ -186,9 +186,19 @@ def faults(
 app.add_typer(bench_app, name="bench", short_help="Compare speed, or behaviour under faults, with Gloo.")
 
 
+def _spell_out_lists(words: list[str]) -> list[str]:
+    """Typer's options take a fixed number of values, so `--ranks 2 4` becomes `--ranks 2 --ranks 4`."""
+    spelt: list[str] = []
+    for word in words:
+        if word[:1].isdigit() and spelt[-2:-1] in (["--ranks"], ["--sizes"]):
+            spelt.append(spelt[-2])
+        spelt.append(word)
+    return spelt
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     # Leaving by an exception ends the ranks and removes their files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    app(prog_name="hangless")
+    app(_spell_out_lists(sys.argv[1:]), prog_name="hangless")

@@ -138,8 +138,8 @@ def _show(explanation: Explanation, job: JobSnapshot) -> None:
     if explanation.running:
         say("The job is still running.", indent=2)
     if explanation.other_jobs:
-        others = text.plural(explanation.other_jobs, "other job")
-        say(f"This is the newest; for the {others}, give that job's own folder or files.", indent=2)
+        others = text.plural(explanation.other_jobs, "older job")
+        say(f"Also found: {others}. To explain one, give its own folder or files.", indent=2)
     ended = explanation.source == "ledgers" and not explanation.running
     for rank in job.ranks:
         heading, *lines = describe_rank(rank, ended=ended)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import json
 import os
+import re
 import stat
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +22,9 @@ from hangless.record._snapshot import RankSnapshot
 _LARGEST_FILE = 512 * 2**20
 _LARGEST_JOB = 2**20
 _HEAD_BYTES = 4096
+_SEARCHED_BYTES = 32 * 2**20  # Of a JSON object, whose keys a tool may have put in another order.
 _HISTORY = 512
+_REPORT = re.compile(r'\s*\{.*?"hangless-report"', re.DOTALL)
 
 
 class ForeignError(UnreadableError):
@@ -51,7 +54,9 @@ def read_file(path: Path) -> Report | Ledger:
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
         is_ledger = head.startswith(layout.MAGIC)
-        if not is_ledger and not _begins_a_report(head):
+        if _as_text(head).lstrip().startswith("{"):
+            head += file.read(_SEARCHED_BYTES)
+        if not is_ledger and not _REPORT.match(_as_text(head)):
             raise ForeignError("neither a hangless report nor a ledger")
         if status.st_size > _LARGEST_FILE:
             raise UnreadableError(f"larger than the limit of {_LARGEST_FILE // 2**20} MiB")
@@ -62,15 +67,14 @@ def read_file(path: Path) -> Report | Ledger:
     return found
 
 
-def _begins_a_report(head: bytes) -> bool:
-    text = head.decode(json.detect_encoding(head), errors="replace")
-    return text.lstrip().startswith("{") and '"hangless-report"' in text
+def _as_text(data: bytes) -> str:
+    """On its way to a ticket, a report may be saved again with a BOM, as UTF-16 or in a code page."""
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def _decode_report(data: bytes) -> Report:
+    text = _as_text(data)
     try:
-        # On its way to a ticket, a report may be saved again with a BOM, as UTF-16 or in a code page.
-        text = data.decode(json.detect_encoding(data), errors="replace")
         version = msgspec.json.decode(text, type=_Version).version
         if version != VERSION:
             raise UnreadableError(f"a report of format version {version}, which needs a newer hangless")

@@ -1,0 +1,168 @@
+"""`hangless bench` and `hangless bench faults`. What they measure is not asserted, only that they do."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import signal
+import subprocess
+
+import psutil
+import pytest
+import torch
+from command_line import COMMAND, LIMIT, invoke, invoke_json, run, wait_until
+
+from hangless import Cause
+from hangless.cli._faults import FAULTS
+from hangless.cli._freezer import freeze_threads
+from hangless.cli._play import Played, Seen, play
+from hangless.cli._scoring import is_right, score
+from hangless.cli._speed import AllReduce
+
+
+def test_bench_times_both_backends_and_the_costs():
+    found = invoke_json("bench", "--quick", "--ranks", "2,3", "--sizes", "8,1 MiB", status=0)
+    assert [(t["ranks"], t["bytes"]) for t in found["timings"]] == [(2, 8), (2, 2**20), (3, 8), (3, 2**20)]
+    for timing in found["timings"]:
+        assert timing["speedup"]["gloo"] == timing["seconds"]["gloo"] / timing["seconds"]["hangless"]
+        assert timing["wrong"] == []
+    costs = {"waiting_rank_cpu", "monitor_cpu", "monitor_memory", "monitor_start", "import_time"}
+    assert found["costs"].keys() == costs
+    assert all(0 < cost["value"] < math.inf for cost in found["costs"].values())
+
+
+def test_bench_prints_tables():
+    result = invoke("bench", "--quick", "--ranks", 2, "--sizes", "4k")
+    assert (result.exit_code, result.stderr) == (0, "")
+    assert ["2", "4", "KiB"] in [line.split()[:3] for line in result.stdout.splitlines()]
+    assert "import torch" in result.stdout
+
+
+@pytest.mark.parametrize("world_size", [2, 3, 64])
+@pytest.mark.parametrize("spoil", [None, 0.999, math.nan])
+def test_the_longest_batch_stays_finite_and_one_wrong_element_is_seen(world_size, spoil):
+    ranks = [AllReduce(400, rank, world_size) for rank in range(world_size)]
+    for rank in ranks:
+        rank.reset()
+    for _ in range(ranks[0].most_calls):
+        total = torch.stack([rank._tensor for rank in ranks]).sum(0)
+        for rank in ranks:
+            rank._tensor.copy_(total)
+    ranks[0]._tensor[57] *= spoil or 1
+    assert ranks[0].is_right(ranks[0].most_calls) == (spoil is None)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--ranks 1", "from 2 to 64"),
+        ("--ranks 2,x", "'x' is not a number"),
+        ("--sizes 4MB", "'4MB' is not a size"),
+        ("--sizes 6", "multiple of 4"),
+        ("--sizes 0", "above 0"),
+        ("--sizes 999999GiB", "GiB of memory"),
+        ("--json faults", "go after"),
+        ("faults --timeout nan", "from 1 to 3600"),
+        ("faults kiled", "choose from killed"),
+    ],
+)
+def test_bad_arguments_are_named(words, message):
+    result = invoke("bench", *words.split())
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert message in result.stderr
+
+
+def test_lists_may_be_given_with_spaces():
+    assert "'65' is not a number" in run("bench", "--sizes", 8, 16, "--ranks", 2, 4, 65).stderr
+
+
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=list(FAULTS))
+def test_each_fault_gets_its_verdict(fault):
+    needs_timeout = fault.target(1) > fault.target(0)
+    result = score(fault, play(fault, "hangless", 1 if needs_timeout else 30))
+    if result.outcome == "not played":
+        pytest.skip(result.reason)
+    assert is_right(fault, result), result
+    assert tuple(result.errors) == fault.waiting
+
+
+def test_faults_are_played_on_gloo_too():
+    found = invoke_json(
+        "bench", "faults", "killed", "wrong-op", "--timeout", 30, status=0, HANGLESS_TIMEOUT="x"
+    )
+    killed, wrong_op = (fault["backends"] for fault in found["faults"])
+    assert (killed["hangless"]["cause"], killed["hangless"]["named"]) == ("died", True)
+    assert (killed["gloo"]["outcome"], killed["gloo"]["named"]) == ("raised", False)
+    assert (wrong_op["gloo"]["outcome"], wrong_op["gloo"]["seconds"]) == ("wrong result", None)
+
+
+def test_a_wrong_verdict_fails_the_command(monkeypatch):
+    monkeypatch.setitem(FAULTS, "killed", dataclasses.replace(FAULTS["killed"], cause=Cause.EXITED))
+    result = invoke("bench", "faults", "killed", "--timeout", 30)
+    assert result.exit_code == 1
+    assert "died" in result.stdout
+    assert "killed: not every waiting rank" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("texts", "named"),
+    [
+        (["Rank 2 failed to pass monitoredBarrier", "[Rank 1]: Ranks 2 failed"], True),
+        (["Rank 2 failed", "Connection closed by peer [127.0.0.1]:2"], False),
+        (["Ranks 1, 2 failed", "Rank 2 failed"], False),
+    ],
+)
+def test_a_plain_exception_gets_credit_for_the_culprits_rank_alone(texts, named):
+    result = score(
+        FAULTS["asleep"], Played(1, {rank: Seen(2 + rank, text) for rank, text in enumerate(texts)})
+    )
+    assert (result.named, result.seconds) == (named, 2)
+
+
+def test_ranks_without_an_exception_are_reported_as_they_ended():
+    seen = {0: Seen(2, "timed out")}
+    assert score(FAULTS["asleep"], Played(1, seen, crashed=[1])).outcome == "crashed"
+    assert score(FAULTS["asleep"], Played(1, seen, blocked=[1])).outcome == "still blocked"
+
+
+def processes_using(folder):
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get("TMPDIR") == str(folder):
+                found.append(process)
+    return found
+
+
+def test_ctrl_c_leaves_no_process_and_no_file(tmp_path):
+    with subprocess.Popen(
+        [*COMMAND, "bench", "--sizes", "64MiB"],
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell's `&` ignores it.
+    ) as command:
+        try:
+            wait_until(
+                lambda: any(tmp_path.glob("*/*/rank-1.ledger")) and len(processes_using(tmp_path)) >= 5
+            )
+            command.send_signal(signal.SIGINT)
+            _, errors = command.communicate(timeout=LIMIT)
+        finally:
+            command.kill()
+    assert (command.returncode, errors) == (130, b"")
+    assert processes_using(tmp_path) == []
+    assert list(tmp_path.glob("hangless*")) == []
+
+
+def with_the_engine_already_traced(stage):
+    with contextlib.suppress(PermissionError):
+        _tracer = freeze_threads("hangless-shm")  # A thread can have only one tracer.
+    FAULTS["engine-stuck"].culprit_does(stage)
+
+
+def test_where_ptrace_is_refused_the_fault_is_not_played():
+    fault = dataclasses.replace(FAULTS["engine-stuck"], culprit_does=with_the_engine_already_traced)
+    result = score(fault, play(fault, "hangless", 30))
+    assert result.outcome == "not played"
+    assert "ptrace is refused" in result.reason
