@@ -19,6 +19,7 @@ $(UV):
 $(VENV)/installed: pyproject.toml setup.py $(wildcard csrc/*) | $(UV)
 	test -x $(BIN)/python || $(UV) venv --quiet --python .venv/uv/bin/python $(VENV)
 	$(INSTALL) --compile-bytecode torch==$(TORCH) --group dev --reinstall-package hangless --editable '.[demo,stacks,pytest]'
+	$(BIN)/python -m compileall -q src
 	touch $@
 
 demo: setup

@@ -64,6 +64,8 @@ def seconds(duration: float) -> str:
 def line(site: Site | Frame | None) -> str:
     if site is None:
         return "an unknown line"
+    if isinstance(site, Frame) and site.library and not site.line:  # A native frame.
+        return f"{clean(site.function, 90)} ({clean(site.file.rpartition('/')[2], 60)})"
     return f"{clean(site.file.rpartition('/')[2], 60)}:{site.line} in {clean(site.function, 60)}"
 
 

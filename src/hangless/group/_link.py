@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import errno
 import logging
+import os
 import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterator
 
+from hangless import _native
 from hangless.monitor import _protocol as protocol
 from hangless.monitor._start import start_monitor
 
@@ -47,8 +49,18 @@ class Link:
         except OSError as error:
             self._warn_once(f"the monitor could not be started ({error}); verdicts will have less detail")
         if self.socket:
-            protocol.send(self.socket, *self._hello())
+            self._greet(self.socket)
             self._answer_due = self._answer_due or time.monotonic() + _START_WITHIN
+
+    def _greet(self, connection: socket.socket) -> None:
+        hello, fds = self._hello()
+        try:
+            own = [_native.pidfd(os.getpid())]
+        except OSError:
+            own = []
+        protocol.send(connection, hello, fds + own)
+        for fd in own:
+            os.close(fd)
 
     def _start(self) -> socket.socket | None:
         try:

@@ -23,7 +23,7 @@ from hangless.record._verdict import Verdict
 
 # Past calls, over all ranks, that are read to word a verdict and kept in its report.
 _HISTORY = 8192
-_REPORT_LINE = "\n  Report: "
+_REPORT_LINE = "\n\n  Report: "
 
 
 @dataclass

@@ -51,6 +51,15 @@ class Watched:
                 self.pidfd = pidfd
         self.probe()
 
+    def adopt(self, pidfd: int) -> None:
+        """The rank's own pidfd, which tells how it ended even if that was before we began."""
+        if self.pidfd is not None:
+            os.close(pidfd)
+            return
+        self.pidfd = pidfd
+        if self.death:
+            self.death = process.death_from(process.reaped_status(pidfd), self.death.at)
+
     @property
     def active(self) -> bool:
         return self.death is None and not (self.ledger and self.ledger.left)

@@ -40,7 +40,7 @@ class Peer(Message, frozen=True):
 
 
 class Hello(Message, frozen=True):
-    """Comes with two descriptors: the rank's ledger, and the file that its stack is dumped to."""
+    """Comes with the rank's ledger, the file that its stack is dumped to, and its pidfd if it has one."""
 
     rank: int
     peers: tuple[Peer, ...]
@@ -141,7 +141,7 @@ def receive(connection: socket.socket, expected: Any) -> tuple[Any, list[int]] |
     """The next message and its descriptors, or None for now. Raises EOFError once there will be no more."""
     try:
         data, extras, _, _ = connection.recvmsg(
-            LARGEST_MESSAGE, socket.CMSG_SPACE(8), socket.MSG_CMSG_CLOEXEC
+            LARGEST_MESSAGE, socket.CMSG_SPACE(12), socket.MSG_CMSG_CLOEXEC
         )
     except BlockingIOError:
         return None

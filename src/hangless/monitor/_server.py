@@ -112,9 +112,11 @@ class Server:
         if isinstance(message, protocol.Hello):
             self._connections[connection] = message.rank
             self._by_rank[message.rank] = connection
-            if fds:
+            if len(fds) >= 2:
                 watched = self._observer.add_ledger(LedgerReader(fds[0]))
-                watched.dump_fd = fds[1] if len(fds) > 1 else None
+                watched.dump_fd = fds[1]
+                for pidfd in fds[2:]:
+                    watched.adopt(pidfd)
             for peer in message.peers:
                 self._observer.add(peer)
         elif isinstance(message, protocol.Inspected) and rank is not None:

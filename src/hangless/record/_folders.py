@@ -65,7 +65,7 @@ def ledger_path(folder: Path, rank: int) -> Path:
 
 def ledgers_in(folder: Path) -> list[Path]:
     try:
-        return sorted(folder.glob("rank-*.ledger"))
+        return sorted(path for path in folder.glob("rank-*.ledger") if path.is_file())
     except OSError:
         return []
 

@@ -12,6 +12,8 @@ from hangless.record._snapshot import Frame
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _COMMANDS = os.path.join(_PACKAGE, "cli", "")  # The demo and the benchmarks are users like any other.
+# Compiled graphs, the wrapper of torch's deprecated functions, and the test runner.
+_ELSEWHERE = ("/torchinductor_", "/typing_extensions.py", "/_pytest/", "/pluggy/")
 _DEEPEST = 48
 
 
@@ -21,9 +23,7 @@ def library_folders() -> tuple[str, ...]:
 
 
 def is_library(file: str, folders: Iterable[str]) -> bool:
-    if file.startswith(("<frozen", "<eval_with_key>")) or "/torchinductor_" in file:
-        return True
-    if file.endswith("/typing_extensions.py"):  # It wraps torch's deprecated functions.
+    if file.startswith(("<frozen", "<eval_with_key>")) or any(part in file for part in _ELSEWHERE):
         return True
     # Installed packages may lie inside the standard library's folder.
     inside = (file[len(folder) :] for folder in folders if file.startswith(folder))

@@ -32,7 +32,10 @@ class Report(_Envelope, frozen=True):
 
 
 def read_report(path: Path) -> Report:
-    data = path.read_bytes()
+    return decode_report(path.read_bytes())
+
+
+def decode_report(data: bytes | str) -> Report:
     try:
         version = msgspec.json.decode(data, type=_Envelope).version
         if version != VERSION:

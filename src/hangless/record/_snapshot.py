@@ -18,7 +18,7 @@ class Value(Struct, frozen=True, omit_defaults=True):
 class Kind(Word):
     """What a call does. The list, tensor and coalesced forms of a call are one kind."""
 
-    CREATE = "new_group"  # Operation 0 of every group; it waits for all members.
+    CREATE = "creation"  # Operation 0 of every group; it waits for all members.
     BARRIER = "barrier"
     BROADCAST = "broadcast"
     ALL_REDUCE = "all_reduce"

@@ -1,0 +1,10 @@
+import pytest
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    from jobs import Jobs
+
+    jobs = Jobs(tmp_path / "jobs")
+    yield jobs
+    jobs.close()

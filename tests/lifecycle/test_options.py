@@ -1,0 +1,121 @@
+import dataclasses
+import math
+from datetime import timedelta
+
+import pytest
+import torch.distributed as dist
+from jobs import all_reduce
+
+import hangless
+from hangless import Options
+from hangless._options import resolve
+
+
+def test_the_public_names():
+    assert dir(hangless) == sorted(
+        ["Cause", "CollectiveError", "Options", "Verdict", "abort", "get_options", "grace"]
+    )
+    assert all(getattr(hangless, name).__doc__ for name in hangless.__all__)
+
+
+def test_an_argument_beats_the_environment_which_beats_the_default():
+    settings = resolve(
+        Options(warn_after=timedelta(minutes=1)), {"HANGLESS_WARN_AFTER": "5", "HANGLESS_TIMEOUT": "2.5"}
+    )
+    assert (settings.warn_after, settings.timeout, settings.abort_timeout) == (60, timedelta(seconds=2.5), 10)
+
+
+@pytest.mark.parametrize(
+    ("environment", "name", "value"),
+    [
+        ({"TORCH_FR_BUFFER_SIZE": "0", "TORCH_NCCL_TRACE_BUFFER_SIZE": "9"}, "buffer_size", 0),
+        ({"TORCH_NCCL_TRACE_BUFFER_SIZE": "9"}, "buffer_size", 9),
+        ({"TORCH_FR_BUFFER_SIZE": "9", "HANGLESS_BUFFER_SIZE": "7"}, "buffer_size", 7),
+        ({"TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "60"}, "heartbeat_timeout", 60),
+        (
+            {"TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "60", "TORCH_NCCL_ENABLE_MONITORING": "0"},
+            "heartbeat_timeout",
+            math.inf,
+        ),
+        ({"HANGLESS_HEARTBEAT_TIMEOUT": "5", "TORCH_NCCL_ENABLE_MONITORING": "0"}, "heartbeat_timeout", 5),
+        ({"HANGLESS_WARN_AFTER": "off"}, "warn_after", math.inf),
+        ({"HANGLESS_WARN_AFTER": ""}, "warn_after", 30),
+    ],
+)
+def test_variables(environment, name, value):
+    assert getattr(resolve(Options(), environment), name) == value
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("timeout", 0),
+        ("timeout", "soon"),
+        ("timeout", math.inf),
+        ("warn_after", -1),
+        ("warn_after", math.nan),
+        ("abort_timeout", True),
+        ("buffer_size", 1.5),
+        ("buffer_size", -1),
+        ("buffer_size", 10**9),
+        ("call_sites", "yes"),
+    ],
+)
+def test_a_bad_value_is_named(name, value):
+    with pytest.raises((ValueError, TypeError), match=f"{name} must be"):
+        Options(**{name: value})
+    with pytest.raises(ValueError, match=f"HANGLESS_{name.upper()} must be"):
+        resolve(Options(), {f"HANGLESS_{name.upper()}": str(value)})
+
+
+def test_options_are_frozen():
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        Options().warn_after = 1
+
+
+def test_a_misspelt_variable_gets_one_warning(caplog):
+    for _ in range(2):
+        resolve(Options(), {"HANGLESS_TIMOUT": "5"})
+    [record] = caplog.records
+    assert "HANGLESS_TIMOUT" in record.message
+    assert "did you mean HANGLESS_TIMEOUT" in record.message
+
+
+def configures(rank, world_size, init_method):
+    arguments = {"backend": "hangless", "init_method": init_method, "rank": rank, "world_size": world_size}
+    store = dist.FileStore(arguments.pop("init_method").removeprefix("file://"))
+    with pytest.raises(TypeError, match=r"hangless\.Options"):
+        dist.init_process_group(**arguments, store=store, pg_options={"warn_after": 1})
+    dist.init_process_group(**arguments, store=store, pg_options=Options(warn_after=7))
+    assert hangless.get_options().timeout == timedelta(minutes=30)
+    group = dist.new_group(timeout=timedelta(seconds=90), pg_options=Options(abort_timeout=1))
+    own = hangless.get_options(group)
+    assert (own.timeout, own.warn_after, own.abort_timeout, own.buffer_size) == (
+        timedelta(seconds=90),
+        7,
+        1,
+        50,
+    )
+    assert hangless.get_options().abort_timeout == 10
+    replaced = dist.new_group(timeout=timedelta(seconds=90), pg_options=Options(timeout=5))
+    assert hangless.get_options(replaced).timeout == timedelta(seconds=5)
+    with pytest.raises(ValueError, match="needs a hangless group"):
+        hangless.get_options(dist.new_group(backend="gloo"))
+    with pytest.raises(ValueError, match="seconds of grace"), hangless.grace(-1, "no"):
+        pass
+    all_reduce(group)
+    dist.destroy_process_group()
+
+
+def test_settings_reach_the_groups(jobs):
+    jobs.succeed(configures, 2, timeout=None, buffer_size=50)
+
+
+def on_two_hosts(rank, world_size, init_method):
+    with pytest.raises(dist.DistBackendError, match="must share a host"):
+        options = Options(host_id=f"node{rank // 2}")
+        dist.init_process_group("hangless", init_method, rank=rank, world_size=world_size, pg_options=options)
+
+
+def test_ranks_on_different_hosts_are_all_refused(jobs):
+    assert [outcome.exit_code for outcome in jobs.run(on_two_hosts, 3, timeout=None)] == [0] * 3
