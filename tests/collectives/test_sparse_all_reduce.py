@@ -12,7 +12,8 @@ def sparse(rank, entries, shape=(6, 5), sparse_dim=2, dtype=torch.float32):
     rows = [torch.randint(size, (entries,), generator=generator) for size in shape[:sparse_dim]]
     indices = torch.stack(rows) if rows else torch.empty(0, entries, dtype=torch.int64)
     data = torch.randint(-9, 10, (entries, *shape[sparse_dim:]), generator=generator)
-    return torch.sparse_coo_tensor(indices, data.to(dtype), shape, check_invariants=True)
+    with torch.sparse.check_sparse_tensor_invariants():
+        return torch.sparse_coo_tensor(indices, data.to(dtype), shape)
 
 
 def check(tensors, op="SUM", finish=lambda work: work.wait()):

@@ -167,6 +167,7 @@ def test_calls_progress_while_the_gil_is_held(tmp_path):
 
 
 @pytest.mark.integration
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
 def test_calls_show_in_the_profiler():
     tensor, peer = torch.ones(4), 1 - dist.get_rank()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:

@@ -120,6 +120,7 @@ def test_unused_parameters(option):
 
 
 @pytest.mark.integration
+@pytest.mark.filterwarnings("error")
 def test_sparse_gradients():
     def run(group):
         model = ddp(nn.Sequential(nn.Embedding(20, WIDTH, sparse=True), network()), group)

@@ -74,3 +74,10 @@ def complex_behind(tensor: torch.Tensor) -> torch.Tensor:
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Indices and values, whether or not the tensor is coalesced."""
     return tensor._indices(), tensor._values()
+
+
+def set_sparse_parts(tensor: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> None:
+    """The indices are sorted and distinct. On 2.11 the public constructor warns, whatever it is told."""
+    make = torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors
+    like = {"dtype": tensor.dtype, "layout": tensor.layout, "device": tensor.device, "is_coalesced": True}
+    tensor.copy_(make(tensor.sparse_dim(), tensor.dense_dim(), tensor.shape, indices, values, **like))

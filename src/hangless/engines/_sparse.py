@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from hangless.compat._runtime import sparse_parts
+from hangless.compat._runtime import set_sparse_parts, sparse_parts
 
 _ALIGNMENT = 16
 
@@ -76,8 +76,4 @@ def unpack_into(tensor: Tensor, packed: bytearray, ranks: int, average: bool) ->
             total.index_add_(0, where, part)
         if average:
             total.div_(ranks, rounding_mode=None if _divides_exactly(total) else "trunc")
-        tensor.copy_(
-            torch.sparse_coo_tensor(
-                union, total.to(tensor.dtype), tensor.shape, check_invariants=False, is_coalesced=True
-            )
-        )
+        set_sparse_parts(tensor, union, total.to(tensor.dtype))
