@@ -13,23 +13,40 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from hangless._options import Options
     from hangless.c10d._api import abort, get_options, grace
+    from hangless.c10d._shrink import shrink
+    from hangless.c10d._split import split_group
     from hangless.group._errors import CollectiveError
     from hangless.record._verdict import Cause, Verdict
 
-__all__ = ["Cause", "CollectiveError", "Options", "Verdict", "abort", "get_options", "grace"]
+__all__ = [
+    "Cause",
+    "CollectiveError",
+    "Options",
+    "Verdict",
+    "abort",
+    "get_options",
+    "grace",
+    "shrink",
+    "split_group",
+]
 
 _HOMES = {
     "Cause": "record._verdict",
     "CollectiveError": "group._errors",
     "Options": "_options",
     "Verdict": "record._verdict",
+    "abort": "c10d._api",
+    "get_options": "c10d._api",
+    "grace": "c10d._api",
+    "shrink": "c10d._shrink",
+    "split_group": "c10d._split",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'hangless' has no attribute {name!r}")
-    globals()[name] = getattr(import_module(f"hangless.{_HOMES.get(name, 'c10d._api')}"), name)
+    globals()[name] = getattr(import_module(f"hangless.{_HOMES[name]}"), name)
     return globals()[name]
 
 

@@ -35,6 +35,7 @@ class Options:
     call_sites: str | None = None
     dir: str | os.PathLike[str] | None = None
     host_id: str | None = None
+    backend_options: Any = None
 
     def __post_init__(self) -> None:
         for name, value in _given(self).items():
@@ -57,6 +58,7 @@ class Settings:
     call_sites: str = "off"
     dir: str | None = None
     host_id: str | None = None
+    backend_options: Any = None
 
 
 def _seconds(value: Any, *, may_be_zero: bool = True, may_be_off: bool = False) -> float:
@@ -102,6 +104,14 @@ def _text(value: Any, wanted: str) -> str:
     return text
 
 
+def _copyable(value: Any) -> Any:
+    try:
+        copy.deepcopy(value)
+    except Exception:
+        raise TypeError("an object that can be deep-copied") from None
+    return value
+
+
 _CHECKS: dict[str, Callable[[Any], Any]] = {
     "timeout": lambda value: timedelta(seconds=_seconds(value, may_be_zero=False)),
     "warn_after": lambda value: _seconds(value, may_be_off=True),
@@ -112,7 +122,9 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "call_sites": _call_sites,
     "dir": lambda value: _text(value, "the path of a folder"),
     "host_id": lambda value: _text(value, "a string that is not empty"),
+    "backend_options": _copyable,
 }
+_VARIABLES = {name: _PREFIX + name.upper() for name in _CHECKS if name != "backend_options"}
 _TORCH_VARIABLES = {
     "heartbeat_timeout": ("TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC",),
     "buffer_size": ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"),
@@ -135,7 +147,7 @@ def _given(options: Options) -> dict[str, Any]:
 
 
 def _from_environment(name: str, environment: Mapping[str, str]) -> Any:
-    variables = [_PREFIX + name.upper(), *_TORCH_VARIABLES.get(name, ())]
+    variables = [_VARIABLES[name], *_TORCH_VARIABLES.get(name, ())]
     monitoring = environment.get("TORCH_NCCL_ENABLE_MONITORING", "").strip().lower()
     for variable in variables:
         if value := environment.get(variable):
@@ -146,7 +158,7 @@ def _from_environment(name: str, environment: Mapping[str, str]) -> Any:
 
 
 def _warn_of_misspellings(environment: Mapping[str, str]) -> None:
-    known = [_PREFIX + name.upper() for name in _CHECKS]
+    known = list(_VARIABLES.values())
     for variable in environment:
         if variable.upper().startswith(_PREFIX) and variable not in known and variable not in _warned_of:
             _warned_of.add(variable)
@@ -164,8 +176,13 @@ def overlay(own: Options | None, inherited: Options | None) -> Options:
     return Options(**copy.deepcopy(_given(inherited or Options()) | _given(own or Options())))
 
 
+def inherit(own: Options | None, inherited: Settings) -> Settings:
+    """Likewise. What the parent had from the environment stays, even if that has changed since."""
+    return Settings(**copy.deepcopy(vars(inherited) | _given(own or Options())))
+
+
 def resolve(options: Options, environment: Mapping[str, str] = os.environ) -> Settings:
     _warn_of_misspellings(environment)
     given = _given(options)
-    found = {name: given[name] if name in given else _from_environment(name, environment) for name in _CHECKS}
-    return Settings(**{name: value for name, value in found.items() if value is not None})
+    found = {name: _from_environment(name, environment) for name in _VARIABLES if name not in given}
+    return inherit(options, Settings(**{name: value for name, value in found.items() if value is not None}))

@@ -253,7 +253,7 @@ def victim_leaves(rank):
     if rank == 1:
         return caught(all_reduce, near)
     until(lambda: dist.group.WORLD._group.engine.comm.departed & 2)
-    all_reduce(far)
+    return caught(all_reduce, far)
 
 
 def test_a_victim_is_not_blamed_after_it_has_left(jobs):

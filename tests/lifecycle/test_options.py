@@ -13,7 +13,17 @@ from hangless._options import resolve
 
 def test_the_public_names():
     assert dir(hangless) == sorted(
-        ["Cause", "CollectiveError", "Options", "Verdict", "abort", "get_options", "grace"]
+        [
+            "Cause",
+            "CollectiveError",
+            "Options",
+            "Verdict",
+            "abort",
+            "get_options",
+            "grace",
+            "shrink",
+            "split_group",
+        ]
     )
     assert all(getattr(hangless, name).__doc__ for name in hangless.__all__)
 

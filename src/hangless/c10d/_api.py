@@ -1,8 +1,9 @@
-"""The public functions."""
+"""The public functions that act on an existing group or rank."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Iterator
 from datetime import timedelta
@@ -11,20 +12,10 @@ import torch.distributed as dist
 
 from hangless._options import Options, check_seconds
 from hangless.c10d._create import current_job
-from hangless.c10d._front import ProcessGroupHangless
+from hangless.c10d._front import front_of
 from hangless.group import _process
 from hangless.group._group import Group
 from hangless.record._folders import default_root
-
-
-def front_of(group: dist.ProcessGroup | None, function: str) -> ProcessGroupHangless:
-    if group is None and not dist.is_initialized():
-        raise ValueError(f"hangless.{function}: the default group has not been initialized")
-    chosen = dist.group.WORLD if group is None else group
-    if not isinstance(chosen, ProcessGroupHangless):
-        what = f'a group on "{chosen.name()}"' if isinstance(chosen, dist.ProcessGroup) else repr(chosen)
-        raise ValueError(f"hangless.{function} needs a hangless group that this rank is in, not {what}")
-    return chosen
 
 
 def get_options(group: dist.ProcessGroup | None = None) -> Options:
@@ -39,7 +30,7 @@ def get_options(group: dist.ProcessGroup | None = None) -> Options:
         dir=job.dir or str(default_root()),
         host_id=ours.job.ledger.identity.host,
     )
-    return Options(**dataclasses.asdict(in_force))
+    return Options(**copy.deepcopy(vars(in_force)))
 
 
 def abort(group: dist.ProcessGroup | None = None, reason: str = "") -> None:

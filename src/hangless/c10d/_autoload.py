@@ -6,8 +6,7 @@ import atexit
 import functools
 import sys
 import warnings
-from collections.abc import Callable, KeysView
-from datetime import timedelta
+from collections.abc import KeysView
 from typing import Any
 
 NAME = "hangless"
@@ -34,42 +33,34 @@ def _at_exit() -> None:
         process.at_exit()
 
 
-def _serving_ours(original: Callable[..., Any], place: int, ours: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a function of torch that knows backends by name. `place` is that of its `group` argument."""
+def _serve_our_groups(dist: Any, name: str, place: int, keyword: str) -> None:
+    """Wraps a function of torch, for hangless groups only. The group is at `place`, or under `keyword`."""
+    original = getattr(dist.distributed_c10d, name)
 
     @functools.wraps(original)
     def dispatch(*args: Any, **named: Any) -> Any:
-        group = args[place] if len(args) > place else named.get("group")
+        group = args[place] if len(args) > place else named.get(keyword)
         if group is None:
-            group = sys.modules["torch.distributed"].group.WORLD
-        if type(group).__name__ == "ProcessGroupHangless":
-            return ours(group, *args, **named)
-        return original(*args, **named)
+            group = dist.group.WORLD
+        if type(group).__name__ != "ProcessGroupHangless":
+            return original(*args, **named)
+        from hangless.c10d import _torch_functions
 
-    return dispatch
+        return getattr(_torch_functions, name)(group, *args, **named)
 
-
-def _monitored_barrier(
-    ours: Any, group: Any = None, timeout: Any = None, wait_all_ranks: bool = False
-) -> None:
-    ours.monitored_barrier(
-        timedelta(seconds=timeout) if isinstance(timeout, float) else timeout, wait_all_ranks
-    )
+    for module in (dist, dist.distributed_c10d):
+        if hasattr(module, name):
+            setattr(module, name, dispatch)
 
 
-def _set_timeout(ours: Any, timeout: timedelta, group: Any = None) -> None:
-    ours.set_timeout(timeout)
-
-
-def _open_to_other_backends(dist: Any) -> None:
-    """Done now, before the program can import these functions by name."""
-    c10d = dist.distributed_c10d
-    if "GLOO" in c10d.monitored_barrier.__code__.co_names:
-        dist.monitored_barrier = c10d.monitored_barrier = _serving_ours(
-            c10d.monitored_barrier, 0, _monitored_barrier
-        )
-    if not hasattr(c10d, "set_timeout"):
-        c10d._set_pg_timeout = _serving_ours(c10d._set_pg_timeout, 1, _set_timeout)
+def _adapt_functions(dist: Any) -> None:
+    """Done now, before the program can import these by name."""
+    if "GLOO" in dist.monitored_barrier.__code__.co_names:
+        _serve_our_groups(dist, "monitored_barrier", 0, "group")
+    if not hasattr(dist.distributed_c10d, "set_timeout"):
+        _serve_our_groups(dist, "_set_pg_timeout", 1, "group")
+    _serve_our_groups(dist, "split_group", 0, "parent_pg")
+    _serve_our_groups(dist, "shrink_group", 1, "group")
 
 
 def register() -> None:
@@ -80,7 +71,7 @@ def register() -> None:
             dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
             dist.Backend._plugins = _UnlistedPlugins(dist.Backend._plugins)
             atexit.register(_at_exit)  # Early, so that it runs after the program's own handlers.
-            _open_to_other_backends(dist)
+            _adapt_functions(dist)
     except Exception as error:
         with warnings.catch_warnings():
             warnings.simplefilter("always")  # A filter that makes it an error would break the import.

@@ -92,6 +92,16 @@ class ProcessGroupHangless(_Face, dist.ProcessGroup):  # type: ignore[misc]
         return self._group.is_idle()
 
 
+def front_of(group: dist.ProcessGroup | None, function: str) -> ProcessGroupHangless:
+    if group is None and not dist.is_initialized():
+        raise ValueError(f"hangless.{function}: the default group has not been initialized")
+    chosen = dist.group.WORLD if group is None else group
+    if not isinstance(chosen, ProcessGroupHangless):
+        what = f'a group on "{chosen.name()}"' if isinstance(chosen, dist.ProcessGroup) else repr(chosen)
+        raise ValueError(f"hangless.{function} needs a hangless group that this rank is in, not {what}")
+    return chosen
+
+
 def _drop(group: Group) -> None:
     group.close(group.job.departure("dropped the group"))
 

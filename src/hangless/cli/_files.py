@@ -10,13 +10,12 @@ import stat
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
 from hangless.record import _layout as layout
 from hangless.record._layout import UnreadableError
 from hangless.record._reader import open_ledger
-from hangless.record._report import VERSION, Report
+from hangless.record._report import Report, decode_report
 from hangless.record._snapshot import RankSnapshot
 
 _LARGEST_FILE = 512 * 2**20
@@ -40,10 +39,6 @@ class Ledger:
     cut_off: bool
 
 
-class _Version(msgspec.Struct):
-    version: int
-
-
 def read_file(path: Path) -> Report | Ledger:
     """Raises OSError or UnreadableError."""
     status = path.stat()
@@ -60,7 +55,7 @@ def read_file(path: Path) -> Report | Ledger:
             raise ForeignError("neither a hangless report nor a ledger")
         if status.st_size > _LARGEST_FILE:
             raise UnreadableError(f"larger than the limit of {_LARGEST_FILE // 2**20} MiB")
-        found = _read_ledger(path) if is_ledger else _decode_report(head + file.read(_LARGEST_FILE))
+        found = _read_ledger(path) if is_ledger else decode_report(_as_text(head + file.read(_LARGEST_FILE)))
     world_size = found.world_size if isinstance(found, Ledger) else found.snapshot.world_size
     if not 0 < world_size <= _LARGEST_JOB:
         raise UnreadableError(f"damaged: it speaks of a job of {world_size} ranks")
@@ -70,17 +65,6 @@ def read_file(path: Path) -> Report | Ledger:
 def _as_text(data: bytes) -> str:
     """On its way to a ticket, a report may be saved again with a BOM, as UTF-16 or in a code page."""
     return data.decode(json.detect_encoding(data), errors="replace")
-
-
-def _decode_report(data: bytes) -> Report:
-    text = _as_text(data)
-    try:
-        version = msgspec.json.decode(text, type=_Version).version
-        if version != VERSION:
-            raise UnreadableError(f"a report of format version {version}, which needs a newer hangless")
-        return msgspec.json.decode(text, type=Report)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise UnreadableError(f"not a whole hangless report ({error})") from None
 
 
 def _read_ledger(path: Path) -> Ledger:

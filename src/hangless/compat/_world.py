@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, TypeAlias
@@ -14,9 +15,11 @@ from torch.distributed import distributed_c10d as c10d
 
 _internals: Any = torch._C._distributed_c10d
 Store: TypeAlias = torch._C._distributed_c10d.Store
+FileStore, PrefixStore = _internals.FileStore, _internals.PrefixStore
 
 HAS_PYTHON_BACKENDS = torch.__version__ >= "2.14"
 BackendBase: Any = _internals.Backend if HAS_PYTHON_BACKENDS else object
+NOT_IN_SPLIT = dist.GroupMember.NON_GROUP_MEMBER if HAS_PYTHON_BACKENDS else None
 _CALLS = ("Allreduce", "AllreduceCoalesced", "Allgather", "AllToAll", "Barrier", "Broadcast", "Gather")
 OPTION_TYPES = frozenset(
     getattr(_internals, f"{call}Options") for call in (*_CALLS, "Reduce", "ReduceScatter", "Scatter")
@@ -47,6 +50,35 @@ def refusing_backend(rank: int, size: int) -> Any:
 def install_backend(group: dist.ProcessGroup, backend: Any) -> None:
     group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, backend)
     group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
+
+
+def register(group: dist.ProcessGroup, name: str, description: str, members: Sequence[int]) -> None:
+    """Enters a group in torch's tables, as `new_group` would."""
+    world: Any = c10d._world
+    backend, tag = group.name(), f"ptd:{name}"
+    group._set_group_name(name)  # type: ignore[arg-type]
+    group._set_group_desc(description)
+    world.pg_map[group] = backend, group.get_group_store()
+    world.pg_names[group] = name
+    world.pg_backend_config[group] = f"cpu:{backend}"
+    world.pg_group_ranks[group] = {member: rank for rank, member in enumerate(members)}
+    world.pg_to_tag[group] = tag
+    for key in ("", tag):
+        world.tags_to_pg.setdefault(key, []).append(group)
+    _internals._register_process_group(name, group)
+
+
+def forget_all_groups() -> str:
+    """Empties torch's tables. Returns the name that the next default group must have."""
+    others = list(c10d._world.pg_map)
+    dist.destroy_process_group()
+    # A stock group's destructor waits for its pending calls, which may need a rank that is lost.
+    threading.Thread(target=others.clear, name="hangless-discard", daemon=True).start()
+    return c10d._process_group_name([], use_hashed_name=False)
+
+
+def make_default(group: dist.ProcessGroup) -> None:
+    c10d._update_default_pg(group)
 
 
 def watch_group_names(listener: Callable[[str, Sequence[int]], None]) -> None:

@@ -9,7 +9,7 @@ import os
 import select
 import socket
 
-from hangless.engines._shm import allocate
+from hangless import _native
 from hangless.monitor import _protocol as protocol
 from hangless.monitor._protocol import Message, Peer
 
@@ -55,7 +55,7 @@ class Meeting:
         peers = (self._me, *filter(None, self._connections.values()))
         if len(peers) < self._size:
             return None
-        memory = allocate(self._size)
+        memory = _native.memfd("hangless")
         for connection in self._connections:
             protocol.send(connection, _Roster(peers), [memory])
         return memory, peers

@@ -45,17 +45,6 @@ def _one_phase_bytes(size: int) -> int:
     return 2**62 if size <= 2 else 128 * _KIB // size
 
 
-def allocate(size: int) -> int:
-    """Anonymous memory for a group. It is reserved now, so that using it can never raise SIGBUS."""
-    fd = _native.memfd("hangless")
-    try:
-        os.posix_fallocate(fd, 0, _native.segment_bytes(_geometry(size)))
-    except OSError:
-        os.close(fd)
-        raise
-    return fd
-
-
 class _Described(NamedTuple):
     """What a call keeps when its signature stands for a text."""
 
@@ -84,6 +73,8 @@ class ShmEngine:
         sites_must_agree: bool,
     ) -> None:
         self._rank, self._size = rank, size
+        # Reserved by whichever rank is first, so that using the memory can never raise SIGBUS.
+        os.posix_fallocate(memory_fd, 0, _native.segment_bytes(_geometry(size)))
         shape = _geometry(size), _one_phase_bytes(size)
         self.comm = _native.Comm(
             memory_fd, rank, *shape, ledger, group, alarm_fd, completion_fd, sites_must_agree

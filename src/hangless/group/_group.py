@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import os
 import sys
@@ -63,6 +64,8 @@ class Group:
         self.set_timeout(timeout)
         self.phase = Phase.FORMING
         self.verdict: Verdict | None = None
+        self.departure: Departure | None = None
+        self.has_shrunk = False
         self.hook: Promise | None = None
         """The last future that got callbacks during a backward pass; see `Promise.hold_back_later_calls`."""
         self._index = index
@@ -76,9 +79,17 @@ class Group:
         self._lock = threading.RLock()
 
     @property
-    def label(self) -> str:
+    def title(self) -> str:
         description = self.membership.description
-        return f'"{self.membership.name if description in ("", "undefined") else description}"'
+        return self.membership.name if description in ("", "undefined") else description
+
+    @property
+    def label(self) -> str:
+        return f'"{self.title}"'
+
+    def name_for(self, descendant: str) -> str:
+        """A name on which all ranks agree, and that stays short however deep the descent."""
+        return f"{descendant}-{hashlib.blake2b(self.membership.key.encode(), digest_size=6).hexdigest()}"
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.timeout, self.timeout_ns = timeout, nanoseconds(timeout)
@@ -234,19 +245,23 @@ class Group:
             )
         self.await_verdict()
         if self.verdict is None:
-            return DistBackendError(f"hangless: group {self.label} has been destroyed")
+            fate = "was replaced by a shrink" if self.has_shrunk else "has been destroyed"
+            return DistBackendError(f"hangless: group {self.label} {fate}")
         return CollectiveError(self.verdict)
 
     def destroy(self) -> None:
         """Graceful after a clean run, and an abort otherwise."""
-        if self.job.forked:
-            return
         error = sys.exc_info()[1]
         if isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code):
             error = None
+        self.leave("destroyed the group", error, may_drain=error is None)
+
+    def leave(self, how: str, error: BaseException | None = None, *, may_drain: bool) -> None:
+        if self.job.forked:
+            return
         try:
             with self._lock:
-                draining = error is None and self._move(Event.DRAIN)
+                draining = may_drain and self._move(Event.DRAIN)
             if draining:
                 with self.job.closing():
                     self._drain(self.engine.comm)
@@ -254,7 +269,11 @@ class Group:
             error = interruption
             raise
         finally:
-            self.close(self.job.departure("destroyed the group", error))
+            self.close(self.job.departure(how, error))
+
+    def note_successors(self, members: tuple[int, ...]) -> None:
+        self.has_shrunk = True
+        self.job.ledger.note(notes.Shrunk(self._index, members))
 
     def _drain(self, comm: _native.Comm) -> None:
         deadline = time.monotonic() + self.settings.abort_timeout
@@ -283,6 +302,7 @@ class Group:
                 self._adopt_latched_verdict()
             had_failed, pending = self.phase is Phase.FAILED, self.pending()
             self._move(Event.CLOSE)
+            self.departure = departure
             if pending and self.verdict is None:
                 self.verdict = abandoned(self.job.rank, self.membership, departure)
             if self._comm:

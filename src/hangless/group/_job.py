@@ -41,7 +41,15 @@ def _finite(seconds: float | None) -> float | None:
 
 
 class Job:
-    def __init__(self, name: str, secret: str, rank: int, world_size: int, settings: Settings) -> None:
+    def __init__(
+        self,
+        name: str,
+        secret: str,
+        rank: int,
+        world_size: int,
+        settings: Settings,
+        peers: Sequence[protocol.Peer] = (),
+    ) -> None:
         status = status_of(os.getpid())
         if status is None:
             raise OSError("hangless needs /proc to watch the ranks' processes")
@@ -60,7 +68,7 @@ class Job:
         self.rank = rank
         self.settings = settings
         self.me = protocol.Peer(rank, identity.pid, identity.started, self.ledger.fd)
-        self.peers = {rank: self.me}
+        self.peers = {peer.rank: peer for peer in (*peers, self.me)}
         self.dead: set[int] = set()
         self.ends_with_last_group = True
         self.had_verdict = self.forked = self.closed = False

@@ -21,7 +21,7 @@ from hangless.record._snapshot import Death, JobSnapshot, RankSnapshot, Stacks
 # A watchdog beats five times a second.
 _SILENT_AFTER = 0.45
 # A longer gap between two readings means that the observer was not running.
-_LONGEST_GAP = 1.0
+LONGEST_GAP = 1.0
 _FORGET_GROUPS_BEYOND = 128
 
 
@@ -86,7 +86,7 @@ class Watched:
             return False
         before, self.header, now = self.header, self.ledger.header(), time.monotonic()
         if before and before.heartbeat_at == self.header.heartbeat_at:
-            self.silent_for += min(now - self._read_at, _LONGEST_GAP)
+            self.silent_for += min(now - self._read_at, LONGEST_GAP)
         else:
             self.silent_for, self.gil_held, self._slept_at_silence = 0.0, False, None
         self._read_at = now

@@ -75,7 +75,34 @@ class Log(Message, frozen=True):
     text: str
 
 
-FromRank = Hello | Look | Inspected
+class Join(Message, frozen=True):
+    """A rank wants to be in a group after its shrink. Sent on a connection of its own."""
+
+    group: str
+    members: tuple[int, ...]
+    me: Peer
+    exclude: tuple[int, ...]
+    timeout: float
+
+    @property
+    def rank(self) -> int:
+        return self.me.rank
+
+
+class Admitted(Message, frozen=True):
+    """Comes with the new group's memory. The name and secret are for a new job, if it needs one."""
+
+    peers: tuple[Peer, ...]
+    job: str
+    secret: str
+
+
+class LeftOut(Message, frozen=True):
+    reason: str
+    members: tuple[int, ...]
+
+
+FromRank = Hello | Look | Inspected | Join
 FromMonitor = Heard | Gone | Fail | Inspect | Log
 
 

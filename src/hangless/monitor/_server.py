@@ -15,6 +15,7 @@ from hangless.diagnosis._finding import Finding
 from hangless.diagnosis._notices import failure_notices
 from hangless.diagnosis._post_mortem import post_mortem
 from hangless.monitor import _protocol as protocol
+from hangless.monitor._arbiter import Arbiter
 from hangless.monitor._heartbeats import Heartbeats
 from hangless.monitor._inspector import Inspector
 from hangless.monitor._judge import Judge
@@ -37,6 +38,7 @@ class Server:
         self._inspector = Inspector(self._observer, self._tell, self._wake)
         self._judge = Judge(self._observer, self._tell, self._has_stacks, self._announce)
         self._heartbeats = Heartbeats(self._observer, self._inspector, self._judge.decided, self._say)
+        self._arbiter = Arbiter(self._observer)
         self._connections: dict[socket.socket, int | None] = {}
         self._by_rank: dict[int, socket.socket] = {}
         self._followed: set[int] = set()
@@ -63,6 +65,7 @@ class Server:
                 self._judge.look()
                 # Many alarmed ranks must not turn this into a busy loop.
                 time.sleep(max(_SHORTEST_GAP, min(time.monotonic() - began, _QUICK_TICK)))
+            self._arbiter.check()
             self._heartbeats.check()
         self._finish()
 
@@ -102,12 +105,16 @@ class Server:
                 self._on_message(connection, *received)
         except EOFError:
             self._selector.unregister(connection)
+            self._arbiter.withdraw(connection)
             rank = self._connections.pop(connection)
             if rank is not None and self._by_rank.get(rank) is connection:
                 del self._by_rank[rank]
             connection.close()
 
     def _on_message(self, connection: socket.socket, message: protocol.FromRank, fds: list[int]) -> None:
+        if isinstance(message, protocol.Join):
+            self._arbiter.join(connection, message)
+            return
         rank = self._connections[connection]
         if isinstance(message, protocol.Hello):
             self._connections[connection] = message.rank

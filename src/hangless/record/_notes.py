@@ -63,6 +63,11 @@ class LeftGroup(_Note, frozen=True):
     completed: int
 
 
+class Shrunk(_Note, frozen=True):
+    group: int
+    members: tuple[int, ...]
+
+
 class LeftJob(_Note, frozen=True):
     departure: Departure
 
@@ -78,4 +83,16 @@ class Signalled(_Note, frozen=True):
     signal: Signal
 
 
-Note = Identity | NewSite | Joined | Described | Aborted | Failed | LeftGroup | LeftJob | Graced | Signalled
+Note = (
+    Identity
+    | NewSite
+    | Joined
+    | Described
+    | Aborted
+    | Failed
+    | LeftGroup
+    | Shrunk
+    | LeftJob
+    | Graced
+    | Signalled
+)

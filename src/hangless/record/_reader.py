@@ -147,6 +147,8 @@ class LedgerReader:
                     self._amend(group, verdict=verdict, failed_at=at, issued=issued, completed=completed)
                 case notes.LeftGroup(group, departure, issued, completed):
                     self._amend(group, left=departure, issued=issued, completed=completed)
+                case notes.Shrunk(group, members):
+                    self._amend(group, shrunk_to=members)
                 case notes.LeftJob(departure):
                     self.left = departure
                 case notes.Signalled(signal):

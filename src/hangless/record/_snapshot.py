@@ -150,6 +150,9 @@ class Departure(Value, frozen=True):
     """The exception that it left with."""
 
 
+SHRINKING = "left to shrink the group"
+
+
 class Abort(Value, frozen=True):
     at: float
     reason: str = ""
@@ -179,6 +182,8 @@ class Membership(Value, frozen=True):
     failed_at: float = 0.0
     """When this rank received the verdict."""
     left: Departure | None = None
+    shrunk_to: tuple[int, ...] = ()
+    """The ranks that went on, this one among them."""
 
 
 class Grace(Value, frozen=True):

@@ -1,0 +1,84 @@
+"""Splits a group into smaller ones."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Iterable
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from hangless._options import Options, inherit, overlay
+from hangless.c10d._arguments import LooseOptions, bad
+from hangless.c10d._front import ProcessGroupHangless, check_timeout, front_of
+from hangless.compat import _world
+
+_CALL = "split_group"
+
+
+def _checked_lists(split_ranks: Iterable[Iterable[int]], size: int) -> list[list[int]]:
+    try:
+        lists = [[operator.index(rank) for rank in ranks] for ranks in split_ranks]
+    except TypeError:
+        raise bad(
+            _CALL, f"split_ranks must be lists of ranks, such as [[0, 1], [2, 3]], not {split_ranks!r}"
+        ) from None
+    if not lists or not all(lists):
+        raise bad(_CALL, f"split_ranks and its lists must not be empty, but it is {lists}")
+    seen = set()
+    for rank in (rank for ranks in lists for rank in ranks):
+        if not 0 <= rank < size:
+            raise bad(_CALL, f"split_ranks has rank {rank}, but the parent's ranks are 0 to {size - 1}")
+        if rank in seen:
+            raise bad(_CALL, f"split_ranks has rank {rank} more than once; its lists must not overlap")
+        seen.add(rank)
+    return sorted(lists)
+
+
+def split_group(
+    split_ranks: Iterable[Iterable[int]],
+    parent: dist.ProcessGroup | None = None,
+    *,
+    timeout: timedelta | None = None,
+    options: Options | None = None,
+    description: str | None = None,
+) -> dist.ProcessGroup | None:
+    """This rank's child group, or None if no list has it. All of the parent's ranks pass the same lists.
+
+    Ranks are relative to the parent and keep the order given. What is not given is the parent's.
+    """
+    front = front_of(parent, _CALL)
+    group = front._group
+    lists = _checked_lists(split_ranks, group.size)
+    inherited, settings = group.options, group.settings
+    if timeout is not None and inherited.timeout is not None:  # The caller's own comes first.
+        inherited, settings = (
+            dataclasses.replace(inherited, timeout=None),
+            dataclasses.replace(settings, timeout=None),
+        )
+    timeout = group.timeout if timeout is None else check_timeout(timeout)
+    merged, settings = overlay(options, inherited), inherit(options, settings)
+
+    work = front._run(_CALL, LooseOptions(), (), group.engine.agree_on_split, str(lists))
+    work.wait()
+    mine = next((ranks for ranks in lists if group.rank in ranks), None)
+    if mine is None:
+        return None
+    # The split's place in the parent's order is the same on every rank, whatever each has created.
+    place = f"{work.op.seq}.{lists.index(mine)}"
+    members = [group.membership.members[rank] for rank in mine]
+    description = f"{group.title}:split:{place}" if description is None else str(description)
+    child = group.job.add_group(
+        group.name_for(f"split-{place}"), members, description, timeout, merged, settings
+    )
+    child.form()
+    return register(
+        ProcessGroupHangless(child, _world.PrefixStore(child.membership.name, front.get_group_store()))
+    )
+
+
+def register(front: ProcessGroupHangless) -> ProcessGroupHangless:
+    membership = front._group.membership
+    _world.register(front, membership.name, membership.description, membership.members)
+    return front

@@ -1,0 +1,58 @@
+"""Our side of the functions of torch.distributed that would refuse or miss a hangless group.
+
+Each takes the group, then the arguments of the function that it stands in for.
+"""
+
+from __future__ import annotations
+
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from hangless.c10d import _shrink, _split
+from hangless.c10d._arguments import bad, rank_in
+from hangless.c10d._autoload import NAME
+from hangless.c10d._front import ProcessGroupHangless
+from hangless.compat._world import NOT_IN_SPLIT
+
+
+def monitored_barrier(
+    ours: ProcessGroupHangless, group: Any = None, timeout: Any = None, wait_all_ranks: bool = False
+) -> None:
+    ours.monitored_barrier(
+        timedelta(seconds=timeout) if isinstance(timeout, float) else timeout, wait_all_ranks
+    )
+
+
+def _set_pg_timeout(ours: ProcessGroupHangless, timeout: timedelta, group: Any = None) -> None:
+    ours.set_timeout(timeout)
+
+
+def split_group(
+    ours: ProcessGroupHangless,
+    parent_pg: Any = None,
+    split_ranks: Any = None,
+    timeout: timedelta | None = None,
+    pg_options: Any = None,
+    group_desc: str | None = None,
+    backend: str | None = None,
+) -> Any:
+    if backend is not None and str(backend).lower() not in (NAME, f"cpu:{NAME}"):
+        raise bad("split_group", f"backend is {backend!r}, but the parent's is {NAME!r}")
+    child = _split.split_group(split_ranks, ours, timeout=timeout, options=pg_options, description=group_desc)
+    return NOT_IN_SPLIT if child is None else child
+
+
+def shrink_group(
+    ours: ProcessGroupHangless,
+    ranks_to_exclude: Any,
+    group: Any = None,
+    shrink_flags: int = 0,
+    pg_options: Any = None,
+) -> dist.ProcessGroup:
+    members = ours._group.membership.members
+    exclude = [
+        members[rank_in("shrink_group", "ranks_to_exclude", rank, len(members))] for rank in ranks_to_exclude
+    ]
+    return _shrink.shrink_with(ours, exclude, pg_options, may_drain=not shrink_flags)

@@ -1,0 +1,61 @@
+"""A rank's side of a shrink: it joins at the arbiter, and waits to hear who else did."""
+
+from __future__ import annotations
+
+import select
+import socket
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from torch.distributed import DistBackendError
+
+from hangless.diagnosis._text import ranks
+from hangless.group._group import Group
+from hangless.monitor import _protocol as protocol
+from hangless.monitor._observer import LONGEST_GAP
+
+_NAP = 0.05
+# Beyond the group's timeout, which the arbiter itself keeps.
+_ARBITER_PATIENCE = 5.0
+
+
+def agree_on_survivors(group: Group, exclude: Sequence[int]) -> tuple[protocol.Admitted, int]:
+    """Returns the new group's members and its memory. Raises if this rank is not among them."""
+    job, membership = group.job, group.membership
+    timeout = group.timeout_ns / 1e9
+    request = protocol.Join(membership.key, membership.members, job.me, tuple(exclude), timeout)
+    answer, fds = _ask(job.address("monitor"), request, timeout + _ARBITER_PATIENCE)
+    if isinstance(answer, protocol.LeftOut):
+        rest = f"The group went on with {ranks(answer.members)}." if answer.members else "No rank is left."
+        raise DistBackendError(
+            f"hangless: rank {job.rank} was left out when group {group.label} shrank: {answer.reason}. {rest}"
+        )
+    if answer is None or not fds:
+        raise DistBackendError(f"hangless: group {group.label} cannot shrink: the monitor does not answer")
+    group.note_successors(tuple(peer.rank for peer in answer.peers))
+    return answer, fds[0]
+
+
+def _ask(address: str, request: protocol.Join, patience: float) -> tuple[Any, list[int]]:
+    """To hang up is to withdraw. If the monitor is lost, the watchdog starts one, which is asked again."""
+    connection: socket.socket | None = None
+    try:
+        while patience > 0:
+            began, sources = time.monotonic(), select.poll()
+            if connection is None and (connection := protocol.connect(address)):
+                protocol.send(connection, request)
+            if connection:
+                sources.register(connection, select.POLLIN)
+            if sources.poll(_NAP * 1000) and connection:
+                try:
+                    if received := protocol.receive(connection, protocol.Admitted | protocol.LeftOut):
+                        return received
+                except EOFError:
+                    connection.close()
+                    connection = None
+            patience -= min(time.monotonic() - began, LONGEST_GAP)
+        return None, []
+    finally:
+        if connection:
+            connection.close()
