@@ -5,10 +5,12 @@ TESTS ?=
 VENV := .venv/torch-$(TORCH)
 BIN := $(VENV)/bin
 UV := .venv/uv/bin/uv
-# uv does not read pip's settings; a local wheel folder that pip knows serves it too.
-INSTALL := $(UV) pip install --quiet --python $(BIN)/python $(addprefix --find-links ,$(PIP_FIND_LINKS))
+# uv does not read pip's settings; a local folder of wheels that pip knows serves it too.
+INSTALL := $(UV) pip install --quiet $(addprefix --find-links ,$(PIP_FIND_LINKS))
+# Without cached bytecode, every import of torch takes several times as long.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint clean
+.PHONY: setup demo test lint bench soak sanitize dist test-install clean
 
 setup: $(VENV)/installed
 
@@ -18,20 +20,47 @@ $(UV):
 
 $(VENV)/installed: pyproject.toml setup.py $(wildcard csrc/*) | $(UV)
 	test -x $(BIN)/python || $(UV) venv --quiet --python .venv/uv/bin/python $(VENV)
-	$(INSTALL) --compile-bytecode torch==$(TORCH) --group dev --reinstall-package hangless --editable '.[demo,stacks,pytest]'
+	$(INSTALL) --python $(VENV) torch==$(TORCH) --group dev --reinstall-package hangless --editable '.[demo,stacks,pytest]'
 	$(BIN)/python -m compileall -q src
 	touch $@
 
 demo: setup
 	$(BIN)/hangless demo
 
+# Much of the suite waits for timeouts, so there is one worker more than two cores could keep busy.
 test: setup
-	$(BIN)/pytest $(TESTS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(TESTS)
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+bench: setup
+	$(BIN)/hangless bench
+	$(BIN)/hangless bench faults
+	$(BIN)/python benchmarks/harness.py
+	$(BIN)/python benchmarks/shrink.py
+
+soak: setup
+	$(BIN)/pytest --capture no tests/soak $(TESTS)
+
+# A copy of the package with an instrumented core. CFLAGS=-DHANGLESS_BASELINE_LOOPS leaves AVX2 out.
+sanitize: setup
+	rm -rf build/sanitize && mkdir -p build/sanitize && cp -r src/hangless build/sanitize/
+	$(CC) -shared -fPIC -std=gnu11 -O1 -g -ffp-contract=off -pthread -Wall -Werror $(CFLAGS) \
+		-fsanitize=address,undefined -fno-sanitize-recover=all -DPy_LIMITED_API=0x030A0000 -D_GNU_SOURCE \
+		-I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+		csrc/*.c -lm -o build/sanitize/hangless/_native.abi3.so
+	PYTHONPATH=$(CURDIR)/build/sanitize PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=1 \
+		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+		$(BIN)/pytest $(or $(TESTS),tests/collectives tests/faults/test_mismatches.py tests/lifecycle/test_teardown.py)
+
+dist: | $(UV)
+	$(UV) build --quiet --clear --python .venv/uv/bin/python
+
+test-install: dist
+	INSTALL='$(CURDIR)/$(INSTALL)' UV='$(CURDIR)/$(UV)' TORCH=$(TORCH) bash tests/install.sh
 
 clean:
 	rm -rf .venv build dist src/*.egg-info src/hangless/*.so

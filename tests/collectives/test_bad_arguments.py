@@ -123,3 +123,11 @@ def test_an_op_with_no_meaning_for_the_dtype():
         for dtype in {*DTYPES, torch.float8_e8m0fnu} - set(dtypes):
             with pytest.raises(ValueError, match=f"op ReduceOp.{name} has no meaning for dtype {dtype}"):
                 dist.reduce(torch.empty(2, dtype=dtype), 0, op)
+
+
+def test_a_call_that_make_fx_would_drop_is_refused():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with pytest.raises(ValueError, match="make_fx cannot record"):
+        make_fx(lambda tensor: dist.all_reduce(tensor))(ones(2))
+    dist.barrier()

@@ -115,7 +115,7 @@ def _overlaps_itself(tensor: Tensor) -> bool:
 
 def only(call: str, name: str, items: Any) -> Any:
     """Torch wraps a call's one tensor in a list."""
-    if not isinstance(items, list | tuple):
+    if not isinstance(items, (list, tuple)):
         return items
     if len(items) != 1:
         raise bad(call, f"{name} must hold one tensor, not {len(items)}")
@@ -151,13 +151,13 @@ def holds(call: str, name: str, whole: Tensor, parts: int, part_name: str, part:
 
 
 def rank_in(call: str, name: str, rank: Any, size: int) -> int:
-    if not isinstance(rank, int | numbers.Integral) or not 0 <= int(rank) < size:
+    if not isinstance(rank, (int, numbers.Integral)) or not 0 <= int(rank) < size:
         raise bad(call, f"invalid {name} rank {rank!r}: the group's ranks are 0 to {size - 1}")
     return int(rank)
 
 
 def valid_tag(call: str, tag: Any) -> int:
-    if not isinstance(tag, int | numbers.Integral) or not 0 <= int(tag) < 2**63:
+    if not isinstance(tag, (int, numbers.Integral)) or not 0 <= int(tag) < 2**63:
         raise bad(call, f"the tag must be a whole number, 0 or more, not {tag!r}")
     return int(tag)
 

@@ -13,7 +13,14 @@ from torch import Tensor
 from hangless._native import Op
 from hangless.c10d import _arguments as check
 from hangless.c10d._arguments import UNSET_TIMEOUT, bad, dense, only, several
-from hangless.compat._runtime import complex_behind, hide_from_compiler, is_profiling, let_graphs_await
+from hangless.compat._runtime import (
+    complex_behind,
+    dispatch_modes,
+    hide_from_compiler,
+    is_being_traced,
+    is_profiling,
+    let_graphs_await,
+)
 from hangless.compat._world import OPTION_TYPES
 from hangless.engines import _sparse
 from hangless.engines._views import sizes
@@ -40,7 +47,11 @@ class Collectives:
         group = self._group
         if group.hook:
             group.hook.let_callbacks_go_first()
-        origin = group.job.sites.here()
+        if dispatch_modes() and is_being_traced():
+            raise bad(
+                call, "make_fx cannot record it; trace torch.distributed's functional collectives instead"
+            )
+        origin = group.job.sites.here(3)
         limit, blocking = opts.timeout, not opts.asyncOp
         timeout = group.timeout_ns if limit <= UNSET_TIMEOUT else nanoseconds(limit)
         how = blocking, origin.number, 0 if group.settings.call_sites == "off" else origin.hash, timeout
@@ -96,8 +107,11 @@ class Collectives:
 
     def allreduce(self, tensors: Any = None, opts: Any = None, *more: Any, **named: Any) -> Any:
         call = "all_reduce"
-        tensor = only(call, "tensors", named.pop("tensor", tensors))
-        opts = _options(call, opts, more, named)
+        if type(opts) in OPTION_TYPES and type(tensors) is list and len(tensors) == 1:
+            tensor = tensors[0]
+        else:
+            tensor = only(call, "tensors", named.pop("tensor", tensors))
+            opts = _options(call, opts, more, named)
         if getattr(tensor, "is_sparse", False) and tensor.is_cpu:
             return self._allreduce_sparse(tensor, opts)
         tensors = [dense(call, "tensor", tensor)]

@@ -12,6 +12,12 @@ import torch.distributed as dist
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 # For each storage, the works in torch's registry that nobody has waited for.
 known_to_graphs: dict[int, set[dist.Work]] = {}
+dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+
+
+def is_being_traced() -> bool:
+    """A call that does not pass through torch's dispatcher would be missing from the graph."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
 def is_in_backward() -> bool:

@@ -16,7 +16,7 @@ from hangless import _native
 from hangless._native import Op
 from hangless.engines._views import piece, sizes, view, view_by_rank
 from hangless.record import _layout as layout
-from hangless.record._snapshot import Arguments, Kind
+from hangless.record._snapshot import Arguments
 from hangless.record._verdict import Verdict
 
 if TYPE_CHECKING:
@@ -28,7 +28,6 @@ Call: TypeAlias = tuple[bool, int, int, int]
 Reduction: TypeAlias = tuple[int, float]
 
 DTYPE_CODES = {getattr(torch, name): code for code, name in enumerate(layout.DTYPES) if name}
-_CODES = {kind: code for code, kind in enumerate(layout.KINDS)}
 _NO_REDUCTION = (0, 1.0)
 _KIB = 1024
 _VERDICT_BYTES = 64 * _KIB
@@ -95,14 +94,14 @@ class ShmEngine:
         if isinstance(op.kept, _Described):
             return Arguments(text=op.kept.text)
         sends, receives = op.sizes()
-        if layout.KINDS[op.kind] is Kind.GATHER:
+        if op.kind == layout.GATHER:
             sends = tuple(size * (rank == op.peer) for rank, size in enumerate(sends))
         return Arguments(sends, receives)
 
     def _issue(
         self,
         call: Call,
-        kind: Kind,
+        kind: int,
         like: Tensor | None,
         input: View,
         output: View,
@@ -120,30 +119,34 @@ class ShmEngine:
         if reduction is _NO_REDUCTION:
             site_hash = 0  # Other calls are rightly reached from different lines.
         return self.comm.issue(
-            blocking, _CODES[kind], dtype, itemsize, reduction[0], peer, tag, signature, site, site_hash,
+            blocking, kind, dtype, itemsize, reduction[0], peer, tag, signature, site, site_hash,
             timeout, reduction[1], input, output, send_sizes, receive_sizes, kept,
         )  # fmt: skip
 
     def barrier(self, call: Call) -> Op:
-        return self._issue(call, Kind.BARRIER, None, None, None, ())
+        return self._issue(call, layout.BARRIER, None, None, None, ())
 
     def agree_on_split(self, call: Call, text: str) -> Op:
         return self._issue(
-            call, Kind.SPLIT, None, None, None, _Described(text, None), signature=_signature(text)
+            call, layout.SPLIT, None, None, None, _Described(text, None), signature=_signature(text)
         )
 
     def broadcast(self, call: Call, tensor: Tensor, root: int) -> Op:
         input, output = (piece(tensor), None) if root == self._rank else (None, piece(tensor))
-        return self._issue(call, Kind.BROADCAST, tensor, input, output, tensor, peer=root)
+        return self._issue(call, layout.BROADCAST, tensor, input, output, tensor, peer=root)
 
     def all_reduce(self, call: Call, tensors: Sequence[Tensor], reduction: Reduction) -> Op:
-        return self._issue(
-            call, Kind.ALL_REDUCE, tensors[0], view(tensors), None, tensors, reduction=reduction
-        )
+        """The most frequent call goes round `_issue`, whose keywords would be a tenth of its time."""
+        first = tensors[0]
+        input = piece(first) if len(tensors) == 1 else view(tensors)
+        return self.comm.issue(
+            call[0], layout.ALL_REDUCE, DTYPE_CODES[first.dtype], first.itemsize, reduction[0],
+            layout.NO_PEER, 0, 0, call[1], call[2], call[3], reduction[1], input, None, None, None, tensors,
+        )  # fmt: skip
 
     def reduce(self, call: Call, tensor: Tensor, root: int, reduction: Reduction) -> Op:
         return self._issue(
-            call, Kind.REDUCE, tensor, piece(tensor), None, tensor, peer=root, reduction=reduction
+            call, layout.REDUCE, tensor, piece(tensor), None, tensor, peer=root, reduction=reduction
         )
 
     def gather_sparse(self, call: Call, tensor: Tensor, packed: Tensor, reduction: Reduction) -> Op:
@@ -151,7 +154,7 @@ class ShmEngine:
         kept, signature = _Described(text, packed), _signature(text)
         return self._issue(
             call,
-            Kind.SPARSE_ALL_REDUCE,
+            layout.SPARSE_ALL_REDUCE,
             tensor,
             piece(packed),
             None,
@@ -166,25 +169,25 @@ class ShmEngine:
         expected = tuple([sum(sizes(tensors)) for tensors in outputs])
         kept = flat, inputs
         return self._issue(
-            call, Kind.ALL_GATHER, inputs[0], view(inputs), view(flat), kept, receive_sizes=expected
+            call, layout.ALL_GATHER, inputs[0], view(inputs), view(flat), kept, receive_sizes=expected
         )
 
     def all_gather_into(self, call: Call, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Op:
         output = view_by_rank(outputs, self._size)
-        return self._issue(call, Kind.ALL_GATHER, inputs[0], view(inputs), output, (outputs, inputs))
+        return self._issue(call, layout.ALL_GATHER, inputs[0], view(inputs), output, (outputs, inputs))
 
     def gather(self, call: Call, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> Op:
         """On the root, `outputs` is a tensor for each rank or one for all."""
         expected = sizes(outputs) if len(outputs) > 1 else None
         kept = outputs, tensor
         return self._issue(
-            call, Kind.GATHER, tensor, piece(tensor), view(outputs), kept, peer=root, receive_sizes=expected
+            call, layout.GATHER, tensor, piece(tensor), view(outputs), kept, peer=root, receive_sizes=expected
         )
 
     def scatter(self, call: Call, tensor: Tensor, inputs: Sequence[Tensor], root: int) -> Op:
         kept, sent = (tensor, inputs), sizes(inputs) or None
         return self._issue(
-            call, Kind.SCATTER, tensor, view(inputs), piece(tensor), kept, peer=root, send_sizes=sent
+            call, layout.SCATTER, tensor, view(inputs), piece(tensor), kept, peer=root, send_sizes=sent
         )
 
     def reduce_scatter(
@@ -193,7 +196,7 @@ class ShmEngine:
         kept, sent = (output, inputs), sizes(inputs)
         return self._issue(
             call,
-            Kind.REDUCE_SCATTER,
+            layout.REDUCE_SCATTER,
             output,
             view(inputs),
             piece(output),
@@ -207,7 +210,7 @@ class ShmEngine:
     ) -> Op:
         input, kept = view_by_rank(inputs, self._size), (outputs, inputs)
         return self._issue(
-            call, Kind.REDUCE_SCATTER, outputs[0], input, view(outputs), kept, reduction=reduction
+            call, layout.REDUCE_SCATTER, outputs[0], input, view(outputs), kept, reduction=reduction
         )
 
     def all_to_all(
@@ -220,11 +223,17 @@ class ShmEngine:
     ) -> Op:
         views, kept = (view(inputs), view(outputs)), (outputs, inputs)
         return self._issue(
-            call, Kind.ALL_TO_ALL, inputs[0], *views, kept, send_sizes=send_sizes, receive_sizes=receive_sizes
+            call,
+            layout.ALL_TO_ALL,
+            inputs[0],
+            *views,
+            kept,
+            send_sizes=send_sizes,
+            receive_sizes=receive_sizes,
         )
 
     def send(self, call: Call, tensor: Tensor, peer: int, tag: int) -> Op:
-        return self._issue(call, Kind.SEND, tensor, piece(tensor), None, tensor, peer=peer, tag=tag)
+        return self._issue(call, layout.SEND, tensor, piece(tensor), None, tensor, peer=peer, tag=tag)
 
     def recv(self, call: Call, tensor: Tensor, peer: int, tag: int) -> Op:
-        return self._issue(call, Kind.RECV, tensor, None, piece(tensor), tensor, peer=peer, tag=tag)
+        return self._issue(call, layout.RECV, tensor, None, piece(tensor), tensor, peer=peer, tag=tag)

@@ -35,8 +35,12 @@ class Sites:
         self._origins: dict[tuple[str, int, int], Origin] = {}
         self._numbers = itertools.count(1)
 
-    def here(self) -> Origin:
-        frame = sys._getframe(1)
+    def here(self, skip: int = 1) -> Origin:
+        """`skip` frames are known to be ours. Each frame that is looked at has to be built first."""
+        try:
+            frame = sys._getframe(skip)
+        except ValueError:  # Called from C++, on a thread of its own.
+            frame = sys._getframe()
         roles, passed = self._roles, 0
         while True:
             file = frame.f_code.co_filename

@@ -28,6 +28,10 @@ NOTE_PREFIX = struct.Struct("<II")  # Length and CRC-32.
 
 # A record stores an index into each of these, so they may only grow at the end.
 KINDS = tuple(Kind)
+(
+    CREATE, BARRIER, BROADCAST, ALL_REDUCE, REDUCE, ALL_GATHER, GATHER, SCATTER, REDUCE_SCATTER, ALL_TO_ALL,
+    SPARSE_ALL_REDUCE, SPLIT, SEND, RECV,
+) = range(len(KINDS))  # fmt: skip
 DTYPES = (
     *("", "bool", "uint8", "int8", "int16", "int32", "int64", "uint16", "uint32", "uint64"),
     *("float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128"),
