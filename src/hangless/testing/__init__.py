@@ -1,11 +1,15 @@
-"""Multi-rank tests on warm processes: `RanksTestCase` for unittest, `@pytest.mark.ranks` for pytest."""
+"""Multi-rank tests on warm processes: `RanksTestCase` for unittest, `@pytest.mark.ranks` for pytest.
+
+`plant` makes a rank fail, there or in any script, to test the code that recovers.
+"""
 
 from typing import TYPE_CHECKING
 
-__all__ = ["RanksTestCase"]
+__all__ = ["RanksTestCase", "plant"]
 
 if TYPE_CHECKING:
     from hangless.testing._case import RanksTestCase
+    from hangless.testing._faults import plant
 else:
 
     def __getattr__(name: str) -> object:
@@ -14,4 +18,8 @@ else:
             from hangless.testing._case import RanksTestCase
 
             return RanksTestCase
+        if name == "plant":
+            from hangless.testing._faults import plant
+
+            return plant
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

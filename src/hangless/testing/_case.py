@@ -163,5 +163,6 @@ def serve(worker: Worker, _: None) -> NoReturn:
                 with worker.interruptible():
                     unittest.TestSuite([case]).run(results)
                 result = results.boil_down(case)
+                result.plants = worker.remove_plants()
         except BaseException as error:
             result = failure(error)

@@ -23,13 +23,7 @@ from hangless.testing._server import MAX_MESSAGE
 
 _START_LIMIT = 300.0  # Importing torch from a cold network disk takes minutes.
 _KILL_LIMIT = 30.0
-_BOOT = """\
-import json, sys
-sys.path[:], arguments = json.loads(sys.argv.pop())
-from hangless.testing._preload import preloaded
-from hangless.testing._server import main
-main(*arguments)
-"""
+_BOOT = str(Path(__file__).with_name("_boot.py"))
 
 _lock = threading.Lock()
 _server: ForkServer | None = None
@@ -106,7 +100,7 @@ class ForkServer:
         arguments = [theirs.fileno(), self._owner, str(self.folder)]
         with theirs, self._log.open("ab") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _BOOT, json.dumps([import_path(), arguments])],
+                [sys.executable, "-u", _BOOT, json.dumps([import_path(), arguments])],
                 # Thread pools that start on import would not survive the fork.
                 env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
                 stdin=subprocess.DEVNULL,

@@ -43,6 +43,26 @@ class Health(IntEnum):
     BROKEN = auto()
 
 
+@dataclass(frozen=True)
+class Plant:
+    """A planted fault. It is equal on all ranks that planted it."""
+
+    fault: str
+    rank: int
+    operation: int
+    group_label: str
+    group_key: str
+
+
+@dataclass(frozen=True)
+class Fired:
+    """Sent just before a planted fault happens."""
+
+    plant: Plant
+    is_fatal: bool
+    delay: float  # The seconds that the peers may have to wait for their verdict.
+
+
 @dataclass
 class Result:
     kind: Kind = "passed"
@@ -51,6 +71,7 @@ class Result:
     verdict: str = ""  # Set if the rank raised `CollectiveError`.
     health: Health = Health.UNTOUCHED
     details: Any = None  # The test framework's own.
+    plants: tuple[Plant, ...] = ()  # Those that should have fired by now, on whichever rank.
 
 
 @dataclass(frozen=True)
@@ -79,6 +100,7 @@ class Status:
     stack: Stack | None = None
     output: str = ""
     trouble_time: float | None = None
+    lost_to: Plant | None = None
 
     @property
     def is_done(self) -> bool:
@@ -91,12 +113,19 @@ class Status:
 
 @dataclass
 class Step:
-    statuses: list[Status] = field(default_factory=list)
+    everyone: list[Status] = field(default_factory=list)
     timeout: float | None = None  # Set if the step ran out of time.
+    unfired: list[Plant] = field(default_factory=list)
+
+    @property
+    def statuses(self) -> list[Status]:
+        """Those that count: a rank that was lost to a planted fault has no say."""
+        return [status for status in self.everyone if status.lost_to is None]
 
     def all_are(self, *kinds: Kind) -> bool:
-        results = [status.result for status in self.statuses if status.exit_code is None]
-        complete = self.timeout is None and len(results) == len(self.statuses)
+        statuses = self.statuses
+        results = [status.result for status in statuses if status.exit_code is None]
+        complete = self.timeout is None and len(results) == len(statuses) > 0
         return complete and all(result and result.kind in kinds for result in results)
 
 

@@ -71,7 +71,8 @@ class Pool:
             step = self._stepper.run(request, timeout)
         self.health = Health.BROKEN
         if step.all_are("passed", "skipped"):
-            self.health = max(status.result.health for status in step.statuses if status.result)
+            least = Health.CHANGED if self._stepper.lost else Health.UNTOUCHED
+            self.health = max(least, *(status.result.health for status in step.statuses if status.result))
         return step
 
     def tidy(self) -> None:
@@ -87,13 +88,15 @@ class Pool:
         if self.is_closed:
             return
         try:
-            clean = self.health is not Health.BROKEN and not readable(self._job.processes, 0)
+            lost = self._stepper.lost
+            survivors = [process for rank, process in enumerate(self._job.processes) if rank not in lost]
+            clean = self.health is not Health.BROKEN and not lost and not readable(survivors, 0)
             for link in self._links:
                 if not clean:
                     link.control.send(Control.ABORT)
                 link.requests.send(Stop(clean))
             deadline = time.monotonic() + (_DESTROY_LIMIT if clean else _ABORT_LIMIT) * self._stepper.scale
-            for process in self._job.processes:
+            for process in survivors:
                 process.poll(deadline)
         finally:
             self._kill()

@@ -133,7 +133,7 @@ class _Test:
         self._pass_on(when, step, details)
         report = judge(step)
         if report.kind == "passed":
-            # Rank 0 knows of an unexpected pass even if the test marked itself while it ran.
+            # Any rank knows of an unexpected pass even if the test marked itself while it ran.
             report = Report("passed", lead=step.statuses[0].result)
         self._item.stash[_REPORT] = report
         if report.kind == "skipped":
@@ -148,13 +148,13 @@ class _Test:
         if item.config.getoption("capture", "no") == "no":
             sys.stdout.write(prefixed_output(step))
         else:
-            for status in step.statuses:
+            for status in step.everyone:
                 item.add_report_section(when, f"stdout and stderr of rank {status.rank},", status.output)
         for rank, detail in details.items():
             for key, text in detail.logs:
                 item.add_report_section(when, f"{key} of rank {rank},", text)
-        if 0 in details:
-            item.user_properties.extend(details[0].properties)
+        if step.statuses and (first := details.get(step.statuses[0].rank)):
+            item.user_properties.extend(first.properties)
         distinct = {str(warning): warning for detail in details.values() for warning in detail.warnings}
         for warning in distinct.values():
             arguments = {

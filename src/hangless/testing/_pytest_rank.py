@@ -153,6 +153,7 @@ class _Rank:
                     result = self._test(tree.find(request.address), request)
                 elif isinstance(request, Leave):
                     self._leave(session, request.depth)
+                    self._worker.remove_plants()
                     result = Result()
             except BaseException as error:
                 result = failure(error)
@@ -189,6 +190,8 @@ class _Rank:
 
     def _phase(self, item: pytest.Item, when: When, body: Callable[[], object]) -> Result:
         self._failed_subtests = []
+        if when == "teardown":
+            self._worker.remove_plants()  # Any that are left were for a body that was skipped.
         with self._worker.interruptible():
             call = pytest.CallInfo.from_call(body, when)
         if call.excinfo is not None:
@@ -213,5 +216,7 @@ class _Rank:
             result.text = report.longreprtext
         keeps_form = isinstance(report.longrepr, tuple) or hasattr(report.longrepr, "addsection")
         longrepr = report.longrepr if keeps_form or report.longrepr is None else report.longreprtext
+        if when != "setup":  # A fixture may plant for the test's body.
+            result.plants = self._worker.remove_plants()
         result.details = Details(report.outcome, longrepr, wasxfail, logs)
         return result

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from hangless.testing._messages import Kind, Result, Status, Step
+from hangless.testing._messages import Kind, Plant, Result, Status, Step
 
 _SEVERITY = {"failed": 0, "xfailed": 1, "skipped": 2}
 
@@ -27,7 +27,11 @@ class Report:
 
 def judge(step: Step) -> Report:
     if step.all_are("passed"):
-        return Report("passed")
+        return (
+            Report("failed", "\n".join(map(_never_fired, step.unfired))) if step.unfired else Report("passed")
+        )
+    if not step.statuses:
+        return Report("failed", "no rank survived the planted faults", roll_call=_roll_call(step))
     if step.timeout is not None:
         return _hang(step)
     # A peer's error may come before the news of the death that caused it, so a death always leads.
@@ -42,8 +46,16 @@ def judge(step: Step) -> Report:
     status, lead = min(results, key=lambda pair: (_is_victim(pair[1], results), _SEVERITY[pair[1].kind]))
     if lead.kind != "failed":
         return Report(lead.kind, lead.summary, lead.text, lead=lead)
-    headline = f"rank {status.rank} of {len(step.statuses)} failed: {lead.summary}"
+    headline = f"rank {status.rank} of {len(step.everyone)} failed: {lead.summary}"
     return Report("failed", headline, lead.text, _roll_call(step), lead)
+
+
+def _never_fired(plant: Plant) -> str:
+    return (
+        f"the planted fault {plant.fault!r} never fired, so nothing had to recover from it: "
+        f"rank {plant.rank} did not reach operation {plant.operation} on group {plant.group_label}, "
+        "or did not call plant()"
+    )
 
 
 def _is_victim(result: Result, results: list[tuple[Status, Result]]) -> bool:
@@ -67,15 +79,17 @@ def _hang(step: Step) -> Report:
 
 def _crash(step: Step, crashed: list[Status]) -> Report:
     first = min(crashed, key=lambda status: status.trouble_time or 0)
-    headline = f"rank {first.rank} of {len(step.statuses)} {_describe(first)}"
+    headline = f"rank {first.rank} of {len(step.everyone)} {_describe(first)}"
     return Report("failed", headline, _verdict(step) + _stacks(crashed), _roll_call(step))
 
 
 def _roll_call(step: Step) -> str:
-    return "\n".join(f"{who}: {text}" for who, text in _merge(step.statuses, _describe))
+    return "\n".join(f"{who}: {text}" for who, text in _merge(step.everyone, _describe))
 
 
 def _describe(status: Status) -> str:
+    if status.lost_to:
+        return f"lost to the planted fault {status.lost_to.fault!r}"
     if status.exit_code is not None:
         if status.exit_code >= 0:
             return f"exited with code {status.exit_code}"
@@ -108,5 +122,5 @@ def _name(ranks: Iterable[int]) -> str:
 
 def prefixed_output(step: Step) -> str:
     return "".join(
-        f"[rank {status.rank}] {line}\n" for status in step.statuses for line in status.output.splitlines()
+        f"[rank {status.rank}] {line}\n" for status in step.everyone for line in status.output.splitlines()
     )

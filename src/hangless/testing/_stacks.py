@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Iterable
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_MACHINERY = (os.path.dirname(__file__), "/_pytest/", "/pluggy/", "/unittest/", "<string>")
+_MACHINERY = (os.path.dirname(__file__), "/_pytest/", "/pluggy/", "/unittest/")
 _LIBRARIES = (_PACKAGE + "/", "/site-packages/", "/dist-packages/", sysconfig.get_path("stdlib"), "<frozen ")
 
 

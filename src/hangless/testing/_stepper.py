@@ -16,6 +16,8 @@ from hangless.testing._launch import Ranks
 from hangless.testing._messages import (
     DUMP_SIGNAL,
     Control,
+    Fired,
+    Plant,
     Probe,
     Raised,
     Result,
@@ -59,6 +61,8 @@ class Stepper:
     def __init__(self, job: Ranks, links: list[Link]) -> None:
         self._job = job
         self._links = links
+        self._fired: set[Plant] = set()
+        self.lost: dict[int, Plant] = {}
         # Ranks that far outnumber the cores take longer to answer.
         self.scale = max(1.0, len(links) / (4 * len(os.sched_getaffinity(0))))
 
@@ -68,7 +72,9 @@ class Stepper:
             step.timeout = timeout
         if not _all_done(step):
             self._investigate(step)
-        for status in step.statuses:
+        plants = (plant for status in step.statuses if status.result for plant in status.result.plants)
+        step.unfired = [plant for plant in dict.fromkeys(plants) if plant not in self._fired]
+        for status in step.everyone:
             status.output = self._take_output(status.rank)
             if status.exit_code is not None and (dumped := self._links[status.rank].dumped_stack()):
                 status.stack = Stack("", dumped)
@@ -81,14 +87,16 @@ class Stepper:
         return step.all_are("passed")
 
     def _send(self, request: object) -> Step:
+        step = Step([Status(rank, lost_to=self.lost.get(rank)) for rank in range(len(self._links))])
         if request is not None:
-            for link in self._links:
-                link.requests.send(request)
-        return Step([Status(rank) for rank in range(len(self._links))])
+            for status in step.statuses:
+                self._links[status.rank].requests.send(request)
+        return step
 
     def _listen(self, step: Step, limit: float, enough: Callable[[], bool]) -> bool:
         """Take in what the ranks say until it is `enough`, which is returned, or `limit` has passed."""
         deadline = time.monotonic() + limit
+        is_the_test = step.timeout is None and not _any_trouble(step)
         while not enough():
             sources: dict[Channel | Process, Status] = {}
             for status in step.statuses:
@@ -99,12 +107,26 @@ class Stepper:
             if not ready:
                 return False
             for source in ready:
-                if isinstance(source, Channel):
-                    for message in source.read():
-                        _note(sources[source], message)
-                else:
-                    _note(sources[source], source.poll())
+                for news in self._read(source, sources[source].rank):
+                    if not isinstance(news, Fired):
+                        _note(sources[source], news)
+                        continue
+                    self._note_fault(sources[source], news)
+                    if news.delay and is_the_test:  # The wait for the verdict is not the test's doing.
+                        deadline += news.delay + _VERDICT_LIMIT * self.scale
         return True
+
+    def _read(self, source: Channel | Process, rank: int) -> list[object]:
+        """A rank's last words come before its end, since they may explain it."""
+        replies, news = self._links[rank].replies, []
+        while readable([replies], 0):
+            news += replies.read()
+        return news if isinstance(source, Channel) else [*news, source.poll()]
+
+    def _note_fault(self, status: Status, fired: Fired) -> None:
+        self._fired.add(fired.plant)
+        if fired.is_fatal:
+            status.lost_to = self.lost[status.rank] = fired.plant
 
     def _investigate(self, step: Step) -> None:
         """Find out where the ranks are that have not ended the step."""

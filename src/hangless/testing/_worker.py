@@ -20,6 +20,8 @@ from hangless.testing._messages import (
     DUMP_SIGNAL,
     INTERRUPT_SIGNAL,
     Control,
+    Fired,
+    Plant,
     Probe,
     Raised,
     Result,
@@ -38,6 +40,7 @@ class Worker:
         current = self
         self.rank = rank
         self.tear_down: Callable[[], None] = lambda: None  # The framework's last words.
+        self.plants: dict[Plant, Callable[[], None]] = {}  # Each with what removes it.
         self._pid = os.getpid()
         self._requests = Channel(folder / f"{rank}.requests")
         self._replies = Channel(folder / f"{rank}.replies")
@@ -81,7 +84,20 @@ class Worker:
 
     def announce(self, result: Result, *, may_hang: bool = False) -> None:
         self._interruptible = may_hang
+        self.remove_plants()  # One that fired during the teardown would take this rank's failure with it.
         self._send(Raised(result, may_hang))
+
+    def announce_fault(self, fired: Fired) -> None:
+        if fired.is_fatal:
+            save_coverage()
+        self._send(fired)
+
+    def remove_plants(self) -> tuple[Plant, ...]:
+        """Returns all that were planted since the last time, fired or not."""
+        plants, self.plants = self.plants, {}
+        for remove in plants.values():
+            remove()
+        return tuple(plants)
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:
@@ -126,6 +142,7 @@ class Worker:
     def _stop(self, clean: bool) -> NoReturn:
         self._interruptible = False
         try:
+            self.remove_plants()
             save_coverage()
             try:
                 self.tear_down()

@@ -1,0 +1,126 @@
+"""What each planted fault does. None makes up a verdict: the diagnosis finds it as it would any other.
+
+If an effect returns, the call that it came before goes ahead, and raises the group's verdict.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+
+from hangless.c10d._api import abort
+from hangless.c10d._arguments import LooseOptions
+from hangless.group import _process
+from hangless.group._errors import CollectiveError
+from hangless.group._lifecycle import Phase
+from hangless.record._reader import LedgerReader
+from hangless.testing._stacks import is_machinery
+
+if TYPE_CHECKING:
+    from hangless.c10d._front import ProcessGroupHangless
+
+INTERRUPTED = "interrupted"
+_REASON = "planted by hangless.testing.plant"
+_UNUSED_TAG = 2**63 - 1
+_NAP = 0.005
+
+
+class PlantedError(Exception):
+    pass
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def _depart(error: BaseException | None) -> NoReturn:
+    """Ends the process from here: unwinding would let the program's `except` undo the fault."""
+    try:
+        for job in list(_process.jobs):
+            job.close(job.departure("exited", error))
+        _flush()
+    finally:
+        os._exit(1 if error else 0)
+
+
+def _raise(front: ProcessGroupHangless, call: str) -> NoReturn:
+    trace = None
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if not is_machinery(frame.f_code.co_filename):
+            trace = TracebackType(trace, frame, frame.f_lasti, line)
+    error = PlantedError(_REASON).with_traceback(trace)
+    try:
+        sys.excepthook(PlantedError, error, trace)
+    finally:
+        _depart(error)
+
+
+def _call_another(front: ProcessGroupHangless, call: str) -> None:
+    blocking = LooseOptions(asyncOp=False)
+    start: Any = front._group.engine.barrier
+    other, args = "barrier", list[object]()
+    if call == "barrier":
+        other, start, args = "broadcast", front._group.engine.broadcast, [torch.zeros(1, device="cpu"), 0]
+    with contextlib.suppress(CollectiveError):
+        type(front)._run(front, other, blocking, (), start, *args)
+
+
+def _wait_for_itself(front: ProcessGroupHangless, call: str) -> None:
+    """The one cycle that needs nothing of the peers, and has a culprit even among two ranks."""
+    group, tensor = front._group, torch.zeros(1, device="cpu")
+    args = group.engine.recv, tensor, group.rank, _UNUSED_TAG
+    with contextlib.suppress(CollectiveError):
+        type(front)._run(front, "recv", LooseOptions(), (), *args).wait()
+
+
+def _stay_away(front: ProcessGroupHangless, call: str) -> None:
+    group = front._group
+    # Once the peers have all left, nobody will miss this rank.
+    while group.phase is Phase.OPEN and group.engine.comm.departed.bit_count() < group.size - 1:
+        time.sleep(_NAP)
+
+
+def _interrupt(front: ProcessGroupHangless, call: str) -> None:
+    group = front._group
+
+    def press_once_it_waits() -> None:
+        ledger = LedgerReader(os.dup(group.job.ledger.fd))
+        with contextlib.closing(ledger):
+            while group.phase is Phase.OPEN:
+                if any(op.tag == _UNUSED_TAG and op.waiters for op in ledger.snapshot().operations):
+                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+                    break
+                time.sleep(_NAP)
+        over.wait()  # While this thread lives, the wait is no proven deadlock.
+
+    over = threading.Event()
+    threading.Thread(target=press_once_it_waits, name="hangless-plant", daemon=True).start()
+    try:
+        _wait_for_itself(front, call)  # The call itself might be over before the signal came.
+    finally:
+        over.set()
+
+
+EFFECTS: dict[str, Callable[[ProcessGroupHangless, str], None]] = {
+    "died": lambda *_: signal.raise_signal(signal.SIGKILL),
+    "exited": lambda *_: _depart(None),
+    "raised": _raise,
+    "mismatch": _call_another,
+    "deadlock": _wait_for_itself,
+    "absent": _stay_away,
+    "frozen": lambda *_: signal.raise_signal(signal.SIGSTOP),
+    "aborted": lambda front, _: abort(front, _REASON),
+    INTERRUPTED: _interrupt,
+}
