@@ -171,6 +171,9 @@ static PyObject *get_departed(CommObject *self, void *unused) {
 }
 static PyObject *get_alarmed(CommObject *self, void *unused) { return PyBool_FromLong(LOAD(self->comm.alarmed)); }
 static PyObject *get_stopped(CommObject *self, void *unused) { return PyBool_FromLong(LOAD(self->comm.stopped)); }
+static PyObject *get_out_of_memory(CommObject *self, void *unused) {
+    return PyBool_FromLong(LOAD(self->comm.out_of_memory));
+}
 static PyObject *get_issued(CommObject *self, void *unused) { return PyLong_FromUnsignedLongLong(self->comm.issued); }
 static PyObject *get_completed(CommObject *self, void *unused) {
     return PyLong_FromUnsignedLongLong(LOAD(self->comm.completed));
@@ -189,7 +192,7 @@ static PyMethodDef methods[] = {
 static PyGetSetDef attributes[] = {
     {"verdict", (getter)get_verdict}, {"departed", (getter)get_departed},   {"alarmed", (getter)get_alarmed},
     {"issued", (getter)get_issued},   {"completed", (getter)get_completed}, {"stopped", (getter)get_stopped},
-    {0}};
+    {"out_of_memory", (getter)get_out_of_memory}, {0}};
 
 PyType_Spec comm_spec = {
     "hangless._native.Comm", sizeof(CommObject), 0, Py_TPFLAGS_DEFAULT,

@@ -337,7 +337,7 @@ bool collective_advance(comm *comm, op *op) {
     if (LOAD(op->entry.flags) & FLAG_MISMATCH) return false;
     if (op->step == 0 ? !agree(comm, op, number) : !all_published(comm, number)) return moved;
     if (op->step == 0 && op->entry.call.kind == KIND_SPARSE_ALL_REDUCE && !make_room_for_sparse(comm, op, number)) {
-        STORE(comm->stopped, true);
+        comm->stopped = comm->out_of_memory = true;
         return true;
     }
     drain(comm, op, number);

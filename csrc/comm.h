@@ -66,7 +66,7 @@ typedef struct {
     uint64_t issued, issued_messages;
     record *last_record;
     _Atomic unsigned pending, drivers, arrivals;
-    _Atomic bool stopped, closing, alarmed;
+    _Atomic bool stopped, closing, alarmed, out_of_memory;
 
     pthread_mutex_t drive; /* Held while calls are moved, for the rest. */
     queue collectives;

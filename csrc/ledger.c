@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-/* Records that only a call which is being waited for may take. */
+/* Records kept free. The more a call is needed, the deeper into them it may reach. */
 #define RESERVE 128
 /* A longer gap between two looks means that this process was not running, and does not count. */
 #define LONGEST_GAP (200 * MILLISECOND)
@@ -49,8 +49,8 @@ static bool claim(ledger *ledger, entry *entry, uint32_t reserve) {
     return true;
 }
 
-static void claim_late(ledger *ledger, entry *entry) {
-    if (!entry->record && !entry->finished && claim(ledger, entry, 0)) {
+static void claim_late(ledger *ledger, entry *entry, uint32_t reserve) {
+    if (!entry->record && !entry->finished && claim(ledger, entry, reserve)) {
         note_change(ledger);
         ledger->header->unrecorded--;
     }
@@ -84,7 +84,7 @@ void entry_begin(ledger *ledger, entry *entry) {
 
 void entry_insist(ledger *ledger, entry *entry) {
     pthread_mutex_lock(&ledger->lock);
-    claim_late(ledger, entry);
+    claim_late(ledger, entry, 0);
     pthread_mutex_unlock(&ledger->lock);
 }
 
@@ -101,7 +101,7 @@ void entry_flag(ledger *ledger, entry *entry, uint8_t flags) {
     pthread_mutex_lock(&ledger->lock);
     note_change(ledger);
     entry->flags |= flags;
-    claim_late(ledger, entry);
+    claim_late(ledger, entry, flags & FLAG_MISMATCH ? 0 : RESERVE * 3 / 4);
     publish(entry);
     pthread_mutex_unlock(&ledger->lock);
 }
@@ -120,7 +120,7 @@ void entry_add_waiter(ledger *ledger, entry *entry, bool timed, int change) {
     if (!entry->finished) {
         note_change(ledger);
         *(timed ? &entry->standing.timed_waiters : &entry->standing.waiters) += change;
-        claim_late(ledger, entry);
+        claim_late(ledger, entry, timed ? RESERVE / 2 : 0);
         publish(entry);
     }
     pthread_mutex_unlock(&ledger->lock);

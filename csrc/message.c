@@ -129,7 +129,7 @@ static bool read_from(comm *comm, int from) {
         if (packet->type == ACCEPT) on_accept(comm, from, packet);
         else if (packet->type == DATA) on_data(comm, from, packet);
         else if (packet->type == OFFER && !on_offer(comm, from, packet)) {
-            STORE(comm->stopped, true);
+            comm->stopped = comm->out_of_memory = true;
             break;
         }
         tail += packet_bytes(packet->length);

@@ -154,3 +154,12 @@ def is_waiting(pid, folder, kind):
                 op.state == "pending" and op.kind == kind and op.waited > 0.05 for op in snapshot.operations
             )
     return False
+
+
+def store_on_rank_0(rank, world_size, init_method):
+    files = dist.FileStore(init_method.removeprefix("file://"))
+    if rank:
+        return dist.TCPStore("127.0.0.1", int(files.get("port")), world_size)
+    store = dist.TCPStore("127.0.0.1", 0, world_size, is_master=True, wait_for_workers=False)
+    files.set("port", str(store.port))
+    return store

@@ -59,6 +59,7 @@ class Comm:
     departed: int
     alarmed: bool
     stopped: bool
+    out_of_memory: bool
     issued: int
     completed: int
     def __new__(

@@ -12,7 +12,19 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import LIMIT, LONG, all_reduce, caught, die, is_waiting, line_of, own_monitor, until, verdict_of
+from jobs import (
+    LIMIT,
+    LONG,
+    all_reduce,
+    caught,
+    die,
+    is_waiting,
+    line_of,
+    own_monitor,
+    store_on_rank_0,
+    until,
+    verdict_of,
+)
 
 import hangless
 
@@ -38,12 +50,7 @@ def test_a_killed_rank_is_named_with_its_last_line(jobs, culprit, number):
 
 
 def killed_with_the_store(rank, world_size, init_method):
-    files = dist.FileStore(init_method.removeprefix("file://"))
-    if rank == 0:
-        store = dist.TCPStore("127.0.0.1", 0, world_size, is_master=True, wait_for_workers=False)
-        files.set("port", str(store.port))
-    else:
-        store = dist.TCPStore("127.0.0.1", int(files.get("port")), world_size)
+    store = store_on_rank_0(rank, world_size, init_method)
     dist.init_process_group("hangless", store=store, rank=rank, world_size=world_size)
     dist.barrier()
     if rank == 0:
@@ -266,3 +273,20 @@ def test_the_error_is_torchs_kind_and_can_be_pickled():
     assert isinstance(copy, dist.DistBackendError)
     assert (str(copy), copy.verdict) == ("rank 2 died", error.verdict)
     assert f"{copy.verdict.cause}" == copy.verdict.cause == "died"
+
+
+def fails_after_a_handled_signal(rank, cause):
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(1.5)
+    all_reduce()
+    if rank == 1:
+        if cause == "raised":
+            raise OSError("the last checkpoint could not be written")
+        die()
+    all_reduce()
+
+
+@pytest.mark.parametrize("cause", ["died", "raised"])
+def test_a_signal_that_all_ranks_handled_hides_no_later_fault(jobs, cause):
+    verdict_of(jobs.run(fails_after_a_handled_signal, 2, cause, ranks=[0]), cause, (1,))

@@ -177,7 +177,7 @@ def test_py_spy_shows_a_stuck_loader_worker(jobs):
 
 @needs_ptrace
 def test_py_spy_shows_native_frames(jobs):
-    message = verdict_of(jobs.run(elsewhere, 2, load_the_next_batch, timeout=4, ranks=[0]), "absent", (1,))
+    message = verdict_of(jobs.run(elsewhere, 2, load_the_next_batch, timeout=6, ranks=[0]), "absent", (1,))
     assert "nanosleep" in message
 
 
@@ -324,3 +324,15 @@ def test_with_the_heartbeat_off_no_rank_is_ended(jobs):
     verdict_of(ranks.wait(LIMIT, [0]), "frozen", (1,))
     with pytest.raises(TimeoutError):
         ranks.wait(1.5, [1])
+
+
+def polls_a_flood(rank):
+    if rank == 1:
+        time.sleep(LONG)
+    works = [dist.irecv(torch.ones(1), 1, tag=tag) for tag in range(1500)]
+    assert not any(work.is_completed() for work in works)
+    all_reduce()
+
+
+def test_polled_calls_leave_room_in_the_ring_for_the_one_that_is_waited_for(jobs):
+    verdict_of(jobs.run(polls_a_flood, 2, timeout=1, buffer_size=0, ranks=[0]), "absent", (1,))

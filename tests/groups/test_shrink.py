@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import LIMIT, LONG, all_reduce, caught, die, monitors_of, own_monitor, until
+from jobs import LIMIT, LONG, all_reduce, caught, die, monitors_of, own_monitor, store_on_rank_0, until
 
 import hangless
 
@@ -51,11 +51,7 @@ def test_survivors_are_numbered_anew_in_order(jobs, how):
 
 def loses_rank_0_again_and_again(rank, world_size, init_method):
     files = dist.FileStore(init_method.removeprefix("file://"))
-    if rank == 0:
-        store = dist.TCPStore("127.0.0.1", 0, world_size, is_master=True, wait_for_workers=False)
-        files.set("port", str(store.port))
-    else:
-        store = dist.TCPStore("127.0.0.1", int(files.get("port")), world_size)
+    store = store_on_rank_0(rank, world_size, init_method)
     dist.init_process_group("hangless", store=store, rank=rank, world_size=world_size)
     seen = []
     while dist.get_world_size() > 1:

@@ -11,7 +11,12 @@ from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
-from jobs import LONG, all_reduce, die, monitors_of, own_monitor, until, verdict_of
+from jobs import LONG, all_reduce, die, monitors_of, own_monitor, store_on_rank_0, until, verdict_of
+
+from hangless.monitor import _judge, _start
+from hangless.monitor._observer import Watched
+from hangless.monitor._process import status_of
+from hangless.monitor._protocol import Peer
 
 
 def loses_its_monitor(rank, number, fault):
@@ -111,3 +116,52 @@ def test_with_no_usable_disk_at_all_the_verdict_is_the_same(jobs, tmp_path, opti
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
     assert not os.listdir(disk)
+
+
+def with_a_broken_diagnosis(rank, world_size, init_method):
+    _judge.diagnose = None
+    _start._PROGRAM = _start._PROGRAM.replace(
+        "main()", "import hangless.monitor._judge as j; j.diagnose = None; main()"
+    )
+    dist.init_process_group("hangless", init_method=init_method, rank=rank, world_size=world_size)
+    dist.group.WORLD.set_timeout(timedelta(seconds=0.5))
+    time.sleep(LONG * rank)
+    all_reduce()
+
+
+def test_a_fault_in_the_diagnosis_does_not_become_a_hang(jobs):
+    outcomes = jobs.run(with_a_broken_diagnosis, 2, timeout=None, ranks=[0])
+    assert "the diagnosis failed" in verdict_of(outcomes, "transport", ())
+
+
+def freezes_with_the_store(rank, world_size, init_method):
+    dist.init_process_group(
+        "gloo", store=store_on_rank_0(rank, world_size, init_method), rank=rank, world_size=world_size
+    )
+    dist.new_group([1], backend="hangless")
+    dist.new_group([0], backend="hangless")
+    dist.barrier()
+    if rank == 0:
+        die(signal.SIGSTOP)
+    try:
+        dist.new_group(backend="hangless", timeout=timedelta(seconds=1.5))
+    except dist.DistBackendError as error:
+        print(error.verdict.cause, error.verdict.culprits, flush=True)
+    time.sleep(LONG)
+
+
+def test_a_frozen_store_does_not_hold_up_the_verdict_on_its_rank(jobs):
+    ranks = jobs.start(freezes_with_the_store, 2, timeout=None)
+    until(lambda: "frozen (0,)" in ranks.output(1))
+
+
+def test_a_process_that_cannot_be_read_is_not_taken_for_dead():
+    watched = Watched(Peer(0, os.getpid(), status_of(os.getpid()).started))
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        watched.probe()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        watched.close()
+    assert watched.death is None

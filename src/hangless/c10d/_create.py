@@ -68,7 +68,6 @@ def _join(request: Any, settings: Settings) -> tuple[Job, Registry | None]:
     world, job = dist.group.WORLD, current_job()
     if world is None:
         registry = Registry(request.store, request.group_rank, host_of(settings))
-        registry.require_one_host(request.group_id)
         return _start_job(registry, request.group_rank, request.group_size, settings), registry
     if job and job.forked:
         raise dist.DistBackendError("hangless: a forked child cannot create a group in its parent's job")
@@ -79,7 +78,6 @@ def _join(request: Any, settings: Settings) -> tuple[Job, Registry | None]:
         job = _start_job(registry, world.rank(), world.size(), settings)
         job.ends_with_last_group = False
         _guest = _Guest(weakref.ref(world), job, registry)
-    _guest.registry.require_one_host(request.group_id)
     return job, _guest.registry
 
 
@@ -101,5 +99,9 @@ def create_process_group(request: Any, pg_options: Options | None) -> ProcessGro
     group = job.add_group(
         request.group_id, members, _world.description_of(request), timeout, options, settings
     )
-    group.form(lambda: registry.check_for_refusal(request.group_id) if registry else None)
+    if registry and not job.peers.keys() >= set(members):
+        with registry.watching_hosts(request.group_id) as check:
+            group.form(check)
+    else:
+        group.form()
     return ProcessGroupHangless(group, request.store)

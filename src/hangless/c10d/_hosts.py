@@ -7,7 +7,8 @@ import hashlib
 import os
 import secrets
 import socket
-import time
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch.distributed as dist
@@ -38,7 +39,6 @@ class Registry:
         attempt = f"hangless/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         self._prefix = f"{attempt}/{store.add(f'{attempt}/runs of rank {rank}', 1)}"
         self._store, self._rank, self._host = store, rank, host
-        self._checked_at = 0.0
 
     def _first(self, key: str, proposal: str) -> str:
         return bytes(self._store.compare_set(f"{self._prefix}/{key}", "", proposal)).decode()
@@ -53,23 +53,38 @@ class Registry:
     def is_first_to(self, deed: str) -> bool:
         return self._store.add(f"{self._prefix}/{deed} on {self._host}", 1) == 1
 
-    def require_one_host(self, group: str) -> None:
-        first = self._first(f"host of {group}", self._host)
+    @contextlib.contextmanager
+    def watching_hosts(self, group: str) -> Iterator[Callable[[], None]]:
+        """Gives a check that raises if the group spans hosts, since its ranks would never meet.
+
+        The store is asked from a thread, and only when the meeting takes a while: its host may be frozen.
+        """
+        refusals: list[str] = []
+        over = threading.Event()
+
+        def watch() -> None:
+            with contextlib.suppress(RuntimeError):  # The diagnosis will say if its host has died.
+                while not refusals and not over.wait(_CHECK_EVERY):
+                    refusals.extend(self._refusals(group))
+
+        def check() -> None:
+            if refusals:
+                raise dist.DistBackendError(refusals[0])
+
+        thread = threading.Thread(target=watch, name="hangless-hosts", daemon=True)
+        thread.start()
+        try:
+            yield check
+        finally:
+            over.set()
+            thread.join(_CHECK_EVERY)
+
+    def _refusals(self, group: str) -> list[str]:
+        first, key = self._first(f"host of {group}", self._host), f"refusal of {group}"
         if first != self._host:
             refusal = (
                 f"hangless: a group's ranks must share a host, user and container, but rank {self._rank} "
                 f"is on {self._host} and another is on {first}. Groups that span hosts need another backend."
             )
-            raise dist.DistBackendError(self._first(f"refusal of {group}", refusal))
-
-    def check_for_refusal(self, group: str) -> None:
-        if time.monotonic() - self._checked_at < _CHECK_EVERY:
-            return
-        self._checked_at, key = time.monotonic(), f"{self._prefix}/refusal of {group}"
-        try:
-            refusal = self._store.get(key).decode() if self._store.check([key]) else None
-        except RuntimeError:  # The store's host may be the rank that died, which the diagnosis will say.
-            self._checked_at = float("inf")
-            return
-        if refusal:
-            raise dist.DistBackendError(refusal)
+            return [self._first(key, refusal)]
+        return [self._first(key, "")] if self._store.check([f"{self._prefix}/{key}"]) else []

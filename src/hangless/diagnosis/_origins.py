@@ -130,6 +130,9 @@ def _own(rank: RankSnapshot, left_group: Departure | None) -> Origin:
 
     signals = [time for time in signal_times(rank) if at - _AFTERMATH <= time <= at]
     crashed = not departure and rank.death and rank.death.signal not in (None, "SIGKILL", *STOP_SIGNALS)
+    # A rank that handled the signal and ran on answers for an exception or a kill that came later.
+    if signals and at > max(signals) + _SPREAD:
+        crashed = crashed or bool(failure) or (not departure and went_on(rank, max(signals)))
     signalled = bool(signals) and not crashed
     if signalled:
         at = min(signals)

@@ -132,7 +132,7 @@ def _whereabouts(job: Job, number: int, via: Wait) -> tuple[str, ...]:
     else:
         moving = rank.stacks.moving if rank.stacks else None
         facts = [
-            "alive" if moving is None else f"alive, and its stack is {'moving' if moving else 'not moving'}"
+            "alive" if moving is None else f"alive, and {'moving' if moving else 'its stack is not moving'}"
         ]
     if rank.has_ledger and job.issued(number, via.call.group) < 0:
         facts.append(f"never created {text.group(job.groups[via.call.group])}")

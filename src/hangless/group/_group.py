@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import logging
 import os
@@ -76,7 +77,6 @@ class Group:
         self._aborted = False
         self._described: set[int] = set()
         self._settled = threading.Event()  # It has a verdict, or is closed.
-        self._lock = threading.RLock()
 
     @property
     def title(self) -> str:
@@ -145,7 +145,7 @@ class Group:
     def _open(self, ledger: _native.Ledger, memory: int) -> None:
         job = self.job
         try:
-            with self._lock:
+            with self.job.ledger.lock:
                 if self.phase is Phase.FORMING and self._creation:
                     self.engine = ShmEngine(
                         memory,
@@ -195,7 +195,7 @@ class Group:
             self.fail(verdict)
 
     def fail(self, verdict: Verdict) -> None:
-        with self._lock:
+        with self.job.ledger.lock:
             if not self._move(Event.FAIL):
                 return
             self.verdict = self.engine.latch(verdict) if self._comm else verdict
@@ -213,7 +213,7 @@ class Group:
 
     def abort(self, reason: str, site: Site | None = None, *, interrupted: bool = False) -> None:
         """Stops this rank's calls at once. The verdict follows through the diagnosis, like any other."""
-        with self._lock:
+        with self.job.ledger.lock:
             if self._aborted or Event.FAIL not in TRANSITIONS[self.phase]:
                 return
             self._aborted = True
@@ -231,7 +231,8 @@ class Group:
 
     def await_verdict(self) -> None:
         self._adopt_latched_verdict()
-        self.abort("it ran out of memory")  # The only other reason for which the engine stops by itself.
+        if self._comm and self._comm.out_of_memory:
+            self.abort("it ran out of memory")
         if not self._settled.wait(_VERDICT_PATIENCE):
             self._adopt_latched_verdict()
             self.fail_undiagnosed("this rank's watchdog is not running")
@@ -260,7 +261,7 @@ class Group:
         if self.job.forked:
             return
         try:
-            with self._lock:
+            with self.job.ledger.lock:
                 draining = may_drain and self._move(Event.DRAIN)
             if draining:
                 with self.job.closing():
@@ -295,30 +296,31 @@ class Group:
 
     def close(self, departure: Departure) -> None:
         """Aborts whatever is pending. It is local, and waits for no peer."""
-        with self._lock:
+        with contextlib.ExitStack() as afterwards, self.job.ledger.lock:
             if self.job.forked or self.phase is Phase.CLOSED:
                 return
             if self.pending():
                 self._adopt_latched_verdict()
-            had_failed, pending = self.phase is Phase.FAILED, self.pending()
-            self._move(Event.CLOSE)
-            self.departure = departure
-            if pending and self.verdict is None:
-                self.verdict = abandoned(self.job.rank, self.membership, departure)
-            if self._comm:
-                self._comm.stop()
-            # Before the peers can see that this rank has left, so that they find out why.
-            self.job.ledger.note(notes.LeftGroup(self._index, departure, *self._counts()))
-            if self._comm:
-                self._comm.close()
-            self._creation = self.hook = None
-            self._settled.set()
-        if not had_failed and (pending or departure.failure):
-            self._log_abort(_why_closed(departure, pending))
-        self.job.forget(self, departure)
+            pending = self.pending()
+            afterwards.callback(self.job.forget, self, departure)
+            if self.phase is not Phase.FAILED and (pending or departure.failure):
+                afterwards.callback(self._log_abort, _why_closed(departure, pending))
+            try:
+                self._move(Event.CLOSE)
+                self.departure = departure
+                if pending and self.verdict is None:
+                    self.verdict = abandoned(self.job.rank, self.membership, departure)
+                if self._comm:
+                    self._comm.stop()
+                # Before the peers can see that this rank has left, so that they find out why.
+                self.job.ledger.note(notes.LeftGroup(self._index, departure, *self._counts()))
+            finally:
+                if self._comm:
+                    self._comm.close()
+                self._creation = self.hook = None
+                self._settled.set()
 
     def close_after_fork(self) -> None:
-        self._lock = threading.RLock()
         if self._meeting:
             self._meeting.close()
 

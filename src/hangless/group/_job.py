@@ -9,7 +9,6 @@ import logging
 import math
 import os
 import socket
-import threading
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -79,7 +78,6 @@ class Job:
         self._groups: list[Group] = []
         self._numbers = itertools.count(1)
         self._uses: Counter[tuple[str, tuple[int, ...]]] = Counter()
-        self._lock = threading.RLock()
         self.watchdog = Watchdog(self, _process.stack_dump)
         _process.enter(self)
         self.watchdog.start()
@@ -92,7 +90,7 @@ class Job:
 
     def alarm(self) -> None:
         """Wakes the watchdog, which has the diagnosis take a look."""
-        with self._lock:
+        with self.ledger.lock:
             if self.alarm_fd >= 0:
                 os.eventfd_write(self.alarm_fd, 1)
 
@@ -154,7 +152,7 @@ class Job:
             self.ledger.store(layout.PHASE, layout.RUNNING)
 
     def forget(self, group: Group, departure: Departure) -> None:
-        with self._lock:
+        with self.ledger.lock:
             self._groups.remove(group)
             was_last = not self._groups
         if was_last and self.ends_with_last_group:
@@ -163,18 +161,17 @@ class Job:
             self.alarm()  # A peer that is still creating the group sees no sign of this.
 
     def close(self, departure: Departure) -> None:
-        with self._lock:
+        with self.ledger.lock:
             if self.closed:
                 return
             self.closed = True
-        try:
-            for group in reversed(self.open_groups()):
-                group.close(departure)
-        finally:
-            self.ledger.note(notes.LeftJob(departure))
-            self.completer.close(_THREAD_PATIENCE)
-            self.watchdog.stop(_THREAD_PATIENCE, self._release)
-            _process.leave(self)
+        with contextlib.ExitStack() as steps:  # In reverse, and each even if Ctrl-C cuts another short.
+            steps.callback(_process.leave, self)
+            steps.callback(self.watchdog.stop, _THREAD_PATIENCE, self._release)
+            steps.callback(self.completer.close, _THREAD_PATIENCE)
+            steps.callback(self.ledger.note, notes.LeftJob(departure))
+            for group in self.open_groups():
+                steps.callback(group.close, departure)
 
     def _release(self) -> None:
         self._close_alarm()
@@ -183,7 +180,7 @@ class Job:
             folders.remove_if_all_closed_cleanly(self.folder)
 
     def _close_alarm(self) -> None:
-        with self._lock:
+        with self.ledger.lock:
             fd, self.alarm_fd = self.alarm_fd, -1
         if fd >= 0:
             os.close(fd)
@@ -191,9 +188,8 @@ class Job:
     def close_after_fork(self) -> None:
         """Lets go of the parent's descriptors, and tells nobody."""
         self.forked = self.closed = True
-        self._lock = threading.RLock()
-        self._close_alarm()
         self.ledger.close_after_fork()
+        self._close_alarm()
         self.completer.forget()
         self.watchdog.forget()
         for group in self._groups:

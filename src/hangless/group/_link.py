@@ -18,6 +18,8 @@ from hangless.monitor._start import start_monitor
 _log = logging.getLogger("hangless")
 _ANSWER_WITHIN = 0.5
 _START_WITHIN = 2.0
+# A monitor that is lost sooner than this may be crashing, and is restarted ever more slowly.
+_SOUND_AFTER = 5.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 60.0
 
 
@@ -29,7 +31,7 @@ class Link:
         self._address, self._job, self._hello = address, job, hello
         self._starter: subprocess.Popen[bytes] | None = None
         self._answer_due: float | None = None
-        self._next_try, self._pause = 0.0, 0.0
+        self._next_try = self._pause = self._connected_at = 0.0
         self._was_lost = self._has_warned = False
 
     @property
@@ -49,6 +51,7 @@ class Link:
         except OSError as error:
             self._warn_once(f"the monitor could not be started ({error}); verdicts will have less detail")
         if self.socket:
+            self._connected_at = time.monotonic()
             self._greet(self.socket)
             self._answer_due = self._answer_due or time.monotonic() + _START_WITHIN
 
@@ -94,10 +97,12 @@ class Link:
     def messages(self) -> Iterator[protocol.Message]:
         try:
             while self.socket and (received := protocol.receive(self.socket, protocol.FromMonitor)):
-                self._answer_due, self._next_try, self._pause = None, 0.0, 0.0
+                self._answer_due = None
                 yield received[0]
         except EOFError:
             self._was_lost = True
+            if time.monotonic() - self._connected_at > _SOUND_AFTER:
+                self._next_try, self._pause = 0.0, 0.0
             self.forget()
 
     def _collect_starter(self) -> None:

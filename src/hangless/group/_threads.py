@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import os
 import signal
@@ -17,6 +18,7 @@ from hangless.record._frames import frames_of, storable
 from hangless.record._snapshot import Frame, Stacks, Thread
 
 _SAMPLES, _BETWEEN_SAMPLES = 4, 0.025
+_BUSY = 0.002  # CPU seconds that a thread uses meanwhile.
 _MOST_FRAMES = 400
 # A thread that runs one of these issues no collectives.
 _HELPERS = (
@@ -27,6 +29,7 @@ _HELPERS = (
     ("/_inductor/compile_worker/subproc_pool.py", "_read_thread"),
     ("/_inductor/compile_worker/timer.py", "check"),
     ("/tensorboard/summary/writer/event_file_writer.py", "run"),
+    ("/hangless/c10d/_hosts.py", "watch"),
     ("/hangless/group/_signals.py", "_listen"),
     ("/hangless/group/_watchdog.py", "_run"),
     ("/hangless/testing/_worker.py", "_listen"),
@@ -61,9 +64,18 @@ def _sample(libraries: Sequence[str], is_idle: Callable[[threading.Thread], bool
     return threads
 
 
+def _cpu_times() -> dict[int, float]:
+    times = {}
+    for thread in threading.enumerate():
+        if thread.native_id and thread is not threading.current_thread():
+            with contextlib.suppress(OSError):  # Linux's clock of one thread. Safe even if that has ended.
+                times[thread.native_id] = time.clock_gettime(~thread.native_id << 3 | 6)
+    return times
+
+
 def take_stacks(libraries: Sequence[str], is_idle: Callable[[threading.Thread], bool]) -> Stacks:
     """Samples for a moment, to tell a thread that is stuck from one that is busy."""
-    samples = []
+    samples, cpu_before = [], _cpu_times()
     for index in range(_SAMPLES):
         time.sleep(_BETWEEN_SAMPLES * bool(index))
         taken_at = time.monotonic()
@@ -75,7 +87,9 @@ def take_stacks(libraries: Sequence[str], is_idle: Callable[[threading.Thread], 
     for thread in threads[:_MOST_FRAMES]:
         kept.append(Thread(thread.name, thread.frames if len(thread.frames) <= room else ()))
         room -= len(kept[-1].frames)
-    moving = any(sample != working[0] for sample in working)
+    # A loop tends to give up the GIL at one place, so its samples can all look alike.
+    used = [seconds - cpu_before.get(ident, 0.0) for ident, seconds in _cpu_times().items()]
+    moving = any(sample != working[0] for sample in working) or max(used, default=0.0) > _BUSY
     return Stacks(taken_at, tuple(kept), complete=len(kept) == len(threads), moving=moving)
 
 

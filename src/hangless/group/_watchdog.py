@@ -16,7 +16,7 @@ from hangless.group._link import Link
 from hangless.group._threads import StackDump, take_stacks
 from hangless.monitor import _protocol as protocol
 from hangless.monitor._judge import Judge
-from hangless.monitor._observer import Observer
+from hangless.monitor._observer import LONGEST_GAP, Observer
 from hangless.record import _layout as layout
 from hangless.record._reader import LedgerReader, read_header
 
@@ -26,10 +26,10 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("hangless")
 _TICK, _ALARMED_TICK = 0.2, 0.05
-# During a stall, the monitor is asked this often whether it is still there.
-_STALL_CHECK = 1.0
-# How long a group waits for a verdict that a broken diagnosis cannot give.
-_BLIND_PATIENCE = 2.0
+# An alarm is repeated quickly at first. After that, and during a stall, the monitor is only checked on.
+_URGENT_FOR, _SLOW_ASKING = 2.0, 1.0
+# No diagnosis takes this long, so a group that is still alarmed fails without one.
+_LAST_RESORT = 8.0
 
 
 class Watchdog:
@@ -40,8 +40,9 @@ class Watchdog:
         self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._observer = Observer(job.info)
         self._stand_in = Judge(self._observer, self._tell_self)
-        self._blind_since: float | None = None
-        self._asked_at = 0.0
+        self._alarmed_for: dict[Group, float] = {}
+        self._trouble = "the diagnosis gave no verdict"
+        self._asked_at = self._round_at = 0.0
         self._stopping = False
         self._release: Callable[[], None] = lambda: None
         self._thread = threading.Thread(target=self._run, name="hangless-watchdog", daemon=True)
@@ -72,13 +73,13 @@ class Watchdog:
         return protocol.Hello(job.rank, tuple(job.peers.values())), [job.ledger.fd, self._dump().fd]
 
     def _run(self) -> None:
-        alarmed = False
+        urgent = False
         while True:
-            rung = self._sleep(_ALARMED_TICK if alarmed else _TICK)
+            rung = self._sleep(_ALARMED_TICK if urgent else _TICK)
             if self._stopping:
                 break
             try:
-                alarmed = self._round(rung)
+                urgent = self._round(rung)
             except Exception:  # Without this thread no deadline would be enforced.
                 _log.exception("hangless: the watchdog met an error, and goes on")
                 time.sleep(_TICK)
@@ -113,35 +114,33 @@ class Watchdog:
         if self._stopping:
             return False
         self._link.maintain()
-        alarmed = [group for group in job.open_groups() if group.tend()]
-        since_asked = time.monotonic() - self._asked_at
-        if (
-            rung
-            or (alarmed and since_asked > _ALARMED_TICK)
-            or (since_asked > _STALL_CHECK and self._is_stalled())
-        ):
-            self._asked_at = time.monotonic()
-            self._link.ask()
-            self._seek_verdict(alarmed)
-        return bool(alarmed)
+        now = time.monotonic()
+        elapsed, self._round_at = min(now - self._round_at, LONGEST_GAP), now
+        before = self._alarmed_for
+        alarmed = {
+            group: before.get(group, -elapsed) + elapsed for group in job.open_groups() if group.tend()
+        }
+        self._alarmed_for = alarmed
+        urgent = any(seconds < _URGENT_FOR for seconds in alarmed.values())
+        is_due = now - self._asked_at > (_ALARMED_TICK if urgent else _SLOW_ASKING)
+        if rung or (is_due and (alarmed or self._is_stalled())):
+            self._asked_at = now
+            self._seek_verdict()
+        for group, seconds in self._alarmed_for.items():
+            if seconds > _LAST_RESORT:
+                group.fail_undiagnosed("the ledger is full" if job.ledger.lost_notes else self._trouble)
+        return urgent
 
     def _is_stalled(self) -> bool:
         return time.monotonic_ns() - read_header(self._job.ledger.fd).stalled_at < _TICK * 1e9
 
-    def _seek_verdict(self, alarmed: list[Group]) -> None:
-        blindness = "the ledger could not be written" if self._job.ledger.lost_notes else None
+    def _seek_verdict(self) -> None:
+        self._link.ask()
         if self._link.is_silent:
             try:
                 self._stand_in_for_monitor()
             except Exception as error:
-                blindness = f"the diagnosis failed with {error!r}"
-        if not blindness or not alarmed:
-            self._blind_since = None
-            return
-        self._blind_since = self._blind_since or time.monotonic()
-        if time.monotonic() - self._blind_since > _BLIND_PATIENCE:
-            for group in alarmed:
-                group.fail_undiagnosed(blindness)
+                self._trouble = f"the diagnosis failed with {error!r}"
 
     def _stand_in_for_monitor(self) -> None:
         if self._job.rank not in self._observer.ranks:
@@ -150,6 +149,7 @@ class Watchdog:
             self._observer.add(peer)
         self._observer.read_headers()
         self._stand_in.look()
+        self._obey(protocol.Heard(self._stand_in.may_excuse))
 
     def _tell_self(self, rank: int, message: protocol.Message) -> bool:
         if rank == self._job.rank:
@@ -159,6 +159,9 @@ class Watchdog:
     def _obey(self, message: protocol.Message) -> None:
         job = self._job
         match message:
+            case protocol.Heard(excusing=True):
+                if not job.ledger.lost_notes:
+                    self._alarmed_for = {g: min(s, _URGENT_FOR) for g, s in self._alarmed_for.items()}
             case protocol.Fail(verdict, keys):
                 for group in job.open_groups():
                     if group.membership.key in keys:

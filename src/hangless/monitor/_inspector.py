@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -11,13 +12,16 @@ from msgspec.structs import replace
 from hangless.monitor import _stacks as stacks
 from hangless.monitor._observer import Observer, Watched
 from hangless.monitor._protocol import Inspect, Message
-from hangless.record._snapshot import Stacks
+from hangless.record._snapshot import JobSnapshot, Stacks, State, Thread
 
 # A watchdog that can answer samples for a tenth of a second.
 _ANSWER_WITHIN = 0.35
 # A verdict waits this long for stacks, so that it still comes within a second of the timeout.
 _PATIENCE = 0.75
 _FRESH_FOR = 1.0
+_LEAD, _SETTLED = 5.0, 0.5
+_MOST_SPIES = 4
+_COMPARED_LINES = 3
 
 
 class _Inspection:
@@ -33,7 +37,10 @@ class Inspector:
         self._tell = tell
         self._wake = wake
         self._latest: dict[int, _Inspection] = {}
-        self._spies = threading.Semaphore(4)
+        self._spies = threading.Semaphore(_MOST_SPIES)
+        self._py_spy = stacks.find_py_spy()
+        self._spied_at: dict[int, float] = {}
+        self._native: dict[int, list[Thread]] = {}
 
     def ready(self, ranks: Iterable[int]) -> bool:
         """Starts on the ranks without fresh stacks. True once there is nothing left worth waiting for."""
@@ -68,7 +75,7 @@ class Inspector:
 
     def _inspect_from_outside(self, watched: Watched, answered: bool, libraries: tuple[str, ...]) -> None:
         """Each stage improves on the one before, so a verdict that cannot wait takes what there is."""
-        pid, header, py_spy = watched.peer.pid, watched.header, stacks.find_py_spy()
+        pid, header, py_spy = watched.peer.pid, watched.header, self._py_spy
         if not answered:
             threads = stacks.spied_threads(py_spy, pid, libraries, native=False) if py_spy else []
             if not threads and not watched.stopped and header and watched.dump_fd is not None:
@@ -84,25 +91,47 @@ class Inspector:
                 watched.stacks = Stacks(time.monotonic(), tuple(threads))
         if py_spy is None or watched.stacks is None or _waits_for_a_call(watched.stacks):
             return
+        with_earlier = self._add_native_frames(watched)
         with self._spies:
             watched.stacks = replace(
                 watched.stacks, workers=tuple(stacks.spied_workers(py_spy, pid, libraries))
             )
-            if not watched.stopped:
-                self._add_native_frames(watched, watched.stacks, py_spy, libraries)
+        if not with_earlier and not watched.stopped:
+            self._spy_native_frames(watched, py_spy, libraries)
+            self._add_native_frames(watched)
 
-    @staticmethod
-    def _add_native_frames(watched: Watched, known: Stacks, py_spy: str, libraries: tuple[str, ...]) -> None:
-        watched.traced_by_us = True
-        try:
-            native = {
-                t.name: t for t in stacks.spied_threads(py_spy, watched.peer.pid, libraries, native=True)
-            }
-        finally:
-            watched.traced_by_us = False
-        if not known.moving:  # Otherwise it would show another moment, and no more.
-            threads = tuple(replace(t, frames=native.get(t.name, t).frames) for t in known.threads)
-            watched.stacks = replace(known, threads=threads)
+    def look_ahead(self, job: JobSnapshot) -> None:
+        """Native frames can take seconds to read, so that begins shortly before a timeout."""
+        calls = (call for rank in job.ranks for call in rank.operations if call.state is State.PENDING)
+        if not any(max(_SETTLED, call.timeout - _LEAD) < call.waited < call.timeout for call in calls):
+            return
+        elsewhere = [rank for rank in job.ranks if not any(call.waiters for call in rank.operations)]
+        for watched in [self._observer.ranks[rank.rank] for rank in elsewhere][:_MOST_SPIES]:
+            recent = job.now - self._spied_at.get(watched.peer.rank, -math.inf) < 2 * _LEAD
+            if not recent and watched.active and not watched.stopped and watched.ledger and self._py_spy:
+                self._spied_at[watched.peer.rank] = job.now
+                arguments = watched, self._py_spy, watched.ledger.identity.libraries
+                threading.Thread(target=self._spy_native_frames, args=arguments, daemon=True).start()
+
+    def _spy_native_frames(self, watched: Watched, py_spy: str, libraries: tuple[str, ...]) -> None:
+        with watched.tracing, self._spies:
+            self._native[watched.peer.rank] = stacks.spied_threads(
+                py_spy, watched.peer.pid, libraries, native=True
+            )
+
+    def _add_native_frames(self, watched: Watched) -> bool:
+        """To each thread that is still at the same lines. Returns whether the main thread is."""
+        known, native = watched.stacks, self._native.pop(watched.peer.rank, [])
+        if known is None or not known.threads:
+            return False
+        by_lines = {_own_lines(thread): thread.frames for thread in native if _own_lines(thread)}
+        threads = tuple(replace(t, frames=by_lines.get(_own_lines(t), t.frames)) for t in known.threads)
+        watched.stacks = replace(known, threads=threads)
+        return threads[0] != known.threads[0]
+
+
+def _own_lines(thread: Thread) -> tuple[tuple[str, int], ...]:
+    return tuple((frame.file, frame.line) for frame in thread.frames if not frame.library)[-_COMPARED_LINES:]
 
 
 def _waits_for_a_call(known: Stacks) -> bool:

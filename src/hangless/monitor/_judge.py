@@ -53,6 +53,7 @@ class Judge:
     ) -> None:
         """`has_stacks` starts whatever inspection a finding needs, and says whether it can be acted on."""
         self.decided: dict[str, Verdict] = {}
+        self.may_excuse = False
         self._observer = observer
         self._tell = tell
         self._has_stacks = has_stacks
@@ -67,7 +68,7 @@ class Judge:
     def expects_news(self) -> bool:
         return bool(self._stalls)
 
-    def look(self) -> None:
+    def look(self) -> JobSnapshot:
         self._observer.discover()
         job = self._observer.snapshot()
         self._spread_deaths(job)
@@ -81,6 +82,8 @@ class Judge:
             else:
                 self._warn(job, finding)
         self._notice_recoveries(job)
+        self.may_excuse = any(rank.graces for rank in job.ranks)
+        return job
 
     def full_snapshot(self) -> JobSnapshot:
         return self._observer.snapshot(_HISTORY // max(1, len(self._observer.ranks)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import threading
 import time
 from collections import Counter
 from pathlib import Path
@@ -34,7 +35,8 @@ class Watched:
         self.header: Header | None = None
         self.death: Death | None = None
         self.stopped = False
-        self.traced_by_us = False
+        self.tracing = threading.Lock()
+        """Held while py-spy pauses the rank, which is then not stopped by anyone's debugger."""
         self.gil_held = False
         self.stacks: Stacks | None = None
         self.silent_for = 0.0
@@ -67,7 +69,10 @@ class Watched:
     def probe(self) -> None:
         if self.death:
             return
-        status = process.status_of(self.peer.pid)
+        try:
+            status = process.status_of(self.peer.pid)
+        except OSError:
+            return
         if status is None or status.started != self.peer.started or status.state == "X":
             reaped = None if self.pidfd is None else process.reaped_status(self.pidfd)
             self.death = process.death_from(reaped, time.monotonic())
@@ -77,7 +82,7 @@ class Watched:
         self.stopped = (
             not self.death
             and status is not None
-            and (status.state == "T" or (status.state == "t" and not self.traced_by_us))
+            and (status.state == "T" or (status.state == "t" and not self.tracing.locked()))
         )
 
     def read_header(self) -> bool:

@@ -23,10 +23,11 @@ class Status(NamedTuple):
 
 
 def _read(path: str) -> str:
+    """Empty if the process is gone. Any other error, such as a lack of descriptors, proves nothing."""
     try:
         with open(path, "rb") as file:
             return file.read().decode(errors="replace")
-    except OSError:
+    except (FileNotFoundError, ProcessLookupError):
         return ""
 
 

@@ -55,7 +55,8 @@ class Inspected(Message, frozen=True):
 
 
 class Heard(Message, frozen=True):
-    pass
+    excusing: bool = False
+    """Some rank has used `grace`, so a call may rightly be past its timeout."""
 
 
 class Gone(Message, frozen=True):

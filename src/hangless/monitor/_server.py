@@ -62,7 +62,7 @@ class Server:
             unfollowed = any(w.active and w.pidfd is None for w in self._observer.ranks.values())
             if self._observer.read_headers() or quick or unfollowed or self._judge.expects_news:
                 began = time.monotonic()
-                self._judge.look()
+                self._inspector.look_ahead(self._judge.look())
                 # Many alarmed ranks must not turn this into a busy loop.
                 time.sleep(max(_SHORTEST_GAP, min(time.monotonic() - began, _QUICK_TICK)))
             self._arbiter.check()
@@ -128,7 +128,7 @@ class Server:
                 self._observer.add(peer)
         elif isinstance(message, protocol.Inspected) and rank is not None:
             self._inspector.on_answer(rank, message.stacks)
-        protocol.send(connection, protocol.Heard())
+        protocol.send(connection, protocol.Heard(self._judge.may_excuse))
 
     def _tell(self, rank: int, message: protocol.Message) -> bool:
         if rank in self._by_rank and protocol.send(self._by_rank[rank], message):

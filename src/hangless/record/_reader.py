@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import zlib
@@ -31,6 +32,7 @@ from hangless.record._snapshot import (
 _NANOSECOND = 1e-9
 _STATES = {layout.PENDING: State.PENDING, layout.DONE: State.DONE, layout.FAILED: State.FAILED}
 _NOT_ZERO = re.compile(rb"[^\0]")
+_NOTE_CHUNK = 2**20  # Far more than any one note.
 _REMEMBERED_GRACES = 256
 _decode_note = msgspec.msgpack.Decoder(notes.Note).decode
 
@@ -115,22 +117,19 @@ class LedgerReader:
         )
 
     def _new_notes(self, header: Header) -> Iterator[notes.Note]:
-        if header.notes_end <= self._notes_read:
-            return
-        end = min(header.notes_end, os.fstat(self.fd).st_size)
-        data = os.pread(self.fd, max(0, end - self._notes_read), self._notes_read)
-        at = 0
-        while at + layout.NOTE_PREFIX.size < len(data):
-            length, checksum = layout.NOTE_PREFIX.unpack_from(data, at)
-            body = data[at + layout.NOTE_PREFIX.size : at + layout.NOTE_PREFIX.size + length]
-            if not body or zlib.crc32(body) != checksum:
+        while self._notes_read < header.notes_end:
+            start = self._notes_read
+            data = os.pread(self.fd, min(header.notes_end - start, _NOTE_CHUNK), start)
+            while (at := self._notes_read - start + layout.NOTE_PREFIX.size) < len(data):
+                length, checksum = layout.NOTE_PREFIX.unpack_from(data, at - layout.NOTE_PREFIX.size)
+                body = data[at : at + length]
+                if not body or zlib.crc32(body) != checksum:
+                    break
+                self._notes_read = start + at + length
+                with contextlib.suppress(msgspec.DecodeError):
+                    yield _decode_note(body)
+            if self._notes_read == start:
                 return  # Half written: complete next time, or never.
-            at += layout.NOTE_PREFIX.size + length
-            self._notes_read += layout.NOTE_PREFIX.size + length
-            try:
-                yield _decode_note(body)
-            except msgspec.DecodeError:
-                continue
 
     def _apply(self, new_notes: Iterable[notes.Note]) -> None:
         for note in new_notes:

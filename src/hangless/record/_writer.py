@@ -32,7 +32,8 @@ class LedgerWriter:
         self.identity = identity
         self.lost_notes = False
         self.native: _native.Ledger | None = _native.Ledger(fd, capacity)
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
+        """Also guards the job and its groups. A signal handler could take two locks in either order."""
         self.beat()
         self.note(identity)
 
@@ -46,7 +47,7 @@ class LedgerWriter:
     def note(self, note: Note) -> None:
         body = msgpack.encode(note)
         data = layout.NOTE_PREFIX.pack(len(body), zlib.crc32(body)) + body
-        with self._lock:
+        with self.lock:
             if self.fd < 0:
                 return
             # A signal handler may write a note in the middle of this, so the place is taken first.
@@ -63,12 +64,12 @@ class LedgerWriter:
                     self.store(layout.NOTES_END, self._notes_end)
 
     def close(self, phase: int) -> None:
-        with self._lock:
+        with self.lock:
             self.store(layout.PHASE, phase)
             self._let_go()
 
     def close_after_fork(self) -> None:
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._let_go()
 
     def _let_go(self) -> None:
