@@ -15,6 +15,7 @@ from torch.distributed import ReduceOp
 from hangless import _native
 from hangless.compat._runtime import premul_factor, unwrap
 from hangless.engines._shm import DTYPE_CODES, Reduction
+from hangless.engines._views import LOW_ADDRESS, lacks_memory
 from hangless.group._errors import ArgumentError
 from hangless.record import _layout as layout
 
@@ -26,8 +27,6 @@ _REDUCIBLE = {
     for op in range(len(layout.REDUCE_OPS))
     if _native.can_reduce(code, op)
 }
-# With no memory behind it, a tensor's address is just its offset. Real ones are seldom this low.
-_LOW_ADDRESS = 2**36
 UNSET_TIMEOUT = timedelta(milliseconds=-1)
 
 
@@ -79,8 +78,8 @@ def dense(call: str, name: str, tensor: Any, written: bool = True) -> Tensor:
         raise bad(
             call, f"{name} is sparse or nested ({tensor.layout}); only all_reduce takes a sparse COO tensor"
         )
-    if tensor.data_ptr() < _LOW_ADDRESS and tensor.numel():
-        _require_memory(call, name, tensor)
+    if tensor.data_ptr() < LOW_ADDRESS and tensor.numel() and lacks_memory(tensor):
+        raise _no_memory(call, name, tensor)
     if tensor.is_conj() or tensor.is_neg():
         if written:
             raise bad(
@@ -95,13 +94,11 @@ def dense(call: str, name: str, tensor: Any, written: bool = True) -> Tensor:
     return tensor  # type: ignore[no-any-return]
 
 
-def _require_memory(call: str, name: str, tensor: Tensor) -> None:
-    if tensor.data_ptr() not in (0, tensor.storage_offset() * tensor.itemsize):
-        return
+def _no_memory(call: str, name: str, tensor: Tensor) -> ArgumentError:
     if tensor.untyped_storage().nbytes():
         kind = type(tensor).__name__
-        raise bad(call, f"{name} is a {kind} with no memory of its own; pass a plain, local tensor")
-    raise bad(call, f"{name} has elements, but its storage has been freed")
+        return bad(call, f"{name} is a {kind} with no memory of its own; pass a plain, local tensor")
+    return bad(call, f"{name} has elements, but its storage has been freed")
 
 
 def _overlaps_itself(tensor: Tensor) -> bool:

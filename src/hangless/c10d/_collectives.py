@@ -23,6 +23,7 @@ from hangless.compat._runtime import (
 )
 from hangless.compat._world import OPTION_TYPES
 from hangless.engines import _sparse
+from hangless.engines._shm import plain_reduction
 from hangless.engines._views import sizes
 from hangless.group._group import Group, nanoseconds
 from hangless.group._work import Batch, Work
@@ -109,6 +110,8 @@ class Collectives:
         call = "all_reduce"
         if type(opts) in OPTION_TYPES and type(tensors) is list and len(tensors) == 1:
             tensor = tensors[0]
+            if plain := plain_reduction(tensor, opts.reduceOp):
+                return self._run(call, opts, tensors[:], self._group.engine.all_reduce_plain, plain)
         else:
             tensor = only(call, "tensors", named.pop("tensor", tensors))
             opts = _options(call, opts, more, named)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hangless import _native
 from hangless._native import Op
-from hangless.engines._views import piece, sizes, view, view_by_rank
+from hangless.engines._views import LOW_ADDRESS, lacks_memory, piece, sizes, view, view_by_rank
 from hangless.record import _layout as layout
 from hangless.record._snapshot import Arguments
 from hangless.record._verdict import Verdict
@@ -26,11 +26,35 @@ if TYPE_CHECKING:
 Call: TypeAlias = tuple[bool, int, int, int]
 # The code of the reduce op, and this rank's factor.
 Reduction: TypeAlias = tuple[int, float]
+# The codes of dtype, item size and reduce op; the tensor's memory; the tensor.
+Plain: TypeAlias = tuple[tuple[int, int, int], tuple[int, int], Tensor]
 
 DTYPE_CODES = {getattr(torch, name): code for code, name in enumerate(layout.DTYPES) if name}
+_PLAIN_CODES = {
+    (dtype, op): (code, dtype.itemsize, op)
+    for dtype, code in DTYPE_CODES.items()
+    for op, name in enumerate(layout.REDUCE_OPS)
+    if _native.can_reduce(code, op) and not dtype.is_complex and name != "premul_sum"
+}
+_STRIDED = torch.strided
 _NO_REDUCTION = (0, 1.0)
 _KIB = 1024
 _VERDICT_BYTES = 64 * _KIB
+
+
+def plain_reduction(tensor: object, op: object) -> Plain | None:
+    """Describes the usual all-reduce, which needs no further check. None for every other.
+
+    Asking torch about a tensor is most of what a small call costs, so each thing is asked once.
+    """
+    if type(tensor) is not Tensor or tensor.layout is not _STRIDED or not tensor.is_cpu or tensor.is_nested:
+        return None
+    codes, address = _PLAIN_CODES.get((tensor.dtype, hash(op))), tensor.data_ptr()
+    if codes is None or not tensor.is_contiguous() or tensor.is_neg():
+        return None
+    if address < LOW_ADDRESS and lacks_memory(tensor):
+        return None
+    return codes, (address, tensor.nbytes), tensor
 
 
 def _geometry(size: int) -> Geometry:
@@ -136,12 +160,16 @@ class ShmEngine:
         return self._issue(call, layout.BROADCAST, tensor, input, output, tensor, peer=root)
 
     def all_reduce(self, call: Call, tensors: Sequence[Tensor], reduction: Reduction) -> Op:
-        """The most frequent call goes round `_issue`, whose keywords would be a tenth of its time."""
-        first = tensors[0]
-        input = piece(first) if len(tensors) == 1 else view(tensors)
+        return self._issue(
+            call, layout.ALL_REDUCE, tensors[0], view(tensors), None, tensors, reduction=reduction
+        )
+
+    def all_reduce_plain(self, call: Call, plain: Plain) -> Op:
+        blocking, site, site_hash, timeout = call
+        (dtype, itemsize, reduce_op), memory, tensor = plain
         return self.comm.issue(
-            call[0], layout.ALL_REDUCE, DTYPE_CODES[first.dtype], first.itemsize, reduction[0],
-            layout.NO_PEER, 0, 0, call[1], call[2], call[3], reduction[1], input, None, None, None, tensors,
+            blocking, layout.ALL_REDUCE, dtype, itemsize, reduce_op, layout.NO_PEER, 0, 0, site, site_hash,
+            timeout, 1.0, memory, None, None, None, tensor,
         )  # fmt: skip
 
     def reduce(self, call: Call, tensor: Tensor, root: int, reduction: Reduction) -> Op:

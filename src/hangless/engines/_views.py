@@ -10,6 +10,13 @@ from torch import Tensor
 if TYPE_CHECKING:
     from hangless._native import Piece, View
 
+# With no memory behind it, a tensor's address is just its offset. Real ones are seldom this low.
+LOW_ADDRESS = 2**36
+
+
+def lacks_memory(tensor: Tensor) -> bool:
+    return tensor.data_ptr() in (0, tensor.storage_offset() * tensor.itemsize)
+
 
 def piece(tensor: Tensor, start: int = 0, length: int | None = None) -> Piece:
     """A range of the tensor's bytes, taken in logical order. All of them by default."""
