@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -118,3 +120,15 @@ def test_the_least_recently_used_pools_make_room() -> None:
     assert not any(pool.is_open for pool in used)
     pools.get(Spec(2), _IdlePool)
     assert not large.is_open
+
+
+@pytest.mark.parametrize(("marked", "expected"), [(True, 1), (False, 0)])
+def test_the_server_starts_early_only_for_a_file_with_ranks(tmp_path, marked, expected):
+    (tmp_path / "torch.py").touch()
+    (tmp_path / "test_it.py").write_text(
+        "import psutil, torch\n"
+        + "# pytest.mark.ranks\n" * marked
+        + f"def test_it():\n    assert len(psutil.Process().children()) == {expected}\n"
+    )
+    run = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout

@@ -97,7 +97,7 @@ class ForkServer:
         self._owner = os.getpid()
         self._log = self.folder / "server.log"
         self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        arguments = [theirs.fileno(), self._owner, str(self.folder)]
+        arguments = [theirs.fileno(), self._owner, str(self.folder), preloaded()]
         with theirs, self._log.open("ab") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-u", _BOOT, json.dumps([import_path(), arguments])],

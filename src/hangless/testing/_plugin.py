@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from hangless.testing._head_start import head_start
 from hangless.testing._preload import preload
 from hangless.testing._spec import DEFAULT_BACKEND, DEFAULT_TIMEOUT, Spec
 
@@ -44,6 +45,17 @@ def _specs(mark: pytest.Mark) -> list[Spec]:
     if not mark.args:
         raise ValueError("the number of ranks is missing")
     return [Spec(size, **mark.kwargs) for size in mark.args]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    config = collector.config
+    if not isinstance(collector, pytest.Module) or IN_RANK in config.stash or config.option.collectonly:
+        return (yield)
+    with head_start(collector.path):
+        return (yield)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

@@ -100,7 +100,7 @@ class _Server:
     def _handle(self, request: dict[str, Any], line: socket.socket) -> bool:
         server = os.getpid()
         try:
-            self._preload(request["preload"], request["path"])
+            self.preload(request["preload"], request["path"])
             pid = os.fork()
         except Exception:
             _reply(line, error=traceback.format_exc()[-4000:])
@@ -116,7 +116,7 @@ class _Server:
         _reply(line, pid=pid)
         return False
 
-    def _preload(self, modules: list[str], path: list[str]) -> None:
+    def preload(self, modules: list[str], path: list[str]) -> None:
         if missing := [name for name in modules if name not in sys.modules]:
             sys.path[:] = path
             importlib.invalidate_caches()
@@ -157,9 +157,11 @@ def _reset_signals() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def main(descriptor: int, parent: int, folder: str) -> None:
+def main(descriptor: int, parent: int, folder: str, modules: list[str]) -> None:
     _reset_signals()
     server = _Server(socket.socket(fileno=descriptor), parent)
+    with contextlib.suppress(Exception):  # The first request tries again, and reports the error.
+        server.preload(modules, list(sys.path))
     request = server.serve()
     if request is None:
         server.stop()
