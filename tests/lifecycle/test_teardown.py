@@ -7,6 +7,7 @@ import signal
 import tempfile
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import psutil
@@ -15,6 +16,8 @@ import torch
 import torch.distributed as dist
 from churn import churn, resources
 from jobs import LIMIT, LONG, all_reduce, caught, own_monitor, until, verdict_of
+
+import hangless
 
 
 def clean(rank):
@@ -153,6 +156,28 @@ def aborts_through_torch(rank):
 
 def test_torchs_own_abort_logs_one_line_on_the_logger(jobs):
     verdict_of(jobs.run(aborts_through_torch, 2), "aborted", (0,))
+
+
+def fails_with_a_future(rank):
+    group, tensor = dist.new_group(), torch.ones(4)
+    if rank == 0:
+        futures = [dist.all_reduce(tensor, group=group, async_op=True).get_future()]
+        futures.append(group.allreduce([tensor]).get_future())
+        hangless.abort(group)
+        caught(futures[0].wait)
+        with pytest.raises(RuntimeError, match="aborted"):
+            futures.pop().wait()
+        del futures
+    storage = weakref.ref(tensor.untyped_storage())
+    del tensor
+    dist.barrier()
+    dist.destroy_process_group()
+    gc.collect()
+    return storage() is None
+
+
+def test_a_failed_future_does_not_keep_its_tensors_for_ever(jobs):
+    assert [outcome.value for outcome in jobs.run(fails_with_a_future, 2)] == [True, True]
 
 
 def uses_a_destroyed_group(rank):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable
 from types import CodeType
 from typing import Any
@@ -18,6 +19,20 @@ dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 def is_being_traced() -> bool:
     """A call that does not pass through torch's dispatcher would be missing from the graph."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def fail_future(future: torch.futures.Future[Any], error: Exception) -> None:
+    """Like `set_exception`, but each waiter raises a copy.
+
+    The future holds the exception in C++, unseen by the garbage collector. With a traceback, which
+    leads back to the future, neither would ever be freed, nor the call's tensors.
+    """
+
+    def raise_copy(stored: Exception) -> None:
+        raise copy.copy(stored)
+
+    future._set_unwrap_func(raise_copy)
+    future.set_result(copy.copy(error))
 
 
 def is_in_backward() -> bool:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from hangless.compat._runtime import is_in_backward
+from hangless.compat._runtime import fail_future, is_in_backward
 from hangless.group._sites import Origin
 from hangless.record import _layout as layout
 
@@ -56,7 +56,7 @@ class Promise:
             try:
                 result = work.result()
             except Exception as error:
-                source.set_exception(error)
+                fail_future(source, error)
             else:
                 source.set_result(result)
         finally:
