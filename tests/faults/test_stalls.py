@@ -178,7 +178,7 @@ def test_py_spy_shows_a_stuck_loader_worker(jobs):
 @needs_ptrace
 def test_py_spy_shows_native_frames(jobs):
     message = verdict_of(jobs.run(elsewhere, 2, load_the_next_batch, timeout=6, ranks=[0]), "absent", (1,))
-    assert "nanosleep" in message
+    assert ("nanosleep" if sys.version_info >= (3, 11) else "select") in message
 
 
 def chain(rank):
