@@ -54,8 +54,12 @@ static range sent_to(const op *op, int rank) {
 }
 
 static char *payload(const comm *comm, const op *op, int rank, uint64_t number) {
-    step *step = segment_step(&comm->segment, rank, number);
-    return reduces_in_place(op) && op->source->bytes <= sizeof step->tiny ? step->tiny : (char *)(step + 1);
+    step *own = segment_step(&comm->segment, rank, number);
+    if (reduces_in_place(op) && op->source->bytes <= sizeof own->tiny) return own->tiny;
+    /* Two ranks trade buffers, so that each fills the one that it last read and still has in its cache.
+     * Between cores that share no cache, this more than doubles the speed. */
+    int owner = comm->segment.size == 2 ? rank ^ (int)(number / 2 % 2) : rank;
+    return (char *)(segment_step(&comm->segment, owner, number) + 1);
 }
 
 /* Planning, on the issuing thread. */

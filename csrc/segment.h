@@ -3,7 +3,8 @@
  *   control | one region per rank
  *   region:   bell | step 0, buffer | step 1, buffer | a channel to each rank | verdict
  *
- * A rank writes only its own region, except for other ranks' bells and the tails of its inbound channels.
+ * A rank writes only its own region, except for other ranks' bells, the tails of its inbound channels,
+ * and the buffers that two ranks trade.
  */
 #pragma once
 
