@@ -1,5 +1,7 @@
 import pytest
 
+pytest.register_assert_rewrite("jobs", "never_alarms")
+
 
 @pytest.fixture
 def jobs(tmp_path):

@@ -7,6 +7,7 @@ has one thread, so forking is safe, and it ends with its parent.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -168,4 +169,6 @@ def main(descriptor: int, parent: int, folder: str, modules: list[str]) -> None:
         shutil.rmtree(folder, ignore_errors=True)
         os._exit(0)
     # A rank leaves by returning from here, so that the interpreter itself ends it, as it would a script.
+    if "triton" in sys.modules:  # It reports whatever is never collected as leaked.
+        atexit.register(gc.unfreeze)
     run_program(Path(request["folder"]), request["rank"])
