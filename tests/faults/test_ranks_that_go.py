@@ -27,6 +27,7 @@ from jobs import (
 )
 
 import hangless
+from hangless.engines._meeting import Meeting
 
 
 def killed(rank, culprit, number):
@@ -290,3 +291,23 @@ def fails_after_a_handled_signal(rank, cause):
 @pytest.mark.parametrize("cause", ["died", "raised"])
 def test_a_signal_that_all_ranks_handled_hides_no_later_fault(jobs, cause):
     verdict_of(jobs.run(fails_after_a_handled_signal, 2, cause, ranks=[0]), cause, (1,))
+
+
+def aborts_before_a_peer_has_the_group(rank):
+    if rank == 1:  # It has the memory, but is slow to take it until the verdict is there.
+        poll = Meeting.poll
+
+        def slow_poll(meeting):
+            met = poll(meeting)
+            until(lambda: not met or dist.group.WORLD._group.job.open_groups()[-1]._early)
+            return met
+
+        Meeting.poll = slow_poll
+    group = dist.new_group()
+    if rank == 0:
+        hangless.abort(group)
+    return caught(all_reduce, group)
+
+
+def test_a_group_that_formed_on_one_rank_forms_on_all(jobs):
+    verdict_of(jobs.run(aborts_before_a_peer_has_the_group, 2), "aborted", (0,))

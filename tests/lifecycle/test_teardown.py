@@ -110,6 +110,7 @@ def leaves_work_behind(rank, world_size, init_method, how):
             del table[group]
         del registry.pg_to_tag[group]
         registry.tags_to_pg.clear()
+        getattr(registry, "pg_flight_recorder_hooks", {}).pop(group, None)
         dist.distributed_c10d._unregister_process_group(group.group_name)
         del group
         gc.collect()
@@ -237,4 +238,4 @@ def test_the_programs_wakeup_descriptor_and_handlers_keep_working(jobs):
 @pytest.mark.integration
 def test_create_work_and_destroy_in_random_order(jobs):
     outcomes = jobs.run(churn, 3, 60, 1, timeout=None)
-    assert [outcome.exit_code for outcome in outcomes] == [0] * 3, outcomes[0].traceback
+    assert [(outcome.exit_code, outcome.traceback) for outcome in outcomes] == [(0, "")] * 3

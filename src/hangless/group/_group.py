@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger("hangless")
 _FOREVER = 2**62
 _NAP = 0.02
+_HANDOUT = 0.1
 # The watchdog gives a stopped group its verdict well within this, with or without the monitor.
 _VERDICT_PATIENCE = 5.0
 
@@ -73,6 +74,7 @@ class Group:
         self._comm: _native.Comm | None = None
         self._creation: _native.Creation | None = None
         self._meeting: Meeting | None = None
+        self._early: tuple[Verdict, float] | None = None  # A verdict that came while forming, and when.
         self._overdue = False
         self._aborted = False
         self._described: set[int] = set()
@@ -126,10 +128,14 @@ class Group:
         try:
             nap, asked = _NAP / 64, False
             while self.phase is Phase.FORMING:
-                began = time.monotonic_ns()
+                began, early = time.monotonic_ns(), self._early
                 if met := meeting.poll():
                     self.job.peers.update((peer.rank, peer) for peer in met[1])
                     return met[0]
+                # A rank that aborts may have had the memory a moment before this one.
+                if early and (early[0].cause is not Cause.ABORTED or time.monotonic() > early[1] + _HANDOUT):
+                    self._fail(early[0])
+                    break
                 self._overdue = creation.blocked(began) >= self.timeout_ns
                 if nap == _NAP and not asked:  # A member may be gone already.
                     asked = True
@@ -164,6 +170,8 @@ class Group:
             os.close(memory)
         if self._comm is None:
             raise self.error()
+        if self._early:
+            self._fail(self._early[0])
         for rank in list(job.dead):
             self.mourn(rank)
 
@@ -195,6 +203,14 @@ class Group:
             self.fail(verdict)
 
     def fail(self, verdict: Verdict) -> None:
+        """If the peers have formed the group, this rank does too, and its first call raises."""
+        with self.job.ledger.lock:
+            if self.phase is Phase.FORMING:
+                self._early = self._early or (verdict, time.monotonic())
+                return
+        self._fail(verdict)
+
+    def _fail(self, verdict: Verdict) -> None:
         with self.job.ledger.lock:
             if not self._move(Event.FAIL):
                 return
