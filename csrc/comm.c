@@ -249,6 +249,8 @@ bool comm_notify(comm *comm, op *op) {
 void comm_stop(comm *comm) {
     STORE(comm->stopped, true); /* A thread that keeps retaking `drive` sees this and lets go. */
     pthread_mutex_lock(&comm->drive);
+    /* A call that a peer finished before the verdict lacks only its last look here. */
+    if (LOAD(segment_control(&comm->segment)->winner)) look(comm, false);
     fail_all(comm);
     pthread_mutex_unlock(&comm->drive);
 }
