@@ -16,6 +16,8 @@ from hangless import Cause
 from hangless.testing import plant
 from hangless.testing._launch import launch
 
+_NO_RANKS_DOING = (Cause.UNREACHABLE, Cause.TRANSPORT)
+
 
 def _verdict(call, *args, **named) -> hangless.Verdict:
     with pytest.raises(hangless.CollectiveError) as caught:
@@ -24,7 +26,7 @@ def _verdict(call, *args, **named) -> hangless.Verdict:
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("fault", [cause for cause in Cause if cause is not Cause.TRANSPORT], ids=str)
+@pytest.mark.parametrize("fault", [cause for cause in Cause if cause not in _NO_RANKS_DOING], ids=str)
 def test_peers_get_the_verdict(fault: Cause) -> None:
     dist.barrier()
     plant(fault, rank=0, operation=2)

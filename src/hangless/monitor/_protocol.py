@@ -66,6 +66,8 @@ class Gone(Message, frozen=True):
 class Fail(Message, frozen=True):
     verdict: Verdict
     groups: tuple[str, ...]
+    completed: int = -1
+    """The last collective that any member has finished. What the others need for it is on its way."""
 
 
 class Inspect(Message, frozen=True):

@@ -43,6 +43,15 @@ class Described(_Note, frozen=True):
     arguments: Arguments
 
 
+class Broken(_Note, frozen=True):
+    operation: int
+    error: str
+
+
+class SpansHosts(_Note, frozen=True):
+    pass
+
+
 class Aborted(_Note, frozen=True):
     group: int
     abort: Abort
@@ -88,6 +97,8 @@ Note = (
     | NewSite
     | Joined
     | Described
+    | Broken
+    | SpansHosts
     | Aborted
     | Failed
     | LeftGroup

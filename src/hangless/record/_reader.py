@@ -72,6 +72,8 @@ class LedgerReader:
         self._sites: dict[int, Site] = {}
         self._groups: dict[int, Membership] = {}
         self._arguments: dict[int, Arguments] = {}
+        self._errors: dict[int, str] = {}
+        self._spans_hosts = False
         self._graces: dict[int, Grace] = {}
         self._signal: Signal | None = None
         self.left: Departure | None = None
@@ -114,6 +116,7 @@ class LedgerReader:
             graces=tuple(self._graces.values()),
             signal=self._signal,
             left=self.left,
+            spans_hosts=self._spans_hosts,
         )
 
     def _new_notes(self, header: Header) -> Iterator[notes.Note]:
@@ -140,6 +143,10 @@ class LedgerReader:
                     self._groups[group] = membership
                 case notes.Described(operation, arguments):
                     self._arguments[operation] = arguments
+                case notes.Broken(operation, error):
+                    self._errors[operation] = error
+                case notes.SpansHosts():
+                    self._spans_hosts = True
                 case notes.Aborted(group, abort):
                     self._amend(group, abort=abort)
                 case notes.Failed(group, verdict, at, issued, completed):
@@ -214,6 +221,7 @@ class LedgerReader:
                 offered=offered,
                 mismatch=bool(flags & layout.MISMATCH),
                 sites_differ=bool(flags & layout.SITES_DIFFER),
+                error=self._errors.get(id, ""),
             )
         except LookupError:  # Being written, or damaged.
             return None

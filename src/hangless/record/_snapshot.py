@@ -1,7 +1,7 @@
 """What is known about each rank at one moment: the input of every diagnosis.
 
-Ranks are global ranks. Times are seconds on the host's monotonic clock. Reports store these
-types, so a new field needs a default and no field may change its meaning.
+Ranks are global ranks. Times are seconds on the monotonic clock of the host that puts the snapshot
+together. Reports store these types, so a new field needs a default and no field may change its meaning.
 """
 
 from __future__ import annotations
@@ -126,6 +126,8 @@ class Operation(Value, frozen=True):
     """The engine saw that the calls disagree, and stopped before it wrote anything."""
     sites_differ: bool = False
     """Ranks reduced together from different lines. With `mismatch` set, that is an error."""
+    error: str = ""
+    """What the wrapped backend said when it gave up. The call cannot finish, and waits for its verdict."""
 
 
 class Failure(Value, frozen=True):
@@ -229,6 +231,17 @@ class Stacks(Value, frozen=True):
     """The main threads of its child processes, such as DataLoader workers."""
 
 
+class Silence(Value, frozen=True):
+    """A rank's host does not answer, so nothing is known of what the rank does now."""
+
+    seconds: float
+    """Since the last contact, less time during which the observer was not running."""
+    limit: float | None = None
+    """`unreachable_after`; None if that is off."""
+    ever_heard: bool = True
+    """If not, the monitors may be kept apart by a firewall, and the silence proves nothing."""
+
+
 class RankSnapshot(Value, frozen=True):
     rank: int
     host: str = ""
@@ -257,6 +270,9 @@ class RankSnapshot(Value, frozen=True):
     gil_held: bool = False
     """Its watchdog is silent and waits for the GIL."""
     stacks: Stacks | None = None
+    silence: Silence | None = None
+    spans_hosts: bool = False
+    """Its job has ranks on other hosts."""
 
 
 class JobSnapshot(Value, frozen=True):

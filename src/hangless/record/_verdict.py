@@ -25,6 +25,7 @@ class Cause(Word):
     ABSENT = "absent"
     FROZEN = "frozen"
     ABORTED = "aborted"
+    UNREACHABLE = "unreachable"
     TRANSPORT = "transport"
 
 
