@@ -50,6 +50,9 @@ static inline void free_instance(void *self) {
 bool parse_view(PyObject *pieces, view *);
 bool parse_sizes(PyObject *sizes, int count, size_t *into);
 
+/* bind_memory.c */
+extern PyMethodDef memory_functions[];
+
 /* bind_op.c */
 void op_keep(OpObject *, PyObject *kept);
 void op_let_go(OpObject *);

@@ -73,24 +73,38 @@ static const void *operand(const reduction *how, const void *input, double weigh
     return input;
 }
 
-void reduce(const reduction *how, char *out, const char *const *inputs, const double *weights, int count,
-            size_t bytes) {
+static inline void fold_all(const reduction *how, char *out, size_t out_size, const char *const *inputs,
+                            size_t in_size, const double *weights, int count, size_t total, int ranks) {
     _Alignas(CACHE_LINE) char running[BLOCK * 8], spare[BLOCK * 8];
-    for (size_t at = 0; at < bytes; at += BLOCK * how->scalar_bytes) {
-        size_t scalars = smaller(BLOCK, (bytes - at) / how->scalar_bytes);
+    for (size_t at = 0; at < total; at += BLOCK) {
+        size_t scalars = smaller(BLOCK, total - at), in = at * in_size;
         /* `out` may be one of the inputs, so only the last pass writes it. */
-        void *last = how->narrow ? running : out + at;
-        const void *result = operand(how, inputs[0] + at, weights[0], running, scalars);
+        void *last = how->narrow ? running : out + at * out_size;
+        const void *result = operand(how, inputs[0] + in, weights[0], running, scalars);
         for (int i = 1; i < count; i++) {
             void *into = i == count - 1 ? last : running;
-            how->fold(into, result, operand(how, inputs[i] + at, weights[i], spare, scalars), scalars);
+            how->fold(into, result, operand(how, inputs[i] + in, weights[i], spare, scalars), scalars);
             result = into;
         }
         if (how->divide) {
-            how->divide(last, result, count, scalars);
+            how->divide(last, result, ranks, scalars);
             result = last;
         }
-        if (how->narrow) how->narrow(out + at, result, scalars);
-        else if (result != last) memmove(last, result, scalars * how->scalar_bytes);
+        if (how->narrow) how->narrow(out + at * out_size, result, scalars);
+        else if (result != last) memmove(last, result, scalars * out_size);
     }
+}
+
+void reduce(const reduction *how, char *out, const char *const *inputs, const double *weights, int count,
+            size_t bytes) {
+    fold_all(how, out, how->scalar_bytes, inputs, how->scalar_bytes, weights, count, bytes / how->scalar_bytes, count);
+}
+
+void reduce_stage(const reduction *whole, unsigned dtype, char *out, const char *const *inputs, const double *weights,
+                  int count, size_t bytes, bool raw, int ranks) {
+    reduction how = *whole;
+    size_t narrow = how.scalar_bytes, wide = !how.widen ? narrow : dtype <= DTYPE_U64 ? 8 : 4;
+    if (!raw) how.widen = NULL, how.weigh = NULL;
+    if (!ranks) how.narrow = NULL, how.divide = NULL;
+    fold_all(&how, out, ranks ? narrow : wide, inputs, raw ? narrow : wide, weights, count, bytes / narrow, ranks);
 }

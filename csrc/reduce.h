@@ -31,3 +31,7 @@ const char *reduce_init(void);
 bool reduction_for(reduction *, unsigned dtype, unsigned op);
 void reduce(const reduction *, char *out, const char *const *inputs, const double *weights, int count,
             size_t bytes);
+/* One stage of a reduction in several. Inputs that are not `raw` are results of earlier stages. With
+ * `ranks` at 0 the result stays in the type that is computed in. `bytes` counts as if all were raw. */
+void reduce_stage(const reduction *, unsigned dtype, char *out, const char *const *inputs, const double *weights,
+                  int count, size_t bytes, bool raw, int ranks);

@@ -16,6 +16,25 @@ def pidfd(pid: int, /) -> int: ...
 def signal_thread(pid: int, thread: int, number: int, /) -> int: ...
 def segment_bytes(geometry: Geometry, /) -> int: ...
 def can_reduce(dtype: int, reduce_op: int, /) -> bool: ...
+def memory(address: int, length: int, /) -> memoryview: ...
+def copy(source: View, target: View, /) -> None:
+    """The two have the same length."""
+
+def overlap(first: View, second: View, /) -> bool:
+    """With `second` None: whether the pieces of `first` overlap each other."""
+
+def reduce(
+    dtype: int,
+    reduce_op: int,
+    out: int,
+    inputs: list[int],
+    weights: list[float] | None,
+    length: int,
+    raw: bool,
+    ranks: int,
+    /,
+) -> None:
+    """One stage of a reduction over flat memory, as csrc/reduce.h describes it."""
 
 @final
 class Ledger:
@@ -24,13 +43,39 @@ class Ledger:
         """Sets a word of the header atomically."""
 
 @final
-class Creation:
-    """The record of a group's operation 0. It stays in the ring for as long as this object lives."""
+class Entry:
+    """The record of a call that Python moves."""
 
-    def __new__(cls, ledger: Ledger, group: int, site: int, timeout: int, /) -> Creation: ...
-    def blocked(self, look_began_at: int, /) -> int:
-        """Notes a look that found it stuck, and returns the time waited."""
+    id: int
+    def __new__(
+        cls,
+        ledger: Ledger,
+        group: int,
+        seq: int,
+        kind: int,
+        site: int,
+        timeout: int,
+        waiters: int,
+        dtype: int = 0,
+        itemsize: int = 1,
+        reduce_op: int = 0,
+        count: int = 0,
+        peer: int = -1,
+        tag: int = 0,
+        signature: int = 0,
+        /,
+    ) -> Entry: ...
+    def hold(self) -> bool:
+        """Keeps the record in the ring until `release`, or this object's end. False if it has none."""
 
+    def release(self) -> None: ...
+    def blocked(self, look_began_at: int = 0, /) -> tuple[int, bool]:
+        """Notes a look that found it stuck. Returns the time waited, and whether anyone wants it done."""
+
+    def moved(self) -> None: ...
+    def flag(self, flags: int, /) -> None: ...
+    def match(self, peer: int, offered: int, /) -> None: ...
+    def add_waiter(self, timed: bool, change: int, /) -> None: ...
     def finish(self, done: bool, /) -> None: ...
 
 @final

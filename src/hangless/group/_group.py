@@ -72,7 +72,7 @@ class Group:
         """The last future that got callbacks during a backward pass; see `Promise.hold_back_later_calls`."""
         self._index = index
         self._comm: _native.Comm | None = None
-        self._creation: _native.Creation | None = None
+        self._creation: _native.Entry | None = None
         self._meeting: Meeting | None = None
         self._early: tuple[Verdict, float] | None = None  # A verdict that came while forming, and when.
         self._overdue = False
@@ -112,9 +112,8 @@ class Group:
                 raise DistBackendError(
                     "hangless: the default group was destroyed while another was being created"
                 )
-            self._creation = _native.Creation(
-                ledger, self._index, self.job.sites.here().number, self.timeout_ns
-            )
+            self._creation = _native.Entry(ledger, self._index, 0, 0, self.job.sites.here().number, self.timeout_ns, 1)
+            self._creation.hold()
             self._open(ledger, self._meet(self._creation, check) if memory is None else memory)
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):
@@ -122,7 +121,7 @@ class Group:
             self.close(self.job.departure("gave up creating the group", error))
             raise
 
-    def _meet(self, creation: _native.Creation, check: Callable[[], None]) -> int:
+    def _meet(self, creation: _native.Entry, check: Callable[[], None]) -> int:
         address = self.job.address(f"group {self.membership.key}")
         meeting = self._meeting = Meeting(address, self.job.me, self.size, hosting=self.rank == 0)
         try:
@@ -136,7 +135,7 @@ class Group:
                 if early and (early[0].cause is not Cause.ABORTED or time.monotonic() > early[1] + _HANDOUT):
                     self._fail(early[0])
                     break
-                self._overdue = creation.blocked(began) >= self.timeout_ns
+                self._overdue = creation.blocked(began)[0] >= self.timeout_ns
                 if nap == _NAP and not asked:  # A member may be gone already.
                     asked = True
                     self.job.alarm()
@@ -202,7 +201,10 @@ class Group:
         if self._comm and self.verdict is None and (verdict := self.engine.verdict()):
             self.fail(verdict)
 
-    def fail(self, verdict: Verdict) -> None:
+    def needs_tending(self) -> bool:
+        return False
+
+    def fail(self, verdict: Verdict, completed: int = -1) -> None:
         """If the peers have formed the group, this rank does too, and its first call raises."""
         with self.job.ledger.lock:
             if self.phase is Phase.FORMING:

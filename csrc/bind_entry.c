@@ -1,0 +1,110 @@
+/* The record of a call that Python moves: a group's creation, or a call on a wrapped backend. */
+#include "bindings.h"
+
+typedef struct {
+    PyObject_HEAD
+    entry entry;
+    record *held;
+    LedgerObject *owner;
+} EntryObject;
+
+static ledger *ledger_of(EntryObject *self) { return &self->owner->ledger; }
+static bool is_ours(EntryObject *self) { return self->owner->fork_depth == fork_depth; }
+static bool is_pending(EntryObject *self) { return is_ours(self) && !self->entry.finished; }
+
+static PyObject *entry_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    LedgerObject *owner;
+    call call = {.itemsize = 1, .peer = NO_PEER};
+    uint16_t waiters;
+    if (!PyArg_ParseTuple(args, "O!IKBIKH|BBBKiLK", ledger_type, &owner, &call.group, &call.seq, &call.kind, &call.site,
+                          &call.timeout, &waiters, &call.dtype, &call.itemsize, &call.reduce_op, &call.count,
+                          &call.peer, &call.tag, &call.signature)) {
+        return NULL;
+    }
+    EntryObject *self = (EntryObject *)PyType_GenericAlloc(type, 0);
+    if (!self) return NULL;
+    self->owner = (LedgerObject *)Py_NewRef((PyObject *)owner);
+    self->entry.call = call;
+    self->entry.standing.waiters = waiters;
+    if (is_ours(self)) entry_begin(ledger_of(self), &self->entry);
+    return (PyObject *)self;
+}
+
+static PyObject *hold(EntryObject *self, PyObject *unused) {
+    if (is_pending(self) && !self->held) {
+        entry_insist(ledger_of(self), &self->entry);
+        self->held = entry_hold(ledger_of(self), &self->entry);
+    }
+    return PyBool_FromLong(self->held != NULL);
+}
+
+static void drop_hold(EntryObject *self) {
+    if (is_ours(self)) ledger_release(ledger_of(self), self->held);
+    self->held = NULL;
+}
+
+static PyObject *release(EntryObject *self, PyObject *unused) {
+    drop_hold(self);
+    Py_RETURN_NONE;
+}
+
+static PyObject *blocked(EntryObject *self, PyObject *args) {
+    unsigned long long began = 0, waited = 0;
+    bool wanted = false;
+    if (!PyArg_ParseTuple(args, "|K", &began)) return NULL;
+    if (is_pending(self)) waited = entry_blocked(ledger_of(self), &self->entry, began ? began : clock_now(), &wanted);
+    return Py_BuildValue("KN", waited, PyBool_FromLong(wanted));
+}
+
+static PyObject *moved(EntryObject *self, PyObject *unused) {
+    if (is_pending(self)) entry_moved(ledger_of(self), &self->entry);
+    Py_RETURN_NONE;
+}
+
+static PyObject *flag(EntryObject *self, PyObject *args) {
+    uint8_t flags;
+    if (!PyArg_ParseTuple(args, "B", &flags)) return NULL;
+    if (is_pending(self)) entry_flag(ledger_of(self), &self->entry, flags);
+    Py_RETURN_NONE;
+}
+
+static PyObject *match(EntryObject *self, PyObject *args) {
+    int peer;
+    unsigned long long bytes;
+    if (!PyArg_ParseTuple(args, "iK", &peer, &bytes)) return NULL;
+    if (is_pending(self)) entry_match(ledger_of(self), &self->entry, peer, bytes);
+    Py_RETURN_NONE;
+}
+
+static PyObject *add_waiter(EntryObject *self, PyObject *args) {
+    int timed, change;
+    if (!PyArg_ParseTuple(args, "pi", &timed, &change)) return NULL;
+    if (is_pending(self)) entry_add_waiter(ledger_of(self), &self->entry, timed, change);
+    Py_RETURN_NONE;
+}
+
+static PyObject *finish(EntryObject *self, PyObject *done) {
+    if (is_pending(self)) entry_finish(ledger_of(self), &self->entry, done == Py_True ? STATE_DONE : STATE_FAILED);
+    Py_RETURN_NONE;
+}
+
+static PyObject *get_id(EntryObject *self, void *unused) { return PyLong_FromUnsignedLongLong(self->entry.call.id); }
+
+static void entry_dealloc(EntryObject *self) {
+    if (is_pending(self)) entry_finish(ledger_of(self), &self->entry, STATE_FAILED);
+    drop_hold(self);
+    Py_DECREF(self->owner);
+    free_instance(self);
+}
+
+static PyMethodDef methods[] = {
+    METHOD("hold", hold, METH_NOARGS),   METHOD("release", release, METH_NOARGS), METHOD("blocked", blocked, METH_VARARGS),
+    METHOD("moved", moved, METH_NOARGS), METHOD("flag", flag, METH_VARARGS),      METHOD("match", match, METH_VARARGS),
+    METHOD("add_waiter", add_waiter, METH_VARARGS), METHOD("finish", finish, METH_O), {0}};
+
+static PyGetSetDef attributes[] = {{"id", (getter)get_id}, {0}};
+
+PyType_Spec entry_spec = {
+    "hangless._native.Entry", sizeof(EntryObject), 0, Py_TPFLAGS_DEFAULT,
+    (PyType_Slot[]){
+        {Py_tp_new, entry_new}, {Py_tp_dealloc, entry_dealloc}, {Py_tp_methods, methods}, {Py_tp_getset, attributes}, {0}}};
