@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from msgspec import Struct
+import time
+
+from msgspec import Struct, field
 
 from hangless.record._snapshot import Abort, Arguments, Departure, Grace, Membership, Signal, Site
 from hangless.record._verdict import Verdict
@@ -46,6 +48,7 @@ class Described(_Note, frozen=True):
 class Broken(_Note, frozen=True):
     operation: int
     error: str
+    at: float = field(default_factory=time.monotonic)
 
 
 class SpansHosts(_Note, frozen=True):

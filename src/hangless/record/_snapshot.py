@@ -127,7 +127,11 @@ class Operation(Value, frozen=True):
     sites_differ: bool = False
     """Ranks reduced together from different lines. With `mismatch` set, that is an error."""
     error: str = ""
-    """What the wrapped backend said when it gave up. The call cannot finish, and waits for its verdict."""
+    """What the wrapped backend said when it gave up. The call cannot finish, and waits for its verdict.
+
+    With `mismatch` set, it is the engine's account of the sides.
+    """
+    error_at: float = 0.0
 
 
 class Failure(Value, frozen=True):
