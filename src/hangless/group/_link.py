@@ -8,15 +8,18 @@ import logging
 import os
 import socket
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Iterator
 
 from hangless import _native
 from hangless.monitor import _protocol as protocol
+from hangless.monitor._hosts import Network
 from hangless.monitor._start import start_monitor
 
 _log = logging.getLogger("hangless")
 _ANSWER_WITHIN = 0.5
+_ANSWER_PER_RANK = 2.5e-4  # A monitor may be busy with the diagnosis of all hosts.
 _START_WITHIN = 2.0
 # A monitor that is lost sooner than this may be crashing, and is restarted ever more slowly.
 _SOUND_AFTER = 5.0
@@ -33,6 +36,10 @@ class Link:
         self._answer_due: float | None = None
         self._next_try = self._pause = self._connected_at = 0.0
         self._was_lost = self._has_warned = False
+        self.network: Network | None = None
+        self._network_is_told = False
+        self._listener: socket.socket | None = None
+        self._telling = threading.RLock()
 
     @property
     def is_silent(self) -> bool:
@@ -42,6 +49,7 @@ class Link:
     def maintain(self) -> None:
         if self._starter and self._starter.poll() is not None:
             self._starter = None
+        self._pass_on_network()
         if self.socket or time.monotonic() < self._next_try:
             return
         self._next_try = time.monotonic() + self._pause
@@ -52,8 +60,28 @@ class Link:
             self._warn_once(f"the monitor could not be started ({error}); verdicts will have less detail")
         if self.socket:
             self._connected_at = time.monotonic()
+            self._pass_on_network()  # First, or a new monitor would take its host for the whole job.
             self._greet(self.socket)
             self._answer_due = self._answer_due or time.monotonic() + _START_WITHIN
+
+    def tell_network(self, network: Network, listener: socket.socket | None) -> None:
+        with self._telling:
+            self.network, self._network_is_told = network, False
+            self._listener = listener or self._listener
+            self._pass_on_network()
+
+    def _pass_on_network(self) -> None:
+        with self._telling:
+            if self.socket and self.network and not self._network_is_told:
+                fds = [self._listener.fileno()] if self._listener else []
+                self._network_is_told = protocol.send(self.socket, protocol.Networked(self.network), fds)
+                if self._network_is_told:
+                    self._close_listener()
+
+    def _close_listener(self) -> None:
+        listener, self._listener = self._listener, None
+        if listener:
+            listener.close()
 
     def _greet(self, connection: socket.socket) -> None:
         hello, fds = self._hello()
@@ -85,10 +113,11 @@ class Link:
             self._has_warned = True
             _log.warning(f"hangless: {text}")
 
-    def ask(self) -> None:
+    def ask(self, alarmed: bool) -> None:
         if self.socket:
-            protocol.send(self.socket, protocol.Look())
-            self._answer_due = self._answer_due or time.monotonic() + _ANSWER_WITHIN
+            protocol.send(self.socket, protocol.Look(alarmed))
+            patience = _ANSWER_WITHIN + (_ANSWER_PER_RANK * self._job.world_size if self.network else 0)
+            self._answer_due = self._answer_due or time.monotonic() + patience
 
     def send(self, message: protocol.Message) -> None:
         if self.socket:
@@ -103,7 +132,7 @@ class Link:
             self._was_lost = True
             if time.monotonic() - self._connected_at > _SOUND_AFTER:
                 self._next_try, self._pause = 0.0, 0.0
-            self.forget()
+            self._hang_up()
 
     def _collect_starter(self) -> None:
         if self._starter:
@@ -111,10 +140,19 @@ class Link:
                 self._starter.wait(_START_WITHIN)
 
     def close(self) -> None:
-        self.forget()
+        self._hang_up()
         self._collect_starter()
+        with self._telling:
+            self._close_listener()
 
     def forget(self) -> None:
-        connection, self.socket = self.socket, None
-        if connection:
-            connection.close()
+        """In a forked child, where the lock's holder may not exist."""
+        self._telling = threading.RLock()
+        self._hang_up()
+        self._close_listener()
+
+    def _hang_up(self) -> None:
+        with self._telling:
+            connection, self.socket, self._network_is_told = self.socket, None, False
+            if connection:
+                connection.close()

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.distributed import DistBackendError
 
-from hangless.diagnosis._text import ranks
+from hangless.diagnosis._text import clean, ranks, seconds
 from hangless.group._group import Group
 from hangless.monitor import _protocol as protocol
 from hangless.monitor._observer import LONGEST_GAP
@@ -18,23 +18,36 @@ from hangless.monitor._observer import LONGEST_GAP
 _NAP = 0.05
 # Beyond the group's timeout, which the arbiter itself keeps.
 _ARBITER_PATIENCE = 5.0
+_Answer = protocol.Admitted | protocol.LeftOut | protocol.NoArbiter
 
 
-def agree_on_survivors(group: Group, exclude: Sequence[int]) -> tuple[protocol.Admitted, int]:
-    """Returns the new group's members and its memory. Raises if this rank is not among them."""
+def agree_on_survivors(
+    group: Group, exclude: Sequence[int], store: str = ""
+) -> tuple[protocol.Admitted, int | None]:
+    """Returns the new group's members, and its memory if they share a host. Raises if this rank is not one.
+
+    `store` is the address and port of a store that this rank offers to survivors on several hosts.
+    """
     job, membership = group.job, group.membership
     timeout = group.timeout_ns / 1e9
-    request = protocol.Join(membership.key, membership.members, job.me, tuple(exclude), timeout)
+    request = protocol.Join(membership.key, membership.members, job.me, tuple(exclude), timeout, store)
     answer, fds = _ask(job.address("monitor"), request, timeout + _ARBITER_PATIENCE)
     if isinstance(answer, protocol.LeftOut):
         rest = f"The group went on with {ranks(answer.members)}." if answer.members else "No rank is left."
         raise DistBackendError(
             f"hangless: rank {job.rank} was left out when group {group.label} shrank: {answer.reason}. {rest}"
         )
-    if answer is None or not fds:
+    if isinstance(answer, protocol.NoArbiter):
+        host = f"{clean(answer.host, 64)}, the host" if answer.host else "the host"
+        raise DistBackendError(
+            f"hangless: group {group.label} cannot shrink: its arbiter is the monitor on {host} of its first "
+            f"rank ({membership.members[0]}), which has not answered for {seconds(answer.seconds)}. "
+            "No other may decide, or each side of a partition could go on alone."
+        )
+    if answer is None or not (fds or answer.store):
         raise DistBackendError(f"hangless: group {group.label} cannot shrink: the monitor does not answer")
     group.note_successors(tuple(peer.rank for peer in answer.peers))
-    return answer, fds[0]
+    return answer, fds[0] if fds else None
 
 
 def _ask(address: str, request: protocol.Join, patience: float) -> tuple[Any, list[int]]:
@@ -49,7 +62,7 @@ def _ask(address: str, request: protocol.Join, patience: float) -> tuple[Any, li
                 sources.register(connection, select.POLLIN)
             if sources.poll(_NAP * 1000) and connection:
                 try:
-                    if received := protocol.receive(connection, protocol.Admitted | protocol.LeftOut):
+                    if received := protocol.receive(connection, _Answer):
                         return received
                 except EOFError:
                     connection.close()

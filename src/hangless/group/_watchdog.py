@@ -6,6 +6,7 @@ import contextlib
 import logging
 import os
 import select
+import socket
 import threading
 import time
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING
 from hangless.group._link import Link
 from hangless.group._threads import StackDump, take_stacks
 from hangless.monitor import _protocol as protocol
+from hangless.monitor._hosts import Network
 from hangless.monitor._judge import Judge
 from hangless.monitor._observer import LONGEST_GAP, Observer
 from hangless.record import _layout as layout
@@ -56,6 +58,10 @@ class Watchdog:
     def defer(self, chore: Callable[[], None]) -> None:
         """Takes no lock, so a finalizer may call it. The chore waits for the next tick."""
         self._chores.put(chore)
+
+    def tell_network(self, network: Network, listener: socket.socket | None) -> None:
+        """From any thread. Takes over `listener`, on which this host's monitor is to answer the others."""
+        self._link.tell_network(network, listener)
 
     def stop(self, patience: float, release: Callable[[], None]) -> None:
         """The thread calls `release` as it ends, so that nothing is closed under it."""
@@ -125,7 +131,7 @@ class Watchdog:
         is_due = now - self._asked_at > (_ALARMED_TICK if urgent else _SLOW_ASKING)
         if rung or (is_due and (alarmed or self._is_stalled())):
             self._asked_at = now
-            self._seek_verdict()
+            self._seek_verdict(rung or bool(alarmed))
         for group, seconds in self._alarmed_for.items():
             if seconds > _LAST_RESORT:
                 group.fail_undiagnosed("the ledger is full" if job.ledger.lost_notes else self._trouble)
@@ -134,8 +140,8 @@ class Watchdog:
     def _is_stalled(self) -> bool:
         return time.monotonic_ns() - read_header(self._job.ledger.fd).stalled_at < _TICK * 1e9
 
-    def _seek_verdict(self) -> None:
-        self._link.ask()
+    def _seek_verdict(self, alarmed: bool) -> None:
+        self._link.ask(alarmed)
         if self._link.is_silent:
             try:
                 self._stand_in_for_monitor()

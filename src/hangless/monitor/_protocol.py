@@ -11,10 +11,14 @@ from typing import Any
 
 from msgspec import Struct, msgpack
 
+from hangless import _native
+from hangless.monitor._hosts import Network
 from hangless.record._snapshot import Stacks
 from hangless.record._verdict import Verdict
 
 LARGEST_MESSAGE = 128 * 1024
+# Stands for a larger message, which is in the last descriptor. No MessagePack begins with this byte.
+_IN_A_FILE = b"\xc1"
 
 
 class Message(Struct, frozen=True, tag=True, omit_defaults=True):
@@ -46,8 +50,17 @@ class Hello(Message, frozen=True):
     peers: tuple[Peer, ...]
 
 
+class Networked(Message, frozen=True):
+    """The job has other hosts. From one rank, this comes with the socket on which they will call."""
+
+    network: Network
+
+
 class Look(Message, frozen=True):
     """Something here may need a verdict. The answer is `Heard`."""
+
+    alarmed: bool = True
+    """If not, a call has only been waiting for a while."""
 
 
 class Inspected(Message, frozen=True):
@@ -56,7 +69,7 @@ class Inspected(Message, frozen=True):
 
 class Heard(Message, frozen=True):
     excusing: bool = False
-    """Some rank has used `grace`, so a call may rightly be past its timeout."""
+    """A verdict may rightly be late: some rank has used `grace`, or a silent host may yet answer."""
 
 
 class Gone(Message, frozen=True):
@@ -86,6 +99,8 @@ class Join(Message, frozen=True):
     me: Peer
     exclude: tuple[int, ...]
     timeout: float
+    store: str = ""
+    """Address and port of a store that this rank offers, if the group spans hosts."""
 
     @property
     def rank(self) -> int:
@@ -93,11 +108,15 @@ class Join(Message, frozen=True):
 
 
 class Admitted(Message, frozen=True):
-    """Comes with the new group's memory. The name and secret are for a new job, if it needs one."""
+    """Comes with the new group's memory, if that is on one host."""
 
     peers: tuple[Peer, ...]
+    """Those on other hosts have only their rank, and pid 0."""
     job: str
     secret: str
+    """For a new job, if the group needs one. Equal on all hosts."""
+    store: str = ""
+    """The one that the first peer offered, if the new group spans hosts."""
 
 
 class LeftOut(Message, frozen=True):
@@ -105,7 +124,15 @@ class LeftOut(Message, frozen=True):
     members: tuple[int, ...]
 
 
-FromRank = Hello | Look | Inspected | Join
+class NoArbiter(Message, frozen=True):
+    """The monitor that would decide the shrink does not answer."""
+
+    host: str
+    """Empty if it is not known."""
+    seconds: float
+
+
+FromRank = Hello | Networked | Look | Inspected | Join
 FromMonitor = Heard | Gone | Fail | Inspect | Log
 
 
@@ -159,19 +186,30 @@ def accept(listener: socket.socket) -> socket.socket | None:
 
 def send(connection: socket.socket, message: Message, fds: Sequence[int] = ()) -> bool:
     """Never blocks. False if the other end is gone, or has long stopped reading."""
-    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))] if fds else []
+    data = msgpack.encode(message)
     try:
-        connection.sendmsg([msgpack.encode(message)], rights, socket.MSG_NOSIGNAL)
+        if len(data) <= LARGEST_MESSAGE:
+            _send(connection, data, fds)
+            return True
+        with open(_native.memfd("hangless-message"), "wb") as file:
+            file.write(data)
+            file.flush()
+            _send(connection, _IN_A_FILE, [*fds, file.fileno()])
     except OSError:
         return False
     return True
+
+
+def _send(connection: socket.socket, data: bytes, fds: Sequence[int]) -> None:
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))] if fds else []
+    connection.sendmsg([data], rights, socket.MSG_NOSIGNAL)
 
 
 def receive(connection: socket.socket, expected: Any) -> tuple[Any, list[int]] | None:
     """The next message and its descriptors, or None for now. Raises EOFError once there will be no more."""
     try:
         data, extras, _, _ = connection.recvmsg(
-            LARGEST_MESSAGE, socket.CMSG_SPACE(12), socket.MSG_CMSG_CLOEXEC
+            LARGEST_MESSAGE, socket.CMSG_SPACE(16), socket.MSG_CMSG_CLOEXEC
         )
     except BlockingIOError:
         return None
@@ -180,6 +218,10 @@ def receive(connection: socket.socket, expected: Any) -> tuple[Any, list[int]] |
     except OSError as error:
         raise EOFError from error
     fds = [fd for _, _, packed in extras for (fd,) in struct.iter_unpack("i", packed)]
+    if data == _IN_A_FILE and fds:
+        with open(fds.pop(), "rb") as file:
+            file.seek(0)
+            data = file.read()
     try:
         return msgpack.decode(data, type=expected), fds
     except ValueError as error:
