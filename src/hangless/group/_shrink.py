@@ -22,15 +22,15 @@ _Answer = protocol.Admitted | protocol.LeftOut | protocol.NoArbiter
 
 
 def agree_on_survivors(
-    group: Group, exclude: Sequence[int], store: str = ""
+    group: Group, exclude: Sequence[int], me: protocol.Peer | None = None
 ) -> tuple[protocol.Admitted, int | None]:
     """Returns the new group's members, and its memory if they share a host. Raises if this rank is not one.
 
-    `store` is the address and port of a store that this rank offers to survivors on several hosts.
+    `me` is this rank with the ports that it offers, in case the survivors are on several hosts.
     """
     job, membership = group.job, group.membership
     timeout = group.timeout_ns / 1e9
-    request = protocol.Join(membership.key, membership.members, job.me, tuple(exclude), timeout, store)
+    request = protocol.Join(membership.key, membership.members, me or job.me, tuple(exclude), timeout)
     answer, fds = _ask(job.address("monitor"), request, timeout + _ARBITER_PATIENCE)
     if isinstance(answer, protocol.LeftOut):
         rest = f"The group went on with {ranks(answer.members)}." if answer.members else "No rank is left."
@@ -44,7 +44,7 @@ def agree_on_survivors(
             f"rank ({membership.members[0]}), which has not answered for {seconds(answer.seconds)}. "
             "No other may decide, or each side of a partition could go on alone."
         )
-    if answer is None or not (fds or answer.store):
+    if answer is None or (not fds and all(peer.pid for peer in answer.peers)):
         raise DistBackendError(f"hangless: group {group.label} cannot shrink: the monitor does not answer")
     group.note_successors(tuple(peer.rank for peer in answer.peers))
     return answer, fds[0] if fds else None

@@ -135,7 +135,7 @@ class Watchdog:
         for group, seconds in self._alarmed_for.items():
             if seconds > _LAST_RESORT:
                 group.fail_undiagnosed("the ledger is full" if job.ledger.lost_notes else self._trouble)
-        return urgent
+        return urgent or any(group.needs_tending() for group in job.open_groups())
 
     def _is_stalled(self) -> bool:
         return time.monotonic_ns() - read_header(self._job.ledger.fd).stalled_at < _TICK * 1e9
@@ -168,10 +168,10 @@ class Watchdog:
             case protocol.Heard(excusing=True):
                 if not job.ledger.lost_notes:
                     self._alarmed_for = {g: min(s, _URGENT_FOR) for g, s in self._alarmed_for.items()}
-            case protocol.Fail(verdict, keys):
+            case protocol.Fail(verdict, keys, completed):
                 for group in job.open_groups():
                     if group.membership.key in keys:
-                        group.fail(verdict)
+                        group.fail(verdict, completed)
             case protocol.Gone(rank):
                 job.dead.add(rank)
                 for group in job.open_groups():

@@ -41,6 +41,9 @@ class Peer(Message, frozen=True):
     pid: int
     started: int
     ledger_fd: int = -1
+    store_port: int = 0
+    monitor_port: int = 0
+    """In a shrink across hosts: where the rank offers a store, and a socket for a new job's monitor."""
 
 
 class Hello(Message, frozen=True):
@@ -99,8 +102,6 @@ class Join(Message, frozen=True):
     me: Peer
     exclude: tuple[int, ...]
     timeout: float
-    store: str = ""
-    """Address and port of a store that this rank offers, if the group spans hosts."""
 
     @property
     def rank(self) -> int:
@@ -111,12 +112,10 @@ class Admitted(Message, frozen=True):
     """Comes with the new group's memory, if that is on one host."""
 
     peers: tuple[Peer, ...]
-    """Those on other hosts have only their rank, and pid 0."""
+    """Those on other hosts have only their rank and ports; their pid is 0."""
     job: str
     secret: str
     """For a new job, if the group needs one. Equal on all hosts."""
-    store: str = ""
-    """The one that the first peer offered, if the new group spans hosts."""
 
 
 class LeftOut(Message, frozen=True):
