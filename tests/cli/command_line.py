@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 
 from typer.testing import CliRunner
 
@@ -27,11 +26,3 @@ def invoke_json(*words, status, **env):
 def run(*words, **env):
     command = [*COMMAND, *map(str, words)]
     return subprocess.run(command, env=os.environ | env, capture_output=True, text=True, timeout=LIMIT)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + LIMIT
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
-    return value

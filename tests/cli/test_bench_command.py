@@ -10,7 +10,8 @@ import subprocess
 import psutil
 import pytest
 import torch
-from command_line import COMMAND, LIMIT, invoke, invoke_json, run, wait_until
+from command_line import COMMAND, LIMIT, invoke, invoke_json, run
+from jobs import until
 
 from hangless import Cause
 from hangless.cli._faults import FAULTS
@@ -143,9 +144,7 @@ def test_ctrl_c_leaves_no_process_and_no_file(tmp_path):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell's `&` ignores it.
     ) as command:
         try:
-            wait_until(
-                lambda: any(tmp_path.glob("*/*/rank-1.ledger")) and len(processes_using(tmp_path)) >= 5
-            )
+            until(lambda: any(tmp_path.glob("*/*/rank-1.ledger")) and len(processes_using(tmp_path)) >= 5)
             command.send_signal(signal.SIGINT)
             _, errors = command.communicate(timeout=LIMIT)
         finally:

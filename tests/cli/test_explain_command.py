@@ -15,7 +15,8 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from command_line import COMMAND, LIMIT, invoke, invoke_json, run, wait_until
+from command_line import COMMAND, LIMIT, invoke, invoke_json, run
+from jobs import until
 
 import hangless
 from hangless.cli._monitors import MARK, await_monitor, find_monitors, see_off_monitors
@@ -78,7 +79,7 @@ def stuck(tmp_path_factory):
     """The folder of a job that got `kill -9`, monitor included, and what was said of it while it ran."""
     root = tmp_path_factory.mktemp("killed")
     with job(root, 600) as ranks:
-        wait_until(lambda: has_waited(root, 0, 0.7) and has_waited(root, 1, 0.7))
+        until(lambda: has_waited(root, 0, 0.7) and has_waited(root, 1, 0.7))
         while_running = invoke_json("explain", root, status=0), invoke("explain", root).stdout
         everyone = [*(monitor.pid for monitor in find_monitors(str(root))), *ranks.pids]
         for number in (signal.SIGSTOP, signal.SIGKILL):  # Stopped first, so that none sees another die.

@@ -6,6 +6,8 @@ simulator carries them out, not because anything reasons about who waits for who
 
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from hangless.record._snapshot import (
     Abort,
     Death,
@@ -16,6 +18,7 @@ from hangless.record._snapshot import (
     Membership,
     Operation,
     RankSnapshot,
+    Silence,
     Site,
     Stacks,
     State,
@@ -23,6 +26,7 @@ from hangless.record._snapshot import (
 )
 
 TIMEOUT = 600.0
+UNREACHABLE_AFTER = 200.0
 TICK = 0.001
 COLLECTIVES = (Kind.ALL_REDUCE, Kind.BARRIER, Kind.BROADCAST, Kind.ALL_GATHER)
 
@@ -43,6 +47,7 @@ class Call:
     matched: int | None = None
     done: bool = False
     awaited: bool = False
+    error_at: float = 0.0
 
 
 def generate(rng, size, steps):
@@ -97,6 +102,10 @@ class Process:
     fate_at: float = 0.0
     failure: Failure | None = None
     verdicts: dict = field(default_factory=dict)
+    last_seen: RankSnapshot | None = None
+    """What the observer had of it when its host fell silent."""
+    silent_since: float | None = None
+    """None if it was never heard."""
 
 
 class Simulator:
@@ -104,6 +113,15 @@ class Simulator:
         self.rng, self.groups, self.now = rng, groups, 1.0
         self.processes = [Process(rank, list(program)) for rank, program in enumerate(programs)]
         self.entered = {}
+        self.has_connections = False
+        """Whether a call breaks, as on Gloo, when a rank that it needs has closed its connections."""
+
+    def silence(self, ranks, *, ever_heard=True):
+        """The observer loses sight of these ranks, which run on."""
+        for rank in ranks:
+            process, bare = self.processes[rank], RankSnapshot(rank, has_ledger=False)
+            process.last_seen = self.read(process) if ever_heard and self.rng.random() < 0.7 else bare
+            process.silent_since = self.now - self.rng.random() if ever_heard else None
 
     def step(self, process):
         """Let one rank's engine, then its thread, do one thing. False if neither can."""
@@ -129,7 +147,15 @@ class Simulator:
     def deliver(self, finding):
         for key in finding.groups:
             for rank in self.groups[key]:
-                self.processes[rank].verdicts.setdefault(key, (finding.verdict, self.now))
+                if not self.processes[rank].last_seen:
+                    self.processes[rank].verdicts.setdefault(key, (finding.verdict, self.now))
+
+    def _breaks(self, call):
+        peers = self.groups[call.group] if call.kind in COLLECTIVES else [call.peer] * (call.peer is not None)
+        return self.has_connections and any(
+            peer.fate in ("exit", "die", "raise", "abort", "failed") or call.group in peer.verdicts
+            for peer in map(self.processes.__getitem__, peers)
+        )
 
     def _progress(self, process):
         heads = set()
@@ -144,13 +170,15 @@ class Simulator:
                 ready = len(calls) == len(self.groups[call.group]) and len(set(calls)) == 1
             else:
                 ready = call.matched is not None or (call.kind is Kind.RECV and self._match(process, call))
-            if ready:
+            if ready and not call.error_at:
                 call.done, call.awaited, process.changed_at = True, False, self.now
                 process.pending.remove(call)
                 if call.kind in COLLECTIVES:
                     process.completed[call.group] = call.seq
                 return True
             call.blocked_at = self.now
+            if not call.error_at and self._breaks(call):
+                call.error_at = self.now
         return False
 
     def _match(self, process, receive):
@@ -194,6 +222,10 @@ class Simulator:
             self.entered.setdefault((call.group, call.seq), []).append((call.kind, call.peer, call.count))
 
     def read(self, process):
+        if process.last_seen:
+            heard = process.silent_since is not None
+            silence = Silence(self.now - (process.silent_since or 0.0), UNREACHABLE_AFTER, heard)
+            return replace(process.last_seen, silence=silence)
         fate, at = process.fate, process.fate_at
         failure = Failure("ValueError", "planted") if fate == "raise" else process.failure
         views = []
@@ -245,6 +277,8 @@ class Simulator:
             timeout=TIMEOUT,
             waiters=int(call.awaited),
             matched=call.matched,
+            error="Connection closed by peer" if call.error_at else "",
+            error_at=call.error_at,
         )
 
     def snapshot(self, ranks=None):

@@ -12,6 +12,7 @@ from hangless.record._snapshot import (
     Membership,
     Operation,
     RankSnapshot,
+    Silence,
     Site,
     Stacks,
     State,
@@ -81,6 +82,13 @@ class Scene:
     def threads(self, ranks, *others, main=MAIN, **fields):
         stacks = Stacks(**{"taken_at": NOW, "threads": (main, *others), "complete": True, **fields})
         return self.set(ranks, stacks=stacks)
+
+    def silent(self, ranks, seconds=20.0, limit=15.0, host="node9", **fields):
+        return self.set(ranks, host=host, silence=Silence(seconds, limit, **fields))
+
+    def firewalled(self, ranks):
+        self.silent(ranks, ever_heard=False)
+        return self.set(ranks, has_ledger=False, groups=(), operations=())
 
     def job(self, now=NOW):
         return JobSnapshot(self.size, now, tuple(self.ranks.values()))

@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from job_simulator import COLLECTIVES, TIMEOUT, Call, Simulator, generate
+from job_simulator import COLLECTIVES, TIMEOUT, UNREACHABLE_AFTER, Call, Simulator, generate
 
 from hangless.diagnosis._diagnose import diagnose
 from hangless.diagnosis._finding import Action
@@ -75,13 +75,15 @@ def test_a_healthy_job_is_silent_however_its_ranks_are_read():
             assert diagnose(simulator.snapshot(ranks)) == []
 
 
+@pytest.mark.parametrize("has_connections", [False, True])
 @pytest.mark.parametrize("fault", CAUSES)
-def test_a_rank_that_fails_is_named_to_all(fault):
+def test_a_rank_that_fails_is_named_to_all(fault, has_connections):
     for rng, size, groups, programs in jobs(fault):
         culprit = rng.randrange(size)
         programs[culprit].insert(rng.randint(0, len(programs[culprit])), fault)
         end_with_barrier(programs)
         simulator = Simulator(rng, groups, programs)
+        simulator.has_connections = has_connections
         verdicts = play(simulator, [0.1, 2.0])
         if fault in ("sleep", "stop"):
             assert verdicts == []
@@ -128,3 +130,70 @@ def test_a_deadlock_is_proven_long_before_the_timeout(shape):
         simulator = Simulator(rng, groups, programs)
         culprits = () if shape == "ring of sends" or size == 2 else (culprit,)
         assert_all_told(simulator, play(simulator, [0.4]), Cause.DEADLOCK, culprits)
+
+
+def other_hosts(rng, size):
+    return tuple(sorted(rng.sample(range(size), rng.randint(1, size - 1))))
+
+
+def at_some_step(simulator, steps, event):
+    left = [simulator.rng.randint(1, steps)]
+
+    def count(_):
+        left[0] -= 1
+        if not left[0]:
+            event()
+
+    return count
+
+
+@pytest.mark.parametrize("ever_heard", [True, False])
+def test_a_job_whose_data_flows_survives_the_silence_of_its_monitors(ever_heard):
+    for rng, size, groups, programs in jobs(f"silent monitors {ever_heard}"):
+        simulator, hidden = Simulator(rng, groups, programs), other_hosts(rng, size)
+
+        def lose_contact(simulator=simulator, hidden=hidden):
+            simulator.silence(hidden, ever_heard=ever_heard)
+            for rank in hidden if ever_heard else ():
+                simulator.processes[rank].silent_since -= 10 * UNREACHABLE_AFTER
+
+        count = at_some_step(simulator, 5 * size, lose_contact)
+
+        def look(process, simulator=simulator, count=count, size=size):
+            count(process)
+            assert simulator.rng.random() > 2 / size or diagnose(simulator.snapshot()) == []
+
+        simulator.run(look)
+        assert all(process.fate == "exit" for process in simulator.processes)
+
+
+def test_lost_hosts_are_named_together_and_no_sooner_than_their_limit():
+    for rng, size, groups, programs in jobs("lost hosts"):
+        lost = other_hosts(rng, size)
+        for rank in lost:
+            programs[rank].insert(rng.randint(0, len(programs[rank])), "stop")
+        end_with_barrier(programs)
+        simulator = Simulator(rng, groups, programs)
+        simulator.run(at_some_step(simulator, size, lambda s=simulator, lost=lost: s.silence(lost)))
+        assert play(simulator, [0.1, UNREACHABLE_AFTER / 2]) == []
+        verdicts = play(simulator, [UNREACHABLE_AFTER / 2])
+        assert_all_told(simulator, verdicts, Cause.UNREACHABLE, lost, spared=lost)
+
+
+@pytest.mark.parametrize("fault", [*CAUSES, "mismatch"])
+def test_behind_a_firewall_no_innocent_is_blamed(fault):
+    for rng, size, groups, programs in jobs(f"firewall {fault}"):
+        culprit, hidden = rng.randrange(size), other_hosts(rng, size)
+        if fault == "mismatch":
+            programs[culprit].append(Call("world", Kind.ALL_REDUCE, 998))
+        else:
+            programs[culprit].insert(rng.randint(0, len(programs[culprit])), fault)
+        end_with_barrier(programs)
+        simulator = Simulator(rng, groups, programs)
+        simulator.has_connections = True
+        simulator.silence(hidden, ever_heard=False)
+        verdicts = play(simulator, [0.1, 2.0, TIMEOUT, TIMEOUT])
+        named = (CAUSES.get(fault, Cause.MISMATCH), (culprit,))
+        plain = {(Cause.TRANSPORT, ()), (Cause.MISMATCH, ())}
+        assert {(verdict.cause, verdict.culprits) for verdict in verdicts} <= {named, *plain}, verdicts
+        assert all(p.fate == "failed" for p in simulator.processes if p.rank not in (culprit, *hidden))

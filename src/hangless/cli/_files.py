@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import fcntl
+import contextlib
 import json
 import os
 import re
@@ -13,6 +13,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hangless.record import _layout as layout
+from hangless.record._folders import is_locked
 from hangless.record._layout import UnreadableError
 from hangless.record._reader import open_ledger
 from hangless.record._report import Report, decode_report
@@ -74,15 +75,9 @@ def _read_ledger(path: Path) -> Ledger:
         cut_off = os.fstat(reader.fd).st_size < reader.header().notes_end
         if cut_off:  # As for notes that its rank could not write: what is missing proves nothing.
             rank = replace(rank, unrecorded=rank.unrecorded + 1)
-        return Ledger(reader.identity.job, reader.identity.world_size, rank, _is_locked(reader.fd), cut_off)
+        in_use = False
+        with contextlib.suppress(OSError):  # A copy may lie on a file system without locks.
+            in_use = is_locked(reader.fd)
+        return Ledger(reader.identity.job, reader.identity.world_size, rank, in_use, cut_off)
     finally:
         reader.close()
-
-
-def _is_locked(fd: int) -> bool:
-    """A rank holds a shared lock on its ledger. Asked of the file itself, whatever its name."""
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from hangless.diagnosis import _text as text
+from hangless.diagnosis._unseen import last_contact
 from hangless.record._snapshot import (
     POINT_TO_POINT,
     Departure,
@@ -19,12 +20,14 @@ from hangless.record._snapshot import (
 from hangless.record._verdict import headline
 
 _CALL_ROWS = 12
+_ERRORS = 3
 
 
 def describe_rank(rank: RankSnapshot, *, ended: bool) -> list[str]:
     """A heading, then the details. With `ended`, the process is known to be gone."""
     host = f" on {text.clean(rank.host, 64)}" if rank.host else ""
-    heading = f"rank {rank.rank} (pid {rank.pid}{host}): {_state(rank, ended)}"
+    process = f" (pid {rank.pid}{host})" if rank.pid else host
+    heading = f"rank {rank.rank}{process}: {_state(rank, ended)}"
     lines = [heading, *_events(rank), *_calls(rank), *(_stacks(rank.stacks) if rank.stacks else ())]
     return [text.clean(line, 400) for line in lines]
 
@@ -36,6 +39,8 @@ def _state(rank: RankSnapshot, ended: bool) -> str:
         if death.signal:
             return f"killed by {death.signal}"
         return "gone" if death.status is None else f"ended with status {death.status}"
+    if rank.silence:
+        return f"out of reach, {last_contact(rank.silence)}"
     if rank.stopped:
         return "stopped"
     if rank.gil_held:
@@ -75,7 +80,7 @@ def _events(rank: RankSnapshot) -> Iterator[str]:
 
 def _calls(rank: RankSnapshot) -> Iterator[str]:
     if not rank.operations:
-        yield "No call is recorded."
+        yield "Its calls are not known." if rank.silence else "No call is recorded."
         return
     groups = {group.key: text.group(group) for group in rank.groups}
     rows = []
@@ -90,9 +95,11 @@ def _calls(rank: RankSnapshot) -> Iterator[str]:
     # However old, a call that never finished is part of the story.
     shown = [row for row in rows[:-_CALL_ROWS] if row[0] != State.DONE][:_CALL_ROWS] + rows[-_CALL_ROWS:]
     widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
-    yield "Last calls, oldest first:"
+    yield f"Last {'known ' * bool(rank.silence)}calls, oldest first:"
     for row in shown:
         yield "  " + "   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+    for error in list(dict.fromkeys(call.error for call in rank.operations if call.error))[:_ERRORS]:
+        yield f"The engine said: {error}"
 
 
 def _likeness(call: Operation) -> object:

@@ -27,7 +27,7 @@ def find_conflicts(job: Job, docket: Docket) -> None:
         earlier = (docket.closed.get(key) for key in conflicting)
         verdict = next((v for v in earlier if v and v.cause is Cause.MISMATCH), None)
         if verdict or _counted(job, views, conflicting):
-            docket.fail(verdict or _word(views, sides), keys, docket.waits_in(keys))
+            docket.fail(verdict or _word(job, views, sides), keys, docket.waits_in(keys))
         else:
             docket.hold(keys)
 
@@ -56,9 +56,9 @@ def _counted(job: Job, views: dict[int, Membership], keys: list[str]) -> bool:
     return not began or job.now >= began[:2][-1] + COUNT_FOR
 
 
-def _word(views: dict[int, Membership], sides: dict[str, list[int]]) -> Verdict:
+def _word(job: Job, views: dict[int, Membership], sides: dict[str, list[int]]) -> Verdict:
     ordered = sorted(sides.values(), key=len, reverse=True)
-    culprits = minority(ordered)
+    culprits = minority(ordered, sum(rank not in views for rank in job.silences))
     rows: list[tuple[int, tuple[str, ...]]] = []
     for side in ordered:
         members = f"new_group of {text.ranks(views[side[0]].members)}"

@@ -7,6 +7,7 @@ every thread that could make a call is blocked in it.
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Sequence
 
 from hangless.diagnosis import _evidence as evidence
@@ -28,8 +29,12 @@ _DOUBTS_SHOWN = 3
 def find_deadlocks(graph: Graph, origins: Origins, credit: Credit, docket: Docket) -> None:
     job = graph.job
     held = stuck(_blocked(graph, docket), every=False)
-    # One warning stands for all cycles in the same groups, and asks for the stacks of all.
-    suspects: dict[frozenset[str], tuple[Waits, list[Wait], list[int]]] = {}
+    # One warning stands for all cycles that hold up the same groups, and asks for the stacks of all.
+    suspects: list[tuple[Waits, list[Wait], list[int]]] = []
+    warned: dict[str, list[int]] = {}
+    # Thousands of cycles may hold up the same calls. The first answers for their timeouts.
+    followed: dict[str, Verdict | None] = {}
+    skipped = ChainMap(docket.closed, followed)
     for knot in knots(held):
         waits = [wait for own in knot.values() for wait in own]
         steady = max(job.ranks[rank].changed_at for rank in knot) < min(wait.blocked_at for wait in waits)
@@ -39,27 +44,31 @@ def find_deadlocks(graph: Graph, origins: Origins, credit: Credit, docket: Docke
         proven = _proven(graph, knot, docket)
         if age < _SUSPECT_AFTER and not proven:
             continue
-        told = list(dict.fromkeys(waits + graph.behind(knot, docket.closed)))
+        told = list(dict.fromkeys(waits + graph.behind(knot, skipped)))
+        followed.update((wait.call.group, None) for wait in told)
         expired = _expired(job, credit, knot, told, age)
         # A rank that is still running may yet join one side, and change the minority.
         needed = {rank for need in {wait.need for wait in waits} for rank in need.ranks}
         if age < COUNT_FOR and not expired and any(rank not in held for rank in needed):
             continue
-        keys = frozenset(wait.call.group for wait in told)
-        if (proven or expired) and (verdict := lost_sender(job, origins, waits)):
-            docket.fail(verdict, keys, told)
-        elif proven:
-            verdict = word(graph, knot, told, "deadlock", ["No other thread could end these waits."])
-            docket.fail(verdict, keys, told)
-        elif expired:
-            verdict = word(graph, knot, told, "deadlock", [expired, *_doubts(graph, knot)])
-            docket.fail(verdict, keys, told, inspect=knot)
-        else:
-            suspects.setdefault(keys, (knot, told, []))[2].extend(knot)
-    for knot, told, inspect in suspects.values():
+        if proven or expired:
+            told = list(dict.fromkeys(waits + graph.behind(knot, docket.closed)))
+            notes = ["No other thread could end these waits."] if proven else [expired, *_doubts(graph, knot)]
+            lost = lost_sender(job, origins, waits)
+            verdict = lost or word(graph, knot, told, "deadlock", notes)
+            docket.fail(verdict, {wait.call.group for wait in told}, told, () if proven or lost else knot)
+            continue
+        keys = [need.waits[0].call.group for rank in knot for need in graph.needing[rank]]
+        inspect = next((warned[key] for key in keys if key in warned), [])
+        if not inspect:
+            suspects.append((knot, told, inspect))
+        inspect += knot
+        warned.update((wait.call.group, inspect) for wait in told)
+    for knot, told, inspect in suspects:
         outlook = "If nothing breaks it, it raises at the timeout, or after deadlock_grace if that is set."
         verdict = word(graph, knot, told, "possible deadlock", [*_doubts(graph, knot), outlook])
         docket.warn(verdict, told, inspect)
+    docket.warned.update(warned)
 
 
 def _blocked(graph: Graph, docket: Docket) -> Waits:
@@ -150,7 +159,8 @@ def word(graph: Graph, knot: Waits, told: list[Wait], title: str, notes: Sequenc
                 sides.setdefault(wait.call.group, {}).setdefault(wait.rank, wait)
     waits = [wait for side in sorted(sides.values(), key=len, reverse=True) for wait in side.values()]
     involved = {wait.rank for wait in waits}
-    culprits = minority([list(side) for side in sides.values()]) if len(knot) > 1 else tuple(knot)
+    unseen = [len(job.unseen(side)) if isinstance(side, str) else 0 for side in sides]
+    culprits = minority([list(side) for side in sides.values()], unseen) if len(knot) > 1 else tuple(knot)
 
     anyone = {wait.call.group for wait in waits if wait.need.any_one}
     if left := {rank for key in anyone for rank in job.gone(key)}:

@@ -10,6 +10,7 @@ from hangless.diagnosis._finding import Finding
 from hangless.diagnosis._gone import find_aborts, find_doomed
 from hangless.diagnosis._job import Job
 from hangless.diagnosis._mismatch import find_mismatches
+from hangless.diagnosis._network import find_broken, find_unreachable
 from hangless.diagnosis._origins import Origins
 from hangless.diagnosis._stall_text import Limit
 from hangless.diagnosis._stalls import find_stalls
@@ -39,7 +40,10 @@ def examine(job: Job, last: Limit) -> list[Finding]:
     find_conflicts(job, docket)
     find_mismatches(graph, docket)
     find_doomed(graph, origins, docket)
+    find_unreachable(graph, docket)
     find_deadlocks(graph, origins, credit, docket)
+    if not job.ended:  # Its end broke the connections.
+        find_broken(graph, docket)
     find_stalls(graph, origins, credit, docket, Limit.TIMEOUT)
     find_stalls(graph, origins, credit, docket, last)
     return docket.findings()

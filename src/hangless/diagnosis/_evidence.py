@@ -43,6 +43,12 @@ def waiting(job: Job, waits: Iterable[Wait]) -> list[str]:
     )
 
 
+def engine_error(waits: Iterable[Wait]) -> list[str]:
+    """The first error; the others usually follow from it."""
+    first = min((wait for wait in waits if wait.broken), key=lambda wait: wait.call.error_at, default=None)
+    return [f"The engine's error on rank {first.rank}:", f"  {first.call.error}"] if first else []
+
+
 def frames(stack: Sequence[Frame]) -> list[str]:
     """The user's innermost frames, then the last few of the library code that they called."""
     own = [index for index, frame in enumerate(stack) if not frame.library]

@@ -15,6 +15,7 @@ from hangless.record._snapshot import POINT_TO_POINT, Death, Failure, Kind, Rank
 from hangless.record._verdict import Cause, Verdict
 
 _EXCEPTION_LINES = 6
+_IN_FLIGHT = 1.0
 
 
 def find_aborts(graph: Graph, origins: Origins, docket: Docket) -> None:
@@ -49,6 +50,11 @@ def find_doomed(graph: Graph, origins: Origins, docket: Docket) -> None:
             lost[key].update(ranks)
             doomed[key] += wait.need.waits if shared else [wait]
         needs.add(wait.need)
+    for wait in graph.waits:
+        key = wait.call.group
+        if wait.broken and key not in doomed and key not in docket.closed and (ranks := _hung_up(job, wait)):
+            lost[key].update(ranks)
+            doomed[key] += wait.need.waits
 
     cases: dict[tuple[Cause, tuple[int, ...]], tuple[list[Origin], list[str]]] = {}
     for key, waits in doomed.items():
@@ -80,7 +86,11 @@ def _lost(job: Job, wait: Wait) -> list[int]:
             for rank, at in gone.items()
             # Without a ledger, it may have finished this call before it went.
             if job.completed(rank, call.group) < call.seq
-            and (job.ranks[rank].has_ledger or call.kind is Kind.CREATE or looked_at > at)
+            and (
+                job.ranks[rank].has_ledger
+                or call.kind is Kind.CREATE
+                or looked_at > at + _lag(job, wait, rank)
+            )
         ]
     peer = call.peer if call.matched is None else call.matched
     if peer is not None:
@@ -88,7 +98,26 @@ def _lost(job: Job, wait: Wait) -> list[int]:
     else:
         peers = list(gone) if wait.need.ranks == (wait.rank,) else []
     # What a peer sent before it went may still be in the buffer.
-    return peers if all(call.blocked_at > gone[rank] for rank in peers) else []
+    return peers if all(call.blocked_at > gone[rank] + _lag(job, wait, rank) for rank in peers) else []
+
+
+def _lag(job: Job, wait: Wait, rank: int) -> float:
+    """How long the last bytes of a rank that left in good order may still be on their way."""
+    gone, view = job.ranks[rank], job.views[wait.call.group].get(rank)
+    in_order = any(left and not left.failure for left in (gone.left, view.left if view else None))
+    return _IN_FLIGHT if in_order and gone.host != job.ranks[wait.rank].host and not wait.broken else 0.0
+
+
+def _hung_up(job: Job, wait: Wait) -> list[int]:
+    """The gone ranks that broke this call. They may have done their part, and its last bytes are lost."""
+    call, gone = wait.call, job.gone(wait.call.group)
+    peer = call.peer if call.matched is None else call.matched
+    if call.kind in POINT_TO_POINT and peer is not None and peer in gone:
+        return [peer]
+    if died := [rank for rank, at in gone.items() if (death := job.ranks[rank].death) and death.at == at]:
+        return died
+    # One that left in good order may be innocent, until all others are known to have outlived the error.
+    return list(gone) if not wait.need.unseen and job.all_beat_since(call.group, call.error_at) else []
 
 
 def lost_sender(job: Job, origins: Origins, waits: Sequence[Wait]) -> Verdict | None:

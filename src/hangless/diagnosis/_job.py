@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Sequence
 
 from hangless.record._snapshot import (
     POINT_TO_POINT,
@@ -10,6 +12,7 @@ from hangless.record._snapshot import (
     Membership,
     Operation,
     RankSnapshot,
+    Silence,
     State,
 )
 from hangless.record._verdict import Cause, Verdict
@@ -32,10 +35,19 @@ class Job:
         """By group, then member. Ranks that only passed through `new_group` are left out."""
         self.calls: dict[str, dict[int, dict[int, Operation]]] = defaultdict(dict)
         """Collectives by group, place in its order, then rank."""
-        self.last_beat = max((rank.heartbeat_at for rank in snapshot.ranks), default=0.0)
+        self.silences: dict[int, Silence] = {
+            rank.rank: rank.silence
+            for rank in self.ranks.values()
+            if rank.silence and not (rank.left or rank.death)
+        }
+        """The ranks that may be doing anything by now. Of their snapshots, only the past holds."""
+        self.spans_hosts = any(rank.spans_hosts for rank in snapshot.ranks)
+        self.last_beat = max((rank.heartbeat_at for rank in snapshot.ranks if not rank.silence), default=0.0)
         self.ended = ended
         """All processes are gone, whatever the snapshot says."""
         self._gone: dict[str, dict[int, float]] = {}
+        self._unseen: dict[str, tuple[int, ...]] = {}
+        self._oldest_beat: dict[str, float] = {}
 
         members: dict[str, frozenset[int]] = {}
         for rank in self.ranks.values():
@@ -70,8 +82,25 @@ class Job:
                     gone[member] = min(ends)
         return self._gone[key]
 
+    def unseen(self, key: str) -> tuple[int, ...]:
+        """The silent members that are not known to be gone."""
+        if key not in self._unseen:
+            members, gone = self.groups[key].members if self.silences else (), self.gone(key)
+            self._unseen[key] = tuple(rank for rank in members if rank in self.silences and rank not in gone)
+        return self._unseen[key]
+
+    def all_beat_since(self, key: str, time: float) -> bool:
+        """Whether what is known of the members that can be seen is newer than that time."""
+        if key not in self._oldest_beat:
+            gone = self.gone(key)
+            beating = (r for r in self.views[key] if not (r in gone or r in self.silences or self.frozen(r)))
+            self._oldest_beat[key] = min((self.ranks[r].heartbeat_at for r in beating), default=self.now)
+        return self._oldest_beat[key] > time + TOGETHER
+
     def frozen(self, rank: int) -> bool:
         state = self.rank(rank)
+        if state.silence:
+            return False
         # Bare ledgers have no process states, only a heartbeat that ended before the others.
         silent = self.ended and 0 < state.heartbeat_at < self.last_beat - _SILENCE
         return state.stopped or state.gil_held or silent
@@ -82,11 +111,11 @@ class Job:
         return min(held, key=received_at).verdict if held else None
 
     def untold(self, key: str) -> list[int]:
-        """The live members that have this group open and no verdict for it."""
+        """The members within reach that have this group open and no verdict for it."""
         return [
             rank
             for rank, view in self.views[key].items()
-            if not (view.verdict or view.left or self.ranks[rank].death)
+            if not (view.verdict or view.left or self.ranks[rank].death or self.ranks[rank].silence)
         ]
 
 
@@ -116,9 +145,19 @@ def is_blameless(verdict: Verdict) -> bool:
     return verdict.cause is Cause.ABORTED and not verdict.culprits
 
 
-def minority(sides: list[list[int]]) -> tuple[int, ...]:
-    """All ranks outside the largest side; none if two sides tie for that."""
-    ordered = sorted(sides, key=len, reverse=True)
-    if len(ordered) < 2 or len(ordered[0]) == len(ordered[1]):
+def is_culprit(rank: int, verdict: Verdict) -> bool:
+    index = bisect_left(verdict.culprits, rank)
+    return verdict.culprits[index : index + 1] == (rank,)
+
+
+def minority(sides: list[list[int]], unseen: int | Sequence[int] = 0) -> tuple[int, ...]:
+    """All ranks outside the largest side; none if another ties with it, or might.
+
+    `unseen` ranks may be on any side; or it counts, for each side, those that may be on it.
+    """
+    doubts = [unseen] * len(sides) if isinstance(unseen, int) else unseen
+    counted = sorted(zip(sides, doubts, strict=True), key=lambda pair: len(pair[0]), reverse=True)
+    ordered = [side for side, _ in counted]
+    if len(ordered) < 2 or any(len(side) + doubt >= len(ordered[0]) for side, doubt in counted[1:]):
         return ()
     return tuple(sorted({rank for side in ordered[1:] for rank in side}.difference(ordered[0])))

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
+from hangless.diagnosis import _unseen
 from hangless.diagnosis._docket import Docket
 from hangless.diagnosis._job import COUNT_FOR, Job, minority
 from hangless.diagnosis._pairs import PAIRWISE, describe_pairs, disagreeing_pairs, odd_one_out
@@ -59,7 +60,9 @@ def _fingerprint(call: Operation) -> tuple[Hashable, ...]:
 def _judge(job: Job, key: str, seq: int, calls: Calls) -> Verdict | None:
     """None while ranks or arguments that could change the verdict are still to come."""
     members, gone = job.groups[key].members, job.gone(key)
-    late = [rank for rank in members if rank not in calls and rank not in gone]
+    late = [rank for rank in members if not (rank in calls or rank in gone or rank in job.silences)]
+    unseen = [rank for rank in job.unseen(key) if rank not in calls]
+    silence = _unseen.longest_silence(job, unseen)
     kinds = {call.kind for call in calls.values()}
     sides = list(text.fold((rank, _fingerprint(call)) for rank, call in calls.items()).values())
     pairs = disagreeing_pairs(members, calls) if len(sides) == 1 and kinds <= PAIRWISE else []
@@ -72,13 +75,16 @@ def _judge(job: Job, key: str, seq: int, calls: Calls) -> Verdict | None:
         since = sorted(min(calls[rank].issued_at for rank in side) for side in sides)[1]
     elif pairs:
         since = min(max(calls[p.sender].issued_at, calls[p.receiver].issued_at) for p in pairs)
-    elif all(job.issued(rank, key) >= seq for rank in late):
+    elif unseen or all(job.issued(rank, key) >= seq for rank in late):
         since = max([last, *(job.ranks[rank].changed_at for rank in late)])
     else:
         since = job.now  # The rank that differs was read before it made its call.
-    lacking = len(kinds) == 1 and any(not c.arguments and r not in gone for r, c in calls.items())
+    lacking = len(kinds) == 1 and any(
+        not (call.arguments or rank in gone or rank in job.silences) for rank, call in calls.items()
+    )
     incomplete = (
         late
+        or (silence and _unseen.is_too_fresh(silence))
         or (lacking and kinds <= PAIRWISE and len(sides) == 1)
         or (lacking and kinds <= _SIGNED and job.now < last + _ARGUMENTS_TAKE)
     )
@@ -87,8 +93,11 @@ def _judge(job: Job, key: str, seq: int, calls: Calls) -> Verdict | None:
         return None
 
     if by_line and len(sides) > 1:
-        return _different_lines(job, calls)
-    culprits = odd_one_out(members, calls, pairs) if pairs else minority(sides)
+        return _different_lines(job, calls, len(unseen))
+    if pairs:
+        culprits = () if job.unseen(key) else odd_one_out(members, calls, pairs)
+    else:
+        culprits = minority(sides, len(unseen))
     who = text.ranks(culprits)
     if pairs:
         headline = (
@@ -98,6 +107,8 @@ def _judge(job: Job, key: str, seq: int, calls: Calls) -> Verdict | None:
         headline = (
             f"{who} called a different collective" if culprits else "ranks called different collectives"
         )
+    elif unseen and len(sides) == 1:
+        headline = "ranks made different calls"
     else:
         headline = f"{who if culprits else 'ranks'} called {next(iter(kinds))} with different arguments"
     notes = [text.sentence(f"{text.ranks(late)} had not made this call yet")] if late else []
@@ -112,10 +123,16 @@ def _judge(job: Job, key: str, seq: int, calls: Calls) -> Verdict | None:
         f"{headline} ({evidence.place(job, next(iter(calls.values())))})",
         _table(calls, sides if not by_line else [list(calls)], sizes=len(kinds) == 1 and kinds <= _SIGNED),
         describe_pairs(pairs),
+        _engine_account(calls) if unseen or (len(sides) == 1 and not pairs) else [],
+        [] if culprits else _unseen.cannot_be_seen(job, unseen),
         history,
         notes,
     )
     return Verdict(Cause.MISMATCH, culprits, message)
+
+
+def _engine_account(calls: Calls) -> list[str]:
+    return [f"The engine saw: {call.error}" for call in calls.values() if call.mismatch and call.error][:1]
 
 
 def _table(calls: Calls, sides: Sequence[list[int]], *, sizes: bool = False) -> list[str]:
@@ -145,9 +162,9 @@ def _all_show_other_lines(job: Job, key: str, calls: Calls) -> bool:
     )
 
 
-def _different_lines(job: Job, calls: Calls) -> Verdict:
+def _different_lines(job: Job, calls: Calls, unseen: int = 0) -> Verdict:
     sides, call = evidence.lines_of(calls), next(iter(calls.values()))
-    culprits = minority(sides)
+    culprits = minority(sides, unseen)
     who, lines = (text.ranks(culprits), "a different line") if culprits else ("ranks", "different lines")
     message = text.compose(
         f"{who} reached {call.kind} from {lines} ({evidence.place(job, call)})",

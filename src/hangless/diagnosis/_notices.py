@@ -9,7 +9,7 @@ from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._finding import Finding
 from hangless.record._snapshot import POINT_TO_POINT, JobSnapshot, Kind, RankSnapshot, State
-from hangless.record._verdict import Verdict, headline
+from hangless.record._verdict import Cause, Verdict, headline
 
 _SETTING = "heartbeat_timeout (HANGLESS_HEARTBEAT_TIMEOUT)"
 _LINES_PER_REASON = 4
@@ -20,10 +20,14 @@ def failure_notices(job: JobSnapshot, finding: Finding, heartbeat_timeouts: Mapp
 
     A rank missing from `heartbeat_timeouts` is never ended.
     """
-    failed = set(finding.verdict.culprits or finding.waiting)
+    # A host that is out of reach signals nobody; the ranks that wait for it do.
+    culprits = () if finding.verdict.cause is Cause.UNREACHABLE else finding.verdict.culprits
+    failed = set(culprits or finding.waiting)
     groups = {view.key: view for rank in job.ranks for view in rank.groups if view.key in finding.groups}
     members = {rank for view in groups.values() for rank in view.members}
-    live = sorted((rank for rank in job.ranks if rank.death is None), key=lambda rank: rank.rank)
+    live = sorted(
+        (rank for rank in job.ranks if not (rank.death or rank.silence)), key=lambda rank: rank.rank
+    )
     sender = min(failed or members, default=0)
     if not failed:
         failed = {sender}

@@ -7,12 +7,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from hangless.diagnosis import _text as text
-from hangless.diagnosis._job import TOGETHER, Job, received_at, shared_verdict, went_on
+from hangless.diagnosis._job import TOGETHER, Job, is_culprit, received_at, shared_verdict, went_on
 from hangless.record._snapshot import Abort, Departure, Failure, RankSnapshot, State
 from hangless.record._verdict import Cause, Verdict
 
 STOP_SIGNALS = ("SIGTERM", "SIGINT")
 _SPREAD = 1.0  # How late a rank may notice a signal that was sent to all.
+_ACROSS_HOSTS = 0.25  # How long such a signal, and the news of it, may take to cross hosts.
 _AFTERMATH = 60.0  # How long a launcher's clean-up, or a handler's last checkpoint, may take.
 
 
@@ -44,7 +45,8 @@ def victim(rank: RankSnapshot, *, gone: bool) -> Origin | None:
         if went_on(rank, view.failed_at) and not ran_into_it:
             continue
         # A culprit answers for what it does next, unless that is to leave over the same error.
-        if rank.rank not in verdict.culprits or (gone and verdict.cause in (Cause.MISMATCH, Cause.DEADLOCK)):
+        shared_error = gone and verdict.cause in (Cause.MISMATCH, Cause.DEADLOCK)
+        if shared_error or not is_culprit(rank.rank, verdict):
             return _passed_on(rank.rank, verdict, view.failed_at)
     return None
 
@@ -95,19 +97,23 @@ class Origins:
         if not first.signalled:
             return first
         if self._all_signalled(first.at):
-            message = text.compose("the whole job was told to stop; no rank is at fault")
+            who = "every rank that can be seen" if self._job.silences else "the whole job"
+            message = text.compose(f"{who} was told to stop; no rank is at fault")
             return _passed_on(first.rank, Verdict(Cause.ABORTED, (), message), first.at)
-        return first if self._job.now >= first.at + TOGETHER else None
+        patience = _ACROSS_HOSTS if self._job.spans_hosts else TOGETHER
+        return first if self._job.now >= first.at + patience else None
 
     def _all_signalled(self, at: float) -> bool:
-        if at not in self._whole_job:
-            self._whole_job[at] = all(
+        moment = round(at, 1)  # Or each of thousands of interrupted groups would ask all ranks anew.
+        if moment not in self._whole_job:
+            self._whole_job[moment] = all(
                 any(abs(time - at) <= _SPREAD for time in signal_times(rank))
                 or any(end and end.at < at for end in (rank.left, rank.death))
                 or rank.stopped
+                or rank.silence
                 for rank in self._job.ranks.values()
             )
-        return self._whole_job[at]
+        return self._whole_job[moment]
 
 
 def _order(origin: Origin) -> float:

@@ -10,6 +10,7 @@ from hangless.diagnosis._finding import Action
 from hangless.diagnosis._job import COUNT_FOR, TOGETHER, Job, is_blameless, received_at, shared_verdict
 from hangless.diagnosis._origins import STOP_SIGNALS, Origins, signal_times
 from hangless.diagnosis._stall_text import Limit
+from hangless.diagnosis._unseen import with_unseen_ranks
 from hangless.record._snapshot import JobSnapshot, RankSnapshot, Signal
 from hangless.record._verdict import Cause, Verdict
 
@@ -21,11 +22,12 @@ def post_mortem(job: JobSnapshot) -> Verdict | None:
         if view.verdict and not is_blameless(view.verdict):
             return view.verdict
 
+    job = with_unseen_ranks(job)
     # No more ranks will arrive, so nothing is held back for them.
     last_moment = JobSnapshot(job.world_size, job.now + COUNT_FOR, _before_the_kills(job.ranks))
     findings = examine(Job(last_moment, ended=True), Limit.ENDED)
     verdicts = [f.verdict for f in findings if f.action is Action.RAISE and not f.blameless]
-    stalls = (Cause.DEADLOCK, Cause.ABSENT, Cause.FROZEN, Cause.TRANSPORT)
+    stalls = (Cause.DEADLOCK, Cause.ABSENT, Cause.FROZEN, Cause.UNREACHABLE, Cause.TRANSPORT)
     proven = next((verdict for verdict in verdicts if verdict.cause not in stalls), None)
     stalled = next((verdict for verdict in verdicts if verdict.cause is not Cause.TRANSPORT), None)
     return proven or _first_failure(Job(job)) or stalled
@@ -65,6 +67,10 @@ def _first_failure(job: Job) -> Verdict | None:
     how = failed.death.signal if failed.death else None
     for rank in job.ranks.values():
         if rank is failed or (rank.death and rank.death.at < first.at - TOGETHER):
+            continue
+        if rank.rank in job.silences:  # How it ended is unknown, so only a plain failure counts.
+            if first.cause is not Cause.EXITED and not _killed(failed):
+                return _gone.word(job, [first])
             continue
         told_to_stop = any(time >= first.at - TOGETHER for time in signal_times(rank))
         same_kill = _killed(failed) and (rank.death.signal if rank.death else None) == how

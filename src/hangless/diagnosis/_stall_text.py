@@ -1,4 +1,4 @@
-"""The verdict on a long wait: absent, frozen or transport, as a failure, a warning or a post-mortem."""
+"""The verdict on a long wait, as a failure, a warning or a post-mortem."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from enum import Enum, auto
 from hangless.diagnosis import _deadlock as deadlock
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
+from hangless.diagnosis import _unseen as unseen
 from hangless.diagnosis._credit import Credit
 from hangless.diagnosis._cycles import Waits
 from hangless.diagnosis._job import Job
+from hangless.diagnosis._network import unreachable
 from hangless.diagnosis._waits import Graph, Wait
 from hangless.record._snapshot import Kind
 from hangless.record._verdict import Cause, Verdict, headline
@@ -40,7 +42,7 @@ class Stall:
     verdict: Verdict | None = None
     """That of a rank which is held up by an earlier failure."""
     jammed: Wait | None = None
-    """A call that everyone has entered."""
+    """A call that everyone who can be seen has entered."""
     knot: Waits = field(default_factory=dict)
 
 
@@ -59,6 +61,12 @@ def word(graph: Graph, credit: Credit, stall: Stall, limit: Limit) -> Verdict:
     if stall.knot and not stall.roots:
         title = "possible deadlock" if limit is Limit.WARNING else "deadlock"
         return deadlock.word(graph, stall.knot, stall.waits, title, notes)
+    hidden = unseen.needed_by(stall.waits)
+    silence = unseen.longest_silence(job, hidden)
+    if silence and not unseen.is_too_fresh(silence) and not stall.verdict:
+        if stall.roots:
+            notes.insert(0, text.sentence(f"{text.ranks(stall.roots)} had not come either"))
+        return unreachable(job, silence, stall.waits, notes, prefix)
 
     where = evidence.place(job, call)
     frozen = [rank for rank in stall.roots if job.frozen(rank)]
@@ -87,6 +95,10 @@ def word(graph: Graph, credit: Credit, stall: Stall, limit: Limit) -> Verdict:
         cause, jammed = Cause.TRANSPORT, (stall.jammed or stall.source).call
         what, where = f"all ranks entered {jammed.kind}, but nothing moves", evidence.place(job, jammed)
         blocks = [["No rank is at fault: the calls agree, and the engine has stopped carrying their data."]]
+        if hidden:
+            what = f"{jammed.kind} does not finish, and {unseen.on_hosts(job, hidden)} cannot be seen"
+            blocks = [unseen.cannot_be_seen(job, hidden)]
+        blocks.append(evidence.engine_error(stall.waits))
     message = text.compose(
         f"{prefix}{what} ({where})",
         *blocks,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
+from hangless.diagnosis import _unseen as unseen
 from hangless.diagnosis._credit import Credit
 from hangless.diagnosis._cycles import Waits, knots, stuck
 from hangless.diagnosis._docket import Docket
@@ -14,6 +15,7 @@ from hangless.diagnosis._stall_text import ENDED_AFTER, Limit, Stall, word
 from hangless.diagnosis._waits import Graph, Need, Wait
 
 _SETTLE = 0.5  # A call that has waited this long is not merely the last to arrive.
+_AWAIT_BEAT = 0.8  # How far past its limit a call waits to learn whether a silence is only a late beat.
 
 
 def find_stalls(graph: Graph, origins: Origins, credit: Credit, docket: Docket, limit: Limit) -> None:
@@ -49,7 +51,18 @@ class _Search:
         for wait in sorted(late, key=self._excess, reverse=True):
             if wait.need not in self._known and (stall := self._follow(wait, by_group)):
                 stalls[stall] = None
-        return list(stalls)
+        return [stall for stall in stalls if not self._awaits_a_beat(stall)]
+
+    def _awaits_a_beat(self, stall: Stall) -> bool:
+        silence = unseen.longest_silence(self._job, unseen.needed_by(stall.waits))
+        if silence is None or not unseen.is_too_fresh(silence) or self._limit is Limit.ENDED:
+            return False
+        return not self._overdue_by(_AWAIT_BEAT, stall)
+
+    def _overdue_by(self, seconds: float, stall: Stall) -> bool:
+        ends = (None, *stall.roots, *unseen.needed_by(stall.waits))
+        credit = max(self._credit.of(rank, stall.source) for rank in ends)
+        return self._excess(stall.source) >= credit + seconds
 
     def _allowed(self, wait: Wait) -> float:
         if self._limit is Limit.ENDED:
@@ -124,14 +137,14 @@ class _Search:
                 return None
             found.verdict = found.verdict or verdict
             return []
-        if need.ranks:
+        # With a sender that cannot be seen, a receive from anyone is no evidence against the others.
+        if need.ranks and not (need.any_one and need.unseen):
             others = [rank for rank in need.ranks if not need.any_one or rank != wait.rank]
             return [(rank, wait) for rank in others or need.ranks]
         if frozen := [rank for rank in need.present if self._job.frozen(rank)]:
             return [(rank, wait) for rank in frozen]
-        if any(self._excused(rank, found.source) for rank in (None, *need.present)) or any(
-            self._arriving(wait)
-        ):
+        awaited = (None, *need.ranks, *need.present, *need.unseen)
+        if any(self._excused(rank, found.source) for rank in awaited) or any(self._arriving(wait)):
             return None
         found.jammed = found.jammed or wait
         return []

@@ -5,28 +5,48 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hangless.diagnosis._job import went_on
+from hangless.diagnosis._unseen import is_past_limit, is_too_fresh
 from hangless.record._snapshot import SHRINKING, JobSnapshot, RankSnapshot
-from hangless.record._verdict import Cause
+from hangless.record._verdict import Cause, Verdict
 
 
 def left_out(job: JobSnapshot, key: str, members: Sequence[int]) -> dict[int, str]:
     """The members that cannot be in the new group, each with the reason."""
-    frozen_at: dict[int, float] = {}
-    for rank in job.ranks:
-        for view in rank.groups:
-            if view.verdict and view.verdict.cause is Cause.FROZEN:
-                for culprit in view.verdict.culprits:
-                    frozen_at[culprit] = max(frozen_at.get(culprit, 0.0), view.failed_at)
-    reasons = {rank.rank: _reason(rank, key, frozen_at.get(rank.rank)) for rank in job.ranks}
+    frozen_at, lost = _named_at(job, Cause.FROZEN), _named_at(job, Cause.UNREACHABLE)
+    reasons = {
+        rank.rank: _reason(rank, key, frozen_at.get(rank.rank), rank.rank in lost) for rank in job.ranks
+    }
     return {member: reason for member in members if (reason := reasons.get(member))}
 
 
-def _reason(rank: RankSnapshot, key: str, frozen_at: float | None) -> str | None:
+def _named_at(job: JobSnapshot, cause: Cause) -> dict[int, float]:
+    """The culprits of all verdicts with this cause, and when each was last named."""
+    latest: dict[Verdict, float] = {}
+    for rank in job.ranks:
+        for view in rank.groups:
+            if view.verdict and view.verdict.cause is cause:
+                latest[view.verdict] = max(latest.get(view.verdict, 0.0), view.failed_at)
+    return {
+        rank: latest[verdict]
+        for verdict in sorted(latest, key=latest.__getitem__)
+        for rank in verdict.culprits
+    }
+
+
+def _reason(rank: RankSnapshot, key: str, frozen_at: float | None, was_lost: bool) -> str | None:
     if rank.death or rank.left:
         return "it has ended"
     view = next((view for view in rank.groups if view.key == key), None)
     if view and view.left and view.left.how != SHRINKING:
         return f"it {view.left.how}"
+    # A host that answers again is waited for. After a partition, the verdicts name both sides.
+    silence = rank.silence
+    if (
+        silence
+        and silence.ever_heard
+        and (is_past_limit(silence) or (was_lost and not is_too_fresh(silence)))
+    ):
+        return "its host could not be reached"
     # A rank that has completed a call since has recovered, and is waited for like any other.
     if frozen_at is not None and not went_on(rank, frozen_at):
         return "it was frozen"

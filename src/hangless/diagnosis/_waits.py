@@ -22,6 +22,8 @@ class Need:
     """One of them is enough. The waiting rank is listed too, so that the need can be shared."""
     present: dict[int, Operation | None] = field(default_factory=dict)
     """With no rank missing: those that still have to move data, and their calls where known."""
+    unseen: tuple[int, ...] = ()
+    """Silent ranks that it may need. Only with `any_one` are they among `ranks`."""
     since: float = 0.0
     """A look before this time may have missed a send or receive that is over by now."""
     waits: list[Wait] = field(default_factory=list)
@@ -29,7 +31,7 @@ class Need:
 
 @dataclass(eq=False, slots=True)
 class Wait:
-    """A pending call of a rank that is still there."""
+    """A pending call of a rank that is still there, and can be seen."""
 
     rank: int
     call: Operation
@@ -46,6 +48,10 @@ class Wait:
     def awaited(self) -> bool:
         return self.blocking or self.call.has_future or self.call.polled
 
+    @property
+    def broken(self) -> bool:
+        return bool(self.call.error) and not self.call.mismatch
+
 
 class Graph:
     def __init__(self, job: Job) -> None:
@@ -58,7 +64,7 @@ class Graph:
         self._to_peer: dict[tuple[str, Kind, int, int | None, int], Operation] = {}
         self._sent_to: dict[tuple[str, int, int], tuple[int, Operation]] = {}
 
-        pending = {rank.rank: self._pending(rank) for rank in job.ranks.values()}
+        pending = {rank.rank: self._pending(rank) for rank in job.ranks.values() if not rank.silence}
         for rank, calls in pending.items():
             for call in calls:
                 if call.kind in POINT_TO_POINT:
@@ -84,6 +90,8 @@ class Graph:
                 if not (call.waiters or call.timed_waiters or call.has_future or call.polled):
                     continue
                 need, blocked_at, waited = self._transfer(rank.rank, call), call.blocked_at, call.waited
+                if call.error and not need.unseen:  # Gloo closes all connections when one of them breaks.
+                    need.unseen = self.job.unseen(call.group)
                 if call.timed_waiters and not waited:  # The engine does not count such waits.
                     waited = max(0.0, blocked_at - rank.changed_at)
             else:
@@ -101,7 +109,9 @@ class Graph:
     def _collective(self, key: str, seq: int) -> Need:
         if (key, seq) not in self._shared:
             job, members = self.job, self.job.groups[key].members
-            need = Need(tuple(member for member in members if job.issued(member, key) < seq))
+            if unseen := job.unseen(key):
+                members = tuple(m for m in members if m not in job.silences or m in job.gone(key))
+            need = Need(tuple(member for member in members if job.issued(member, key) < seq), unseen=unseen)
             if not need.ranks:
                 calls = job.calls[key][seq]
                 need.present = {m: calls.get(m) for m in members if job.completed(m, key) < seq}
@@ -117,8 +127,11 @@ class Graph:
                 gone = self.job.gone(key)
                 live = tuple(member for member in self.job.groups[key].members if member not in gone)
                 changes = (self.job.rank(member).changed_at for member in live)
-                self._shared[key, None] = Need(live, any_one=True, since=max([*gone.values(), *changes]))
+                since = max([*gone.values(), *changes])
+                self._shared[key, None] = Need(live, any_one=True, unseen=self.job.unseen(key), since=since)
             return self._shared[key, None]
+        if peer in self.job.silences and peer not in self.job.gone(key):
+            return Need((), unseen=(peer,))
         kind = Kind.RECV if call.kind is Kind.SEND else Kind.SEND
         other = self._to_peer.get((key, kind, peer, rank, call.tag))
         other = other or self._to_peer.get((key, kind, peer, None, call.tag))
@@ -133,6 +146,8 @@ class Graph:
         left: dict[Need, set[int]] = {}
         for rank in queue:
             for need in self.needing[rank]:
+                if need.waits[0].call.group in failed:
+                    continue
                 seen = need in left
                 if not seen:
                     left[need] = set(need.ranks) if need.any_one else set()
@@ -140,7 +155,7 @@ class Graph:
                 if len(left[need]) > 1 or (seen and not need.any_one):
                     continue
                 for wait in need.waits:
-                    if wait.call.group in failed or not wait.awaited or not left[need] <= {wait.rank}:
+                    if not wait.awaited or not left[need] <= {wait.rank}:
                         continue
                     if wait.blocked_at < need.since:
                         continue

@@ -110,13 +110,20 @@ def remove_if_all_closed_cleanly(folder: Path) -> None:
         return
 
 
+def is_locked(fd: int) -> bool:
+    """A rank holds a shared lock on its ledger while it lives."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False
+
+
 def is_in_use(folder: Path) -> bool:
     for path in ledgers_in(folder):
-        try:
-            with path.open("rb") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
+        with path.open("rb") as file:
+            if is_locked(file.fileno()):
+                return True
     return False
 
 

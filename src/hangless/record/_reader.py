@@ -72,7 +72,7 @@ class LedgerReader:
         self._sites: dict[int, Site] = {}
         self._groups: dict[int, Membership] = {}
         self._arguments: dict[int, Arguments] = {}
-        self._errors: dict[int, tuple[str, float]] = {}
+        self._errors: dict[int, notes.Broken] = {}
         self._spans_hosts = False
         self._graces: dict[int, Grace] = {}
         self._signal: Signal | None = None
@@ -143,8 +143,8 @@ class LedgerReader:
                     self._groups[group] = membership
                 case notes.Described(operation, arguments):
                     self._arguments[operation] = arguments
-                case notes.Broken(operation, error, at):
-                    self._errors[operation] = error, at
+                case notes.Broken(operation):
+                    self._errors[operation] = note
                 case notes.SpansHosts():
                     self._spans_hosts = True
                 case notes.Aborted(group, abort):
@@ -192,9 +192,8 @@ class LedgerReader:
         if (sum(words) + layout.CHECK_SEED) % 2**64 != check or group not in self._groups:
             return None
         members = self._groups[group].members
-        error, error_at = self._errors.get(id, ("", 0.0))
         try:
-            return group, Operation(
+            operation = Operation(
                 id=id,
                 group=self._groups[group].key,
                 seq=seq,
@@ -222,11 +221,12 @@ class LedgerReader:
                 offered=offered,
                 mismatch=bool(flags & layout.MISMATCH),
                 sites_differ=bool(flags & layout.SITES_DIFFER),
-                error=error,
-                error_at=error_at,
             )
         except LookupError:  # Being written, or damaged.
             return None
+        if broken := self._errors.get(id):
+            operation = replace(operation, error=broken.error, error_at=broken.at)
+        return group, operation
 
     def _count(self, operations: list[tuple[int, Operation]]) -> None:
         """Brings each open group's counters up to date. Its collectives finish in order."""

@@ -5,18 +5,21 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from hangless.record._layout import UnreadableError
-from hangless.record._snapshot import JobSnapshot
+from hangless.record._snapshot import JobSnapshot, Membership
 from hangless.record._verdict import Verdict
 
 VERSION = 1
 FILE_NAME = "report.json"
+_LARGE_GROUP = 64
 
 
 class _Envelope(Struct, frozen=True):
@@ -40,9 +43,36 @@ def decode_report(data: bytes | str) -> Report:
         version = msgspec.json.decode(data, type=_Envelope).version
         if version != VERSION:
             raise UnreadableError(f"a report of format version {version}, which needs a newer hangless")
-        return msgspec.json.decode(data, type=Report)
+        return _with_views(msgspec.json.decode(data, type=Report), _restored)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UnreadableError(f"not a whole hangless report ({error})") from None
+
+
+def _with_views(report: Report, change: Callable[[Membership, Membership], Membership]) -> Report:
+    """Applies `change` to each view of a large group but the first, which is its second argument."""
+    firsts: dict[str, Membership] = {}
+
+    def changed(view: Membership) -> Membership:
+        first = firsts.get(view.key)
+        if first is None and len(view.members) > _LARGE_GROUP:
+            firsts[view.key] = view
+        return view if first is None else change(view, first)
+
+    ranks = tuple(replace(rank, groups=tuple(map(changed, rank.groups))) for rank in report.snapshot.ranks)
+    return replace(report, snapshot=replace(report.snapshot, ranks=ranks))
+
+
+def _abridged(view: Membership, first: Membership) -> Membership:
+    """Otherwise a report would grow with the square of the job."""
+    if view.verdict and view.verdict == first.verdict:
+        view = replace(view, verdict=Verdict(view.verdict.cause, (), ""))
+    return replace(view, members=())
+
+
+def _restored(view: Membership, first: Membership) -> Membership:
+    if view.verdict and not view.verdict.message:
+        view = replace(view, verdict=first.verdict)
+    return replace(view, members=view.members or first.members)
 
 
 def add_to_report(folder: Path, verdict: Verdict, snapshot: JobSnapshot) -> None:
@@ -55,12 +85,12 @@ def add_to_report(folder: Path, verdict: Verdict, snapshot: JobSnapshot) -> None
     else:
         if verdict in (report.verdict, *report.later_verdicts):
             return
-        report = msgspec.structs.replace(report, later_verdicts=(*report.later_verdicts, verdict))
+        report = replace(report, later_verdicts=(*report.later_verdicts, verdict))
     folder.mkdir(0o700, parents=True, exist_ok=True)
     fd, draft = tempfile.mkstemp(prefix=f"{FILE_NAME}.", dir=folder)
     try:
         with open(fd, "wb") as file:
-            file.write(msgspec.json.encode(report))
+            file.write(msgspec.json.encode(_with_views(report, _abridged)))
         os.replace(draft, path)
     finally:
         with contextlib.suppress(FileNotFoundError):

@@ -29,7 +29,7 @@ class Cause(Word):
     TRANSPORT = "transport"
 
 
-class Verdict(Struct, frozen=True):
+class Verdict(Struct, frozen=True, cache_hash=True):
     """One failure, told in the same way to every rank that it reaches."""
 
     cause: Cause

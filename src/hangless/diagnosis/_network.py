@@ -1,0 +1,91 @@
+"""Calls that need a lost host, and calls whose connection broke for no reason that a rank gives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hangless.diagnosis import _evidence as evidence
+from hangless.diagnosis import _text as text
+from hangless.diagnosis import _unseen as unseen
+from hangless.diagnosis._docket import Docket
+from hangless.diagnosis._job import Job
+from hangless.diagnosis._waits import Graph, Wait
+from hangless.record._snapshot import Silence
+from hangless.record._verdict import Cause, Verdict
+
+_NEWS_TAKES = 1.0  # A broken connection is usually the first sign of a death, whose report is on its way.
+_SILENCE_TAKES = 2.5  # By then a host that has sent no news since is marked as silent.
+
+
+def find_unreachable(graph: Graph, docket: Docket) -> None:
+    """Silence alone fails no call: only the monitors may have lost contact, while the data flows."""
+    job = graph.job
+    silences: dict[int, Silence | None] = {}
+    cut_off: list[Wait] = []
+    for wait in graph.waits if job.silences else ():
+        need = wait.need
+        if not need.unseen or wait.call.group in docket.closed:
+            continue
+        if need.any_one and not wait.broken and len(need.ranks) > len(need.unseen) + 1:
+            continue  # A rank that can be seen may yet send.
+        if id(need.unseen) not in silences:
+            silences[id(need.unseen)] = unseen.longest_silence(job, need.unseen)
+        silence = silences[id(need.unseen)]
+        is_lost = silence is not None and unseen.is_past_limit(silence)
+        if silence and is_lost and (wait.broken or wait.waited >= unseen.about(silence.limit or 0.0)):
+            cut_off.append(wait)
+    if silence := unseen.longest_silence(job, unseen.needed_by(cut_off)):
+        waits = _with_those_behind(graph, docket, cut_off)
+        note = f"A host counts as lost after {text.seconds(silence.limit or 0.0)} (unreachable_after)."
+        docket.fail(unreachable(job, silence, waits, [note]), _groups(waits), waits)
+
+
+def find_broken(graph: Graph, docket: Docket) -> None:
+    """Runs after the rules that could name a rank."""
+    job = graph.job
+    first: dict[str, Wait] = {}
+    for wait in graph.waits:
+        if wait.broken and wait.call.error_at <= first.get(wait.call.group, wait).call.error_at:
+            first[wait.call.group] = wait
+    for key, wait in sorted(first.items(), key=lambda item: item[1].call.error_at):
+        age = job.now - wait.call.error_at
+        if key in docket.closed or age < _NEWS_TAKES or unseen.longest_silence(job, wait.need.unseen):
+            continue
+        if age >= _SILENCE_TAKES or job.all_beat_since(key, wait.call.error_at):
+            waits = _with_those_behind(graph, docket, [wait])
+            message = text.compose(
+                f"a connection broke during {wait.call.kind} ({evidence.place(job, wait.call)})",
+                unseen.cannot_be_seen(job, job.unseen(key))
+                or ["No rank is at fault: none has died, left or aborted. Check the network."],
+                evidence.engine_error(waits),
+                ["Waiting:", *evidence.waiting(job, waits)],
+            )
+            docket.fail(Verdict(Cause.TRANSPORT, (), message), _groups(waits), waits)
+
+
+def unreachable(
+    job: Job, silence: Silence, waits: Sequence[Wait], notes: Sequence[str], prefix: str = ""
+) -> Verdict:
+    culprits = unseen.lost_with(job, silence)
+    call = next(wait.call for wait in waits if wait.need.unseen)
+    message = text.compose(
+        f"{prefix}{unseen.on_hosts(job, culprits)} cannot be reached ({evidence.place(job, call)})",
+        unseen.host_table(job, culprits),
+        evidence.engine_error(waits),
+        ["Waiting:", *evidence.waiting(job, waits)],
+        [
+            *notes,
+            "Check those hosts and the network. If they still run, they report this side as unreachable.",
+        ],
+    )
+    return Verdict(Cause.UNREACHABLE, culprits, message)
+
+
+def _with_those_behind(graph: Graph, docket: Docket, doomed: list[Wait]) -> list[Wait]:
+    waits = [wait for need in dict.fromkeys(wait.need for wait in doomed) for wait in need.waits]
+    held = [wait.rank for wait in waits if graph.holds_its_rank(wait)]
+    return list(dict.fromkeys(waits + graph.behind(held, docket.closed)))
+
+
+def _groups(waits: list[Wait]) -> set[str]:
+    return {wait.call.group for wait in waits}

@@ -1,0 +1,90 @@
+"""Ranks whose host is silent: which of them count as lost, and how to speak of them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+from hangless.diagnosis import _text as text
+from hangless.diagnosis._job import Job
+from hangless.diagnosis._waits import Wait
+from hangless.record._snapshot import JobSnapshot, RankSnapshot, Silence
+
+LATE_BEAT = 1.25
+"""Hosts beat at least once a second, so a shorter silence may be nothing."""
+_HOSTS_SHOWN = 6
+
+
+def with_unseen_ranks(job: JobSnapshot) -> JobSnapshot:
+    """For a view from one host: in a job on several, a missing rank may be on another."""
+    if not any(rank.spans_hosts for rank in job.ranks):
+        return job
+    known, silence = {rank.rank: rank for rank in job.ranks}, Silence(0.0, ever_heard=False)
+    ranks = (
+        known.get(rank) or RankSnapshot(rank, has_ledger=False, silence=silence)
+        for rank in range(job.world_size)
+    )
+    return JobSnapshot(job.world_size, job.now, tuple(ranks))
+
+
+def needed_by(waits: Iterable[Wait]) -> set[int]:
+    """The unseen ranks that these calls may need."""
+    # The calls of a group share one tuple, which may be as long as the job is wide.
+    distinct = {id(wait.need.unseen): wait.need.unseen for wait in waits}
+    return {rank for unseen in distinct.values() for rank in unseen}
+
+
+def longest_silence(job: Job, ranks: Iterable[int]) -> Silence | None:
+    """Among those that were once heard; the silence of the others proves nothing."""
+    heard = (silence for rank in ranks if (silence := job.silences[rank]).ever_heard)
+    return max(heard, key=lambda silence: silence.seconds, default=None)
+
+
+def is_past_limit(silence: Silence) -> bool:
+    return silence.limit is not None and silence.seconds >= silence.limit
+
+
+def is_too_fresh(silence: Silence) -> bool:
+    return silence.seconds < LATE_BEAT and not is_past_limit(silence)
+
+
+def about(seconds: float) -> float:
+    """The least that counts as equally long, when each began somewhere between two beats."""
+    return max(seconds - LATE_BEAT, seconds / 2)
+
+
+def lost_with(job: Job, silence: Silence) -> tuple[int, ...]:
+    """All ranks that have been silent about as long, needed or not, so that all groups name the same."""
+    least = about(min(silence.seconds, silence.limit or silence.seconds))
+    return tuple(rank for rank, own in job.silences.items() if own.ever_heard and own.seconds >= least)
+
+
+def on_hosts(job: Job, ranks: Collection[int]) -> str:
+    """As in "ranks 8-15 on node7"."""
+    hosts = {job.ranks[rank].host for rank in ranks}
+    if "" in hosts:
+        return text.ranks(ranks)
+    where = text.plural(len(hosts), "host") if len(hosts) > 1 else text.clean(hosts.pop(), 64)
+    return f"{text.ranks(ranks)} on {where}"
+
+
+def host_table(job: Job, ranks: Iterable[int]) -> list[str]:
+    hosts = list(text.fold((rank, job.ranks[rank].host) for rank in sorted(ranks)).items())
+    lines = text.table(
+        (rank, (f"on {text.clean(host, 64) or 'another host'}", last_contact(job.silences[own[0]])))
+        for host, own in hosts[:_HOSTS_SHOWN]
+        for rank in own
+    )
+    if rest := hosts[_HOSTS_SHOWN:]:
+        others = text.ranks(rank for _, own in rest for rank in own)
+        lines.append(f"... and {others} on {text.plural(len(rest), 'more host')}")
+    return lines
+
+
+def last_contact(silence: Silence) -> str:
+    return f"last contact {text.seconds(silence.seconds)} ago" if silence.ever_heard else "no contact"
+
+
+def cannot_be_seen(job: Job, ranks: Collection[int]) -> list[str]:
+    if not ranks:
+        return []
+    return ["These ranks cannot be seen from here, so the fault may lie with them:", *host_table(job, ranks)]
