@@ -17,6 +17,7 @@ from hangless.diagnosis import _text as text
 from hangless.diagnosis._diagnose import diagnose
 from hangless.diagnosis._finding import Action
 from hangless.diagnosis._post_mortem import post_mortem
+from hangless.diagnosis._unseen import last_contact, with_unseen_ranks
 from hangless.record._folders import default_root
 from hangless.record._snapshot import JobSnapshot
 from hangless.record._verdict import Cause, Verdict
@@ -76,7 +77,7 @@ def _examine(found: Found) -> tuple[Explanation, JobSnapshot]:
             if ledger.cut_off
         ]
     missing = sorted(set(range(job.world_size)) - {rank.rank for rank in job.ranks})
-    if missing and not files.reports:
+    if missing and not files.reports and not _spans_hosts(job):
         warnings.append(
             f"no ledger of {text.ranks(missing)}. A rank without one is taken never to have started; "
             "if it did start, the verdict may be wrong"
@@ -111,16 +112,32 @@ def _join_ledgers(files: JobFiles) -> JobSnapshot:
     )
 
 
+def _spans_hosts(job: JobSnapshot) -> bool:
+    return any(rank.spans_hosts for rank in job.ranks)
+
+
 def _judge(job: JobSnapshot, running: bool) -> tuple[Verdict | None, str]:
+    job = with_unseen_ranks(job)
+    unseen = [rank.rank for rank in job.ranks if rank.silence]
+    elsewhere = (
+        f"no fault among {text.ranks(rank.rank for rank in job.ranks if not rank.silence)}; the job spans "
+        f"hosts, and a fault may lie with {text.ranks(unseen)}. Run hangless explain on each host"
+    )
     if not running or any(group.verdict for rank in job.ranks for group in rank.groups):
         verdict = post_mortem(job)
         healthy = "no fault: the job was healthy until it finished or was stopped as a whole"
-        return verdict, verdict.message if verdict else healthy
+        return verdict, verdict.message if verdict else elsewhere if unseen else healthy
     # A post-mortem takes any long wait for a fault, but here the awaited rank may still come.
-    findings = [finding for finding in diagnose(job) if not finding.blameless]
+    # Nor is a broken connection explained by these ledgers alone: the job's monitors see more.
+    findings = [
+        finding
+        for finding in diagnose(job)
+        if not (finding.blameless or (unseen and finding.verdict.cause is Cause.TRANSPORT))
+    ]
     if findings and findings[0].action is Action.RAISE:
         return findings[0].verdict, findings[0].verdict.message
-    return None, "\n\n".join(["no fault so far", *(finding.verdict.message for finding in findings)])
+    headline = elsewhere if unseen else "no fault so far"
+    return None, "\n\n".join([headline, *(finding.verdict.message for finding in findings)])
 
 
 def _show(explanation: Explanation, job: JobSnapshot) -> None:
@@ -141,9 +158,16 @@ def _show(explanation: Explanation, job: JobSnapshot) -> None:
         others = text.plural(explanation.other_jobs, "older job")
         say(f"Also found: {others}. To explain one, give its own folder or files.", indent=2)
     ended = explanation.source == "ledgers" and not explanation.running
-    for rank in job.ranks:
+    unknown = {
+        r.rank: (r.host, r.silence) for r in job.ranks if r.silence and not (r.groups or r.left or r.death)
+    }
+    for rank in (rank for rank in job.ranks if rank.rank not in unknown):
         heading, *lines = describe_rank(rank, ended=ended)
         say(f"\n{heading}", "bold red" if rank.rank in explanation.culprits else "bold", indent=2)
         say("\n".join(lines), indent=4)
+    for (host, silence), ranks in text.fold(unknown.items()).items():
+        where = f" on {text.clean(host, 64)}" if host else ""
+        say(f"\n{text.ranks(ranks)}{where}: out of reach, {last_contact(silence)}", "bold", indent=2)
     if explanation.missing_ranks:
-        say(f"\n{text.ranks(explanation.missing_ranks)}: no record", "bold", indent=2)
+        where = " on this host" * (_spans_hosts(job) and explanation.source == "ledgers")
+        say(f"\n{text.ranks(explanation.missing_ranks)}: no record{where}", "bold", indent=2)
