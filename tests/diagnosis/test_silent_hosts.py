@@ -177,11 +177,21 @@ def test_a_post_mortem_of_one_host_does_not_blame_the_others():
 
 
 def test_a_message_may_be_on_its_way_when_its_sender_has_left():
-    def sender_left(at, **receive):
-        return (
-            Scene(2).call(0, Kind.RECV, peer=1, **receive).set(1, host="node9", left=Departure(at, "exited"))
-        )
+    def sender_left(at, matched=1, **receive):
+        scene = Scene(2).call(0, Kind.RECV, peer=1, matched=matched, **receive)
+        return scene.set(1, spans_hosts=True, left=Departure(at, "exited"))
 
     assert sender_left(99.5).findings() == []
     sender_left(98.9).failure(Cause.EXITED, [1])
+    sender_left(99.5, matched=None).failure(Cause.EXITED, [1])
     sender_left(99.5, **broken(0.4)).failure(Cause.EXITED, [1])
+
+
+def test_the_creation_of_a_group_can_break_too():
+    def creating():
+        scene = Scene(2).group("new", [0, 1], on=[0], issued=-1, completed=-1)
+        return scene.call(0, Kind.CREATE, "new", waited=1.5, **broken(1.5))
+
+    says(creating().failure(Cause.TRANSPORT, [], ["new"]), RESET)
+    assert creating().set(1, heartbeat_at=98.0).findings() == []
+    creating().silent(1).failure(Cause.UNREACHABLE, [1], ["new"])

@@ -102,10 +102,12 @@ def _lost(job: Job, wait: Wait) -> list[int]:
 
 
 def _lag(job: Job, wait: Wait, rank: int) -> float:
-    """How long the last bytes of a rank that left in good order may still be on their way."""
-    gone, view = job.ranks[rank], job.views[wait.call.group].get(rank)
-    in_order = any(left and not left.failure for left in (gone.left, view.left if view else None))
-    return _IN_FLIGHT if in_order and gone.host != job.ranks[wait.rank].host and not wait.broken else 0.0
+    """How long the last bytes of a rank that left by its own hand may still be on their way."""
+    unmatched = wait.call.kind in POINT_TO_POINT and wait.call.matched is None
+    if not job.spans_hosts or unmatched or wait.broken:
+        return 0.0
+    view = job.views[wait.call.group].get(rank)
+    return _IN_FLIGHT if job.ranks[rank].left or (view and view.left) else 0.0
 
 
 def _hung_up(job: Job, wait: Wait) -> list[int]:

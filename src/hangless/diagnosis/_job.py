@@ -93,7 +93,8 @@ class Job:
         """Whether what is known of the members that can be seen is newer than that time."""
         if key not in self._oldest_beat:
             gone = self.gone(key)
-            beating = (r for r in self.views[key] if not (r in gone or r in self.silences or self.frozen(r)))
+            known = (rank for rank in self.groups[key].members if rank in self.ranks)
+            beating = (r for r in known if not (r in gone or r in self.silences or self.frozen(r)))
             self._oldest_beat[key] = min((self.ranks[r].heartbeat_at for r in beating), default=self.now)
         return self._oldest_beat[key] > time + TOGETHER
 
