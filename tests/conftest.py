@@ -3,10 +3,21 @@ import pytest
 pytest.register_assert_rewrite("jobs", "never_alarms")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--hosts", default="", help='spreads the ranks of every job over hosts, as in "ab" or "aab"'
+    )
+
+
 @pytest.fixture
-def jobs(tmp_path):
+def hosts(request):
+    return request.config.getoption("hosts")
+
+
+@pytest.fixture
+def jobs(tmp_path, hosts):
     from jobs import Jobs
 
-    jobs = Jobs(tmp_path / "jobs")
+    jobs = Jobs(tmp_path / "jobs", hosts)
     yield jobs
     jobs.close()

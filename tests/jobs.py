@@ -21,7 +21,9 @@ LIMIT = 30
 LONG = 600
 
 
-def _main(rank, world_size, init_method, scenario, timeout, args):
+def _main(rank, world_size, init_method, scenario, timeout, hosts, args):
+    if hosts:
+        os.environ["HANGLESS_HOST_ID"] = f"host-{hosts[rank]}"
     if timeout is None:
         return scenario(rank, world_size, init_method, *args)
     dist.init_process_group("hangless", init_method=init_method, rank=rank, world_size=world_size)
@@ -36,14 +38,18 @@ def _main(rank, world_size, init_method, scenario, timeout, args):
 class Jobs:
     """With `timeout=None` the scenario gets `(rank, world_size, init_method)` and makes its own group."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, hosts=""):
         self.folder = folder
+        self._hosts = hosts
         self._started = []
 
-    def start(self, scenario, size, *args, timeout=LONG, **settings):
+    def start(self, scenario, size, *args, timeout=LONG, hosts="", **settings):
+        """`hosts` has a letter for each rank; ranks with different letters behave as on separate hosts."""
         env = {"HANGLESS_DIR": str(self.folder), "GLOO_SOCKET_IFNAME": "lo"}
         env |= {f"HANGLESS_{name.upper()}": str(value) for name, value in settings.items()}
-        self._started.append(launch(_main, size, scenario, timeout, args, env=env))
+        self._started.append(
+            launch(_main, size, scenario, timeout, hosts or self._hosts * size, args, env=env)
+        )
         return self._started[-1]
 
     def run(self, scenario, size, *args, ranks=None, **settings):

@@ -9,6 +9,7 @@ import logging
 import math
 import numbers
 import os
+import re
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
@@ -35,6 +36,8 @@ class Options:
     call_sites: str | None = None
     dir: str | os.PathLike[str] | None = None
     host_id: str | None = None
+    unreachable_after: timedelta | float | str | None = None
+    ports: range | int | str | None = None
     backend_options: Any = None
 
     def __post_init__(self) -> None:
@@ -58,6 +61,8 @@ class Settings:
     call_sites: str = "off"
     dir: str | None = None
     host_id: str | None = None
+    unreachable_after: float = 15.0
+    ports: range | None = None
     backend_options: Any = None
 
 
@@ -95,6 +100,20 @@ def _call_sites(value: Any) -> str:
     return value.strip().lower()
 
 
+def _ports(value: Any) -> range:
+    wanted = 'a port or a range of ports from 1 to 65535, such as "29600-29699"'
+    if isinstance(value, tuple | list) and len(value) == 2:
+        value = f"{value[0]}-{value[1]}"
+    if isinstance(value, bool) or not isinstance(value, range | int | str):
+        raise TypeError(wanted)
+    if not isinstance(value, range):
+        found = re.fullmatch(r"\s*(\d{1,5})\s*(?:[-:]\s*(\d{1,5})\s*)?", str(value))
+        value = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
+    if not value or value.step < 0 or value[0] < 1 or value[-1] > 65535:
+        raise ValueError(wanted)
+    return value  # type: ignore[no-any-return]
+
+
 def _text(value: Any, wanted: str) -> str:
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str):
@@ -122,6 +141,8 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "call_sites": _call_sites,
     "dir": lambda value: _text(value, "the path of a folder"),
     "host_id": lambda value: _text(value, "a string that is not empty"),
+    "unreachable_after": lambda value: _seconds(value, may_be_zero=False, may_be_off=True),
+    "ports": _ports,
     "backend_options": _copyable,
 }
 _VARIABLES = {name: _PREFIX + name.upper() for name in _CHECKS if name != "backend_options"}

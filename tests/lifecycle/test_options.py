@@ -49,6 +49,8 @@ def test_an_argument_beats_the_environment_which_beats_the_default():
         ),
         ({"HANGLESS_HEARTBEAT_TIMEOUT": "5", "TORCH_NCCL_ENABLE_MONITORING": "0"}, "heartbeat_timeout", 5),
         ({"HANGLESS_WARN_AFTER": "off"}, "warn_after", math.inf),
+        ({"HANGLESS_PORTS": "29600-29602"}, "ports", range(29600, 29603)),
+        ({"HANGLESS_PORTS": "29600"}, "ports", range(29600, 29601)),
         ({"HANGLESS_WARN_AFTER": ""}, "warn_after", 30),
     ],
 )
@@ -69,6 +71,10 @@ def test_variables(environment, name, value):
         ("buffer_size", -1),
         ("buffer_size", 10**9),
         ("call_sites", "yes"),
+        ("unreachable_after", 0),
+        ("ports", "29699-29600"),
+        ("ports", 70000),
+        ("ports", "any port"),
     ],
 )
 def test_a_bad_value_is_named(name, value):
@@ -119,13 +125,3 @@ def configures(rank, world_size, init_method):
 
 def test_settings_reach_the_groups(jobs):
     jobs.succeed(configures, 2, timeout=None, buffer_size=50)
-
-
-def on_two_hosts(rank, world_size, init_method):
-    with pytest.raises(dist.DistBackendError, match="must share a host"):
-        options = Options(host_id=f"node{rank // 2}")
-        dist.init_process_group("hangless", init_method, rank=rank, world_size=world_size, pg_options=options)
-
-
-def test_ranks_on_different_hosts_are_all_refused(jobs):
-    assert [outcome.exit_code for outcome in jobs.run(on_two_hosts, 3, timeout=None)] == [0] * 3

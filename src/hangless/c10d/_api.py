@@ -27,6 +27,8 @@ def get_options(group: dist.ProcessGroup | None = None) -> Options:
         timeout=ours.timeout or timedelta(seconds=1e12),
         heartbeat_timeout=job.heartbeat_timeout,
         buffer_size=job.buffer_size,
+        unreachable_after=job.unreachable_after,
+        ports=job.ports,
         dir=job.dir or str(default_root()),
         host_id=ours.job.ledger.identity.host,
     )

@@ -14,7 +14,7 @@ from torch.distributed import ReduceOp
 
 from hangless import _native
 from hangless.compat._runtime import premul_factor, unwrap
-from hangless.engines._shm import DTYPE_CODES, Reduction
+from hangless.engines._cpu import DTYPE_CODES, Reduction
 from hangless.engines._views import LOW_ADDRESS, lacks_memory
 from hangless.group._errors import ArgumentError
 from hangless.record import _layout as layout

@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hangless._native import Op
 from hangless.c10d import _arguments as check
 from hangless.c10d._arguments import UNSET_TIMEOUT, bad, dense, only, several
 from hangless.compat._runtime import (
@@ -23,7 +22,8 @@ from hangless.compat._runtime import (
 )
 from hangless.compat._world import OPTION_TYPES
 from hangless.engines import _sparse
-from hangless.engines._shm import plain_reduction
+from hangless.engines._cpu import plain_reduction
+from hangless.engines._interface import Op
 from hangless.engines._views import sizes
 from hangless.group._group import Group, nanoseconds
 from hangless.group._work import Batch, Work

@@ -8,7 +8,6 @@ import os
 from collections.abc import Iterable, Sequence
 
 import torch.distributed as dist
-from msgspec.structs import replace
 
 from hangless._options import Options, inherit, overlay
 from hangless.c10d._arguments import bad
@@ -16,9 +15,10 @@ from hangless.c10d._front import ProcessGroupHangless, front_of
 from hangless.c10d._split import register
 from hangless.compat import _world
 from hangless.group._errors import CollectiveError
+from hangless.group._group import Group
 from hangless.group._job import Job
+from hangless.group._offer import Offer
 from hangless.group._shrink import agree_on_survivors
-from hangless.monitor._protocol import Admitted
 from hangless.record._snapshot import SHRINKING
 from hangless.record._verdict import Cause
 
@@ -49,58 +49,87 @@ def shrink(group: dist.ProcessGroup | None = None, *, exclude: Iterable[int] = (
 def shrink_with(
     front: ProcessGroupHangless, exclude: Iterable[int], options: Options | None, *, may_drain: bool = True
 ) -> ProcessGroupHangless:
-    exclude = _checked_exclusions(exclude, front._group.membership.members)
+    group, store, is_default = front._group, front.get_group_store(), front is dist.group.WORLD
+    exclude = _checked_exclusions(exclude, group.membership.members)
     while True:
-        front = _shrink_once(front, exclude, options, may_drain)
+        _check_can_shrink(group)
+        with contextlib.ExitStack() as stack:
+            if is_default:  # The job outlives its groups until the arbiter has answered.
+                group.job.ends_with_last_group = False
+                stack.callback(_close, group.job)
+            group, memory = _successor(group, exclude, options, is_default, may_drain, store)
         try:
+            front = _open(group, memory, is_default)
             front.barrier().wait()
         except CollectiveError as error:
             # A rank was lost after it had been counted in. Any that got through comes back with this verdict.
-            if error.verdict.cause is Cause.ABORTED:
+            if error.verdict.cause in (Cause.ABORTED, Cause.TRANSPORT):
+                if is_default and not dist.is_initialized():
+                    _close(group.job)
                 raise
             exclude = error.verdict.culprits
         else:
             return front
 
 
-def _shrink_once(
-    front: ProcessGroupHangless, exclude: Sequence[int], options: Options | None, may_drain: bool
-) -> ProcessGroupHangless:
-    old, job = front._group, front._group.job
+def _check_can_shrink(group: Group) -> None:
+    if group.job.forked:
+        raise group.error()
+    if group.job.closed or (group.departure and group.departure.how != SHRINKING) or group.has_shrunk:
+        raise dist.DistBackendError(f"hangless: group {group.label} has been destroyed or has shrunk already")
+
+
+def _close(job: Job) -> None:
+    job.close(job.departure(SHRINKING))
+
+
+def _successor(
+    old: Group,
+    exclude: Sequence[int],
+    options: Options | None,
+    is_default: bool,
+    may_drain: bool,
+    store: _world.Store,
+) -> tuple[Group, int | None]:
+    """The group of the survivors, yet to be formed, and its memory if they share a host."""
+    job = old.job
     merged, settings = overlay(options, old.options), inherit(options, old.settings)
-    if job.forked:
-        raise old.error()
-    if job.closed or (old.departure and old.departure.how != SHRINKING) or old.has_shrunk:
-        raise dist.DistBackendError(f"hangless: group {old.label} has been destroyed or has shrunk already")
-    is_default = front is dist.group.WORLD
-    with contextlib.ExitStack() as stack:
-        if is_default:  # The job outlives its groups until the arbiter has answered.
-            job.ends_with_last_group = False
-            stack.callback(lambda: job.close(job.departure(SHRINKING)))
-        # Leaving tells the ranks that still wait for this one, and harms no others.
-        for group in reversed(job.open_groups()) if is_default else [old]:
-            group.leave(SHRINKING, may_drain=may_drain and not (is_default and job.had_verdict))
-        admitted, memory = agree_on_survivors(old, exclude)
-        stack.callback(os.close, memory)
-        members, store = [peer.rank for peer in admitted.peers], front.get_group_store()
-        name, description = old.name_for("shrunk"), f"{old.title}:shrunk"
-        if is_default:
-            new_job = _renumbered(job, admitted)
-            name, description, members = _world.forget_all_groups(), "default_pg", list(range(len(members)))
-            if new_job.folder:  # The old store may have gone with its host.
-                store = _world.FileStore(str(new_job.folder / "store"))
-        new = (new_job if is_default else job).add_group(
-            name, members, description, old.timeout, merged, settings
-        )
-        new.form(memory=os.dup(memory))
-    shrunk = register(ProcessGroupHangless(new, _world.PrefixStore(admitted.job, store)))
+    # Leaving tells the ranks that still wait for this one, and harms no others.
+    for group in reversed(job.open_groups()) if is_default else [old]:
+        group.leave(SHRINKING, may_drain=may_drain and not (is_default and job.had_verdict))
+    with contextlib.closing(Offer(old, for_a_new_job=is_default)) as offer:
+        admitted, memory = agree_on_survivors(old, exclude, offer.me)
+        try:
+            members = [peer.rank for peer in admitted.peers]
+            board = offer.board(admitted, store)
+            name, description = old.name_for("shrunk"), f"{old.title}:shrunk"
+            if is_default:
+                job = offer.new_job(admitted, board)
+                name, description, members = (
+                    _world.forget_all_groups(),
+                    "default_pg",
+                    list(range(len(members))),
+                )
+                board = job.board
+            return job.add_group(name, members, description, old.timeout, merged, settings, board), memory
+        except BaseException:
+            if memory is not None:
+                os.close(memory)
+            raise
+
+
+def _open(group: Group, memory: int | None, is_default: bool) -> ProcessGroupHangless:
+    job = group.job
+    if is_default:  # If a member is lost meanwhile, the job is needed for another shrink.
+        job.ends_with_last_group = False
+    try:
+        group.form(memory, failing_as=SHRINKING)
+    except BaseException as error:
+        if is_default and not isinstance(error, CollectiveError):
+            _close(job)
+        raise
+    front = register(ProcessGroupHangless(group, _world.PrefixStore(group.board.prefix, group.board.store())))
     if is_default:
-        _world.make_default(shrunk)
-    return shrunk
-
-
-def _renumbered(old: Job, admitted: Admitted) -> Job:
-    """New rank numbers make a new job, with ledgers and verdicts in those numbers."""
-    peers = [replace(peer, rank=rank, ledger_fd=-1) for rank, peer in enumerate(admitted.peers)]
-    rank = [peer.rank for peer in admitted.peers].index(old.rank)
-    return Job(admitted.job, admitted.secret, rank, len(peers), old.settings, peers)
+        job.ends_with_last_group = True
+        _world.make_default(front)
+    return front

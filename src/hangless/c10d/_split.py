@@ -70,7 +70,7 @@ def split_group(
     members = [group.membership.members[rank] for rank in mine]
     description = f"{group.title}:split:{place}" if description is None else str(description)
     child = group.job.add_group(
-        group.name_for(f"split-{place}"), members, description, timeout, merged, settings
+        group.name_for(f"split-{place}"), members, description, timeout, merged, settings, group.board
     )
     child.form()
     return register(

@@ -15,7 +15,7 @@ from torch.distributed import distributed_c10d as c10d
 
 _internals: Any = torch._C._distributed_c10d
 Store: TypeAlias = torch._C._distributed_c10d.Store
-FileStore, PrefixStore = _internals.FileStore, _internals.PrefixStore
+FileStore, PrefixStore, TCPStore = _internals.FileStore, _internals.PrefixStore, _internals.TCPStore
 
 HAS_PYTHON_BACKENDS = torch.__version__ >= "2.14"
 BackendBase: Any = _internals.Backend if HAS_PYTHON_BACKENDS else object
@@ -71,7 +71,8 @@ def register(group: dist.ProcessGroup, name: str, description: str, members: Seq
 def forget_all_groups() -> str:
     """Empties torch's tables. Returns the name that the next default group must have."""
     others = list(c10d._world.pg_map)
-    dist.destroy_process_group()
+    if dist.is_initialized():
+        dist.destroy_process_group()
     # A stock group's destructor waits for its pending calls, which may need a rank that is lost.
     threading.Thread(target=others.clear, name="hangless-discard", daemon=True).start()
     return c10d._process_group_name([], use_hashed_name=False)

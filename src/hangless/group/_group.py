@@ -5,22 +5,27 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import logging
-import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
+from msgspec import msgpack
+from msgspec.structs import replace
 from torch.distributed import DistBackendError
 
 from hangless import _native
 from hangless._options import Options, Settings
 from hangless.diagnosis._abandoned import abandoned
-from hangless.engines._meeting import Meeting
-from hangless.engines._shm import ShmEngine
+from hangless.engines._cpu import CpuEngine
+from hangless.engines._interface import Comm, Op, Place
+from hangless.engines._shm import LONGEST_MESSAGE
+from hangless.engines._wrapping import WrappingComm
+from hangless.group._board import Board
 from hangless.group._errors import CollectiveError
+from hangless.group._forming import Formation, GaveUpError
 from hangless.group._lifecycle import TRANSITIONS, Event, Phase
 from hangless.record import _layout as layout
 from hangless.record import _notes as notes
@@ -35,7 +40,8 @@ if TYPE_CHECKING:
 _log = logging.getLogger("hangless")
 _FOREVER = 2**62
 _NAP = 0.02
-_HANDOUT = 0.1
+# For a call that a peer has finished to finish here too, before a verdict fails it.
+_SETTLING = 0.5
 # The watchdog gives a stopped group its verdict well within this, with or without the monitor.
 _VERDICT_PATIENCE = 5.0
 
@@ -46,7 +52,7 @@ def nanoseconds(duration: timedelta) -> int:
 
 
 class Group:
-    engine: ShmEngine  # Once formed.
+    engine: CpuEngine  # Once formed.
 
     def __init__(
         self,
@@ -56,8 +62,10 @@ class Group:
         timeout: timedelta,
         options: Options,
         settings: Settings,
+        board: Board,
     ) -> None:
         self.job = job
+        self.board = board
         self.membership = membership
         self.options = options
         self.settings = settings
@@ -71,13 +79,13 @@ class Group:
         self.hook: Promise | None = None
         """The last future that got callbacks during a backward pass; see `Promise.hold_back_later_calls`."""
         self._index = index
-        self._comm: _native.Comm | None = None
+        self._comm: Comm | None = None
+        self._wrapping: WrappingComm | None = None
         self._creation: _native.Entry | None = None
-        self._meeting: Meeting | None = None
-        self._early: tuple[Verdict, float] | None = None  # A verdict that came while forming, and when.
-        self._overdue = False
+        self._formation = Formation(self)
         self._aborted = False
         self._described: set[int] = set()
+        self._broken: set[int] = set()
         self._settled = threading.Event()  # It has a verdict, or is closed.
 
     @property
@@ -104,75 +112,48 @@ class Group:
     def _counts(self) -> tuple[int, int]:
         return (self._comm.issued, self._comm.completed) if self._comm else (0, -1)
 
-    def form(self, check: Callable[[], None] = lambda: None, memory: int | None = None) -> None:
-        """Waits for all members, unless they share `memory` already. `check` may raise to give up."""
+    def form(self, memory: int | None = None, failing_as: str = "gave up creating the group") -> None:
+        """Waits for all members, unless they share `memory` already."""
         try:
-            ledger = self.job.ledger.native
+            job, ledger = self.job, self.job.ledger.native
             if ledger is None:
                 raise DistBackendError(
                     "hangless: the default group was destroyed while another was being created"
                 )
-            self._creation = _native.Entry(ledger, self._index, 0, 0, self.job.sites.here().number, self.timeout_ns, 1)
-            self._creation.hold()
-            self._open(ledger, self._meet(self._creation, check) if memory is None else memory)
+            site = job.sites.here().number
+            creation = self._creation = _native.Entry(
+                ledger, self._index, 0, layout.CREATE, site, self.timeout_ns, 1
+            )
+            creation.hold()
+            with contextlib.closing(self._formation):
+                with contextlib.suppress(GaveUpError):
+                    self._formation.run(creation, memory)
+                    self._open(ledger, creation)
+                if self._formation.verdict:
+                    self._fail(self._formation.verdict)
+            if self._comm is None:
+                raise self.error()
+            for rank in list(job.dead):
+                self.mourn(rank)
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):
                 self.abort(type(error).__name__, interrupted=True)
-            self.close(self.job.departure("gave up creating the group", error))
+            self.close(self.job.departure(failing_as, error))
             raise
 
-    def _meet(self, creation: _native.Entry, check: Callable[[], None]) -> int:
-        address = self.job.address(f"group {self.membership.key}")
-        meeting = self._meeting = Meeting(address, self.job.me, self.size, hosting=self.rank == 0)
-        try:
-            nap, asked = _NAP / 64, False
-            while self.phase is Phase.FORMING:
-                began, early = time.monotonic_ns(), self._early
-                if met := meeting.poll():
-                    self.job.peers.update((peer.rank, peer) for peer in met[1])
-                    return met[0]
-                # A rank that aborts may have had the memory a moment before this one.
-                if early and (early[0].cause is not Cause.ABORTED or time.monotonic() > early[1] + _HANDOUT):
-                    self._fail(early[0])
-                    break
-                self._overdue = creation.blocked(began)[0] >= self.timeout_ns
-                if nap == _NAP and not asked:  # A member may be gone already.
-                    asked = True
-                    self.job.alarm()
-                check()
-                meeting.pause(nap)
-                nap = min(2 * nap, _NAP)
-            raise self.error()
-        finally:
-            self._meeting, self._overdue = None, False
-            meeting.close()
-
-    def _open(self, ledger: _native.Ledger, memory: int) -> None:
+    def _open(self, ledger: _native.Ledger, creation: _native.Entry) -> None:
         job = self.job
-        try:
-            with self.job.ledger.lock:
-                if self.phase is Phase.FORMING and self._creation:
-                    self.engine = ShmEngine(
-                        memory,
-                        self.rank,
-                        self.size,
-                        ledger=ledger,
-                        group=self._index,
-                        alarm_fd=job.alarm_fd,
-                        completion_fd=job.completer.fd,
-                        sites_must_agree=self.settings.call_sites == "error",
-                    )
-                    self._comm = self.engine.comm
-                    self._creation.finish(True)
-                    self._move(Event.FORMED)
-        finally:
-            os.close(memory)
-        if self._comm is None:
-            raise self.error()
-        if self._early:
-            self._fail(self._early[0])
-        for rank in list(job.dead):
-            self.mourn(rank)
+        with job.ledger.lock:
+            if self.phase is Phase.FORMING:
+                place = Place(
+                    self.rank, self.size, ledger, job.ledger.lock, self._index, job.alarm_fd,
+                    job.completer.fd, sites_must_agree=self.settings.call_sites == "error",
+                )  # fmt: skip
+                self.engine = self._formation.engine(place)
+                self._comm = self.engine.comm
+                self._wrapping = self._comm if isinstance(self._comm, WrappingComm) else None
+                creation.finish(True)
+                self._move(Event.FORMED)
 
     def mourn(self, rank: int) -> None:
         """From now on, a call that is blocked on this dead rank raises the alarm."""
@@ -183,7 +164,7 @@ class Group:
         self._adopt_latched_verdict()
         return self.phase is Phase.OPEN and not self._aborted and not self.engine.comm.pending()
 
-    def pending(self) -> list[_native.Op]:
+    def pending(self) -> Sequence[Op]:
         return self._comm.pending() if self._comm else []
 
     def tend(self) -> bool:
@@ -191,32 +172,44 @@ class Group:
         self._adopt_latched_verdict()
         if self.phase in (Phase.FAILED, Phase.CLOSED):
             return False
+        if self._wrapping:
+            self._wrapping.tend()
+            for call in self._wrapping.pending():
+                if call.error and call.id not in self._broken:
+                    self._broken.add(call.id)
+                    self.job.ledger.note(notes.Broken(call.id, storable(call.error)))
         for op in self.pending():
             if op.mismatch and op.id not in self._described:
                 self._described.add(op.id)
                 self.job.ledger.note(notes.Described(op.id, self.engine.arguments(op)))
-        return self._overdue or self._aborted or bool(self._comm and self._comm.alarmed)
+        return self._formation.alarmed or self._aborted or bool(self._comm and self._comm.alarmed)
 
     def _adopt_latched_verdict(self) -> None:
-        if self._comm and self.verdict is None and (verdict := self.engine.verdict()):
-            self.fail(verdict)
+        if self._comm and self.verdict is None and (latched := self._comm.verdict):
+            self.fail(msgpack.decode(latched, type=Verdict))
 
     def needs_tending(self) -> bool:
-        return False
+        """Whether it has calls that only the watchdog may be there to look at."""
+        return bool(self._wrapping and self._wrapping.pending())
 
     def fail(self, verdict: Verdict, completed: int = -1) -> None:
-        """If the peers have formed the group, this rank does too, and its first call raises."""
+        """What a peer has finished, the forming or the calls up to `completed`, is finished here too."""
         with self.job.ledger.lock:
             if self.phase is Phase.FORMING:
-                self._early = self._early or (verdict, time.monotonic())
+                self._formation.hear(verdict)
                 return
+        if self._wrapping and self.verdict is None:
+            deadline = time.monotonic() + _SETTLING
+            for call in self._wrapping.pending():
+                if not call.is_message and call.seq <= completed and not call.error:
+                    call.block(deadline)
         self._fail(verdict)
 
     def _fail(self, verdict: Verdict) -> None:
         with self.job.ledger.lock:
             if not self._move(Event.FAIL):
                 return
-            self.verdict = self.engine.latch(verdict) if self._comm else verdict
+            self.verdict = _latch(self._comm, verdict) if self._comm else verdict
             if self._comm:
                 self._comm.stop()
             self.job.had_verdict = True
@@ -294,7 +287,7 @@ class Group:
         self.has_shrunk = True
         self.job.ledger.note(notes.Shrunk(self._index, members))
 
-    def _drain(self, comm: _native.Comm) -> None:
+    def _drain(self, comm: Comm) -> None:
         deadline = time.monotonic() + self.settings.abort_timeout
         for op in comm.pending():
             # Not counted as a wait: a receive that was posted and never needed is nobody's fault.
@@ -303,7 +296,7 @@ class Group:
                 if op.wait(int(min(left, _NAP) * 1e9), False) != layout.PENDING or stranded:
                     break
 
-    def _is_stranded(self, op: _native.Op, departed: int) -> bool:
+    def _is_stranded(self, op: Op, departed: int) -> bool:
         if layout.KINDS[op.kind] not in POINT_TO_POINT:
             return False
         return (
@@ -321,11 +314,13 @@ class Group:
                 self._adopt_latched_verdict()
             pending = self.pending()
             afterwards.callback(self.job.forget, self, departure)
+            if self._wrapping:
+                afterwards.callback(self._wrapping.release, time.monotonic() + self.settings.abort_timeout)
             if self.phase is not Phase.FAILED and (pending or departure.failure):
                 afterwards.callback(self._log_abort, _why_closed(departure, pending))
             try:
                 self._move(Event.CLOSE)
-                self.departure = departure
+                self.departure, self._formation.cancelled = departure, True
                 if pending and self.verdict is None:
                     self.verdict = abandoned(self.job.rank, self.membership, departure)
                 if self._comm:
@@ -339,19 +334,28 @@ class Group:
                 self._settled.set()
 
     def close_after_fork(self) -> None:
-        if self._meeting:
-            self._meeting.close()
+        self._formation.close_meeting()
+        if self._wrapping:
+            self._wrapping.close_after_fork()
 
     def _log_abort(self, reason: str) -> None:
         issued, completed = self._counts()
         _log.warning(
-            f"hangless: aborted group {self.label} on rank {self.job.rank}: engine {ShmEngine.NAME}, "
-            f"device {ShmEngine.DEVICE}, no stream, last enqueued operation {issued}, "
+            f"hangless: aborted group {self.label} on rank {self.job.rank}: "
+            f"engine {self._formation.engine_name}, device {CpuEngine.DEVICE}, no stream, "
+            f"last enqueued operation {issued}, "
             f"last completed {completed if completed >= 0 else 'none'}; reason: {reason}"
         )
 
 
-def _why_closed(departure: Departure, pending: Sequence[_native.Op]) -> str:
+def _latch(comm: Comm, verdict: Verdict) -> Verdict:
+    """Fails the group on all ranks that share its memory. Returns the verdict that came first."""
+    fitting = verdict.message.encode()[:LONGEST_MESSAGE].decode(errors="ignore")
+    comm.latch(msgpack.encode(replace(verdict, message=fitting)))
+    return verdict if comm.verdict is None else msgpack.decode(comm.verdict, type=Verdict)
+
+
+def _why_closed(departure: Departure, pending: Sequence[Op]) -> str:
     during = f" during {departure.failure.type}" if departure.failure else ""
     calls = f" with {len(pending)} call{'s' * (len(pending) != 1)} pending" if pending else ""
     return f"this rank {departure.how}{during}{calls}"

@@ -18,6 +18,8 @@ from msgspec.structs import replace
 
 from hangless._options import Options, Settings
 from hangless.group import _process
+from hangless.group._board import Board
+from hangless.group._directory import Directory
 from hangless.group._errors import describe
 from hangless.group._futures import Completer
 from hangless.group._group import Group
@@ -47,6 +49,7 @@ class Job:
         rank: int,
         world_size: int,
         settings: Settings,
+        board: Board,
         peers: Sequence[protocol.Peer] = (),
     ) -> None:
         status = status_of(os.getpid())
@@ -68,6 +71,8 @@ class Job:
         self.settings = settings
         self.me = protocol.Peer(rank, identity.pid, identity.started, self.ledger.fd)
         self.peers = {peer.rank: peer for peer in (*peers, self.me)}
+        self.board = board
+        self.directory = Directory(self)
         self.dead: set[int] = set()
         self.ends_with_last_group = True
         self.had_verdict = self.forked = self.closed = False
@@ -114,6 +119,7 @@ class Job:
         timeout: timedelta,
         options: Options,
         settings: Settings,
+        board: Board | None = None,
     ) -> Group:
         membership = replace(
             self._membership(name, members),
@@ -122,7 +128,9 @@ class Job:
             deadlock_grace=_finite(settings.deadlock_grace),
         )
         index = next(self._numbers)
-        group = Group(self, index, membership, settings.timeout or timeout, options, settings)
+        group = Group(
+            self, index, membership, settings.timeout or timeout, options, settings, board or self.board
+        )
         self._groups.append(group)
         self.ledger.note(notes.Joined(index, membership))
         return group

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from hangless._native import Op
 from hangless.compat._runtime import (
     is_finishing_backward,
     is_in_backward,
@@ -19,6 +18,7 @@ from hangless.compat._runtime import (
     run_after_backward,
     take_back_from_graphs,
 )
+from hangless.engines._interface import Op
 from hangless.group._futures import Promise
 from hangless.group._group import Group, nanoseconds
 from hangless.group._sites import Origin

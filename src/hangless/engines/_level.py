@@ -1,0 +1,90 @@
+"""The ranks of a group by host. Each host's first rank, its leader, speaks for it on the wire."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+
+from hangless import _native
+from hangless.engines._gate import Gate, StoppedError
+from hangless.engines._spans import NOTHING, Span, Staging
+from hangless.engines._wire import Transfer, Wire
+from hangless.record import _layout as layout
+
+_FOREVER = 2**62
+
+
+def span_of(buffer: bytearray) -> Span:
+    return Span.at(ctypes.addressof(ctypes.c_char.from_buffer(buffer)), len(buffer))
+
+
+class Level:
+    def __init__(
+        self, wire: Wire, hosts: Sequence[Sequence[int]], local: _native.Comm | None, gate: Gate
+    ) -> None:
+        """`hosts` has the group's own rank numbers. `local` joins this host's ranks, if there are several."""
+        self.wire, self.hosts, self.local, self._gate = wire, hosts, local, gate
+        self.here = next(index for index, ranks in enumerate(hosts) if wire.rank in ranks)
+        self.neighbours = hosts[self.here]
+        self.leaders = [ranks[0] for ranks in hosts]
+        self.leads = wire.rank == self.neighbours[0]
+        self.is_flat = len(hosts) == len(wire.members)
+        self.others = [host for host in range(len(hosts)) if host != self.here]
+        self._staging = Staging()
+
+    def wait(self, *transfers: Transfer) -> None:
+        with self._gate.aside():
+            self.wire.wait(*transfers)
+
+    def _locally(
+        self,
+        kind: int,
+        input: Span,
+        output: Span,
+        root: int = layout.NO_PEER,
+        codes: tuple[int, int] = (0, 0),
+        sizes: tuple[int, ...] | None = None,
+    ) -> _native.Op:
+        assert self.local
+        dtype, reduce_op = codes
+        with self._gate.aside():  # The native communicator is stopped by itself.
+            op = self.local.issue(
+                True, kind, dtype, 1, reduce_op, root, 0, 0, 0, 0, _FOREVER, 1.0,
+                input.pieces, output.pieces, None, sizes, (),
+            )  # fmt: skip
+        if op.state != layout.DONE:
+            raise MemoryError if self.local.out_of_memory else StoppedError
+        return op
+
+    def spread(self, span: Span, root: int | None = None) -> None:
+        """From the leader, or else from `root`, to the host's other ranks."""
+        if self.local and span.length:
+            root = self.neighbours[0] if root is None else root
+            views = (span, NOTHING) if root == self.wire.rank else (NOTHING, span)
+            self._locally(layout.BROADCAST, *views, self.neighbours.index(root))
+
+    def reduce_on_leader(self, span: Span, codes: tuple[int, int]) -> None:
+        if self.local and span.length:
+            self._locally(layout.REDUCE, span, NOTHING, 0, codes)
+
+    def gather_locally(self, own: Span, blocks: Sequence[Span]) -> None:
+        sizes = tuple([block.length for block in blocks])
+        self._locally(layout.ALL_GATHER, own, Span.joined(blocks), sizes=sizes)
+
+    def concatenate_locally(self, own: Span) -> bytearray:
+        """What each of the host's ranks passed, whatever its length."""
+        return self._locally(layout.SPARSE_ALL_REDUCE, own, NOTHING).received()
+
+    def distances(self) -> list[int]:
+        return [1 << step for step in range((len(self.hosts) - 1).bit_length())]
+
+    def leader_at(self, distance: int) -> int:
+        return self.leaders[(self.here + distance) % len(self.hosts)]
+
+    def confirm(self) -> None:
+        """Returns once all leaders have their data. Before that, a process's end could still lose some."""
+        if self.leads:
+            inward, outward = self._staging.take("receipts", 2).split((1, 1))
+            for distance in self.distances():
+                receive = self.wire.receive(self.leader_at(distance), inward)
+                self.wait(self.wire.send(self.leader_at(-distance), outward), receive)

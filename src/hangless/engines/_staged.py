@@ -1,0 +1,237 @@
+"""CPU tensors between hosts: shared memory inside each host, and a wrapped backend's wire between them.
+
+One thread runs the collectives in order. Once the group is stopped, no thread touches a user's tensor.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+from typing import TYPE_CHECKING
+
+from hangless import _native
+from hangless.compat._backends import never_destroy
+from hangless.engines._cards import Card, Table, account_of, is_balanced
+from hangless.engines._gate import Gate, StoppedError
+from hangless.engines._interface import Place
+from hangless.engines._level import Level, span_of
+from hangless.engines._messages import Messages
+from hangless.engines._plans import IN_PLACE, PAIRWISE, Arithmetic, Plan, card_of, signature_of, sizes_by_rank
+from hangless.engines._spans import Span, Staging
+from hangless.engines._steps import Steps
+from hangless.engines._wire import Wire, WireError, plainly
+from hangless.engines._wrapping import Facts, WrappingComm
+from hangless.record import _layout as layout
+from hangless.record._layout import ALL_GATHER, BROADCAST, GATHER, REDUCE, REDUCE_SCATTER, SCATTER
+
+if TYPE_CHECKING:
+    from hangless._native import View
+
+# A thread that is still there by then is in a receive that Gloo will never end.
+_THREAD_PATIENCE = 1.0
+
+
+class StagedComm(WrappingComm):
+    def __init__(
+        self, place: Place, wire: Wire, hosts: Sequence[Sequence[int]], local: _native.Comm | None
+    ) -> None:
+        super().__init__(place)
+        self.wire, self.gate, self._local = wire, Gate(), local
+        self._sites_must_agree = place.sites_must_agree
+        self._by_host = Level(wire, hosts, local, self.gate)
+        self._by_rank = Level(wire, [(rank,) for rank in range(self.size)], None, self.gate)
+        self._table = Table(self._by_host)
+        self._steps = Steps(self._moved)
+        self._messages = Messages(self)
+        self._queue: SimpleQueue[Plan | None] = SimpleQueue()
+        self._running: Plan | None = None
+        self._threads: list[threading.Thread] = []
+        self.start_thread("collectives", self._work)
+
+    def start_thread(self, role: str, loop: Callable[[], None]) -> None:
+        thread = threading.Thread(target=self._carry, args=(loop,), name=f"hangless-{role}", daemon=True)
+        thread.start()
+        self._threads.append(thread)
+
+    def _carry(self, loop: Callable[[], None]) -> None:
+        try:
+            loop()
+        except StoppedError:
+            pass
+        except Exception as error:
+            for call in self.pending():
+                self.broke(call, plainly(error))
+
+    def issue(
+        self,
+        blocking: bool,
+        kind: int,
+        dtype: int,
+        itemsize: int,
+        reduce_op: int,
+        peer: int,
+        tag: int,
+        signature: int,
+        site: int,
+        site_hash: int,
+        timeout: int,
+        weight: float,
+        input: View,
+        output: View,
+        send_sizes: tuple[int, ...] | None,
+        receive_sizes: tuple[int, ...] | None,
+        kept: object,
+        /,
+    ) -> Plan:
+        source, target = Span.of(input), Span.of(output)
+        lengths = source.length, target.length
+        sizes = sizes_by_rank(kind, self.rank, self.size, peer, lengths, (send_sizes, receive_sizes))
+        elements = lengths[kind in (SCATTER, REDUCE_SCATTER) or input is None] // itemsize
+        facts = Facts(
+            kind, dtype, itemsize, reduce_op, elements, peer, tag, signature or signature_of(kind, *sizes)
+        )
+        call = Plan(self, facts, timeout, kept)
+        call.input, call.output, (call.sends, call.receives) = source, target, sizes
+        if not call.is_message:
+            call.card = card_of(call, self.rank, source.length, weight, site_hash, self._table.largest_rider)
+        try:
+            with self.lock:
+                if not self._enter(call, site, blocking):
+                    return call
+                if call.is_message:
+                    self._messages.add(call)
+                else:
+                    self._queue.put(call)
+            if blocking:
+                call.block(float("inf"))
+        except BaseException:  # The call may have its place in the order, and yet never run.
+            self.stop()
+            raise
+        return call
+
+    def _moved(self) -> None:
+        if self._running:
+            self._running.entry.moved()
+
+    def _work(self) -> None:
+        while (call := self._queue.get()) and not self.stopped:
+            self._running = call
+            call.entry.hold()  # Even in a full ring.
+            try:
+                with self.gate:
+                    cards = self._table.exchange(call.card, call.input)
+                if not self._agree(call, cards):
+                    return
+                with self.gate:
+                    self._move(call, cards)
+            except WireError as error:
+                self.broke(call, str(error))
+                return
+            self.finish(call)
+            self._running = call = None
+
+    def _agree(self, call: Plan, cards: list[Card]) -> bool:
+        own = call.card.fingerprint
+        if any(card.fingerprint != own for card in cards):
+            self.refuse(call, account=account_of(cards, self.wire.members))
+        elif call.kind in PAIRWISE and not is_balanced(cards):
+            self.refuse(call)
+        elif len({card.site for card in cards} - {0}) > 1:
+            if self._sites_must_agree:
+                self.refuse(call, layout.SITES_DIFFER)
+            else:
+                self.note_site_conflict(call, tuple(card.site for card in cards))
+        return not call.mismatch
+
+    def _move(self, call: Plan, cards: list[Card]) -> None:
+        if call.kind == layout.SPARSE_ALL_REDUCE:
+            call.receives = tuple([card.balance for card in cards])
+            call.gathered = bytearray(sum(call.receives))
+            call.output = span_of(call.gathered)
+        if all(card.riding >= 0 for card in cards):
+            self._take_riders(call, cards)
+        else:
+            call.entry.moved()
+            self._move_in_steps(call, cards)
+
+    def _take_riders(self, call: Plan, cards: list[Card]) -> None:
+        kind, rank, steps = call.kind, self.rank, self._steps
+        if kind in IN_PLACE or kind == REDUCE_SCATTER:
+            skip, target = (sum(call.sends[:rank]), call.output) if call.sends else (0, call.input)
+            if target.length and (kind != REDUCE or call.peer == rank):
+                steps.finish(
+                    Arithmetic.of(call, cards), [card.address + skip for card in cards], target, True
+                )
+        elif kind == BROADCAST:
+            Span.at(cards[call.peer].address, call.output.length).copy_to(call.output)
+        elif call.output.length:
+            index = rank if kind in (SCATTER, layout.ALL_TO_ALL) else 0
+            parts = zip(cards, call.receives, strict=True)
+            Span.joined(Span.at(card.address + index * size, size) for card, size in parts).copy_to(
+                call.output
+            )
+
+    def _move_in_steps(self, call: Plan, cards: list[Card]) -> None:
+        kind, steps, source, spare = call.kind, self._steps, call.input, Staging()
+        if _overlap_is_unsafe(call, self.rank):
+            source = source.copy_to(spare.take("input", source.length))
+            call.kept = call.kept, spare
+        if kind in IN_PLACE:
+            level, root = (self._by_rank, call.peer) if kind == REDUCE else (self._by_host, None)
+            steps.all_reduce(level, Arithmetic.of(call, cards), source, call.input, root)
+        elif kind == REDUCE_SCATTER:
+            steps.reduce_scatter(
+                self._by_host, Arithmetic.of(call, cards), source.split(call.sends), call.output
+            )
+        elif kind == BROADCAST:
+            steps.broadcast(self._by_host, source if call.peer == self.rank else call.output, call.peer)
+        elif kind in PAIRWISE:
+            steps.pairwise(self._by_rank, source.split(call.sends), call.output.split(call.receives))
+        else:
+            steps.all_gather(self._by_host, source, call.output.split(call.receives))
+
+    def tend(self) -> None:
+        if self._local and self._pending and (gone := self._local.departed):
+            for index, rank in enumerate(self._by_host.neighbours):
+                self.departed |= (gone >> index & 1) << rank
+        super().tend()
+
+    def _abort(self) -> None:
+        self.gate.shut()
+        if self._local:
+            self._local.stop()
+        self._queue.put(None)
+        self._messages.stop()
+        self.wire.cut()
+
+    def release(self, deadline: float) -> str:
+        deadline = min(deadline, time.monotonic() + _THREAD_PATIENCE)
+        if self._local:
+            self._local.close()
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(max(0.0, deadline - time.monotonic()))
+        self.wire.close()
+        return ""
+
+    def close_after_fork(self) -> None:
+        super().close_after_fork()
+        never_destroy(self.wire)
+
+
+def _overlap_is_unsafe(call: Plan, rank: int) -> bool:
+    """The smaller tensor may be exactly this rank's block of the larger."""
+    if call.kind in IN_PLACE:
+        return call.input.overlaps_itself()
+    if not call.input.overlaps(call.output):
+        return False
+    if call.kind in (ALL_GATHER, GATHER):
+        part, whole, sizes = call.input, call.output, call.receives
+    elif call.kind in (REDUCE_SCATTER, SCATTER):
+        part, whole, sizes = call.output, call.input, call.sends
+    else:
+        return True
+    blocks = whole.split(sizes)
+    return blocks.pop(rank).pieces != part.pieces or part.overlaps(Span.joined(blocks))

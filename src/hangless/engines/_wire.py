@@ -1,0 +1,95 @@
+"""Bytes between ranks, as sends and receives of a torch backend.
+
+Only staging memory is ever handed to a receive, because the backend cannot be made to stop writing.
+Its collectives are not used: on Gloo they lack ops and dtypes, would need a copy of each whole tensor,
+and end the process when sizes differ.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from hangless import _native
+from hangless.engines._spans import Span
+
+COLLECTIVES, PACKETS, BULK, _UNUSED = range(4)
+# When a wait runs out, Gloo closes all its connections. Deadlines are ours to keep.
+_NO_LIMIT = timedelta(days=20_000)
+_MOMENT = timedelta(milliseconds=1)
+_NOISE = re.compile(r"^\[\S+:\d+\] |\. This is typically caused.*", re.DOTALL)
+
+
+class WireError(Exception):
+    pass
+
+
+class Transfer:
+    __slots__ = ("peer", "work")
+
+    def __init__(self, peer: int, work: Any) -> None:
+        self.peer, self.work = peer, work
+
+
+def plainly(error: BaseException) -> str:
+    return _NOISE.sub("", str(error)).strip().partition("\n")[0][:300] or type(error).__name__
+
+
+class Wire:
+    def __init__(self, backend: Any, rank: int, members: tuple[int, ...]) -> None:
+        self.rank, self.members = rank, members
+        self._backend = backend
+        self._is_cut = False
+        self._under_way: set[Transfer] = set()  # To drop one while the connection is open is an error.
+
+    def send(self, peer: int, span: Span, tag: int = COLLECTIVES) -> Transfer:
+        return self._post("send", peer, span, tag)
+
+    def receive(self, peer: int, span: Span, tag: int = COLLECTIVES) -> Transfer:
+        """The span may be longer than the message."""
+        return self._post("recv", peer, span, tag)
+
+    def _post(self, method: str, peer: int, span: Span, tag: int) -> Transfer:
+        tensor = torch.frombuffer(_native.memory(*span.pieces[0]), dtype=torch.uint8)
+        backend = self._backend
+        if self._is_cut or backend is None:
+            raise WireError("the group was stopped")
+        try:
+            transfer = Transfer(peer, getattr(backend, method)([tensor], peer, tag))
+        except RuntimeError as error:
+            raise self._failure(peer, error) from None
+        self._under_way.add(transfer)
+        return transfer
+
+    def wait(self, *transfers: Transfer) -> None:
+        for transfer in transfers:
+            try:
+                transfer.work.wait(_NO_LIMIT)
+            except RuntimeError as error:
+                raise self._failure(transfer.peer, error) from None
+            self._under_way.discard(transfer)
+
+    def _failure(self, peer: int, error: Exception) -> WireError:
+        return WireError(f"the connection to rank {self.members[peer]} failed: {plainly(error)}")
+
+    def cut(self) -> None:
+        """Closes all connections, which fails the waits on both ends. Gloo's own `abort` does nothing.
+
+        A receive that is half read is not failed, and keeps its thread for good.
+        """
+        if self._is_cut:
+            return
+        self._is_cut = True
+        byte = torch.empty(1, dtype=torch.uint8, device="cpu")
+        for peer in range(len(self.members)):
+            if peer != self.rank:
+                with contextlib.suppress(RuntimeError):
+                    self._backend.recv([byte], peer, _UNUSED).wait(_MOMENT)
+
+    def close(self) -> None:
+        self._under_way.clear()
+        self._backend = None

@@ -1,0 +1,255 @@
+"""The engine around one of torch's own backends.
+
+Such a backend cannot be trusted to return, to fail, or to say why. So callers never wait on it: they
+wait on a `Call`, which has a record in the ledger and ends when the backend is done or the group is
+stopped. An error of the backend ends nothing. It is evidence, and the call waits for its verdict.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from typing import Any, NamedTuple
+
+from hangless import _native
+from hangless.engines._interface import Place
+from hangless.record import _layout as layout
+from hangless.record._layout import DONE, FAILED, NO_PEER, PENDING, RECV, SEND
+
+_NAP = 0.02
+_REMEMBERED_SITE_CONFLICTS = 64
+
+
+class Facts(NamedTuple):
+    """What a call's record says of its arguments."""
+
+    kind: int
+    dtype: int = 0
+    itemsize: int = 1
+    reduce_op: int = 0
+    elements: int = 0
+    peer: int = NO_PEER
+    tag: int = 0
+    signature: int = 0
+
+
+class Call:
+    entry: _native.Entry  # Unless it was refused.
+    id = seq = 0
+    mismatch = alarmed = has_future = False
+    error = ""
+    sends: tuple[int, ...] = ()
+    receives: tuple[int, ...] = ()
+    gathered = bytearray()
+
+    def __init__(self, comm: WrappingComm, facts: Facts, timeout: int, kept: Any) -> None:
+        self.comm, self.facts, self.timeout, self.kept = comm, facts, timeout, kept
+        self.kind, self.peer = facts.kind, facts.peer
+        self.is_message = facts.kind in (SEND, RECV)
+        self.state = FAILED
+        self.running = threading.Lock()
+        """Held until it is over. Unlike an Event, a lock is left sound by an exception from any point."""
+
+    def wait(self, duration: int = -1, counted: bool = True, /) -> int:
+        if self.state != PENDING:
+            return self.state
+        timed = duration >= 0
+        try:
+            self.entry.add_waiter(timed, counted)
+            self.block(time.monotonic() + duration / 1e9 if timed else float("inf"))
+            self.entry.add_waiter(timed, -counted)
+        except BaseException:  # The caller is about to forget the call, so nothing may go on writing.
+            self.comm.stop()
+            raise
+        return self.state
+
+    def block(self, until: float) -> None:
+        while self.state == PENDING and (left := until - time.monotonic()) > 0:
+            if self.running.acquire(timeout=min(left, self.comm.nap)):
+                self.running.release()
+            else:
+                self.comm.tend()
+
+    def poll(self) -> int:
+        if self.state == PENDING:
+            self.entry.flag(layout.POLLED)
+        return self.state
+
+    def notify(self) -> bool:
+        with self.comm.lock:
+            if self.state == PENDING:
+                self.has_future = True
+                self.entry.flag(layout.HAS_FUTURE)
+            return self.state == PENDING
+
+    def sizes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return self.sends, self.receives
+
+    def received(self) -> bytearray:
+        gathered, self.gathered = self.gathered, bytearray()
+        return gathered
+
+
+class WrappingComm:
+    """Keeps the books. A subclass hands the calls to its backend, and says when each is done."""
+
+    nap = _NAP
+
+    def __init__(self, place: Place) -> None:
+        self.rank, self.size, self.lock = place.rank, place.size, place.lock
+        self.verdict: bytes | None = None
+        self.departed = self.issued = self.completed = 0
+        self.alarmed = self.stopped = self.out_of_memory = False
+        self._place: Place | None = place
+        self._issued_messages = 0
+        self._pending: dict[Call, None] = {}
+        self._last: _native.Entry | None = None
+        self._site_conflicts: dict[object, _native.Entry] = {}
+        self._next_attest = 0.0
+
+    def _enter(self, call: Call, site: int, waiters: int) -> bool:
+        """Gives the call its place in the order. False if the group has failed. Hold the lock."""
+        place = self._place
+        if self.stopped or self.verdict or place is None:
+            return False
+        if call.is_message:
+            call.seq = self._issued_messages = self._issued_messages + 1
+        else:
+            call.seq = self.issued = self.issued + 1
+        kind, *rest = call.facts
+        call.entry = _native.Entry(
+            place.ledger, place.group, call.seq, kind, site, call.timeout, waiters, *rest
+        )
+        call.id = call.entry.id
+        call.running.acquire()
+        self._pending[call] = None
+        call.state = PENDING
+        return True
+
+    def finish(self, call: Call, state: int = DONE) -> None:
+        with self.lock:
+            if call.state != PENDING or self._place is None:
+                return
+            if state == DONE and not call.is_message:
+                self.completed = call.seq
+                self._hold_as_last(call.entry)
+            call.entry.finish(state == DONE)
+            call.state, call.kept = state, None
+            self._pending.pop(call, None)
+            self.alarmed = self.alarmed and bool(self._pending)
+            call.running.release()
+            if call.has_future:
+                os.eventfd_write(self._place.completion_fd, 1)
+
+    def _hold_as_last(self, entry: _native.Entry) -> None:
+        """The newest collective's record stays in the ring: it tells how far this rank has come."""
+        if entry.hold():
+            if self._last and self._last not in self._site_conflicts.values():
+                self._last.release()
+            self._last = entry
+
+    def broke(self, call: Call, error: str) -> None:
+        call.error = call.error or error
+        self._attest_now()
+
+    def refuse(self, call: Call, flags: int = 0, account: str = "") -> None:
+        """The ranks' calls disagree. Nothing has been written."""
+        call.entry.flag(layout.MISMATCH | flags)
+        call.mismatch, call.error = True, account
+        self._attest_now()
+
+    def note_site_conflict(self, call: Call, sites: object) -> None:
+        """Keeps the record of the first call at each combination of lines, for the monitor to warn about."""
+        with self.lock:
+            if sites not in self._site_conflicts and len(self._site_conflicts) < _REMEMBERED_SITE_CONFLICTS:
+                call.entry.flag(layout.SITES_DIFFER)
+                call.entry.hold()
+                self._site_conflicts[sites] = call.entry
+                self._alarm()
+
+    def _alarm(self) -> None:
+        if self._place:
+            os.eventfd_write(self._place.alarm_fd, 1)
+
+    def _attest_now(self) -> None:
+        self._next_attest = 0.0
+        self.tend()
+
+    def tend(self) -> None:
+        """Writes down which calls are stuck, and wakes the watchdog when one first needs a verdict."""
+        if not self._pending or time.monotonic() < self._next_attest:
+            return
+        with self.lock:
+            self._next_attest = time.monotonic() + _NAP / 2
+            calls = self._stuck_calls()
+            self.alarmed = any([self._attest(call) for call in calls])  # noqa: C419 (each must be asked)
+
+    def _stuck_calls(self) -> list[Call]:
+        """A collective that is queued behind another has had no chance to move."""
+        head = next((call for call in self._pending if not call.is_message), None)
+        return [call for call in self._pending if call.is_message or call is head]
+
+    def _attest(self, call: Call) -> bool:
+        waited, wanted = call.entry.blocked()
+        before = call.alarmed
+        call.alarmed = (
+            call.mismatch
+            or waited >= call.timeout
+            or (wanted and (bool(call.error) or self._lost_peer(call)))
+        )
+        if call.alarmed and not before:
+            self.alarmed = True
+            self._alarm()
+        return call.alarmed
+
+    def _lost_peer(self, call: Call) -> bool:
+        if not call.is_message:
+            return self.departed != 0
+        if call.peer != NO_PEER:
+            return bool(self.departed >> call.peer & 1)
+        return self.departed.bit_count() >= max(1, self.size - 1)
+
+    def pending(self) -> list[Call]:
+        return list(self._pending)
+
+    def depart(self, rank: int, /) -> None:
+        with self.lock:
+            self.departed |= 1 << rank
+            for call in self._pending:
+                call.alarmed = False  # This is news even to a call that has raised the alarm.
+            self._attest_now()
+
+    def latch(self, verdict: bytes, /) -> None:
+        self.verdict = self.verdict or verdict
+
+    def stop(self) -> None:
+        """Fails every pending and later call of this rank."""
+        with self.lock:
+            if self._place is None:
+                return
+            self.stopped = True
+            self._abort()
+            for call in self.pending():
+                self.finish(call, FAILED)
+            self._alarm()
+
+    def close(self) -> None:
+        with self.lock:
+            self.stop()
+            for entry in filter(None, [self._last, *self._site_conflicts.values()]):
+                entry.release()
+            self._place, self._last, self._site_conflicts = None, None, {}
+
+    def close_after_fork(self) -> None:
+        self._place, self.stopped, self.lock = None, True, threading.RLock()
+        for call in self._pending:
+            call.state = FAILED
+
+    def _abort(self) -> None:
+        """Ends the backend's work, in bounded time. May be called more than once."""
+        raise NotImplementedError
+
+    def release(self, deadline: float) -> str:
+        """After `close`, and without the lock: waits for the backend to let go. Returns why it did not."""
+        raise NotImplementedError

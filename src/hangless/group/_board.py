@@ -1,0 +1,99 @@
+"""A corner of the job's store, where ranks on different hosts find each other.
+
+Each rank makes a few requests, and looks again for as long as it waits. None asks for another's key.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import secrets
+import struct
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+from msgspec import msgpack
+
+from hangless.compat._world import Store
+
+Sleep: TypeAlias = Callable[[float], None]
+
+_LENGTH = struct.Struct("<I")
+_FIRST_NAP, _LONGEST_NAP = 0.001, 0.05
+# Beyond this many ranks, each looks less often, so that the store's load stays the same.
+_CROWD = 256
+_FIRST_PEEK, _LONGEST_PEEK = 0.2, 1.0
+
+
+def _entries(log: bytes) -> Iterator[bytes]:
+    at = 0
+    while at < len(log):
+        (length,) = _LENGTH.unpack_from(log, at)
+        at += _LENGTH.size + length
+        yield log[at - length : at]
+
+
+class Board:
+    def __init__(self, connect: Callable[[], Store], prefix: str, size: int) -> None:
+        """`connect` gives the store, and may block."""
+        self.store, self.prefix, self._slowness = functools.cache(connect), prefix, max(1.0, size / _CROWD)
+
+    @classmethod
+    def of_run(cls, store: Store, rank: int, size: int) -> Board:
+        """For one run of the default group. A store can outlive many."""
+        attempt = f"hangless/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        return cls(lambda: store, f"{attempt}/{store.add(f'{attempt}/runs of rank {rank}', 1)}", size)
+
+    def first(self, key: str, proposal: str) -> str:
+        return bytes(self.store().compare_set(f"{self.prefix}/{key}", "", proposal)).decode()
+
+    def secret(self, key: str) -> str:
+        return self.first(key, secrets.token_hex(16))
+
+    def count(self, key: str) -> int:
+        """Counts this rank, and returns its place from 1."""
+        return self.store().add(f"{self.prefix}/{key}", 1)
+
+    def post(self, key: str, value: bytes) -> None:
+        self.store().set(f"{self.prefix}/{key}", value)  # type: ignore[arg-type]
+
+    def read(self, key: str, sleep: Sleep) -> bytes:
+        """Waits for the key. A wait in the store would hold up the program's own requests."""
+        store, nap = self.store(), _FIRST_NAP
+        while not store.check([f"{self.prefix}/{key}"]):
+            sleep(nap * self._slowness)
+            nap = min(1.5 * nap, _LONGEST_NAP)
+        return bytes(store.get(f"{self.prefix}/{key}"))
+
+    def share(
+        self,
+        key: str,
+        entry: bytes,
+        size: int,
+        sleep: Sleep,
+        condense: Callable[[list[bytes]], list[bytes]] = list,
+        so_far: Callable[[list[bytes]], None] | None = None,
+    ) -> list[bytes]:
+        """The entries of `size` ranks. The last to come puts them together for all."""
+        store: Store = self.store()
+        log = f"{self.prefix}/{key}: entries"
+        store.append(log, _LENGTH.pack(len(entry)) + entry)  # type: ignore[attr-defined]
+
+        def entries() -> list[bytes]:
+            return condense(list(_entries(bytes(store.get(log)))))
+
+        if self.count(f"{key}: count") == size:
+            self.post(key, zlib.compress(msgpack.encode(all_entries := entries()), 1))
+            return all_entries
+        began, gap = time.monotonic(), _FIRST_PEEK
+
+        def sleep_and_peek(seconds: float) -> None:
+            nonlocal began, gap
+            sleep(seconds)
+            if so_far and time.monotonic() > began + gap * self._slowness:
+                so_far(entries())
+                began, gap = time.monotonic(), min(1.5 * gap, _LONGEST_PEEK)
+
+        return msgpack.decode(zlib.decompress(self.read(key, sleep_and_peek)), type=list[bytes])

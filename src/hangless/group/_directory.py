@@ -1,0 +1,145 @@
+"""Which host each rank is on, and where the hosts' monitors listen."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import socket
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from hangless._options import Settings
+from hangless.engines._gloo import family_of, job_address
+from hangless.group._board import Board, Sleep
+from hangless.monitor._hosts import Host, Network
+from hangless.record._notes import SpansHosts
+
+if TYPE_CHECKING:
+    from hangless.group._job import Job
+
+_BACKLOG = 1024
+
+
+def host_of(settings: Settings) -> str:
+    """Equal for processes that can reach each other's sockets and see each other's pids."""
+    marks: list[object] = [settings.host_id or socket.gethostname(), os.geteuid()]
+    with contextlib.suppress(OSError):
+        marks.append(Path("/proc/sys/kernel/random/boot_id").read_text())
+    for namespace in ("net", "pid"):
+        with contextlib.suppress(OSError):
+            marks.append(os.readlink(f"/proc/self/ns/{namespace}"))
+    return hashlib.blake2b(repr(marks).encode(), digest_size=8).hexdigest()
+
+
+def listen(address: str, ports: range | None) -> socket.socket | None:
+    """On the first port that is free."""
+    for port in ports or (0,):
+        with contextlib.suppress(OSError):
+            return socket.create_server((address, port), family=family_of(address), backlog=_BACKLOG)
+    return None
+
+
+def port_of(listener: socket.socket | None) -> int:
+    return int(listener.getsockname()[1]) if listener else 0
+
+
+def merged(hosts: Iterable[Host]) -> list[Host]:
+    """One for each id, by their lowest ranks."""
+    first: dict[str, Host] = {}
+    ranks: dict[str, set[int]] = {}
+    for host in hosts:
+        first.setdefault(host.id, host)
+        ranks.setdefault(host.id, set()).update(host.ranks)
+    return sorted(
+        (replace(host, ranks=tuple(sorted(ranks[id]))) for id, host in first.items()), key=_lowest_rank
+    )
+
+
+def _lowest_rank(host: Host) -> int:
+    return host.ranks[0]
+
+
+def _decoded(entries: list[bytes]) -> list[Host]:
+    return [msgpack.decode(entry, type=Host) for entry in entries]
+
+
+class Directory:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.here = host_of(job.settings)
+        self.host_of_rank: dict[int, Host] = {}
+        self._secret = ""
+
+    def hosts_of(self, members: Sequence[int]) -> list[list[int]] | None:
+        """A group's own rank numbers, by host. None if that takes a census."""
+        if self._job.peers.keys() >= set(members):
+            return [list(range(len(members)))]
+        if not self.host_of_rank.keys() >= set(members):
+            return None
+        hosts: dict[str, list[int]] = {}
+        for rank, member in enumerate(members):
+            hosts.setdefault(self.host_of_rank[member].id, []).append(rank)
+        return list(hosts.values())
+
+    @property
+    def address(self) -> str:
+        return self.host_of_rank[self._job.rank].address
+
+    def take_census(self, board: Board, key: str, size: int, sleep: Sleep) -> bool:
+        """Learns the hosts of a group that has several. For one that has not, it sleeps for good."""
+        if board.first(f"host of {key}", self.here) != self.here:
+            board.post(f"{key} spans hosts", b"yes")
+        board.read(f"{key} spans hosts", sleep)
+        if self._job.rank not in self.host_of_rank:
+            self._announce(board, sleep)
+        own = replace(self.host_of_rank[self._job.rank], ranks=(self._job.rank,))
+
+        def learn(entries: list[bytes]) -> None:
+            self.learn(_decoded(entries))
+
+        # So that a rank which never comes can be named, one on each host follows who has come.
+        follows = board.count(f"followers of {key} on {self.here}") == 1
+        learn(
+            board.share(
+                f"hosts of {key}", msgpack.encode(own), size, sleep, _condensed, learn if follows else None
+            )
+        )
+        return True
+
+    def _announce(self, board: Board, sleep: Sleep) -> None:
+        """The first rank on each host takes a port for its monitor."""
+        job, address, key, listener = self._job, job_address(), f"monitor on {self.here}", None
+        secret = board.secret("secret")
+        try:
+            if board.count(f"ranks on {self.here}") == 1:
+                listener = listen(address, job.settings.ports)
+                board.post(
+                    key,
+                    msgpack.encode(Host(self.here, job.ledger.identity.host, address, port_of(listener), ())),
+                )
+            own = msgpack.decode(board.read(key, sleep), type=Host)
+        except BaseException:
+            if listener:
+                listener.close()
+            raise
+        self.learn([replace(own, ranks=(job.rank,))], secret, listener)
+
+    def learn(self, hosts: Sequence[Host], secret: str = "", listener: socket.socket | None = None) -> None:
+        job, known = self._job, {host.id: host for host in self.host_of_rank.values()}
+        if not known:
+            job.ledger.note(SpansHosts())
+        self._secret = secret or self._secret
+        all_hosts = merged([*known.values(), *hosts])
+        if all_hosts != sorted(known.values(), key=_lowest_rank):
+            self.host_of_rank = {rank: host for host in all_hosts for rank in host.ranks}
+            network = Network(self._secret, self.here, tuple(all_hosts), job.settings.unreachable_after)
+            job.watchdog.tell_network(network, listener)
+
+
+def _condensed(entries: list[bytes]) -> list[bytes]:
+    return [msgpack.encode(host) for host in merged(_decoded(entries))]

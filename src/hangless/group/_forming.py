@@ -1,0 +1,190 @@
+"""Brings a group's ranks together: through a local socket on each host, and the store between hosts."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from hangless import _native
+from hangless.engines import _gloo, _shm
+from hangless.engines._cpu import CpuEngine
+from hangless.engines._interface import Place
+from hangless.engines._meeting import Meeting
+from hangless.engines._staged import StagedComm
+from hangless.engines._wire import Wire, plainly
+from hangless.group._board import Sleep
+from hangless.group._errand import Errand
+from hangless.group._errors import ArgumentError
+from hangless.record._frames import storable
+from hangless.record._notes import Broken
+from hangless.record._verdict import Cause, Verdict
+
+if TYPE_CHECKING:
+    from hangless.group._group import Group
+
+_NAP = 0.02
+# A rank that aborts may have been done a moment before this one.
+_HANDOUT, _HANDOUT_BETWEEN_HOSTS = 0.1, 0.5
+# Ranks on one host have usually met by then, and the store is never asked.
+_CENSUS_AFTER = 0.02
+
+
+class GaveUpError(Exception):
+    """The group has a verdict, or was closed."""
+
+
+class Formation:
+    _creation: _native.Entry  # While it runs.
+
+    def __init__(self, group: Group) -> None:
+        self._group: Group = weakref.proxy(group)
+        self._job = group.job
+        self.verdict: Verdict | None = None
+        """One that came meanwhile."""
+        self.alarmed = self.cancelled = self._is_broken = False
+        self._verdict_at = 0.0
+        self._hosts = self._job.directory.hosts_of(group.membership.members)
+        self._memory: int | None = None
+        self._backend: Any = None
+        self._meeting: Meeting | None = None
+
+    def hear(self, verdict: Verdict) -> None:
+        if self.verdict is None:
+            self.verdict, self._verdict_at = verdict, time.monotonic()
+
+    @property
+    def engine_name(self) -> str:
+        if not self._hosts or len(self._hosts) == 1:
+            return "shm"
+        return "gloo" if len(self._hosts) == self._group.size else "shm and gloo"
+
+    def run(self, creation: _native.Entry, memory: int | None) -> None:
+        """Waits for all members, unless they share `memory` already."""
+        self._creation, self._memory = creation, memory
+        try:
+            if memory is None and self._hosts is None:
+                self._find_hosts()
+            if self._memory is None and self._hosts:
+                self._connect(self._hosts)
+        finally:
+            del self._creation
+            self.alarmed = False
+
+    def _find_hosts(self) -> None:
+        """If all are on this host they simply meet. The census ends only if they are not."""
+        group, directory = self._group, self._job.directory
+
+        def census(sleep: Sleep) -> bool:
+            sleep(_CENSUS_AFTER)
+            return directory.take_census(group.board, group.membership.key, group.size, sleep)
+
+        with contextlib.closing(Errand(census)) as errand:
+            meeting = self._open_meeting("group", list(range(group.size)))
+
+            def is_settled() -> bool:
+                if isinstance(errand.error, ValueError):
+                    raise errand.error
+                if errand.error and directory.host_of_rank:  # On one host, the store is not needed.
+                    self._break("the store failed", errand.error)
+                return bool(errand.result) or self._has_met(meeting)
+
+            self._until(is_settled, lambda nap: meeting.pause(min(nap, _NAP / 4)))
+        if self._memory is None:
+            self._hosts = directory.hosts_of(group.membership.members)
+
+    def _connect(self, hosts: list[list[int]]) -> None:
+        group = self._group
+        neighbours = next(ranks for ranks in hosts if group.rank in ranks)
+        if len(hosts) == 1 or len(neighbours) > 1:
+            meeting = self._open_meeting("group" if len(hosts) == 1 else "host's part of", neighbours)
+            self._until(partial(self._has_met, meeting), meeting.pause)
+        if len(hosts) == 1:
+            return
+
+        def connect(sleep: Sleep) -> Any:
+            share = partial(
+                group.board.share, f"Gloo of {group.membership.key}", size=group.size, sleep=sleep
+            )
+            return _gloo.connect(group.rank, group.size, self._job.directory.address, share)
+
+        with contextlib.closing(Errand(connect)) as errand:
+
+            def is_connected() -> bool:
+                if errand.error:
+                    self._break("Gloo could not connect the ranks", errand.error)
+                return errand.result is not None
+
+            self._until(is_connected, errand.pause)
+            self._backend = errand.result
+
+    def _open_meeting(self, purpose: str, ranks: list[int]) -> Meeting:
+        self.close_meeting()
+        group, address = self._group, self._job.address(f"{purpose} {self._group.membership.key}")
+        meeting = self._meeting = Meeting(address, self._job.me, len(ranks), hosting=group.rank == ranks[0])
+        return meeting
+
+    def _has_met(self, meeting: Meeting) -> bool:
+        if met := meeting.poll():
+            self._memory, peers = met
+            self._job.peers.update((peer.rank, peer) for peer in peers)
+            if len(peers) > _native.MAX_RANKS:
+                raise ArgumentError(
+                    f"hangless: a group can have up to {_native.MAX_RANKS} ranks a host, not {len(peers)}"
+                )
+        return met is not None
+
+    def _break(self, what: str, error: Exception) -> None:
+        """Most likely a rank has gone, which is for the diagnosis to say."""
+        if not self._is_broken:
+            self._is_broken = True
+            self._job.ledger.note(Broken(self._creation.id, storable(f"{what}: {plainly(error)}")))
+            self._job.alarm()
+
+    def _until(self, is_done: Callable[[], bool], pause: Callable[[float], None]) -> None:
+        nap, asked = _NAP / 64, False
+        while not self.cancelled:
+            began, verdict = time.monotonic_ns(), self.verdict
+            if is_done():
+                self._creation.moved()
+                return
+            handout = _HANDOUT_BETWEEN_HOSTS if self._hosts and self._hosts[1:] else _HANDOUT
+            if verdict and (
+                verdict.cause is not Cause.ABORTED or time.monotonic() > self._verdict_at + handout
+            ):
+                break
+            self.alarmed = self._creation.blocked(began)[0] >= self._group.timeout_ns or self._is_broken
+            if nap == _NAP and not asked:  # A member may be gone already.
+                asked = True
+                self._job.alarm()
+            pause(nap)
+            nap = min(2 * nap, _NAP)
+        raise GaveUpError
+
+    def engine(self, place: Place) -> CpuEngine:
+        rank, size, memory = place.rank, place.size, self._memory
+        if self._backend is None or self._hosts is None:
+            assert memory is not None
+            return CpuEngine(_shm.open_shared(memory, place), rank, size)
+        neighbours, local = next(ranks for ranks in self._hosts if rank in ranks), None
+        if memory is not None:
+            local = _shm.open_unrecorded(
+                memory, place._replace(rank=neighbours.index(rank), size=len(neighbours))
+            )
+        wire = Wire(self._backend, rank, self._group.membership.members)
+        return CpuEngine(StagedComm(place, wire, self._hosts, local), rank, size)
+
+    def close_meeting(self) -> None:
+        meeting, self._meeting = self._meeting, None
+        if meeting:
+            meeting.close()
+
+    def close(self) -> None:
+        self.close_meeting()
+        memory, self._memory, self._backend = self._memory, None, None
+        if memory is not None:
+            os.close(memory)

@@ -1,0 +1,107 @@
+"""Every call between hosts against the local reference, bit for bit."""
+
+import random
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from collectives import seeded_calls as calls
+from collectives import test_seeded_calls as on_one_host
+from collectives.local_reference import INTEGERS, MEANINGFUL
+from collectives.seeded_calls import CALLS, COPIES, REDUCTIONS, Case, run_a_mix
+
+from hangless.engines import _cards, _messages, _steps
+
+# With all but the first host on one rank each, two levels add in rank order too.
+IN_RANK_ORDER = ["ab", "abc", "aab"]
+UNEVEN = ["aabb", "abab", "babcb", "abbcde"]
+
+
+def quietly(rank, function, *args):
+    warnings.filterwarnings("ignore", ".*(deprecated|ComplexHalf)")
+    function(*args)
+
+
+def shrink_the_steps():
+    """So that small tensors take many of them."""
+    _steps._STEP_BYTES, _steps._SMALLEST_PIECE = 4096, 1024
+    _messages._PIECE, _messages._LARGEST_INLINE = 4096, 256
+    dist.group.WORLD._group.engine.comm._table.largest_rider = 256
+
+
+def all_calls(dtypes):
+    shrink_the_steps()
+    shared = random.Random(dist.get_world_size())
+    for call in CALLS:
+        for count in (0, 1, 12, 420, 12 * shared.randrange(600)):
+            seed, dtype = shared.getrandbits(32), shared.choice(dtypes)
+            Case(seed, count, dtype, strided=seed % 3 > 0).start(call).verify()
+
+
+@pytest.mark.parametrize("hosts", IN_RANK_ORDER + UNEVEN)
+def test_random_sizes_types_and_layouts(jobs, hosts):
+    dtypes = MEANINGFUL["SUM"] if hosts in IN_RANK_ORDER else INTEGERS
+    jobs.succeed(quietly, len(hosts), all_calls, dtypes, hosts=hosts)
+
+
+def every_op():
+    shrink_the_steps()
+    on_one_host.test_every_op_on_every_dtype()
+
+
+@pytest.mark.parametrize("hosts", ["ab", "aab"])
+def test_every_op_on_every_dtype(jobs, hosts):
+    jobs.succeed(quietly, len(hosts), every_op, hosts=hosts)
+
+
+@pytest.mark.integration
+def test_many_calls_in_flight(jobs):
+    jobs.succeed(quietly, 3, run_a_mix, 1, 60, hosts="aab")
+
+
+def at_full_size():
+    size, comm = dist.get_world_size(), dist.group.WORLD._group.engine.comm
+    rider = _cards._ALL_RIDERS // size // 16 * 16
+    for count in (rider, rider + 1, 3 * _steps.piece_bytes(1) + 5):
+        for call in REDUCTIONS + COPIES:
+            Case(count, count, torch.uint8).start(call).verify()
+    staged = sum(stage.size for stage in comm._steps.stages)
+    large = torch.ones(2**24, dtype=torch.bfloat16)
+    dist.all_reduce(large)
+    assert large.eq(size).all()
+    assert max(staged, sum(stage.size for stage in comm._steps.stages)) <= 36 * 2**20
+
+
+@pytest.mark.parametrize("hosts", ["ab", "aba"])
+def test_large_tensors_take_bounded_staging(jobs, hosts):
+    jobs.succeed(quietly, len(hosts), at_full_size, hosts=hosts)
+
+
+def sums_of_floats(rank):
+    case = Case(5, 300_000)
+    tensor = case.values(rank)
+    dist.all_reduce(tensor)
+    torch.testing.assert_close(tensor, case.reduced())
+    halves = torch.full((300_000,), 256.0 if rank == 0 else 1.0, dtype=torch.bfloat16)
+    dist.all_reduce(halves)
+    assert halves.eq(260).all()  # Rounded once, from 259. Rounding on each host would give 258.
+    return tensor.numpy().tobytes()
+
+
+def test_all_ranks_get_the_same_bits_and_halves_are_added_in_float32(jobs):
+    assert len(set(jobs.succeed(sums_of_floats, 4, hosts="abab"))) == 1
+
+
+def engines(rank):
+    groups = [dist.group.WORLD, *(dist.new_group(ranks) for ranks in ([0, 1], [0, 2], [2, 3]))]
+    groups = [group for group in groups if isinstance(group, dist.ProcessGroup)]
+    for group in groups:
+        Case(1, 100, torch.int32, group=group).start(calls.all_reduce).verify()
+    return [group._group._formation.engine_name for group in groups]
+
+
+def test_the_engine_is_chosen_for_each_group(jobs):
+    both = "shm and gloo"
+    expected = [[both, "shm", "gloo"], [both, "shm"], [both, "gloo", "shm"], [both, "shm"]]
+    assert jobs.succeed(engines, 4, hosts="aabb") == expected
