@@ -177,6 +177,9 @@ def test_lost_hosts_are_named_together_and_no_sooner_than_their_limit():
         simulator.run(at_some_step(simulator, size, lambda s=simulator, lost=lost: s.silence(lost)))
         assert play(simulator, [0.1, UNREACHABLE_AFTER / 2]) == []
         verdicts = play(simulator, [UNREACHABLE_AFTER / 2])
+        pending = [call for process in simulator.processes for call in process.pending]
+        if any(call.kind is Kind.RECV and call.peer is None for call in pending):
+            verdicts += play(simulator, [TIMEOUT])  # A rank that can be seen might have sent.
         assert_all_told(simulator, verdicts, Cause.UNREACHABLE, lost, spared=lost)
 
 
