@@ -13,9 +13,11 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
+from hangless.diagnosis._unseen import with_unseen_ranks
 from hangless.group._link import Link
 from hangless.group._threads import StackDump, take_stacks
 from hangless.monitor import _protocol as protocol
+from hangless.monitor._herald import Herald
 from hangless.monitor._hosts import Network
 from hangless.monitor._judge import Judge
 from hangless.monitor._observer import LONGEST_GAP, Observer
@@ -41,7 +43,7 @@ class Watchdog:
         self._link = Link(job.address("monitor"), job.info, self._hello)
         self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._observer = Observer(job.info)
-        self._stand_in = Judge(self._observer, self._tell_self)
+        self._stand_in = Judge(job.info, Herald(self._tell_self))
         self._alarmed_for: dict[Group, float] = {}
         self._trouble = "the diagnosis gave no verdict"
         self._asked_at = self._round_at = 0.0
@@ -154,7 +156,8 @@ class Watchdog:
         for peer in list(self._job.peers.values()):
             self._observer.add(peer)
         self._observer.read_headers()
-        self._stand_in.look()
+        self._observer.discover()
+        self._stand_in.look(lambda in_full: with_unseen_ranks(self._observer.own_snapshot(in_full)))
         self._obey(protocol.Heard(self._stand_in.may_excuse))
 
     def _tell_self(self, rank: int, message: protocol.Message) -> bool:

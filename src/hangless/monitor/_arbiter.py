@@ -2,79 +2,127 @@
 
 from __future__ import annotations
 
-import os
+import math
 import secrets
-import socket
+import struct
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from hangless import _native
+from msgspec import Struct
+from msgspec.structs import replace
+
 from hangless.diagnosis._survivors import earlier_decision, left_out
-from hangless.monitor import _protocol as protocol
-from hangless.monitor._observer import LONGEST_GAP, Observer
+from hangless.monitor._observer import LONGEST_GAP
+from hangless.monitor._protocol import Message
+from hangless.monitor._runs import Runs, from_runs, to_runs
 from hangless.record._folders import new_job_name
 from hangless.record._snapshot import JobSnapshot
+
+PORTS = struct.Struct("<HH")
+
+
+class Application(Struct, frozen=True, array_like=True):
+    rank: int
+    ports: tuple[int, int]
+    exclude: Runs
+
+
+class Petition(Message, frozen=True):
+    """All ranks of one host that want to be in a group after its shrink. It replaces the one before."""
+
+    group: str
+    members: Runs
+    timeout: float
+    applications: tuple[Application, ...]
+
+
+class Decision(Message, frozen=True):
+    group: str
+    members: Runs
+    ports: bytes = b""
+    """Two for each member."""
+    job: str = ""
+    """Empty if an arbiter that has since been lost decided, so that only the members are known."""
+    secret: str = ""
+    reasons: tuple[tuple[int, str], ...] = ()
+    """Why ranks are not members."""
 
 
 @dataclass
 class _Round:
-    request: protocol.Join
-    joined: dict[socket.socket, protocol.Join] = field(default_factory=dict)
+    request: Petition
+    petitions: dict[bytes, Petition] = field(default_factory=dict)
+    renewed_at: dict[bytes, float] = field(default_factory=dict)
     excluded: set[int] = field(default_factory=set)
+    exclusions: set[Runs] = field(default_factory=set)
     waited: float = 0.0
     checked_at: float = field(default_factory=time.monotonic)
 
 
 class Arbiter:
-    def __init__(self, observer: Observer) -> None:
-        self._observer = observer
+    """A petition's source is whatever the answer can be sent back to."""
+
+    def __init__(self) -> None:
         self._rounds: dict[str, _Round] = {}
-        self._decisions: dict[str, tuple[int, ...]] = {}
+        self._decisions: dict[str, tuple[Decision, dict[int, str]]] = {}
 
-    def join(self, connection: socket.socket, request: protocol.Join) -> None:
-        round = self._rounds.setdefault(request.group, _Round(request))
-        round.joined[connection] = request
-        if request.rank not in round.excluded:  # Of two ranks that exclude each other, the first stays.
-            round.excluded.update(request.exclude)
+    @property
+    def groups(self) -> list[Runs]:
+        """The members of each group that waits for a decision."""
+        return [round.request.members for round in self._rounds.values()]
 
-    def withdraw(self, connection: socket.socket) -> None:
-        for round in self._rounds.values():
-            round.joined.pop(connection, None)
+    def hear(self, source: bytes, petition: Petition, now: float = 0.0) -> bool:
+        """Returns whether it is news."""
+        if petition.group in self._decisions:
+            return False
+        round = self._rounds.setdefault(petition.group, _Round(petition))
+        is_news = round.petitions.get(source) != petition
+        round.petitions[source], round.renewed_at[source] = petition, now
+        for application in petition.applications:
+            # Of two ranks that exclude each other, the first stays.
+            if application.rank not in round.excluded and application.exclude not in round.exclusions:
+                round.exclusions.add(application.exclude)
+                round.excluded.update(from_runs(application.exclude))
+        return is_news
 
-    def check(self) -> None:
-        if not self._rounds:
-            return
-        job = self._observer.snapshot()
+    def answer_to(self, petition: Petition) -> Decision | None:
+        if petition.group not in self._decisions:
+            return None
+        decision, out = self._decisions[petition.group]
+        ranks = (application.rank for application in petition.applications)
+        return replace(decision, reasons=tuple((rank, out[rank]) for rank in ranks if rank in out))
+
+    def settle(self, job: JobSnapshot, renewed_since: float = -math.inf) -> Iterator[tuple[bytes, Decision]]:
+        """Older petitions count as withdrawn, since a withdrawal may be lost."""
         for key, round in list(self._rounds.items()):
-            round.waited += min(job.now - round.checked_at, LONGEST_GAP)
-            round.checked_at = job.now
-            if not round.joined or self._settle(job, key, round):
+            now = time.monotonic()
+            round.waited += min(now - round.checked_at, LONGEST_GAP)
+            round.checked_at = now
+            round.petitions = {
+                source: petition
+                for source, petition in round.petitions.items()
+                if petition.applications and round.renewed_at[source] >= renewed_since
+            }
+            if not round.petitions or self._decide(job, key, round):
                 del self._rounds[key]
+            for source, petition in round.petitions.items():
+                if decision := self.answer_to(petition):
+                    yield source, decision
 
-    def _settle(self, job: JobSnapshot, key: str, round: _Round) -> bool:
-        members = round.request.members
+    def _decide(self, job: JobSnapshot, key: str, round: _Round) -> bool:
+        members = from_runs(round.request.members)
         out = left_out(job, key, members) | dict.fromkeys(round.excluded, "it was excluded")
-        decided = self._decisions.get(key) or earlier_decision(job, key)
-        if decided is None:
-            joined = {request.rank for request in round.joined.values()}
-            if not joined.union(out).issuperset(members) and round.waited < round.request.timeout:
-                return False
-            decided = self._decisions[key] = tuple(r for r in members if r in joined and r not in out)
-            self._admit(round, decided)
-        for connection, request in round.joined.items():
-            late = "the monitor was lost while it answered" if request.rank in decided else "it came too late"
-            protocol.send(connection, protocol.LeftOut(out.get(request.rank, late), decided))
-        return True
-
-    def _admit(self, round: _Round, members: tuple[int, ...]) -> None:
-        """The memory comes with the answer, so that no rank needs another to make the new group."""
-        peers = {request.rank: request.me for request in round.joined.values()}
-        answer = protocol.Admitted(
-            tuple(peers[rank] for rank in members), new_job_name(), secrets.token_hex(16)
+        if earlier := earlier_decision(job, key):
+            self._decisions[key] = Decision(key, to_runs(earlier)), out
+            return True
+        joined = {a.rank: a.ports for petition in round.petitions.values() for a in petition.applications}
+        if not {*joined, *out}.issuperset(members) and round.waited < round.request.timeout:
+            return False
+        decided = [rank for rank in members if rank in joined and rank not in out]
+        ports = b"".join(PORTS.pack(*joined[rank]) for rank in decided)
+        self._decisions[key] = (
+            Decision(key, to_runs(decided), ports, new_job_name(), secrets.token_hex(16)),
+            out,
         )
-        memory = _native.memfd("hangless")
-        for connection, request in list(round.joined.items()):
-            if request.rank in members:
-                protocol.send(connection, answer, [memory])
-                del round.joined[connection]
-        os.close(memory)
+        return True

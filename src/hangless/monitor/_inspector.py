@@ -18,10 +18,15 @@ from hangless.record._snapshot import JobSnapshot, Stacks, State, Thread
 _ANSWER_WITHIN = 0.35
 # A verdict waits this long for stacks, so that it still comes within a second of the timeout.
 _PATIENCE = 0.75
-_FRESH_FOR = 1.0
+FRESH_FOR = 1.0
 _LEAD, _SETTLED = 5.0, 0.5
 _MOST_SPIES = 4
 _COMPARED_LINES = 3
+
+
+def timeout_is_near(job: JobSnapshot) -> bool:
+    calls = (call for rank in job.ranks for call in rank.operations if call.waited > _SETTLED)
+    return any(c.state is State.PENDING and c.timeout - _LEAD < c.waited < c.timeout for c in calls)
 
 
 class _Inspection:
@@ -57,7 +62,7 @@ class Inspector:
         if not watched.active:
             return True
         now, inspection = time.monotonic(), self._latest.get(watched.peer.rank)
-        if inspection is None or now - (inspection.ended_at or now) > _FRESH_FOR:
+        if inspection is None or now - (inspection.ended_at or now) > FRESH_FOR:
             inspection = self._latest[watched.peer.rank] = _Inspection()
             watched.stacks = None
             asked = not watched.stopped and not watched.gil_held and self._tell(watched.peer.rank, Inspect())
@@ -100,13 +105,11 @@ class Inspector:
             self._spy_native_frames(watched, py_spy, libraries)
             self._add_native_frames(watched)
 
-    def look_ahead(self, job: JobSnapshot) -> None:
+    def spy_ahead(self, job: JobSnapshot) -> None:
         """Native frames can take seconds to read, so that begins shortly before a timeout."""
-        calls = (call for rank in job.ranks for call in rank.operations if call.state is State.PENDING)
-        if not any(max(_SETTLED, call.timeout - _LEAD) < call.waited < call.timeout for call in calls):
-            return
         elsewhere = [rank for rank in job.ranks if not any(call.waiters for call in rank.operations)]
-        for watched in [self._observer.ranks[rank.rank] for rank in elsewhere][:_MOST_SPIES]:
+        known = self._observer.ranks
+        for watched in [known[rank.rank] for rank in elsewhere if rank.rank in known][:_MOST_SPIES]:
             recent = job.now - self._spied_at.get(watched.peer.rank, -math.inf) < 2 * _LEAD
             if not recent and watched.active and not watched.stopped and watched.ledger and self._py_spy:
                 self._spied_at[watched.peer.rank] = job.now

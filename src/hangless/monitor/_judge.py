@@ -1,29 +1,49 @@
 """Acts on the diagnosis: verdicts to the ranks and the report, warnings to one rank's log.
 
-The monitor has one. A rank whose monitor is silent makes its own, which can reach only that rank.
+The monitor has one, or on several hosts the hub. A rank whose monitor is silent makes its own, which
+can reach only that rank.
 """
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from hangless.diagnosis._diagnose import diagnose
 from hangless.diagnosis._finding import Action, Finding
+from hangless.diagnosis._job import is_blameless
 from hangless.diagnosis._notices import recovery_notice
-from hangless.monitor._observer import Observer
-from hangless.monitor._protocol import Fail, Gone, Log, Message
+from hangless.diagnosis._text import clean
+from hangless.monitor._protocol import JobInfo
 from hangless.record._report import FILE_NAME, add_to_report
 from hangless.record._snapshot import JobSnapshot, State
-from hangless.record._verdict import Verdict
+from hangless.record._verdict import Cause, Verdict
 
 # Past calls, over all ranks, that are read to word a verdict and kept in its report.
-_HISTORY = 8192
+HISTORY = 8192
 _REPORT_LINE = "\n\n  Report: "
+
+
+class Ruling(Struct, frozen=True, array_like=True):
+    verdict: Verdict
+    completed: dict[str, int]
+    """The groups that fail, each with the last collective that any member has finished."""
+    waiting: tuple[int, ...]
+    blameless: bool
+
+
+class Audience(Protocol):
+    """Hears the same again for as long as snapshots show that it holds."""
+
+    def spread_deaths(self, job: JobSnapshot, dead: Sequence[int]) -> None: ...
+    def deliver(self, job: JobSnapshot, rulings: Sequence[Ruling]) -> None: ...
+    def log(self, rank: int, text: str) -> None: ...
 
 
 @dataclass
@@ -43,23 +63,31 @@ def _stalled_calls(job: JobSnapshot, finding: Finding) -> dict[tuple[int, int], 
     }
 
 
+def _worth_another_look(job: JobSnapshot, finding: Finding) -> set[int]:
+    """Only the ranks in a cycle are: the thread that could have broken it may end."""
+    if finding.verdict.cause is not Cause.DEADLOCK:
+        return set()
+    return {rank.rank for rank in job.ranks if not rank.stopped and not rank.gil_held} & {*finding.inspect}
+
+
 class Judge:
     def __init__(
         self,
-        observer: Observer,
-        tell: Callable[[int, Message], bool],
-        has_stacks: Callable[[Finding, bool], bool] = lambda finding, repeated: True,
-        announce: Callable[[JobSnapshot, Finding], None] = lambda job, finding: None,
+        job: JobInfo,
+        audience: Audience,
+        has_stacks: Callable[[Collection[int]], bool] = lambda ranks: True,
+        host: str = "",
     ) -> None:
-        """`has_stacks` starts whatever inspection a finding needs, and says whether it can be acted on."""
+        """`has_stacks` starts to inspect those ranks, and says whether that is over.
+
+        `host` is where the report lies, for a job in which that is not obvious.
+        """
         self.decided: dict[str, Verdict] = {}
         self.may_excuse = False
-        self._observer = observer
-        self._tell = tell
+        self._folder = job.report_folder
+        self._audience = audience
         self._has_stacks = has_stacks
-        self._announce = announce
-        self._told: set[tuple[int, int | str]] = set()
-        self._verdicts: set[Verdict] = set()
+        self._host = host
         self._stalls: list[_Warning] = []
         self._remarks: set[str] = set()
         self._warned_of_disk = False
@@ -68,66 +96,65 @@ class Judge:
     def expects_news(self) -> bool:
         return bool(self._stalls)
 
-    def look(self) -> JobSnapshot:
-        self._observer.discover()
-        job = self._observer.snapshot()
-        self._spread_deaths(job)
+    def look(self, snapshot: Callable[[bool], JobSnapshot]) -> JobSnapshot:
+        """For a job that can be read at once. `snapshot` is told whether to add the history."""
+        if not self.weigh(job := snapshot(False), in_full=False):
+            self.weigh(job := snapshot(True), in_full=True)
+        return job
+
+    def weigh(self, job: JobSnapshot, *, in_full: bool) -> bool:
+        """Returns False if there is a new verdict, which is worded only from a snapshot in full."""
+        if dead := [rank.rank for rank in job.ranks if rank.death and not rank.left]:
+            self._audience.spread_deaths(job, dead)
         findings = diagnose(job)
-        if any(self._is_new(finding) and self._has_stacks(finding, False) for finding in findings):
-            job = self.full_snapshot()
-            findings = diagnose(job)
+        if not in_full and any(self._is_new(f) and self._has_stacks(f.inspect) for f in findings):
+            return False
+        failures = [f for f in findings if f.action is Action.RAISE and self._decide(job, f, in_full)]
+        if failures:
+            self._audience.deliver(job, self._rulings(job, failures))
         for finding in findings:
-            if finding.action is Action.RAISE:
-                self._raise(job, finding)
-            else:
+            if finding.action is Action.WARN:
                 self._warn(job, finding)
         self._notice_recoveries(job)
         self.may_excuse = any(rank.graces for rank in job.ranks)
-        return job
-
-    def full_snapshot(self) -> JobSnapshot:
-        return self._observer.snapshot(_HISTORY // max(1, len(self._observer.ranks)))
+        return True
 
     def _is_new(self, finding: Finding) -> bool:
         return finding.action is Action.RAISE and not finding.groups <= self.decided.keys()
 
-    def _tell_once(self, rank: int, subject: int | str, message: Message) -> None:
-        if (rank, subject) not in self._told and self._tell(rank, message):
-            self._told.add((rank, subject))
-
-    def _spread_deaths(self, job: JobSnapshot) -> None:
-        for dead in (rank.rank for rank in job.ranks if rank.death and not rank.left):
-            for rank in job.ranks:
-                if not rank.death and not rank.left:
-                    self._tell_once(rank.rank, dead, Gone(dead))
-
-    def _raise(self, job: JobSnapshot, finding: Finding) -> None:
-        is_news = False
+    def _decide(self, job: JobSnapshot, finding: Finding, in_full: bool) -> bool:
+        """Returns whether all of the finding's groups have a verdict."""
         if self._is_new(finding):
-            if not self._has_stacks(finding, False):
-                return
-            if not finding.blameless:
-                finding = replace(finding, verdict=self.file(job, finding.verdict))
-                is_news = finding.verdict not in self._verdicts
-                self._verdicts.add(finding.verdict)
+            if not in_full or not self._has_stacks(finding.inspect):
+                return False
+            verdict = finding.verdict if finding.blameless else self.file(job, finding.verdict)
             for key in finding.groups:
-                self.decided.setdefault(key, finding.verdict)
+                self.decided.setdefault(key, verdict)
+        return True
+
+    def _rulings(self, job: JobSnapshot, failures: Sequence[Finding]) -> list[Ruling]:
+        completed = {key: -1 for finding in failures for key in finding.groups}
         for rank in job.ranks:
-            for group in rank.groups:
-                if group.key in finding.groups and not group.left and not group.verdict:
-                    self._tell_once(rank.rank, group.key, Fail(self.decided[group.key], (group.key,)))
-        if is_news:
-            self._announce(job, finding)
+            for view in rank.groups:
+                if view.completed > completed.get(view.key, view.completed):
+                    completed[view.key] = view.completed
+        rulings = []
+        for finding in failures:
+            by_verdict: dict[Verdict, dict[str, int]] = {}
+            for key in finding.groups:
+                by_verdict.setdefault(self.decided[key], {})[key] = completed[key]
+            rulings += [Ruling(*pair, finding.waiting, is_blameless(pair[0])) for pair in by_verdict.items()]
+        return rulings
 
     def file(self, job: JobSnapshot, verdict: Verdict) -> Verdict:
         """Writes the report. Returns the verdict with a line that says where."""
-        folder = self._observer.job.report_folder
-        if folder is None or _REPORT_LINE in verdict.message:
+        if self._folder is None or _REPORT_LINE in verdict.message:
             return verdict
-        line = f"{_REPORT_LINE}{Path(folder, FILE_NAME)}   (hangless explain shows it in full)"
+        where = f"on {clean(self._host, 64)}; " if self._host else ""
+        line = f"{_REPORT_LINE}{Path(self._folder, FILE_NAME)}   ({where}hangless explain shows it in full)"
         filed = replace(verdict, message=verdict.message + line)
         try:
-            add_to_report(Path(folder), filed, job)
+            add_to_report(Path(self._folder), filed, job)
         except OSError as error:
             if not self._warned_of_disk:
                 self._warned_of_disk = True
@@ -143,7 +170,7 @@ class Judge:
             return
         calls = _stalled_calls(job, finding)
         known = next((stall for stall in self._stalls if not stall.calls.isdisjoint(calls)), None)
-        if not self._has_stacks(finding, known is not None) or not calls:
+        if not self._has_stacks(_worth_another_look(job, finding) if known else finding.inspect) or not calls:
             return
         if known is None:
             self._stalls.append(_Warning(finding, frozenset(calls), job.now - max(calls.values())))
@@ -165,5 +192,5 @@ class Judge:
 
     def _log(self, job: JobSnapshot, preferred: tuple[int, ...], text: str) -> None:
         """One rank logs for the whole job: the first that can."""
-        able = [r.rank for r in job.ranks if not (r.death or r.left or r.stopped or r.gil_held)]
-        self._tell(min([rank for rank in able if rank in preferred] or able or [-1]), Log(text))
+        able = [r.rank for r in job.ranks if not (r.death or r.left or r.stopped or r.gil_held or r.silence)]
+        self._audience.log(min(set(preferred).intersection(able) or able or [-1]), text)

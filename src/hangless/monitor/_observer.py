@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from hangless import _native
 from hangless.monitor import _process as process
+from hangless.monitor._judge import HISTORY
 from hangless.monitor._protocol import JobInfo, Peer
 from hangless.record import _folders as folders
 from hangless.record._layout import UnreadableError
@@ -24,6 +25,15 @@ _SILENT_AFTER = 0.45
 # A longer gap between two readings means that the observer was not running.
 LONGEST_GAP = 1.0
 _FORGET_GROUPS_BEYOND = 128
+
+
+def finished_groups(ranks: tuple[RankSnapshot, ...]) -> set[str]:
+    """The groups that all members have left, once there are enough of them to be worth forgetting."""
+    if not any(len(rank.groups) > _FORGET_GROUPS_BEYOND for rank in ranks):
+        return set()
+    groups = [group for rank in ranks for group in rank.groups if group.left and not group.verdict]
+    left = Counter(group.key for group in groups)
+    return {group.key for group in groups if left[group.key] == len(group.members)}
 
 
 class Watched:
@@ -165,20 +175,30 @@ class Observer:
             if ledger := self._open(path):
                 self.add_ledger(ledger)
 
+    @property
+    def must_poll(self) -> bool:
+        """Without a pidfd, nothing says when a rank ends."""
+        return any(watched.active and watched.pidfd is None for watched in self.ranks.values())
+
+    def ended_well(self) -> bool:
+        ranks = self.snapshot().ranks
+        return all(not r.left.failure if r.left else r.death and r.death.status == 0 for r in ranks)
+
     def read_headers(self) -> bool:
         news = [watched.read_header() for watched in self.ranks.values()]
         return any(news)
 
     def snapshot(self, history: int = 0) -> JobSnapshot:
         ranks = tuple(watched.snapshot(history) for _, watched in sorted(self.ranks.items()))
-        if any(len(rank.groups) > _FORGET_GROUPS_BEYOND for rank in ranks):
-            self._forget_finished_groups(ranks)
+        if finished := finished_groups(ranks):
+            self.forget_groups(finished)
         return JobSnapshot(self.job.world_size, time.monotonic(), ranks)
 
-    def _forget_finished_groups(self, ranks: tuple[RankSnapshot, ...]) -> None:
-        groups = [group for rank in ranks for group in rank.groups if group.left and not group.verdict]
-        left = Counter(group.key for group in groups)
-        finished = {group.key for group in groups if left[group.key] == len(group.members)}
+    def own_snapshot(self, in_full: bool) -> JobSnapshot:
+        """For a judge that has no other."""
+        return self.snapshot(HISTORY // max(1, len(self.ranks)) if in_full else 0)
+
+    def forget_groups(self, finished: set[str]) -> None:
         for watched in self.ranks.values():
             if watched.ledger:
                 watched.ledger.forget_groups(finished)

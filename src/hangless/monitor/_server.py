@@ -2,33 +2,38 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import selectors
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from hangless.diagnosis._finding import Finding
-from hangless.diagnosis._notices import failure_notices
 from hangless.diagnosis._post_mortem import post_mortem
+from hangless.diagnosis._unseen import with_unseen_ranks
 from hangless.monitor import _protocol as protocol
+from hangless.monitor._applicants import Applicants
 from hangless.monitor._arbiter import Arbiter
 from hangless.monitor._heartbeats import Heartbeats
-from hangless.monitor._inspector import Inspector
+from hangless.monitor._herald import Herald
+from hangless.monitor._hosts import Network
+from hangless.monitor._inspector import Inspector, timeout_is_near
 from hangless.monitor._judge import Judge
 from hangless.monitor._observer import Observer, Watched
+from hangless.monitor._voice import Voice
 from hangless.record import _folders as folders
 from hangless.record._reader import LedgerReader
-from hangless.record._snapshot import JobSnapshot
-from hangless.record._verdict import Cause
+
+if TYPE_CHECKING:
+    from hangless.monitor._star import Star
 
 _TICK = 0.25
 # After news, looks come faster for a while: some findings hold only a moment later.
 _QUICK_TICK, _QUICK_FOR = 0.02, 0.12
 _SHORTEST_GAP = 0.005
+_VERDICT_TAKES = 1.0  # From another host, after this one's ranks have failed.
 
 
 class Server:
@@ -36,9 +41,13 @@ class Server:
         self._job = job
         self._observer = Observer(job)
         self._inspector = Inspector(self._observer, self._tell, self._wake)
-        self._judge = Judge(self._observer, self._tell, self._has_stacks, self._announce)
-        self._heartbeats = Heartbeats(self._observer, self._inspector, self._judge.decided, self._say)
-        self._arbiter = Arbiter(self._observer)
+        self._voice = Voice(self._observer)
+        self._herald = Herald(self._tell, self._voice.announce)
+        self._judge = Judge(job, self._herald, self._has_stacks)
+        self._heartbeats = Heartbeats(self._observer, self._inspector, self._herald.decided, self._voice.say)
+        self._applicants, self._arbiter = Applicants(self._observer), Arbiter()
+        self._star: Star | None = None
+        self._is_stirred = True
         self._connections: dict[socket.socket, int | None] = {}
         self._by_rank: dict[int, socket.socket] = {}
         self._followed: set[int] = set()
@@ -50,24 +59,80 @@ class Server:
 
     def serve(self) -> None:
         self._observer.discover()
-        while self._handle_events(0):  # Ranks have been talking since before this process began.
+        # Ranks have been talking since before this process began.
+        while self._handle_events(0) and not self._star:
             pass
         self._prune()
-        while self._connections or any(watched.active for watched in self._observer.ranks.values()):
+        while self._is_needed and not self._star:
+            self._watch_alone()
+        if self._star:
+            self._watch_with_others(self._star)
+        else:
+            self._finish()
+
+    @property
+    def _is_needed(self) -> bool:
+        return bool(self._connections) or any(watched.active for watched in self._observer.ranks.values())
+
+    def _watch_alone(self) -> None:
+        self._follow_processes()
+        quick = time.monotonic() < self._quick_until
+        if self._handle_events(_QUICK_TICK if quick else _TICK):
+            quick = True
+            self._quick_until = time.monotonic() + _QUICK_FOR
+        if self._star:
+            return
+        if self._observer.read_headers() or quick or self._observer.must_poll or self._judge.expects_news:
+            began = time.monotonic()
+            self._observer.discover()
+            job = self._judge.look(lambda in_full: with_unseen_ranks(self._observer.own_snapshot(in_full)))
+            if timeout_is_near(job):
+                self._inspector.spy_ahead(job)
+            # Many alarmed ranks must not turn this into a busy loop.
+            time.sleep(max(_SHORTEST_GAP, min(time.monotonic() - began, _QUICK_TICK)))
+        self._arbitrate()
+        self._heartbeats.check()
+
+    def _arbitrate(self) -> None:
+        for petition in self._applicants.changes():
+            self._arbiter.hear(b"", petition)
+            if decision := self._arbiter.answer_to(petition):
+                self._applicants.answer(decision)
+        if self._arbiter.groups:
+            for _, decision in self._arbiter.settle(self._observer.snapshot()):
+                self._applicants.answer(decision)
+
+    def _watch_with_others(self, star: Star) -> None:
+        """It stays after its ranks, as a hub or an arbiter may have to."""
+        needed_at = time.monotonic()
+        while star.farewell is None:
             self._follow_processes()
-            quick = time.monotonic() < self._quick_until
-            if self._handle_events(_QUICK_TICK if quick else _TICK):
-                quick = True
-                self._quick_until = time.monotonic() + _QUICK_FOR
-            unfollowed = any(w.active and w.pidfd is None for w in self._observer.ranks.values())
-            if self._observer.read_headers() or quick or unfollowed or self._judge.expects_news:
-                began = time.monotonic()
-                self._inspector.look_ahead(self._judge.look())
-                # Many alarmed ranks must not turn this into a busy loop.
-                time.sleep(max(_SHORTEST_GAP, min(time.monotonic() - began, _QUICK_TICK)))
-            self._arbiter.check()
+            self._handle_events(star.nap())
+            stirred, self._is_stirred = self._is_stirred, False
+            star.step(stirred=stirred, is_over=not self._is_needed)
             self._heartbeats.check()
-        self._finish()
+            if self._is_needed:
+                needed_at = time.monotonic()
+            elif star.farewell is None and not self._voice.is_muted:
+                has_more_to_say = not self._herald.has_ruled and not self._observer.ended_well()
+                if not has_more_to_say or time.monotonic() > needed_at + _VERDICT_TAKES:
+                    self._voice.mute()
+        if star.farewell.post_mortem and not self._job.quiet:
+            self._voice.say(star.farewell.post_mortem)
+        self._voice.mute()
+        if not star.farewell.failed and not self._herald.has_ruled:
+            self._remove_ledgers()
+        star.close()
+
+    def _join_star(self, network: Network, fds: list[int]) -> None:
+        if self._star is None:
+            from hangless.monitor._star import Star  # A job on one host never loads ZeroMQ.
+
+            parts = self._observer, self._inspector, self._herald, self._applicants, self._arbiter
+            self._star = Star(network, *parts)
+            for fd in self._star.fds:
+                self._on_readable(fd, lambda: None)
+        self._star.learn(network, socket.socket(fileno=fds[0]) if fds else None)
 
     def _on_readable(self, source: socket.socket | int, action: Callable[[], object]) -> None:
         self._selector.register(source, selectors.EVENT_READ, action)
@@ -90,6 +155,7 @@ class Server:
     def _on_end(self, watched: Watched, pidfd: int) -> None:
         self._selector.unregister(pidfd)
         watched.probe()
+        self._is_stirred = True
         # A forked child may keep its socket open.
         if connection := self._by_rank.get(watched.peer.rank):
             connection.shutdown(socket.SHUT_RDWR)
@@ -105,7 +171,8 @@ class Server:
                 self._on_message(connection, *received)
         except EOFError:
             self._selector.unregister(connection)
-            self._arbiter.withdraw(connection)
+            self._is_stirred = True
+            self._applicants.withdraw(connection)
             rank = self._connections.pop(connection)
             if rank is not None and self._by_rank.get(rank) is connection:
                 del self._by_rank[rank]
@@ -113,7 +180,10 @@ class Server:
 
     def _on_message(self, connection: socket.socket, message: protocol.FromRank, fds: list[int]) -> None:
         if isinstance(message, protocol.Join):
-            self._arbiter.join(connection, message)
+            self._applicants.join(connection, message)
+            return
+        if isinstance(message, protocol.Networked):
+            self._join_star(message.network, fds)
             return
         rank = self._connections[connection]
         if isinstance(message, protocol.Hello):
@@ -128,37 +198,23 @@ class Server:
                 self._observer.add(peer)
         elif isinstance(message, protocol.Inspected) and rank is not None:
             self._inspector.on_answer(rank, message.stacks)
-        protocol.send(connection, protocol.Heard(self._judge.may_excuse))
+        elif isinstance(message, protocol.Look) and message.alarmed and self._star:
+            self._star.alarm()
+        excusing = self._star.excusing if self._star else self._judge.may_excuse
+        protocol.send(connection, protocol.Heard(excusing))
 
     def _tell(self, rank: int, message: protocol.Message) -> bool:
         if rank in self._by_rank and protocol.send(self._by_rank[rank], message):
             return True
         if isinstance(message, protocol.Log):
-            self._say(message.text)
+            self._voice.say(message.text)
         return False
 
-    def _has_stacks(self, finding: Finding, repeated: bool) -> bool:
-        ranks = finding.inspect
-        if repeated:  # Only a cycle is worth a new look: the thread that could have broken it may end.
-            known = self._observer.ranks
-            answering = (r for r in ranks if r in known and not known[r].stopped and not known[r].gil_held)
-            ranks = tuple(answering) if finding.verdict.cause is Cause.DEADLOCK else ()
+    def _has_stacks(self, ranks: Collection[int]) -> bool:
         ready = self._inspector.ready(ranks)
         if not ready:
             self._quick_until = time.monotonic() + _QUICK_FOR
         return ready
-
-    def _announce(self, job: JobSnapshot, finding: Finding) -> None:
-        """Said from here as well, since a launcher may kill the ranks before any prints its error."""
-        ledgers = {rank: watched.ledger for rank, watched in self._observer.ranks.items()}
-        limits = {rank: ledger.identity.heartbeat_timeout for rank, ledger in ledgers.items() if ledger}
-        if not self._job.quiet:
-            self._say(finding.verdict.message, *failure_notices(job, finding, limits))
-
-    @staticmethod
-    def _say(*texts: str) -> None:
-        with contextlib.suppress(OSError):
-            os.write(2, "".join(f"hangless monitor: {text}\n" for text in texts).encode(errors="replace"))
 
     def _prune(self) -> None:
         for folder in {self._job.ledger_folder, self._job.report_folder}:
@@ -169,10 +225,15 @@ class Server:
         """Covers the failure that nobody waited for, because the launcher killed the others first."""
         if self._judge.decided:
             return
-        job = self._judge.full_snapshot()
+        job = self._observer.own_snapshot(in_full=True)
         if verdict := post_mortem(job):
             filed = self._judge.file(job, verdict)
             if not self._job.quiet and not any(group.verdict for rank in job.ranks for group in rank.groups):
-                self._say(filed.message)
-        elif self._job.ledger_folder and all(r.left or (r.death and r.death.status == 0) for r in job.ranks):
+                self._voice.say(filed.message)
+        else:
+            self._remove_ledgers()
+
+    def _remove_ledgers(self) -> None:
+        ranks = self._observer.snapshot().ranks
+        if self._job.ledger_folder and all(r.left or (r.death and r.death.status == 0) for r in ranks):
             folders.remove(Path(self._job.ledger_folder))

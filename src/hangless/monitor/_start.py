@@ -25,7 +25,7 @@ main()
 
 def start_monitor(listener: socket.socket, job: JobInfo) -> subprocess.Popen[bytes]:
     """Ranks can connect at once: what they send waits in the socket until the monitor is up."""
-    specs = (find_spec(package) for package in ("hangless", "msgspec", "psutil"))
+    specs = (find_spec(package) for package in ("hangless", "msgspec", "psutil", "zmq"))
     homes = [os.path.dirname(os.path.dirname(spec.origin)) for spec in specs if spec and spec.origin]
     arguments = [str(listener.fileno()), msgspec.json.encode(job).decode(), *dict.fromkeys(homes)]
     return subprocess.Popen(

@@ -1,0 +1,53 @@
+"""Passes on the last snapshots of hosts that have finished, so that they outlive the hub's host."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from itertools import islice
+
+from hangless.monitor import _wire as wire
+from hangless.monitor._clocks import translate
+from hangless.monitor._hosts import Host
+from hangless.monitor._packing import Packer, unpack
+from hangless.monitor._roster import Roster
+from hangless.monitor._runs import from_runs
+from hangless.monitor._survey import Survey
+
+_MOST_AT_ONCE = 64
+
+
+def bequeath(
+    finished: Iterable[str], roster: Roster, survey: Survey, call: Callable[[Host, wire.Call], None]
+) -> None:
+    """The heir is the first other host that still runs ranks, since that would be the next hub."""
+    silent = dict(survey.silences())
+    for heir in roster.order():
+        contact = survey.contacts.get(heir)
+        if (
+            heir != roster.here.id
+            and heir not in silent
+            and contact
+            and contact.offset
+            and not contact.is_over
+        ):
+            break
+    else:
+        return
+    kept, offset = set(from_runs(contact.kept)), contact.offset.reversed()
+    lacking = (host for host in finished if kept.isdisjoint(roster.hosts[host].ranks))
+    for host in islice(lacking, _MOST_AT_ONCE):
+        packed = Packer().pack(translate(rank, offset) for rank in roster.finals[host])
+        call(roster.hosts[heir], wire.Legacy(roster.hosts[host], packed))
+
+
+def inherit(legacy: wire.Legacy, roster: Roster, world_size: int) -> None:
+    ranks, host = unpack(legacy.packed, world_size), legacy.host.id
+    if (
+        ranks is None
+        or host == roster.here.id
+        or any(roster.host_of.get(r.rank, host) != host for r in ranks)
+    ):
+        return
+    if roster.add(legacy.host):
+        roster.finals[host] = ranks
+        roster.ended.add(rank.rank for rank in ranks)

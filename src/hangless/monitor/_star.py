@@ -1,0 +1,222 @@
+"""A monitor among those of other hosts. The hub calls all, and so does an arbiter during its shrink."""
+
+from __future__ import annotations
+
+import math
+import socket
+import time
+from collections.abc import Collection
+
+from hangless.diagnosis import _text as text
+from hangless.monitor import _heir as heir
+from hangless.monitor import _wire as wire
+from hangless.monitor._applicants import Applicants
+from hangless.monitor._arbiter import Arbiter, Petition
+from hangless.monitor._channel import Channel
+from hangless.monitor._election import Election
+from hangless.monitor._herald import Herald
+from hangless.monitor._hosts import Network
+from hangless.monitor._hub import Hub, collect_garbage_less_often
+from hangless.monitor._inspector import Inspector
+from hangless.monitor._observer import Observer
+from hangless.monitor._pace import Pace
+from hangless.monitor._relay import Relay
+from hangless.monitor._roster import Roster
+from hangless.monitor._runs import Runs, from_runs
+from hangless.monitor._schedule import Schedule
+from hangless.monitor._spoke import Spoke
+from hangless.monitor._survey import Survey
+from hangless.monitor._wire import Urgency
+
+_LONGEST_NAP, _BUSY_NAP = 0.25, 0.02
+_WARN_AFTER = 5.0
+
+
+class Star:
+    def __init__(
+        self,
+        network: Network,
+        observer: Observer,
+        inspector: Inspector,
+        herald: Herald,
+        applicants: Applicants,
+        arbiter: Arbiter,
+    ) -> None:
+        job = observer.job
+        collect_garbage_less_often(job.world_size)
+        here = next(host for host in network.hosts if host.id == network.here)
+        pace = self._pace = Pace(network.unreachable_after, job.world_size)
+        roster = self._roster = Roster(here, pace)
+        channel = self._channel = Channel(network.secret, here, job.world_size, pace)
+        self.fds = channel.fds
+        self.farewell: wire.Farewell | None = None
+        self._observer, self._herald, self._arbiter = observer, herald, arbiter
+        self._election, self._schedule = Election(roster, pace), Schedule(pace)
+        self._spoke = Spoke(roster, pace, observer, inspector, herald, channel.answer)
+        self._survey = Survey(roster, pace, job.world_size, channel.call)
+        self._hub = Hub(job, roster, channel.call)
+        self._relay = Relay(applicants, roster, pace, channel.call)
+        self._is_hub = self._excusing = self._has_warned = False
+        self._covered: list[str] | list[Runs] = []
+        self._beat_at = -math.inf
+        self._work_before_round = 0.0
+
+    def learn(self, network: Network, listener: socket.socket | None) -> None:
+        for host in network.hosts:
+            self._roster.add(host)
+        if listener:
+            self._channel.listen(listener)
+
+    @property
+    def excusing(self) -> bool:
+        """Whether a verdict may rightly be late."""
+        return self._excusing or (not self._is_hub and self._election.silence > 1.5 * self._pace.beat)
+
+    def alarm(self) -> None:
+        self._spoke.report(Urgency.HIGH)
+
+    def nap(self) -> float:
+        """How long the monitor may sleep, unless a socket wakes it."""
+        if self._channel.has_input:
+            return 0.0
+        naps = [_LONGEST_NAP, self._pace.beat / 2]
+        if self._spoke.is_busy or self._survey.round:
+            naps.append(_BUSY_NAP)
+        if self._survey.contacts:
+            naps.append(self._beat_at + self._pace.beat - self._pace.now())
+            naps.append(math.inf if self._survey.round else self._schedule.due_in())
+        return max(0.0, min(naps))
+
+    def step(self, *, stirred: bool, is_over: bool) -> None:
+        """Messages come first, so that no host is taken for silent whose answer is waiting here."""
+        self._channel.maintain()
+        self._spoke.watch(stirred=stirred, is_over=is_over)
+        for route, call in self._channel.calls():
+            self._on_call(route, call)
+        for host, answer in self._channel.answers():
+            self._on_answer(host, answer)
+        self._relay.tend()
+        self._choose_whom_to_call()
+        if self._survey.contacts:
+            if self._pace.now() >= self._beat_at + self._pace.beat:
+                self._beat()
+            self._run_rounds()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def _on_call(self, route: bytes, call: wire.Call) -> None:
+        match call:
+            case wire.Beat():
+                if host := self._roster.add(call.host):
+                    follows = call.is_hub and self._election.on_beat(host, self._spoke.is_over)
+                    self._roster.learn(call.lore, from_hub=follows)
+                    self._excusing = call.excusing if follows else self._excusing
+                    self._spoke.on_beat(route, call, self._election.hub)
+            case wire.Ask():
+                self._spoke.on_ask(route, call)
+            case wire.Orders():
+                self._spoke.on_orders(call)
+            case wire.Legacy():
+                heir.inherit(call, self._roster, self._observer.job.world_size)
+            case wire.Farewell():
+                self.farewell = call if self._spoke.is_over else None
+            case Petition():
+                if self._arbiter.hear(route, call, self._pace.now()):
+                    self._schedule.want(Urgency.HIGH)
+                self._channel.answer(route, self._arbiter.answer_to(call) or wire.Undecided(call.group))
+
+    def _on_answer(self, host: str, answer: wire.Answer) -> None:
+        match answer:
+            case wire.Echo():
+                self._survey.on_echo(host, answer)
+                self._schedule.want(answer.news)
+            case wire.News():
+                self._schedule.want(answer.urgency)
+            case wire.Sample():
+                self._survey.on_sample(host, answer)
+                if self._is_hub and answer.is_over and host in self._roster.finals:
+                    self._on_finished(host)
+            case _:
+                self._relay.on_answer(host, answer)
+
+    def _on_finished(self, host: str) -> None:
+        self._schedule.want(Urgency.HIGH)
+        heir.bequeath([host], self._roster, self._survey, self._channel.call)
+        if host == self._roster.here.id:  # All should know before this host is taken away.
+            self._beat_at = -math.inf
+
+    def _choose_whom_to_call(self) -> None:
+        roster = self._roster
+        if first := self._election.new_first_host():  # It may not know of this one yet.
+            self._channel.call(first, wire.Beat(roster.here, self._pace.clock(), None, roster.lore()))
+        self._is_hub = self._election.is_hub(self._spoke.is_over)
+        covered = roster.order() if self._is_hub else self._arbiter.groups
+        if covered is self._covered or covered == self._covered:
+            return
+        self._covered = covered
+        hosts: Collection[str] = roster.order()
+        if not self._is_hub:
+            members = (rank for group in self._arbiter.groups for rank in from_runs(group))
+            hosts = {roster.host_of[rank] for rank in members if rank in roster.host_of}
+        if new := self._survey.cover(hosts):
+            self._survey.beat(new, is_hub=self._is_hub, excusing=self._excusing)
+
+    def _beat(self) -> None:
+        pace, survey = self._pace, self._survey
+        self._beat_at = pace.now()
+        if self._is_hub:
+            may_answer_yet = any(seconds < pace.limit + pace.lapse for _, seconds in survey.silences())
+            self._excusing = may_answer_yet or self._hub.judge.may_excuse
+            self._warn_of_unheard_hosts()
+            if self._roster.finals:
+                heir.bequeath(self._roster.finals, self._roster, survey, self._channel.call)
+        survey.beat(survey.contacts, is_hub=self._is_hub, excusing=self._excusing)
+
+    def _run_rounds(self) -> None:
+        survey, hub, schedule = self._survey, self._hub, self._schedule
+        is_ending = self._is_hub and self._spoke.is_over and survey.has_nothing_to_wait_for()
+        if is_ending:
+            schedule.want(Urgency.HIGH)
+        elif self._arbiter.groups or (self._is_hub and hub.judge.expects_news):
+            schedule.want(Urgency.SOME)
+        if survey.round is None and not schedule.due_in():
+            schedule.begin()
+            self._work_before_round = time.thread_time()
+            survey.begin_round(hub.history, hub.names)
+        if finished := survey.finish_round():
+            round, job = finished
+            for route, decision in self._arbiter.settle(job, self._pace.now() - self._pace.lapse):
+                self._channel.answer(route, decision)
+            if is_ending:
+                self._say_farewell(hub.conclude(job))
+            elif self._is_hub:
+                hub.consider(round, job)
+            cost = time.thread_time() - self._work_before_round
+            wants_more, awaits_stacks = self._is_hub and hub.wants_more, self._is_hub and hub.awaits_stacks
+            schedule.end(cost, wants_more=wants_more, awaits_stacks=awaits_stacks)
+
+    def _say_farewell(self, farewell: wire.Farewell) -> None:
+        self.farewell = farewell
+        for host in self._survey.contacts:
+            self._channel.call(self._roster.hosts[host], farewell)
+
+    def _warn_of_unheard_hosts(self) -> None:
+        """Behind a firewall every monitor is a hub, so only the one with rank 0 warns."""
+        roster, now = self._roster, self._pace.now()
+        active = [rank for rank, watched in self._observer.ranks.items() if watched.active]
+        if self._has_warned or roster.here.ranks[0] != 0 or not active:
+            return
+        unheard = [
+            roster.hosts[host] for host in roster.order() if not roster.heard.has_any(roster.hosts[host])
+        ]
+        if any(now > roster.known_at[host.id] + _WARN_AFTER for host in unheard):
+            self._has_warned, first = True, unheard[0]
+            where = f"{first.address} port {first.port}" if first.port else "it found no free port"
+            others = f" and {text.plural(len(unheard) - 1, 'more host')}" if unheard[1:] else ""
+            self._herald.log(
+                min(active),
+                f"the monitor on {text.clean(first.name, 64)} ({where}){others} cannot be reached. "
+                "The job is not affected, but verdicts will have less detail. If there is a firewall, "
+                "open a range of ports in it and set HANGLESS_PORTS to that.",
+            )

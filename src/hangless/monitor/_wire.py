@@ -1,0 +1,178 @@
+"""What monitors say to each other.
+
+One calls and the other answers. Any message may be lost or come twice: each tells a state, and is
+sent again for as long as that state matters.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import Annotated
+
+from msgspec import DecodeError, Meta, Struct, msgpack
+
+from hangless.monitor._arbiter import Decision, Petition
+from hangless.monitor._clocks import Offset, Time
+from hangless.monitor._hosts import Host
+from hangless.monitor._judge import HISTORY, Ruling
+from hangless.monitor._packing import Packed
+from hangless.monitor._protocol import Message
+from hangless.monitor._runs import Runs, fit, from_runs
+
+LARGEST_MESSAGE = 32 * 2**20
+
+
+class Urgency(IntEnum):
+    NONE = 0
+    SOME = 1
+    """A call has waited for a while, or a group has been made."""
+    HIGH = 2
+
+
+class Lore(Struct, frozen=True, array_like=True):
+    """What a new hub must know. Hosts are given by their ranks."""
+
+    heard: Runs = ()
+    ended: Runs = ()
+    lost: Runs = ()
+
+
+class Beat(Message, frozen=True):
+    host: Host
+    sent_at: Time
+    offset: Offset | None
+    """From the clock of the host that is called to the caller's. None until that host has answered."""
+    lore: Lore
+    is_hub: bool = False
+    """If not, it is an arbiter that needs snapshots."""
+    excusing: bool = False
+
+
+class Echo(Message, frozen=True):
+    host: Host
+    sent_at: Time
+    """That of the beat."""
+    answered_at: Time
+    news: Urgency = Urgency.NONE
+    is_over: bool = False
+    hub: Host | None = None
+    """The earliest host that it hears, which the caller may not know of."""
+    lore: Lore | None = None
+    """Only in a first echo."""
+    kept: Runs = ()
+    """Ranks whose last snapshots it has inherited."""
+
+
+class News(Message, frozen=True):
+    urgency: Urgency
+
+
+class Ask(Message, frozen=True):
+    round: int
+    offset: Offset
+    history: Annotated[int, Meta(ge=0, le=HISTORY)] = 0
+    names: frozenset[str] = frozenset()
+    """Groups of which ranks that only passed through are to tell as well."""
+
+
+class Sample(Message, frozen=True):
+    """A host's snapshots, on the caller's clock. Once its ranks are over, it sends the last unasked."""
+
+    round: int | None
+    answered_at: Time
+    packed: Packed
+    is_over: bool = False
+    inspected: tuple[int, ...] = ()
+    """Ranks whose stacks are as good as they will get."""
+
+
+class Orders(Message, frozen=True):
+    dead: Runs = ()
+    rulings: tuple[Ruling, ...] = ()
+    inspect: tuple[int, ...] = ()
+    logs: tuple[tuple[int, str], ...] = ()
+    forget: frozenset[str] = frozenset()
+    """Groups that all members have left."""
+    timeout_is_near: bool = False
+
+
+class Legacy(Message, frozen=True):
+    """The last snapshots of a host that has finished, for the host that would be the next hub."""
+
+    host: Host
+    packed: Packed
+
+
+class Farewell(Message, frozen=True):
+    """The job is over on all hosts that the hub can reach."""
+
+    failed: bool = False
+    post_mortem: str = ""
+
+
+class Undecided(Message, frozen=True):
+    group: str
+
+
+Call = Beat | Ask | Orders | Legacy | Farewell | Petition
+Answer = Echo | News | Sample | Undecided | Decision
+
+encode = msgpack.Encoder().encode
+_decode_call = msgpack.Decoder(Call).decode
+_decode_answer = msgpack.Decoder(Answer).decode
+_MALFORMED = (DecodeError, UnicodeDecodeError, RecursionError)
+
+
+def decode_call(data: bytes, world_size: int) -> Call | None:
+    try:
+        call: Call = _decode_call(data)
+    except _MALFORMED:
+        return None
+    return call if _is_sound(call, world_size) else None
+
+
+def decode_answer(data: bytes, world_size: int) -> Answer | None:
+    try:
+        answer: Answer = _decode_answer(data)
+    except _MALFORMED:
+        return None
+    return answer if _is_sound(answer, world_size) else None
+
+
+def _is_sound(message: Call | Answer, world_size: int) -> bool:
+    """Snapshots are checked as they are unpacked."""
+
+    def are_ranks(ranks: Iterable[int]) -> bool:
+        return all(0 <= rank < world_size for rank in ranks)
+
+    def is_host(host: Host | None) -> bool:
+        return host is None or (bool(host.ranks) and are_ranks(host.ranks) and 0 <= host.port < 2**16)
+
+    def is_lore(lore: Lore | None) -> bool:
+        return lore is None or all(fit(runs, world_size) for runs in (lore.heard, lore.ended, lore.lost))
+
+    match message:
+        case Beat(host, _, offset, lore):
+            return is_host(host) and is_lore(lore) and (offset is None or offset.least <= offset.most)
+        case Echo(host, hub=hub, lore=known, kept=kept):
+            return is_host(host) and is_host(hub) and is_lore(known) and fit(kept, world_size)
+        case Ask(offset=given):
+            return given.least <= given.most
+        case Legacy(host):
+            return is_host(host)
+        case Orders(dead, rulings):
+            named = (rank for ruling in rulings for rank in (*ruling.verdict.culprits, *ruling.waiting))
+            return fit(dead, world_size) and are_ranks(named)
+        case Petition(_, members, timeout, applications):
+            return (
+                bool(members)
+                and 0 < timeout < math.inf
+                and all(fit(runs, world_size) for runs in (members, *(a.exclude for a in applications)))
+                and are_ranks(a.rank for a in applications)
+                and all(0 <= port < 2**16 for a in applications for port in a.ports)
+            )
+        case Decision(_, members, ports):
+            return fit(members, world_size) and len(ports) in (0, 4 * len(from_runs(members)))
+    return True
