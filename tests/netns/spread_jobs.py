@@ -1,0 +1,90 @@
+"""Jobs whose ranks are spread over virtual hosts, and reduce without pause until something happens."""
+
+import os
+import re
+import time
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from jobs import LIMIT, LONG, until
+from virtual_hosts import INTERFACE
+
+import hangless
+
+PORTS = "29600-29699"
+STORE_PORT = 29500
+UNREACHABLE_AFTER = 2.5
+# Of the messages that a connection between monitors carries, the first few are only its handshake.
+_PAST_THE_HANDSHAKE = 6
+
+
+def _on_its_host(rank, world_size, _, placement, scenario, board):
+    host = placement[rank]
+    host.enter()
+    os.environ["GLOO_SOCKET_IFNAME"] = INTERFACE
+    os.environ["HANGLESS_DIR"] += f"/{host.name}"
+    store = f"tcp://{placement[0].address}:{STORE_PORT}"
+    dist.init_process_group("hangless", store, timedelta(seconds=LONG), world_size, rank)
+    dist.barrier()
+    (board / f"{rank} runs").touch()
+    result = scenario(rank, board)
+    dist.destroy_process_group()
+    return result
+
+
+def reduce_until_told(rank, board):
+    """Returns the error that ended the steps, or None if the test asked for their end."""
+    size = dist.get_world_size()
+    try:
+        while True:
+            votes = torch.tensor([rank + 1, (board / "finish").exists()])
+            dist.all_reduce(votes)
+            assert votes[0] == size * (size + 1) // 2
+            if votes[1]:
+                return None
+            time.sleep(0.01)
+    except hangless.CollectiveError as error:
+        return error
+
+
+class SpreadJob:
+    def __init__(self, jobs, placement, scenario=reduce_until_told, **settings):
+        """`placement` has the host of each rank."""
+        self._jobs, self._board = jobs, jobs.folder.parent / "board"
+        self._board.mkdir()
+        self._hosts = list(dict.fromkeys(placement))
+        settings = {"ports": PORTS, "unreachable_after": UNREACHABLE_AFTER, **settings}
+        self.ranks = jobs.start(
+            _on_its_host, len(placement), placement, scenario, self._board, timeout=None, **settings
+        )
+        until(self._all_run)
+
+    def _all_run(self):
+        for rank, process in enumerate(self.ranks.processes):
+            assert process.poll() is None, self.ranks.output(rank)
+        return len(list(self._board.glob("* runs"))) == len(self.ranks.pids)
+
+    def await_contact(self):
+        """Until every host's monitor has heard from another; before that, silence proves nothing."""
+        for host in self._hosts:
+            until(lambda host=host: _most_messages(host) >= _PAST_THE_HANDSHAKE)
+        return self
+
+    def finish(self):
+        (self._board / "finish").touch()
+        return self.outcomes()
+
+    def outcomes(self, ranks=None):
+        return self.ranks.wait(LIMIT, ranks)
+
+    def said(self):
+        """The lines of hangless so far. Torch adds its own, since these hosts have no name service."""
+        return [line for line in self._jobs.output_so_far().splitlines() if "hangless" in line]
+
+
+def _most_messages(host):
+    first, last = PORTS.split("-")
+    ends = " or ".join(f"( {end} >= :{first} and {end} <= :{last} )" for end in ("sport", "dport"))
+    details = host.run("ss", "--tcp", "--info", "--numeric", "state", "established", ends)
+    return max(map(int, re.findall(r"data_segs_in:(\d+)", details)), default=0)
