@@ -6,6 +6,7 @@ import contextlib
 import ipaddress
 import os
 import socket
+import stat
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
@@ -14,6 +15,7 @@ import psutil
 
 from hangless.compat._backends import new_gloo
 from hangless.compat._world import Store
+from hangless.engines._wire import Wire
 
 _INTERFACE = "GLOO_SOCKET_IFNAME"
 # All ranks have arrived by the time Gloo connects them.
@@ -91,6 +93,25 @@ class _Addresses(Store):
             self.get(key)
 
 
-def connect(rank: int, size: int, address: str, share: Callable[[bytes], list[bytes]]) -> Any:
-    """Blocks until all ranks are connected. `share` gives every rank what each of them passed."""
-    return new_gloo(_Addresses(share), rank, size, address, _CONNECT_WITHIN)
+def connect(rank: int, members: tuple[int, ...], address: str, share: Callable[[bytes], list[bytes]]) -> Wire:
+    """Blocks until all ranks are connected. `share` gives every rank what each of them passed.
+
+    Call it on a thread of its own, whose scheduling Gloo's thread inherits. That one spins while another
+    holds a connection's lock, so it must not take the core from the thread that has just woken it.
+    """
+    with contextlib.suppress(OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    before = _sockets()
+    backend = new_gloo(_Addresses(share), rank, len(members), address, _CONNECT_WITHIN)
+    return Wire(backend, rank, members, _sockets() - before)
+
+
+def _sockets() -> set[tuple[int, int]]:
+    """The descriptor and inode of each that this process has open."""
+    found = set()
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK((status := os.fstat(fd)).st_mode):
+                found.add((fd, status.st_ino))
+    return found

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from hangless import _native
 from hangless.engines._gate import Gate, StoppedError
-from hangless.engines._spans import NOTHING, Span, Staging
+from hangless.engines._spans import NOTHING, Span
 from hangless.engines._wire import Transfer, Wire
 from hangless.record import _layout as layout
 
@@ -30,7 +30,6 @@ class Level:
         self.leads = wire.rank == self.neighbours[0]
         self.is_flat = len(hosts) == len(wire.members)
         self.others = [host for host in range(len(hosts)) if host != self.here]
-        self._staging = Staging()
 
     def wait(self, *transfers: Transfer) -> None:
         with self._gate.aside():
@@ -80,11 +79,3 @@ class Level:
 
     def leader_at(self, distance: int) -> int:
         return self.leaders[(self.here + distance) % len(self.hosts)]
-
-    def confirm(self) -> None:
-        """Returns once all leaders have their data. Before that, a process's end could still lose some."""
-        if self.leads:
-            inward, outward = self._staging.take("receipts", 2).split((1, 1))
-            for distance in self.distances():
-                receive = self.wire.receive(self.leader_at(distance), inward)
-                self.wait(self.wire.send(self.leader_at(-distance), outward), receive)

@@ -3,7 +3,6 @@
   OFFER    sender to receiver: tag and size
   ACCEPT   receiver to sender: a receive has taken that offer
   DATA     sender to receiver: the next piece, behind the packet if it is small, else in a transfer of its own
-  RECEIPT  receiver to sender: all of a large message is here
 
 Neither call ends before both know of the match. So however long a packet takes, a send never looks
 as if it waited for a receive that is over, and no deadlock is seen where there is none.
@@ -12,11 +11,10 @@ as if it waited for a receive that is over, and no deadlock is seen where there 
 from __future__ import annotations
 
 import struct
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from hangless import _native
 from hangless.engines._plans import Plan
@@ -27,7 +25,8 @@ from hangless.record._layout import NO_PEER, SEND
 if TYPE_CHECKING:
     from hangless.engines._staged import StagedComm
 
-_OFFER, _ACCEPT, _DATA, _RECEIPT = range(4)
+_T = TypeVar("_T")
+_OFFER, _ACCEPT, _DATA = range(3)
 _PACKET = struct.Struct("<QQqq")  # Type, the send's id, a length, and the tag or an offset.
 _LARGEST_INLINE = 32 * 1024
 _PIECE = 2 * 2**20
@@ -44,8 +43,8 @@ class Messages:
     def __init__(self, comm: StagedComm) -> None:
         self._comm = comm
         self._channels: dict[int, _Channel] = {}
-        self._unmatched: deque[Plan] = deque()
-        self._offers: deque[_Offer] = deque()
+        self._unmatched: dict[int, list[Plan]] = {}  # Both by tag, oldest first.
+        self._offers: dict[int, list[_Offer]] = {}
         self._to_self: dict[int, Plan] = {}
 
     def _channel(self, peer: int) -> _Channel:
@@ -60,11 +59,10 @@ class Messages:
             if peer != rank and (error := self._channel(peer).error) and call.peer == peer:
                 call.error = error
         if call.kind != SEND:
-            if offer := next((offer for offer in self._offers if _wants(call, offer)), None):
-                self._offers.remove(offer)
+            if offer := _take(self._offers, call.facts.tag, partial(_wants, call)):
                 self._match(call, offer)
             else:
-                self._unmatched.append(call)
+                self._unmatched.setdefault(call.facts.tag, []).append(call)
         elif call.peer == rank:
             self._to_self[call.id] = call
             self._on_offer(_Offer(rank, call.id, call.input.length, call.facts.tag))
@@ -73,11 +71,10 @@ class Messages:
 
     def _on_offer(self, offer: _Offer) -> None:
         with self._comm.lock:
-            if call := next((call for call in self._unmatched if _wants(call, offer)), None):
-                self._unmatched.remove(call)
+            if call := _take(self._unmatched, offer.tag, partial(_wants, offer=offer)):
                 self._match(call, offer)
             else:
-                self._offers.append(offer)
+                self._offers.setdefault(offer.tag, []).append(offer)
 
     def _match(self, receive: Plan, offer: _Offer) -> None:
         comm, receive.peer = self._comm, offer.sender
@@ -102,7 +99,17 @@ class Messages:
 
 
 def _wants(receive: Plan, offer: _Offer) -> bool:
-    return receive.facts.tag == offer.tag and receive.peer in (offer.sender, NO_PEER)
+    return receive.peer in (offer.sender, NO_PEER)
+
+
+def _take(by_tag: dict[int, list[_T]], tag: int, fits: Callable[[_T], bool]) -> _T | None:
+    for index, candidate in enumerate(by_tag.get(tag, ())):
+        if fits(candidate):
+            del by_tag[tag][index]
+            if not by_tag[tag]:
+                del by_tag[tag]
+            return candidate
+    return None
 
 
 class _Channel:
@@ -169,10 +176,8 @@ class _Channel:
         send.entry.moved()
         if start + _PIECE < send.input.length:
             self.chores.put(partial(self._stream, send, start + _PIECE))
-
-    def _confirm(self, id: int) -> None:
-        self._post(_RECEIPT, id)
-        self._comm.finish(self._receives.pop(id))
+        else:
+            self._comm.finish(self._sends.pop(send.id))
 
     # The reading thread. It waits only for what the peer has posted, so the peer's writer never sticks.
 
@@ -190,8 +195,6 @@ class _Channel:
             send.entry.match(self._peer, send.input.length)
             send.entry.moved()
             self.chores.put(partial(self._stream, send, 0))
-        elif kind == _RECEIPT:
-            self._comm.finish(self._sends.pop(id))
         else:
             self._on_data(packet, id, length, place)
 
@@ -204,7 +207,5 @@ class _Channel:
         with self._comm.gate:
             piece.copy_to(receive.output.cut(start, length))
         receive.entry.moved()
-        if is_inline:
+        if start + length == receive.output.length:
             self._comm.finish(self._receives.pop(id))
-        elif start + length == receive.output.length:
-            self.chores.put(partial(self._confirm, id))

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 # A thread that is still there by then is in a receive that Gloo will never end.
 _THREAD_PATIENCE = 1.0
+_FLUSH_PATIENCE = 1.0
 
 
 class StagedComm(WrappingComm):
@@ -197,6 +198,10 @@ class StagedComm(WrappingComm):
             for index, rank in enumerate(self._by_host.neighbours):
                 self.departed |= (gone >> index & 1) << rank
         super().tend()
+
+    def flush(self) -> None:
+        if not self.stopped and not self._pending:
+            self.wire.flush(time.monotonic() + _FLUSH_PATIENCE)
 
     def _abort(self) -> None:
         self.gate.shut()

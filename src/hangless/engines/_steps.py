@@ -40,7 +40,7 @@ class Steps:
         self._moved = moved
         self.stages = [Staging() for _ in range(_STEPS_AT_ONCE)]
 
-    def _run(self, level: Level, step: Callable[[Staging, int], Step], length: int, stride: int) -> None:
+    def _run(self, step: Callable[[Staging, int], Step], length: int, stride: int) -> None:
         starts = deque(enumerate(range(0, length, stride)))
         running: list[Step] = []
         while starts or running:
@@ -49,7 +49,6 @@ class Steps:
                 running.insert(0, step(self.stages[index % _STEPS_AT_ONCE], start))
             running = [each for each in running if next(each, self) is None]
             self._moved()
-        level.confirm()
 
     def finish(self, how: Arithmetic, inputs: list[int], target: Span, raw: bool) -> None:
         into = target if target.address else self.stages[0].take("result", target.length)
@@ -133,7 +132,7 @@ class Steps:
                 yield from self._copy(level, stage, dict.fromkeys(readers, parts[here]), targets)
             level.spread(result)
 
-        self._run(level, step, source.length, stride)
+        self._run(step, source.length, stride)
 
     def reduce_scatter(self, level: Level, how: Arithmetic, blocks: list[Span], target: Span) -> None:
         by_host = [Span.joined(blocks[rank] for rank in ranks) for ranks in level.hosts]
@@ -155,7 +154,7 @@ class Steps:
             first, last = max(start, offset), min(start + result.length, offset + target.length)
             result.cut(first - start, last - first).copy_to(target.cut(first - offset, last - first))
 
-        self._run(level, step, _longest(by_host), stride)
+        self._run(step, _longest(by_host), stride)
 
     def all_gather(self, level: Level, source: Span, blocks: list[Span]) -> None:
         if level.local:
@@ -172,7 +171,7 @@ class Steps:
             if level.local:
                 level.spread(Span.joined(targets.values()))
 
-        self._run(level, step, _longest(by_host), stride)
+        self._run(step, _longest(by_host), stride)
 
     def broadcast(self, level: Level, span: Span, root: int) -> None:
         hosts, stride = len(level.hosts), piece_bytes(2)
@@ -187,7 +186,7 @@ class Steps:
             level.spread(chunk, None if place else root)
             yield from self._copy(level, stage, dict.fromkeys(children, chunk), {})
 
-        self._run(level, step, span.length, stride)
+        self._run(step, span.length, stride)
 
     def pairwise(self, level: Level, sources: list[Span], targets: list[Span]) -> None:
         stride = piece_bytes(len(level.hosts))
@@ -201,4 +200,4 @@ class Steps:
             )
             return self._copy(level, stage, sends, receives)
 
-        self._run(level, step, _longest(sources + targets), stride)
+        self._run(step, _longest(sources + targets), stride)

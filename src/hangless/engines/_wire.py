@@ -8,7 +8,11 @@ and end the process when sizes differ.
 from __future__ import annotations
 
 import contextlib
+import fcntl
+import os
 import re
+import termios
+import time
 from datetime import timedelta
 from typing import Any
 
@@ -40,7 +44,11 @@ def plainly(error: BaseException) -> str:
 
 
 class Wire:
-    def __init__(self, backend: Any, rank: int, members: tuple[int, ...]) -> None:
+    def __init__(
+        self, backend: Any, rank: int, members: tuple[int, ...], sockets: set[tuple[int, int]]
+    ) -> None:
+        """`sockets` has the descriptor and inode of the backend's connections."""
+        self._sockets = sockets
         self.rank, self.members = rank, members
         self._backend = backend
         self._is_cut = False
@@ -75,6 +83,15 @@ class Wire:
 
     def _failure(self, peer: int, error: Exception) -> WireError:
         return WireError(f"the connection to rank {self.members[peer]} failed: {plainly(error)}")
+
+    def flush(self, deadline: float) -> None:
+        """A send is done once the kernel has its bytes, and closing the connection may discard those."""
+        for fd, inode in self._sockets:
+            with contextlib.suppress(OSError):
+                while os.fstat(fd).st_ino == inode and any(fcntl.ioctl(fd, termios.TIOCOUTQ, bytes(4))):
+                    if time.monotonic() > deadline:
+                        return
+                    time.sleep(_MOMENT.total_seconds())
 
     def cut(self) -> None:
         """Closes all connections, which fails the waits on both ends. Gloo's own `abort` does nothing.

@@ -17,7 +17,7 @@ from hangless.engines._interface import Place
 from hangless.record import _layout as layout
 from hangless.record._layout import DONE, FAILED, NO_PEER, PENDING, RECV, SEND
 
-_NAP = 0.02
+_NAP, _LONGEST_NAP = 0.02, 0.1
 _REMEMBERED_SITE_CONFLICTS = 64
 
 
@@ -181,9 +181,12 @@ class WrappingComm:
         if not self._pending or time.monotonic() < self._next_attest:
             return
         with self.lock:
-            self._next_attest = time.monotonic() + _NAP / 2
-            calls = self._stuck_calls()
+            began, calls = time.thread_time(), self._stuck_calls()
             self.alarmed = any([self._attest(call) for call in calls])  # noqa: C419 (each must be asked)
+            # Thousands of pending calls must not keep the GIL from the threads that move them.
+            self._next_attest = time.monotonic() + min(
+                _NAP / 2 + 20 * (time.thread_time() - began), _LONGEST_NAP
+            )
 
     def _stuck_calls(self) -> list[Call]:
         """A collective that is queued behind another has had no chance to move."""
@@ -245,6 +248,9 @@ class WrappingComm:
         self._place, self.stopped, self.lock = None, True, threading.RLock()
         for call in self._pending:
             call.state = FAILED
+
+    def flush(self) -> None:
+        """Before `close`, and without the lock: lets the peers get what finished calls have sent."""
 
     def _abort(self) -> None:
         """Ends the backend's work, in bounded time. May be called more than once."""

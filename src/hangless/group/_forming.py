@@ -8,7 +8,7 @@ import time
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hangless import _native
 from hangless.engines import _gloo, _shm
@@ -50,7 +50,7 @@ class Formation:
         self._verdict_at = 0.0
         self._hosts = self._job.directory.hosts_of(group.membership.members)
         self._memory: int | None = None
-        self._backend: Any = None
+        self._wire: Wire | None = None
         self._meeting: Meeting | None = None
 
     def hear(self, verdict: Verdict) -> None:
@@ -106,11 +106,11 @@ class Formation:
         if len(hosts) == 1:
             return
 
-        def connect(sleep: Sleep) -> Any:
+        def connect(sleep: Sleep) -> Wire:
             share = partial(
                 group.board.share, f"Gloo of {group.membership.key}", size=group.size, sleep=sleep
             )
-            return _gloo.connect(group.rank, group.size, self._job.directory.address, share)
+            return _gloo.connect(group.rank, group.membership.members, self._job.directory.address, share)
 
         with contextlib.closing(Errand(connect)) as errand:
 
@@ -120,7 +120,7 @@ class Formation:
                 return errand.result is not None
 
             self._until(is_connected, errand.pause)
-            self._backend = errand.result
+            self._wire = errand.result
 
     def _open_meeting(self, purpose: str, ranks: list[int]) -> Meeting:
         self.close_meeting()
@@ -167,7 +167,7 @@ class Formation:
 
     def engine(self, place: Place) -> CpuEngine:
         rank, size, memory = place.rank, place.size, self._memory
-        if self._backend is None or self._hosts is None:
+        if self._wire is None or self._hosts is None:
             assert memory is not None
             return CpuEngine(_shm.open_shared(memory, place), rank, size)
         neighbours, local = next(ranks for ranks in self._hosts if rank in ranks), None
@@ -175,8 +175,7 @@ class Formation:
             local = _shm.open_unrecorded(
                 memory, place._replace(rank=neighbours.index(rank), size=len(neighbours))
             )
-        wire = Wire(self._backend, rank, self._group.membership.members)
-        return CpuEngine(StagedComm(place, wire, self._hosts, local), rank, size)
+        return CpuEngine(StagedComm(place, self._wire, self._hosts, local), rank, size)
 
     def close_meeting(self) -> None:
         meeting, self._meeting = self._meeting, None
@@ -185,6 +184,6 @@ class Formation:
 
     def close(self) -> None:
         self.close_meeting()
-        memory, self._memory, self._backend = self._memory, None, None
+        memory, self._memory, self._wire = self._memory, None, None
         if memory is not None:
             os.close(memory)

@@ -307,6 +307,13 @@ class Group:
 
     def close(self, departure: Departure) -> None:
         """Aborts whatever is pending. It is local, and waits for no peer."""
+        try:
+            if self._wrapping:
+                self._wrapping.flush()
+        finally:
+            self._close(departure)
+
+    def _close(self, departure: Departure) -> None:
         with contextlib.ExitStack() as afterwards, self.job.ledger.lock:
             if self.job.forked or self.phase is Phase.CLOSED:
                 return
