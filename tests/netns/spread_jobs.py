@@ -11,6 +11,7 @@ from jobs import LIMIT, LONG, until
 from virtual_hosts import INTERFACE
 
 import hangless
+from hangless.testing._launch import preload
 
 PORTS = "29600-29699"
 STORE_PORT = 29500
@@ -55,6 +56,7 @@ class SpreadJob:
         self._board.mkdir()
         self._hosts = list(dict.fromkeys(placement))
         settings = {"ports": PORTS, "unreachable_after": UNREACHABLE_AFTER, **settings}
+        preload("hangless.c10d._api", scenario.__module__)
         self.ranks = jobs.start(
             _on_its_host, len(placement), placement, scenario, self._board, timeout=None, **settings
         )

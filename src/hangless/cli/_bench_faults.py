@@ -15,7 +15,7 @@ _COLUMNS = (
     ("fault", "<16"),
     ("target", ">6"),
     ("hangless", ">13"),
-    ("cause", "<9"),
+    ("cause", "<11"),
     ("named", "<5"),
     ("Gloo", ">13"),
     ("named", "<5"),

@@ -120,7 +120,7 @@ def _judge(job: JobSnapshot, running: bool) -> tuple[Verdict | None, str]:
     job = with_unseen_ranks(job)
     unseen = [rank.rank for rank in job.ranks if rank.silence]
     elsewhere = (
-        f"no fault among {text.ranks(rank.rank for rank in job.ranks if not rank.silence)}; the job spans "
+        f"no fault seen on {text.ranks(rank.rank for rank in job.ranks if not rank.silence)}; the job spans "
         f"hosts, and a fault may lie with {text.ranks(unseen)}. Run hangless explain on each host"
     )
     if not running or any(group.verdict for rank in job.ranks for group in rank.groups):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -17,6 +18,7 @@ import torch.distributed as dist
 
 import hangless
 from hangless.cli._freezer import freeze_threads
+from hangless.cli._monitors import await_monitor
 from hangless.record._verdict import Cause
 
 WORLD_SIZE = 3
@@ -106,6 +108,19 @@ def get_stopped(stage: Stage) -> None:
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
+def lose_the_host(stage: Stage) -> None:
+    """As in a power cut, the rank closes no connection. Stopped, it cannot start another monitor."""
+    monitor = f"; kill -KILL {await_monitor().pid}" if stage.backend == "hangless" else ""
+    dist.barrier()
+    stage.strike()
+    subprocess.run(f"kill -STOP {os.getpid()}{monitor}", shell=True)
+
+
+def step_after_barrier(stage: Stage) -> None:
+    dist.barrier()
+    step(stage)
+
+
 def hold_the_gil(stage: Stage) -> None:
     libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)  # PyDLL's calls keep the GIL.
     libc.pthread_mutex_lock(mutex)
@@ -167,13 +182,15 @@ class Fault:
     others_do: Callable[[Stage], None] = step
     waiting: tuple[int, ...] = (0, 1)
     """The ranks that must get an exception."""
+    on_another_host: bool = False
 
     @property
     def culprits(self) -> tuple[int, ...]:
         return () if self.cause is Cause.TRANSPORT else (CULPRIT,)
 
     def target(self, timeout: float) -> float:
-        return self.within + timeout * (self.cause in (Cause.ABSENT, Cause.FROZEN, Cause.TRANSPORT))
+        slow = (Cause.ABSENT, Cause.FROZEN, Cause.UNREACHABLE, Cause.TRANSPORT)
+        return self.within + timeout * (self.cause in slow)
 
 
 _ALL = tuple(range(WORLD_SIZE))
@@ -193,6 +210,7 @@ FAULTS = {
         Fault("holds-gil", Cause.FROZEN, 1, hold_the_gil),
         Fault("aborts", Cause.ABORTED, 0.1, abort),
         Fault("ctrl-c", Cause.ABORTED, 0.2, get_interrupted, step_unless_first, waiting=(1, CULPRIT)),
+        Fault("host-lost", Cause.UNREACHABLE, 1, lose_the_host, step_after_barrier, on_another_host=True),
         Fault("engine-stuck", Cause.TRANSPORT, 1, lose_the_engine, large_step),
     )
 }

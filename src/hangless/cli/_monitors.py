@@ -11,8 +11,10 @@ import psutil
 MARK = "_HANGLESS_STARTED_FOR"
 """A variable of the ranks, with a value of its own for each job. Their monitor inherits it."""
 
+_HOST = "HANGLESS_HOST_ID"
 _START_LIMIT = 60.0
 _LEAVE_LIMIT = 5.0
+_FIRST_BEAT = 1.0
 
 
 def find_monitors(mark: str) -> list[psutil.Process]:
@@ -24,6 +26,17 @@ def find_monitors(mark: str) -> list[psutil.Process]:
             ):
                 found.append(process)
     return found
+
+
+def pretend_host(number: int) -> None:
+    """In a rank, before it makes a group."""
+    os.environ[_HOST] = f"host{number}"
+
+
+def _is_on_this_host(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.environ().get(_HOST) == os.getenv(_HOST)
+    return False
 
 
 def _is_serving(process: psutil.Process) -> bool:
@@ -40,11 +53,24 @@ def await_monitor() -> psutil.Process:
     monitors: list[psutil.Process] = []
     while time.monotonic() < deadline:
         if not (monitors and all(map(_is_alive, monitors))):  # It forks once as it starts.
-            monitors = find_monitors(os.environ[MARK])
+            monitors = list(filter(_is_on_this_host, find_monitors(os.environ[MARK])))
         if serving := next(filter(_is_serving, monitors), None):
             return serving
         time.sleep(0.005)
     raise TimeoutError(f"the job's monitor did not start within {_START_LIMIT:g} s")
+
+
+def await_contact(monitor: psutil.Process) -> None:
+    """Waits until it has heard from another host. Before that, verdicts are as plain as behind a firewall."""
+    deadline = time.monotonic() + _START_LIMIT
+    while not any(
+        (link.pid, link.status) == (monitor.pid, psutil.CONN_ESTABLISHED)
+        for link in psutil.net_connections("tcp")
+    ):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"the job's monitors did not meet within {_START_LIMIT:g} s")
+        time.sleep(0.02)
+    time.sleep(_FIRST_BEAT)
 
 
 def _is_alive(process: psutil.Process) -> bool:

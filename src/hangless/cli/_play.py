@@ -5,6 +5,7 @@ Ranks write what they see to files, since some never end. All times are on the h
 
 from __future__ import annotations
 
+import os
 import resource
 import time
 from collections.abc import Callable
@@ -18,12 +19,14 @@ import torch.distributed as dist
 from hangless import CollectiveError, Verdict
 from hangless.cli._faults import CULPRIT, WORLD_SIZE, Fault, NotPlayedError, Stage, sleep_for_ever, step
 from hangless.cli._jobs import failure, scratch_folder, start_job
-from hangless.cli._monitors import await_monitor
+from hangless.cli._monitors import await_contact, await_monitor, pretend_host
+from hangless.record._verdict import Cause
 from hangless.testing._launch import Ranks
 
 _SETUP_TIMEOUT = timedelta(seconds=120)
 _HEALTHY_STEPS = 3
 _EXTRA_PATIENCE = 10.0
+_LEAST_UNREACHABLE_AFTER = 3.0
 
 
 class Seen(msgspec.Struct, frozen=True):
@@ -89,9 +92,15 @@ def _act(
     rank: int, world_size: int, init_method: str, fault: Fault, backend: str, timeout: float, board: Path
 ) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Some faults make Gloo abort the process.
+    if fault.on_another_host:
+        pretend_host(int(rank == CULPRIT))
+    if fault.cause is Cause.UNREACHABLE:  # Or the other monitor would outstay the job, hoping for this host.
+        os.environ["HANGLESS_UNREACHABLE_AFTER"] = str(max(timeout, _LEAST_UNREACHABLE_AFTER))
     dist.init_process_group(backend, init_method, _SETUP_TIMEOUT, world_size, rank)
     if backend == "hangless" and rank == 0:
         await_monitor()
+    if backend == "hangless" and fault.on_another_host and rank == CULPRIT:
+        await_contact(await_monitor())
     dist.barrier()
     # A group of its own, so that the short timeout does not apply to a slow start.
     short = timedelta(seconds=timeout)

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from msgspec import Struct
 
 from hangless.cli._jobs import BACKENDS, run_job
-from hangless.cli._monitors import await_monitor
+from hangless.cli._monitors import await_monitor, pretend_host
 
 _TIMEOUT = timedelta(minutes=5)
 
@@ -89,8 +89,11 @@ class _Batches:
     right: bool = True
 
 
-def time_operation(operation: str, world_size: int, sizes: Sequence[int], effort: Effort) -> list[Timing]:
-    by_rank = run_job(_time_sizes, world_size, operation, sizes, effort)
+def time_operation(
+    operation: str, world_size: int, sizes: Sequence[int], effort: Effort, hosts: int = 1
+) -> list[Timing]:
+    """With several `hosts`, the ranks only behave as if they were apart, and talk over loopback."""
+    by_rank = run_job(_time_sizes, world_size, operation, sizes, effort, hosts)
     timings = []
     for size, ranks in zip(sizes, zip(*by_rank, strict=True), strict=True):
         seconds = {
@@ -104,11 +107,19 @@ def time_operation(operation: str, world_size: int, sizes: Sequence[int], effort
 
 
 def _time_sizes(
-    rank: int, world_size: int, init_method: str, operation: str, sizes: Sequence[int], effort: Effort
+    rank: int,
+    world_size: int,
+    init_method: str,
+    operation: str,
+    sizes: Sequence[int],
+    effort: Effort,
+    hosts: int,
 ) -> list[dict[str, _Batches]]:
+    if hosts > 1:
+        pretend_host(rank * hosts // world_size)
     dist.init_process_group("hangless", init_method, _TIMEOUT, world_size, rank)
     groups = {backend: dist.new_group(timeout=_TIMEOUT, backend=backend) for backend in BACKENDS}
-    if rank == 0:
+    if rank % (world_size // hosts) == 0:
         await_monitor()
     results = [_take_turns(WORKLOADS[operation](size, rank, world_size), groups, effort) for size in sizes]
     dist.barrier()
