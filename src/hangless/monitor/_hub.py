@@ -24,11 +24,18 @@ from hangless.record._snapshot import JobSnapshot, Kind, State
 from hangless.record._verdict import Verdict
 
 _MOST_PASSED_THROUGH = 32768  # Views, over all ranks.
+_FEW_OBJECTS = 50_000
 
 
 def collect_garbage_less_often(world_size: int) -> None:
     """At the usual rate, the collector would walk a large snapshot again and again while it is being made."""
-    gc.set_threshold(max(gc.get_threshold()[0], 64 * world_size))
+    gc.set_threshold(max(gc.get_threshold()[0], 256 * world_size))
+
+
+def collect_garbage_while_idle() -> None:
+    """So that its turn does not come between news and their verdict."""
+    if gc.get_count()[0] > max(gc.get_threshold()[0] // 4, _FEW_OBJECTS):
+        gc.collect()
 
 
 @dataclass

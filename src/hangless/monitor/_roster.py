@@ -107,6 +107,7 @@ class Roster:
         def last_contact(host: Host) -> float:
             if not lost.isdisjoint(host.ranks):
                 return vouched_at - self._pace.limit
-            return vouched_at if self.heard.has_any(host) else self.known_at[host.id]
+            known_at = self.known_at[host.id]
+            return max(vouched_at, known_at) if self.heard.has_any(host) else known_at
 
         return {host: last_contact(self.hosts[host]) for host in hosts}

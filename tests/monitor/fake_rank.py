@@ -1,0 +1,132 @@
+"""A rank without torch. It has a real ledger and link, reads commands and prints what its monitor says."""
+
+import json
+import os
+import select
+import socket
+import sys
+import time
+from pathlib import Path
+
+import msgspec
+
+from hangless import _native
+from hangless.group._link import Link
+from hangless.monitor import _protocol as protocol
+from hangless.monitor._hosts import Network
+from hangless.monitor._process import status_of
+from hangless.record import _folders as folders
+from hangless.record import _layout as layout
+from hangless.record import _notes as notes
+from hangless.record._snapshot import SHRINKING, Departure, Frame, Membership, Stacks, Thread
+from hangless.record._writer import LedgerWriter
+
+
+def tell(**event):
+    print(json.dumps(msgspec.to_builtins(event)), flush=True)
+
+
+class Rank:
+    def __init__(self, rank, size, host, folder):
+        pid, name = os.getpid(), Path(folder).name
+        self.me = protocol.Peer(rank, pid, status_of(pid).started, store_port=1000 + rank)
+        identity = notes.Identity(name, rank, size, host, pid, self.me.started, 16, 480.0)
+        self.ledger = LedgerWriter(folders.create_ledger_file(Path(folder), rank), identity)
+        self.address, dump = protocol.address(folder, "monitor"), _native.memfd("dump")
+        job = protocol.JobInfo(name, size, folder, folder)
+        self.link = Link(self.address, job, lambda: (protocol.Hello(rank, ()), [self.ledger.fd, dump]))
+        self.link.maintain()
+        self.groups, self.last, self.pending, self.shrinking = {}, {}, {}, None
+        self.is_busy = self.is_alarmed = False
+
+    def network(self, network, listener=None):
+        self.ledger.note(notes.SpansHosts())
+        self.link.tell_network(msgspec.convert(network, Network), listener and socket.socket(fileno=listener))
+
+    def join(self, group, members):
+        self.groups[group] = [len(self.groups) + 1, tuple(members), -1]
+        self.ledger.note(notes.Joined(len(self.groups), Membership(group, group, tuple(members))))
+        self.call(group, kind=layout.CREATE)
+        self.finish(group)
+
+    def call(self, group="world", timeout=600, kind=layout.BARRIER):
+        self.groups[group][2] += 1
+        index, _, seq = self.groups[group]
+        entry = _native.Entry(self.ledger.native, index, seq, kind, 0, int(timeout * 1e9), 1)
+        entry.hold()
+        self.last[group] = self.pending[group] = entry
+
+    def finish(self, group="world"):
+        self.pending.pop(group).finish(True)
+
+    def work(self):
+        self.is_busy = True
+
+    def shrink(self, group="world", exclude=(), timeout=600):
+        index, members, seq = self.groups[group]
+        self.ledger.note(notes.LeftGroup(index, Departure(time.monotonic(), SHRINKING), seq, seq))
+        self.shrinking = protocol.connect(self.address)
+        protocol.send(self.shrinking, protocol.Join(group, members, self.me, tuple(exclude), timeout))
+
+    def withdraw(self):
+        self.shrinking.close()
+        self.shrinking = None
+
+    def leave(self):
+        self.ledger.note(notes.LeftJob(Departure(time.monotonic(), "exited")))
+        self.link.close()
+        os._exit(0)
+
+    def ask(self):
+        self.link.ask(False)
+
+    def tick(self):
+        self.ledger.beat()
+        for _ in range(100 * self.is_busy):
+            self.call()
+            self.finish()
+        for entry in self.pending.values():
+            entry.blocked(time.monotonic_ns())
+        if self.pending and self.is_alarmed:
+            self.link.ask(True)
+        for message in self.link.messages():
+            self.obey(message)
+            tell(**msgspec.to_builtins(message))
+        self.link.maintain()
+        answers = protocol.Admitted | protocol.LeftOut | protocol.NoArbiter
+        if self.shrinking and (received := protocol.receive(self.shrinking, answers)):
+            tell(**msgspec.to_builtins(received[0]), memory=[os.fstat(fd).st_ino for fd in received[1]])
+            self.withdraw()
+
+    def obey(self, message):
+        match message:
+            case protocol.Gone():
+                self.is_alarmed = True
+            case protocol.Inspect():
+                main = Thread("MainThread", (Frame("train.py", 100 + self.me.rank, "load"),))
+                self.link.send(protocol.Inspected(Stacks(time.monotonic(), (main,), complete=True)))
+            case protocol.Fail(verdict, (group,)):
+                index, _, seq = self.groups[group]
+                entry = self.pending.pop(group, None)
+                if entry:
+                    entry.finish(False)
+                self.ledger.note(notes.Failed(index, verdict, time.monotonic(), seq, seq - bool(entry)))
+
+
+def main():
+    rank, unread = Rank(*json.loads(sys.argv[1])), b""
+    while True:
+        if select.select([0], [], [], 0.02)[0]:
+            data = os.read(0, 2**20)
+            if not data:
+                return
+            *lines, unread = (unread + data).split(b"\n")
+            for line in lines:
+                command, named = json.loads(line)
+                getattr(rank, command)(**named)
+                tell(type="Done")
+        rank.tick()
+
+
+if __name__ == "__main__":
+    main()
