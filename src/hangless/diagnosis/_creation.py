@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._docket import Docket
@@ -13,13 +13,15 @@ from hangless.record._verdict import Cause, Verdict
 
 def find_conflicts(job: Job, docket: Docket) -> None:
     declared: dict[str, dict[int, Membership]] = defaultdict(dict)
-    for rank in job.ranks.values():
+    uses = Counter(view.name for view in job.groups.values())
+    disputed = {name for name, count in uses.items() if count > 1 and name.isdecimal()}
+    for rank in job.ranks.values() if disputed else ():
         for view in rank.groups:
-            if view.name.isdecimal():
+            if view.name in disputed:
                 declared[view.name][rank.rank] = view
     for views in declared.values():
         sides = text.fold((rank, view.key) for rank, view in views.items())
-        conflicting = _conflicting(job, views, sides) if len(sides) > 1 else []
+        conflicting = _conflicting(job, views, sides)
         keys = [key for key in conflicting if key not in docket.closed and job.untold(key)]
         if not keys:
             continue

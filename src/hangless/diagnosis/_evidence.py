@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from operator import attrgetter
 
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._job import Job
 from hangless.diagnosis._waits import Wait
 from hangless.record._snapshot import REDUCTIONS, Frame, Operation, RankSnapshot, State, Thread
 
+Cells = tuple[str, ...]
+
 _USER_FRAMES = 6
 _LIBRARY_FRAMES = 3
 _THREADS = 3
+_all_that_is_shown = attrgetter("group", "seq", "kind", "dtype", "count", "reduce_op", "peer", "tag", "site")
 
 
 def place(job: Job, call: Operation) -> str:
@@ -37,10 +41,19 @@ def waiting(job: Job, waits: Iterable[Wait]) -> list[str]:
         first = shown.setdefault((wait.rank, wait.call.group), wait)
         if wait.blocking and not first.blocking:
             shown[wait.rank, wait.call.group] = wait
-    return text.table(
-        (wait.rank, (f"in {text.action(wait.call)}", place(job, wait.call), text.line(wait.call.site)))
-        for wait in shown.values()
-    )
+    cells = once_for_alike(lambda call: (f"in {text.action(call)}", place(job, call), text.line(call.site)))
+    return text.table((wait.rank, cells(wait.call)) for wait in shown.values())
+
+
+def once_for_alike(describe: Callable[[Operation], Cells]) -> Callable[[Operation], Cells]:
+    """Thousands of ranks make the same call, and wording it is most of the cost of a message."""
+    known: dict[Hashable, Cells] = {}
+
+    def cached(call: Operation) -> Cells:
+        likeness = _all_that_is_shown(call)
+        return known.get(likeness) or known.setdefault(likeness, describe(call))
+
+    return cached
 
 
 def engine_error(waits: Iterable[Wait]) -> list[str]:
@@ -97,7 +110,9 @@ def divergence(job: Job, keys: Iterable[str], before: float = float("inf")) -> l
     """The first reduction that ranks reached from different lines, which a skipped call causes."""
     for key in sorted(keys):
         for seq, calls in sorted(job.calls[key].items()):
-            if seq >= before or any(call.kind not in REDUCTIONS for call in calls.values()):
+            if seq >= before or len({call.site for call in calls.values()}) < 2:
+                continue
+            if any(call.kind not in REDUCTIONS for call in calls.values()):
                 continue
             if len(sides := lines_of(calls)) > 1:
                 rows = ((rank, (text.line(calls[rank].site),)) for side in sides for rank in side)

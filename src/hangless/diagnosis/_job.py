@@ -35,6 +35,9 @@ class Job:
         """By group, then member. Ranks that only passed through `new_group` are left out."""
         self.calls: dict[str, dict[int, dict[int, Operation]]] = defaultdict(dict)
         """Collectives by group, place in its order, then rank."""
+        self.unsettled: dict[str, set[int]] = defaultdict(set)
+        """By group, the places of collectives that some rank has not finished, or that its engine flagged."""
+        self.pending: dict[int, list[Operation]] = defaultdict(list)
         self.silences: dict[int, Silence] = {
             rank.rank: rank.silence
             for rank in self.ranks.values()
@@ -48,18 +51,30 @@ class Job:
         self._gone: dict[str, dict[int, float]] = {}
         self._unseen: dict[str, tuple[int, ...]] = {}
         self._oldest_beat: dict[str, float] = {}
+        self._leavers: set[int] = set()
+        self._index()
 
+    def _index(self) -> None:
         members: dict[str, frozenset[int]] = {}
-        for rank in self.ranks.values():
+        pending = State.PENDING
+        for number, rank in self.ranks.items():
+            if rank.left or rank.death:
+                self._leavers.add(number)
             for view in rank.groups:
                 if view.key not in members:
                     members[view.key] = frozenset(view.members)
                     self.groups[view.key] = view
-                if rank.rank in members[view.key]:
-                    self.views[view.key][rank.rank] = view
+                if number in members[view.key]:
+                    self.views[view.key][number] = view
+                    if view.left:
+                        self._leavers.add(number)
             for call in rank.operations:
+                if call.state is pending:
+                    self.pending[number].append(call)
                 if call.kind not in POINT_TO_POINT:
-                    self.calls[call.group].setdefault(call.seq, {})[rank.rank] = call
+                    self.calls[call.group].setdefault(call.seq, {})[number] = call
+                    if call.state is pending or call.mismatch or call.sites_differ:
+                        self.unsettled[call.group].add(call.seq)
 
     def rank(self, rank: int) -> RankSnapshot:
         return self.ranks.get(rank) or RankSnapshot(rank, has_ledger=False)
@@ -76,7 +91,7 @@ class Job:
         """The members that will make no more calls in this group, and since when."""
         if key not in self._gone:
             self._gone[key] = gone = {}
-            for member in self.groups[key].members:
+            for member in filter(self._leavers.__contains__, self.groups[key].members):
                 rank, view = self.rank(member), self.views[key].get(member)
                 if ends := [end.at for end in (view.left if view else None, rank.left, rank.death) if end]:
                     gone[member] = min(ends)
@@ -108,7 +123,7 @@ class Job:
 
     def verdict(self, key: str) -> Verdict | None:
         """The first verdict that any member holds for this group."""
-        held = [view for rank, view in self.views[key].items() if shared_verdict(rank, view)]
+        held = [view for rank, view in self.views[key].items() if view.verdict and shared_verdict(rank, view)]
         return min(held, key=received_at).verdict if held else None
 
     def untold(self, key: str) -> list[int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from operator import attrgetter
 
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
@@ -18,16 +19,19 @@ Calls = dict[int, Operation]
 
 _SIGNED = frozenset({Kind.ALL_GATHER, Kind.REDUCE_SCATTER, Kind.SPARSE_ALL_REDUCE, Kind.SPLIT})
 _ARGUMENTS_TAKE = 0.1  # Where they would only improve the text, they get no longer than this.
+_all_that_counts = attrgetter("state", "kind", "peer", "dtype", "reduce_op", "count", "itemsize", "signature")
 
 
 def find_mismatches(graph: Graph, docket: Docket) -> None:
     job = graph.job
     for key in job.groups:
-        if key in docket.closed or not job.untold(key):
+        if key not in job.unsettled or key in docket.closed or not job.untold(key):
             continue
         remarked: set[Hashable] = set()
-        for seq, calls in sorted(job.calls[key].items()):
-            pending = {_fingerprint(call) for call in calls.values() if call.state is State.PENDING}
+        for seq in sorted(job.unsettled[key]):
+            calls = job.calls[key][seq]
+            unlike = {_all_that_counts(call): call for call in calls.values()}
+            pending = {_fingerprint(call) for call in unlike.values() if call.state is State.PENDING}
             if len(pending) > 1 or any(call.mismatch for call in calls.values()):
                 if verdict := _judge(job, key, seq, calls):
                     docket.fail(verdict, [key], docket.waits_in([key]))
@@ -42,7 +46,7 @@ def find_mismatches(graph: Graph, docket: Docket) -> None:
     for rank in job.ranks.values():
         for call in rank.operations:
             key = call.group
-            if call.kind is Kind.RECV and call.mismatch and not docket.closed.get(key) and job.untold(key):
+            if call.mismatch and call.kind is Kind.RECV and not docket.closed.get(key) and job.untold(key):
                 docket.fail(_too_large(job, rank.rank, call), [key], docket.waits_in([key]))
 
 
@@ -136,8 +140,11 @@ def _engine_account(calls: Calls) -> list[str]:
 
 
 def _table(calls: Calls, sides: Sequence[list[int]], *, sizes: bool = False) -> list[str]:
-    def cells(call: Operation) -> tuple[str, ...]:
-        return str(call.kind), text.arguments(call), _sizes(call) if sizes else "", text.line(call.site)
+    words = evidence.once_for_alike(lambda call: (str(call.kind), text.arguments(call), text.line(call.site)))
+
+    def cells(call: Operation) -> evidence.Cells:
+        kind, arguments, line = words(call)
+        return kind, arguments, _sizes(call) if sizes else "", line
 
     # Sides take turns, so that a side with many different rows cannot crowd out another.
     ordered = sorted(sides, key=len, reverse=True)

@@ -42,9 +42,9 @@ class _Search:
         late = [
             wait
             for wait in self._graph.waits
-            if self._excess(wait) >= 0
-            and wait.call.group not in closed
+            if wait.call.group not in closed
             and not (self._limit is Limit.WARNING and wait.call.group in warned)
+            and self._excess(wait) >= 0
         ]
         by_group: dict[str, Stall] = {}
         stalls: dict[Stall, None] = {}

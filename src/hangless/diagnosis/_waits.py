@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from hangless.diagnosis._job import Job
-from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation, RankSnapshot, State
+from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation, RankSnapshot
 
 
 @dataclass(eq=False, slots=True)
@@ -64,24 +64,19 @@ class Graph:
         self._to_peer: dict[tuple[str, Kind, int, int | None, int], Operation] = {}
         self._sent_to: dict[tuple[str, int, int], tuple[int, Operation]] = {}
 
-        pending = {rank.rank: self._pending(rank) for rank in job.ranks.values() if not rank.silence}
+        pending = {
+            rank: [call for call in calls if call.group in job.groups and rank not in job.gone(call.group)]
+            for rank, calls in job.pending.items()
+            if not job.ranks[rank].silence
+        }
         for rank, calls in pending.items():
             for call in calls:
                 if call.kind in POINT_TO_POINT:
                     self._to_peer[call.group, call.kind, rank, _peer(call), call.tag] = call
-                if call.kind is Kind.SEND and call.peer is not None:
-                    self._sent_to[call.group, call.peer, call.tag] = rank, call
+                    if call.kind is Kind.SEND and call.peer is not None:
+                        self._sent_to[call.group, call.peer, call.tag] = rank, call
         for rank, calls in pending.items():
             self._add(job.ranks[rank], calls)
-
-    def _pending(self, rank: RankSnapshot) -> list[Operation]:
-        return [
-            call
-            for call in rank.operations
-            if call.state is State.PENDING
-            and call.group in self.job.groups
-            and rank.rank not in self.job.gone(call.group)
-        ]
 
     def _add(self, rank: RankSnapshot, calls: list[Operation]) -> None:
         oldest: dict[str, Operation] = {}
