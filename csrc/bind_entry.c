@@ -5,11 +5,11 @@ typedef struct {
     PyObject_HEAD
     entry entry;
     record *held;
-    LedgerObject *owner;
+    LedgerObject *owner; /* Until its record is let go: an old handle must not keep the ledger open. */
 } EntryObject;
 
 static ledger *ledger_of(EntryObject *self) { return &self->owner->ledger; }
-static bool is_ours(EntryObject *self) { return self->owner->fork_depth == fork_depth; }
+static bool is_ours(EntryObject *self) { return self->owner && self->owner->fork_depth == fork_depth; }
 static bool is_pending(EntryObject *self) { return is_ours(self) && !self->entry.finished; }
 
 static PyObject *entry_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
@@ -41,6 +41,7 @@ static PyObject *hold(EntryObject *self, PyObject *unused) {
 static void drop_hold(EntryObject *self) {
     if (is_ours(self)) ledger_release(ledger_of(self), self->held);
     self->held = NULL;
+    if (self->entry.finished) Py_CLEAR(self->owner);
 }
 
 static PyObject *release(EntryObject *self, PyObject *unused) {
@@ -85,6 +86,7 @@ static PyObject *add_waiter(EntryObject *self, PyObject *args) {
 
 static PyObject *finish(EntryObject *self, PyObject *done) {
     if (is_pending(self)) entry_finish(ledger_of(self), &self->entry, done == Py_True ? STATE_DONE : STATE_FAILED);
+    if (!self->held) Py_CLEAR(self->owner);
     Py_RETURN_NONE;
 }
 
@@ -93,7 +95,7 @@ static PyObject *get_id(EntryObject *self, void *unused) { return PyLong_FromUns
 static void entry_dealloc(EntryObject *self) {
     if (is_pending(self)) entry_finish(ledger_of(self), &self->entry, STATE_FAILED);
     drop_hold(self);
-    Py_DECREF(self->owner);
+    Py_XDECREF(self->owner);
     free_instance(self);
 }
 

@@ -299,7 +299,7 @@ def aborts_before_a_peer_has_the_group(rank):
 
         def slow_poll(meeting):
             met = poll(meeting)
-            until(lambda: not met or dist.group.WORLD._group.job.open_groups()[-1]._early)
+            until(lambda: not met or dist.group.WORLD._group.job.open_groups()[-1]._formation.verdict)
             return met
 
         Meeting.poll = slow_poll

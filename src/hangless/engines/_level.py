@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
 
 from hangless import _native
 from hangless.engines._gate import Gate, StoppedError
-from hangless.engines._spans import NOTHING, Span
+from hangless.engines._spans import NOTHING, Span, address_of
 from hangless.engines._wire import Transfer, Wire
 from hangless.record import _layout as layout
 
@@ -15,7 +14,7 @@ _FOREVER = 2**62
 
 
 def span_of(buffer: bytearray) -> Span:
-    return Span.at(ctypes.addressof(ctypes.c_char.from_buffer(buffer)), len(buffer))
+    return Span.at(address_of(buffer), len(buffer))
 
 
 class Level:

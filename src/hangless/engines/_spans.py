@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
+import mmap
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING
-
-import torch
 
 from hangless import _native
 
@@ -81,18 +81,22 @@ class Span:
 NOTHING = Span([], 0)
 
 
+def address_of(buffer: bytearray | mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
 class Staging:
     """Buffers of our own, one for each purpose, that are kept for the next call."""
 
     def __init__(self) -> None:
-        self._buffers: dict[str, tuple[int, int, torch.Tensor]] = {}
+        self._buffers: dict[str, tuple[int, int, mmap.mmap]] = {}
 
     def take(self, purpose: str, length: int) -> Span:
         buffer = self._buffers.get(purpose)
         if buffer is None or buffer[1] < length:
-            room = 1 << max(length - 1, 64).bit_length()
-            tensor = torch.empty(room, dtype=torch.uint8, device="cpu")
-            buffer = self._buffers[purpose] = tensor.data_ptr(), room, tensor
+            room = max(1 << (length - 1).bit_length(), mmap.PAGESIZE)
+            pages = mmap.mmap(-1, room, mmap.MAP_PRIVATE)  # Unlike the heap, given back with the group.
+            buffer = self._buffers[purpose] = address_of(pages), room, pages
         return Span.at(buffer[0], length)
 
     def flat(self, purpose: str, span: Span) -> Span:

@@ -119,7 +119,7 @@ class StagedComm(WrappingComm):
     def _work(self) -> None:
         while (call := self._queue.get()) and not self.stopped:
             self._running = call
-            call.entry.hold()  # Even in a full ring.
+            self.insist(call)
             try:
                 with self.gate:
                     cards = self._table.exchange(call.card, call.input)

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from hangless import _native
-from hangless.engines._spans import Span
+from hangless.engines._spans import Span, Staging
 
 COLLECTIVES, PACKETS, BULK, _UNUSED = range(4)
 # When a wait runs out, Gloo closes all its connections. Deadlines are ours to keep.
@@ -52,6 +52,7 @@ class Wire:
         self.rank, self.members = rank, members
         self._backend = backend
         self._is_cut = False
+        self._greetings = Staging()
         self._under_way: set[Transfer] = set()  # To drop one while the connection is open is an error.
 
     def send(self, peer: int, span: Span, tag: int = COLLECTIVES) -> Transfer:
@@ -83,6 +84,13 @@ class Wire:
 
     def _failure(self, peer: int, error: Exception) -> WireError:
         return WireError(f"the connection to rank {self.members[peer]} failed: {plainly(error)}")
+
+    def meet(self) -> None:
+        """Returns once all ranks are here."""
+        size, room = len(self.members), self._greetings
+        for step in range((size - 1).bit_length()):
+            receive = self.receive((self.rank + (1 << step)) % size, room.take("inward", 1))
+            self.wait(self.send((self.rank - (1 << step)) % size, room.take("outward", 1)), receive)
 
     def flush(self, deadline: float) -> None:
         """A send is done once the kernel has its bytes, and closing the connection may discard those."""

@@ -134,6 +134,8 @@ class WrappingComm:
             if state == DONE and not call.is_message:
                 self.completed = call.seq
                 self._hold_as_last(call.entry)
+            elif call.entry not in self._site_conflicts.values():
+                call.entry.release()
             call.entry.finish(state == DONE)
             call.state, call.kept = state, None
             self._pending.pop(call, None)
@@ -141,6 +143,10 @@ class WrappingComm:
             call.running.release()
             if call.has_future:
                 os.eventfd_write(self._place.completion_fd, 1)
+
+    def insist(self, call: Call) -> None:
+        """The collective whose turn it is gets a record even in a full ring."""
+        call.entry.hold()
 
     def _hold_as_last(self, entry: _native.Entry) -> None:
         """The newest collective's record stays in the ring: it tells how far this rank has come."""
@@ -254,8 +260,14 @@ class WrappingComm:
 
     def _abort(self) -> None:
         """Ends the backend's work, in bounded time. May be called more than once."""
-        raise NotImplementedError
 
     def release(self, deadline: float) -> str:
         """After `close`, and without the lock: waits for the backend to let go. Returns why it did not."""
-        raise NotImplementedError
+        return ""
+
+
+class FailedComm(WrappingComm):
+    """For a group that other ranks have formed and failed before this one could join them."""
+
+    def issue(self, *_: object) -> Call:
+        return Call(self, Facts(layout.CREATE), 0, None)

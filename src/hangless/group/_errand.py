@@ -42,6 +42,9 @@ class Errand(Generic[_T]):
         else:
             self._cancelled.wait(seconds)
 
-    def close(self) -> None:
+    def cancel(self) -> None:
         self._cancelled.set()
+
+    def close(self) -> None:
+        self.cancel()
         self._thread.join(_PATIENCE)

@@ -17,21 +17,21 @@ from hangless.engines._interface import Place
 from hangless.engines._meeting import Meeting
 from hangless.engines._staged import StagedComm
 from hangless.engines._wire import Wire, plainly
+from hangless.engines._wrapping import FailedComm
 from hangless.group._board import Sleep
 from hangless.group._errand import Errand
 from hangless.group._errors import ArgumentError
 from hangless.record._frames import storable
 from hangless.record._notes import Broken
-from hangless.record._verdict import Cause, Verdict
+from hangless.record._verdict import Verdict
 
 if TYPE_CHECKING:
     from hangless.group._group import Group
 
 _NAP = 0.02
-# A rank that aborts may have been done a moment before this one.
-_HANDOUT, _HANDOUT_BETWEEN_HOSTS = 0.1, 0.5
 # Ranks on one host have usually met by then, and the store is never asked.
 _CENSUS_AFTER = 0.02
+_NO_STORE = "ranks on several hosts need the store to create a group, and it failed"
 
 
 class GaveUpError(Exception):
@@ -47,15 +47,16 @@ class Formation:
         self.verdict: Verdict | None = None
         """One that came meanwhile."""
         self.alarmed = self.cancelled = self._is_broken = False
-        self._verdict_at = 0.0
+        self._has_formed_elsewhere = False
         self._hosts = self._job.directory.hosts_of(group.membership.members)
         self._memory: int | None = None
         self._wire: Wire | None = None
         self._meeting: Meeting | None = None
 
-    def hear(self, verdict: Verdict) -> None:
+    def hear(self, verdict: Verdict, has_formed_elsewhere: bool) -> None:
+        """A group that has formed on one rank forms on all, and their first call raises."""
         if self.verdict is None:
-            self.verdict, self._verdict_at = verdict, time.monotonic()
+            self._has_formed_elsewhere, self.verdict = has_formed_elsewhere, verdict
 
     @property
     def engine_name(self) -> str:
@@ -71,6 +72,9 @@ class Formation:
                 self._find_hosts()
             if self._memory is None and self._hosts:
                 self._connect(self._hosts)
+        except GaveUpError:
+            if not self._has_formed_elsewhere:
+                raise
         finally:
             del self._creation
             self.alarmed = False
@@ -90,7 +94,7 @@ class Formation:
                 if isinstance(errand.error, ValueError):
                     raise errand.error
                 if errand.error and directory.host_of_rank:  # On one host, the store is not needed.
-                    self._break("the store failed", errand.error)
+                    self._break(_NO_STORE, errand.error)
                 return bool(errand.result) or self._has_met(meeting)
 
             self._until(is_settled, lambda nap: meeting.pause(min(nap, _NAP / 4)))
@@ -106,20 +110,34 @@ class Formation:
         if len(hosts) == 1:
             return
 
+        rank, members, address = group.rank, group.membership.members, self._job.directory.address
+        met: list[bytes] = []
+        wires: list[Wire] = []
+
         def connect(sleep: Sleep) -> Wire:
-            share = partial(
-                group.board.share, f"Gloo of {group.membership.key}", size=group.size, sleep=sleep
-            )
-            return _gloo.connect(group.rank, group.membership.members, self._job.directory.address, share)
+            def share(address: bytes) -> list[bytes]:
+                met.extend(group.board.share(f"Gloo of {group.membership.key}", address, group.size, sleep))
+                return met
+
+            wire = _gloo.connect(rank, members, address, share)
+            wires.append(wire)
+            sleep(0)
+            wire.meet()  # A rank that left now would break the connecting of the others.
+            return wire
+
+        def is_connected() -> bool:
+            if errand.error:
+                self._break("Gloo could not connect the ranks" if met else _NO_STORE, errand.error)
+            return errand.result is not None
 
         with contextlib.closing(Errand(connect)) as errand:
-
-            def is_connected() -> bool:
-                if errand.error:
-                    self._break("Gloo could not connect the ranks", errand.error)
-                return errand.result is not None
-
-            self._until(is_connected, errand.pause)
+            try:
+                self._until(is_connected, errand.pause)
+            except BaseException:
+                errand.cancel()
+                for wire in wires:
+                    wire.cut()
+                raise
             self._wire = errand.result
 
     def _open_meeting(self, purpose: str, ranks: list[int]) -> Meeting:
@@ -152,10 +170,7 @@ class Formation:
             if is_done():
                 self._creation.moved()
                 return
-            handout = _HANDOUT_BETWEEN_HOSTS if self._hosts and self._hosts[1:] else _HANDOUT
-            if verdict and (
-                verdict.cause is not Cause.ABORTED or time.monotonic() > self._verdict_at + handout
-            ):
+            if verdict:
                 break
             self.alarmed = self._creation.blocked(began)[0] >= self._group.timeout_ns or self._is_broken
             if nap == _NAP and not asked:  # A member may be gone already.
@@ -167,6 +182,8 @@ class Formation:
 
     def engine(self, place: Place) -> CpuEngine:
         rank, size, memory = place.rank, place.size, self._memory
+        if self._has_formed_elsewhere:
+            return CpuEngine(FailedComm(place), rank, size)
         if self._wire is None or self._hosts is None:
             assert memory is not None
             return CpuEngine(_shm.open_shared(memory, place), rank, size)

@@ -196,7 +196,7 @@ class Group:
         """What a peer has finished, the forming or the calls up to `completed`, is finished here too."""
         with self.job.ledger.lock:
             if self.phase is Phase.FORMING:
-                self._formation.hear(verdict)
+                self._formation.hear(verdict, completed >= 0)
                 return
         if self._wrapping and self.verdict is None:
             deadline = time.monotonic() + _SETTLING

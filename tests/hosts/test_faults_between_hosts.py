@@ -1,0 +1,127 @@
+"""The verdicts, teardown and shrinks of one host, between hosts. `pytest --hosts=aba` spreads all tests."""
+
+import os
+import signal
+import time
+
+import never_alarms
+import pytest
+import torch
+import torch.distributed as dist
+from faults import test_mismatches as mismatches
+from faults import test_ranks_that_go as going
+from faults import test_stalls as stalls
+from groups import test_shrink as shrinks
+from jobs import LIMIT, caught, until, verdict_of
+from lifecycle import test_teardown as teardown
+
+import hangless
+
+
+@pytest.fixture
+def hosts():
+    return "aba"
+
+
+def case(test, *args):
+    return pytest.param(test, args, id="-".join([test.__name__.removeprefix("test_"), *map(str, args)]))
+
+
+@pytest.mark.parametrize(
+    ("test", "args"),
+    [
+        case(going.test_a_killed_rank_is_named_with_its_last_line, 1, signal.SIGKILL),
+        case(going.test_a_death_is_seen_although_a_forked_child_lives_on),
+        case(going.test_a_death_in_the_middle_of_a_transfer, "collective"),
+        case(going.test_a_death_in_the_middle_of_a_transfer, "any source"),
+        case(going.test_a_rank_that_leaves_while_needed, "destroy"),
+        case(going.test_an_uncaught_exception_reaches_the_peers, "finally"),
+        case(going.test_abort_fails_one_group_for_good_and_spares_the_others, True),
+        case(going.test_ctrl_c_in_a_wait, "call"),
+        case(going.test_ctrl_c_in_a_wait, "backward"),
+        case(mismatches.test_with_two_ranks_nobody_is_blamed_and_both_lines_are_shown),
+        case(mismatches.test_a_mismatch_does_not_wait_for_a_rank_that_never_comes),
+        case(mismatches.test_a_message_that_does_not_fit),
+        case(mismatches.test_call_sites_error_catches_a_skipped_call),
+        case(stalls.test_two_sends_deadlock_as_they_would_on_nccl),
+        case(stalls.test_a_cycle_through_ddps_backward),
+        case(stalls.test_a_sleeping_rank_is_named_with_its_stack),
+        case(stalls.test_a_stopped_rank),
+        case(stalls.test_a_rank_that_never_reaches_hangless),
+        case(teardown.test_a_clean_run_prints_nothing_and_leaves_nothing),
+        case(teardown.test_pending_work_finishes_and_a_slower_peer_is_unharmed),
+        case(teardown.test_a_receive_that_nobody_needed_does_not_wait_for_a_rank_that_left),
+        case(teardown.test_create_work_and_destroy_in_random_order),
+        case(shrinks.test_it_works_repeatedly_without_rank_0_and_its_store),
+        case(shrinks.test_another_rank_dies_during_the_shrink, "after it was admitted"),
+        case(shrinks.test_a_healthy_group_shrinks_without_losing_work_or_a_word, False),
+        case(shrinks.test_a_subgroup_shrinks_and_keeps_its_global_ranks),
+    ],
+)
+def test_as_on_one_host(jobs, test, args):
+    test(jobs, *args)
+
+
+def test_no_alarm(jobs):
+    never_alarms.check(jobs, never_alarms.asynchronous_in_different_orders, 3)
+
+
+def disagrees_in_every_way(rank):
+    errors = []
+    for name in mismatches.CASES:
+        world = dist.group.WORLD
+        dist.distributed_c10d._update_default_pg(dist.new_group())
+        errors.append(mismatches.disagrees(rank, name))
+        dist.distributed_c10d._update_default_pg(world)
+    return [(error.verdict.cause, error.verdict.culprits) for error in errors]
+
+
+def test_sizes_that_differ_never_reach_gloo(jobs):
+    for outcome in jobs.run(disagrees_in_every_way, 4):
+        assert outcome.value == [("mismatch", (3,))] * len(mismatches.CASES), outcome.traceback
+
+
+def aborted_in_a_transfer(rank, kind, flag):
+    tensor = torch.ones(2**27)
+    if rank == 1:
+        if kind == "never begun":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        caught(dist.send, tensor, 0) if kind == "receive" else caught(dist.all_reduce, tensor)
+        flag.touch()
+        return None
+    work = dist.irecv(tensor.zero_(), 1) if kind == "receive" else dist.all_reduce(tensor, async_op=True)
+    until(lambda: kind == "never begun" or tensor[0] == (1 if kind == "receive" else 2))
+    began = time.monotonic()
+    hangless.abort()
+    error = caught(work.wait)
+    dist.destroy_process_group()
+    assert time.monotonic() - began < LIMIT / 3
+    tensor.fill_(7)
+    print("raised", flush=True)
+    until(flag.exists)
+    assert tensor.eq(7).all()
+    return error
+
+
+@pytest.mark.parametrize("kind", ["never begun", "collective", "receive"])
+def test_nothing_is_written_once_a_call_has_raised(jobs, tmp_path, kind):
+    ranks = jobs.start(aborted_in_a_transfer, 2, kind, tmp_path / "over")
+    until(lambda: "raised\n" in ranks.output(0) or ranks.processes[0].poll(0) is not None)
+    os.kill(ranks.pids[1], signal.SIGCONT)
+    verdict_of(ranks.wait(LIMIT, [0]), "aborted", (0,))
+
+
+def forks(rank):
+    work = dist.irecv(torch.empty(1), 1 - rank)
+    if not (child := os.fork()):
+        with pytest.raises(dist.DistBackendError, match="forked child"):
+            dist.barrier()
+        raise SystemExit(0)
+    dist.send(torch.ones(1), 1 - rank)
+    work.wait()
+    dist.barrier()
+    return os.waitpid(child, 0)[1]
+
+
+def test_a_forked_child_is_refused_and_exits(jobs):
+    assert jobs.succeed(forks, 2) == [0, 0]

@@ -1,0 +1,102 @@
+"""How ranks on several hosts find each other."""
+
+import socket
+from collections import Counter
+
+import psutil
+import pytest
+import torch.distributed as dist
+from jobs import all_reduce, caught, die, own_monitor, store_on_rank_0, until
+
+from hangless.engines._gloo import job_address
+
+
+class CountingStore(dist.Store):
+    def __init__(self, store):
+        super().__init__()
+        self.requests = Counter()
+        for name in ("set", "get", "add", "append", "compare_set", "check"):
+            setattr(self, name, self._counted(name, getattr(store, name)))
+
+    def _counted(self, name, request):
+        def count(*args):
+            self.requests[name] += not (name == "get" and args[0].endswith("entries"))
+            return request(*args)
+
+        return count
+
+
+def counts_its_requests(rank, world_size, init_method):
+    store = CountingStore(dist.FileStore(init_method.removeprefix("file://")))
+    dist.init_process_group("hangless", store=store, rank=rank, world_size=world_size)
+    all_reduce()
+    dist.destroy_process_group()
+    del store.requests["check"]  # Like the look at who has come, it is repeated for as long as a rank waits.
+    return store.requests.total()
+
+
+def test_a_ranks_requests_to_the_store_do_not_grow_with_the_job(jobs):
+    few = jobs.succeed(counts_its_requests, 2, timeout=None, hosts="ab")
+    many = jobs.succeed(counts_its_requests, 8, timeout=None, hosts="abcdefgh")
+    assert max(many) <= min(few) + 3 <= 25, (few, many)
+
+
+def listens(rank, expected):
+    def addresses():
+        return [c.laddr for c in own_monitor().net_connections() if c.status == psutil.CONN_LISTEN]
+
+    found = until(addresses) if expected else addresses()
+    dist.barrier()
+    return [tuple(address) for address in found]
+
+
+def test_monitors_listen_on_the_jobs_interface_and_in_the_range(jobs):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        first = taken.getsockname()[1]
+        found = jobs.succeed(listens, 2, True, hosts="ab", ports=f"{first}-{first + 50}")
+    for [(address, port)] in found:
+        assert address == "127.0.0.1"
+        assert first < port <= first + 50
+
+
+def test_on_one_host_they_do_not_listen(jobs):
+    assert jobs.succeed(listens, 2, False) == [[], []]
+
+
+def test_an_unknown_interface_is_named(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "nowhere0,lo")
+    with pytest.raises(ValueError, match=r"GLOO_SOCKET_IFNAME is 'nowhere0'.* this host has .*lo"):
+        job_address()
+
+
+def loses_the_store(rank, world_size, init_method):
+    store = store_on_rank_0(rank, world_size, init_method)
+    dist.init_process_group("hangless", store=store, rank=rank, world_size=world_size)
+    survivors = dist.new_group([1, 2])
+    dist.barrier()
+    if rank == 0:
+        die()
+    caught(all_reduce)
+    all_reduce(survivors)
+    return str(caught(dist.new_group, [1, 2]))
+
+
+def test_without_the_store_groups_work_on_and_a_new_one_says_what_it_lacks(jobs):
+    for outcome in jobs.run(loses_the_store, 3, timeout=None, hosts="aab", ranks=[1, 2]):
+        assert "need the store" in outcome.value, outcome.traceback
+
+
+def in_a_gloo_world(rank, world_size, init_method):
+    dist.init_process_group("gloo", init_method=init_method, rank=rank, world_size=world_size)
+    for members in ([1, 2], [0, 1], [0, 1, 2]):
+        group = dist.new_group(members, backend="hangless")
+        if rank in members:
+            all_reduce(group)
+    if rank == 2:
+        die()
+    return caught(all_reduce, group).verdict.culprits
+
+
+def test_subgroups_of_another_backends_world(jobs):
+    outcomes = jobs.run(in_a_gloo_world, 3, timeout=None, hosts="aab", ranks=[0, 1])
+    assert [outcome.value or outcome.traceback for outcome in outcomes] == [(2,), (2,)]
