@@ -159,7 +159,7 @@ class Simulation:
         self.sent: deque[tuple[Host, bytes]] = deque()
         self.ranks: dict[str, list[RankSnapshot]] = {host.id: [] for host in self.hosts}
         self.inspected: dict[str, tuple[int, ...]] = {}
-        self.verdicts: dict[str, Verdict] = {}
+        self.verdicts: dict[str, list[Verdict]] = {}
         self.packer = Packer()
         self.seconds_elsewhere = self.slowest_hosts = self.received = 0.0
 
@@ -187,7 +187,8 @@ class Simulation:
                 return wire.Sample(round, now, packed, inspected=inspected)
             case wire.Orders(rulings=rulings, inspect=inspect):
                 self.inspected[host.id] = inspect
-                self.verdicts.update((host.id, ruling.verdict) for ruling in rulings)
+                for ruling in rulings:
+                    self.verdicts.setdefault(host.id, []).append(ruling.verdict)
         return None
 
     def exchange(self) -> None:
@@ -236,7 +237,7 @@ def simulate(fault: Fault, hosts: int) -> Result:
             assert rounds < 5, "no verdict"
             job.round()
         seconds = time.thread_time() - began - job.seconds_elsewhere + job.slowest_hosts
-    [verdict] = set(job.verdicts.values())
+    [verdict] = {verdict for told in job.verdicts.values() for verdict in told}
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
     return Result(verdict, len(job.verdicts), rounds, seconds, job.received / 1e6, peak)
 

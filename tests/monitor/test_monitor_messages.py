@@ -16,6 +16,7 @@ from hangless.monitor import _wire as wire
 from hangless.monitor._clocks import Offset, translate
 from hangless.monitor._packing import Packer, unpack
 from hangless.monitor._runs import fit, from_runs, to_runs
+from hangless.record._report import FILE_NAME, read_report
 from hangless.record._snapshot import Death, Kind, Membership, Operation, RankSnapshot
 from hangless.record._verdict import Cause, Verdict
 
@@ -128,6 +129,18 @@ def test_a_rank_can_be_told_more_than_fits_one_message():
         assert protocol.send(monitor, answer)
         assert select.select([rank], [], [], 0)[0]
         assert protocol.receive(rank, protocol.Admitted) == (answer, [])
+
+
+def test_the_same_bug_on_every_host_costs_each_only_a_few_verdicts(tmp_path):
+    job = SCALE["Simulation"](64, str(tmp_path))
+    job.beat()
+    job.strike(lambda rank: SCALE["waiting"](rank, SCALE["TENSOR"], 20.0, count=1 + (rank.rank % 8 == 3)))
+    for _ in range(2):  # The second adds the history.
+        job.round()
+    for host in job.hosts:
+        assert (host.ranks[3],) in [verdict.culprits for verdict in job.verdicts[host.id]]
+        assert len(job.verdicts[host.id]) <= 4
+    assert len(read_report(tmp_path / FILE_NAME).later_verdicts) <= 1
 
 
 @pytest.mark.parametrize("fault", SCALE["FAULTS"], ids=lambda fault: fault.__name__)

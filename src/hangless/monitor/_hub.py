@@ -24,6 +24,7 @@ from hangless.record._snapshot import JobSnapshot, Kind, State
 from hangless.record._verdict import Verdict
 
 _MOST_PASSED_THROUGH = 32768  # Views, over all ranks.
+_MOST_TOLD_TO_ALL = 3  # Of verdicts that come at once, a host otherwise hears only its own.
 _FEW_OBJECTS = 50_000
 
 
@@ -119,6 +120,7 @@ class Hub:
                 keys.update([view.key for view in rank.groups if not view.left and not view.verdict])
         by_key = {key: place for place, ruling in enumerate(rulings) for key in ruling.completed}
         news = [place for place, ruling in enumerate(rulings) if ruling.verdict not in self._announced]
+        del news[_MOST_TOLD_TO_ALL:]
         self._announced.update(ruling.verdict for ruling in rulings)
         waiting: dict[tuple[int, str], list[int]] = defaultdict(list)
         for place, ruling in enumerate(rulings):

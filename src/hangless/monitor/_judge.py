@@ -6,9 +6,7 @@ can reach only that rank.
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
@@ -18,15 +16,17 @@ from msgspec.structs import replace
 from hangless.diagnosis._diagnose import diagnose
 from hangless.diagnosis._finding import Action, Finding
 from hangless.diagnosis._job import is_blameless
-from hangless.diagnosis._notices import recovery_notice
 from hangless.diagnosis._text import clean
 from hangless.monitor._protocol import JobInfo
+from hangless.monitor._warner import Warner
 from hangless.record._report import FILE_NAME, add_to_report
-from hangless.record._snapshot import JobSnapshot, State
-from hangless.record._verdict import Cause, Verdict
+from hangless.record._snapshot import JobSnapshot
+from hangless.record._verdict import Verdict
 
 # Past calls, over all ranks, that are read to word a verdict and kept in its report.
 HISTORY = 8192
+# Each verdict that is filed rewrites the report, and the same bug may strike every host of a large job.
+_MOST_RANKS_FILED_AT_ONCE = 1024
 _REPORT_LINE = "\n\n  Report: "
 
 
@@ -44,30 +44,6 @@ class Audience(Protocol):
     def spread_deaths(self, job: JobSnapshot, dead: Sequence[int]) -> None: ...
     def deliver(self, job: JobSnapshot, rulings: Sequence[Ruling]) -> None: ...
     def log(self, rank: int, text: str) -> None: ...
-
-
-@dataclass
-class _Warning:
-    finding: Finding
-    calls: frozenset[tuple[int, int]]
-    """Rank and id of the stalled calls. The stall is over when none of them is pending."""
-    began_at: float
-
-
-def _stalled_calls(job: JobSnapshot, finding: Finding) -> dict[tuple[int, int], float]:
-    return {
-        (rank.rank, call.id): call.waited
-        for rank in job.ranks
-        for call in rank.operations
-        if call.state is State.PENDING and call.waited > 0 and call.group in finding.groups
-    }
-
-
-def _worth_another_look(job: JobSnapshot, finding: Finding) -> set[int]:
-    """Only the ranks in a cycle are: the thread that could have broken it may end."""
-    if finding.verdict.cause is not Cause.DEADLOCK:
-        return set()
-    return {rank.rank for rank in job.ranks if not rank.stopped and not rank.gil_held} & {*finding.inspect}
 
 
 class Judge:
@@ -88,13 +64,12 @@ class Judge:
         self._audience = audience
         self._has_stacks = has_stacks
         self._host = host
-        self._stalls: list[_Warning] = []
-        self._remarks: set[str] = set()
+        self._warner = Warner(audience.log, has_stacks)
         self._warned_of_disk = False
 
     @property
     def expects_news(self) -> bool:
-        return bool(self._stalls)
+        return self._warner.expects_news
 
     def look(self, snapshot: Callable[[bool], JobSnapshot]) -> JobSnapshot:
         """For a job that can be read at once. `snapshot` is told whether to add the history."""
@@ -109,28 +84,25 @@ class Judge:
         findings = diagnose(job)
         if not in_full and any(self._is_new(f) and self._has_stacks(f.inspect) for f in findings):
             return False
-        failures = [f for f in findings if f.action is Action.RAISE and self._decide(job, f, in_full)]
-        if failures:
+        if in_full:
+            self._decide(job, [f for f in findings if self._is_new(f) and self._has_stacks(f.inspect)])
+        if failures := [f for f in findings if f.action is Action.RAISE and not self._is_new(f)]:
             self._audience.deliver(job, self._rulings(job, failures))
-        for finding in findings:
-            if finding.action is Action.WARN:
-                self._warn(job, finding)
-        self._notice_recoveries(job)
+        self._warner.warn(job, (f for f in findings if f.action is Action.WARN), self.decided)
         self.may_excuse = any(rank.graces for rank in job.ranks)
         return True
 
     def _is_new(self, finding: Finding) -> bool:
         return finding.action is Action.RAISE and not finding.groups <= self.decided.keys()
 
-    def _decide(self, job: JobSnapshot, finding: Finding, in_full: bool) -> bool:
-        """Returns whether all of the finding's groups have a verdict."""
-        if self._is_new(finding):
-            if not in_full or not self._has_stacks(finding.inspect):
-                return False
-            verdict = finding.verdict if finding.blameless else self.file(job, finding.verdict)
+    def _decide(self, job: JobSnapshot, findings: Sequence[Finding]) -> None:
+        ranks_filed = 0
+        for finding in findings:
+            verdict = finding.verdict
+            if not finding.blameless and ranks_filed < _MOST_RANKS_FILED_AT_ONCE:
+                verdict, ranks_filed = self.file(job, verdict), ranks_filed + len(job.ranks)
             for key in finding.groups:
                 self.decided.setdefault(key, verdict)
-        return True
 
     def _rulings(self, job: JobSnapshot, failures: Sequence[Finding]) -> list[Ruling]:
         completed = {key: -1 for finding in failures for key in finding.groups}
@@ -158,39 +130,6 @@ class Judge:
         except OSError as error:
             if not self._warned_of_disk:
                 self._warned_of_disk = True
-                self._log(job, (), f"the report could not be written: {error}")
+                self._warner.remark(job, f"the report could not be written: {error}")
             return verdict
         return filed
-
-    def _warn(self, job: JobSnapshot, finding: Finding) -> None:
-        if not finding.stall:
-            if finding.verdict.message not in self._remarks:
-                self._remarks.add(finding.verdict.message)
-                self._log(job, (), finding.verdict.message)
-            return
-        calls = _stalled_calls(job, finding)
-        known = next((stall for stall in self._stalls if not stall.calls.isdisjoint(calls)), None)
-        if not self._has_stacks(_worth_another_look(job, finding) if known else finding.inspect) or not calls:
-            return
-        if known is None:
-            self._stalls.append(_Warning(finding, frozenset(calls), job.now - max(calls.values())))
-            self._log(job, finding.waiting, finding.verdict.message)
-        else:
-            known.calls = known.calls.union(calls)
-
-    def _notice_recoveries(self, job: JobSnapshot) -> None:
-        for stall in list(self._stalls):
-            if stall.calls.isdisjoint(_stalled_calls(job, stall.finding)):
-                self._stalls.remove(stall)
-                if stall.finding.groups.isdisjoint(self.decided) and self._went_on(job, stall):
-                    self._log(job, (), recovery_notice(stall.finding, time.monotonic() - stall.began_at))
-
-    @staticmethod
-    def _went_on(job: JobSnapshot, stall: _Warning) -> bool:
-        groups = (group for rank in job.ranks for group in rank.groups if group.key in stall.finding.groups)
-        return not any(g.abort or g.verdict or (g.left and g.completed < g.issued) for g in groups)
-
-    def _log(self, job: JobSnapshot, preferred: tuple[int, ...], text: str) -> None:
-        """One rank logs for the whole job: the first that can."""
-        able = [r.rank for r in job.ranks if not (r.death or r.left or r.stopped or r.gil_held or r.silence)]
-        self._audience.log(min(set(preferred).intersection(able) or able or [-1]), text)
