@@ -3,8 +3,8 @@
     python benchmarks/scale.py [--hosts 2048]
 
 The ranks are made up, and messages go through memory instead of sockets. All else is the monitors' own code.
-The time is the hub's processor time from the news to the last order, the report included, plus that of the
-slowest other host in each round. The memory is the peak of the whole process, made-up ranks included.
+The time is the hub's processor time from the news to the last order, plus that of the slowest other host in
+each round. The report is written afterwards. The memory is the whole process's peak, made-up ranks included.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -31,6 +32,7 @@ from hangless.monitor._packing import Packer
 from hangless.monitor._protocol import JobInfo
 from hangless.monitor._roster import Roster
 from hangless.monitor._survey import Survey
+from hangless.record._report import FILE_NAME
 from hangless.record._snapshot import (
     Death,
     Frame,
@@ -237,6 +239,8 @@ def simulate(fault: Fault, hosts: int) -> Result:
             assert rounds < 5, "no verdict"
             job.round()
         seconds = time.thread_time() - began - job.seconds_elsewhere + job.slowest_hosts
+        job.hub.catch_up()
+        assert Path(folder, FILE_NAME).exists()
     [verdict] = {verdict for told in job.verdicts.values() for verdict in told}
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
     return Result(verdict, len(job.verdicts), rounds, seconds, job.received / 1e6, peak)

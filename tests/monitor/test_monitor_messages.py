@@ -55,7 +55,8 @@ def full_rank(number=50.0):
 
 def sent(ranks, world_size, names=()):
     data = wire.encode(wire.Sample(1, 0.0, Packer().pack(ranks, names)))
-    return unpack(wire.decode_answer(data, world_size).packed, world_size), len(data)
+    sample = wire.decode_answer(data, world_size)
+    return sample and unpack(sample.packed, world_size), len(data)
 
 
 def test_every_time_is_moved_and_only_blocked_at_to_its_earliest():

@@ -83,7 +83,7 @@ def test_malformed_and_absurd_messages_are_dropped(start, host):
         wire.Orders(dead=((0, 1, 0),)),
         wire.Orders(inspect=(99,)),
         wire.Legacy(thief, Packer().pack([RankSnapshot(2)])),
-        wire.Legacy(thief, Packed((), (), (), ())),
+        wire.Legacy(thief, Packed()),
         wire.Farewell(),
         wire.News(wire.Urgency.HIGH),
         Petition("world", (), 1.0, ()),

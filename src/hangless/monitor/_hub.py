@@ -33,12 +33,6 @@ def collect_garbage_less_often(world_size: int) -> None:
     gc.set_threshold(max(gc.get_threshold()[0], 256 * world_size))
 
 
-def collect_garbage_while_idle() -> None:
-    """So that its turn does not come between news and their verdict."""
-    if gc.get_count()[0] > max(gc.get_threshold()[0] // 4, _FEW_OBJECTS):
-        gc.collect()
-
-
 @dataclass
 class _Draft:
     rulings: list[Ruling] = field(default_factory=list)
@@ -75,6 +69,16 @@ class Hub:
                 keys = finished.intersection(view.key for view in rank.groups)
                 self._drafts[self._host_of(rank.rank)].forget.update(keys)
         self._send_orders(round.answered, timeout_is_near(job))
+
+    def catch_up(self) -> None:
+        """What can wait until the orders are out."""
+        self.judge.catch_up()
+        if self._drafts:
+            self._send_orders(self._round.answered, False)
+        # So that the collector's turn does not come between news and their verdict.
+        is_idle = not (self.wants_more or self.awaits_stacks)
+        if is_idle and gc.get_count()[0] > max(gc.get_threshold()[0] // 4, _FEW_OBJECTS):
+            gc.collect()
 
     def _disputed_names(self, job: JobSnapshot) -> frozenset[str]:
         """Numbered groups on whose members the ranks may disagree. The earliest matter most."""

@@ -26,6 +26,7 @@ from hangless.record._verdict import Verdict
 # Past calls, over all ranks, that are read to word a verdict and kept in its report.
 HISTORY = 8192
 # Each verdict that is filed rewrites the report, and the same bug may strike every host of a large job.
+# A report of more ranks than this takes long enough to be written after the ranks have been told.
 _MOST_RANKS_FILED_AT_ONCE = 1024
 _REPORT_LINE = "\n\n  Report: "
 
@@ -65,6 +66,7 @@ class Judge:
         self._has_stacks = has_stacks
         self._host = host
         self._warner = Warner(audience.log, has_stacks)
+        self._unfiled: list[tuple[JobSnapshot, Verdict]] = []
         self._warned_of_disk = False
 
     @property
@@ -75,6 +77,7 @@ class Judge:
         """For a job that can be read at once. `snapshot` is told whether to add the history."""
         if not self.weigh(job := snapshot(False), in_full=False):
             self.weigh(job := snapshot(True), in_full=True)
+        self.catch_up()
         return job
 
     def weigh(self, job: JobSnapshot, *, in_full: bool) -> bool:
@@ -100,7 +103,8 @@ class Judge:
         for finding in findings:
             verdict = finding.verdict
             if not finding.blameless and ranks_filed < _MOST_RANKS_FILED_AT_ONCE:
-                verdict, ranks_filed = self.file(job, verdict), ranks_filed + len(job.ranks)
+                verdict = self.file(job, verdict, later=len(job.ranks) > _MOST_RANKS_FILED_AT_ONCE)
+                ranks_filed += len(job.ranks)
             for key in finding.groups:
                 self.decided.setdefault(key, verdict)
 
@@ -118,18 +122,28 @@ class Judge:
             rulings += [Ruling(*pair, finding.waiting, is_blameless(pair[0])) for pair in by_verdict.items()]
         return rulings
 
-    def file(self, job: JobSnapshot, verdict: Verdict) -> Verdict:
+    def file(self, job: JobSnapshot, verdict: Verdict, *, later: bool = False) -> Verdict:
         """Writes the report. Returns the verdict with a line that says where."""
         if self._folder is None or _REPORT_LINE in verdict.message:
             return verdict
         where = f"on {clean(self._host, 64)}; " if self._host else ""
         line = f"{_REPORT_LINE}{Path(self._folder, FILE_NAME)}   ({where}hangless explain shows it in full)"
         filed = replace(verdict, message=verdict.message + line)
+        if later:
+            self._unfiled.append((job, filed))
+        return filed if later or self._write(job, filed) else verdict
+
+    def catch_up(self) -> None:
+        """Writes what was left until the ranks had been told."""
+        while self._unfiled:
+            self._write(*self._unfiled.pop(0))
+
+    def _write(self, job: JobSnapshot, verdict: Verdict) -> bool:
         try:
-            add_to_report(Path(self._folder), filed, job)
+            add_to_report(Path(self._folder or ""), verdict, job)
         except OSError as error:
             if not self._warned_of_disk:
                 self._warned_of_disk = True
                 self._warner.remark(job, f"the report could not be written: {error}")
-            return verdict
-        return filed
+            return False
+        return True

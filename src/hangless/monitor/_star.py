@@ -16,7 +16,7 @@ from hangless.monitor._channel import Channel
 from hangless.monitor._election import Election
 from hangless.monitor._herald import Herald
 from hangless.monitor._hosts import Network
-from hangless.monitor._hub import Hub, collect_garbage_less_often, collect_garbage_while_idle
+from hangless.monitor._hub import Hub, collect_garbage_less_often
 from hangless.monitor._inspector import Inspector
 from hangless.monitor._observer import Observer
 from hangless.monitor._pace import Pace
@@ -192,11 +192,10 @@ class Star:
                 self._say_farewell(hub.conclude(job))
             elif self._is_hub:
                 hub.consider(round, job)
+                hub.catch_up()
             cost = time.thread_time() - self._work_before_round
             wants_more, awaits_stacks = self._is_hub and hub.wants_more, self._is_hub and hub.awaits_stacks
             schedule.end(cost, wants_more=wants_more, awaits_stacks=awaits_stacks)
-            if not (wants_more or awaits_stacks):
-                collect_garbage_while_idle()
 
     def _say_farewell(self, farewell: wire.Farewell) -> None:
         self.farewell = farewell
