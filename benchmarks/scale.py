@@ -5,12 +5,14 @@
 The ranks are made up, and messages go through memory instead of sockets. All else is the monitors' own code.
 The time is the hub's processor time from the news to the last order, plus that of the slowest other host in
 each round. The report is written afterwards. The memory is the whole process's peak, made-up ranks included.
+Hosts take the stacks that they foresee to be needed at no cost in this time; any others cost a second round.
 """
 
 from __future__ import annotations
 
 import argparse
 import functools
+import gc
 import multiprocessing
 import resource
 import tempfile
@@ -25,6 +27,7 @@ from msgspec.structs import replace
 
 from hangless.monitor import _wire as wire
 from hangless.monitor._clocks import Offset, translate
+from hangless.monitor._foresight import WIDE, Foresight
 from hangless.monitor._hosts import Host
 from hangless.monitor._hub import Hub, collect_garbage_less_often
 from hangless.monitor._pace import Pace
@@ -114,8 +117,8 @@ def died(rank: RankSnapshot) -> RankSnapshot:
     )
 
 
-def absent(rank: RankSnapshot) -> RankSnapshot:
-    return rank if rank.rank == CULPRIT else behind_the_culprit(rank, TIMEOUT + 0.1)
+def absent(rank: RankSnapshot, waited: float = TIMEOUT + 0.1) -> RankSnapshot:
+    return rank if rank.rank == CULPRIT else behind_the_culprit(rank, waited)
 
 
 def mismatch(rank: RankSnapshot) -> RankSnapshot:
@@ -131,6 +134,10 @@ def unreachable(rank: RankSnapshot) -> RankSnapshot | None:
 
 
 FAULTS: tuple[Fault, ...] = (died, absent, mismatch, deadlock, unreachable)
+
+
+def skew_of(host: Host) -> float:
+    return int(host.id) * 37.0
 
 
 class Result(NamedTuple):
@@ -162,6 +169,7 @@ class Simulation:
         self.ranks: dict[str, list[RankSnapshot]] = {host.id: [] for host in self.hosts}
         self.inspected: dict[str, tuple[int, ...]] = {}
         self.verdicts: dict[str, list[Verdict]] = {}
+        self.foresight = {host.id: Foresight() for host in self.hosts}
         self.packer = Packer()
         self.seconds_elsewhere = self.slowest_hosts = self.received = 0.0
 
@@ -171,24 +179,30 @@ class Simulation:
     def strike(self, fault: Fault) -> None:
         for host in self.hosts:
             ranks = [fault(between_steps(rank, self.size)) for rank in host.ranks]
-            skew = Offset(int(host.id) * 37.0, int(host.id) * 37.0)
+            skew = Offset(skew_of(host), skew_of(host))
             self.ranks[host.id] = [translate(rank, skew) for rank in ranks if rank]
             if not self.ranks[host.id]:
                 del self.ranks[host.id]
 
     def answer(self, host: Host, data: bytes) -> wire.Answer | None:
-        now = self.now + int(host.id) * 37.0
+        now = self.now + skew_of(host)
         match wire.decode_call(data, self.size):
             case wire.Beat(sent_at=sent_at):
                 return wire.Echo(host, sent_at, now)
             case wire.Ask(round, offset, _, names):
-                inspected, stacks = self.inspected.pop(host.id, ()), Stacks(now, (MAIN,), complete=True)
-                ranks = [replace(r, stacks=stacks) if r.rank in inspected else r for r in self.ranks[host.id]]
-                self.ranks[host.id] = ranks
+                ranks, inspected = self.ranks[host.id], self.inspected.pop(host.id, ())
+                if self.size >= WIDE:
+                    foresight = self.foresight[host.id]
+                    inspected += tuple(foresight.suspects(ranks) if now >= foresight.due_at else ())
+                    inspected += tuple(foresight.newly_blocked(ranks))
+                stacks = Stacks(now, (MAIN,), complete=True)
+                ranks[:] = [replace(r, stacks=stacks) if r.rank in inspected else r for r in ranks]
                 packed = self.packer.pack((translate(rank, offset) for rank in ranks), names)
                 return wire.Sample(round, now, packed, inspected=inspected)
-            case wire.Orders(rulings=rulings, inspect=inspect):
+            case wire.Orders(rulings=rulings, inspect=inspect, timeout_at=timeout_at):
                 self.inspected[host.id] = inspect
+                if timeout_at is not None:
+                    self.foresight[host.id].expect_timeout(timeout_at + skew_of(host), self.ranks[host.id])
                 for ruling in rulings:
                     self.verdicts.setdefault(host.id, []).append(ruling.verdict)
         return None
@@ -229,6 +243,10 @@ def simulate(fault: Fault, hosts: int) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         job = Simulation(hosts, folder)
         job.beat()
+        if fault is absent:  # The hub has been looking at this stall for minutes.
+            job.strike(functools.partial(absent, waited=TIMEOUT - (NOW - job.now)))
+            job.round()
+            gc.collect()
         job.strike(fault)
         while job.now < NOW:
             job.beat()

@@ -145,9 +145,10 @@ def test_the_same_bug_on_every_host_costs_each_only_a_few_verdicts(tmp_path):
 
 
 @pytest.mark.parametrize("fault", SCALE["FAULTS"], ids=lambda fault: fault.__name__)
-def test_the_simulated_job_names_its_culprit_on_every_host(fault):
-    result, is_lost = SCALE["simulate"](fault, 32), fault.__name__ == "unreachable"
+@pytest.mark.parametrize("hosts", [32, 128])
+def test_the_simulated_job_names_its_culprit_on_every_host(fault, hosts):
+    result, is_lost = SCALE["simulate"](fault, hosts), fault.__name__ == "unreachable"
     assert result.verdict.cause == fault.__name__
     assert result.verdict.culprits == (tuple(range(40, 48)) if is_lost else (43,))
-    assert result.hosts_told == 32 - is_lost
+    assert result.hosts_told == hosts - is_lost
     assert len(result.verdict.message.splitlines()) <= 40

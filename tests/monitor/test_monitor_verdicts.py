@@ -7,7 +7,9 @@ import psutil
 import pytest
 from fake_hosts import until
 
+from hangless.monitor._foresight import WIDE
 from hangless.record import _layout as layout
+from hangless.record._report import read_report
 
 
 def test_a_remote_death_is_named_and_each_host_prints_it_once(start):
@@ -48,6 +50,17 @@ def test_a_deadlock_across_hosts_is_proven(start):
     job.do([0, 1], "call")
     job.do([2], "call", group="other")
     assert "No other thread" in job.verdict([0, 1, 2], "deadlock", (2,))
+
+
+def test_in_a_wide_job_stacks_are_taken_before_the_hub_asks(start):
+    job = start("abc" + "c" * WIDE, absent=range(3, WIDE + 3))
+    job.do([0, 1, 2], "join", group="part", members=[0, 1, 2])
+    job.do([0, 1], "call", group="part", timeout=4)
+    assert "train.py:102 in load" in job.verdict([0, 1], "absent", (2,))
+    assert [len(job.ranks[rank].all("Inspect")) for rank in (0, 1)] == [1, 1]
+    snapshot = read_report(until(lambda: next(job.folders["a"].glob("report.json"), None))).snapshot
+    timed_out_at = min(rank.operations[-1].issued_at for rank in snapshot.ranks[:2]) + 4
+    assert all(rank.stacks.taken_at < timed_out_at for rank in snapshot.ranks)
 
 
 @pytest.mark.parametrize("lost", "ac")

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from hangless.diagnosis._post_mortem import post_mortem
 from hangless.monitor import _wire as wire
+from hangless.monitor._foresight import WIDE, next_timeout
 from hangless.monitor._hosts import Host
 from hangless.monitor._inspector import FRESH_FOR, timeout_is_near
 from hangless.monitor._judge import HISTORY, Judge, Ruling
@@ -68,13 +69,14 @@ class Hub:
             for rank in job.ranks:
                 keys = finished.intersection(view.key for view in rank.groups)
                 self._drafts[self._host_of(rank.rank)].forget.update(keys)
-        self._send_orders(round.answered, timeout_is_near(job))
+        seconds = next_timeout(job) if self._world_size >= WIDE else None
+        self._send_orders(timeout_is_near(job), None if seconds is None else job.now + seconds)
 
     def catch_up(self) -> None:
         """What can wait until the orders are out."""
         self.judge.catch_up()
         if self._drafts:
-            self._send_orders(self._round.answered, False)
+            self._send_orders()
         # So that the collector's turn does not come between news and their verdict.
         is_idle = not (self.wants_more or self.awaits_stacks)
         if is_idle and gc.get_count()[0] > max(gc.get_threshold()[0] // 4, _FEW_OBJECTS):
@@ -141,11 +143,13 @@ class Hub:
     def log(self, rank: int, text: str) -> None:
         self._drafts[self._host_of(rank)].logs.append((rank, text))
 
-    def _send_orders(self, hosts: Collection[str], is_near_timeout: bool) -> None:
-        for host in {*hosts, *self._roster.finals}:
+    def _send_orders(self, is_near_timeout: bool = False, timeout_at: float | None = None) -> None:
+        for host in {*self._round.answered, *self._roster.finals}:
             draft = self._drafts.get(host) or _Draft()
             rulings, inspect, logs = tuple(draft.rulings), tuple(draft.inspect), tuple(draft.logs)
-            orders = wire.Orders(self._dead, rulings, inspect, logs, frozenset(draft.forget), is_near_timeout)
+            orders = wire.Orders(
+                self._dead, rulings, inspect, logs, frozenset(draft.forget), is_near_timeout, timeout_at
+            )
             if orders != wire.Orders():
                 self._call(self._roster.hosts[host], orders)
         self._drafts.clear()

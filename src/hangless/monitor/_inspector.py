@@ -52,6 +52,15 @@ class Inspector:
         answers = [self._ready(self._observer.ranks[rank]) for rank in ranks if rank in self._observer.ranks]
         return all(answers)
 
+    def list_threads(self, ranks: Iterable[int]) -> None:
+        """Only asks their watchdogs, which disturbs no rank."""
+        for rank in ranks:
+            self._tell(rank, Inspect())
+
+    def ended_within(self, seconds: float) -> set[int]:
+        since = time.monotonic() - seconds
+        return {rank for rank, latest in self._latest.items() if (latest.ended_at or -math.inf) > since}
+
     def on_answer(self, rank: int, answer: Stacks) -> None:
         self._observer.ranks[rank].stacks = answer
         if inspection := self._latest.get(rank):

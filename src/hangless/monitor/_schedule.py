@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import math
 
+from hangless.monitor._foresight import WIDE
 from hangless.monitor._pace import Pace
 from hangless.monitor._wire import Urgency
 
 # After urgent news, rounds go on for a while: some findings hold only a moment later.
 _QUICK_REST, _QUICK_FOR = 0.015, 0.12
 _SLOW_REST = 0.25
-_STACKS_TAKE = 0.2
+_STACKS_TAKE = 0.3
 
 
 class Schedule:
-    def __init__(self, pace: Pace) -> None:
+    def __init__(self, pace: Pace, world_size: int) -> None:
         self._pace = pace
+        # In a wide job, hosts list the threads of a stalled rank unasked, and get the time to.
+        self._delay = _STACKS_TAKE if world_size >= WIDE else 0.0
         self._urgency = Urgency.NONE
-        self._quick_until = self._ended_at = -math.inf
+        self._quick_until = self._ended_at = self._wanted_at = -math.inf
         self._rests = {Urgency.SOME: 0.0, Urgency.HIGH: 0.0}
 
     def want(self, urgency: Urgency) -> None:
+        if self._urgency is Urgency.NONE:
+            self._wanted_at = self._pace.now()
         self._urgency = max(self._urgency, urgency)
         if urgency is Urgency.HIGH:
             self._quick_until = self._pace.now() + _QUICK_FOR
@@ -28,7 +33,8 @@ class Schedule:
     def due_in(self) -> float:
         if self._urgency is Urgency.NONE:
             return math.inf
-        return max(0.0, self._ended_at + self._rests[self._urgency] - self._pace.now())
+        earliest = self._wanted_at + self._delay if self._urgency is Urgency.SOME else -math.inf
+        return max(0.0, max(earliest, self._ended_at + self._rests[self._urgency]) - self._pace.now())
 
     def begin(self) -> None:
         self._urgency = Urgency.HIGH if self._pace.now() < self._quick_until - _QUICK_REST else Urgency.NONE

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from hangless.monitor import _wire as wire
 from hangless.monitor._clocks import Offset, translate
+from hangless.monitor._foresight import WIDE, Foresight
 from hangless.monitor._herald import Herald
 from hangless.monitor._hosts import Host
 from hangless.monitor._inspector import Inspector
@@ -21,6 +22,7 @@ from hangless.record._snapshot import RankSnapshot, State
 
 _STALLED_AFTER = 0.5  # Shorter waits are ordinary, and cost no message.
 _READ_EVERY = 0.1
+_FORESEEN_STACKS_LAST = 3.0
 
 
 @dataclass
@@ -57,6 +59,7 @@ class Spoke:
         self._roster, self._pace, self._answer = roster, pace, answer
         self._observer, self._inspector, self._herald = observer, inspector, herald
         self._packer = Packer()
+        self._foresight = Foresight() if observer.job.world_size >= WIDE else None
         self._callers: dict[bytes, _Caller] = {}
         self._inspecting: set[int] = set()
         self._inspected: set[int] = set()
@@ -76,6 +79,8 @@ class Spoke:
         if stirred or (self._is_unread and now >= self._read_at + _READ_EVERY):
             self._is_unread, self._read_at = False, now
             self.report(self._read())
+        if self._foresight and self._pace.clock() >= self._foresight.due_at:
+            self._inspector.ready(self._foresight.suspects(self._observer.snapshot().ranks))
         if ready := {rank for rank in self._inspecting if self._inspector.ready([rank])}:
             self._inspecting -= ready
             self._inspected |= ready
@@ -90,6 +95,8 @@ class Spoke:
     def _read(self) -> Urgency:
         self._observer.discover()
         ranks = self._observer.snapshot().ranks
+        if self._foresight:
+            self._inspector.list_threads(self._foresight.newly_blocked(ranks))
         before = self._grave, self._groups
         self._grave = [grave for rank in ranks if any(grave := _gravest(rank))]
         self._groups = sum(len(rank.groups) for rank in ranks)
@@ -125,13 +132,15 @@ class Spoke:
         self._answer(route, self._sample(ask.round, ask.offset, ask.history, ask.names))
 
     def _sample(self, round: int | None, offset: Offset, history: int, names: frozenset[str]) -> wire.Sample:
+        if self._foresight:
+            self._inspected |= self._inspector.ended_within(_FORESEEN_STACKS_LAST)
         self._observer.discover()
         job = self._observer.snapshot(HISTORY // self._observer.job.world_size if self.is_over else history)
         packed = self._packer.pack((translate(rank, offset) for rank in job.ranks), names)
         inspected, self._inspected = tuple(self._inspected), set()
         return wire.Sample(round, self._pace.clock(), packed, self.is_over, inspected)
 
-    def on_orders(self, orders: wire.Orders) -> None:
+    def on_orders(self, route: bytes, orders: wire.Orders) -> None:
         job = self._observer.snapshot()
         self._herald.spread_deaths(job, from_runs(orders.dead))
         self._herald.deliver(job, orders.rulings)
@@ -141,6 +150,9 @@ class Spoke:
         self._inspected.update(rank for rank in orders.inspect if rank not in self._observer.ranks)
         if orders.timeout_is_near:
             self._inspector.spy_ahead(job)
+        offset = self._callers[route].offset if route in self._callers else None
+        if self._foresight and offset and orders.timeout_at is not None:
+            self._foresight.expect_timeout(orders.timeout_at - offset.most, job.ranks)
         if orders.forget:
             self._observer.forget_groups(set(orders.forget))
             self._packer.forget(orders.forget)

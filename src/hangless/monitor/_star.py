@@ -51,7 +51,7 @@ class Star:
         self.fds = channel.fds
         self.farewell: wire.Farewell | None = None
         self._observer, self._herald, self._arbiter = observer, herald, arbiter
-        self._election, self._schedule = Election(roster, pace), Schedule(pace)
+        self._election, self._schedule = Election(roster, pace), Schedule(pace, job.world_size)
         self._spoke = Spoke(roster, pace, observer, inspector, herald, channel.answer)
         self._survey = Survey(roster, pace, job.world_size, channel.call)
         self._hub = Hub(job, roster, channel.call)
@@ -116,7 +116,7 @@ class Star:
             case wire.Ask():
                 self._spoke.on_ask(route, call)
             case wire.Orders():
-                self._spoke.on_orders(call)
+                self._spoke.on_orders(route, call)
             case wire.Legacy():
                 heir.inherit(call, self._roster, self._observer.job.world_size)
             case wire.Farewell():

@@ -96,6 +96,8 @@ class Orders(Message, frozen=True):
     forget: frozenset[str] = frozenset()
     """Groups that all members have left."""
     timeout_is_near: bool = False
+    timeout_at: Time | None = None
+    """In a wide job, when the next call will run out of time, on the hub's clock."""
 
 
 class Legacy(Message, frozen=True):
