@@ -131,6 +131,7 @@ def test_behind_a_firewall_there_is_one_warning_and_each_host_judges_its_own(sta
     assert not job.events("Fail")
     job.ranks[3].process.kill()
     job.verdict([2], "died", (3,))
+    job.do([0, 1], "finish")
     job.do([0, 1, 2], "leave")
     until(lambda: not job.monitors())
     assert len(job.events("Log")) == 1
