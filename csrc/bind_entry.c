@@ -5,6 +5,7 @@ typedef struct {
     PyObject_HEAD
     entry entry;
     record *held;
+    unsigned holds;
     LedgerObject *owner; /* Until its record is let go: an old handle must not keep the ledger open. */
 } EntryObject;
 
@@ -15,10 +16,11 @@ static bool is_pending(EntryObject *self) { return is_ours(self) && !self->entry
 static PyObject *entry_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     LedgerObject *owner;
     call call = {.itemsize = 1, .peer = NO_PEER};
-    uint16_t waiters;
-    if (!PyArg_ParseTuple(args, "O!IKBIKH|BBBKiLK", ledger_type, &owner, &call.group, &call.seq, &call.kind, &call.site,
+    uint16_t waiters, timed_waiters = 0;
+    uint8_t flags = 0;
+    if (!PyArg_ParseTuple(args, "O!IKBIKH|BBBKiLKBH", ledger_type, &owner, &call.group, &call.seq, &call.kind, &call.site,
                           &call.timeout, &waiters, &call.dtype, &call.itemsize, &call.reduce_op, &call.count,
-                          &call.peer, &call.tag, &call.signature)) {
+                          &call.peer, &call.tag, &call.signature, &flags, &timed_waiters)) {
         return NULL;
     }
     EntryObject *self = (EntryObject *)PyType_GenericAlloc(type, 0);
@@ -26,6 +28,8 @@ static PyObject *entry_new(PyTypeObject *type, PyObject *args, PyObject *keyword
     self->owner = (LedgerObject *)Py_NewRef((PyObject *)owner);
     self->entry.call = call;
     self->entry.standing.waiters = waiters;
+    self->entry.standing.timed_waiters = timed_waiters;
+    self->entry.flags = flags;
     if (is_ours(self)) entry_begin(ledger_of(self), &self->entry);
     return (PyObject *)self;
 }
@@ -35,7 +39,13 @@ static PyObject *hold(EntryObject *self, PyObject *unused) {
         entry_insist(ledger_of(self), &self->entry);
         self->held = entry_hold(ledger_of(self), &self->entry);
     }
+    self->holds += self->held != NULL;
     return PyBool_FromLong(self->held != NULL);
+}
+
+static PyObject *insist(EntryObject *self, PyObject *unused) {
+    if (is_pending(self)) entry_insist(ledger_of(self), &self->entry);
+    Py_RETURN_NONE;
 }
 
 static void drop_hold(EntryObject *self) {
@@ -45,7 +55,7 @@ static void drop_hold(EntryObject *self) {
 }
 
 static PyObject *release(EntryObject *self, PyObject *unused) {
-    drop_hold(self);
+    if (self->holds && --self->holds == 0) drop_hold(self);
     Py_RETURN_NONE;
 }
 
@@ -85,7 +95,8 @@ static PyObject *add_waiter(EntryObject *self, PyObject *args) {
 }
 
 static PyObject *finish(EntryObject *self, PyObject *done) {
-    if (is_pending(self)) entry_finish(ledger_of(self), &self->entry, done == Py_True ? STATE_DONE : STATE_FAILED);
+    enum state state = done == Py_None ? STATE_EMPTY : done == Py_True ? STATE_DONE : STATE_FAILED;
+    if (is_pending(self)) entry_finish(ledger_of(self), &self->entry, state);
     if (!self->held) Py_CLEAR(self->owner);
     Py_RETURN_NONE;
 }
@@ -102,7 +113,8 @@ static void entry_dealloc(EntryObject *self) {
 static PyMethodDef methods[] = {
     METHOD("hold", hold, METH_NOARGS),   METHOD("release", release, METH_NOARGS), METHOD("blocked", blocked, METH_VARARGS),
     METHOD("moved", moved, METH_NOARGS), METHOD("flag", flag, METH_VARARGS),      METHOD("match", match, METH_VARARGS),
-    METHOD("add_waiter", add_waiter, METH_VARARGS), METHOD("finish", finish, METH_O), {0}};
+    METHOD("add_waiter", add_waiter, METH_VARARGS), METHOD("finish", finish, METH_O),
+    METHOD("insist", insist, METH_NOARGS), {0}};
 
 static PyGetSetDef attributes[] = {{"id", (getter)get_id}, {0}};
 

@@ -139,7 +139,8 @@ uint64_t entry_blocked(ledger *ledger, entry *entry, uint64_t now, bool *wanted)
     standing *standing = &entry->standing;
     uint8_t flags = LOAD(entry->flags);
     /* A receive may be posted long before anyone needs it, so its clock runs only during a wait. */
-    bool clock_runs = !is_point_to_point(&entry->call) || standing->waiters || (flags & FLAG_HAS_FUTURE);
+    bool clock_runs = !is_point_to_point(&entry->call) || standing->waiters || (flags & FLAG_HAS_FUTURE) ||
+                      ((flags & FLAG_ON_STREAM) && standing->timed_waiters);
     *wanted = clock_runs || standing->timed_waiters || (flags & FLAG_POLLED);
     if (clock_runs && standing->blocked_at) standing->waited += smaller(now - standing->blocked_at, LONGEST_GAP);
     standing->blocked_at = now;

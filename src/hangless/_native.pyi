@@ -63,10 +63,15 @@ class Entry:
         peer: int = -1,
         tag: int = 0,
         signature: int = 0,
+        flags: int = 0,
+        timed_waiters: int = 0,
         /,
     ) -> Entry: ...
     def hold(self) -> bool:
-        """Keeps the record in the ring until `release`, or this object's end. False if it has none."""
+        """Keeps the record in the ring until as many `release`s, or this object's end. False without one."""
+
+    def insist(self) -> None:
+        """Gets it a record even in a full ring."""
 
     def release(self) -> None: ...
     def blocked(self, look_began_at: int = 0, /) -> tuple[int, bool]:
@@ -76,7 +81,8 @@ class Entry:
     def flag(self, flags: int, /) -> None: ...
     def match(self, peer: int, offered: int, /) -> None: ...
     def add_waiter(self, timed: bool, change: int, /) -> None: ...
-    def finish(self, done: bool, /) -> None: ...
+    def finish(self, done: bool | None, /) -> None:
+        """None takes the record back, for a call that was refused after all."""
 
 @final
 class Op:

@@ -16,6 +16,7 @@ from typing import Any
 
 _PREFIX = "HANGLESS_"
 _LARGEST_BUFFER = 1_000_000
+YES, _NO = ("1", "on", "y", "yes", "t", "true"), ("0", "off", "n", "no", "f", "false")
 _warned_of: set[str] = set()
 
 
@@ -34,6 +35,7 @@ class Options:
     heartbeat_timeout: timedelta | float | str | None = None
     buffer_size: int | None = None
     call_sites: str | None = None
+    strict: bool | str | None = None
     dir: str | os.PathLike[str] | None = None
     host_id: str | None = None
     unreachable_after: timedelta | float | str | None = None
@@ -59,6 +61,7 @@ class Settings:
     heartbeat_timeout: float = 480.0
     buffer_size: int = 2000
     call_sites: str = "off"
+    strict: bool = False
     dir: str | None = None
     host_id: str | None = None
     unreachable_after: float = 15.0
@@ -100,6 +103,13 @@ def _call_sites(value: Any) -> str:
     return value.strip().lower()
 
 
+def _switch(value: Any) -> bool:
+    word = str(value).strip().lower() if isinstance(value, bool | int | str) else ""
+    if word not in (*YES, *_NO):
+        raise ValueError("on or off (1 or 0)")
+    return word in YES
+
+
 def _ports(value: Any) -> range:
     wanted = 'a port or a range of ports from 1 to 65535, such as "29600-29699"'
     if isinstance(value, tuple | list) and len(value) == 2:
@@ -139,6 +149,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "heartbeat_timeout": lambda value: _seconds(value, may_be_zero=False, may_be_off=True),
     "buffer_size": _buffer_size,
     "call_sites": _call_sites,
+    "strict": _switch,
     "dir": lambda value: _text(value, "the path of a folder"),
     "host_id": lambda value: _text(value, "a string that is not empty"),
     "unreachable_after": lambda value: _seconds(value, may_be_zero=False, may_be_off=True),
@@ -173,7 +184,7 @@ def _from_environment(name: str, environment: Mapping[str, str]) -> Any:
     for variable in variables:
         if value := environment.get(variable):
             return _checked(name, value, variable)
-        if name == "heartbeat_timeout" and monitoring in ("0", "n", "no", "f", "false"):
+        if name == "heartbeat_timeout" and monitoring in _NO:
             return math.inf
     return None
 

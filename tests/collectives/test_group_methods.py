@@ -151,7 +151,7 @@ def test_barriers_wait_for_every_rank(tmp_path):
 def test_what_torch_knows_about_the_group():
     group, c10d = dist.group.WORLD, dist.distributed_c10d
     assert dist.get_backend() == group.name() == "hangless"
-    assert dist.get_backend_config() == "cpu:hangless"
+    assert dist.get_backend_config() == "cpu:hangless" + ",cuda:hangless" * dist.is_nccl_available()
     assert dist.is_backend_available("hangless")
     assert group._device_types == [torch.device("cpu")]
     assert c10d._resolve_process_group(group.group_name) is group

@@ -73,7 +73,10 @@ def dense(call: str, name: str, tensor: Any, written: bool = True) -> Tensor:
             raise TypeError(f"hangless: {call}: {name} must be a tensor, not {type(tensor).__name__}")
         tensor = unwrap(tensor)
     if not tensor.is_cpu:
-        raise bad(call, f"{name} is on device {tensor.device}, and only CPU tensors are served")
+        raise bad(
+            call,
+            f"{name} is on device {tensor.device}; all must be on the CPU, or all on one GPU",
+        )
     if tensor.layout is not _STRIDED or tensor.is_nested:
         raise bad(
             call, f"{name} is sparse or nested ({tensor.layout}); only all_reduce takes a sparse COO tensor"

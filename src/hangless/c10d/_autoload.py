@@ -40,9 +40,11 @@ def _serve_our_groups(dist: Any, name: str, place: int, keyword: str) -> None:
     @functools.wraps(original)
     def dispatch(*args: Any, **named: Any) -> Any:
         group = args[place] if len(args) > place else named.get(keyword)
+        if isinstance(group, list):  # A batch of sends and receives.
+            group = getattr(group[0], "group", None) if group else None
         if group is None:
             group = dist.group.WORLD
-        if type(group).__name__ != "ProcessGroupHangless":
+        if not hasattr(type(group), "_is_hangless"):
             return original(*args, **named)
         from hangless.c10d import _torch_functions
 
@@ -59,6 +61,8 @@ def _adapt_functions(dist: Any) -> None:
         _serve_our_groups(dist, "monitored_barrier", 0, "group")
     if not hasattr(dist.distributed_c10d, "set_timeout"):
         _serve_our_groups(dist, "_set_pg_timeout", 1, "group")
+    if "isinstance" not in dist.batch_isend_irecv.__code__.co_names:
+        _serve_our_groups(dist, "batch_isend_irecv", 0, "p2p_op_list")
     _serve_our_groups(dist, "split_group", 0, "parent_pg")
     _serve_our_groups(dist, "shrink_group", 1, "group")
 
@@ -68,7 +72,8 @@ def register() -> None:
         import torch.distributed as dist
 
         if dist.is_available() and NAME.upper() not in dist.Backend._plugins:
-            dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
+            devices = ["cpu", "cuda"] if dist.is_nccl_available() else ["cpu"]
+            dist.Backend.register_backend(NAME, _create, extended_api=True, devices=devices)
             dist.Backend._plugins = _UnlistedPlugins(dist.Backend._plugins)
             atexit.register(_at_exit)  # Early, so that it runs after the program's own handlers.
             _adapt_functions(dist)

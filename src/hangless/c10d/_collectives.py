@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -27,14 +27,21 @@ from hangless.engines._interface import Op
 from hangless.engines._views import sizes
 from hangless.group._group import Group, nanoseconds
 from hangless.group._work import Batch, Work
-from hangless.record._layout import DONE, FAILED, NO_PEER, REDUCE_OPS
+from hangless.record._layout import DONE, FAILED, NO_PEER, PENDING, REDUCE_OPS
 
-_FINISHED = Batch()
+FINISHED = Batch()
 _ASYNC = check.LooseOptions()
 
 
-def _options(call: str, opts: Any, more: Sequence[Any], named: dict[str, Any]) -> Any:
+def options_of(call: str, opts: Any, more: Sequence[Any], named: dict[str, Any]) -> Any:
     return opts if type(opts) in OPTION_TYPES else check.loose_options(call, (opts, *more), named)
+
+
+class Handed(NamedTuple):
+    """What starting a call gives when that has made the handle too."""
+
+    work: Any
+    state: int = PENDING
 
 
 class Collectives:
@@ -43,7 +50,7 @@ class Collectives:
     _coalescing: list[dist.Work] | None = None
 
     def _run(
-        self, call: str, opts: Any, outputs: Sequence[Tensor], start: Callable[..., Op], *args: Any
+        self, call: str, opts: Any, outputs: Sequence[Tensor], start: Callable[..., Op | Handed], *args: Any
     ) -> Any:
         group = self._group
         if group.hook:
@@ -67,7 +74,9 @@ class Collectives:
             raise
         state = op.state
         if blocking and state == DONE:
-            return _FINISHED
+            return FINISHED
+        if isinstance(op, Handed):
+            return op.work
         # A call that was refused has no place in the group's order. One that failed since has a handle.
         if state == FAILED and (blocking or not op.id):
             raise group.error()
@@ -86,7 +95,7 @@ class Collectives:
         return Batch(works or ())
 
     def barrier(self, opts: Any = None, *more: Any, **named: Any) -> Any:
-        return self._barrier(_options("barrier", opts, more, named))
+        return self._barrier(options_of("barrier", opts, more, named))
 
     def _barrier(self, opts: Any) -> Any:
         """After it, all earlier collectives have their results, awaited or not."""
@@ -96,12 +105,12 @@ class Collectives:
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         """Every barrier here names all the ranks that did not come."""
-        limit = _options("barrier", timeout, (), {}).timeout or timedelta(microseconds=1)
+        limit = options_of("barrier", timeout, (), {}).timeout or timedelta(microseconds=1)
         self._barrier(check.LooseOptions(timeout=limit, asyncOp=False)).wait()
 
     def broadcast(self, tensors: Any = None, opts: Any = None, *more: Any, **named: Any) -> Any:
         call, group, tensors = "broadcast", self._group, named.pop("tensor", tensors)
-        opts = _options(call, opts, more, named)
+        opts = options_of(call, opts, more, named)
         root = check.rank_in(call, "source", opts.rootRank, group.size)
         tensor = dense(call, "tensor", only(call, "tensors", tensors), root != group.rank)
         return self._run(call, opts, [tensor], group.engine.broadcast, tensor, root)
@@ -114,7 +123,7 @@ class Collectives:
                 return self._run(call, opts, tensors[:], self._group.engine.all_reduce_plain, plain)
         else:
             tensor = only(call, "tensors", named.pop("tensor", tensors))
-            opts = _options(call, opts, more, named)
+            opts = options_of(call, opts, more, named)
         if getattr(tensor, "is_sparse", False) and tensor.is_cpu:
             return self._allreduce_sparse(tensor, opts)
         tensors = [dense(call, "tensor", tensor)]
@@ -153,12 +162,12 @@ class Collectives:
 
     def allreduce_coalesced(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
         call = "all_reduce"
-        opts, tensors = _options(call, opts, more, named), several(call, "tensors", tensors, None)
+        opts, tensors = options_of(call, opts, more, named), several(call, "tensors", tensors, None)
         return self._run_by_dtype(call, opts, self._group.engine.all_reduce, tensors)
 
     def reduce(self, tensors: Any = None, opts: Any = None, *more: Any, **named: Any) -> Any:
         call, group, tensors = "reduce", self._group, named.pop("tensor", tensors)
-        opts = _options(call, opts, more, named)
+        opts = options_of(call, opts, more, named)
         root = check.rank_in(call, "destination", opts.rootRank, group.size)
         tensor = dense(call, "tensor", only(call, "tensors", tensors), root == group.rank)
         reduction = check.reduction(call, opts.reduceOp, tensor.dtype)
@@ -183,7 +192,7 @@ class Collectives:
         tensor = dense(call, "tensor", only(call, "input_tensors", input_tensors), False)
         outputs = self._one_per_rank(call, "tensor_list", output_tensors, tensor, True)
         start, by_rank = self._group.engine.all_gather, [[output] for output in outputs]
-        return self._run(call, _options(call, opts, more, named), outputs, start, by_rank, [tensor])
+        return self._run(call, options_of(call, opts, more, named), outputs, start, by_rank, [tensor])
 
     def allgather_coalesced(
         self, output_lists: Any, input_list: Any, opts: Any = None, *more: Any, **named: Any
@@ -205,7 +214,7 @@ class Collectives:
             )
         outputs = [tensor for tensors in by_rank for tensor in tensors]
         return self._run(
-            call, _options(call, opts, more, named), outputs, group.engine.all_gather, by_rank, inputs
+            call, options_of(call, opts, more, named), outputs, group.engine.all_gather, by_rank, inputs
         )
 
     def _pairs(
@@ -227,7 +236,7 @@ class Collectives:
         call = "all_gather"
         outputs, inputs = self._pairs(call, outputs, inputs, gathering=True)
         start = self._group.engine.all_gather_into
-        return self._run(call, _options(call, opts, more, named), outputs, start, outputs, inputs)
+        return self._run(call, options_of(call, opts, more, named), outputs, start, outputs, inputs)
 
     def all_gather_single(self, output: Any, input: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
         return self.all_gather_single_coalesced([output], [input], opts, *more, **named)
@@ -241,7 +250,7 @@ class Collectives:
         **named: Any,
     ) -> Any:
         call, group, input_tensors = "gather", self._group, named.pop("input_tensor", input_tensors)
-        opts = _options(call, opts, more, named)
+        opts = options_of(call, opts, more, named)
         root = check.rank_in(call, "destination", opts.rootRank, group.size)
         tensor = dense(call, "tensor", only(call, "input_tensors", input_tensors), False)
         outputs = []
@@ -261,7 +270,7 @@ class Collectives:
         **named: Any,
     ) -> Any:
         call, group, output_tensors = "scatter", self._group, named.pop("output_tensor", output_tensors)
-        opts = _options(call, opts, more, named)
+        opts = options_of(call, opts, more, named)
         root = check.rank_in(call, "source", opts.rootRank, group.size)
         tensor = dense(call, "tensor", only(call, "output_tensors", output_tensors))
         inputs = (
@@ -281,7 +290,7 @@ class Collectives:
     ) -> Any:
         call = "reduce_scatter"
         output_tensors, input_tensors = named.pop("output", output_tensors), named.pop("input", input_tensors)
-        opts = _options(call, opts, more, named)
+        opts = options_of(call, opts, more, named)
         output = dense(call, "output", only(call, "output_tensors", output_tensors))
         inputs = self._one_per_rank(call, "input_list", input_tensors, output, False)
         reduction = check.reduction(call, opts.reduceOp, output.dtype)
@@ -291,7 +300,7 @@ class Collectives:
         self, outputs: Any, inputs: Any, opts: Any = None, *more: Any, **named: Any
     ) -> Any:
         call = "reduce_scatter"
-        opts, pairs = _options(call, opts, more, named), self._pairs(call, outputs, inputs, gathering=False)
+        opts, pairs = options_of(call, opts, more, named), self._pairs(call, outputs, inputs, gathering=False)
         return self._run_by_dtype(call, opts, self._group.engine.reduce_scatter_from, *pairs)
 
     def reduce_scatter_single(
@@ -323,7 +332,7 @@ class Collectives:
         outputs = several(call, "output_tensor_list", output_tensors, size)
         inputs = several(call, "input_tensor_list", input_tensors, size, False)
         return self._all_to_all(
-            _options(call, opts, more, named), outputs, inputs, sizes(inputs), sizes(outputs)
+            options_of(call, opts, more, named), outputs, inputs, sizes(inputs), sizes(outputs)
         )
 
     def all_to_all_single(
@@ -340,7 +349,7 @@ class Collectives:
         check.same_dtype(call, "output", [output], input)
         sent = check.split_bytes(call, "input", input, input_split_sizes, size)
         expected = check.split_bytes(call, "output", output, output_split_sizes, size)
-        return self._all_to_all(_options(call, opts, (), named), [output], [input], sent, expected)
+        return self._all_to_all(options_of(call, opts, (), named), [output], [input], sent, expected)
 
     def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Any:
         call, group = "send", self._group

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from hangless._options import Options, Settings, overlay, resolve
-from hangless.c10d._front import ProcessGroupHangless, check_timeout
+from hangless.c10d._front import ProcessGroupHangless, as_options, check_timeout, new_front
 from hangless.compat import _world
 from hangless.group._board import Board
 from hangless.group._directory import host_of
@@ -82,7 +82,9 @@ def _join(request: Any, settings: Settings) -> Job:
 
 def create_process_group(request: Any, pg_options: Options | None) -> ProcessGroupHangless:
     world = dist.group.WORLD
-    options = overlay(pg_options, world._group.options if isinstance(world, ProcessGroupHangless) else None)
+    options = overlay(
+        as_options(pg_options), world._group.options if isinstance(world, ProcessGroupHangless) else None
+    )
     settings, timeout = resolve(options), check_timeout(request.timeout)
     if not 0 <= request.group_rank < request.group_size:
         raise ArgumentError(
@@ -95,4 +97,4 @@ def create_process_group(request: Any, pg_options: Options | None) -> ProcessGro
         request.group_id, members, _world.description_of(request), timeout, options, settings
     )
     group.form()
-    return ProcessGroupHangless(group, request.store)
+    return new_front(group, request.store, _world.device_of_new_group())

@@ -10,8 +10,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from hangless._options import Options
 from hangless.c10d._autoload import NAME
 from hangless.c10d._collectives import Collectives
+from hangless.c10d._gpu_calls import GpuCalls
+from hangless.compat import _cuda
 from hangless.compat._runtime import hide_from_compiler
 from hangless.compat._world import HAS_PYTHON_BACKENDS, BackendBase, Store, install_backend, refusing_backend
 from hangless.group._errors import ArgumentError
@@ -67,21 +70,45 @@ class _Backend(_Face, BackendBase):  # type: ignore[misc]
         self._group, self._unpacking = group, {}
 
 
+class _GpuBackend(GpuCalls, _Backend):
+    """What only NCCL's backend has is taken from there."""
+
+    supports_coalescing = True
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_group":
+            raise AttributeError(name)
+        return getattr(self._gpu.communicator.get().backend, name)
+
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        if not self._gpu.communicator.is_connected:
+            self._gpu.connect(device.index)
+
+    # A Python `Backend` has these itself, from torch 2.14.
+    options = property(lambda self: self.__getattr__("options"))
+    mem_allocator = property(lambda self: self.__getattr__("mem_allocator"))
+    allocate_tensor = property(lambda self: self.__getattr__("allocate_tensor"))
+    supports_tensor_alloc = property(lambda self: self.__getattr__("supports_tensor_alloc"))
+
+
 class ProcessGroupHangless(_Face, dist.ProcessGroup):  # type: ignore[misc]
+    _is_hangless = True
+    _backend_class = _Backend
+
     def __init__(self, group: Group, store: Store) -> None:
         dist.ProcessGroup.__init__(self, group.rank, group.size)  # type: ignore[call-arg]
         self._group, self._store = group, store
-        self._backend = _Backend(group)
+        self._backend = self._backend_class(group)
         self._unpacking = self._backend._unpacking
-        install_backend(
-            self, self._backend if HAS_PYTHON_BACKENDS else refusing_backend(group.rank, group.size)
-        )
+        self._devices = ("cpu", "cuda") if group.gpu else ("cpu",)
+        inner = self._backend if HAS_PYTHON_BACKENDS else refusing_backend(group.rank, group.size)
+        install_backend(self, inner, self._devices)
         # A finalizer can run inside any lock, so it leaves the work to the watchdog.
         dropped = weakref.finalize(self, group.job.watchdog.defer, partial(_drop, group))
         dropped.atexit = False
 
     def _get_backend(self, device: torch.device) -> Any:
-        if torch.device(device).type != "cpu":
+        if torch.device(device).type not in self._devices:
             raise RuntimeError(f"No backend type associated with device type {torch.device(device).type}")
         return self._backend
 
@@ -90,6 +117,30 @@ class ProcessGroupHangless(_Face, dist.ProcessGroup):  # type: ignore[misc]
 
     def _is_idle(self) -> bool:
         return self._group.is_idle()
+
+
+class ProcessGroupHanglessWithGpus(GpuCalls, ProcessGroupHangless):  # type: ignore[misc]
+    """A class of its own, so that where there is no GPU no call pays for the choice."""
+
+    _backend_class = _GpuBackend
+
+
+def new_front(group: Group, store: Store, device: torch.device | None = None) -> ProcessGroupHangless:
+    """With a GPU as `device`, NCCL connects now."""
+    front = (ProcessGroupHanglessWithGpus if group.gpu else ProcessGroupHangless)(group, store)
+    if device is not None and device.type == "cuda" and group.gpu:
+        front.bound_device_id = device
+        try:
+            front._backend.eager_connect_single_device(device)
+        except BaseException as error:
+            group.close(group.job.departure("gave up creating the group", error))
+            raise
+    return front
+
+
+def as_options(options: Any) -> Any:
+    """NCCL's own options are welcome wherever ours are."""
+    return Options(backend_options=options) if _cuda.is_nccl_options(options) else options
 
 
 def front_of(group: dist.ProcessGroup | None, function: str) -> ProcessGroupHangless:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from hangless._options import Options, inherit, overlay
 from hangless.c10d._arguments import bad
-from hangless.c10d._front import ProcessGroupHangless, front_of
+from hangless.c10d._front import ProcessGroupHangless, as_options, front_of, new_front
 from hangless.c10d._split import register
 from hangless.compat import _world
 from hangless.group._errors import CollectiveError
@@ -51,6 +51,7 @@ def shrink_with(
 ) -> ProcessGroupHangless:
     group, store, is_default = front._group, front.get_group_store(), front is dist.group.WORLD
     exclude = _checked_exclusions(exclude, group.membership.members)
+    options, device = as_options(options), front.bound_device_id
     while True:
         _check_can_shrink(group)
         with contextlib.ExitStack() as stack:
@@ -61,6 +62,9 @@ def shrink_with(
         try:
             front = _open(group, memory, is_default)
             front.barrier().wait()
+            if device is not None and group.gpu:
+                front.bound_device_id = device
+                front._backend.eager_connect_single_device(device)
         except CollectiveError as error:
             # A rank was lost after it had been counted in. Any that got through comes back with this verdict.
             if error.verdict.cause in (Cause.ABORTED, Cause.TRANSPORT):
@@ -128,7 +132,7 @@ def _open(group: Group, memory: int | None, is_default: bool) -> ProcessGroupHan
         if is_default and not isinstance(error, CollectiveError):
             _close(job)
         raise
-    front = register(ProcessGroupHangless(group, _world.PrefixStore(group.board.prefix, group.board.store())))
+    front = register(new_front(group, _world.PrefixStore(group.board.prefix, group.board.store())))
     if is_default:
         job.ends_with_last_group = True
         _world.make_default(front)

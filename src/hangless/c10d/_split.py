@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from hangless._options import Options, inherit, overlay
 from hangless.c10d._arguments import LooseOptions, bad
-from hangless.c10d._front import ProcessGroupHangless, check_timeout, front_of
+from hangless.c10d._front import ProcessGroupHangless, as_options, check_timeout, front_of, new_front
 from hangless.compat import _world
 
 _CALL = "split_group"
@@ -58,24 +58,26 @@ def split_group(
             dataclasses.replace(settings, timeout=None),
         )
     timeout = group.timeout if timeout is None else check_timeout(timeout)
+    options = as_options(options)
     merged, settings = overlay(options, inherited), inherit(options, settings)
 
     work = front._run(_CALL, LooseOptions(), (), group.engine.agree_on_split, str(lists))
     work.wait()
     mine = next((ranks for ranks in lists if group.rank in ranks), None)
+    # The split's place in the parent's order is the same on every rank, whatever each has created.
+    place = f"{work.op.seq}.{lists.index(mine) if mine else 'none'}"
+    name = group.name_for(f"split-{place}")
+    nccl = group.gpu.split(mine or (), name, settings.backend_options) if group.gpu else None
     if mine is None:
         return None
-    # The split's place in the parent's order is the same on every rank, whatever each has created.
-    place = f"{work.op.seq}.{lists.index(mine)}"
     members = [group.membership.members[rank] for rank in mine]
     description = f"{group.title}:split:{place}" if description is None else str(description)
-    child = group.job.add_group(
-        group.name_for(f"split-{place}"), members, description, timeout, merged, settings, group.board
-    )
+    child = group.job.add_group(name, members, description, timeout, merged, settings, group.board)
     child.form()
-    return register(
-        ProcessGroupHangless(child, _world.PrefixStore(child.membership.name, front.get_group_store()))
-    )
+    if nccl and child.gpu and group.gpu:
+        child.gpu.communicator.adopt(nccl, group.gpu.communicator.device)
+    store = _world.PrefixStore(name, front.get_group_store())
+    return register(new_front(child, store, front.bound_device_id))
 
 
 def register(front: ProcessGroupHangless) -> ProcessGroupHangless:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from hangless.c10d import _shrink, _split
@@ -25,6 +26,21 @@ def monitored_barrier(
     )
 
 
+def batch_isend_irecv(ours: ProcessGroupHangless, p2p_op_list: list[Any]) -> list[dist.Work]:
+    """Torch before 2.14 launches them one by one for a group like ours, which can deadlock on NCCL."""
+    one_by_one = dist.batch_isend_irecv.__wrapped__  # type: ignore[attr-defined]
+    tensor = getattr(p2p_op_list[0], "tensor", None) if p2p_op_list else None
+    if tensor is None or not tensor.is_cuda:
+        return one_by_one(p2p_op_list)  # type: ignore[no-any-return]
+    ours._start_coalescing(torch.device("cuda", tensor.get_device()))
+    try:
+        one_by_one(p2p_op_list)
+    except BaseException:
+        vars(ours)["_batch"] = None  # Nothing has been sent.
+        raise
+    return [ours._end_coalescing()]
+
+
 def _set_pg_timeout(ours: ProcessGroupHangless, timeout: timedelta, group: Any = None) -> None:
     ours.set_timeout(timeout)
 
@@ -38,7 +54,10 @@ def split_group(
     group_desc: str | None = None,
     backend: str | None = None,
 ) -> Any:
-    if backend is not None and str(backend).lower() not in (NAME, f"cpu:{NAME}"):
+    if backend is not None and str(backend).lower() not in (
+        NAME,
+        *(f"{device}:{NAME}" for device in ours._devices),
+    ):
         raise bad("split_group", f"backend is {backend!r}, but the parent's is {NAME!r}")
     child = _split.split_group(split_ranks, ours, timeout=timeout, options=pg_options, description=group_desc)
     return NOT_IN_SPLIT if child is None else child

@@ -31,13 +31,19 @@ def default_store() -> Store:
 
 
 def description_of(request: Any) -> str:
-    """Older versions tell a backend the description only after it is made, but have it at hand."""
-    if hasattr(request, "group_desc"):
-        return str(request.group_desc)
+    return str(request.group_desc if hasattr(request, "group_desc") else _asked_for("group_desc") or "")
+
+
+def device_of_new_group() -> torch.device | None:
+    return _asked_for("device_id")  # type: ignore[no-any-return]
+
+
+def _asked_for(argument: str) -> Any:
+    """What torch does not tell a backend that it is making, but has at hand."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code.co_name != "_new_process_group_helper":
         frame = frame.f_back
-    return str(frame.f_locals.get("group_desc", "")) if frame else ""
+    return frame.f_locals.get(argument) if frame else None
 
 
 def refusing_backend(rank: int, size: int) -> Any:
@@ -47,8 +53,9 @@ def refusing_backend(rank: int, size: int) -> Any:
     return _internals.FakeProcessGroup._create_internal(rank, size, options)
 
 
-def install_backend(group: dist.ProcessGroup, backend: Any) -> None:
-    group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, backend)
+def install_backend(group: dist.ProcessGroup, backend: Any, devices: Sequence[str]) -> None:
+    for device in devices:
+        group._register_backend(torch.device(device), dist.ProcessGroup.BackendType.CUSTOM, backend)
     group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
 
 
@@ -60,7 +67,7 @@ def register(group: dist.ProcessGroup, name: str, description: str, members: Seq
     group._set_group_desc(description)
     world.pg_map[group] = backend, group.get_group_store()
     world.pg_names[group] = name
-    world.pg_backend_config[group] = f"cpu:{backend}"
+    world.pg_backend_config[group] = ",".join(f"{device.type}:{backend}" for device in group._device_types)
     world.pg_group_ranks[group] = {member: rank for rank, member in enumerate(members)}
     world.pg_to_tag[group] = tag
     for key in ("", tag):
@@ -99,9 +106,10 @@ def watch_group_names(listener: Callable[[str, Sequence[int]], None]) -> None:
 def route_all_gather_out(is_ours: Callable[[object], bool]) -> object:
     """Up to 2.13 this operator skips a Python group. The result must be kept for the route to stay."""
     operator = "_c10d_functional::all_gather_into_tensor_out"
-    original = torch.library.get_kernel(operator, "CPU")
 
-    def all_gather_out(keys: Any, input: torch.Tensor, size: int, name: Any, *, out: torch.Tensor) -> Any:
+    def all_gather_out(
+        original: Any, keys: Any, input: torch.Tensor, size: int, name: Any, *, out: torch.Tensor
+    ) -> Any:
         group = _internals._resolve_process_group(name) if isinstance(name, str) else name
         if not is_ours(group):
             return original.call_boxed(keys, input, size, name, out=out)
@@ -109,5 +117,7 @@ def route_all_gather_out(is_ours: Callable[[object], bool]) -> object:
         return out
 
     library = torch.library.Library("_c10d_functional", "IMPL")
-    library.impl(operator.partition("::")[2], all_gather_out, "CPU", with_keyset=True)
+    for key in ("CPU", "CUDA"):
+        route = functools.partial(all_gather_out, torch.library.get_kernel(operator, key))
+        library.impl(operator.partition("::")[2], route, key, with_keyset=True)
     return library

@@ -63,8 +63,6 @@ def _signature(text: str) -> int:
 
 
 class CpuEngine:
-    DEVICE = "cpu"
-
     def __init__(self, comm: MemoryComm, rank: int, size: int) -> None:
         self.comm, self._rank, self._size = comm, rank, size
 

@@ -99,7 +99,7 @@ class StagedComm(WrappingComm):
             call.card = card_of(call, self.rank, source.length, weight, site_hash, self._table.largest_rider)
         try:
             with self.lock:
-                if not self._enter(call, site, blocking):
+                if not self._enter(call, site, blocking, tag):
                     return call
                 if call.is_message:
                     self._messages.add(call)
@@ -119,7 +119,7 @@ class StagedComm(WrappingComm):
     def _work(self) -> None:
         while (call := self._queue.get()) and not self.stopped:
             self._running = call
-            self.insist(call)
+            call.entry.insist()
             try:
                 with self.gate:
                     cards = self._table.exchange(call.card, call.input)

@@ -36,7 +36,7 @@ class Facts(NamedTuple):
 
 class Call:
     entry: _native.Entry  # Unless it was refused.
-    id = seq = 0
+    id = seq = waited = 0
     mismatch = alarmed = has_future = False
     error = ""
     sends: tuple[int, ...] = ()
@@ -65,11 +65,13 @@ class Call:
         return self.state
 
     def block(self, until: float) -> None:
+        nap, longest_nap = self.comm.naps
         while self.state == PENDING and (left := until - time.monotonic()) > 0:
-            if self.running.acquire(timeout=min(left, self.comm.nap)):
+            if self.running.acquire(timeout=min(left, nap)):
                 self.running.release()
             else:
                 self.comm.tend()
+                nap = min(1.25 * nap, longest_nap)
 
     def poll(self) -> int:
         if self.state == PENDING:
@@ -94,7 +96,8 @@ class Call:
 class WrappingComm:
     """Keeps the books. A subclass hands the calls to its backend, and says when each is done."""
 
-    nap = _NAP
+    naps = _NAP, _NAP
+    """The first and the longest sleep of a thread that waits."""
 
     def __init__(self, place: Place) -> None:
         self.rank, self.size, self.lock = place.rank, place.size, place.lock
@@ -108,7 +111,7 @@ class WrappingComm:
         self._site_conflicts: dict[object, _native.Entry] = {}
         self._next_attest = 0.0
 
-    def _enter(self, call: Call, site: int, waiters: int) -> bool:
+    def _enter(self, call: Call, site: int, waiters: int, tag: int, *standing: int) -> bool:
         """Gives the call its place in the order. False if the group has failed. Hold the lock."""
         place = self._place
         if self.stopped or self.verdict or place is None:
@@ -117,10 +120,11 @@ class WrappingComm:
             call.seq = self._issued_messages = self._issued_messages + 1
         else:
             call.seq = self.issued = self.issued + 1
-        kind, *rest = call.facts
+        kind, dtype, itemsize, reduce_op, elements, peer, _, signature = call.facts
         call.entry = _native.Entry(
-            place.ledger, place.group, call.seq, kind, site, call.timeout, waiters, *rest
-        )
+            place.ledger, place.group, call.seq, kind, site, call.timeout, waiters,
+            dtype, itemsize, reduce_op, elements, peer, tag, signature, *standing,
+        )  # fmt: skip
         call.id = call.entry.id
         call.running.acquire()
         self._pending[call] = None
@@ -134,8 +138,6 @@ class WrappingComm:
             if state == DONE and not call.is_message:
                 self.completed = call.seq
                 self._hold_as_last(call.entry)
-            elif call.entry not in self._site_conflicts.values():
-                call.entry.release()
             call.entry.finish(state == DONE)
             call.state, call.kept = state, None
             self._pending.pop(call, None)
@@ -144,14 +146,10 @@ class WrappingComm:
             if call.has_future:
                 os.eventfd_write(self._place.completion_fd, 1)
 
-    def insist(self, call: Call) -> None:
-        """The collective whose turn it is gets a record even in a full ring."""
-        call.entry.hold()
-
     def _hold_as_last(self, entry: _native.Entry) -> None:
         """The newest collective's record stays in the ring: it tells how far this rank has come."""
         if entry.hold():
-            if self._last and self._last not in self._site_conflicts.values():
+            if self._last:
                 self._last.release()
             self._last = entry
 
@@ -200,11 +198,11 @@ class WrappingComm:
         return [call for call in self._pending if call.is_message or call is head]
 
     def _attest(self, call: Call) -> bool:
-        waited, wanted = call.entry.blocked()
+        call.waited, wanted = call.entry.blocked()
         before = call.alarmed
         call.alarmed = (
             call.mismatch
-            or waited >= call.timeout
+            or call.waited >= call.timeout
             or (wanted and (bool(call.error) or self._lost_peer(call)))
         )
         if call.alarmed and not before:

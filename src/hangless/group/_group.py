@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import logging
 import sys
 import threading
@@ -35,11 +36,13 @@ from hangless.record._verdict import Cause, Verdict, headline
 
 if TYPE_CHECKING:
     from hangless.group._futures import Promise
+    from hangless.group._gpu import GpuGroup
     from hangless.group._job import Job
 
 _log = logging.getLogger("hangless")
 _FOREVER = 2**62
 _NAP = 0.02
+_TOGETHER = 0.1
 # For a call that a peer has finished to finish here too, before a verdict fails it.
 _SETTLING = 0.5
 # The watchdog gives a stopped group its verdict well within this, with or without the monitor.
@@ -78,6 +81,7 @@ class Group:
         self.has_shrunk = False
         self.hook: Promise | None = None
         """The last future that got callbacks during a backward pass; see `Promise.hold_back_later_calls`."""
+        self.gpu: GpuGroup | None = None
         self._index = index
         self._comm: Comm | None = None
         self._wrapping: WrappingComm | None = None
@@ -120,11 +124,7 @@ class Group:
                 raise DistBackendError(
                     "hangless: the default group was destroyed while another was being created"
                 )
-            site = job.sites.here().number
-            creation = self._creation = _native.Entry(
-                ledger, self._index, 0, layout.CREATE, site, self.timeout_ns, 1
-            )
-            creation.hold()
+            creation = self._creation = self._record_creation(ledger)
             with contextlib.closing(self._formation):
                 with contextlib.suppress(GaveUpError):
                     self._formation.run(creation, memory)
@@ -133,25 +133,40 @@ class Group:
                     self._fail(self._formation.verdict)
             if self._comm is None:
                 raise self.error()
-            for rank in list(job.dead):
-                self.mourn(rank)
+            for rank, group in itertools.product(list(job.dead), filter(None, (self, self.gpu))):
+                group.mourn(rank)
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):
                 self.abort(type(error).__name__, interrupted=True)
             self.close(self.job.departure(failing_as, error))
             raise
 
+    def _record_creation(self, ledger: _native.Ledger) -> _native.Entry:
+        site = self.job.sites.here().number
+        creation = _native.Entry(ledger, self._index, 0, layout.CREATE, site, self.timeout_ns, 1)
+        creation.hold()
+        return creation
+
+    def _place(self, ledger: _native.Ledger) -> Place:
+        job, must_agree = self.job, self.settings.call_sites == "error"
+        return Place(
+            self.rank,
+            self.size,
+            ledger,
+            job.ledger.lock,
+            self._index,
+            job.alarm_fd,
+            job.completer.fd,
+            must_agree,
+        )
+
     def _open(self, ledger: _native.Ledger, creation: _native.Entry) -> None:
-        job = self.job
-        with job.ledger.lock:
+        with self.job.ledger.lock:
             if self.phase is Phase.FORMING:
-                place = Place(
-                    self.rank, self.size, ledger, job.ledger.lock, self._index, job.alarm_fd,
-                    job.completer.fd, sites_must_agree=self.settings.call_sites == "error",
-                )  # fmt: skip
-                self.engine = self._formation.engine(place)
+                self.engine = self._formation.engine(self._place(ledger))
                 self._comm = self.engine.comm
                 self._wrapping = self._comm if isinstance(self._comm, WrappingComm) else None
+                self.gpu = self.job.add_gpu_part(self, ledger)
                 creation.finish(True)
                 self._move(Event.FORMED)
 
@@ -162,7 +177,8 @@ class Group:
 
     def is_idle(self) -> bool:
         self._adopt_latched_verdict()
-        return self.phase is Phase.OPEN and not self._aborted and not self.engine.comm.pending()
+        is_idle = self.phase is Phase.OPEN and not self._aborted and not self.pending()
+        return is_idle and (self.gpu is None or self.gpu.is_idle())
 
     def pending(self) -> Sequence[Op]:
         return self._comm.pending() if self._comm else []
@@ -179,10 +195,13 @@ class Group:
                     self._broken.add(call.id)
                     self.job.ledger.note(notes.Broken(call.id, storable(call.error)))
         for op in self.pending():
-            if op.mismatch and op.id not in self._described:
+            if self._needs_describing(op) and op.id not in self._described:
                 self._described.add(op.id)
-                self.job.ledger.note(notes.Described(op.id, self.engine.arguments(op)))
+                self.job.ledger.note(notes.Described(op.id, CpuEngine.arguments(op)))
         return self._formation.alarmed or self._aborted or bool(self._comm and self._comm.alarmed)
+
+    def _needs_describing(self, op: Op) -> bool:
+        return op.mismatch
 
     def _adopt_latched_verdict(self) -> None:
         if self._comm and self.verdict is None and (latched := self._comm.verdict):
@@ -215,6 +234,8 @@ class Group:
             self.job.had_verdict = True
             self.job.ledger.note(notes.Failed(self._index, self.verdict, time.monotonic(), *self._counts()))
             self._settled.set()
+            if self.gpu:
+                self.gpu.go_down(self.verdict)
         self._log_abort(headline(self.verdict))
 
     def fail_undiagnosed(self, why: str) -> None:
@@ -228,6 +249,7 @@ class Group:
             if self._aborted or Event.FAIL not in TRANSITIONS[self.phase]:
                 return
             self._aborted = True
+            self.job.arming.exempt_this_thread(Cause.ABORTED, (self.job.rank,))
             abort = Abort(time.monotonic(), storable(reason), site or self.job.sites.here().site, interrupted)
             self.job.ledger.note(notes.Aborted(self._index, abort))
             if self._comm:
@@ -236,6 +258,8 @@ class Group:
 
     def on_exception(self, error: BaseException) -> None:
         """If a signal handler raised inside a wait, the engine has stopped, and the peers must hear of it."""
+        if self.gpu:
+            self.gpu.on_exception(error)
         if self._comm and self._comm.stopped and not self.job.forked:
             self._adopt_latched_verdict()
             self.abort(type(error).__name__, interrupted=True)
@@ -259,6 +283,8 @@ class Group:
         if self.verdict is None:
             fate = "was replaced by a shrink" if self.has_shrunk else "has been destroyed"
             return DistBackendError(f"hangless: group {self.label} {fate}")
+        with self.job.ledger.lock:
+            self.job.arming.exempt_this_thread(self.verdict.cause, self.verdict.culprits)
         return CollectiveError(self.verdict)
 
     def destroy(self) -> None:
@@ -272,11 +298,8 @@ class Group:
         if self.job.forked:
             return
         try:
-            with self.job.ledger.lock:
-                draining = may_drain and self._move(Event.DRAIN)
-            if draining:
-                with self.job.closing():
-                    self._drain(self.engine.comm)
+            for group in filter(None, (self.gpu, self)) if may_drain else ():
+                group._drain_if_open()
         except BaseException as interruption:
             error = interruption
             raise
@@ -287,14 +310,25 @@ class Group:
         self.has_shrunk = True
         self.job.ledger.note(notes.Shrunk(self._index, members))
 
+    def _drain_if_open(self) -> None:
+        with self.job.ledger.lock:
+            draining = self._move(Event.DRAIN)
+        if draining and self._comm:
+            with self.job.closing():
+                self._drain(self._comm)
+
     def _drain(self, comm: Comm) -> None:
-        deadline = time.monotonic() + self.settings.abort_timeout
+        # Groups that are destroyed together share one deadline.
+        is_next = time.monotonic() < self.job.gave_up_draining_at + _TOGETHER
+        deadline = time.monotonic() + (_NAP if is_next else self.settings.abort_timeout)
         for op in comm.pending():
             # Not counted as a wait: a receive that was posted and never needed is nobody's fault.
             while (left := deadline - time.monotonic()) > 0:
                 stranded = self._is_stranded(op, comm.departed)
                 if op.wait(int(min(left, _NAP) * 1e9), False) != layout.PENDING or stranded:
                     break
+        if time.monotonic() >= deadline:
+            self.job.gave_up_draining_at = time.monotonic()
 
     def _is_stranded(self, op: Op, departed: int) -> bool:
         if layout.KINDS[op.kind] not in POINT_TO_POINT:
@@ -308,6 +342,8 @@ class Group:
     def close(self, departure: Departure) -> None:
         """Aborts whatever is pending. It is local, and waits for no peer."""
         try:
+            if self.gpu:
+                self.gpu.close(departure)
             if self._wrapping:
                 self._wrapping.flush()
         finally:
@@ -347,12 +383,16 @@ class Group:
 
     def _log_abort(self, reason: str) -> None:
         issued, completed = self._counts()
+        if self.gpu and self.gpu.communicator.device is not None and issued <= completed:
+            return  # Its other part has the calls to tell of.
         _log.warning(
-            f"hangless: aborted group {self.label} on rank {self.job.rank}: "
-            f"engine {self._formation.engine_name}, device {CpuEngine.DEVICE}, no stream, "
+            f"hangless: aborted group {self.label} on rank {self.job.rank}: {self._whereabouts()}, "
             f"last enqueued operation {issued}, "
             f"last completed {completed if completed >= 0 else 'none'}; reason: {reason}"
         )
+
+    def _whereabouts(self) -> str:
+        return f"engine {self._formation.engine_name}, device cpu, no stream"
 
 
 def _latch(comm: Comm, verdict: Verdict) -> Verdict:

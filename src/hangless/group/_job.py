@@ -16,12 +16,17 @@ from datetime import timedelta
 
 from msgspec.structs import replace
 
+from hangless import _native
 from hangless._options import Options, Settings
+from hangless.compat import _cuda
+from hangless.engines._streams import StreamCall
 from hangless.group import _process
+from hangless.group._arming import Arming
 from hangless.group._board import Board
 from hangless.group._directory import Directory
 from hangless.group._errors import describe
 from hangless.group._futures import Completer
+from hangless.group._gpu import GpuGroup
 from hangless.group._group import Group
 from hangless.group._sites import Sites
 from hangless.group._storage import open_storage
@@ -73,6 +78,11 @@ class Job:
         self.peers = {peer.rank: peer for peer in (*peers, self.me)}
         self.board = board
         self.directory = Directory(self)
+        self.arming = Arming()
+        self.stream_holders: dict[int, StreamCall] = {}
+        self.ending_gpus: list[GpuGroup] = []
+        self._has_gpus = _cuda.has_gpus()
+        self.gave_up_draining_at = -math.inf
         self.dead: set[int] = set()
         self.ends_with_last_group = True
         self.had_verdict = self.forked = self.closed = False
@@ -135,6 +145,20 @@ class Job:
         self.ledger.note(notes.Joined(index, membership))
         return group
 
+    def add_gpu_part(self, whole: Group, ledger: _native.Ledger) -> GpuGroup | None:
+        if not self._has_gpus:
+            return None
+        key, name = whole.membership.key, whole.membership.name
+        membership = replace(
+            whole.membership, key=f"{key}/cuda", name=f"{name}/cuda", description=whole.title
+        )
+        index = next(self._numbers)
+        self.ledger.note(notes.Joined(index, membership))
+        gpu = GpuGroup(whole, index, membership)
+        gpu.open(ledger)
+        self._groups.append(gpu)
+        return gpu
+
     def departure(self, how: str, error: BaseException | None = None) -> Departure:
         raised = error is not None and not isinstance(error, SystemExit)
         failure = describe(error, self.ledger.identity.libraries) if error and raised else None
@@ -177,9 +201,15 @@ class Job:
             steps.callback(_process.leave, self)
             steps.callback(self.watchdog.stop, _THREAD_PATIENCE, self._release)
             steps.callback(self.completer.close, _THREAD_PATIENCE)
+            steps.callback(self._await_gpus)
             steps.callback(self.ledger.note, notes.LeftJob(departure))
             for group in self.open_groups():
                 steps.callback(group.close, departure)
+
+    def _await_gpus(self) -> None:
+        """Only now, when all have begun to end: one group's abort may wait for another's."""
+        while self.ending_gpus:
+            self.ending_gpus.pop().await_end()
 
     def _release(self) -> None:
         self._close_alarm()

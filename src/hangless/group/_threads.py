@@ -29,6 +29,8 @@ _HELPERS = (
     ("/_inductor/compile_worker/subproc_pool.py", "_read_thread"),
     ("/_inductor/compile_worker/timer.py", "check"),
     ("/tensorboard/summary/writer/event_file_writer.py", "run"),
+    ("/hangless/engines/_nccl.py", "_serve"),
+    ("/hangless/group/_gpu.py", "_see_it_through"),
     ("/hangless/engines/_staged.py", "_carry"),
     ("/hangless/group/_errand.py", "_run"),
     ("/hangless/group/_signals.py", "_listen"),

@@ -25,8 +25,24 @@ from hangless.group._sites import Origin
 from hangless.record import _layout as layout
 from hangless.record._snapshot import POINT_TO_POINT
 
-_NO_LIMIT = timedelta(0)
+NO_LIMIT = timedelta(0)
 _first_use = threading.RLock()
+
+
+def wait_on_host(group: Group, op: Op, timeout: timedelta | None) -> None:
+    limit = nanoseconds(timeout) if timeout and timeout > NO_LIMIT else -1
+    try:
+        state = op.wait(limit)
+    except BaseException as error:
+        group.on_exception(error)
+        raise
+    if state == layout.FAILED:
+        raise group.error()
+    if state == layout.PENDING:
+        raise dist.DistBackendError(
+            f"hangless: waiting for {layout.KINDS[op.kind]} on group {group.label} timed out "
+            f"after {limit / 1e9:g} s. The call is still pending, and can be waited for again."
+        )
 
 
 class Work(dist.Work):
@@ -48,20 +64,8 @@ class Work(dist.Work):
                 self._finish(self.op)
                 self._finish = None
 
-    def wait(self, timeout: timedelta | None = _NO_LIMIT) -> bool:
-        limit = nanoseconds(timeout) if timeout and timeout > _NO_LIMIT else -1
-        try:
-            state = self.op.wait(limit)
-        except BaseException as error:
-            self.group.on_exception(error)
-            raise
-        if state == layout.FAILED:
-            raise self.group.error()
-        if state == layout.PENDING:
-            raise dist.DistBackendError(
-                f"hangless: waiting for {layout.KINDS[self.op.kind]} on group {self.group.label} timed out "
-                f"after {limit / 1e9:g} s. The call is still pending, and can be waited for again."
-            )
+    def wait(self, timeout: timedelta | None = NO_LIMIT) -> bool:
+        wait_on_host(self.group, self.op, timeout)
         if self._finish:
             self._run_finish()
         if known_to_graphs:
@@ -129,7 +133,7 @@ class Batch(dist.Work):
         super().__init__()
         self._works = works
 
-    def wait(self, timeout: timedelta = _NO_LIMIT) -> bool:
+    def wait(self, timeout: timedelta = NO_LIMIT) -> bool:
         for work in self._works:
             work.wait(timeout)
         return True

@@ -216,6 +216,9 @@ class LedgerReader:
                 waiters=waiters,
                 timed_waiters=timed_waiters,
                 has_future=bool(flags & layout.HAS_FUTURE),
+                on_stream=bool(flags & layout.ON_STREAM),
+                queued=flags & (layout.ON_STREAM | layout.STARTED) == layout.ON_STREAM
+                and state == layout.PENDING,
                 polled=bool(flags & layout.POLLED),
                 matched=None if matched == layout.NO_PEER else members[matched],
                 offered=offered,

@@ -118,6 +118,15 @@ class Operation(Value, frozen=True):
     polled: bool = False
     """The program has asked whether it is complete."""
 
+    on_stream: bool = False
+    """A GPU runs it, and nothing compared it with the other ranks' calls before its launch.
+
+    A collective's `tag` is then a digest of what must agree in it and in all of its group's earlier ones.
+    A stream that is ordered after it counts as a timed waiter.
+    """
+    queued: bool = False
+    """Its stream has not reached it yet. `offered` is the id of a started call that holds that stream, or 0."""
+
     matched: int | None = None
     """The rank whose receive or send was matched with this one."""
     offered: int = 0

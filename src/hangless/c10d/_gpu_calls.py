@@ -1,0 +1,228 @@
+"""Hands calls on CUDA tensors to NCCL as they came, with a record. All others go to the CPU's engine."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hangless.c10d import _gpu_facts as facts
+from hangless.c10d._arguments import LooseOptions, bad, rank_in
+from hangless.c10d._collectives import FINISHED, Collectives, Handed, options_of
+from hangless.c10d._gpu_facts import Described
+from hangless.compat import _cuda
+from hangless.compat._runtime import hide_from_compiler
+from hangless.engines._cards import balance_of
+from hangless.engines._cpu import Call
+from hangless.engines._plans import PAIRWISE
+from hangless.engines._streams import Request, StreamCall
+from hangless.group._gpu import GpuGroup
+from hangless.group._stream_work import StreamWork
+from hangless.group._work import wait_on_host
+from hangless.record import _layout as layout
+
+_ASYNC = LooseOptions()
+_TENSOR_NAMES = (
+    *("tensor", "tensors", "input", "input_tensor", "input_tensors", "output", "output_tensor"),
+    *("output_tensors", "outputTensor", "inputTensor"),
+)
+
+
+class _Launch(NamedTuple):
+    request: Request
+    run: Callable[[Any], Any]
+
+
+def _gpu_of(tensors: Any) -> int | None:
+    """The device of the first tensor in there, if that is a GPU."""
+    while isinstance(tensors, list | tuple) and tensors:
+        tensors = tensors[0] or tensors[1:] if isinstance(tensors[0], list | tuple) else tensors[0]
+    return tensors.get_device() if isinstance(tensors, Tensor) and tensors.is_cuda else None
+
+
+def _routed(name: str, call: str, describe: Callable[..., Described]) -> Any:
+    on_cpu, count = getattr(Collectives, name), len(inspect.signature(describe).parameters) - 3
+
+    def method(self: GpuCalls, *args: Any, **named: Any) -> Any:
+        given = args[:count]
+        if len(given) < count:
+            given += tuple(_by_role(named))
+        device = _gpu_of(given)
+        if device is None:
+            return on_cpu(self, *args, **named)
+        others = {key: value for key, value in named.items() if key not in _TENSOR_NAMES}
+        rest = (others.pop("opts"),) if "opts" in others else args[count:] or (None,)
+        opts, group = options_of(call, rest[0], rest[1:], others), self._group
+        if hasattr(opts, "rootRank"):
+            rank_in(call, "root", opts.rootRank, group.size)
+        described = describe(group.size, group.rank, opts, *given)
+        return self._on_gpu(call, opts, device, described, lambda nccl: getattr(nccl, name)(*args, **named))
+
+    method.__name__ = name
+    return method
+
+
+def _by_role(named: dict[str, Any]) -> list[Any]:
+    """The tensors that were passed by name, outputs first."""
+    names = sorted((name for name in named if name in _TENSOR_NAMES), key=lambda name: "output" not in name)
+    return [named[name] for name in names]
+
+
+class GpuCalls(Collectives):
+    _batch: list[_Launch] | None = None
+    _batch_device = 0
+
+    @property
+    def _gpu(self) -> GpuGroup:
+        assert self._group.gpu
+        return self._group.gpu
+
+    def _on_gpu(
+        self, call: str, opts: Any, device: int, described: Described, run: Callable[[Any], Any]
+    ) -> Any:
+        gpu = self._gpu
+        if gpu.verdict or gpu.departure or gpu.job.forked:
+            raise gpu.error()
+        if _cuda.is_capturing() and self._batch is None:  # It runs at each replay, unseen.
+            return run(gpu.communicator.get().group) or FINISHED
+        return self._run(call, opts, (), self._start, device, described, run)
+
+    def _start(self, how: Call, device: int, described: Described, run: Callable[[Any], Any]) -> Handed:
+        blocking, site, _, timeout = how
+        request = Request(described.facts, described.agreed, site, timeout, described.sizes)
+        if self._batch is None:
+            return Handed(self._launch([request], device, blocking, run))
+        self._batch.append(_Launch(request, run))
+        return Handed(FINISHED)
+
+    def _launch(self, requests: list[Request], device: int, blocking: bool, run: Callable[[Any], Any]) -> Any:
+        gpu = self._gpu
+        check = self._compare_first if gpu.settings.strict else None
+        calls, work = gpu.comm.launch(requests, device, blocking, run, check)
+        if calls[-1].state == layout.FAILED:
+            raise gpu.error()
+        gpu.job.arming.told.clear()
+        if not blocking:
+            return StreamWork(gpu, calls, work)
+        if gpu.blocking_wait or calls[-1].kind == layout.BARRIER:
+            wait_on_host(gpu, calls[-1], None)
+        return FINISHED
+
+    def _compare_first(self, call: StreamCall) -> bool:
+        """Whether all ranks are about to launch the same. They tell each other through the CPU's engine."""
+        group = self._group
+        balance = balance_of(group.rank, *call.sizes()) if call.kind in PAIRWISE else 0
+        own = torch.tensor([call.request.agreed, balance - (balance >> 63 << 64)], device="cpu")
+        everyone = own.new_empty(group.size, 2)
+        how = True, call.request.site, 0, call.timeout
+        if group.engine.all_gather_into(how, [everyone], [own]).state != layout.DONE:
+            raise group.error()
+        return bool(everyone[:, 0].eq(own[0]).all()) and not everyone[:, 1].sum()
+
+    def _start_coalescing(self, device: object = None) -> None:
+        if not isinstance(device, torch.device) or device.type != "cuda":
+            return super()._start_coalescing(device)
+        self._batch = []
+        self._batch_device = _cuda.current_device() if device.index is None else device.index
+        return None
+
+    def _end_coalescing(self, device: object = None) -> Any:
+        """All is launched here, so that NCCL's group is begun and ended on one thread."""
+        batch, self._batch, index = self._batch, None, self._batch_device
+        if batch is None:
+            return super()._end_coalescing(device)
+
+        def run(nccl: Any) -> Any:
+            nccl._start_coalescing(torch.device("cuda", index))
+            try:
+                for launch in batch:
+                    launch.run(nccl)
+            finally:
+                work = nccl._end_coalescing(torch.device("cuda", index))
+            return work
+
+        if not batch:
+            return FINISHED
+        if _cuda.is_capturing():
+            return run(self._gpu.communicator.get().group)
+        try:
+            return self._launch([launch.request for launch in batch], index, False, run)
+        except BaseException as error:
+            self._group.on_exception(error)
+            raise
+
+    start_coalescing, end_coalescing = _start_coalescing, _end_coalescing
+
+    def barrier(self, opts: Any = None, *more: Any, **named: Any) -> Any:
+        device = getattr(opts, "device", None)
+        if device is None or device.type != "cuda":
+            return super().barrier(opts, *more, **named)
+        index = _cuda.current_device() if device.index is None else device.index
+        # NCCL's own barrier would wait for the device where nothing can interrupt it.
+        reduction = dist.AllreduceOptions()
+        reduction.asyncOp = opts.asyncOp
+        return self._on_gpu(
+            "barrier",
+            opts,
+            index,
+            facts.BARRIER,
+            lambda nccl: nccl.allreduce([_cuda.token(index)], reduction),
+        )
+
+    def _message(
+        self, call: str, kind: int, tensors: Sequence[Tensor], peer: int, tag: int, device: int
+    ) -> Any:
+        described = facts.message(kind, tensors, rank_in(call, "peer", peer, self._group.size))
+        return self._on_gpu(
+            call, _ASYNC, device, described, lambda nccl: getattr(nccl, call)(tensors, peer, tag)
+        )
+
+    def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Any:
+        if (device := _gpu_of(tensors)) is None:
+            return super().send(tensors, dstRank, tag)
+        return self._message("send", layout.SEND, tensors, dstRank, tag, device)
+
+    def recv(self, tensors: Any, srcRank: int, tag: int = 0) -> Any:
+        if (device := _gpu_of(tensors)) is None:
+            return super().recv(tensors, srcRank, tag)
+        return self._message("recv", layout.RECV, tensors, srcRank, tag, device)
+
+    def recv_anysource(self, tensors: Any, tag: int = 0) -> Any:
+        if _gpu_of(tensors) is not None:
+            raise bad("recv", "NCCL cannot receive from any source; pass src, or a CPU tensor")
+        return super().recv_anysource(tensors, tag)
+
+    allreduce = allreduce_sparse = _routed("allreduce", "all_reduce", facts.all_reduce)
+    allreduce_coalesced = _routed("allreduce_coalesced", "all_reduce", facts.all_reduce)
+    reduce = _routed("reduce", "reduce", facts.reduce)
+    broadcast = _routed("broadcast", "broadcast", facts.broadcast)
+    allgather = _routed("allgather", "all_gather", facts.all_gather)
+    allgather_coalesced = _routed("allgather_coalesced", "all_gather", facts.all_gather)
+    all_gather_single = _allgather_base = _routed("_allgather_base", "all_gather", facts.all_gather)
+    all_gather_single_coalesced = allgather_into_tensor_coalesced = _routed(
+        "allgather_into_tensor_coalesced", "all_gather", facts.all_gather
+    )
+    reduce_scatter = _routed("reduce_scatter", "reduce_scatter", facts.reduce_scatter)
+    reduce_scatter_single = _reduce_scatter_base = _routed(
+        "_reduce_scatter_base", "reduce_scatter", facts.reduce_scatter
+    )
+    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced = _routed(
+        "reduce_scatter_tensor_coalesced", "reduce_scatter", facts.reduce_scatter
+    )
+    gather = _routed("gather", "gather", facts.gather)
+    gather_single = gather_into_tensor = _routed("gather_into_tensor", "gather", facts.gather)
+    scatter = _routed("scatter", "scatter", facts.scatter)
+    alltoall = _routed("alltoall", "all_to_all", facts.all_to_all)
+    all_to_all_single = alltoall_base = _routed("alltoall_base", "all_to_all", facts.all_to_all_single)
+
+
+hide_from_compiler(
+    method.__code__
+    for kind in (GpuCalls, StreamWork)
+    for method in vars(kind).values()
+    if hasattr(method, "__code__")
+)

@@ -1,0 +1,135 @@
+"""A group's NCCL backend, with the two threads that make the calls into it which may never return."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any
+
+from hangless.compat import _cuda
+from hangless.compat._backends import never_destroy
+
+
+class Task:
+    def __init__(self, run: Callable[[], Any]) -> None:
+        self.run = run
+        self.result: Any = None
+        self.error: Exception | None = None
+        self.is_over = threading.Event()
+
+
+class _Aide:
+    """Started ahead of need: at exit, some versions of Python start no more threads."""
+
+    def __init__(self, role: str) -> None:
+        self._tasks: SimpleQueue[Task | None] = SimpleQueue()
+        self.thread = threading.Thread(target=self._serve, name=f"hangless-nccl-{role}", daemon=True)
+        self.thread.start()
+
+    def give(self, run: Callable[[], Any]) -> Task:
+        self._tasks.put(task := Task(run))
+        return task
+
+    def dismiss(self) -> None:
+        self._tasks.put(None)
+
+    def _serve(self) -> None:
+        while task := self._tasks.get():
+            try:
+                task.result = task.run()
+            except Exception as error:
+                task.error = error
+            task.is_over.set()
+            del task
+
+
+class Communicator:
+    """Made at first need, and ended once."""
+
+    def __init__(self, make: Callable[[], _cuda.Nccl]) -> None:
+        self._make = make
+        self._making = threading.RLock()
+        self.nccl: _cuda.Nccl | None = None
+        self.device: int | None = None
+        self.is_connected = False
+        self._aides: list[_Aide] = []
+        self._ending: Task | None = None
+        self._ended_at: float | None = None
+        self._was_aborted = False
+
+    def _hire(self) -> list[_Aide]:
+        with self._making:
+            if not self._aides:
+                self._aides = [_Aide("launcher"), _Aide("closer")]
+            return self._aides
+
+    def get(self) -> _cuda.Nccl:
+        with self._making:
+            if self.nccl is None:
+                self._hire()
+                self.nccl = self._make()
+            return self.nccl
+
+    def adopt(self, nccl: _cuda.Nccl, device: int | None) -> None:
+        self._hire()
+        self.nccl, self.device, self.is_connected = nccl, device, True
+
+    def aside(self, run: Callable[[], Any]) -> Task:
+        """For a call that may wait for the peers on the host, where nothing could interrupt it."""
+        return self._hire()[0].give(run)
+
+    def end(self, *, abort: bool) -> None:
+        """Returns at once. Aborts that run one after another can deadlock, so each has its own thread."""
+        if self._ended_at is not None or not self._aides:
+            return
+        self._ended_at, self._was_aborted = time.monotonic(), abort
+        launcher, closer = self._aides
+        self._ending = closer.give(self._abort if abort else self._shut_down)
+        launcher.give(self._abort_if_late)
+        for aide in self._aides:
+            aide.dismiss()
+
+    def _abort(self) -> None:
+        if nccl := self.nccl:
+            nccl.backend.abort()
+
+    def _shut_down(self) -> None:
+        if nccl := self.nccl:
+            nccl.backend.shutdown()
+
+    def _abort_if_late(self) -> None:
+        """A connection that was being made during the abort may have been completed after it."""
+        if self._was_aborted and self._ending and self._ending.is_over.wait() and not self.is_connected:
+            self._abort()
+
+    def await_end(self, patience: float) -> bool:
+        """Whether it has ended within that long of the request."""
+        if self._ending is None or self._ended_at is None:
+            return True
+        deadline = self._ended_at + patience
+        if not self._ending.is_over.wait(max(0.0, deadline - time.monotonic())):
+            return False
+        # A thread that comes back from torch while the interpreter ends would crash the process.
+        for aide in self._aides:
+            aide.thread.join(max(0.0, min(deadline - time.monotonic(), 0.1)))
+        self.nccl = None
+        return True
+
+    def has_ended(self) -> bool:
+        return self._ending is None or self._ending.is_over.is_set()
+
+    def why_stuck(self, patience: float) -> str:
+        what = "abort" if self._was_aborted else "shutdown"
+        if _cuda.captures().ever:
+            reason = "NCCL waits for every CUDA graph that captured the group; delete those graphs first"
+        else:
+            reason = (
+                "the likely reason is a live CUDA graph that captured the group, or a kernel that never ends"
+            )
+        return f"NCCL's {what} has not returned after {patience:g} s, and is left running: {reason}"
+
+    def close_after_fork(self) -> None:
+        never_destroy(self.nccl)
+        self._aides, self._ending = [], None

@@ -1,0 +1,52 @@
+"""Raises a verdict in threads that are in no call of ours, but may be about to read what a GPU left.
+
+Python lets one thread give another an exception's class, which that thread raises as soon as it runs
+Python code again: when `.item()` returns, before its value is stored.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Iterable
+
+from hangless.group._errors import CollectiveError
+from hangless.record._verdict import Cause, Verdict
+
+
+def _own_threads() -> set[int]:
+    """Not those that C++ runs, such as autograd's, where the exception would wait for some later step."""
+    threads = (t for t in threading.enumerate() if not isinstance(t, threading._DummyThread))
+    return {t.ident for t in threads if t.ident and t.is_alive() and not t.name.startswith("hangless-")}
+
+
+class Arming:
+    """A thread hears of one failure once, however many groups it takes down. Hold the ledger's lock."""
+
+    def __init__(self) -> None:
+        self.told: set[tuple[int, Cause, tuple[int, ...]]] = set()
+        """Which thread has had which error, or will, since the last call that was launched."""
+        self.undelivered: set[int] = set()
+
+    def exempt_this_thread(self, cause: Cause, culprits: tuple[int, ...]) -> None:
+        self.told.add((threading.get_ident(), cause, culprits))
+
+    def arm(self, verdict: Verdict, threads: Iterable[int]) -> None:
+        undelivered = self.undelivered
+
+        class Armed(CollectiveError):
+            def __new__(cls) -> CollectiveError:  # type: ignore[misc]
+                undelivered.discard(threading.get_ident())
+                return CollectiveError(verdict)
+
+        self.exempt_this_thread(verdict.cause, verdict.culprits)
+        for thread in _own_threads().intersection([threading.main_thread().ident, *threads]):
+            if (thread, verdict.cause, verdict.culprits) in self.told:
+                continue
+            self.told.add((thread, verdict.cause, verdict.culprits))
+            undelivered.add(thread)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Armed))
+
+    def is_main_thread_unaware(self) -> bool:
+        main = threading.main_thread()
+        return main.is_alive() and main.ident in self.undelivered

@@ -1,0 +1,190 @@
+"""The part of a group that serves CUDA tensors. It lives and fails with the rest.
+
+In the ledger it is a group of its own, since CPU and CUDA calls need not come in one order.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from hangless import _native
+from hangless._options import YES
+from hangless.compat import _cuda, _world
+from hangless.diagnosis._text import fold, plural
+from hangless.engines._interface import Op
+from hangless.engines._nccl import Communicator
+from hangless.engines._plans import PAIRWISE
+from hangless.engines._streams import Request, StreamCall, StreamComm
+from hangless.engines._wrapping import Facts
+from hangless.group._group import Group
+from hangless.group._lifecycle import Event, Phase
+from hangless.record import _layout as layout
+from hangless.record._snapshot import Departure, Membership
+from hangless.record._verdict import Cause, Verdict
+
+_log = logging.getLogger("hangless")
+_MODES_THAT_KILL = ("", "1", "3")
+_INTERNAL = " (NCCL ran that on an internal stream)"
+_STALLED_NS = 200_000_000
+
+
+class GpuGroup(Group):
+    comm: StreamComm
+
+    def __init__(self, whole: Group, index: int, membership: Membership) -> None:
+        super().__init__(
+            whole.job, index, membership, whole.timeout, whole.options, whole.settings, whole.board
+        )
+        self.whole = whole
+        self.blocking_wait = _cuda.users_variable("TORCH_NCCL_BLOCKING_WAIT") in YES
+        mode = _cuda.users_variable("TORCH_NCCL_ASYNC_ERROR_HANDLING")
+        self._may_kill = mode in _MODES_THAT_KILL and not self.blocking_wait
+        self.communicator = Communicator(self._new_nccl)
+        self._unfinished: list[StreamCall] = []
+        self._has_said_stuck = False
+
+    def open(self, ledger: _native.Ledger) -> None:
+        """Hold the lock. NCCL itself is made only once it is needed."""
+        self._creation = self._record_creation(ledger)
+        self._creation.finish(True)
+        self.comm = StreamComm(self._place(ledger), self.communicator, self.job.stream_holders)
+        self._comm = self._wrapping = self.comm
+        self._move(Event.FORMED)
+
+    def _store(self, key: str) -> _world.Store:
+        return _world.PrefixStore(f"{self.board.prefix}/nccl/{key}", self.board.store())  # type: ignore[no-any-return]
+
+    def _new_nccl(self) -> _cuda.Nccl:
+        name, options = self.whole.membership.name, self.settings.backend_options
+        return _cuda.new_nccl(
+            self._store(self.membership.key), self.rank, self.membership.members, name, options
+        )
+
+    def _supervise(self, kind: int, device: int, run: Callable[[], Any]) -> Any:
+        """Something that all ranks do on the host, with a record like any call's."""
+        request = Request(Facts(kind), kind, self.job.sites.here().number, self.whole.timeout_ns)
+        try:
+            call, result = self.comm.run_on_host(request, device, run)
+        except BaseException as error:
+            self.on_exception(error)
+            raise
+        if call.state != layout.DONE:
+            raise self.error()
+        return result
+
+    def connect(self, device: int) -> None:
+        self._supervise(layout.CREATE, device, lambda: _cuda.connect(self.communicator.get(), device))
+        self.communicator.is_connected = True
+
+    def split(self, ranks: Sequence[int], name: str, options: Any) -> _cuda.Nccl | None:
+        """NCCL's own split, if the parent is connected. Otherwise children connect by themselves."""
+        parent, device = self.communicator.nccl, self.communicator.device
+        if parent is None or device is None or not self.communicator.is_connected:
+            return None
+        members, store = [self.membership.members[rank] for rank in ranks], self._store(name)
+        return self._supervise(  # type: ignore[no-any-return]
+            layout.SPLIT,
+            device,
+            lambda: _cuda.split_nccl(parent, device, store, ranks, members, name, options),
+        )
+
+    def _needs_describing(self, op: Op) -> bool:
+        stalled = isinstance(op, StreamCall) and op.kind in PAIRWISE and op.waited >= _STALLED_NS
+        return stalled or op.mismatch
+
+    def _fail(self, verdict: Verdict) -> None:
+        self.whole._fail(verdict)
+
+    def go_down(self, verdict: Verdict) -> None:
+        """An abort lets the streams go on with garbage. So first the verdict, then the threads, then that."""
+        with self.job.ledger.lock:
+            if self.phase not in (Phase.OPEN, Phase.DRAINING):
+                return
+            self._take_stock()
+            super()._fail(verdict)
+            if self._unfinished or (verdict.cause is Cause.MISMATCH and self.comm.issued):
+                self.job.arming.arm(verdict, self.comm.threads)
+            self._abort_backend()
+
+    def _take_stock(self) -> None:
+        self.comm.poll()
+        self._unfinished = self.comm.interrupted + [
+            c for c in self.comm.pending() if isinstance(c, StreamCall)
+        ]
+
+    def _abort_backend(self) -> None:
+        self.communicator.end(abort=True)
+        if not self.communicator.has_ended() or self.job.arming.undelivered:
+            with contextlib.suppress(RuntimeError):  # At exit. Then the job waits for the abort itself.
+                threading.Thread(target=self._see_it_through, name="hangless-abort", daemon=True).start()
+
+    def _see_it_through(self) -> None:
+        patience = self.settings.abort_timeout
+        deadline = time.monotonic() + patience
+        self.await_end()
+        while self.job.arming.is_main_thread_unaware() and self._may_kill:
+            if time.monotonic() > deadline:
+                _log.error(
+                    f"hangless: ending rank {self.job.rank}, whose main thread has not come back to Python "
+                    f"to get its error within {patience:g} s (abort_timeout). "
+                    f"TORCH_NCCL_ASYNC_ERROR_HANDLING=2 lets it live. The error: {self.verdict}"
+                )
+                with contextlib.suppress(Exception):
+                    sys.stderr.flush()
+                os._exit(1)
+            time.sleep(0.01)
+
+    def await_end(self) -> None:
+        patience = self.settings.abort_timeout
+        if not self.communicator.await_end(patience) and not self._has_said_stuck:
+            self._has_said_stuck = True
+            reason = self.communicator.why_stuck(patience)
+            _log.warning(f"hangless: group {self.label} on rank {self.job.rank}: {reason}")
+
+    def close(self, departure: Departure) -> None:
+        if self.job.forked or self.phase is Phase.CLOSED:
+            return
+        is_exit = departure.how == "exited"
+        try:
+            if is_exit and not departure.failure:  # Even a script's synchronous calls may still be running.
+                self._drain_if_open()
+        finally:
+            self._close_streams(departure, is_exit)
+
+    def _close_streams(self, departure: Departure, is_exit: bool) -> None:
+        with self.job.ledger.lock:
+            is_sound = self.phase in (Phase.OPEN, Phase.DRAINING)
+            if is_sound:
+                self._take_stock()
+            self.job.ending_gpus[:] = [g for g in self.job.ending_gpus if not g.communicator.has_ended()]
+            self.job.ending_gpus.append(self)
+            is_clean = is_sound and not (self._unfinished or departure.failure or is_exit)
+            try:
+                self._close(departure)
+                if is_sound and self._unfinished and self.verdict:
+                    self.job.arming.arm(self.verdict, self.comm.threads)
+            finally:
+                self.communicator.end(abort=False) if is_clean else self._abort_backend()
+        if is_clean:
+            self.await_end()
+
+    def _log_abort(self, reason: str) -> None:
+        if self.communicator.device is not None:
+            super()._log_abort(reason)
+
+    def _whereabouts(self) -> str:
+        streams = fold((call.id, (call.stream.cuda_stream, call.is_internal)) for call in self._unfinished)
+        pending = [
+            f"{plural(len(ids), 'call')} issued on stream {stream:#x}{_INTERNAL * internal}"
+            for (stream, internal), ids in streams.items()
+        ]
+        return (
+            f"engine nccl, device cuda:{self.communicator.device}, {', '.join(pending) or 'no call pending'}"
+        )

@@ -1,0 +1,84 @@
+"""The handle of a call on a GPU. As on NCCL, `wait` orders the current stream and returns."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from hangless.engines._streams import StreamCall
+from hangless.engines._wire import plainly
+from hangless.group._gpu import GpuGroup
+from hangless.group._work import NO_LIMIT, wait_on_host
+from hangless.record._layout import BARRIER, FAILED, PENDING
+
+
+class StreamWork(dist.Work):
+    def __init__(self, group: GpuGroup, calls: list[StreamCall], work: Any) -> None:
+        """`work` is the backend's, unless the calls ran on the stream that they were issued on."""
+        super().__init__()
+        self._group, self._calls, self._work = group, calls, work
+
+    def _order(self, method: str) -> Any:
+        comm, result = self._group.comm, None
+        if self._work is not None and not comm.stopped:
+            try:
+                result = getattr(self._work, method)()
+            except RuntimeError as error:
+                if hasattr(error, "verdict") or self._calls[-1].state != PENDING:
+                    raise
+                comm.broke(self._calls[-1], plainly(error))
+                wait_on_host(self._group, self._calls[-1], None)
+            for call in self._calls:
+                comm.order_after(call)
+        if not self.is_success():
+            raise self._group.error()
+        return result
+
+    def wait(self, timeout: timedelta | None = NO_LIMIT) -> bool:
+        self._order("wait")
+        if timeout or self._group.blocking_wait or self._calls[-1].kind == BARRIER:
+            for call in self._calls:
+                wait_on_host(self._group, call, timeout)
+        return True
+
+    def synchronize(self) -> None:
+        self._order("wait")
+
+    block_current_stream = synchronize
+
+    def is_completed(self) -> bool:
+        self._group.comm.poll()
+        return all([call.poll() != PENDING for call in self._calls])  # noqa: C419 (each must be asked)
+
+    def is_success(self) -> bool:
+        return all(call.state != FAILED for call in self._calls)
+
+    def exception(self) -> Exception | None:
+        return None if self.is_success() else self._group.error()
+
+    def result(self) -> list[torch.Tensor]:
+        return [] if self._work is None else list(self._work.result())
+
+    def get_future(self) -> Any:
+        """NCCL's own, which is complete at once and orders the streams of those who use it."""
+        future = self._order("get_future")
+        if future is None:
+            if self._group.verdict:
+                raise self._group.error()
+            future = torch.futures.Future()
+            future.set_result(self.result())
+        return future
+
+    def source_rank(self) -> int:
+        return self._calls[-1].peer
+
+    _source_rank = source_rank
+
+    def get_future_result(self) -> Any:
+        return self._work.get_future_result()
+
+    def _get_duration(self) -> float:
+        return float(self._work._get_duration())
