@@ -1,10 +1,12 @@
 """The verdicts, teardown and shrinks of one host, between hosts. `pytest --hosts=aba` spreads all tests."""
 
+import contextlib
 import os
 import signal
 import time
 
 import never_alarms
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,6 +18,8 @@ from jobs import LIMIT, caught, until, verdict_of
 from lifecycle import test_teardown as teardown
 
 import hangless
+from hangless.engines import _steps
+from hangless.group import _watchdog
 
 
 @pytest.fixture
@@ -107,7 +111,9 @@ def aborted_in_a_transfer(rank, kind, flag):
 def test_nothing_is_written_once_a_call_has_raised(jobs, tmp_path, kind):
     ranks = jobs.start(aborted_in_a_transfer, 2, kind, tmp_path / "over")
     until(lambda: "raised\n" in ranks.output(0) or ranks.processes[0].poll(0) is not None)
-    os.kill(ranks.pids[1], signal.SIGCONT)
+    if kind == "never begun":
+        until(lambda: psutil.Process(ranks.pids[1]).status() == psutil.STATUS_STOPPED)
+        os.kill(ranks.pids[1], signal.SIGCONT)
     verdict_of(ranks.wait(LIMIT, [0]), "aborted", (0,))
 
 
@@ -116,7 +122,7 @@ def forks(rank):
     if not (child := os.fork()):
         with pytest.raises(dist.DistBackendError, match="forked child"):
             dist.barrier()
-        raise SystemExit(0)
+        raise SystemExit(any(each.raddr for each in psutil.Process().net_connections("tcp")))
     dist.send(torch.ones(1), 1 - rank)
     work.wait()
     dist.barrier()
@@ -125,3 +131,44 @@ def forks(rank):
 
 def test_a_forked_child_is_refused_and_exits(jobs):
     assert jobs.succeed(forks, 2) == [0, 0]
+
+
+def outlasts_a_finished_peer(rank):
+    _watchdog._LAST_RESORT = 0.5
+    if rank == 2:
+        steps = dist.group.WORLD._group.engine.comm._steps
+        moved, steps._moved = steps._moved, lambda: (time.sleep(0.2), moved())
+    _steps._STEP_BYTES = 2**18
+    sends, receives = [2**18 * (rank == 2), 0, 0], [0, 0, 2**18 * (rank == 0)]
+    received = torch.zeros(sum(receives))
+    dist.all_to_all_single(received, torch.ones(sum(sends)), receives, sends)
+    return bool(received.eq(1).all())
+
+
+def test_a_slow_call_goes_on_after_a_peer_has_done_its_part_and_left(jobs):
+    assert jobs.succeed(outlasts_a_finished_peer, 3, hosts="aab") == [True] * 3
+
+
+def calls_from_a_handler(rank):
+    signal.signal(signal.SIGUSR1, lambda *_: dist.barrier())
+    with dist.group.WORLD._group.job.ledger.lock:  # As for a moment in every call.
+        signal.raise_signal(signal.SIGUSR1)
+    dist.barrier()
+
+
+def test_a_signal_handler_may_make_a_call_at_any_moment(jobs):
+    jobs.succeed(calls_from_a_handler, 2)
+
+
+def destroys_on_the_engines_thread(rank):
+    group = dist.new_group()
+    if rank == 0:  # As a finalizer would, when the collector happens to run there.
+        group._group.engine.comm._steps._moved = group.shutdown
+    with contextlib.suppress(hangless.CollectiveError):
+        dist.all_reduce(torch.ones(2**18), group=group)
+    until(lambda: rank or group._group.departure)
+    dist.barrier()
+
+
+def test_a_finalizer_may_destroy_a_group_on_any_thread(jobs):
+    assert [outcome.exit_code for outcome in jobs.run(destroys_on_the_engines_thread, 2)] == [0, 0]

@@ -1,7 +1,9 @@
 """How ranks on several hosts find each other."""
 
+import os
 import socket
 from collections import Counter
+from datetime import timedelta
 
 import psutil
 import pytest
@@ -9,6 +11,7 @@ import torch.distributed as dist
 from jobs import all_reduce, caught, die, own_monitor, store_on_rank_0, until
 
 from hangless.engines._gloo import job_address
+from hangless.group._forming import Formation
 
 
 class CountingStore(dist.Store):
@@ -100,3 +103,40 @@ def in_a_gloo_world(rank, world_size, init_method):
 def test_subgroups_of_another_backends_world(jobs):
     outcomes = jobs.run(in_a_gloo_world, 3, timeout=None, hosts="aab", ranks=[0, 1])
     assert [outcome.value or outcome.traceback for outcome in outcomes] == [(2,), (2,)]
+
+
+def knows_more_than_its_peers(rank, world_size, init_method):
+    dist.init_process_group("gloo", init_method=init_method, rank=rank, world_size=world_size)
+    for members in ([0, 1], [0, 2], [0, 1, 2]):
+        group = dist.new_group(members, backend="hangless")
+        if rank in members:
+            all_reduce(group)
+    dist.destroy_process_group()
+
+
+def test_a_rank_that_knows_all_hosts_still_joins_the_census(jobs):
+    jobs.succeed(knows_more_than_its_peers, 3, timeout=None, hosts="abc")
+
+
+def restarts(rank, world_size, init_method):
+    """Rank 1 misses the first attempt, and is the first to come to the second."""
+    store = dist.FileStore(init_method.removeprefix("file://"))
+    arguments = {"backend": "hangless", "store": store, "rank": rank, "world_size": world_size}
+    if rank == 1:
+        store.wait(["failed 0", "failed 2"])
+        run, Formation.run = Formation.run, lambda *args: (store.set("is back", ""), run(*args))
+    else:
+        caught(dist.init_process_group, **arguments, timeout=timedelta(seconds=1))
+        dist.distributed_c10d._world.group_count = 0  # As in a new process.
+        store.set(f"failed {rank}", "")
+        store.wait(["is back"])
+    # Only the launcher whose own rank had failed counts a restart.
+    os.environ["TORCHELASTIC_RESTART_COUNT"] = str(int(os.environ["HANGLESS_HOST_ID"] != "host-c"))
+    dist.init_process_group(**arguments)
+    all_reduce()
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("hosts", ["aaa", "cbc"])
+def test_ranks_meet_after_a_restart_that_they_count_differently(jobs, hosts):
+    assert [outcome.traceback for outcome in jobs.run(restarts, 3, timeout=None, hosts=hosts)] == [""] * 3

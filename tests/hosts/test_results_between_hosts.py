@@ -63,14 +63,14 @@ def test_many_calls_in_flight(jobs):
 def at_full_size():
     size, comm = dist.get_world_size(), dist.group.WORLD._group.engine.comm
     rider = _cards._ALL_RIDERS // size // 16 * 16
-    for count in (rider, rider + 1, 3 * _steps.piece_bytes(1) + 5):
+    for count in (rider, rider + 1, 3 * _steps.piece_bytes(2) + 5):
         for call in REDUCTIONS + COPIES:
             Case(count, count, torch.uint8).start(call).verify()
     staged = sum(stage.size for stage in comm._steps.stages)
     large = torch.ones(2**24, dtype=torch.bfloat16)
     dist.all_reduce(large)
     assert large.eq(size).all()
-    assert max(staged, sum(stage.size for stage in comm._steps.stages)) <= 36 * 2**20
+    assert max(staged, sum(stage.size for stage in comm._steps.stages)) <= 64 * 2**20
 
 
 @pytest.mark.parametrize("hosts", ["ab", "aba"])
@@ -105,3 +105,14 @@ def test_the_engine_is_chosen_for_each_group(jobs):
     both = "shm and gloo"
     expected = [[both, "shm", "gloo"], [both, "shm"], [both, "gloo", "shm"], [both, "shm"]]
     assert jobs.succeed(engines, 4, hosts="aabb") == expected
+
+
+def discards_its_result(rank):
+    tensor = torch.full((100_000,), float(rank))
+    outputs = [torch.empty_like(tensor)] * 3 if rank == 0 else [torch.empty_like(tensor) for _ in range(3)]
+    dist.all_gather(outputs, tensor)
+    return [float(output.max()) for output in outputs]
+
+
+def test_a_leaders_outputs_may_all_be_one_tensor(jobs):
+    assert jobs.succeed(discards_its_result, 3, hosts="aab")[1:] == [[0, 1, 2]] * 2

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import os
 import secrets
 import weakref
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ import torch.distributed as dist
 from hangless._options import Options, Settings, overlay, resolve
 from hangless.c10d._front import ProcessGroupHangless, as_options, check_timeout, new_front
 from hangless.compat import _world
-from hangless.group._board import Board
+from hangless.group._board import Board, SupersededError
 from hangless.group._directory import host_of
 from hangless.group._errors import ArgumentError
 from hangless.group._job import Job
@@ -35,7 +36,13 @@ def current_job() -> Job | None:
     world = dist.group.WORLD
     if isinstance(world, ProcessGroupHangless):
         return world._group.job
-    return _guest.job if _guest and world is not None and _guest.world() is world else None
+    is_current = (
+        _guest
+        and world is not None
+        and _guest.world() is world
+        and not (_guest.job.closed and _guest.job.board.may_be_stale)
+    )
+    return _guest.job if _guest and is_current else None
 
 
 def _on_group_named(name: str, ranks: Sequence[int]) -> None:
@@ -58,7 +65,10 @@ def _start_job(store: _world.Store, rank: int, world_size: int, settings: Settin
         _guest.job.close(_guest.job.departure("destroyed the default group"))
         _guest = None
     board, host = Board.of_run(store, rank, world_size), host_of(settings)
-    name, secret = board.first(f"job on {host}", f"{new_job_name()} {secrets.token_hex(16)}").split()
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    name, secret = board.first(
+        f"job {attempt} on {host}", f"{new_job_name()} {secrets.token_hex(16)}"
+    ).split()
     job = Job(name, secret, rank, world_size, settings, board)
     if job.storage_warning and board.count(f"warnings of the disk on {host}") == 1:
         logging.getLogger("hangless").warning(f"hangless: {job.storage_warning}")
@@ -75,7 +85,7 @@ def _join(request: Any, settings: Settings) -> Job:
         raise dist.DistBackendError("hangless: a forked child cannot create a group in its parent's job")
     if job is None:
         job = _start_job(_world.default_store(), world.rank(), world.size(), settings)
-        job.ends_with_last_group = False
+        job.ends_with_last_group, job.is_guest = False, True
         _guest = _Guest(weakref.ref(world), job)
     return job
 
@@ -91,10 +101,17 @@ def create_process_group(request: Any, pg_options: Options | None) -> ProcessGro
             f"hangless: rank {request.group_rank} is outside a world_size of {request.group_size}"
         )
     _adapt_torch()
-    job = _join(request, settings)
     members = (world is not None and request.global_ranks_in_group) or range(request.group_size)
-    group = job.add_group(
-        request.group_id, members, _world.description_of(request), timeout, options, settings
-    )
-    group.form()
+    while True:
+        job = _join(request, settings)
+        group = job.add_group(
+            request.group_id, members, _world.description_of(request), timeout, options, settings
+        )
+        try:
+            group.form()
+        except SupersededError:
+            job.close(job.departure("joined a later run"))
+        else:
+            break
+    job.board.may_be_stale = False
     return new_front(group, request.store, _world.device_of_new_group())

@@ -102,16 +102,25 @@ def connect(rank: int, members: tuple[int, ...], address: str, share: Callable[[
     with contextlib.suppress(OSError):
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    before = _sockets()
+    before = _connections(address)
     backend = new_gloo(_Addresses(share), rank, len(members), address, _CONNECT_WITHIN)
-    return Wire(backend, rank, members, _sockets() - before)
+    return Wire(backend, rank, members, _connections(address) - before)
 
 
-def _sockets() -> set[tuple[int, int]]:
-    """The descriptor and inode of each that this process has open."""
+def _connections(address: str) -> set[tuple[int, int]]:
+    """The descriptor and inode of each that this process has at that address."""
     found = set()
     for fd in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):
-            if stat.S_ISSOCK((status := os.fstat(fd)).st_mode):
+            if stat.S_ISSOCK((status := os.fstat(fd)).st_mode) and _is_connection_at(fd, address):
                 found.add((fd, status.st_ino))
     return found
+
+
+def _is_connection_at(fd: int, address: str) -> bool:
+    if socket.getdefaulttimeout() is not None:  # Python would make the socket nonblocking.
+        return True
+    with socket.socket(fileno=os.dup(fd)) as probe:
+        return (
+            probe.family != socket.AF_UNIX and bool(probe.getpeername()) and probe.getsockname()[0] == address
+        )

@@ -12,7 +12,6 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from hangless import _native
-from hangless.compat._backends import never_destroy
 from hangless.engines._cards import Card, Table, account_of, is_balanced
 from hangless.engines._gate import Gate, StoppedError
 from hangless.engines._interface import Place
@@ -31,7 +30,13 @@ if TYPE_CHECKING:
 
 # A thread that is still there by then is in a receive that Gloo will never end.
 _THREAD_PATIENCE = 1.0
-_FLUSH_PATIENCE = 1.0
+_HASTY_FLUSH = 0.1
+_thread = threading.local()
+
+
+def is_carrying() -> bool:
+    """Whether this thread moves calls. The collector may run a program's finalizer on it, at any point."""
+    return hasattr(_thread, "carries")
 
 
 class StagedComm(WrappingComm):
@@ -57,6 +62,7 @@ class StagedComm(WrappingComm):
         self._threads.append(thread)
 
     def _carry(self, loop: Callable[[], None]) -> None:
+        _thread.carries = True
         try:
             loop()
         except StoppedError:
@@ -175,23 +181,25 @@ class StagedComm(WrappingComm):
             )
 
     def _move_in_steps(self, call: Plan, cards: list[Card]) -> None:
-        kind, steps, source, spare = call.kind, self._steps, call.input, Staging()
-        if _overlap_is_unsafe(call, self.rank):
+        kind, steps, spare = call.kind, self._steps, Staging()
+        source, output = call.input, call.input if kind in IN_PLACE else call.output
+        call.kept, target = (call.kept, spare), output
+        if output.overlaps_itself():  # Other ranks' results pass through it.
+            target = output.copy_to(spare.take("output", output.length))
+        if kind not in IN_PLACE and _overlap_is_unsafe(call, self.rank):
             source = source.copy_to(spare.take("input", source.length))
-            call.kept = call.kept, spare
         if kind in IN_PLACE:
             level, root = (self._by_rank, call.peer) if kind == REDUCE else (self._by_host, None)
-            steps.all_reduce(level, Arithmetic.of(call, cards), source, call.input, root)
+            steps.all_reduce(level, Arithmetic.of(call, cards), target, root)
         elif kind == REDUCE_SCATTER:
-            steps.reduce_scatter(
-                self._by_host, Arithmetic.of(call, cards), source.split(call.sends), call.output
-            )
+            steps.reduce_scatter(self._by_host, Arithmetic.of(call, cards), source.split(call.sends), target)
         elif kind == BROADCAST:
-            steps.broadcast(self._by_host, source if call.peer == self.rank else call.output, call.peer)
+            steps.broadcast(self._by_host, source if call.peer == self.rank else target, call.peer)
         elif kind in PAIRWISE:
-            steps.pairwise(self._by_rank, source.split(call.sends), call.output.split(call.receives))
+            steps.pairwise(self._by_rank, source.split(call.sends), target.split(call.receives))
         else:
-            steps.all_gather(self._by_host, source, call.output.split(call.receives))
+            steps.all_gather(self._by_host, source, target.split(call.receives))
+        target.copy_to(output)
 
     def tend(self) -> None:
         if self._local and self._pending and (gone := self._local.departed):
@@ -199,9 +207,12 @@ class StagedComm(WrappingComm):
                 self.departed |= (gone >> index & 1) << rank
         super().tend()
 
-    def flush(self) -> None:
-        if not self.stopped and not self._pending:
-            self.wire.flush(time.monotonic() + _FLUSH_PATIENCE)
+    def flush(self, patience: float) -> None:
+        if not self.stopped:
+            is_abandoning = any(call.kind != layout.RECV for call in self.pending())
+            self.wire.flush(
+                time.monotonic() + (_HASTY_FLUSH if is_abandoning else max(patience, _HASTY_FLUSH))
+            )
 
     def _abort(self) -> None:
         self.gate.shut()
@@ -223,13 +234,11 @@ class StagedComm(WrappingComm):
 
     def close_after_fork(self) -> None:
         super().close_after_fork()
-        never_destroy(self.wire)
+        self.wire.close_after_fork()
 
 
 def _overlap_is_unsafe(call: Plan, rank: int) -> bool:
     """The smaller tensor may be exactly this rank's block of the larger."""
-    if call.kind in IN_PLACE:
-        return call.input.overlaps_itself()
     if not call.input.overlaps(call.output):
         return False
     if call.kind in (ALL_GATHER, GATHER):

@@ -21,7 +21,7 @@ from hangless.engines._spans import NOTHING, Span, Staging
 Step = Iterator[None]
 
 _KIB = 1024
-_STEP_BYTES, _SMALLEST_PIECE = 2048 * _KIB, 64 * _KIB
+_STEP_BYTES, _SMALLEST_PIECE = 4096 * _KIB, 64 * _KIB
 _ALIGNMENT = 64
 _STEPS_AT_ONCE = 3
 
@@ -111,14 +111,14 @@ class Steps:
             arrivals[level.here] = stage.flat("own", own)
             self.finish(how, [arrivals[host].address for host in sorted(arrivals)], target, level.is_flat)
 
-    def all_reduce(self, level: Level, how: Arithmetic, source: Span, target: Span, root: int | None) -> None:
+    def all_reduce(self, level: Level, how: Arithmetic, span: Span, root: int | None) -> None:
         hosts, here, growth = len(level.hosts), level.here, 1 if level.is_flat else how.growth
         at_once = hosts == 2 and growth == 1 and root is None
         stride = piece_bytes(1) // 2 if at_once else piece_bytes(hosts * growth) * hosts
 
         def step(stage: Staging, start: int) -> Step:
-            chunk, result = source.cut(start, stride), target.cut(start, stride)
-            share = self._partial(level, stage, how, chunk, source is target)
+            chunk = result = span.cut(start, stride)
+            share = self._partial(level, stage, how, chunk, True)
             if at_once:
                 yield from self._reduce(level, stage, how, [share, share], result)
             else:
@@ -132,7 +132,7 @@ class Steps:
                 yield from self._copy(level, stage, dict.fromkeys(readers, parts[here]), targets)
             level.spread(result)
 
-        self._run(step, source.length, stride)
+        self._run(step, span.length, stride)
 
     def reduce_scatter(self, level: Level, how: Arithmetic, blocks: list[Span], target: Span) -> None:
         by_host = [Span.joined(blocks[rank] for rank in ranks) for ranks in level.hosts]

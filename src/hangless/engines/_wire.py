@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from hangless import _native
+from hangless.compat._backends import never_destroy
 from hangless.engines._spans import Span, Staging
 
 COLLECTIVES, PACKETS, BULK, _UNUSED = range(4)
@@ -118,3 +119,13 @@ class Wire:
     def close(self) -> None:
         self._under_way.clear()
         self._backend = None
+
+    def close_after_fork(self) -> None:
+        """A child's copy of a connection would hide its parent's death from the peers."""
+        never_destroy(self)
+        if len(self._sockets) == len(self.members) - 1:  # Otherwise some are the program's own.
+            with contextlib.suppress(OSError), open(os.devnull) as nothing:
+                for fd, inode in self._sockets:
+                    with contextlib.suppress(OSError):
+                        if os.fstat(fd).st_ino == inode:
+                            os.dup2(nothing.fileno(), fd, inheritable=False)

@@ -7,9 +7,11 @@ stopped. An error of the backend ends nothing. It is evidence, and the call wait
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from hangless import _native
@@ -34,10 +36,21 @@ class Facts(NamedTuple):
     signature: int = 0
 
 
+@contextlib.contextmanager
+def lock_set_aside(lock: Any) -> Iterator[None]:
+    """A signal handler may wait for a call while the code that it interrupted holds the lock."""
+    held = lock._release_save() if lock._is_owned() else None
+    try:
+        yield
+    finally:
+        if held:
+            lock._acquire_restore(held)
+
+
 class Call:
     entry: _native.Entry  # Unless it was refused.
-    id = seq = waited = 0
-    mismatch = alarmed = has_future = False
+    id = seq = waited = alarmed = 0
+    mismatch = has_future = False
     error = ""
     sends: tuple[int, ...] = ()
     receives: tuple[int, ...] = ()
@@ -65,6 +78,9 @@ class Call:
         return self.state
 
     def block(self, until: float) -> None:
+        if self.comm.lock._is_owned():  # type: ignore[attr-defined]
+            with lock_set_aside(self.comm.lock):
+                return self.block(until)
         nap, longest_nap = self.comm.naps
         while self.state == PENDING and (left := until - time.monotonic()) > 0:
             if self.running.acquire(timeout=min(left, nap)):
@@ -72,6 +88,7 @@ class Call:
             else:
                 self.comm.tend()
                 nap = min(1.25 * nap, longest_nap)
+        return None
 
     def poll(self) -> int:
         if self.state == PENDING:
@@ -135,8 +152,8 @@ class WrappingComm:
         with self.lock:
             if call.state != PENDING or self._place is None:
                 return
-            if state == DONE and not call.is_message:
-                self.completed = call.seq
+            if not call.is_message:
+                self.completed = call.seq if state == DONE else self.completed
                 self._hold_as_last(call.entry)
             call.entry.finish(state == DONE)
             call.state, call.kept = state, None
@@ -194,21 +211,19 @@ class WrappingComm:
 
     def _stuck_calls(self) -> list[Call]:
         """A collective that is queued behind another has had no chance to move."""
-        head = next((call for call in self._pending if not call.is_message), None)
-        return [call for call in self._pending if call.is_message or call is head]
+        calls = self.pending()
+        head = next((call for call in calls if not call.is_message), None)
+        return [call for call in calls if call.is_message or call is head]
 
     def _attest(self, call: Call) -> bool:
         call.waited, wanted = call.entry.blocked()
-        before = call.alarmed
-        call.alarmed = (
-            call.mismatch
-            or call.waited >= call.timeout
-            or (wanted and (bool(call.error) or self._lost_peer(call)))
-        )
-        if call.alarmed and not before:
-            self.alarmed = True
+        is_doomed = call.mismatch or call.waited >= call.timeout or (wanted and bool(call.error))
+        # A rank that has left may have done its part, so that is worth a look but proves nothing.
+        before, call.alarmed = call.alarmed, is_doomed + (wanted and self._lost_peer(call))
+        if call.alarmed > before:
+            self.alarmed = self.alarmed or is_doomed
             self._alarm()
-        return call.alarmed
+        return is_doomed
 
     def _lost_peer(self, call: Call) -> bool:
         if not call.is_message:
@@ -223,8 +238,8 @@ class WrappingComm:
     def depart(self, rank: int, /) -> None:
         with self.lock:
             self.departed |= 1 << rank
-            for call in self._pending:
-                call.alarmed = False  # This is news even to a call that has raised the alarm.
+            for call in self.pending():
+                call.alarmed = 0  # This is news even to a call that has raised the alarm.
             self._attest_now()
 
     def latch(self, verdict: bytes, /) -> None:
@@ -253,7 +268,7 @@ class WrappingComm:
         for call in self._pending:
             call.state = FAILED
 
-    def flush(self) -> None:
+    def flush(self, patience: float) -> None:
         """Before `close`, and without the lock: lets the peers get what finished calls have sent."""
 
     def _abort(self) -> None:

@@ -6,7 +6,6 @@ Each rank makes a few requests, and looks again for as long as it waits. None as
 from __future__ import annotations
 
 import functools
-import os
 import secrets
 import struct
 import time
@@ -24,6 +23,7 @@ _LENGTH = struct.Struct("<I")
 _FIRST_NAP, _LONGEST_NAP = 0.001, 0.05
 # Beyond this many ranks, each looks less often, so that the store's load stays the same.
 _CROWD = 256
+_OVER = "over"
 _FIRST_PEEK, _LONGEST_PEEK = 0.2, 1.0
 
 
@@ -35,16 +35,33 @@ def _entries(log: bytes) -> Iterator[bytes]:
         yield log[at - length : at]
 
 
+class SupersededError(Exception):
+    """This rank has joined a run that it had missed, and the others have begun the next."""
+
+
 class Board:
+    may_be_stale = False
+    """Until this rank has formed a group on it."""
+
     def __init__(self, connect: Callable[[], Store], prefix: str, size: int) -> None:
         """`connect` gives the store, and may block."""
         self.store, self.prefix, self._slowness = functools.cache(connect), prefix, max(1.0, size / _CROWD)
 
     @classmethod
     def of_run(cls, store: Store, rank: int, size: int) -> Board:
-        """For one run of the default group. A store can outlive many."""
-        attempt = f"hangless/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        return cls(lambda: store, f"{attempt}/{store.add(f'{attempt}/runs of rank {rank}', 1)}", size)
+        """For one run of the default group. A store can outlive many, and hosts count restarts differently.
+
+        A rank joins the latest run, or begins the next if it has been in that one.
+        """
+        runs = f"hangless/{size}"
+        run = store.add(f"{runs}/latest", 0)
+        while store.add(f"{runs}/{run}/rank {rank}", 1) > 1:
+            if store.add(f"{runs}/{run}/{_OVER}", 1) == 1:
+                store.add(f"{runs}/latest", 1)
+            run += 1
+        board = cls(lambda: store, f"{runs}/{run}", size)
+        board.may_be_stale = True
+        return board
 
     def first(self, key: str, proposal: str) -> str:
         return bytes(self.store().compare_set(f"{self.prefix}/{key}", "", proposal)).decode()
@@ -64,6 +81,8 @@ class Board:
         store, nap = self.store(), _FIRST_NAP
         while not store.check([f"{self.prefix}/{key}"]):
             sleep(nap * self._slowness)
+            if self.may_be_stale and nap == _LONGEST_NAP and store.check([f"{self.prefix}/{_OVER}"]):
+                raise SupersededError
             nap = min(1.5 * nap, _LONGEST_NAP)
         return bytes(store.get(f"{self.prefix}/{key}"))
 

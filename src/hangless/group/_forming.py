@@ -18,7 +18,7 @@ from hangless.engines._meeting import Meeting
 from hangless.engines._staged import StagedComm
 from hangless.engines._wire import Wire, plainly
 from hangless.engines._wrapping import FailedComm
-from hangless.group._board import Sleep
+from hangless.group._board import Sleep, SupersededError
 from hangless.group._errand import Errand
 from hangless.group._errors import ArgumentError
 from hangless.record._frames import storable
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 _NAP = 0.02
 # Ranks on one host have usually met by then, and the store is never asked.
 _CENSUS_AFTER = 0.02
+_TO_NOTICE = 0.5
 _NO_STORE = "ranks on several hosts need the store to create a group, and it failed"
 
 
@@ -49,6 +50,8 @@ class Formation:
         self.alarmed = self.cancelled = self._is_broken = False
         self._has_formed_elsewhere = False
         self._hosts = self._job.directory.hosts_of(group.membership.members)
+        if self._job.is_guest and self._hosts and self._hosts[1:]:
+            self._hosts = None  # Other members may know less, and a census takes all.
         self._memory: int | None = None
         self._wire: Wire | None = None
         self._meeting: Meeting | None = None
@@ -72,6 +75,9 @@ class Formation:
                 self._find_hosts()
             if self._memory is None and self._hosts:
                 self._connect(self._hosts)
+        except SupersededError:
+            time.sleep(_TO_NOTICE)  # Others who joined the same run must not take this rank's leaving amiss.
+            raise
         except GaveUpError:
             if not self._has_formed_elsewhere:
                 raise
@@ -91,11 +97,14 @@ class Formation:
             meeting = self._open_meeting("group", list(range(group.size)))
 
             def is_settled() -> bool:
-                if isinstance(errand.error, ValueError):
-                    raise errand.error
-                if errand.error and directory.host_of_rank:  # On one host, the store is not needed.
-                    self._break(_NO_STORE, errand.error)
-                return bool(errand.result) or self._has_met(meeting)
+                error = errand.error
+                if errand.result or self._has_met(meeting):
+                    return True
+                if isinstance(error, ValueError | SupersededError):
+                    raise error
+                if error and directory.host_of_rank:  # On one host, the store is not needed.
+                    self._break(_NO_STORE, error)
+                return False
 
             self._until(is_settled, lambda nap: meeting.pause(min(nap, _NAP / 4)))
         if self._memory is None:
@@ -126,6 +135,8 @@ class Formation:
             return wire
 
         def is_connected() -> bool:
+            if isinstance(errand.error, SupersededError):
+                raise errand.error
             if errand.error:
                 self._break("Gloo could not connect the ranks" if met else _NO_STORE, errand.error)
             return errand.result is not None

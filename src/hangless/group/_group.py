@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec import msgpack
@@ -23,8 +24,9 @@ from hangless.diagnosis._abandoned import abandoned
 from hangless.engines._cpu import CpuEngine
 from hangless.engines._interface import Comm, Op, Place
 from hangless.engines._shm import LONGEST_MESSAGE
+from hangless.engines._staged import is_carrying
 from hangless.engines._wrapping import WrappingComm
-from hangless.group._board import Board
+from hangless.group._board import Board, SupersededError
 from hangless.group._errors import CollectiveError
 from hangless.group._forming import Formation, GaveUpError
 from hangless.group._lifecycle import TRANSITIONS, Event, Phase
@@ -138,7 +140,7 @@ class Group:
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):
                 self.abort(type(error).__name__, interrupted=True)
-            self.close(self.job.departure(failing_as, error))
+            self.close(self.job.departure(failing_as, None if isinstance(error, SupersededError) else error))
             raise
 
     def _record_creation(self, ledger: _native.Ledger) -> _native.Entry:
@@ -245,6 +247,9 @@ class Group:
 
     def abort(self, reason: str, site: Site | None = None, *, interrupted: bool = False) -> None:
         """Stops this rank's calls at once. The verdict follows through the diagnosis, like any other."""
+        if is_carrying():
+            self.job.watchdog.defer(partial(self.abort, reason, site or self.job.sites.here().site))
+            return
         with self.job.ledger.lock:
             if self._aborted or Event.FAIL not in TRANSITIONS[self.phase]:
                 return
@@ -265,6 +270,8 @@ class Group:
             self.abort(type(error).__name__, interrupted=True)
 
     def await_verdict(self) -> None:
+        if is_carrying():
+            return
         self._adopt_latched_verdict()
         if self._comm and self._comm.out_of_memory:
             self.abort("it ran out of memory")
@@ -298,7 +305,7 @@ class Group:
         if self.job.forked:
             return
         try:
-            for group in filter(None, (self.gpu, self)) if may_drain else ():
+            for group in filter(None, (self.gpu, self)) if may_drain and not is_carrying() else ():
                 group._drain_if_open()
         except BaseException as interruption:
             error = interruption
@@ -341,11 +348,14 @@ class Group:
 
     def close(self, departure: Departure) -> None:
         """Aborts whatever is pending. It is local, and waits for no peer."""
+        if is_carrying():
+            self.job.watchdog.defer(partial(self.close, departure))
+            return
         try:
             if self.gpu:
                 self.gpu.close(departure)
             if self._wrapping:
-                self._wrapping.flush()
+                self._wrapping.flush(0 if departure.failure else self.settings.abort_timeout)
         finally:
             self._close(departure)
 

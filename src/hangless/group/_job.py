@@ -85,7 +85,7 @@ class Job:
         self.gave_up_draining_at = -math.inf
         self.dead: set[int] = set()
         self.ends_with_last_group = True
-        self.had_verdict = self.forked = self.closed = False
+        self.had_verdict = self.forked = self.closed = self.is_guest = False
         self.sites = Sites(self.ledger)
         self.completer = Completer()
         self.alarm_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
