@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
 import signal
 import sys
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from hangless.cli._conventions import FAULT, Json, exit_statuses
+from hangless.cli._explain_command import explain
 from hangless.cli._sizes import parse_size
-from hangless.cli._terminal import CommandError, complain, say
+from hangless.cli._terminal import say
 
-_FAULT, _UNUSABLE = 1, 2
 _MOST_RANKS = 64
 _RANKS = "2,4"
 _SIZES = "8,4KiB,64KiB,1MiB,16MiB,64MiB"
@@ -28,20 +26,6 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 bench_app = typer.Typer(rich_markup_mode=None, subcommand_metavar="[faults ...]")
-
-_Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
-
-
-@contextlib.contextmanager
-def _exit_statuses() -> Iterator[None]:
-    try:
-        yield
-    except CommandError as error:
-        for line in str(error).split("\n"):
-            complain(line)
-        raise typer.Exit(_UNUSABLE) from None
-    except KeyboardInterrupt:
-        raise typer.Exit(128 + signal.SIGINT) from None
 
 
 def _print_version(wanted: bool) -> None:
@@ -70,37 +54,13 @@ def demo() -> None:
 
     Needs scikit-learn, for its digits. Exits with 1 if anything did not behave as it should.
     """
-    with _exit_statuses():
+    with exit_statuses():
         from hangless.cli._demo import run_demo
 
-        raise typer.Exit(0 if run_demo() else _FAULT)
+        raise typer.Exit(0 if run_demo() else FAULT)
 
 
-@app.command(short_help="Say what went wrong in a job, from its report or ledgers.")
-def explain(
-    paths: Annotated[
-        list[Path] | None,
-        typer.Argument(
-            metavar="PATH",
-            help="A report, ledgers, a job's folder, or the folder above job folders. "
-            "By default HANGLESS_DIR, or else the folder that jobs use when it is not set.",
-            show_default=False,
-            readable=False,  # One unreadable file among good ones is only a warning.
-        ),
-    ] = None,
-    as_json: _Json = False,
-) -> None:
-    """Say what went wrong in a job, and show each rank's state, last calls and stacks.
-
-    Works from the job's report, or from its ledgers if it was killed before it could write one. Of
-    several jobs, the newest is explained.
-
-    Exits with 0 for a healthy job, 1 for a fault, 2 for unusable input.
-    """
-    with _exit_statuses():
-        from hangless.cli import _explain
-
-        raise typer.Exit(0 if _explain.explain(paths or [], as_json=as_json) else _FAULT)
+app.command(short_help="Say what went wrong in a job, from what it left behind.")(explain)
 
 
 def _items(lists: list[str]) -> list[str]:
@@ -139,7 +99,7 @@ def bench(
         list[str] | None, typer.Option(metavar="SIZE...", help=f"Bytes per tensor.  [default: {_SIZES}]")
     ] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Measure briefly, for rough figures.")] = False,
-    as_json: _Json = False,
+    as_json: Json = False,
 ) -> None:
     """Time all_reduce on hangless and on Gloo, and measure what supervision costs.
 
@@ -151,10 +111,10 @@ def bench(
             context.fail(f"options of 'bench {context.invoked_subcommand}' go after that word")
         return
     rank_counts, byte_counts = _rank_counts(ranks or [_RANKS]), _sizes(sizes or [_SIZES])
-    with _exit_statuses():
+    with exit_statuses():
         from hangless.cli._bench import run_bench
 
-        raise typer.Exit(0 if run_bench(rank_counts, byte_counts, quick=quick, as_json=as_json) else _FAULT)
+        raise typer.Exit(0 if run_bench(rank_counts, byte_counts, quick=quick, as_json=as_json) else FAULT)
 
 
 @bench_app.command(short_help="Play each fault against hangless and Gloo.")
@@ -168,7 +128,7 @@ def faults(
         ),
     ] = None,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="The group's timeout.")] = 3.0,
-    as_json: _Json = False,
+    as_json: Json = False,
 ) -> None:
     """Play each fault on three ranks, against hangless and against Gloo.
 
@@ -177,10 +137,10 @@ def faults(
     """
     if not 1 <= timeout <= 3600:
         raise typer.BadParameter(f"{timeout:g} is not from 1 to 3600 seconds", param_hint="--timeout")
-    with _exit_statuses():
+    with exit_statuses():
         from hangless.cli._bench_faults import run_faults
 
-        raise typer.Exit(0 if run_faults(names or [], timeout, as_json=as_json) else _FAULT)
+        raise typer.Exit(0 if run_faults(names or [], timeout, as_json=as_json) else FAULT)
 
 
 app.add_typer(bench_app, name="bench", short_help="Compare speed, or behaviour under faults, with Gloo.")

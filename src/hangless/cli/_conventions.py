@@ -1,0 +1,27 @@
+"""What all commands have in common: `--json`, and exit statuses."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from hangless.cli._terminal import CommandError, complain
+
+FAULT, _UNUSABLE = 1, 2
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
+
+
+@contextlib.contextmanager
+def exit_statuses() -> Iterator[None]:
+    try:
+        yield
+    except CommandError as error:
+        for line in str(error).split("\n"):
+            complain(line)
+        raise typer.Exit(_UNUSABLE) from None
+    except KeyboardInterrupt:
+        raise typer.Exit(128 + signal.SIGINT) from None
