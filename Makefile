@@ -41,6 +41,8 @@ bench: setup
 	$(BIN)/hangless bench faults
 	$(BIN)/python benchmarks/harness.py
 	$(BIN)/python benchmarks/shrink.py
+	$(BIN)/python benchmarks/hosts.py
+	$(BIN)/python benchmarks/scale.py
 
 soak: setup
 	$(BIN)/pytest --capture no tests/soak $(TESTS)
