@@ -1,0 +1,69 @@
+"""One self-contained HTML page about a job. It has no scripts, and its size does not grow with the job."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import textwrap
+from collections.abc import Sequence
+from importlib.resources import files
+
+import jinja2
+
+from hangless.cli._page_graph import draw
+from hangless.cli._page_moment import at_the_failure
+from hangless.cli._page_timeline import timelines
+from hangless.cli._status_crowds import fold, standings
+from hangless.cli._status_stacks import merge_stacks
+from hangless.diagnosis import _text as text
+from hangless.diagnosis._job import Job
+from hangless.diagnosis._waits import Graph
+from hangless.record._snapshot import JobSnapshot
+from hangless.record._verdict import Verdict
+
+_BOXES = 10
+_VERDICTS = 8
+_NOTES = 20
+_LINES, _LINE = 200, 2000
+
+
+def render_page(title: str, verdicts: Sequence[Verdict], job: JobSnapshot, notes: Sequence[str]) -> str:
+    """The first verdict is the job's; with none, it was healthy. `notes` are caveats for the reader."""
+    culprits = frozenset(verdicts[0].culprits if verdicts else ())
+    indexed = Job(at_the_failure(job), ended=True)
+    graph = Graph(indexed)
+    tables, other_groups = timelines(indexed, culprits)
+    style = _resource("_page.css")
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters.update(ranks=text.ranks, plural=text.plural)
+    return environment.from_string(_resource("_page.html")).render(
+        style=style,
+        style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
+        title=text.clean(title),
+        size=job.world_size,
+        hosts=len({rank.host for rank in job.ranks if rank.host}),
+        verdicts=[(verdict, *_split(verdict.message)) for verdict in verdicts[:_VERDICTS]],
+        other_verdicts=len(verdicts[_VERDICTS:]),
+        notes=[_cleaned(note) for note in notes[:_NOTES]],
+        other_notes=len(notes[_NOTES:]),
+        culprits=culprits,
+        graph=draw(indexed, fold(graph, standings(graph), _BOXES, culprits), culprits),
+        timelines=tables,
+        other_groups=other_groups,
+        stacks=merge_stacks(job, culprits),
+    )
+
+
+def _resource(name: str) -> str:
+    return files("hangless.cli").joinpath(name).read_text(encoding="utf-8")
+
+
+def _cleaned(message: str) -> str:
+    return "\n".join(text.clean(line, _LINE) for line in message.split("\n", _LINES)[:_LINES])
+
+
+def _split(message: str) -> tuple[str, str]:
+    headline, _, rest = _cleaned(message).partition("\n")
+    return headline, textwrap.dedent(rest).strip("\n")

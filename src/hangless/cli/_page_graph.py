@@ -1,0 +1,115 @@
+"""The wait-for graph, laid out as a column of boxes with arrows beside them, so that none crosses a box."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from hangless.cli._status_crowds import Activity, Crowd
+from hangless.diagnosis import _text as text
+from hangless.diagnosis._job import Job
+from hangless.diagnosis._mismatch import _fingerprint
+from hangless.diagnosis._waits import Need
+from hangless.record._snapshot import POINT_TO_POINT
+
+# In pixels, as in the style sheet.
+_PITCH, _GAP, _GUTTER = 68, 10, 96
+
+
+class Box(NamedTuple):
+    ranks: str
+    size: int
+    style: str
+    doing: str
+    detail: str
+    outcome: str
+
+
+class Arrow(NamedTuple):
+    style: str
+    path: str
+    title: str
+
+
+class Drawing(NamedTuple):
+    boxes: list[Box]
+    downward: list[Arrow]
+    """Drawn on the left; the others on the right, so that a cycle looks like one."""
+    upward: list[Arrow]
+    height: int
+
+
+def draw(job: Job, crowds: list[Crowd], culprits: Collection[int]) -> Drawing:
+    crowds = sorted(crowds[::-1], key=lambda crowd: not (crowd.waits or _is_awaited(crowd, crowds)))
+    row = {rank: index for index, crowd in enumerate(crowds) for rank in crowd.ranks}
+    edges = dict.fromkeys(_disagreements(crowds), "disagrees")
+    for index, crowd in enumerate(crowds):
+        edges |= {(index, row[rank]): "waits" for rank in crowd.awaited if rank in row}
+    names = [text.ranks(crowd.ranks) for crowd in crowds]
+    downward, upward = list[Arrow](), list[Arrow]()
+    for (start, end), style in sorted(edges.items()):
+        title = f"{names[start]} {'→' if style == 'waits' else '≠'} {names[end]}"
+        (downward if end > start else upward).append(Arrow(style, _path(start, end), title))
+    disagreeing = {start for (start, _), style in edges.items() if style == "disagrees"}
+    boxes = [_box(job, crowd, culprits, index in disagreeing) for index, crowd in enumerate(crowds)]
+    return Drawing(boxes, downward, upward, len(boxes) * _PITCH - _GAP)
+
+
+def _is_awaited(crowd: Crowd, crowds: list[Crowd]) -> bool:
+    return any(not other.awaited.isdisjoint(crowd.ranks) for other in crowds)
+
+
+def _disagreements(crowds: list[Crowd]) -> Iterator[tuple[int, int]]:
+    """Pairs of crowds that are in one collective with calls that do not fit."""
+    sides: dict[Need, set[tuple[int, object]]] = {}
+    for index, crowd in enumerate(crowds):
+        for wait in crowd.waits:
+            if (call := wait.call).kind not in POINT_TO_POINT:
+                likeness = _fingerprint(call), call.site if call.mismatch and call.sites_differ else None
+                sides.setdefault(wait.need, set()).add((index, likeness))
+    for own in sides.values():
+        if len({likeness for _, likeness in own}) > 1:
+            rows = {index for index, _ in own}
+            yield from ((a, b) for a in rows for b in rows if a != b)
+
+
+def _path(start: int, end: int) -> str:
+    middle = (_PITCH - _GAP) // 2
+    # Arrows leave and arrive on the sides of the middle that keep them apart.
+    shift = 12 if end > start else -12
+    y0, y1 = start * _PITCH + middle + shift, end * _PITCH + middle - shift
+    reach = min(_GUTTER + 20, 36 + 14 * abs(end - start))
+    x0, x1, bend = (_GUTTER, _GUTTER - 2, _GUTTER - reach) if end > start else (0, 2, reach)
+    return f"M{x0} {y0}C{bend} {y0} {bend} {y1} {x1} {y1}"
+
+
+def _box(job: Job, crowd: Crowd, culprits: Collection[int], disagrees: bool) -> Box:
+    where = " · ".join(filter(None, (crowd.place(job), crowd.line)))
+    outcome = ""
+    if crowd.waits:
+        style, doing, detail = "waiting", f"in {crowd.action}", where
+        outcome = "calls differ" if disagrees else "all have arrived"
+        if crowd.awaited:
+            among = len(crowd.members) > 1 and crowd.awaited <= set(crowd.ranks)
+            outcome = "waiting for each other" if among else f"waiting for {text.ranks(crowd.awaited)}"
+        if longest := max(wait.waited for wait in crowd.waits):
+            outcome += f" ({text.seconds(longest)})"
+    else:
+        style, doing = "idle", whereabouts(job, crowd)
+        detail = f"last call: {crowd.action} · {where}".rstrip(" ·") if crowd.calls else "no call is known"
+    if any(rank in culprits for rank in crowd.ranks):
+        style = "culprit"
+    return Box(text.ranks(crowd.ranks), len(crowd.members), style, doing, detail, outcome)
+
+
+def whereabouts(job: Job, crowd: Crowd) -> str:
+    """What ranks that are in no call are doing instead."""
+    ranks = [job.rank(rank) for rank in crowd.ranks]
+    if crowd.activity in (Activity.RUNNING, Activity.FAILED):
+        stacks = (rank.stacks.threads[0].frames for rank in ranks if rank.stacks and rank.stacks.threads)
+        lines = {next((f for f in reversed(frames) if not f.library), None) for frames in stacks}
+        return f"in no call, at {text.line(*lines)}" if len(lines) == 1 and any(lines) else "in no call"
+    signals = {rank.death.signal if rank.death else None for rank in ranks}
+    if crowd.activity == Activity.DEAD and len(signals) == 1 and (signal := signals.pop()):
+        return f"killed by {text.clean(signal, 20)}"
+    return crowd.activity

@@ -1,0 +1,144 @@
+"""Ranks against the last collectives of a group, with the first place where the ranks part ways."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Hashable
+from typing import NamedTuple
+
+from hangless.diagnosis import _text as text
+from hangless.diagnosis._evidence import lines_of
+from hangless.diagnosis._job import Job
+from hangless.diagnosis._mismatch import _fingerprint
+from hangless.record._snapshot import POINT_TO_POINT, REDUCTIONS, Operation, State
+
+_GROUPS = 3
+_COLUMNS = 7
+_ROWS = 10
+
+
+class Column(NamedTuple):
+    seq: int
+    action: str
+    line: str
+    after_gap: bool
+
+
+class Cell(NamedTuple):
+    style: str
+    text: str
+    line: str = ""
+
+
+class Row(NamedTuple):
+    ranks: str
+    culprit: bool
+    cells: tuple[Cell, ...]
+    elsewhere: Cell
+
+
+class Timeline(NamedTuple):
+    group: str
+    size: int
+    columns: list[Column]
+    rows: list[Row]
+    hidden: str
+    diverges_at: int | None
+    how: str
+
+
+def timelines(job: Job, culprits: Collection[int]) -> tuple[list[Timeline], int]:
+    """Those of the groups that tell most, and how many other groups there are."""
+    stuck = {call.group for calls in job.pending.values() for call in calls}
+
+    def dullness(key: str) -> tuple[bool, bool, int]:
+        members = job.groups[key].members
+        return key not in stuck, not any(rank in culprits for rank in members), -len(members)
+
+    keys = sorted((key for key, view in job.groups.items() if view.members and job.calls[key]), key=dullness)
+    shown = [key for key in keys if key in stuck] or keys
+    return [_timeline(job, key, culprits) for key in shown[:_GROUPS]], len(keys) - len(shown[:_GROUPS])
+
+
+def _timeline(job: Job, key: str, culprits: Collection[int]) -> Timeline:
+    view, calls = job.groups[key], job.calls[key]
+    places = sorted(calls)
+    at, how = next(((seq, how) for seq in places if (how := _divergence(job, key, seq))), (None, ""))
+    shown = places[-_COLUMNS:]
+    if at is not None and at < shown[0]:
+        index = places.index(at)
+        early = places[max(0, index - 2) : index + 2]
+        shown = sorted({*early, *places[len(early) - _COLUMNS :]})
+    usual = {seq: _commonest(calls[seq]) for seq in shown}
+    columns = [
+        Column(seq, _action(call), text.line(call.site) if call.site else "", seq - 1 > before)
+        for before, (seq, call) in zip([shown[0], *shown], usual.items(), strict=False)
+    ]
+
+    def row(rank: int) -> Row:
+        cells = tuple(_cell(job, key, rank, call) for call in usual.values())
+        return Row("", rank in culprits, cells, _elsewhere(job, key, rank))
+
+    folded = text.fold((rank, row(rank)) for rank in view.members)
+    kept = sorted(folded, key=lambda row: (not row.culprit, -len(folded[row])))
+    rows = [
+        row._replace(ranks=text.ranks(folded[row])) for row in sorted(kept[:_ROWS], key=folded.__getitem__)
+    ]
+    hidden = text.ranks(rank for row in kept[_ROWS:] for rank in folded[row]) if kept[_ROWS:] else ""
+    return Timeline(text.group(view), len(view.members), columns, rows, hidden, at, how)
+
+
+def _action(call: Operation) -> str:
+    return text.clean(text.action(call), 60)
+
+
+def _likeness(call: Operation) -> Hashable:
+    """Any line may lead to a copy or a barrier, but reducing from different lines mixes unrelated values."""
+    site = call.site if call.kind in REDUCTIONS and call.site and not call.site.by_torch else None
+    return _fingerprint(call), (site.file, site.line) if site else None
+
+
+def _commonest(calls: dict[int, Operation]) -> Operation:
+    [(likeness, _)] = Counter(map(_likeness, calls.values())).most_common(1)
+    return next(call for call in calls.values() if _likeness(call) == likeness)
+
+
+def _divergence(job: Job, key: str, seq: int) -> str:
+    calls = job.calls[key][seq]
+    unfinished = any(call.state is not State.DONE for call in calls.values())
+    if len(set(map(_fingerprint, calls.values()))) > 1 or any(call.mismatch for call in calls.values()):
+        return "the calls differ"
+    if all(call.kind in REDUCTIONS for call in calls.values()) and len(lines_of(calls)) > 1:
+        return "the ranks came from different lines"
+    members = job.groups[key].members if unfinished else ()
+    late = [r for r in members if r not in calls and job.issued(r, key) < seq and _is_seen(job, r)]
+    return f"{text.ranks(late)} did not make this call" if late else ""
+
+
+def _is_seen(job: Job, rank: int) -> bool:
+    return job.rank(rank).has_ledger and rank not in job.silences
+
+
+def _cell(job: Job, key: str, rank: int, usual: Operation) -> Cell:
+    call = job.calls[key][usual.seq].get(rank)
+    if call is None:
+        if job.completed(rank, key) >= usual.seq:
+            return Cell("done", "done")
+        if job.issued(rank, key) >= usual.seq or not _is_seen(job, rank):
+            return Cell("unknown", "unknown")
+        return Cell("missing", "not called")
+    if _fingerprint(call) != _fingerprint(usual) or (
+        call.site and not call.site.by_torch and _likeness(call) != _likeness(usual)
+    ):
+        return Cell("odd", _action(call), text.line(call.site) if call.site else "")
+    return Cell(str(call.state), "waiting" if call.state is State.PENDING else str(call.state))
+
+
+def _elsewhere(job: Job, key: str, rank: int) -> Cell:
+    """The call outside this table that the rank is in."""
+    for call in job.pending.get(rank, ()):
+        if call.group != key or call.kind in POINT_TO_POINT:
+            view = job.groups.get(call.group)
+            line = text.line(call.site) if call.site else text.group(view) if view else ""
+            return Cell("pending", str(call.kind), line)
+    return Cell("", "")

@@ -1,0 +1,167 @@
+"""Who does what and waits for whom, with ranks that are alike folded into crowds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Iterable
+from dataclasses import dataclass, field
+
+from hangless.diagnosis import _text as text
+from hangless.diagnosis._job import Job
+from hangless.diagnosis._waits import Graph, Need, Wait
+from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation, RankSnapshot
+from hangless.record._verdict import Word
+
+_FARTHEST = 4
+
+
+class Activity(Word):
+    RUNNING = "running"
+    WAITING = "waiting"
+    STOPPED = "stopped"
+    GIL = "holding the GIL"
+    FAILED = "failed"
+    RAISED = "raised"
+    EXITED = "exited"
+    DEAD = "dead"
+    UNREACHABLE = "unreachable"
+    UNKNOWN = "no record"
+
+
+@dataclass(slots=True)
+class Standing:
+    rank: int
+    activity: Activity
+    call: Operation | None
+    """The call that it waits in, or else its last."""
+    wait: Wait | None
+
+
+@dataclass(eq=False)
+class Crowd:
+    members: list[Standing]
+    awaited: set[int] = field(default_factory=set)
+    """The ranks that have yet to make their side of these ranks' calls."""
+
+    @property
+    def ranks(self) -> list[int]:
+        return [member.rank for member in self.members]
+
+    @property
+    def calls(self) -> list[Operation]:
+        return [member.call for member in self.members if member.call]
+
+    @property
+    def waits(self) -> list[Wait]:
+        return [member.wait for member in self.members if member.wait]
+
+    @property
+    def activity(self) -> str:
+        return _one_of((str(member.activity) for member in self.members), "various")
+
+    @property
+    def action(self) -> str:
+        kind = _one_of((str(call.kind) for call in self.calls), "various calls")
+        return text.clean(_one_of(map(text.action, self.calls), kind), 60)
+
+    @property
+    def line(self) -> str:
+        sites = {call.site for call in self.calls if call.site}
+        return text.plural(len(sites), "line") if len(sites) > 1 else text.line(sites.pop()) if sites else ""
+
+    def place(self, job: Job) -> str:
+        views = {call.group: job.groups[call.group] for call in self.calls if call.group in job.groups}
+        if len(views) != 1:
+            return text.plural(len(views), "group") if views else ""
+        numbers = {call.seq for call in self.calls if call.kind not in (*POINT_TO_POINT, Kind.CREATE)}
+        group = text.group(*views.values())
+        if len(numbers) > 1:
+            return f"{group}, operations {min(numbers)} to {max(numbers)}"
+        return f"{group}, operation {numbers.pop()}" if numbers else group
+
+
+def _one_of(values: Iterable[str], otherwise: str) -> str:
+    distinct = set(values)
+    return otherwise if len(distinct) > 1 else distinct.pop() if distinct else ""
+
+
+def standings(graph: Graph) -> list[Standing]:
+    job = graph.job
+    return [_standing(graph, job.rank(rank)) for rank in sorted({*range(job.world_size), *job.ranks})]
+
+
+def _standing(graph: Graph, rank: RankSnapshot) -> Standing:
+    own = graph.of.get(rank.rank, ())
+    # An asynchronous call that nobody awaits holds no rank up, unless it is stuck.
+    held = [wait for wait in own if wait.blocking or wait.waited or wait.call.mismatch or graph.job.ended]
+    wait = max(held, key=lambda wait: (wait.blocking, bool(wait.need.ranks), wait.waited), default=None)
+    activity = _activity(rank, wait)
+    if activity is not Activity.WAITING:
+        return Standing(rank.rank, activity, rank.operations[-1] if rank.operations else None, None)
+    return Standing(rank.rank, activity, wait.call if wait else None, wait)
+
+
+def _activity(rank: RankSnapshot, wait: Wait | None) -> Activity:
+    if rank.left:
+        return Activity.RAISED if rank.left.failure else Activity.EXITED
+    if rank.death:
+        return Activity.DEAD
+    if rank.silence:
+        return Activity.UNREACHABLE
+    if rank.stopped:
+        return Activity.STOPPED
+    if rank.gil_held:
+        return Activity.GIL
+    if wait:
+        return Activity.WAITING
+    if any(view.verdict and not view.left for view in rank.groups):
+        return Activity.FAILED
+    return Activity.RUNNING if rank.has_ledger else Activity.UNKNOWN
+
+
+def fold(graph: Graph, everyone: list[Standing], most: int, apart: Collection[int] = ()) -> list[Crowd]:
+    """At most `most` crowds, as fine as that allows. Those that the others wait for come first."""
+    distance = _distances(graph, everyone, apart)
+    likenesses: tuple[Callable[[Operation], Hashable], ...] = (
+        lambda call: (call.group, call.seq, call.kind, call.site, call.dtype, call.count, _details(call)),
+        lambda call: (call.kind, call.site, call.dtype, call.count),
+        lambda call: call.kind,
+        lambda call: None,
+    )
+    for likeness in likenesses:
+        alike: dict[Hashable, list[Standing]] = {}
+        for one in sorted(everyone, key=lambda one: distance[one.rank]):
+            key = distance[one.rank], one.activity, likeness(one.call) if one.call else None
+            alike.setdefault(key, []).append(one)
+        if len(alike) <= most:
+            break
+    parts = list(alike.values())
+    if len(parts) > most:
+        parts[most - 1 :] = [[one for part in parts[most - 1 :] for one in part]]
+    return [Crowd(part, _awaited(part)) for part in parts]
+
+
+def _details(call: Operation) -> Hashable:
+    return call.reduce_op, call.peer, call.tag, call.signature
+
+
+def _awaited(members: list[Standing]) -> set[int]:
+    needs = {member.wait.need for member in members if member.wait}
+    awaited = {rank for need in needs for rank in (*need.ranks, *need.unseen)}
+    # A receive from anyone lists its own rank too.
+    return awaited - {members[0].rank} if len(members) == 1 and len(awaited) > 1 else awaited
+
+
+def _distances(graph: Graph, everyone: list[Standing], apart: Collection[int]) -> dict[int, int]:
+    """How many waits lie between each rank and one that is set apart, or is awaited but does not wait."""
+    waiting = {one.rank: one.wait.need for one in everyone if one.wait}
+    users: dict[Need, list[int]] = {}
+    for rank, need in waiting.items():
+        users.setdefault(need, []).append(rank)
+    ends = {rank for need in users for rank in (*need.ranks, *need.unseen) if rank not in waiting}
+    distance = dict.fromkeys(ends, 0) | dict.fromkeys(apart, -1)
+    for rank in (queue := sorted(distance)):
+        for need in graph.needing.get(rank, ()):
+            fresh = [user for user in users.pop(need, ()) if user not in distance]
+            distance.update(dict.fromkeys(fresh, min(max(distance[rank], 0) + 1, _FARTHEST)))
+            queue += fresh
+    return {one.rank: distance.get(one.rank, _FARTHEST + 1 + (not one.wait)) for one in everyone}

@@ -1,0 +1,105 @@
+"""The stacks of all ranks as trees, in which frames that ranks have in common appear once."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Collection, Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from hangless.diagnosis import _text as text
+from hangless.record._snapshot import Frame, JobSnapshot, RankSnapshot
+
+_TREES = 6
+_BRANCHES = 16
+_FORKS = 5
+_DEEPEST = 6
+_LINES = 40
+_LIBRARY_LINES = 3
+
+
+class Line(NamedTuple):
+    text: str
+    library: bool
+
+
+class Branch(NamedTuple):
+    """Frames, outermost first, that go on from the nearest branch above with a lower depth."""
+
+    depth: int
+    ranks: list[int]
+    lines: Sequence[Line]
+
+
+_Stacks = dict[tuple[Line, ...], list[int]]
+
+
+def merge_stacks(job: JobSnapshot, first: Collection[int] = ()) -> dict[str, list[Branch]]:
+    """A tree for each kind of thread. Where there are too many forks, those of `first` are kept."""
+    shortened = functools.cache(_shortened)
+    trees: dict[str, _Stacks] = {}
+    for rank in job.ranks:
+        for title, frames in _threads(rank):
+            if frames:
+                trees.setdefault(title, {}).setdefault(shortened(frames), []).append(rank.rank)
+    return {title: _branches(stacks, frozenset(first)) for title, stacks in list(trees.items())[:_TREES]}
+
+
+def _threads(rank: RankSnapshot) -> Iterator[tuple[str, tuple[Frame, ...]]]:
+    for left in (rank.left, *(view.left for view in rank.groups)):
+        if left and left.failure and not left.failure.verdict:
+            yield f"Exception {text.clean(left.failure.type, 60)}", left.failure.frames
+            break
+    if rank.stacks:
+        for index, thread in enumerate(rank.stacks.threads):
+            if thread.holds_gil or not thread.helper:
+                name = re.sub(r"\d+", "N", text.clean(thread.name, 60))
+                yield f"Thread {name}" if index else "Main thread", thread.frames
+        yield from (("Worker processes", worker.frames) for worker in rank.stacks.workers)
+
+
+def _shortened(frames: tuple[Frame, ...]) -> tuple[Line, ...]:
+    lines: list[Line] = []
+    for library, run in groupby(frames, lambda frame: frame.library):
+        own = [Line(text.line(frame), library) for frame in run]
+        lines += _cut(own, _LIBRARY_LINES + 1, "library frames") if library else own
+    return tuple(_cut(lines, _LINES, "frames"))
+
+
+def _cut(lines: list[Line], most: int, noun: str) -> list[Line]:
+    if len(lines) <= most:
+        return lines
+    return [lines[0], Line(f"... {len(lines) - most + 1} {noun}", True), *lines[2 - most :]]
+
+
+def _ranks(stacks: _Stacks) -> list[int]:
+    return sorted({rank for ranks in stacks.values() for rank in ranks})
+
+
+def _branches(stacks: _Stacks, first: frozenset[int]) -> list[Branch]:
+    branches: list[Branch] = []
+
+    def grow(stacks: _Stacks, start: int, depth: int) -> None:
+        forks: dict[Line, _Stacks] = {}
+        for stack, ranks in stacks.items():
+            if stack[start:]:
+                forks.setdefault(stack[start], {})[stack] = ranks
+        # The rarest stack is the likeliest to explain a hang; the commonest shows what is normal.
+        ordered = sorted(forks.values(), key=lambda fork: (first.isdisjoint(own := _ranks(fork)), len(own)))
+        if len(ordered) > _FORKS:
+            ordered.insert(_FORKS - 1, ordered.pop())
+        for index, fork in enumerate(ordered):
+            if index >= _FORKS or depth >= _DEEPEST or len(branches) >= _BRANCHES:
+                rest = {stack: ranks for other in ordered[index:] for stack, ranks in other.items()}
+                note = Line(f"... {text.plural(len(rest), 'other stack')}", True)
+                branches.append(Branch(depth, _ranks(rest), [note]))
+                return
+            low, high = min(fork), max(fork)
+            shared = min(len(low), len(high))
+            end = next((at for at in range(start, shared) if low[at] != high[at]), shared)
+            branches.append(Branch(depth, _ranks(fork), low[start:end]))
+            grow(fork, end, depth + 1)
+
+    grow(stacks, 0, 0)
+    return branches
