@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,51 +13,54 @@ from torch import Tensor
 from hangless.c10d import _gpu_facts as facts
 from hangless.c10d._arguments import LooseOptions, bad, rank_in
 from hangless.c10d._collectives import FINISHED, Collectives, Handed, options_of
-from hangless.c10d._gpu_facts import Described
 from hangless.compat import _cuda
 from hangless.compat._runtime import hide_from_compiler
+from hangless.compat._world import OPTION_TYPES
 from hangless.engines._cards import balance_of
 from hangless.engines._cpu import Call
 from hangless.engines._plans import PAIRWISE
-from hangless.engines._streams import Request, StreamCall
+from hangless.engines._streams import Described, StreamCall
 from hangless.group._gpu import GpuGroup
 from hangless.group._stream_work import StreamWork
 from hangless.group._work import wait_on_host
 from hangless.record import _layout as layout
 
-_ASYNC = LooseOptions()
+_ASYNC, _DONE = LooseOptions(), Handed(FINISHED)
 _TENSOR_NAMES = (
-    *("tensor", "tensors", "input", "input_tensor", "input_tensors", "output", "output_tensor"),
-    *("output_tensors", "outputTensor", "inputTensor"),
+    *("output", "outputs", "output_tensor", "output_tensors", "output_lists", "outputTensor"),
+    *("tensor", "tensors", "input", "inputs", "input_tensor", "input_tensors", "input_list", "inputTensor"),
+    *("output_split_sizes", "input_split_sizes"),
 )
-
-
-class _Launch(NamedTuple):
-    request: Request
-    run: Callable[[Any], Any]
+"""What torch calls the arguments before the options, in the order in which they come."""
 
 
 def _gpu_of(tensors: Any) -> int | None:
     """The device of the first tensor in there, if that is a GPU."""
-    while isinstance(tensors, list | tuple) and tensors:
-        tensors = tensors[0] or tensors[1:] if isinstance(tensors[0], list | tuple) else tensors[0]
+    while isinstance(tensors, (list, tuple)):
+        if not tensors:
+            return None
+        first = tensors[0]
+        tensors = first or tensors[1:] if type(first) is list else first
     return tensors.get_device() if isinstance(tensors, Tensor) and tensors.is_cuda else None
 
 
 def _routed(name: str, call: str, describe: Callable[..., Described]) -> Any:
     on_cpu, count = getattr(Collectives, name), len(inspect.signature(describe).parameters) - 3
+    is_rooted = describe in (facts.reduce, facts.broadcast, facts.gather, facts.scatter)
 
     def method(self: GpuCalls, *args: Any, **named: Any) -> Any:
         given = args[:count]
         if len(given) < count:
-            given += tuple(_by_role(named))
+            given += tuple([named[key] for key in _TENSOR_NAMES if key in named])
         device = _gpu_of(given)
         if device is None:
             return on_cpu(self, *args, **named)
-        others = {key: value for key, value in named.items() if key not in _TENSOR_NAMES}
-        rest = (others.pop("opts"),) if "opts" in others else args[count:] or (None,)
-        opts, group = options_of(call, rest[0], rest[1:], others), self._group
-        if hasattr(opts, "rootRank"):
+        opts, group = named.get("opts") or (args and args[-1]), self._group
+        if type(opts) not in OPTION_TYPES:
+            others = {key: value for key, value in named.items() if key not in _TENSOR_NAMES}
+            rest = args[count:] or (None,)
+            opts = options_of(call, rest[0], rest[1:], others)
+        if is_rooted:
             rank_in(call, "root", opts.rootRank, group.size)
         described = describe(group.size, group.rank, opts, *given)
         return self._on_gpu(call, opts, device, described, lambda nccl: getattr(nccl, name)(*args, **named))
@@ -66,14 +69,8 @@ def _routed(name: str, call: str, describe: Callable[..., Described]) -> Any:
     return method
 
 
-def _by_role(named: dict[str, Any]) -> list[Any]:
-    """The tensors that were passed by name, outputs first."""
-    names = sorted((name for name in named if name in _TENSOR_NAMES), key=lambda name: "output" not in name)
-    return [named[name] for name in names]
-
-
 class GpuCalls(Collectives):
-    _batch: list[_Launch] | None = None
+    _batch: list[tuple[StreamCall, Callable[[Any], Any]]] | None = None
     _batch_device = 0
 
     @property
@@ -89,36 +86,42 @@ class GpuCalls(Collectives):
             raise gpu.error()
         if _cuda.is_capturing() and self._batch is None:  # It runs at each replay, unseen.
             return run(gpu.communicator.get().group) or FINISHED
-        return self._run(call, opts, (), self._start, device, described, run)
+        return self._run(call, opts, (), self._start, gpu, device, described, run)
 
-    def _start(self, how: Call, device: int, described: Described, run: Callable[[Any], Any]) -> Handed:
+    def _start(
+        self, how: Call, gpu: GpuGroup, device: int, described: Described, run: Callable[[Any], Any]
+    ) -> Handed:
         blocking, site, _, timeout = how
-        request = Request(described.facts, described.agreed, site, timeout, described.sizes)
-        if self._batch is None:
-            return Handed(self._launch([request], device, blocking, run))
-        self._batch.append(_Launch(request, run))
-        return Handed(FINISHED)
+        call = StreamCall(gpu.comm, described, site, timeout)
+        if self._batch is not None:
+            self._batch.append((call, run))
+            return _DONE
+        work = self._launch(gpu, [call], device, blocking, run)
+        return _DONE if blocking else Handed(work)
 
-    def _launch(self, requests: list[Request], device: int, blocking: bool, run: Callable[[Any], Any]) -> Any:
-        gpu = self._gpu
-        check = self._compare_first if gpu.settings.strict else None
-        calls, work = gpu.comm.launch(requests, device, blocking, run, check)
+    def _launch(
+        self, gpu: GpuGroup, calls: list[StreamCall], device: int, blocking: bool, run: Callable[[Any], Any]
+    ) -> StreamWork | None:
+        work = gpu.comm.launch(
+            calls, device, blocking, run, self._compare_first if gpu.settings.strict else None
+        )
         if calls[-1].state == layout.FAILED:
             raise gpu.error()
-        gpu.job.arming.told.clear()
+        if gpu.job.had_verdict:
+            gpu.job.arming.start_afresh()
         if not blocking:
             return StreamWork(gpu, calls, work)
         if gpu.blocking_wait or calls[-1].kind == layout.BARRIER:
             wait_on_host(gpu, calls[-1], None)
-        return FINISHED
+        return None
 
     def _compare_first(self, call: StreamCall) -> bool:
         """Whether all ranks are about to launch the same. They tell each other through the CPU's engine."""
         group = self._group
         balance = balance_of(group.rank, *call.sizes()) if call.kind in PAIRWISE else 0
-        own = torch.tensor([call.request.agreed, balance - (balance >> 63 << 64)], device="cpu")
+        own = torch.tensor([call.described.agreed, balance - (balance >> 63 << 64)], device="cpu")
         everyone = own.new_empty(group.size, 2)
-        how = True, call.request.site, 0, call.timeout
+        how = True, call.site, 0, call.timeout
         if group.engine.all_gather_into(how, [everyone], [own]).state != layout.DONE:
             raise group.error()
         return bool(everyone[:, 0].eq(own[0]).all()) and not everyone[:, 1].sum()
@@ -139,8 +142,12 @@ class GpuCalls(Collectives):
         def run(nccl: Any) -> Any:
             nccl._start_coalescing(torch.device("cuda", index))
             try:
-                for launch in batch:
-                    launch.run(nccl)
+                batch[0][1](nccl)
+                try:
+                    for _, launch in batch[1:]:
+                        launch(nccl)
+                except Exception as error:  # The others go ahead, so it cannot be taken back.
+                    raise dist.DistBackendError(f"NCCL refused a part of a batch: {error}") from error
             finally:
                 work = nccl._end_coalescing(torch.device("cuda", index))
             return work
@@ -150,7 +157,7 @@ class GpuCalls(Collectives):
         if _cuda.is_capturing():
             return run(self._gpu.communicator.get().group)
         try:
-            return self._launch([launch.request for launch in batch], index, False, run)
+            return self._launch(self._gpu, [call for call, _ in batch], index, False, run)
         except BaseException as error:
             self._group.on_exception(error)
             raise

@@ -5,25 +5,20 @@ Each function takes the group's size and rank, the options, and then the call's 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+import functools
+from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from hangless.c10d._arguments import split_bytes
 from hangless.engines._cpu import DTYPE_CODES
 from hangless.engines._plans import sizes_by_rank
+from hangless.engines._streams import Described
 from hangless.engines._wrapping import Facts
 from hangless.record import _layout as layout
 from hangless.record._layout import NO_PEER
-
-Sizes: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]
-
-
-class Described(NamedTuple):
-    facts: Facts
-    agreed: int
-    sizes: Callable[[], Sizes] | None = None
 
 
 def flat(tensors: Any) -> Sequence[Tensor]:
@@ -35,6 +30,8 @@ def flat(tensors: Any) -> Sequence[Tensor]:
 
 
 def _bytes(tensors: Any) -> int:
+    if isinstance(tensors, Tensor):
+        return tensors.nbytes
     return sum([tensor.nbytes for tensor in flat(tensors)])
 
 
@@ -47,13 +44,21 @@ def _facts(kind: int, tensors: Any, op: int = 0, peer: int = NO_PEER, signature:
 
 def _blocks(size: int, by_rank: Any, own: Any) -> tuple[int, ...]:
     """The bytes of each rank's block, or of one if they are all alike."""
-    blocks = flat(by_rank)
+    blocks = () if isinstance(by_rank, Tensor) else flat(by_rank)
     if len(blocks) == size and len(flat(own)) == 1 and len({block.nbytes for block in blocks}) > 1:
         return tuple([block.nbytes for block in blocks])
     return (_bytes(own),)
 
 
+@functools.lru_cache(maxsize=4096)
+def _all_reduce_of(dtype: torch.dtype, count: int, op: int) -> Described:
+    facts = Facts(layout.ALL_REDUCE, DTYPE_CODES.get(dtype, 0), dtype.itemsize, op, count)
+    return Described(facts, hash(facts))
+
+
 def all_reduce(size: int, rank: int, opts: Any, tensors: Any) -> Described:
+    if type(tensors) is list and len(tensors) == 1:
+        return _all_reduce_of(tensors[0].dtype, tensors[0].numel(), hash(opts.reduceOp))
     facts = _facts(layout.ALL_REDUCE, tensors, hash(opts.reduceOp))
     return Described(facts, hash(facts))
 

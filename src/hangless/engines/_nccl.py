@@ -8,8 +8,14 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
+from torch.distributed import DistBackendError
+
 from hangless.compat import _cuda
 from hangless.compat._backends import never_destroy
+from hangless.compat._nccl import Nccl
+
+# For a launch that an abort has released to come back.
+_TO_RETURN = 0.1
 
 
 class Task:
@@ -42,54 +48,64 @@ class _Aide:
             except Exception as error:
                 task.error = error
             task.is_over.set()
-            del task
+            del task.run, task  # The call's tensors are not to be kept.
 
 
 class Communicator:
     """Made at first need, and ended once."""
 
-    def __init__(self, make: Callable[[], _cuda.Nccl]) -> None:
+    def __init__(self, make: Callable[[], Nccl]) -> None:
         self._make = make
-        self._making = threading.RLock()
-        self.nccl: _cuda.Nccl | None = None
+        self._making, self._hiring = threading.RLock(), threading.RLock()
+        self.nccl: Nccl | None = None
         self.device: int | None = None
         self.is_connected = False
+        """Whether all ranks have connected on purpose, so that all know it."""
         self._aides: list[_Aide] = []
+        self._launch: Task | None = None
         self._ending: Task | None = None
         self._ended_at: float | None = None
         self._was_aborted = False
 
     def _hire(self) -> list[_Aide]:
-        with self._making:
+        with self._hiring:
+            if self._ended_at is not None:
+                raise DistBackendError("hangless: the group has failed or been destroyed")
             if not self._aides:
                 self._aides = [_Aide("launcher"), _Aide("closer")]
             return self._aides
 
-    def get(self) -> _cuda.Nccl:
+    def get(self) -> Nccl:
+        self._hire()
         with self._making:
             if self.nccl is None:
-                self._hire()
                 self.nccl = self._make()
             return self.nccl
 
-    def adopt(self, nccl: _cuda.Nccl, device: int | None) -> None:
+    def adopt(self, nccl: Nccl, device: int | None) -> None:
         self._hire()
         self.nccl, self.device, self.is_connected = nccl, device, True
 
     def aside(self, run: Callable[[], Any]) -> Task:
         """For a call that may wait for the peers on the host, where nothing could interrupt it."""
-        return self._hire()[0].give(run)
+        with self._hiring:
+            self._launch = self._hire()[0].give(run)
+            return self._launch
 
     def end(self, *, abort: bool) -> None:
         """Returns at once. Aborts that run one after another can deadlock, so each has its own thread."""
-        if self._ended_at is not None or not self._aides:
-            return
-        self._ended_at, self._was_aborted = time.monotonic(), abort
-        launcher, closer = self._aides
-        self._ending = closer.give(self._abort if abort else self._shut_down)
-        launcher.give(self._abort_if_late)
-        for aide in self._aides:
-            aide.dismiss()
+        with self._hiring:
+            if self._ended_at is not None:
+                return
+            self._ended_at, self._was_aborted = time.monotonic(), abort
+            if not self._aides:
+                return
+            launcher, closer = self._aides
+            is_launching = self._launch is not None and not self._launch.is_over.is_set()
+            ending = self._ending = closer.give(self._abort if abort else self._shut_down)
+            launcher.give(lambda: self._let_go(ending, is_launching))
+            for aide in self._aides:
+                aide.dismiss()
 
     def _abort(self) -> None:
         if nccl := self.nccl:
@@ -97,24 +113,29 @@ class Communicator:
 
     def _shut_down(self) -> None:
         if nccl := self.nccl:
-            nccl.backend.shutdown()
+            try:
+                nccl.backend.shutdown()
+            except RuntimeError:
+                nccl.backend.abort()
 
-    def _abort_if_late(self) -> None:
-        """A connection that was being made during the abort may have been completed after it."""
-        if self._was_aborted and self._ending and self._ending.is_over.wait() and not self.is_connected:
+    def _let_go(self, ending: Task, was_launching: bool) -> None:
+        """Here, since the backend's destructor joins threads."""
+        ending.is_over.wait()
+        if was_launching:  # The connection may have been completed after the abort.
             self._abort()
+        self.nccl = self._launch = None
 
     def await_end(self, patience: float) -> bool:
         """Whether it has ended within that long of the request."""
         if self._ending is None or self._ended_at is None:
             return True
         deadline = self._ended_at + patience
-        if not self._ending.is_over.wait(max(0.0, deadline - time.monotonic())):
+        if not self._ending.is_over.wait(_left_until(deadline)):
             return False
         # A thread that comes back from torch while the interpreter ends would crash the process.
-        for aide in self._aides:
-            aide.thread.join(max(0.0, min(deadline - time.monotonic(), 0.1)))
-        self.nccl = None
+        is_stranded = self._launch is not None and not self._launch.is_over.wait(_TO_RETURN)
+        for aide in self._aides[is_stranded:]:
+            aide.thread.join(_left_until(deadline))
         return True
 
     def has_ended(self) -> bool:
@@ -132,4 +153,8 @@ class Communicator:
 
     def close_after_fork(self) -> None:
         never_destroy(self.nccl)
-        self._aides, self._ending = [], None
+        self._hiring, self._aides, self._ending, self._ended_at = threading.RLock(), [], None, 0.0
+
+
+def _left_until(deadline: float) -> float:
+    return max(0.0, min(deadline - time.monotonic(), threading.TIMEOUT_MAX))

@@ -6,9 +6,10 @@ Python code again: when `.item()` returns, before its value is stored.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from hangless.group._errors import CollectiveError
 from hangless.record._verdict import Cause, Verdict
@@ -27,6 +28,20 @@ class Arming:
         self.told: set[tuple[int, Cause, tuple[int, ...]]] = set()
         """Which thread has had which error, or will, since the last call that was launched."""
         self.undelivered: set[int] = set()
+        self.spared: set[int | None] = set()
+
+    @contextlib.contextmanager
+    def sparing_this_thread(self) -> Iterator[None]:
+        self.spared.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            self.spared.discard(threading.get_ident())
+
+    def start_afresh(self) -> None:
+        """The program has dealt with what it was told, and goes on."""
+        self.told.clear()
+        self.spared.discard(threading.get_ident())
 
     def exempt_this_thread(self, cause: Cause, culprits: tuple[int, ...]) -> None:
         self.told.add((threading.get_ident(), cause, culprits))
@@ -40,7 +55,7 @@ class Arming:
                 return CollectiveError(verdict)
 
         self.exempt_this_thread(verdict.cause, verdict.culprits)
-        for thread in _own_threads().intersection([threading.main_thread().ident, *threads]):
+        for thread in _own_threads().intersection([threading.main_thread().ident, *threads]) - self.spared:
             if (thread, verdict.cause, verdict.culprits) in self.told:
                 continue
             self.told.add((thread, verdict.cause, verdict.culprits))

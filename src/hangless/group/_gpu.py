@@ -16,12 +16,13 @@ from typing import Any
 
 from hangless import _native
 from hangless._options import YES
-from hangless.compat import _cuda, _world
+from hangless.compat import _cuda, _nccl, _world
 from hangless.diagnosis._text import fold, plural
-from hangless.engines._interface import Op
+from hangless.engines._interface import Comm, Op
+from hangless.engines._launching import StreamComm
 from hangless.engines._nccl import Communicator
 from hangless.engines._plans import PAIRWISE
-from hangless.engines._streams import Request, StreamCall, StreamComm
+from hangless.engines._streams import Described, StreamCall
 from hangless.engines._wrapping import Facts
 from hangless.group._group import Group
 from hangless.group._lifecycle import Event, Phase
@@ -43,8 +44,8 @@ class GpuGroup(Group):
             whole.job, index, membership, whole.timeout, whole.options, whole.settings, whole.board
         )
         self.whole = whole
-        self.blocking_wait = _cuda.users_variable("TORCH_NCCL_BLOCKING_WAIT") in YES
-        mode = _cuda.users_variable("TORCH_NCCL_ASYNC_ERROR_HANDLING")
+        self.blocking_wait = _nccl.environment.users_value("TORCH_NCCL_BLOCKING_WAIT") in YES
+        mode = _nccl.environment.users_value("TORCH_NCCL_ASYNC_ERROR_HANDLING")
         self._may_kill = mode in _MODES_THAT_KILL and not self.blocking_wait
         self.communicator = Communicator(self._new_nccl)
         self._unfinished: list[StreamCall] = []
@@ -59,19 +60,21 @@ class GpuGroup(Group):
         self._move(Event.FORMED)
 
     def _store(self, key: str) -> _world.Store:
-        return _world.PrefixStore(f"{self.board.prefix}/nccl/{key}", self.board.store())  # type: ignore[no-any-return]
+        store = _nccl.own_connection(self.board.store())
+        return _world.PrefixStore(f"{self.board.prefix}/nccl/{key}", store)  # type: ignore[no-any-return]
 
-    def _new_nccl(self) -> _cuda.Nccl:
-        name, options = self.whole.membership.name, self.settings.backend_options
-        return _cuda.new_nccl(
-            self._store(self.membership.key), self.rank, self.membership.members, name, options
-        )
+    def _new_nccl(self) -> _nccl.Nccl:
+        names = _nccl.Names(self.whole.membership.name, self.title, self.membership.members)
+        device = _cuda.current_device() if self.communicator.device is None else self.communicator.device
+        store = self._store(self.membership.key)
+        return _nccl.new_nccl(store, self.rank, names, self.settings.backend_options, device)
 
     def _supervise(self, kind: int, device: int, run: Callable[[], Any]) -> Any:
         """Something that all ranks do on the host, with a record like any call's."""
-        request = Request(Facts(kind), kind, self.job.sites.here().number, self.whole.timeout_ns)
+        site = self.job.sites.here().number
+        call = StreamCall(self.comm, Described(Facts(kind), kind), site, self.whole.timeout_ns)
         try:
-            call, result = self.comm.run_on_host(request, device, run)
+            result = self.comm.run_on_host(call, device, run)
         except BaseException as error:
             self.on_exception(error)
             raise
@@ -80,20 +83,22 @@ class GpuGroup(Group):
         return result
 
     def connect(self, device: int) -> None:
-        self._supervise(layout.CREATE, device, lambda: _cuda.connect(self.communicator.get(), device))
-        self.communicator.is_connected = True
+        if not _nccl.is_lazy(self.settings.backend_options):
+            self._supervise(layout.CREATE, device, lambda: _nccl.connect(self.communicator.get(), device))
+            self.communicator.is_connected = True
 
-    def split(self, ranks: Sequence[int], name: str, options: Any) -> _cuda.Nccl | None:
+    def split(self, ranks: Sequence[int], name: str, options: Any) -> _nccl.Nccl | None:
         """NCCL's own split, if the parent is connected. Otherwise children connect by themselves."""
         parent, device = self.communicator.nccl, self.communicator.device
         if parent is None or device is None or not self.communicator.is_connected:
             return None
-        members, store = [self.membership.members[rank] for rank in ranks], self._store(name)
-        return self._supervise(  # type: ignore[no-any-return]
-            layout.SPLIT,
-            device,
-            lambda: _cuda.split_nccl(parent, device, store, ranks, members, name, options),
-        )
+        names = _nccl.Names(name, f"{self.title}:split", [self.membership.members[rank] for rank in ranks])
+        with _nccl.environment.disarmed():
+            return self._supervise(  # type: ignore[no-any-return]
+                layout.SPLIT,
+                device,
+                lambda: _nccl.split_nccl(parent, device, self._store(name), ranks, names, options),
+            )
 
     def _needs_describing(self, op: Op) -> bool:
         stalled = isinstance(op, StreamCall) and op.kind in PAIRWISE and op.waited >= _STALLED_NS
@@ -115,9 +120,7 @@ class GpuGroup(Group):
 
     def _take_stock(self) -> None:
         self.comm.poll()
-        self._unfinished = self.comm.interrupted + [
-            c for c in self.comm.pending() if isinstance(c, StreamCall)
-        ]
+        self._unfinished = self.comm.interrupted + self.comm.pending_on_streams()
 
     def _abort_backend(self) -> None:
         self.communicator.end(abort=True)
@@ -148,6 +151,10 @@ class GpuGroup(Group):
             reason = self.communicator.why_stuck(patience)
             _log.warning(f"hangless: group {self.label} on rank {self.job.rank}: {reason}")
 
+    def _drain(self, comm: Comm) -> None:
+        with self.job.arming.sparing_this_thread():  # Destroying a group returns, whatever became of it.
+            super()._drain(comm)
+
     def close(self, departure: Departure) -> None:
         if self.job.forked or self.phase is Phase.CLOSED:
             return
@@ -172,8 +179,19 @@ class GpuGroup(Group):
                     self.job.arming.arm(self.verdict, self.comm.threads)
             finally:
                 self.communicator.end(abort=False) if is_clean else self._abort_backend()
-        if is_clean:
+        if is_clean and not self._may_be_held_up():
             self.await_end()
+
+    def _may_be_held_up(self) -> bool:
+        """NCCL's shutdown waits for the whole device. Then the job waits for all groups together."""
+        others = [group.gpu for group in self.job.open_groups() if group.gpu and group.gpu is not self]
+        return any(gpu._has_said_stuck for gpu in self.job.ending_gpus) or any(
+            gpu._is_busy() for gpu in others
+        )
+
+    def _is_busy(self) -> bool:
+        self.comm.poll()
+        return bool(self.pending())
 
     def _log_abort(self, reason: str) -> None:
         if self.communicator.device is not None:

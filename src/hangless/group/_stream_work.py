@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from hangless.compat import _cuda
 from hangless.engines._streams import StreamCall
 from hangless.engines._wire import plainly
 from hangless.group._gpu import GpuGroup
@@ -20,6 +21,7 @@ class StreamWork(dist.Work):
         """`work` is the backend's, unless the calls ran on the stream that they were issued on."""
         super().__init__()
         self._group, self._calls, self._work = group, calls, work
+        self._nccl = group.communicator.nccl  # The rewritten backend's work points to it without owning it.
 
     def _order(self, method: str) -> Any:
         comm, result = self._group.comm, None
@@ -33,7 +35,7 @@ class StreamWork(dist.Work):
                 wait_on_host(self._group, self._calls[-1], None)
             for call in self._calls:
                 comm.order_after(call)
-        if not self.is_success():
+        if comm.stopped and not self.is_success():
             raise self._group.error()
         return result
 
@@ -41,6 +43,8 @@ class StreamWork(dist.Work):
         self._order("wait")
         if timeout or self._group.blocking_wait or self._calls[-1].kind == BARRIER:
             for call in self._calls:
+                if call.state == PENDING and _cuda.is_capturing():  # Its end could never be seen.
+                    raise RuntimeError("hangless: the host cannot wait for a call while it captures a graph")
                 wait_on_host(self._group, call, timeout)
         return True
 

@@ -1,0 +1,18 @@
+import pytest
+import torch
+
+pytest.register_assert_rewrite("gpu_jobs")
+
+
+@pytest.fixture
+def generation():
+    return "rewritten" if torch.__version__ >= "2.16" else "older"
+
+
+@pytest.fixture
+def gpus(tmp_path, generation):
+    from gpu_jobs import GpuJobs
+
+    jobs = GpuJobs(tmp_path, generation)
+    yield jobs
+    jobs.close()

@@ -1,0 +1,167 @@
+"""Stands in for a GPU: streams are threads, kernels are functions, and marked CPU tensors are on it."""
+
+import contextlib
+import itertools
+import threading
+import time
+import weakref
+from collections import Counter
+from queue import SimpleQueue
+
+import torch
+
+CYCLES_PER_SECOND = 1e9
+counts = Counter()
+"""Of what must not happen on a healthy path."""
+graphs = weakref.WeakSet()
+_streams = []
+_addresses = itertools.count(0x5000, 0x10)
+_local = threading.local()
+
+
+class device:
+    runs_host_code = False
+    """For torch's C++, which knows nothing of these streams: all tensors count, and ordering waits."""
+    fault = ""
+    """After a fault in a kernel, every query fails."""
+
+
+class Stream:
+    def __init__(self, *_, **__):
+        self.cuda_stream, self.device = next(_addresses), torch.device("cuda", 0)
+        self.graph = None
+        self._kernels = SimpleQueue()
+        _streams.append(self)
+        threading.Thread(target=self._run_kernels, name="double-stream", daemon=True).start()
+
+    def _run_kernels(self):
+        while True:
+            self._kernels.get()()
+
+    def enqueue(self, kernel):
+        self.graph.kernels.append(kernel) if self.graph else self._kernels.put(kernel)
+
+    def wait_event(self, event):
+        self.enqueue(event.fired.wait)
+
+    def wait_stream(self, stream):
+        event = Event()
+        event.record(stream)
+        self.wait_event(event)
+
+    def synchronize(self):
+        """Like a C call, it runs no Python while it waits, and so takes no exception meanwhile."""
+        counts["synchronizations"] += 1
+        gate = threading.Lock()
+        gate.acquire()
+        self.enqueue(gate.release)
+        gate.acquire()
+
+
+class Event:
+    def __init__(self):
+        self.fired = threading.Event()
+        self.fired.set()
+
+    def record(self, stream=None):
+        self.fired = threading.Event()
+        (stream or current_stream()).enqueue(self.fired.set)
+
+    def query(self):
+        if spoiled := [stream.graph for stream in _streams if stream.graph]:
+            spoiled[0].is_spoiled = True
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+        if device.fault:
+            raise RuntimeError(device.fault)
+        return self.fired.is_set()
+
+
+class CUDAGraph:
+    def __init__(self):
+        self.kernels, self.backends, self.is_spoiled = [], set(), False
+        graphs.add(self)
+
+    def capture_begin(self):
+        current_stream().graph = self
+
+    def capture_end(self):
+        current_stream().graph = None
+        if self.is_spoiled:
+            raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
+
+    def replay(self):
+        for kernel in self.kernels:
+            current_stream().enqueue(kernel)
+
+
+def current_stream(device=None):
+    return getattr(_local, "stream", None) or _streams[0]
+
+
+@contextlib.contextmanager
+def _stream(stream):
+    before, _local.stream = current_stream(), stream
+    try:
+        yield
+    finally:
+        _local.stream = before
+
+
+@contextlib.contextmanager
+def _graph(graph):
+    with _stream(Stream()):
+        graph.capture_begin()
+        try:
+            yield
+        finally:
+            graph.capture_end()
+
+
+def _synchronize(device=None):
+    for stream in list(_streams):
+        stream.synchronize()
+
+
+def _sleep(cycles):
+    current_stream().enqueue(lambda: time.sleep(cycles / CYCLES_PER_SECOND))
+
+
+def _is_cuda(tensor):
+    return device.runs_host_code or hasattr(tensor.untyped_storage(), "is_on_the_double")
+
+
+def _placing(make):
+    def place(*args, device=None, **named):
+        tensor = make(*args, **named)
+        if device is not None and torch.device(device).type == "cuda":
+            tensor.untyped_storage().is_on_the_double = True
+        return tensor
+
+    return place
+
+
+def _reading(read):
+    def read_when_ready(tensor):
+        if _is_cuda(tensor):
+            current_stream().synchronize()
+        return read(tensor)
+
+    return read_when_ready
+
+
+def install():
+    Stream()
+    cuda, accelerator, gpu = torch.cuda, torch.accelerator, torch.device("cuda")
+    cuda.Stream, cuda.Event, cuda.CUDAGraph = Stream, Event, CUDAGraph
+    cuda.stream, cuda.graph, cuda.current_stream = _stream, _graph, current_stream
+    cuda.synchronize, cuda._sleep = _synchronize, _sleep
+    cuda.get_device_capability = lambda device: (9, 0)
+    cuda.device_count = accelerator.device_count = lambda: 1
+    cuda.current_device, cuda.set_device = lambda: 0, lambda device: None
+    cuda.is_current_stream_capturing = lambda: bool(current_stream().graph)
+    torch._C._cuda_getCurrentRawStream = lambda device: current_stream().cuda_stream
+    torch._C._get_accelerator = accelerator.current_accelerator = lambda **_: gpu
+    torch.tensor, torch.zeros = _placing(torch.tensor), _placing(torch.zeros)
+    tensor = torch.Tensor
+    tensor.is_cuda, tensor.get_device = property(_is_cuda), lambda tensor: _is_cuda(tensor) - 1
+    tensor.item, tensor.tolist = _reading(tensor.item), _reading(tensor.tolist)
