@@ -8,8 +8,8 @@ from typing import NamedTuple
 from hangless.cli._status_crowds import Activity, Crowd
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._job import Job
-from hangless.diagnosis._mismatch import _fingerprint
-from hangless.diagnosis._waits import Need
+from hangless.diagnosis._mismatch import fingerprint
+from hangless.diagnosis._needs import Need
 from hangless.record._snapshot import POINT_TO_POINT
 
 # In pixels, as in the style sheet.
@@ -65,7 +65,7 @@ def _disagreements(crowds: list[Crowd]) -> Iterator[tuple[int, int]]:
     for index, crowd in enumerate(crowds):
         for wait in crowd.waits:
             if (call := wait.call).kind not in POINT_TO_POINT:
-                likeness = _fingerprint(call), call.site if call.mismatch and call.sites_differ else None
+                likeness = fingerprint(call), call.site if call.mismatch and call.sites_differ else None
                 sides.setdefault(wait.need, set()).add((index, likeness))
     for own in sides.values():
         if len({likeness for _, likeness in own}) > 1:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._evidence import lines_of
 from hangless.diagnosis._job import Job
-from hangless.diagnosis._mismatch import _fingerprint
+from hangless.diagnosis._mismatch import fingerprint
 from hangless.record._snapshot import POINT_TO_POINT, REDUCTIONS, Operation, State
 
 _GROUPS = 3
@@ -95,7 +95,7 @@ def _action(call: Operation) -> str:
 def _likeness(call: Operation) -> Hashable:
     """Any line may lead to a copy or a barrier, but reducing from different lines mixes unrelated values."""
     site = call.site if call.kind in REDUCTIONS and call.site and not call.site.by_torch else None
-    return _fingerprint(call), (site.file, site.line) if site else None
+    return fingerprint(call), (site.file, site.line) if site else None
 
 
 def _commonest(calls: dict[int, Operation]) -> Operation:
@@ -106,7 +106,7 @@ def _commonest(calls: dict[int, Operation]) -> Operation:
 def _divergence(job: Job, key: str, seq: int) -> str:
     calls = job.calls[key][seq]
     unfinished = any(call.state is not State.DONE for call in calls.values())
-    if len(set(map(_fingerprint, calls.values()))) > 1 or any(call.mismatch for call in calls.values()):
+    if len(set(map(fingerprint, calls.values()))) > 1 or any(call.mismatch for call in calls.values()):
         return "the calls differ"
     if all(call.kind in REDUCTIONS for call in calls.values()) and len(lines_of(calls)) > 1:
         return "the ranks came from different lines"
@@ -127,7 +127,7 @@ def _cell(job: Job, key: str, rank: int, usual: Operation) -> Cell:
         if job.issued(rank, key) >= usual.seq or not _is_seen(job, rank):
             return Cell("unknown", "unknown")
         return Cell("missing", "not called")
-    if _fingerprint(call) != _fingerprint(usual) or (
+    if fingerprint(call) != fingerprint(usual) or (
         call.site and not call.site.by_torch and _likeness(call) != _likeness(usual)
     ):
         return Cell("odd", _action(call), text.line(call.site) if call.site else "")

@@ -15,7 +15,8 @@ def abandoned(rank: int, membership: Membership, departure: Departure) -> Verdic
         f"rank {rank} {departure.how} with its own calls still pending ({text.group(membership)})",
         [
             f"It left{where}{why}.",
-            f"Last enqueued operation: {membership.issued}. Last completed: {membership.completed}.",
+            f"Last enqueued {text.operation(membership)}: {membership.issued}. "
+            f"Last completed: {membership.completed}.",
             "Wait for all asynchronous work before leaving a group.",
         ][0 if where or why else 1 :],
     )

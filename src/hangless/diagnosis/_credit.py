@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hangless.diagnosis._job import Job
-from hangless.diagnosis._waits import Wait
+from hangless.diagnosis._needs import Wait
 from hangless.record._snapshot import Grace
 
 

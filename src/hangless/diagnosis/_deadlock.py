@@ -17,8 +17,11 @@ from hangless.diagnosis._cycles import Waits, knots, stuck
 from hangless.diagnosis._docket import Docket
 from hangless.diagnosis._gone import lost_sender
 from hangless.diagnosis._job import COUNT_FOR, Job, minority
+from hangless.diagnosis._needs import Wait
 from hangless.diagnosis._origins import Origins
-from hangless.diagnosis._waits import Graph, Wait
+from hangless.diagnosis._stream_cycles import call_knots
+from hangless.diagnosis._streams import SETTLED
+from hangless.diagnosis._waits import Graph
 from hangless.record._snapshot import POINT_TO_POINT, RankSnapshot, Thread
 from hangless.record._verdict import Cause, Verdict
 
@@ -35,7 +38,7 @@ def find_deadlocks(graph: Graph, origins: Origins, credit: Credit, docket: Docke
     # Thousands of cycles may hold up the same calls. The first answers for their timeouts.
     followed: dict[str, Verdict | None] = {}
     skipped = ChainMap(docket.closed, followed)
-    for knot in knots(held):
+    for knot in _knots(job, held):
         waits = [wait for own in knot.values() for wait in own]
         steady = max(job.ranks[rank].changed_at for rank in knot) < min(wait.blocked_at for wait in waits)
         if not steady or any(wait.call.group in docket.closed for wait in waits):
@@ -69,6 +72,15 @@ def find_deadlocks(graph: Graph, origins: Origins, credit: Credit, docket: Docke
         verdict = word(graph, knot, told, "possible deadlock", [*_doubts(graph, knot), outlook])
         docket.warn(verdict, told, inspect)
     docket.warned.update(warned)
+
+
+def _knots(job: Job, held: Waits) -> list[Waits]:
+    waits = [wait for own in held.values() for wait in own] if job.cuda_parts else []
+    if not any(wait.call.on_stream for wait in waits):
+        return knots(held)
+    # A little longer than a proof on streams takes, so that no doubt is logged just before one.
+    settled = (wait for wait in waits if not wait.call.on_stream or wait.waited >= SETTLED + _SUSPECT_AFTER)
+    return call_knots(settled, through_hosts=True)
 
 
 def _blocked(graph: Graph, docket: Docket) -> Waits:
@@ -113,7 +125,8 @@ def _proven(graph: Graph, knot: Waits, docket: Docket) -> bool:
         if (
             threads
             and len(threads) == sum(wait.call.waiters for wait in own)
-            and not any(wait.call.timed_waiters for wait in own)
+            and not any(wait.has_own_timeout for wait in own)
+            and not any(_may_finish_anyway(wait) for wait in ways_out)
             and not any(wait.call.group in docket.closed for wait in ways_out)
         ):
             helpless[rank] = ways_out
@@ -121,6 +134,11 @@ def _proven(graph: Graph, knot: Waits, docket: Docket) -> bool:
     looks = [wait.blocked_at for own in proof.values() for wait in own]
     changes = [max(graph.job.ranks[w.rank].changed_at, w.need.since) for own in proof.values() for w in own]
     return bool(proof) and max(changes) < min(looks)
+
+
+def _may_finish_anyway(wait: Wait) -> bool:
+    """What is already enqueued runs without the help of any thread."""
+    return wait.call.on_stream and (bool(wait.need.queued) or wait.need.unsure or wait.waited < SETTLED)
 
 
 def _doubts(graph: Graph, knot: Waits) -> list[str]:
@@ -131,8 +149,10 @@ def _doubts(graph: Graph, knot: Waits) -> list[str]:
 
 def _doubt(graph: Graph, rank: int, cycle: list[Wait]) -> str:
     own, threads = graph.of[rank], _threads(graph.job.ranks[rank])
-    if any(wait.call.timed_waiters for wait in own):
+    if any(wait.has_own_timeout for wait in own):
         return "a wait has a timeout of its own"
+    if any(wait.call.on_stream and not wait.call.waiters for wait in cycle):
+        return "a CUDA stream waits, and the host may still be free to make calls"
     if threads is None:
         return "the threads could not be listed"
     if len(threads) > sum(wait.call.waiters for wait in cycle):
@@ -152,10 +172,12 @@ def word(graph: Graph, knot: Waits, told: list[Wait], title: str, notes: Sequenc
     sides: dict[str | int, dict[int, Wait]] = {}
     for need in dict.fromkeys(wait.need for own in knot.values() for wait in own):
         for wait in need.waits:
+            if wait.call.queued:
+                continue
             if wait.call.kind in POINT_TO_POINT:
                 if wait.rank in knot and wait.blocking:
                     sides.setdefault(wait.rank, {}).setdefault(wait.rank, wait)
-            elif wait.blocking or wait.rank not in knot:
+            elif wait.blocking or wait.call.on_stream or wait.rank not in knot:
                 sides.setdefault(wait.call.group, {}).setdefault(wait.rank, wait)
     waits = [wait for side in sorted(sides.values(), key=len, reverse=True) for wait in side.values()]
     involved = {wait.rank for wait in waits}

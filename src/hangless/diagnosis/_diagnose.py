@@ -5,6 +5,7 @@ from __future__ import annotations
 from hangless.diagnosis._creation import find_conflicts
 from hangless.diagnosis._credit import Credit
 from hangless.diagnosis._deadlock import find_deadlocks
+from hangless.diagnosis._digests import find_diverged_digests
 from hangless.diagnosis._docket import Docket
 from hangless.diagnosis._finding import Finding
 from hangless.diagnosis._gone import find_aborts, find_doomed
@@ -14,6 +15,8 @@ from hangless.diagnosis._network import find_broken, find_unreachable
 from hangless.diagnosis._origins import Origins
 from hangless.diagnosis._stall_text import Limit
 from hangless.diagnosis._stalls import find_stalls
+from hangless.diagnosis._stream_deadlock import find_stream_deadlocks
+from hangless.diagnosis._taint import find_tainted
 from hangless.diagnosis._waits import Graph
 from hangless.record._snapshot import JobSnapshot
 
@@ -35,15 +38,18 @@ def examine(job: Job, last: Limit) -> list[Finding]:
         if verdict := job.verdict(key):
             if job.untold(key):
                 docket.fail(verdict, [key], docket.waits_in([key]))
-            docket.closed[key] = verdict
+            docket.close(verdict, [key])
     find_aborts(graph, origins, docket)
     find_conflicts(job, docket)
+    find_diverged_digests(job, docket)
     find_mismatches(graph, docket)
     find_doomed(graph, origins, docket)
     find_unreachable(graph, docket)
+    find_stream_deadlocks(graph, docket)
     find_deadlocks(graph, origins, credit, docket)
     if not job.ended:  # Its end broke the connections.
         find_broken(graph, docket)
     find_stalls(graph, origins, credit, docket, Limit.TIMEOUT)
     find_stalls(graph, origins, credit, docket, last)
+    find_tainted(graph, docket)
     return docket.findings()

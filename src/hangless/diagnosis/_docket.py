@@ -7,16 +7,21 @@ from collections.abc import Iterable
 
 from hangless.diagnosis._finding import Action, Finding
 from hangless.diagnosis._job import is_blameless
-from hangless.diagnosis._waits import Graph, Wait
+from hangless.diagnosis._needs import Wait
+from hangless.diagnosis._waits import Graph
 from hangless.record._verdict import Verdict
 
 
 class Docket:
     def __init__(self, graph: Graph) -> None:
         self.closed: dict[str, Verdict | None] = {}
-        """Groups that have failed, with their verdict, or are about to, with None."""
+        """Groups that have failed, with their verdict, or are about to, with None.
+
+        A group and its CUDA twin are closed together. A rank that is told of one fails both.
+        """
         self.warned: set[str] = set()
         """Groups whose stall has been explained already."""
+        self._job = graph.job
         self._warnings: list[Finding] = []
         self._failures: dict[Verdict, tuple[set[str], set[int], set[int]]] = {}
         self._waits: dict[str, list[Wait]] = defaultdict(list)
@@ -28,13 +33,17 @@ class Docket:
 
     def hold(self, keys: Iterable[str]) -> None:
         for key in keys:
-            self.closed.setdefault(key, None)
+            for part in self._job.parts(key):
+                self.closed.setdefault(part, None)
+
+    def close(self, verdict: Verdict, keys: Iterable[str]) -> None:
+        self.closed.update((part, verdict) for key in keys for part in self._job.parts(key))
 
     def fail(
         self, verdict: Verdict, keys: Iterable[str], waits: Iterable[Wait], inspect: Iterable[int] = ()
     ) -> None:
         if fresh := [key for key in keys if not self.closed.get(key)]:
-            self.closed.update(dict.fromkeys(fresh, verdict))
+            self.close(verdict, fresh)
             groups, waiting, inspected = self._failures.setdefault(verdict, (set(), set(), set()))
             groups.update(fresh)
             waiting.update(wait.rank for wait in waits)

@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._job import Job
-from hangless.diagnosis._waits import Wait
+from hangless.diagnosis._needs import Wait
 from hangless.record._snapshot import REDUCTIONS, Frame, Operation, RankSnapshot, State, Thread
 
 Cells = tuple[str, ...]
@@ -15,7 +15,9 @@ Cells = tuple[str, ...]
 _USER_FRAMES = 6
 _LIBRARY_FRAMES = 3
 _THREADS = 3
-_all_that_is_shown = attrgetter("group", "seq", "kind", "dtype", "count", "reduce_op", "peer", "tag", "site")
+_all_that_is_shown = attrgetter(
+    "group", "seq", "kind", "dtype", "count", "reduce_op", "peer", "tag", "site", "queued"
+)
 
 
 def place(job: Job, call: Operation) -> str:
@@ -39,9 +41,11 @@ def waiting(job: Job, waits: Iterable[Wait]) -> list[str]:
     shown: dict[tuple[int, str], Wait] = {}
     for wait in waits:
         first = shown.setdefault((wait.rank, wait.call.group), wait)
-        if wait.blocking and not first.blocking:
+        if (wait.blocking and not first.blocking) or first.call.queued > wait.call.queued:
             shown[wait.rank, wait.call.group] = wait
-    cells = once_for_alike(lambda call: (f"in {text.action(call)}", place(job, call), text.line(call.site)))
+    cells = once_for_alike(
+        lambda c: (f"{'queued for' if c.queued else 'in'} {text.action(c)}", place(job, c), text.line(c.site))
+    )
     return text.table((wait.rank, cells(wait.call)) for wait in shown.values())
 
 
@@ -116,8 +120,9 @@ def divergence(job: Job, keys: Iterable[str], before: float = float("inf")) -> l
                 continue
             if len(sides := lines_of(calls)) > 1:
                 rows = ((rank, (text.line(calls[rank].site),)) for side in sides for rank in side)
+                view = job.groups[key]
                 return [
-                    f"The ranks' lines first diverged at operation {seq} of {text.group(job.groups[key])}; "
+                    f"The ranks' lines first diverged at {text.operation(view)} {seq} of {text.group(view)}; "
                     "a call may have been skipped or added there:",
                     *(f"  {row}" for row in text.table(rows)),
                 ]

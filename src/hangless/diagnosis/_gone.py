@@ -9,8 +9,10 @@ from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._docket import Docket
 from hangless.diagnosis._job import TOGETHER, Job
+from hangless.diagnosis._needs import Need, Wait
 from hangless.diagnosis._origins import Origin, Origins
-from hangless.diagnosis._waits import Graph, Need, Wait
+from hangless.diagnosis._streams import may_have_done_its_part
+from hangless.diagnosis._waits import Graph
 from hangless.record._snapshot import POINT_TO_POINT, Death, Failure, Kind, RankSnapshot, State
 from hangless.record._verdict import Cause, Verdict
 
@@ -46,7 +48,8 @@ def find_doomed(graph: Graph, origins: Origins, docket: Docket) -> None:
         if docket.closed.get(key) or not job.gone(key):
             continue
         shared = wait.call.kind not in POINT_TO_POINT  # One answer holds for all in a collective.
-        if not (shared and wait.need in needs) and (ranks := _lost(job, wait)):
+        missed = () if shared and wait.need in needs else _lost(job, wait)
+        if ranks := [rank for rank in missed if not may_have_done_its_part(job, wait, rank)]:
             lost[key].update(ranks)
             doomed[key] += wait.need.waits if shared else [wait]
         needs.add(wait.need)
@@ -161,7 +164,8 @@ def word(job: Job, origins: list[Origin], waits: Sequence[Wait] = (), keys: Sequ
     how = f"{left.how}{f' at {text.line(left.site)}' if left.site else ''}" if left else "exited"
 
     if abort := origin.abort:
-        groups = text.group(job.groups[keys[0]]) if len(keys) == 1 else text.plural(len(keys), "group")
+        count = len({job.parts(key) for key in keys})
+        groups = text.group(job.groups[keys[0]]) if count == 1 else text.plural(count, "group")
         if abort.interrupted:
             what, details = "was interrupted while it waited", [f"It was waiting at {text.line(abort.site)}."]
         else:
@@ -214,4 +218,4 @@ def _tally(job: Job, rank: RankSnapshot, keys: Sequence[str]) -> str:
     done = (call for call in rank.operations if call.group == key and call.state is State.DONE)
     transfers = any(call.kind in POINT_TO_POINT for call in done)
     besides = ", besides sends and receives" if transfers else ""
-    return f" after {text.plural(collectives, 'operation')} in {group}{besides}"
+    return f" after {text.plural(collectives, text.operation(job.groups[key]))} in {group}{besides}"

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from hangless.record._snapshot import (
+    CUDA_PART,
     POINT_TO_POINT,
     JobSnapshot,
     Membership,
@@ -53,6 +54,7 @@ class Job:
         self._oldest_beat: dict[str, float] = {}
         self._leavers: set[int] = set()
         self._index()
+        self.cuda_parts = [key for key in self.groups if key.endswith(CUDA_PART)]
 
     def _index(self) -> None:
         members: dict[str, frozenset[int]] = {}
@@ -96,6 +98,17 @@ class Job:
                 if ends := [end.at for end in (view.left if view else None, rank.left, rank.death) if end]:
                     gone[member] = min(ends)
         return self._gone[key]
+
+    def left_cleanly(self, rank: int, key: str) -> bool:
+        state, view = self.rank(rank), self.views[key].get(rank)
+        if left := (view and view.left) or state.left:
+            return left.failure is None
+        return state.death is not None and state.death.status == 0
+
+    def parts(self, key: str) -> tuple[str, ...]:
+        """The keys that stand for the same group as this one."""
+        whole = key.removesuffix(CUDA_PART)
+        return (whole, whole + CUDA_PART) if whole + CUDA_PART in self.groups else (key,)
 
     def unseen(self, key: str) -> tuple[int, ...]:
         """The silent members that are not known to be gone."""

@@ -31,8 +31,8 @@ def find_mismatches(graph: Graph, docket: Docket) -> None:
         for seq in sorted(job.unsettled[key]):
             calls = job.calls[key][seq]
             unlike = {_all_that_counts(call): call for call in calls.values()}
-            pending = {_fingerprint(call) for call in unlike.values() if call.state is State.PENDING}
-            if len(pending) > 1 or any(call.mismatch for call in calls.values()):
+            pending = {fingerprint(call) for call in unlike.values() if call.state is State.PENDING}
+            if len(pending) > 1 or any(call.mismatch for call in calls.values()) or _misfit(job, key, calls):
                 if verdict := _judge(job, key, seq, calls):
                     docket.fail(verdict, [key], docket.waits_in([key]))
                 else:
@@ -50,8 +50,18 @@ def find_mismatches(graph: Graph, docket: Docket) -> None:
                 docket.fail(_too_large(job, rank.rank, call), [key], docket.waits_in([key]))
 
 
-def _fingerprint(call: Operation) -> tuple[Hashable, ...]:
+def _misfit(job: Job, key: str, calls: Calls) -> bool:
+    """On a stream no engine compares sizes, but each rank tells its own once the call stalls."""
+    first = next(iter(calls.values()))
+    return (
+        first.on_stream and first.kind in PAIRWISE and bool(disagreeing_pairs(job.groups[key].members, calls))
+    )
+
+
+def fingerprint(call: Operation) -> tuple[Hashable, ...]:
     """What must be equal on all ranks."""
+    if call.on_stream:
+        return (call.tag,)
     if call.kind in (Kind.ALL_REDUCE, Kind.REDUCE):
         return call.kind, call.peer, call.dtype, call.reduce_op, call.count
     if call.kind in (Kind.REDUCE_SCATTER, Kind.SPARSE_ALL_REDUCE):
@@ -68,7 +78,7 @@ def _judge(job: Job, key: str, seq: int, calls: Calls) -> Verdict | None:
     unseen = [rank for rank in job.unseen(key) if rank not in calls]
     silence = _unseen.longest_silence(job, unseen)
     kinds = {call.kind for call in calls.values()}
-    sides = list(text.fold((rank, _fingerprint(call)) for rank, call in calls.items()).values())
+    sides = list(text.fold((rank, fingerprint(call)) for rank, call in calls.items()).values())
     pairs = disagreeing_pairs(members, calls) if len(sides) == 1 and kinds <= PAIRWISE else []
     by_line = len(sides) == 1 and any(call.sites_differ for call in calls.values())
     if by_line:
@@ -120,12 +130,14 @@ def _judge(job: Job, key: str, seq: int, calls: Calls) -> Verdict | None:
     if not history and seq > 1:
         sites = {call.site for call in job.calls[key].get(seq - 1, {}).values()}
         at = f" ({text.line(sites.pop())})" if len(sites) == 1 and None not in sites else ""
-        notes.append(f"All ranks agreed up to operation {seq - 1}{at}.")
+        notes.append(f"All ranks agreed up to {text.operation(job.groups[key])} {seq - 1}{at}.")
+    if not any(call.mismatch for call in calls.values()) and any(c.on_stream for c in calls.values()):
+        notes.append(untrusted(seq))
     if culprits and len(kinds) > 1:
         notes.append(f"Look for a branch that only {who} took.")
     message = text.compose(
         f"{headline} ({evidence.place(job, next(iter(calls.values())))})",
-        _table(calls, sides if not by_line else [list(calls)], sizes=len(kinds) == 1 and kinds <= _SIGNED),
+        side_by_side(calls, [list(calls)] if by_line else sides, sizes=len(kinds) == 1 and kinds <= _SIGNED),
         describe_pairs(pairs),
         _engine_account(calls) if unseen or (len(sides) == 1 and not pairs) else [],
         [] if culprits else _unseen.cannot_be_seen(job, unseen),
@@ -135,11 +147,15 @@ def _judge(job: Job, key: str, seq: int, calls: Calls) -> Verdict | None:
     return Verdict(Cause.MISMATCH, culprits, message)
 
 
+def untrusted(seq: int) -> str:
+    return f"Outputs from CUDA operation {seq} on cannot be trusted, nor anything computed from them."
+
+
 def _engine_account(calls: Calls) -> list[str]:
     return [f"The engine saw: {call.error}" for call in calls.values() if call.mismatch and call.error][:1]
 
 
-def _table(calls: Calls, sides: Sequence[list[int]], *, sizes: bool = False) -> list[str]:
+def side_by_side(calls: Calls, sides: Sequence[list[int]], *, sizes: bool = False) -> list[str]:
     words = evidence.once_for_alike(lambda call: (str(call.kind), text.arguments(call), text.line(call.site)))
 
     def cells(call: Operation) -> evidence.Cells:
@@ -175,7 +191,7 @@ def _different_lines(job: Job, calls: Calls, unseen: int = 0) -> Verdict:
     who, lines = (text.ranks(culprits), "a different line") if culprits else ("ranks", "different lines")
     message = text.compose(
         f"{who} reached {call.kind} from {lines} ({evidence.place(job, call)})",
-        _table(calls, sides),
+        side_by_side(calls, sides),
         ["The arguments agree, so a skipped or extra call may be mixing unrelated values (see call_sites)."],
     )
     return Verdict(Cause.MISMATCH, culprits, message)

@@ -9,7 +9,8 @@ from hangless.diagnosis import _text as text
 from hangless.diagnosis import _unseen as unseen
 from hangless.diagnosis._docket import Docket
 from hangless.diagnosis._job import Job
-from hangless.diagnosis._waits import Graph, Wait
+from hangless.diagnosis._needs import Wait
+from hangless.diagnosis._waits import Graph
 from hangless.record._snapshot import Silence
 from hangless.record._verdict import Cause, Verdict
 

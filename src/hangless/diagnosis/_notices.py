@@ -109,6 +109,7 @@ def _progress(rank: RankSnapshot) -> str:
     """The last enqueued and completed operation, in the group that it used last."""
     last = rank.operations[-1] if rank.operations else None
     view = next((view for view in reversed(rank.groups) if last is None or view.key == last.group), None)
+    operation = "CUDA operation" if last and last.on_stream else "operation"
     if view is None:
         return "Last enqueued operation: none; last completed: none."
     enqueued, completed = (str(seq) if seq >= 0 else "none" for seq in (view.issued, view.completed))
@@ -119,4 +120,4 @@ def _progress(rank: RankSnapshot) -> str:
             completed = text.action(done[-1])
     elif last and last.kind is not Kind.CREATE:
         enqueued += f" ({last.kind})"
-    return f"Last enqueued operation in {text.group(view)}: {enqueued}; last completed: {completed}."
+    return f"Last enqueued {operation} in {text.group(view)}: {enqueued}; last completed: {completed}."

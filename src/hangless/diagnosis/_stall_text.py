@@ -12,9 +12,10 @@ from hangless.diagnosis import _unseen as unseen
 from hangless.diagnosis._credit import Credit
 from hangless.diagnosis._cycles import Waits
 from hangless.diagnosis._job import Job
+from hangless.diagnosis._needs import Wait
 from hangless.diagnosis._network import unreachable
-from hangless.diagnosis._waits import Graph, Wait
-from hangless.record._snapshot import Kind
+from hangless.diagnosis._waits import Graph
+from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation
 from hangless.record._verdict import Cause, Verdict, headline
 
 ENDED_AFTER = 0.5
@@ -69,9 +70,11 @@ def word(graph: Graph, credit: Credit, stall: Stall, limit: Limit) -> Verdict:
         return unreachable(job, silence, stall.waits, notes, prefix)
 
     where = evidence.place(job, call)
-    frozen = [rank for rank in stall.roots if job.frozen(rank)]
+    needs = dict.fromkeys(wait.need for wait in stall.waits)
+    queued = {rank: own for need in needs for rank, own in need.queued.items() if rank in stall.roots}
+    frozen = [rank for rank in stall.roots if job.frozen(rank) or rank in queued]
     culprits = tuple(sorted(stall.roots))
-    blocks = _roots(job, stall)
+    blocks = _roots(job, stall, queued)
     if stall.verdict:  # Only a warning rewords it.
         cause, culprits, blocks = stall.verdict.cause, stall.verdict.culprits, []
         what = f"{call.kind} is held up by an earlier failure"
@@ -82,6 +85,8 @@ def word(graph: Graph, credit: Credit, stall: Stall, limit: Limit) -> Verdict:
         states = {_frozen_state(job, rank) for rank in frozen}
         state = states.pop() if len(states) == 1 else "frozen"
         what = f"{text.ranks(culprits)} {'are' if culprits[1:] else 'is'} {state}"
+        if not all(map(job.frozen, frozen)):
+            notes.append("Look for a kernel that does not end, or a wait for an event that never comes.")
     elif culprits:
         cause, via = Cause.ABSENT, stall.roots[culprits[0]].call
         verb = f"{'have' if culprits[1:] else 'has'} not yet come" if prefix else "did not come"
@@ -95,6 +100,8 @@ def word(graph: Graph, credit: Credit, stall: Stall, limit: Limit) -> Verdict:
         cause, jammed = Cause.TRANSPORT, (stall.jammed or stall.source).call
         what, where = f"all ranks entered {jammed.kind}, but nothing moves", evidence.place(job, jammed)
         blocks = [["No rank is at fault: the calls agree, and the engine has stopped carrying their data."]]
+        if jammed.on_stream:
+            blocks = [["No rank can be singled out: every stream has reached the call.", _suspicion(jammed)]]
         if hidden:
             what = f"{jammed.kind} does not finish, and {unseen.on_hosts(job, hidden)} cannot be seen"
             blocks = [unseen.cannot_be_seen(job, hidden)]
@@ -102,22 +109,32 @@ def word(graph: Graph, credit: Credit, stall: Stall, limit: Limit) -> Verdict:
     message = text.compose(
         f"{prefix}{what} ({where})",
         *blocks,
-        ["Waiting:", *evidence.waiting(job, stall.waits)],
+        ["Waiting:", *evidence.waiting(job, (wait for wait in stall.waits if wait.rank not in queued))],
         evidence.divergence(job, {wait.call.group for wait in stall.waits}),
         notes,
     )
     return Verdict(cause, culprits, message)
 
 
+def _suspicion(call: Operation) -> str:
+    if call.kind in POINT_TO_POINT:
+        return "Check that the sizes agree, and that ranks which send to each other use batch_isend_irecv."
+    sizes = "the sizes, which are compared only among ranks that are stuck, " * (call.kind is Kind.ALL_TO_ALL)
+    return f"Check {sizes}the network, and whether another stream's kernel keeps NCCL's from running."
+
+
 def _frozen_state(job: Job, rank: int) -> str:
     state = job.rank(rank)
+    if not job.frozen(rank):
+        return "stuck behind earlier work on the GPU"
     return "stopped" if state.stopped else "holding the GIL" if state.gil_held else "silent"
 
 
-def _roots(job: Job, stall: Stall) -> list[list[str]]:
+def _roots(job: Job, stall: Stall, queued: dict[int, Operation]) -> list[list[str]]:
     """A paragraph for each set of roots that are in the same place."""
-    order = sorted(stall.roots, key=lambda rank: (not job.frozen(rank), rank))
-    alike = list(text.fold((rank, _whereabouts(job, rank, stall.roots[rank])) for rank in order).items())
+    order = sorted(stall.roots, key=lambda rank: (not (job.frozen(rank) or rank in queued), rank))
+    places = ((rank, _whereabouts(job, rank, stall.roots[rank], queued.get(rank))) for rank in order)
+    alike = list(text.fold(places).items())
     blocks = []
     for (state, *lines), ranks in alike[:_ROOTS_SHOWN]:
         first = job.rank(ranks[0])
@@ -128,7 +145,7 @@ def _roots(job: Job, stall: Stall) -> list[list[str]]:
     return blocks
 
 
-def _whereabouts(job: Job, number: int, via: Wait) -> tuple[str, ...]:
+def _whereabouts(job: Job, number: int, via: Wait, queued: Operation | None) -> tuple[str, ...]:
     rank = job.rank(number)
     if number not in job.ranks:
         return ("never reached hangless, so it may not have started or not have called init_process_group.",)
@@ -139,6 +156,8 @@ def _whereabouts(job: Job, number: int, via: Wait) -> tuple[str, ...]:
     elif job.frozen(number):
         silence = text.seconds(round(job.last_beat - rank.heartbeat_at))
         facts = [f"silent for the last {silence} of the job, so stopped, holding the GIL or already dead"]
+    elif queued:
+        facts = ["its host made the call, but its CUDA stream is stuck behind earlier work on the device"]
     elif job.ended:
         facts = ["elsewhere until the job ended"]
     else:
@@ -158,5 +177,12 @@ def _whereabouts(job: Job, number: int, via: Wait) -> tuple[str, ...]:
     return (
         f"{'; '.join(facts)}.",
         *(f"  {line}" for line in evidence.stacks(rank)),
+        *_oldest_queued(job, number, queued),
         evidence.last_call(job, rank),
     )
+
+
+def _oldest_queued(job: Job, rank: int, needed: Operation | None) -> list[str]:
+    """Even if its host has not come, the reason may be that it waits for the device."""
+    call = needed or next((call for call in job.pending[rank] if call.queued), None)
+    return [f"Still queued: {evidence.call_at(job, call)}."] if call else []

@@ -10,9 +10,10 @@ from hangless.diagnosis._credit import Credit
 from hangless.diagnosis._cycles import Waits, knots, stuck
 from hangless.diagnosis._docket import Docket
 from hangless.diagnosis._gone import lost_sender
+from hangless.diagnosis._needs import Need, Wait
 from hangless.diagnosis._origins import Origins, victim
 from hangless.diagnosis._stall_text import ENDED_AFTER, Limit, Stall, word
-from hangless.diagnosis._waits import Graph, Need, Wait
+from hangless.diagnosis._waits import Graph
 
 _SETTLE = 0.5  # A call that has waited this long is not merely the last to arrive.
 _AWAIT_BEAT = 0.8  # How far past its limit a call waits to learn whether a silence is only a late beat.
@@ -140,7 +141,9 @@ class _Search:
         # With a sender that cannot be seen, a receive from anyone is no evidence against the others.
         if need.ranks and not (need.any_one and need.unseen):
             others = [rank for rank in need.ranks if not need.any_one or rank != wait.rank]
-            return [(rank, wait) for rank in others or need.ranks]
+            # Messages on streams share a need, and the text should name one that is for this rank.
+            by_peer = {w.call.peer: w for w in reversed(need.waits)} if need.unsure else {}
+            return [(rank, by_peer.get(rank, wait)) for rank in others or need.ranks]
         if frozen := [rank for rank in need.present if self._job.frozen(rank)]:
             return [(rank, wait) for rank in frozen]
         awaited = (None, *need.ranks, *need.present, *need.unseen)
@@ -164,7 +167,7 @@ class _Search:
             origin = self._origins.of_gone(rank, via.call.group) if self._limit is Limit.ENDED else None
             found.verdict = found.verdict or (origin.verdict if origin else None)
             return [] if origin and origin.verdict else None
-        own = [] if job.frozen(rank) else [wait for wait in self._graph.of[rank] if wait.blocking]
+        own = [] if job.frozen(rank) else self._graph.in_the_way(rank, via.need)
         # A rank that is busy elsewhere is often caught in a short wait, which explains nothing.
         allowed = self._allowed(found.source)
         enough = min(allowed / 2, max(_SETTLE, allowed / 20))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import TypeVar
 
-from hangless.record._snapshot import POINT_TO_POINT, Frame, Kind, Membership, Operation, Site
+from hangless.record._snapshot import CUDA_PART, POINT_TO_POINT, Frame, Kind, Membership, Operation, Site
 
 _T = TypeVar("_T")
 
@@ -75,10 +75,15 @@ def group(view: Membership) -> str:
     return f'group "{clean(view.name if view.description in ("", "undefined") else view.description, 48)}"'
 
 
+def operation(view: Membership) -> str:
+    """A group's CUDA calls have a count of their own."""
+    return "CUDA operation" if view.key.endswith(CUDA_PART) else "operation"
+
+
 def place(view: Membership, call: Operation) -> str:
     if call.kind in POINT_TO_POINT or call.kind is Kind.CREATE:
-        return group(view)
-    return f"{group(view)}, operation {call.seq}"
+        return f"{group(view)}{', on CUDA' * call.on_stream}"
+    return f"{group(view)}, {operation(view)} {call.seq}"
 
 
 def arguments(call: Operation) -> str:
@@ -88,7 +93,7 @@ def arguments(call: Operation) -> str:
         words.append(f"{'from' if receives else 'to'} {call.peer}")
     elif call.kind is Kind.RECV:
         words.append("from any rank")
-    if call.tag:
+    if call.tag and not call.on_stream:
         words.append(f"tag {call.tag}")
     return " ".join(filter(None, words))
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._job import Job
-from hangless.diagnosis._waits import Wait
+from hangless.diagnosis._needs import Wait
 from hangless.record._snapshot import JobSnapshot, RankSnapshot, Silence
 
 LATE_BEAT = 1.25

@@ -8,49 +8,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
 
 from hangless.diagnosis._job import Job
+from hangless.diagnosis._needs import Need, Wait
+from hangless.diagnosis._streams import stream_waits
 from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation, RankSnapshot
-
-
-@dataclass(eq=False, slots=True)
-class Need:
-    ranks: tuple[int, ...]
-    """Those that have yet to make their side of the call."""
-    any_one: bool = False
-    """One of them is enough. The waiting rank is listed too, so that the need can be shared."""
-    present: dict[int, Operation | None] = field(default_factory=dict)
-    """With no rank missing: those that still have to move data, and their calls where known."""
-    unseen: tuple[int, ...] = ()
-    """Silent ranks that it may need. Only with `any_one` are they among `ranks`."""
-    since: float = 0.0
-    """A look before this time may have missed a send or receive that is over by now."""
-    waits: list[Wait] = field(default_factory=list)
-
-
-@dataclass(eq=False, slots=True)
-class Wait:
-    """A pending call of a rank that is still there, and can be seen."""
-
-    rank: int
-    call: Operation
-    need: Need
-    blocked_at: float
-    waited: float
-    """Like `blocked_at`, taken from the group's oldest call if this one is queued behind it."""
-
-    @property
-    def blocking(self) -> bool:
-        return bool(self.call.waiters or self.call.timed_waiters)
-
-    @property
-    def awaited(self) -> bool:
-        return self.blocking or self.call.has_future or self.call.polled
-
-    @property
-    def broken(self) -> bool:
-        return bool(self.call.error) and not self.call.mismatch
 
 
 class Graph:
@@ -69,6 +31,10 @@ class Graph:
             for rank, calls in job.pending.items()
             if not job.ranks[rank].silence
         }
+        on_streams: dict[int, list[Operation]] = {}
+        for rank, calls in pending.items() if job.cuda_parts else ():
+            on_streams[rank] = [call for call in calls if call.on_stream]
+            calls[:] = [call for call in calls if not call.on_stream]
         for rank, calls in pending.items():
             for call in calls:
                 if call.kind in POINT_TO_POINT:
@@ -77,6 +43,8 @@ class Graph:
                         self._sent_to[call.group, call.peer, call.tag] = rank, call
         for rank, calls in pending.items():
             self._add(job.ranks[rank], calls)
+        for wait in stream_waits(job, on_streams):
+            self._link(wait)
 
     def _add(self, rank: RankSnapshot, calls: list[Operation]) -> None:
         oldest: dict[str, Operation] = {}
@@ -93,13 +61,16 @@ class Graph:
                 head = oldest.setdefault(call.group, call)
                 need = self._collective(call.group, call.seq)
                 blocked_at, waited = max(head.blocked_at, call.blocked_at), max(head.waited, call.waited)
-            wait = Wait(rank.rank, call, need, blocked_at, waited)
-            if not need.waits:
-                for needed in need.ranks:
-                    self.needing[needed].append(need)
-            need.waits.append(wait)
-            self.waits.append(wait)
-            self.of[rank.rank].append(wait)
+            self._link(Wait(rank.rank, call, need, blocked_at, waited))
+
+    def _link(self, wait: Wait) -> None:
+        need = wait.need
+        if not need.waits:
+            for needed in need.ranks:
+                self.needing[needed].append(need)
+        need.waits.append(wait)
+        self.waits.append(wait)
+        self.of[wait.rank].append(wait)
 
     def _collective(self, key: str, seq: int) -> Need:
         if (key, seq) not in self._shared:
@@ -160,8 +131,21 @@ class Graph:
                         queue.append(wait.rank)
         return list(dict.fromkeys(found))
 
+    def in_the_way(self, rank: int, need: Need) -> list[Wait]:
+        """The waits that may keep this rank from meeting the need."""
+        own = self.of[rank]
+        if rank not in need.queued:
+            return [wait for wait in own if wait.blocking]
+        started = [wait for wait in own if wait.call.on_stream and not wait.call.queued]
+        # The engine does not see one stream wait for another, so any earlier call may be in the way.
+        return [wait for wait in started if wait.call.id == need.holder(rank)] or [
+            wait for wait in started if wait.blocking and wait.call.id < need.queued[rank].id
+        ]
+
     def holds_its_rank(self, wait: Wait) -> bool:
-        """Whether a thread is blocked on it, with no sign that another thread is making calls."""
+        """Whether a stream is blocked on it, or a thread with no sign that another is making calls."""
+        if wait.call.on_stream:
+            return wait.blocking
         rank = self.job.ranks[wait.rank]
         quiet = wait.blocked_at > rank.changed_at or wait.call is rank.operations[-1]
         return wait.call.waiters > 0 and quiet

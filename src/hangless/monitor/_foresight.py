@@ -24,7 +24,8 @@ def next_timeout(job: JobSnapshot) -> float | None:
 
 
 def _is_blocked(rank: RankSnapshot) -> bool:
-    return any(call.waiters and call.waited >= _BLOCKED_FOR for call in rank.operations)
+    calls = (call for call in rank.operations if call.waiters or (call.on_stream and call.timed_waiters))
+    return any(call.waited >= _BLOCKED_FOR for call in calls)
 
 
 class Foresight:

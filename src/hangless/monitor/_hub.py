@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from hangless.diagnosis._post_mortem import post_mortem
 from hangless.monitor import _wire as wire
+from hangless.monitor._comparer import Digests, Tally
 from hangless.monitor._foresight import WIDE, next_timeout
 from hangless.monitor._hosts import Host
 from hangless.monitor._inspector import FRESH_FOR, timeout_is_near
@@ -52,20 +53,30 @@ class Hub:
         self._roster, self._call, self._world_size = roster, call, job.world_size
         self._drafts: dict[str, _Draft] = defaultdict(_Draft)
         self._dead: Runs = ()
+        self._tally = Tally()
         self._announced: set[Verdict] = set()
         self._inspected: dict[int, tuple[int, float]] = {}
         self._round = Round(0, 0, frozenset(), 0.0, 0.0)
 
+    def compare(self, digests: Digests, disputed: Collection[str] = ()) -> bool:
+        """Returns whether there is a new disagreement to look into."""
+        keys = self._tally.add(digests).union(disputed).difference(self.judge.decided)
+        is_new = not keys <= self.names
+        self.judge.suspicions.add(keys)
+        self.names |= keys
+        return is_new
+
     def consider(self, round: Round, job: JobSnapshot) -> None:
         self._round, self.awaits_stacks = round, False
         self._inspected.update(dict.fromkeys(round.inspected, (round.number, round.began_at)))
-        self.names = self._disputed_names(job)
+        self.names = self._disputed_names(job) | self.judge.suspicions.groups
         history = HISTORY // self._world_size
         has_names = self.names <= round.names
         is_judged = self.judge.weigh(job, in_full=has_names and round.history == history)
         self.history = 0 if is_judged else history
         self.wants_more = not is_judged or not has_names
         if finished := finished_groups(job.ranks):
+            self._tally.forget(finished)
             for rank in job.ranks:
                 keys = finished.intersection(view.key for view in rank.groups)
                 self._drafts[self._host_of(rank.rank)].forget.update(keys)

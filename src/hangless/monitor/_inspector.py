@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from hangless.monitor import _stacks as stacks
 from hangless.monitor._observer import Observer, Watched
 from hangless.monitor._protocol import Inspect, Message
-from hangless.record._snapshot import JobSnapshot, Stacks, State, Thread
+from hangless.record._snapshot import JobSnapshot, Operation, Stacks, State, Thread
 
 # A watchdog that can answer samples for a tenth of a second.
 _ANSWER_WITHIN = 0.35
@@ -116,7 +116,7 @@ class Inspector:
 
     def spy_ahead(self, job: JobSnapshot) -> None:
         """Native frames can take seconds to read, so that begins shortly before a timeout."""
-        elsewhere = [rank for rank in job.ranks if not any(call.waiters for call in rank.operations)]
+        elsewhere = [rank for rank in job.ranks if not any(map(_is_waited_in, rank.operations))]
         known = self._observer.ranks
         for watched in [known[rank.rank] for rank in elsewhere if rank.rank in known][:_MOST_SPIES]:
             recent = job.now - self._spied_at.get(watched.peer.rank, -math.inf) < 2 * _LEAD
@@ -140,6 +140,10 @@ class Inspector:
         threads = tuple(replace(t, frames=by_lines.get(_own_lines(t), t.frames)) for t in known.threads)
         watched.stacks = replace(known, threads=threads)
         return threads[0] != known.threads[0]
+
+
+def _is_waited_in(call: Operation) -> bool:
+    return bool(call.waiters or (call.on_stream and call.timed_waiters)) and not call.queued
 
 
 def _own_lines(thread: Thread) -> tuple[tuple[str, int], ...]:

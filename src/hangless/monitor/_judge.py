@@ -18,6 +18,7 @@ from hangless.diagnosis._finding import Action, Finding
 from hangless.diagnosis._job import is_blameless
 from hangless.diagnosis._text import clean
 from hangless.monitor._protocol import JobInfo
+from hangless.monitor._suspicions import Suspicions
 from hangless.monitor._warner import Warner
 from hangless.record._report import FILE_NAME, add_to_report
 from hangless.record._snapshot import JobSnapshot
@@ -61,6 +62,7 @@ class Judge:
         """
         self.decided: dict[str, Verdict] = {}
         self.may_excuse = False
+        self.suspicions = Suspicions()
         self._folder = job.report_folder
         self._audience = audience
         self._has_stacks = has_stacks
@@ -71,7 +73,7 @@ class Judge:
 
     @property
     def expects_news(self) -> bool:
-        return self._warner.expects_news
+        return self._warner.expects_news or bool(self.suspicions.groups)
 
     def look(self, snapshot: Callable[[bool], JobSnapshot]) -> JobSnapshot:
         """For a job that can be read at once. `snapshot` is told whether to add the history."""
@@ -81,14 +83,18 @@ class Judge:
         return job
 
     def weigh(self, job: JobSnapshot, *, in_full: bool) -> bool:
-        """Returns False if there is a new verdict, which is worded only from a snapshot in full."""
+        """Returns False if there is a suspicion or a new verdict. Both need a snapshot in full."""
         if dead := [rank.rank for rank in job.ranks if rank.death and not rank.left]:
             self._audience.spread_deaths(job, dead)
+        self.suspicions.notice(job)
+        if not in_full and self.suspicions.groups:
+            return False
         findings = diagnose(job)
         if not in_full and any(self._is_new(f) and self._has_stacks(f.inspect) for f in findings):
             return False
         if in_full:
             self._decide(job, [f for f in findings if self._is_new(f) and self._has_stacks(f.inspect)])
+            self.suspicions.drop(self.decided)
         if failures := [f for f in findings if f.action is Action.RAISE and not self._is_new(f)]:
             self._audience.deliver(job, self._rulings(job, failures))
         self._warner.warn(job, (f for f in findings if f.action is Action.WARN), self.decided)

@@ -7,6 +7,7 @@ import os
 import threading
 import time
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -197,6 +198,12 @@ class Observer:
     def own_snapshot(self, in_full: bool) -> JobSnapshot:
         """For a judge that has no other."""
         return self.snapshot(HISTORY // max(1, len(self.ranks)) if in_full else 0)
+
+    def spanning(self, keys: Collection[str]) -> set[str]:
+        """Those of the groups that have a member on another host."""
+        ledgers = (watched.ledger for watched in self.ranks.values() if watched.ledger and keys)
+        views = {view.key: view for ledger in ledgers for view in ledger.groups() if view.key in keys}
+        return {key for key, view in views.items() if not all(rank in self.ranks for rank in view.members)}
 
     def forget_groups(self, finished: set[str]) -> None:
         for watched in self.ranks.values():

@@ -16,6 +16,7 @@ from hangless.diagnosis._unseen import with_unseen_ranks
 from hangless.monitor import _protocol as protocol
 from hangless.monitor._applicants import Applicants
 from hangless.monitor._arbiter import Arbiter
+from hangless.monitor._comparer import Comparer
 from hangless.monitor._heartbeats import Heartbeats
 from hangless.monitor._herald import Herald
 from hangless.monitor._hosts import Network
@@ -41,6 +42,7 @@ class Server:
         self._job = job
         self._observer = Observer(job)
         self._inspector = Inspector(self._observer, self._tell, self._wake)
+        self._comparer = Comparer(self._observer)
         self._voice = Voice(self._observer)
         self._herald = Herald(self._tell, self._voice.announce)
         self._judge = Judge(job, self._herald, self._has_stacks)
@@ -82,6 +84,7 @@ class Server:
             self._quick_until = time.monotonic() + _QUICK_FOR
         if self._star:
             return
+        self._judge.suspicions.add(self._comparer.compare())
         if self._observer.read_headers() or quick or self._observer.must_poll or self._judge.expects_news:
             began = time.monotonic()
             self._observer.discover()
@@ -114,7 +117,10 @@ class Server:
             if self._is_needed:
                 needed_at = time.monotonic()
             elif star.farewell is None and not self._voice.is_muted:
-                has_more_to_say = not self._herald.has_ruled and not self._observer.ended_well()
+                # Ranks that ended well may yet turn out to have made other CUDA calls than another host's.
+                has_more_to_say = not self._herald.has_ruled and (
+                    not self._observer.ended_well() or star.has_digests_to_compare()
+                )
                 if not has_more_to_say or time.monotonic() > needed_at + _VERDICT_TAKES:
                     self._voice.mute()
         if star.farewell.post_mortem and not self._job.quiet:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hangless.monitor import _wire as wire
 from hangless.monitor._clocks import Offset, translate
+from hangless.monitor._comparer import Comparer, Digests, changes, without_checkpoints
 from hangless.monitor._foresight import WIDE, Foresight
 from hangless.monitor._herald import Herald
 from hangless.monitor._hosts import Host
@@ -32,6 +33,7 @@ class _Caller:
     news: Urgency = Urgency.NONE
     """What has happened since its last sample."""
     has_last_sample: bool = False
+    digests: Digests = field(default_factory=dict)
 
 
 def _gravest(rank: RankSnapshot) -> tuple[Hashable, ...]:
@@ -58,7 +60,7 @@ class Spoke:
         self.is_over = False
         self._roster, self._pace, self._answer = roster, pace, answer
         self._observer, self._inspector, self._herald = observer, inspector, herald
-        self._packer = Packer()
+        self._packer, self._comparer = Packer(), Comparer(observer)
         self._foresight = Foresight() if observer.job.world_size >= WIDE else None
         self._callers: dict[bytes, _Caller] = {}
         self._inspecting: set[int] = set()
@@ -79,6 +81,7 @@ class Spoke:
         if stirred or (self._is_unread and now >= self._read_at + _READ_EVERY):
             self._is_unread, self._read_at = False, now
             self.report(self._read())
+        self._dispute(self._comparer.compare())
         if self._foresight and self._pace.clock() >= self._foresight.due_at:
             self._inspector.ready(self._foresight.suspects(self._observer.snapshot().ranks))
         if ready := {rank for rank in self._inspecting if self._inspector.ready([rank])}:
@@ -113,6 +116,17 @@ class Spoke:
                 caller.news = urgency
                 self._answer(route, wire.News(urgency))
 
+    def _dispute(self, keys: set[str]) -> None:
+        for route in self._callers if keys else ():
+            self._answer(route, wire.News(Urgency.HIGH, frozenset(keys)))
+
+    def shared_digests(self) -> Digests:
+        """Read now, so that all hosts tell of about the same moment."""
+        self._dispute(self._comparer.compare(unless_within=0.0))
+        furthest = self._comparer.furthest
+        spanning = self._observer.spanning(furthest)
+        return {key: digests for key, digests in furthest.items() if key in spanning}
+
     def on_beat(self, route: bytes, beat: wire.Beat, hub: Host | None) -> None:
         roster, caller = self._roster, self._callers.get(route)
         if caller is None:  # What was sent on an earlier connection may be lost.
@@ -121,10 +135,10 @@ class Spoke:
         caller.heard_at, caller.offset = self._pace.now(), beat.offset
         lore = None if beat.offset else roster.lore()
         kept = to_runs(sorted(rank for host in roster.finals for rank in roster.hosts[host].ranks))
-        now = self._pace.clock()
-        self._answer(
-            route, wire.Echo(roster.here, beat.sent_at, now, caller.news, self.is_over, hub, lore, kept)
-        )
+        before, caller.digests = caller.digests, self.shared_digests() if beat.is_hub else {}
+        now, moved = self._pace.clock(), changes(before, caller.digests) or None
+        echo = wire.Echo(roster.here, beat.sent_at, now, caller.news, self.is_over, hub, lore, kept, moved)
+        self._answer(route, echo)
 
     def on_ask(self, route: bytes, ask: wire.Ask) -> None:
         caller = self._callers.setdefault(route, _Caller(self._pace.now()))
@@ -135,8 +149,9 @@ class Spoke:
         if self._foresight:
             self._inspected |= self._inspector.ended_within(_FORESEEN_STACKS_LAST)
         self._observer.discover()
-        job = self._observer.snapshot(HISTORY // self._observer.job.world_size if self.is_over else history)
-        packed = self._packer.pack((translate(rank, offset) for rank in job.ranks), names)
+        history = HISTORY // self._observer.job.world_size if self.is_over else history
+        ranks = (without_checkpoints(rank, history, names) for rank in self._observer.snapshot(history).ranks)
+        packed = self._packer.pack((translate(rank, offset) for rank in ranks), names)
         inspected, self._inspected = tuple(self._inspected), set()
         return wire.Sample(round, self._pace.clock(), packed, self.is_over, inspected)
 

@@ -72,6 +72,9 @@ class Star:
         """Whether a verdict may rightly be late."""
         return self._excusing or (not self._is_hub and self._election.silence > 1.5 * self._pace.beat)
 
+    def has_digests_to_compare(self) -> bool:
+        return bool(self._spoke.shared_digests())
+
     def alarm(self) -> None:
         self._spoke.report(Urgency.HIGH)
 
@@ -131,8 +134,11 @@ class Star:
             case wire.Echo():
                 self._survey.on_echo(host, answer)
                 self._schedule.want(answer.news)
+                if answer.digests and self._is_hub and self._hub.compare(answer.digests):
+                    self._schedule.want(Urgency.HIGH)
             case wire.News():
-                self._schedule.want(answer.urgency)
+                if not answer.disputed or (self._is_hub and self._hub.compare({}, answer.disputed)):
+                    self._schedule.want(answer.urgency)
             case wire.Sample():
                 self._survey.on_sample(host, answer)
                 if self._is_hub and answer.is_over and host in self._roster.finals:

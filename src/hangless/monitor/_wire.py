@@ -15,6 +15,7 @@ from msgspec import DecodeError, Meta, Struct, msgpack
 
 from hangless.monitor._arbiter import Decision, Petition
 from hangless.monitor._clocks import Offset, Time
+from hangless.monitor._comparer import Digests
 from hangless.monitor._hosts import Host
 from hangless.monitor._judge import HISTORY, Ruling
 from hangless.monitor._packing import Packed
@@ -63,10 +64,14 @@ class Echo(Message, frozen=True):
     """Only in a first echo."""
     kept: Runs = ()
     """Ranks whose last snapshots it has inherited."""
+    digests: Digests | None = None
+    """For the hub: those of groups that span hosts and have moved since the last echo."""
 
 
 class News(Message, frozen=True):
     urgency: Urgency
+    disputed: frozenset[str] = frozenset()
+    """Groups in which this host's ranks have made different CUDA calls."""
 
 
 class Ask(Message, frozen=True):
@@ -74,7 +79,10 @@ class Ask(Message, frozen=True):
     offset: Offset
     history: Annotated[int, Meta(ge=0, le=HISTORY)] = 0
     names: frozenset[str] = frozenset()
-    """Groups of which ranks that only passed through are to tell as well."""
+    """Groups of which ranks that only passed through are to tell as well.
+
+    With the key of a group's CUDA part, its members tell all the digests that they keep.
+    """
 
 
 class Sample(Message, frozen=True):

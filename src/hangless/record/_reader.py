@@ -16,6 +16,7 @@ from hangless.record import _layout as layout
 from hangless.record import _notes as notes
 from hangless.record._layout import UnreadableError
 from hangless.record._snapshot import (
+    CUDA_PART,
     POINT_TO_POINT,
     REDUCTIONS,
     Arguments,
@@ -62,6 +63,18 @@ def read_header(fd: int) -> Header:
     return header
 
 
+def _column(ring: bytes, offset: int) -> bytes:
+    return ring[offset :: layout.RECORD_BYTES]
+
+
+def _slots_with(ring: bytes, offset: int) -> list[int]:
+    return [found.start() for found in _NOT_ZERO.finditer(_column(ring, offset))]
+
+
+def _by_id(ring: bytes, slots: Iterable[int]) -> list[int]:
+    return sorted(slots, key=memoryview(ring).cast("Q")[:: layout.RECORD_BYTES // 8].__getitem__)
+
+
 class LedgerReader:
     def __init__(self, fd: int) -> None:
         """Takes over `fd`, unless it raises."""
@@ -76,6 +89,10 @@ class LedgerReader:
         self._spans_hosts = False
         self._graces: dict[int, Grace] = {}
         self._signal: Signal | None = None
+        # A rank lets go of a group's records as it leaves, but the last digest is still to be compared.
+        self._leaving: list[int] = []
+        self._parting: dict[int, Operation] = {}
+        self.has_gpus = False
         self.left: Departure | None = None
         new_notes = self._new_notes(header)
         identity = next(new_notes, None)
@@ -90,18 +107,42 @@ class LedgerReader:
     def header(self) -> Header:
         return read_header(self.fd)
 
+    def groups(self) -> Iterable[Membership]:
+        """As of the last reading."""
+        return self._groups.values()
+
     def forget_groups(self, keys: set[str]) -> None:
         self._groups = {index: group for index, group in self._groups.items() if group.key not in keys}
+        self._parting = {index: call for index, call in self._parting.items() if index in self._groups}
 
-    def snapshot(self, history: int = 0) -> RankSnapshot:
-        """The calls that matter now, and up to `history` of the latest others."""
+    def _read(self) -> tuple[Header, bytes]:
         for _ in range(3):  # A busy rank may move a record under the reader; it is then not stuck anyway.
             before = self.header()
             ring = os.pread(self.fd, self._ring_bytes, layout.HEADER_BYTES)
             header = self.header()
-            if header.changed_at == before.changed_at:
+            if (header.changed_at, header.notes_end) == (before.changed_at, before.notes_end):
                 break
         self._apply(self._new_notes(header))
+        ring = ring[: len(ring) - len(ring) % layout.RECORD_BYTES]
+        while self._leaving:
+            self._keep_last_collective(ring, self._leaving.pop())
+        return header, ring
+
+    def digests(self) -> dict[str, dict[int, int]]:
+        """By group and place in its order, those of the finished calls that ranks keep for comparing."""
+        _, ring = self._read()
+        states, flags = _column(ring, layout.STATE_OFFSET), _column(ring, layout.FLAGS_OFFSET)
+        held = _slots_with(ring, layout.HOLDS_OFFSET)
+        slots = (slot for slot in held if states[slot] == layout.DONE and flags[slot] & layout.ON_STREAM)
+        digests: dict[str, dict[int, int]] = {}
+        for group, call in (*self._in_slots(ring, slots), *self._parting.items()):
+            if self._groups[group].verdict is None and call.kind not in POINT_TO_POINT:
+                digests.setdefault(call.group, {})[call.seq] = call.tag
+        return digests
+
+    def snapshot(self, history: int = 0) -> RankSnapshot:
+        """The calls that matter now, and up to `history` of the latest others."""
+        header, ring = self._read()
         operations = self._operations(ring, min(history, self.identity.buffer_size))
         self._count(operations)
         return RankSnapshot(
@@ -141,6 +182,7 @@ class LedgerReader:
                     self._sites[index] = site
                 case notes.Joined(group, membership):
                     self._groups[group] = membership
+                    self.has_gpus |= membership.key.endswith(CUDA_PART)
                 case notes.Described(operation, arguments):
                     self._arguments[operation] = arguments
                 case notes.Broken(operation):
@@ -153,6 +195,8 @@ class LedgerReader:
                     self._amend(group, verdict=verdict, failed_at=at, issued=issued, completed=completed)
                 case notes.LeftGroup(group, departure, issued, completed):
                     self._amend(group, left=departure, issued=issued, completed=completed)
+                    if issued > 0 and group in self._groups and self._groups[group].key.endswith(CUDA_PART):
+                        self._leaving.append(group)
                 case notes.Shrunk(group, members):
                     self._amend(group, shrunk_to=members)
                 case notes.LeftJob(departure):
@@ -171,17 +215,22 @@ class LedgerReader:
 
     def _operations(self, ring: bytes, history: int) -> list[tuple[int, Operation]]:
         """Pairs of a group's index and a call, by id."""
-        ring = ring[: len(ring) - len(ring) % layout.RECORD_BYTES]
-
-        def slots_with(offset: int) -> list[int]:
-            return [found.start() for found in _NOT_ZERO.finditer(ring[offset :: layout.RECORD_BYTES])]
-
-        slots = set(slots_with(layout.HOLDS_OFFSET))
+        slots = set(_slots_with(ring, layout.HOLDS_OFFSET))
         if history:
-            ids = memoryview(ring).cast("Q")[:: layout.RECORD_BYTES // 8]
-            slots.update(sorted(slots_with(layout.STATE_OFFSET), key=ids.__getitem__)[-history:])
-        found = (self._operation(ring, slot * layout.RECORD_BYTES) for slot in slots)
-        return sorted((pair for pair in found if pair), key=lambda pair: pair[1].id)
+            slots.update(_by_id(ring, _slots_with(ring, layout.STATE_OFFSET))[-history:])
+        found = {pair[1].id: pair for pair in (*self._parting.items(), *self._in_slots(ring, slots))}
+        return [found[id] for id in sorted(found)]
+
+    def _keep_last_collective(self, ring: bytes, group: int) -> None:
+        groups = memoryview(ring).cast("I")[layout.GROUP_OFFSET // 4 :: layout.RECORD_BYTES // 4]
+        slots = _by_id(ring, (slot for slot, index in enumerate(groups) if index == group))
+        for _, call in self._in_slots(ring, reversed(slots)):
+            if call.kind not in POINT_TO_POINT and call.state is not State.PENDING:
+                self._parting[group] = call
+                return
+
+    def _in_slots(self, ring: bytes, slots: Iterable[int]) -> Iterator[tuple[int, Operation]]:
+        return filter(None, (self._operation(ring, slot * layout.RECORD_BYTES) for slot in slots))
 
     def _operation(self, ring: bytes, at: int) -> tuple[int, Operation] | None:
         *words, check = layout.CHECKED_WORDS.unpack_from(ring, at)

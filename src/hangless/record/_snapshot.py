@@ -63,7 +63,7 @@ class Site(Value, frozen=True):
 
 
 class Arguments(Value, frozen=True):
-    """What does not fit an operation's record. A rank adds it once its engine sees a mismatch."""
+    """What does not fit an operation's record. Added at a mismatch, or at a stall on a stream."""
 
     sends: tuple[int, ...] = ()
     """Bytes for each member, in group order."""
@@ -125,7 +125,7 @@ class Operation(Value, frozen=True):
     A stream that is ordered after it counts as a timed waiter.
     """
     queued: bool = False
-    """Its stream has not reached it yet. `offered` is the id of a started call that holds that stream, or 0."""
+    """Its stream has not reached it. `offered` is the id of a started call that holds that stream, or 0."""
 
     matched: int | None = None
     """The rank whose receive or send was matched with this one."""
@@ -166,6 +166,8 @@ class Departure(Value, frozen=True):
 
 
 SHRINKING = "left to shrink the group"
+CUDA_PART = "/cuda"
+"""Ends the key and name of a group's twin, which holds its CUDA calls. A verdict on either fails both."""
 
 
 class Abort(Value, frozen=True):

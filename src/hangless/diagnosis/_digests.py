@@ -1,0 +1,120 @@
+"""Calls on streams that disagree, whether they hang or have long finished.
+
+Each carries a digest of itself and all before it. So ranks that agree at one operation agreed at all
+earlier ones, and ranks that differ at one will differ at all later ones.
+"""
+
+from __future__ import annotations
+
+from hangless.diagnosis import _evidence as evidence
+from hangless.diagnosis import _text as text
+from hangless.diagnosis import _unseen as unseen
+from hangless.diagnosis._docket import Docket
+from hangless.diagnosis._job import COUNT_FOR, Job, minority
+from hangless.diagnosis._mismatch import Calls, side_by_side, untrusted
+from hangless.record._snapshot import State
+from hangless.record._verdict import Cause, Verdict
+
+_REFUSAL_TAKES = 0.1  # A call whose arguments the backend refuses is on record for a moment.
+
+
+def find_diverged_digests(job: Job, docket: Docket) -> None:
+    """Also when no rank is left to tell, since their results are wrong all the same."""
+    for key in job.cuda_parts:
+        records = job.calls[key]
+        differing = [seq for seq, calls in records.items() if len({c.tag for c in calls.values()}) > 1]
+        if key in docket.closed or not differing:
+            continue
+        if any(call.mismatch for call in records[min(differing)].values()):
+            continue  # Refused before its launch, like a call on the CPU.
+        # Ranks keep different records, so the earliest disagreement may be one with few votes.
+        choices = {min(differing), min(differing, key=lambda seq: (-len(records[seq]), seq))}
+        votes = {seq: _sides(records, seq) for seq in sorted(choices)}
+        seq = max(votes, key=lambda seq: sum(map(len, votes[seq])))
+        if _is_counted(job, key, seq):
+            docket.fail(_word(job, key, seq, votes[seq], min(differing)), [key], docket.waits_in([key]))
+        else:
+            docket.hold([key])
+
+
+def _sides(records: dict[int, Calls], seq: int) -> list[list[int]]:
+    """A rank with no record of this operation is on the side of any that it agrees with later."""
+    side_of = {rank: call.tag for rank, call in records[seq].items()}
+    later = [
+        ranks
+        for place in sorted(place for place in records if place > seq)
+        for ranks in text.fold((rank, call.tag) for rank, call in records[place].items()).values()
+    ]
+    for ranks in later + later[::-1]:
+        if known := [side_of[rank] for rank in ranks if rank in side_of]:
+            side_of.update(dict.fromkeys(ranks, known[0]))
+    return list(text.fold(sorted(side_of.items())).values())
+
+
+def _late(job: Job, key: str, seq: int) -> list[int]:
+    members = (m for m in job.groups[key].members if m not in job.silences and m not in job.gone(key))
+    return [member for member in members if job.issued(member, key) < seq]
+
+
+def _is_counted(job: Job, key: str, seq: int) -> bool:
+    calls = job.calls[key][seq]
+    began: dict[int, float] = {}
+    for call in calls.values():
+        began[call.tag] = min(call.issued_at, began.get(call.tag, call.issued_at))
+    age = job.now - sorted(began.values())[1]
+    if age >= COUNT_FOR or any(0 < call.timeout <= call.waited for call in calls.values()):
+        return True
+    silence = unseen.longest_silence(job, job.unseen(key))
+    if _late(job, key, seq) or (silence and unseen.is_too_fresh(silence)):
+        return False
+    return age >= _REFUSAL_TAKES or all(call.state is State.DONE for call in calls.values())
+
+
+def _word(job: Job, key: str, seq: int, sides: list[list[int]], first: int) -> Verdict:
+    view, records = job.groups[key], job.calls[key]
+    side_of = {rank: index for index, side in enumerate(sides) for rank in side}
+    late = _late(job, key, seq)
+    unknown = [m for m in view.members if m not in side_of and job.issued(m, key) >= seq]
+    hidden = [rank for rank in job.unseen(key) if rank not in side_of]
+    culprits = minority(sides, len({*unknown, *hidden}))
+    who = text.ranks(culprits) if culprits else "ranks"
+
+    def has_all_sides(place: int) -> bool:
+        return len({side_of[rank] for rank in records[place] if rank in side_of}) == len(sides)
+
+    agreed = next(filter(has_all_sides, sorted((p for p in records if p < first), reverse=True)), 0)
+    calls = records[seq]
+    kinds = {call.kind for call in calls.values()}
+    shown = side_by_side(calls, [[rank for rank in side if rank in calls] for side in sides], sizes=True)
+    if agreed + 1 == seq:
+        where = evidence.place(job, next(iter(calls.values())))
+        if len(kinds) == 1:
+            what = f"called {next(iter(kinds))} with different arguments"
+        else:
+            what = "called a different collective" if culprits else "called different collectives"
+        if len({text.action(call) for call in calls.values()}) == 1:
+            shown.append("The sizes of their other tensors differ.")
+    else:
+        where = f"{text.group(view)}, somewhere in CUDA operations {agreed + 1}-{seq}"
+        what = "made a different call" if culprits else "made different calls"
+        shown = [
+            f"The first call that differs is no longer on record (see buffer_size). At operation {seq}:",
+            *shown,
+        ]
+
+    notes = [text.sentence(f"{text.ranks(late)} had not made this call yet")] if late else []
+    history = evidence.divergence(job, [key], before=seq)
+    if agreed and not history:
+        sites = {call.site for call in records[agreed].values()}
+        at = f" ({text.line(sites.pop())})" if len(sites) == 1 and None not in sites else ""
+        notes.append(f"All ranks agreed up to CUDA operation {agreed}{at}.")
+    if culprits and len(kinds) > 1:
+        notes.append(f"Look for a branch that only {who} took.")
+    message = text.compose(
+        f"{who} {what} ({where})",
+        shown,
+        [] if culprits else unseen.cannot_be_seen(job, hidden),
+        history,
+        [*notes, untrusted(agreed + 1), "The strict option compares calls before they are launched."],
+    )
+    return Verdict(Cause.MISMATCH, culprits, message)

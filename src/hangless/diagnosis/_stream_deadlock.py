@@ -1,0 +1,41 @@
+"""Cycles in the order of work on streams. It is fixed once enqueued, so no thread can break them."""
+
+from __future__ import annotations
+
+from hangless.diagnosis import _deadlock as deadlock
+from hangless.diagnosis import _evidence as evidence
+from hangless.diagnosis import _text as text
+from hangless.diagnosis._docket import Docket
+from hangless.diagnosis._job import COUNT_FOR
+from hangless.diagnosis._stream_cycles import call_knots
+from hangless.diagnosis._streams import SETTLED
+from hangless.diagnosis._waits import Graph
+
+
+def find_stream_deadlocks(graph: Graph, docket: Docket) -> None:
+    job = graph.job
+    settled = [
+        wait
+        for wait in docket.waits_in(key for key in job.cuda_parts if key not in docket.closed)
+        if wait.call.on_stream and wait.waited >= SETTLED and not job.frozen(wait.rank)
+    ]
+    stalled = {wait.rank for wait in settled}
+    for knot in call_knots(settled, through_hosts=False):
+        waits = [wait for own in knot.values() for wait in own]
+        at_once = max(wait.blocked_at - wait.waited for wait in waits) < min(w.blocked_at for w in waits)
+        if not at_once or any(wait.call.group in docket.closed for wait in waits):
+            continue
+        needs = dict.fromkeys(wait.need for wait in waits)
+        # A rank that is still running may yet join one side, and change the minority.
+        is_counted = all(stalled.issuperset(need.ranks) for need in needs)
+        if not is_counted and min(wait.waited for wait in waits) < COUNT_FOR:
+            docket.hold(wait.call.group for wait in waits)
+            continue
+        cells = evidence.once_for_alike(lambda c: (text.action(c), evidence.place(job, c), text.line(c.site)))
+        queued = ((rank, call) for need in needs for rank, call in need.queued.items() if rank in knot)
+        notes = [
+            "The calls that they need are queued behind those on CUDA streams, which no thread can change:",
+            *text.table((rank, cells(call)) for rank, call in queued),
+        ]
+        told = list(dict.fromkeys(waits + graph.behind(knot, docket.closed)))
+        docket.fail(deadlock.word(graph, knot, told, "deadlock", notes), {w.call.group for w in told}, told)

@@ -1,0 +1,145 @@
+"""What calls on CUDA streams wait for. A rank has arrived only once its stream has reached the call."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from hangless.diagnosis._job import Job
+from hangless.diagnosis._needs import Need, Wait
+from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation
+
+SETTLED = 1.0
+"""A started call that needs nothing more from other ranks is seen to finish within this."""
+
+_ByRank = dict[int, list[Operation]]
+
+
+def stream_waits(job: Job, pending: _ByRank) -> Iterator[Wait]:
+    collectives: dict[str, _ByRank] = defaultdict(dict)
+    messages: dict[str, _ByRank] = defaultdict(dict)
+    for rank, calls in pending.items():
+        for call in calls:
+            kept = messages if call.kind in POINT_TO_POINT else collectives
+            kept[call.group].setdefault(rank, []).append(call)
+    for key, by_rank in collectives.items():
+        heads = {rank: _head(calls) for rank, calls in by_rank.items()}
+        needs = {seq: _collective(job, key, seq, heads) for seq in {head.seq for head in heads.values()}}
+        yield from (_wait(rank, head, needs[head.seq]) for rank, head in heads.items())
+    for key, by_rank in messages.items():
+        yield from _Messages(job, key, by_rank).waits()
+
+
+def _wait(rank: int, call: Operation, need: Need) -> Wait:
+    return Wait(rank, call, need, call.blocked_at, call.waited)
+
+
+def _head(calls: list[Operation]) -> Operation:
+    """A group's collectives run in order, so whatever waits for one of them waits for the oldest."""
+    if len(calls) == 1:
+        return calls[0]
+    broken = next((call for call in calls if call.error and not call.mismatch), calls[0])
+    return replace(
+        calls[0],
+        waiters=sum(call.waiters for call in calls),
+        timed_waiters=sum(call.timed_waiters for call in calls),
+        polled=any(call.polled for call in calls),
+        error=broken.error,
+        error_at=broken.error_at,
+    )
+
+
+def _collective(job: Job, key: str, seq: int, heads: dict[int, Operation]) -> Need:
+    members = [m for m in job.groups[key].members if m not in job.silences or m in job.gone(key)]
+    queued = {
+        rank: head
+        for rank, head in heads.items()
+        if job.issued(rank, key) >= seq and (head.seq < seq or (head.seq == seq and head.queued))
+    }
+    missing = tuple(member for member in members if member in queued or job.issued(member, key) < seq)
+    need = Need(missing, unseen=job.unseen(key), queued=queued)
+    if not missing:
+        need.present = {m: job.calls[key][seq].get(m) for m in members if job.completed(m, key) < seq}
+    return need
+
+
+def _is_awaited(call: Operation) -> bool:
+    return bool(call.waiters or call.timed_waiters or call.has_future or call.polled)
+
+
+class _Messages:
+    """The sends and receives of one group.
+
+    Those of a batch stay pending until the last has moved, and no record says which have. So a rank's
+    started ones share a need, with those of the ranks that have started the other side of any.
+    """
+
+    def __init__(self, job: Job, key: str, pending: _ByRank) -> None:
+        self._job, self._key, self._pending = job, key, pending
+        self._first: dict[tuple[Kind, int | None, int | None], Operation] = {}
+        for rank, calls in pending.items():
+            for call in sorted(calls, key=lambda call: call.queued):
+                self._first.setdefault((call.kind, rank, call.peer), call)
+
+    def waits(self) -> Iterator[Wait]:
+        started: _ByRank = {}
+        for rank, calls in self._pending.items():
+            for call in filter(_is_awaited, calls):
+                if call.queued:
+                    yield _wait(rank, call, Need(()))
+                else:
+                    started.setdefault(rank, []).append(call)
+        while started:
+            yield from self._joined(started)
+
+    def _joined(self, started: _ByRank) -> list[Wait]:
+        """Takes one set of ranks out of `started`. The calls that lack their other side come first."""
+        job, gone = self._job, self._job.gone(self._key)
+        need, unseen = Need(()), set[int]()
+        lacking: list[Wait] = []
+        others: list[Wait] = []
+        for rank, calls in (batches := [started.popitem()]):
+            for call in calls:
+                peer = rank if call.peer is None else call.peer
+                other = self._first.get((Kind.RECV if call.kind is Kind.SEND else Kind.SEND, peer, rank))
+                is_unseen = peer in job.silences and peer not in gone
+                is_present = other is not None and not other.queued
+                (others if is_unseen or is_present else lacking).append(_wait(rank, call, need))
+                unseen.update(job.unseen(self._key) if call.error else [peer] * is_unseen)
+                if other and is_present:
+                    need.present[peer] = other
+                    if peer in started and _is_awaited(other):
+                        batches.append((peer, started.pop(peer)))
+                elif other:
+                    need.queued[peer] = other
+        missing = {wait.rank if wait.call.peer is None else wait.call.peer for wait in lacking}
+        need.unsure = len(missing) > 1 or bool(need.present or unseen)
+        need.ranks = tuple(sorted(missing.difference(gone) or missing))
+        need.unseen = tuple(sorted(unseen))
+        need.since = max((job.rank(r).changed_at for r in need.ranks if r not in need.queued), default=0.0)
+        return lacking + others
+
+
+def may_have_done_its_part(job: Job, wait: Wait, rank: int) -> bool:
+    """For a gone rank. A send can end before its receive, and a rank can leave before it sees a call end."""
+    call, need, gone = wait.call, wait.need, job.gone(wait.call.group)
+    if not call.on_stream or wait.broken or not job.left_cleanly(rank, call.group):
+        return False
+    if call.kind in POINT_TO_POINT:
+        if rank not in need.ranks:
+            return True
+    elif rank in need.ranks or need.ranks:
+        return rank not in need.ranks
+    if need.unseen:
+        return True
+    if any(0 < other.call.timeout <= other.waited for other in need.waits):
+        return False
+    if call.kind in POINT_TO_POINT and need.present:
+        return True
+    return any(
+        other.blocked_at < gone[rank] + SETTLED
+        or max(other.waited, other.blocked_at - job.ranks[other.rank].changed_at) < SETTLED
+        for other in need.waits
+    )

@@ -1,0 +1,21 @@
+"""Groups whose calls are queued behind a failed one. Its abort lets them run, on garbage."""
+
+from __future__ import annotations
+
+from hangless.diagnosis._docket import Docket
+from hangless.diagnosis._waits import Graph
+
+
+def find_tainted(graph: Graph, docket: Docket) -> None:
+    job = graph.job
+    failed = [key for key in job.cuda_parts if docket.closed.get(key)]
+    for key in failed:
+        verdict = docket.closed[key]
+        for rank in {wait.rank for wait in docket.waits_in([key])}:
+            is_behind = False
+            for call in job.pending[rank]:
+                if call.group == key:
+                    is_behind = is_behind or bool(call.timed_waiters)
+                elif verdict and is_behind and call.queued and not docket.closed.get(call.group):
+                    docket.fail(verdict, [call.group], docket.waits_in([call.group]))
+                    failed.append(call.group)
