@@ -10,7 +10,7 @@ INSTALL := $(UV) pip install --quiet $(addprefix --find-links ,$(PIP_FIND_LINKS)
 # Without cached bytecode, every import of torch takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint bench soak sanitize dist test-install clean
+.PHONY: setup demo test lint bench soak trainers fuzz sanitize dist test-install clean
 
 setup: $(VENV)/installed
 
@@ -46,6 +46,13 @@ bench: setup
 
 soak: setup
 	$(BIN)/pytest --capture no tests/soak $(TESTS)
+
+trainers: setup
+	$(INSTALL) --python $(VENV) torch==$(TORCH) --group trainers
+	$(BIN)/pytest tests/trainers $(TESTS)
+
+fuzz: setup
+	$(BIN)/pytest --capture no tests/fuzz $(TESTS)
 
 # A copy of the package with an instrumented core. CFLAGS=-DHANGLESS_BASELINE_LOOPS leaves AVX2 out.
 sanitize: setup

@@ -15,6 +15,7 @@ from datetime import timedelta
 from typing import Any
 
 _PREFIX = "HANGLESS_"
+TAKEOVER = "HANGLESS_TAKEOVER"
 _LARGEST_BUFFER = 1_000_000
 YES, _NO = ("1", "on", "y", "yes", "t", "true"), ("0", "off", "n", "no", "f", "false")
 _warned_of: set[str] = set()
@@ -190,7 +191,7 @@ def _from_environment(name: str, environment: Mapping[str, str]) -> Any:
 
 
 def _warn_of_misspellings(environment: Mapping[str, str]) -> None:
-    known = list(_VARIABLES.values())
+    known = [*_VARIABLES.values(), TAKEOVER]
     for variable in environment:
         if variable.upper().startswith(_PREFIX) and variable not in known and variable not in _warned_of:
             _warned_of.add(variable)
@@ -199,6 +200,13 @@ def _warn_of_misspellings(environment: Mapping[str, str]) -> None:
             logging.getLogger("hangless").warning(
                 f"hangless: {variable} is not a setting and is ignored; {hint}"
             )
+
+
+def backends_to_take_over(text: str, shown_as: str = TAKEOVER) -> set[str]:
+    names = set(text.lower().replace(",", " ").split()) - {"none"}
+    if not names <= {"gloo", "nccl"}:
+        raise ValueError(f'hangless: {shown_as} must be "gloo", "nccl", "gloo,nccl" or "none", not {text!r}')
+    return names
 
 
 def overlay(own: Options | None, inherited: Options | None) -> Options:
@@ -213,8 +221,9 @@ def inherit(own: Options | None, inherited: Settings) -> Settings:
     return Settings(**copy.deepcopy(vars(inherited) | _given(own or Options())))
 
 
-def resolve(options: Options, environment: Mapping[str, str] = os.environ) -> Settings:
-    _warn_of_misspellings(environment)
+def resolve(options: Options, environment: Mapping[str, str] = os.environ, *, warn: bool = True) -> Settings:
+    if warn:
+        _warn_of_misspellings(environment)
     given = _given(options)
     found = {name: _from_environment(name, environment) for name in _VARIABLES if name not in given}
     return inherit(options, Settings(**{name: value for name, value in found.items() if value is not None}))

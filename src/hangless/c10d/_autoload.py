@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+import os
 import sys
 import warnings
 from collections.abc import KeysView
@@ -55,8 +56,23 @@ def _serve_our_groups(dist: Any, name: str, place: int, keyword: str) -> None:
             setattr(module, name, dispatch)
 
 
+def _allow_takeover(c10d: Any) -> None:
+    create = c10d._new_process_group_helper
+
+    @functools.wraps(create)
+    def create_or_take_over(*args: Any, **named: Any) -> Any:
+        if not os.environ.get("HANGLESS_TAKEOVER"):
+            return create(*args, **named)
+        from hangless.c10d._takeover import new_group
+
+        return new_group(create, *args, **named)
+
+    c10d._new_process_group_helper = create_or_take_over
+
+
 def _adapt_functions(dist: Any) -> None:
     """Done now, before the program can import these by name."""
+    _allow_takeover(dist.distributed_c10d)
     if "GLOO" in dist.monitored_barrier.__code__.co_names:
         _serve_our_groups(dist, "monitored_barrier", 0, "group")
     if not hasattr(dist.distributed_c10d, "set_timeout"):

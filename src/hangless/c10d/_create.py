@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from hangless._options import Options, Settings, overlay, resolve
 from hangless.c10d._front import ProcessGroupHangless, as_options, check_timeout, new_front
+from hangless.c10d._takeover import Taken
 from hangless.compat import _world
 from hangless.group._board import Board, SupersededError
 from hangless.group._directory import host_of
@@ -90,7 +91,8 @@ def _join(request: Any, settings: Settings) -> Job:
     return job
 
 
-def create_process_group(request: Any, pg_options: Options | None) -> ProcessGroupHangless:
+def create_process_group(request: Any, pg_options: Options | Taken | None) -> ProcessGroupHangless:
+    pg_options, stand_in = pg_options if isinstance(pg_options, Taken) else (pg_options, None)
     world = dist.group.WORLD
     options = overlay(
         as_options(pg_options), world._group.options if isinstance(world, ProcessGroupHangless) else None
@@ -107,6 +109,7 @@ def create_process_group(request: Any, pg_options: Options | None) -> ProcessGro
         group = job.add_group(
             request.group_id, members, _world.description_of(request), timeout, options, settings
         )
+        group.stand_in = stand_in
         try:
             group.form()
         except SupersededError:

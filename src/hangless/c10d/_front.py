@@ -13,6 +13,7 @@ import torch.distributed as dist
 from hangless._options import Options
 from hangless.c10d._autoload import NAME
 from hangless.c10d._collectives import Collectives
+from hangless.c10d._gloo_on_gpus import GlooOnGpus
 from hangless.c10d._gpu_calls import GpuCalls
 from hangless.compat import _cuda
 from hangless.compat._runtime import hide_from_compiler
@@ -33,7 +34,7 @@ class _Face(Collectives):
     """What a group and the backend inside it both answer to."""
 
     def getBackendName(self) -> str:
-        return NAME
+        return self._group.stand_in.name if self._group.stand_in else NAME
 
     name = _get_backend_name = getBackendName
 
@@ -100,7 +101,7 @@ class ProcessGroupHangless(_Face, dist.ProcessGroup):  # type: ignore[misc]
         self._group, self._store = group, store
         self._backend = self._backend_class(group)
         self._unpacking = self._backend._unpacking
-        self._devices = ("cpu", "cuda") if group.gpu else ("cpu",)
+        self._devices = _devices_of(group)
         inner = self._backend if HAS_PYTHON_BACKENDS else refusing_backend(group.rank, group.size)
         install_backend(self, inner, self._devices)
         # A finalizer can run inside any lock, so it leaves the work to the watchdog.
@@ -125,9 +126,23 @@ class ProcessGroupHanglessWithGpus(GpuCalls, ProcessGroupHangless):  # type: ign
     _backend_class = _GpuBackend
 
 
+class ProcessGroupHanglessAsGloo(GlooOnGpus, ProcessGroupHangless):  # type: ignore[misc]
+    pass
+
+
+def _devices_of(group: Group) -> tuple[str, ...]:
+    """Torch picks among them for barriers and objects, so a stand-in has those of its stock backend."""
+    if group.stand_in:
+        return tuple(group.stand_in.by_device)
+    return ("cpu", "cuda") if group.gpu else ("cpu",)
+
+
 def new_front(group: Group, store: Store, device: torch.device | None = None) -> ProcessGroupHangless:
     """With a GPU as `device`, NCCL connects now."""
-    front = (ProcessGroupHanglessWithGpus if group.gpu else ProcessGroupHangless)(group, store)
+    kind: type[ProcessGroupHangless] = ProcessGroupHangless
+    if group.job.has_gpus:
+        kind = ProcessGroupHanglessWithGpus if group.gpu else ProcessGroupHanglessAsGloo
+    front = kind(group, store)
     if device is not None and device.type == "cuda" and group.gpu:
         front.bound_device_id = device
         try:

@@ -115,7 +115,9 @@ def _successor(
                     list(range(len(members))),
                 )
                 board = job.board
-            return job.add_group(name, members, description, old.timeout, merged, settings, board), memory
+            new = job.add_group(name, members, description, old.timeout, merged, settings, board)
+            new.stand_in = old.stand_in
+            return new, memory
         except BaseException:
             if memory is not None:
                 os.close(memory)

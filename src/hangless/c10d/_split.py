@@ -73,6 +73,7 @@ def split_group(
     members = [group.membership.members[rank] for rank in mine]
     description = f"{group.title}:split:{place}" if description is None else str(description)
     child = group.job.add_group(name, members, description, timeout, merged, settings, group.board)
+    child.stand_in = group.stand_in
     child.form()
     if nccl and child.gpu and group.gpu:
         child.gpu.communicator.adopt(nccl, group.gpu.communicator.device)
@@ -83,4 +84,6 @@ def split_group(
 def register(front: ProcessGroupHangless) -> ProcessGroupHangless:
     membership = front._group.membership
     _world.register(front, membership.name, membership.description, membership.members)
+    if stand_in := front._group.stand_in:
+        _world.name_backends(front, *stand_in)
     return front

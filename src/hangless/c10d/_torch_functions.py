@@ -13,7 +13,6 @@ import torch.distributed as dist
 
 from hangless.c10d import _shrink, _split
 from hangless.c10d._arguments import bad, rank_in
-from hangless.c10d._autoload import NAME
 from hangless.c10d._front import ProcessGroupHangless
 from hangless.compat._world import NOT_IN_SPLIT
 
@@ -30,7 +29,7 @@ def batch_isend_irecv(ours: ProcessGroupHangless, p2p_op_list: list[Any]) -> lis
     """Torch before 2.14 launches them one by one for a group like ours, which can deadlock on NCCL."""
     one_by_one = dist.batch_isend_irecv.__wrapped__  # type: ignore[attr-defined]
     tensor = getattr(p2p_op_list[0], "tensor", None) if p2p_op_list else None
-    if tensor is None or not tensor.is_cuda:
+    if tensor is None or not tensor.is_cuda or ours._group.gpu is None:
         return one_by_one(p2p_op_list)  # type: ignore[no-any-return]
     ours._start_coalescing(torch.device("cuda", tensor.get_device()))
     try:
@@ -54,11 +53,11 @@ def split_group(
     group_desc: str | None = None,
     backend: str | None = None,
 ) -> Any:
-    if backend is not None and str(backend).lower() not in (
-        NAME,
-        *(f"{device}:{NAME}" for device in ours._devices),
+    name = ours.name()
+    if backend is not None and any(
+        part.rpartition(":")[2] != name for part in str(backend).lower().split(",")
     ):
-        raise bad("split_group", f"backend is {backend!r}, but the parent's is {NAME!r}")
+        raise bad("split_group", f"backend is {backend!r}, but the parent's is {name!r}")
     child = _split.split_group(split_ranks, ours, timeout=timeout, options=pg_options, description=group_desc)
     return NOT_IN_SPLIT if child is None else child
 

@@ -60,6 +60,18 @@ def demo() -> None:
         raise typer.Exit(0 if run_demo() else FAULT)
 
 
+@app.command(
+    short_help="Run a script on torchrun, with its stock backends served by hangless.",
+    add_help_option=False,
+    context_settings={"ignore_unknown_options": True, "allow_extra_args": True},
+)
+def run(context: typer.Context) -> None:
+    with exit_statuses():
+        from hangless.cli import _run
+
+        raise typer.Exit(_run.run(context.obj))  # Torchrun's parser gets the words as they were typed.
+
+
 app.command(short_help="Say what went wrong in a job, from what it left behind.")(explain)
 
 
@@ -161,4 +173,4 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     # Leaving by an exception ends the ranks and removes their files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    app(_spell_out_lists(sys.argv[1:]), prog_name="hangless")
+    app(_spell_out_lists(sys.argv[1:]), prog_name="hangless", obj=sys.argv[2:])

@@ -38,11 +38,11 @@ def say(text: str = "", style: str = "", *, indent: int = 0, stderr: bool = Fals
     _console(stderr=stderr).print(Text("\n".join(lines), style))
 
 
-def say_verdict(message: str, *, indent: int = 0) -> None:
+def say_verdict(message: str, *, indent: int = 0, stderr: bool = False) -> None:
     headline, _, rest = message.partition("\n")
-    say(headline, "bold red", indent=indent)
+    say(headline, "bold red", indent=indent, stderr=stderr)
     if rest:
-        say(rest, indent=indent)
+        say(rest, indent=indent, stderr=stderr)
 
 
 def complain(text: str) -> None:

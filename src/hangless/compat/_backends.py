@@ -25,6 +25,18 @@ def new_gloo(store: Store, rank: int, size: int, address: str, timeout: timedelt
     return gloo(store, rank, size, options)
 
 
+def stock_gloo_group(store: Store, rank: int, size: int, timeout: timedelta) -> Any:
+    group: Any = dist.ProcessGroup(store, rank, size)
+    backend, kind = (
+        _internals.ProcessGroupGloo(store, rank, size, timeout),
+        dist.ProcessGroup.BackendType.GLOO,
+    )
+    group._set_default_backend(kind)
+    for device in ("cpu", "cuda"):
+        group._register_backend(torch.device(device), kind, backend)
+    return group
+
+
 def never_destroy(thing: object) -> None:
     """A backend's destructor joins its threads, which a forked child does not have."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any, TypeAlias
 
@@ -73,6 +74,24 @@ def register(group: dist.ProcessGroup, name: str, description: str, members: Seq
     for key in ("", tag):
         world.tags_to_pg.setdefault(key, []).append(group)
     _internals._register_process_group(name, group)
+
+
+def backends_by_device(backend: str) -> dict[str, str]:
+    """What torch makes of a backend's name; nothing if it would refuse it."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # It will warn by itself.
+            config = c10d.BackendConfig(backend)  # type: ignore[arg-type]
+    except (ValueError, KeyError):
+        return {}
+    return {device: str(name) for device, name in config.get_device_backend_map().items()}
+
+
+def name_backends(group: dist.ProcessGroup, backend: str, by_device: Mapping[str, str]) -> None:
+    """Sets what `get_backend` and `get_backend_config` answer."""
+    world: Any = c10d._world
+    world.pg_map[group] = backend, world.pg_map[group][1]
+    world.pg_backend_config[group] = ",".join(f"{device}:{name}" for device, name in by_device.items())
 
 
 def forget_all_groups() -> str:

@@ -36,10 +36,10 @@ def describe(error: BaseException, libraries: Iterable[str]) -> Failure:
     except Exception:
         text = "<its text could not be read>"
     frames = frames_of(traceback.walk_tb(error.__traceback__), libraries)
-    return Failure(type(error).__qualname__, storable(text, 2000), frames, _verdict_behind(error))
+    return Failure(type(error).__qualname__, storable(text, 2000), frames, verdict_behind(error))
 
 
-def _verdict_behind(error: BaseException | None) -> Verdict | None:
+def verdict_behind(error: BaseException | None) -> Verdict | None:
     seen = set()
     while error is not None and id(error) not in seen:
         if isinstance(error, CollectiveError):

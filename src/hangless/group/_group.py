@@ -30,6 +30,7 @@ from hangless.group._board import Board, SupersededError
 from hangless.group._errors import CollectiveError
 from hangless.group._forming import Formation, GaveUpError
 from hangless.group._lifecycle import TRANSITIONS, Event, Phase
+from hangless.group._stand_in import StandIn
 from hangless.record import _layout as layout
 from hangless.record import _notes as notes
 from hangless.record._frames import storable
@@ -83,6 +84,7 @@ class Group:
         self.has_shrunk = False
         self.hook: Promise | None = None
         """The last future that got callbacks during a backward pass; see `Promise.hold_back_later_calls`."""
+        self.stand_in: StandIn | None = None
         self.gpu: GpuGroup | None = None
         self._index = index
         self._comm: Comm | None = None

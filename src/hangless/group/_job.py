@@ -20,7 +20,7 @@ from hangless import _native
 from hangless._options import Options, Settings
 from hangless.compat import _cuda
 from hangless.engines._streams import StreamCall
-from hangless.group import _process
+from hangless.group import _launcher, _process
 from hangless.group._arming import Arming
 from hangless.group._board import Board
 from hangless.group._directory import Directory
@@ -70,8 +70,9 @@ class Job:
             world_size,
             str(self.folder) if self.folder else None,
             str(report_folder) if report_folder else None,
-            quiet=not logging.getLogger("hangless").isEnabledFor(logging.WARNING),
+            quiet=_launcher.is_watching() or not logging.getLogger("hangless").isEnabledFor(logging.WARNING),
         )
+        _launcher.report_in(name, self.info.ledger_folder, self.info.report_folder, rank)
         self.rank = rank
         self.settings = settings
         self.me = protocol.Peer(rank, identity.pid, identity.started, self.ledger.fd)
@@ -81,7 +82,7 @@ class Job:
         self.arming = Arming()
         self.stream_holders: dict[int, StreamCall] = {}
         self.ending_gpus: list[GpuGroup] = []
-        self._has_gpus = _cuda.has_gpus()
+        self.has_gpus = _cuda.has_gpus()
         self.gave_up_draining_at = -math.inf
         self.dead: set[int] = set()
         self.ends_with_last_group = True
@@ -146,7 +147,7 @@ class Job:
         return group
 
     def add_gpu_part(self, whole: Group, ledger: _native.Ledger) -> GpuGroup | None:
-        if not self._has_gpus:
+        if not self.has_gpus or (whole.stand_in and whole.stand_in.name != "nccl"):
             return None
         key, name = whole.membership.key, whole.membership.name
         membership = replace(

@@ -15,6 +15,9 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from hangless.group import _launcher
+from hangless.group._ctrl_c import release_main_thread
+from hangless.group._errors import verdict_behind
 from hangless.group._signals import SignalListener
 from hangless.group._threads import StackDump
 from hangless.record import _layout as layout
@@ -77,6 +80,7 @@ def _on_signal(number: int) -> None:
         job.ledger.note(Signalled(Signal(signal.Signals(number).name, time.monotonic())))
     # A wait for a future happens in C++, and only the end of that future lets KeyboardInterrupt through.
     if signal.getsignal(number) is signal.default_int_handler:
+        release_main_thread([group for job in list(jobs) for group in job.open_groups()])
         promises = [promise for job in list(jobs) for promise in job.completer.promises()]
         time.sleep(_INTERRUPT_PATIENCE * bool(promises))
         for promise in promises:
@@ -117,7 +121,8 @@ def _on_uncaught(
     # The hook may also be called by hand, only to print an exception that was caught.
     is_the_end = getattr(sys, "last_value", None) is error and not _is_interactive()
     try:
-        previous(kind, error, trace)
+        if not (is_the_end and _launcher.is_watching() and verdict_behind(error)):
+            previous(kind, error, trace)
     finally:
         if is_the_end:
             _close_all(error)

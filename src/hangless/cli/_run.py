@@ -1,0 +1,72 @@
+"""`hangless run`: torchrun, with the stock backends served by hangless and one verdict at the end."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from hangless._options import TAKEOVER, Options, backends_to_take_over, resolve
+from hangless.cli._run_supervisor import Supervisor
+from hangless.cli._terminal import CommandError, complain
+from hangless.compat import _elastic
+from hangless.group import _launcher
+
+_DESCRIPTION = """\
+Run a script on torchrun's launcher, with its Gloo groups served by hangless. The script needs no change.
+If the job fails, the last thing printed is its verdict, and the exit status is 1. All options but the
+last three are torchrun's own."""
+
+
+def _parse(words: Sequence[str]) -> argparse.Namespace:
+    parser = _elastic.parser()
+    parser.prog, parser.description = "hangless run", _DESCRIPTION
+    parser.usage = "%(prog)s [options] SCRIPT [the script's arguments]"
+    ours = parser.add_argument_group("options of hangless")
+    ours.add_argument(
+        "--timeout", metavar="SECONDS", help="The timeout of every group, whatever the script says."
+    )
+    ours.add_argument(
+        "--takeover",
+        metavar="BACKENDS",
+        help=f"The stock backends to serve, such as gloo,nccl. By default {TAKEOVER}, or else gloo.",
+    )
+    ours.add_argument(
+        "--keep-survivors",
+        action="store_true",
+        help="When a rank fails, let the others run on, so that they can call hangless.shrink().",
+    )
+    return parser.parse_args(words)
+
+
+def _configure(arguments: argparse.Namespace) -> None:
+    """Bad settings are refused here, once, and not by every rank."""
+    takeover = arguments.takeover if arguments.takeover is not None else os.environ.get(TAKEOVER) or "gloo"
+    try:
+        backends = backends_to_take_over(takeover, "--takeover" if arguments.takeover else TAKEOVER)
+        if arguments.timeout is not None:
+            Options(timeout=arguments.timeout)
+            os.environ["HANGLESS_TIMEOUT"] = arguments.timeout
+        resolve(Options(), warn=False)
+    except (TypeError, ValueError) as error:
+        raise CommandError(str(error).removeprefix("hangless: ")) from None
+    os.environ[TAKEOVER] = takeover
+    if "nccl" not in backends:
+        complain('"nccl" is left to torch, as our NCCL path has not yet run on a GPU; see --takeover')
+
+
+def run(words: Sequence[str]) -> int:
+    arguments = _parse(words)
+    _configure(arguments)
+    with tempfile.NamedTemporaryFile(prefix="hangless-run-") as roll:
+        os.environ[_launcher.VARIABLE] = roll.name
+        supervisor = Supervisor(Path(roll.name), keep_survivors=arguments.keep_survivors)
+        try:
+            status = _elastic.launch(arguments, supervisor)
+        except (AssertionError, OSError, RuntimeError, ValueError) as error:
+            raise CommandError(f"the launcher failed: {type(error).__name__}: {error}") from None
+        finally:
+            supervisor.say_last_words()
+    return status

@@ -1,0 +1,203 @@
+"""Decides when `hangless run` ends a failed job's other ranks, and what it then says."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import psutil
+from msgspec.structs import replace
+
+from hangless.cli._terminal import complain, say_verdict
+from hangless.diagnosis._job import is_blameless, received_at, shared_verdict
+from hangless.diagnosis._post_mortem import post_mortem
+from hangless.diagnosis._text import ranks
+from hangless.diagnosis._unseen import with_unseen_ranks
+from hangless.group._launcher import Arrival, read_roll
+from hangless.record._folders import ledgers_in
+from hangless.record._layout import UnreadableError
+from hangless.record._reader import open_ledger
+from hangless.record._report import FILE_NAME, read_report
+from hangless.record._snapshot import Death, JobSnapshot
+from hangless.record._verdict import Verdict
+
+# Ranks that have their verdict get this long to end by themselves. Those that wait for nobody get none.
+_TO_UNWIND = 2.0
+# Long enough for a monitor that is still starting, on a busy machine.
+_FOR_A_VERDICT = 5.0
+_NAP = 0.02
+
+
+def _exit_code(pid: int) -> int | None:
+    """Negative for a signal. It leaves the process for the launcher to reap."""
+    ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    return ended and (ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status)
+
+
+def _how(code: int) -> str:
+    return (
+        f"died of {signal.Signals(-code).name}"
+        if -code in signal.Signals._value2member_map_
+        else f"exited with status {code}"
+    )
+
+
+class Supervisor:
+    def __init__(self, roll: Path, *, keep_survivors: bool) -> None:
+        self._roll, self._keep_survivors = roll, keep_survivors
+        self._pids: Mapping[int, int] = {}
+        self._arrivals_before = 0
+        self._last_words: Verdict | str | None = None
+        self._begin({})
+
+    def _begin(self, pids: Mapping[int, int]) -> None:
+        self._pids = pids
+        self._ends: dict[int, tuple[int, float]] = {}  # Each rank's exit code and when it was seen.
+        self._verdict_seen_at: float | None = None
+        self._is_over = self._has_survived = False
+
+    def _arrivals(self) -> list[Arrival]:
+        return read_roll(self._roll)[self._arrivals_before :]
+
+    def is_over(self, pids: Mapping[int, int]) -> bool:
+        if pids != self._pids:
+            self._begin(pids)
+        if not self._is_over:
+            for rank in pids.keys() - self._ends.keys():
+                if (code := _exit_code(pids[rank])) is not None:
+                    self._ends[rank] = code, time.monotonic()
+            self._is_over = self._survivors_are_done() if self._keep_survivors else self._has_had_its_time()
+            if self._is_over:
+                self._end_stragglers()
+        return self._is_over
+
+    def _failures(self) -> dict[int, tuple[int, float]]:
+        return {rank: end for rank, end in self._ends.items() if end[0]}
+
+    def _has_had_its_time(self) -> bool:
+        failures, now = self._failures(), time.monotonic()
+        if not failures or len(self._ends) == len(self._pids):
+            return len(self._ends) == len(self._pids)
+        failed_at = min(at for _, at in failures.values())
+        if not any(arrival.first_rank in map(str, failures) for arrival in self._arrivals()):
+            return True  # It never got as far as a group.
+        if self._verdict_seen_at is None and self._verdicts():
+            self._verdict_seen_at = now
+        return now > (
+            self._verdict_seen_at + _TO_UNWIND if self._verdict_seen_at else failed_at + _FOR_A_VERDICT
+        )
+
+    def _survivors_are_done(self) -> bool:
+        if not self._ends:
+            return False
+        arrivals = self._arrivals()
+        if not self._failures().keys() <= {int(a.first_rank) for a in arrivals if a.first_rank.isdecimal()}:
+            return self._has_had_its_time()
+        survivors = self._pids.keys() - self._lost(arrivals)
+        if not (survivors or self._pids.keys()) <= self._ends.keys():
+            return False
+        self._has_survived = bool(survivors) and survivors.isdisjoint(self._failures())
+        return True
+
+    def _lost(self, arrivals: list[Arrival]) -> set[int]:
+        """The launcher's ranks that a shrink has left out."""
+        lost: set[int] = set()
+        for job, snapshot in self._snapshots().items():
+            views = [view for rank in snapshot.ranks for view in rank.groups if view.shrunk_to]
+            out = {rank for view in views for rank in view.members if rank not in view.shrunk_to}
+            lost.update(
+                int(a.first_rank)
+                for a in arrivals
+                if a.job == job and a.rank in out and a.first_rank.isdecimal()
+            )
+        return lost
+
+    def _end_stragglers(self) -> None:
+        """A stopped rank would sit out the launcher's SIGTERM, and one that was left out is not needed."""
+        for rank in self._pids.keys() - self._ends.keys():
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(self._pids[rank])
+                if self._has_survived or process.status() == psutil.STATUS_STOPPED:
+                    process.kill()
+
+    def _snapshots(self) -> dict[str, JobSnapshot]:
+        """By job, oldest first. The launcher knows how processes ended, which their ledgers do not."""
+        arrivals, snapshots = self._arrivals(), {}
+        deaths = {
+            self._pids[rank]: Death(at, _how(code).removeprefix("died of "))
+            if code < 0
+            else Death(at, status=code)
+            for rank, (code, at) in self._ends.items()
+        }
+        for job, folder in {arrival.job: arrival.ledger_folder for arrival in arrivals}.items():
+            found, world_size = [], 0
+            for path in ledgers_in(Path(folder)) if folder else ():
+                with (
+                    contextlib.suppress(OSError, UnreadableError),
+                    contextlib.closing(open_ledger(path)) as ledger,
+                ):
+                    found.append(replace(ledger.snapshot(), death=deaths.get(ledger.identity.pid)))
+                    world_size = ledger.identity.world_size
+            if found:
+                snapshots[job] = with_unseen_ranks(JobSnapshot(world_size, time.monotonic(), tuple(found)))
+        return snapshots
+
+    def _verdicts(self) -> list[Verdict]:
+        """Each job's first, from its report or else as its ranks here received it."""
+        snapshots, verdicts = self._snapshots(), []
+        for job, folder in {arrival.job: arrival.report_folder for arrival in self._arrivals()}.items():
+            try:
+                verdicts.append(read_report(Path(folder or os.devnull, FILE_NAME)).verdict)
+            except (OSError, UnreadableError):
+                own = snapshots[job].ranks if job in snapshots else ()
+                held = [view for rank in own for view in rank.groups if shared_verdict(rank.rank, view)]
+                verdicts += filter(None, [min(held, key=received_at).verdict] if held else [])
+        return [verdict for verdict in verdicts if not is_blameless(verdict)]
+
+    def has_succeeded(self, will_restart: bool) -> bool:
+        failures = self._failures()
+        self._last_words = self._account(failures) if failures or self._has_survived else None
+        self._arrivals_before += len(self._arrivals())
+        succeeded = self._has_survived or not failures
+        if will_restart and not succeeded:
+            self.say_last_words()
+            complain("starting the ranks again")
+        return succeeded
+
+    def _account(self, failures: dict[int, tuple[int, float]]) -> Verdict | str | None:
+        if self._has_survived:
+            lost = self._lost(self._arrivals())
+            return f"the job finished without {ranks(lost)}" if lost else None
+        rank, (code, _) = min(failures.items(), key=lambda pair: (pair[1][1], pair[0]))
+        if not any(arrival.first_rank == str(rank) for arrival in self._arrivals()):
+            return f"rank {rank} {_how(code)} before it was in a group of hangless; its own output says why"
+        # If nobody waited for the rank, the monitor writes its report only now that all are gone.
+        deadline = time.monotonic() + _TO_UNWIND
+        while not (verdicts := self._verdicts()) and self._snapshots() and time.monotonic() < deadline:
+            time.sleep(_NAP)
+        if own := self._verdict_on(self._pids[rank]):  # The job may have got over an earlier one.
+            return own
+        verdicts = verdicts or list(filter(None, map(post_mortem, self._snapshots().values())))
+        return verdicts[-1] if verdicts else f"rank {rank} {_how(code)}; no collective had failed"
+
+    def _verdict_on(self, pid: int) -> Verdict | None:
+        """The one that ended this process, or that blames it."""
+        for snapshot in reversed(self._snapshots().values()):
+            held = filter(None, (shared_verdict(r.rank, view) for r in snapshot.ranks for view in r.groups))
+            for rank in (rank for rank in snapshot.ranks if rank.pid == pid):
+                if rank.left and rank.left.failure and rank.left.failure.verdict:
+                    return rank.left.failure.verdict
+                blaming = (v for v in held if rank.rank in v.culprits)
+                return next(blaming, None)
+        return None
+
+    def say_last_words(self) -> None:
+        words, self._last_words = self._last_words, None
+        if isinstance(words, Verdict):
+            say_verdict(f"hangless: {words.message}", stderr=True)
+        elif words:
+            complain(words)
