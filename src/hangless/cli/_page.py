@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import re
 import textwrap
 from collections.abc import Sequence
 from importlib.resources import files
@@ -13,7 +14,7 @@ import jinja2
 from hangless.cli._page_graph import draw
 from hangless.cli._page_moment import at_the_failure
 from hangless.cli._page_timeline import timelines
-from hangless.cli._status_crowds import fold, standings
+from hangless.cli._status_crowds import fold, name_of
 from hangless.cli._status_stacks import merge_stacks
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._job import Job
@@ -25,6 +26,7 @@ _BOXES = 10
 _VERDICTS = 8
 _NOTES = 20
 _LINES, _LINE = 200, 2000
+_REPORT_LINE = re.compile(r"\n\n  Report: .*$")
 
 
 def render_page(title: str, verdicts: Sequence[Verdict], job: JobSnapshot, notes: Sequence[str]) -> str:
@@ -37,7 +39,7 @@ def render_page(title: str, verdicts: Sequence[Verdict], job: JobSnapshot, notes
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters.update(ranks=text.ranks, plural=text.plural)
+    environment.filters.update(ranks=name_of, plural=text.plural)
     return environment.from_string(_resource("_page.html")).render(
         style=style,
         style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
@@ -49,7 +51,7 @@ def render_page(title: str, verdicts: Sequence[Verdict], job: JobSnapshot, notes
         notes=[_cleaned(note) for note in notes[:_NOTES]],
         other_notes=len(notes[_NOTES:]),
         culprits=culprits,
-        graph=draw(indexed, fold(graph, standings(graph), _BOXES, culprits), culprits),
+        graph=draw(indexed, fold(graph, _BOXES, culprits), culprits),
         timelines=tables,
         other_groups=other_groups,
         stacks=merge_stacks(job, culprits),
@@ -65,5 +67,6 @@ def _cleaned(message: str) -> str:
 
 
 def _split(message: str) -> tuple[str, str]:
-    headline, _, rest = _cleaned(message).partition("\n")
+    """Without the path of the report, which means nothing where the page is read."""
+    headline, _, rest = _cleaned(_REPORT_LINE.sub("", message)).partition("\n")
     return headline, textwrap.dedent(rest).strip("\n")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from hangless.cli._status_crowds import Activity, Crowd
+from hangless.cli._status_crowds import Activity, Crowd, name_of
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._job import Job
 from hangless.diagnosis._mismatch import fingerprint
@@ -14,11 +14,11 @@ from hangless.record._snapshot import POINT_TO_POINT
 
 # In pixels, as in the style sheet.
 _PITCH, _GAP, _GUTTER = 68, 10, 96
+_WORTH_TELLING = 0.1
 
 
 class Box(NamedTuple):
     ranks: str
-    size: int
     style: str
     doing: str
     detail: str
@@ -40,7 +40,9 @@ class Drawing(NamedTuple):
 
 
 def draw(job: Job, crowds: list[Crowd], culprits: Collection[int]) -> Drawing:
-    crowds = sorted(crowds[::-1], key=lambda crowd: not (crowd.waits or _is_awaited(crowd, crowds)))
+    # Waits lead downward, and bystanders come last.
+    bystanders = [crowd for crowd in crowds if not (crowd.waits or _is_awaited(crowd, crowds))]
+    crowds = [crowd for crowd in reversed(crowds) if crowd not in bystanders] + bystanders
     row = {rank: index for index, crowd in enumerate(crowds) for rank in crowd.ranks}
     edges = dict.fromkeys(_disagreements(crowds), "disagrees")
     for index, crowd in enumerate(crowds):
@@ -90,19 +92,18 @@ def _box(job: Job, crowd: Crowd, culprits: Collection[int], disagrees: bool) -> 
         style, doing, detail = "waiting", f"in {crowd.action}", where
         outcome = "calls differ" if disagrees else "all have arrived"
         if crowd.awaited:
-            among = len(crowd.members) > 1 and crowd.awaited <= set(crowd.ranks)
-            outcome = "waiting for each other" if among else f"waiting for {text.ranks(crowd.awaited)}"
-        if longest := max(wait.waited for wait in crowd.waits):
-            outcome += f" ({text.seconds(longest)})"
+            outcome = f"waiting for {crowd.awaited_name}"
+        if (longest := max(wait.waited for wait in crowd.waits)) >= _WORTH_TELLING:
+            doing += f" for {text.seconds(longest)}"
     else:
-        style, doing = "idle", whereabouts(job, crowd)
+        style, doing = "idle", _whereabouts(job, crowd)
         detail = f"last call: {crowd.action} · {where}".rstrip(" ·") if crowd.calls else "no call is known"
     if any(rank in culprits for rank in crowd.ranks):
         style = "culprit"
-    return Box(text.ranks(crowd.ranks), len(crowd.members), style, doing, detail, outcome)
+    return Box(name_of(crowd.ranks), style, doing, detail, outcome)
 
 
-def whereabouts(job: Job, crowd: Crowd) -> str:
+def _whereabouts(job: Job, crowd: Crowd) -> str:
     """What ranks that are in no call are doing instead."""
     ranks = [job.rank(rank) for rank in crowd.ranks]
     if crowd.activity in (Activity.RUNNING, Activity.FAILED):

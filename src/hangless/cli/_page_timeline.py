@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
+from hangless.cli._status_crowds import name_of
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._evidence import lines_of
 from hangless.diagnosis._job import Job
@@ -13,7 +14,7 @@ from hangless.diagnosis._mismatch import fingerprint
 from hangless.record._snapshot import POINT_TO_POINT, REDUCTIONS, Operation, State
 
 _GROUPS = 3
-_COLUMNS = 7
+_COLUMNS = 6
 _ROWS = 10
 
 
@@ -39,6 +40,7 @@ class Row(NamedTuple):
 
 class Timeline(NamedTuple):
     group: str
+    noun: str
     size: int
     columns: list[Column]
     rows: list[Row]
@@ -81,11 +83,9 @@ def _timeline(job: Job, key: str, culprits: Collection[int]) -> Timeline:
 
     folded = text.fold((rank, row(rank)) for rank in view.members)
     kept = sorted(folded, key=lambda row: (not row.culprit, -len(folded[row])))
-    rows = [
-        row._replace(ranks=text.ranks(folded[row])) for row in sorted(kept[:_ROWS], key=folded.__getitem__)
-    ]
+    rows = [row._replace(ranks=name_of(folded[row])) for row in sorted(kept[:_ROWS], key=folded.__getitem__)]
     hidden = text.ranks(rank for row in kept[_ROWS:] for rank in folded[row]) if kept[_ROWS:] else ""
-    return Timeline(text.group(view), len(view.members), columns, rows, hidden, at, how)
+    return Timeline(text.group(view), text.operation(view), len(view.members), columns, rows, hidden, at, how)
 
 
 def _action(call: Operation) -> str:
@@ -112,7 +112,7 @@ def _divergence(job: Job, key: str, seq: int) -> str:
         return "the ranks came from different lines"
     members = job.groups[key].members if unfinished else ()
     late = [r for r in members if r not in calls and job.issued(r, key) < seq and _is_seen(job, r)]
-    return f"{text.ranks(late)} did not make this call" if late else ""
+    return f"{name_of(late)} did not make this call" if late else ""
 
 
 def _is_seen(job: Job, rank: int) -> bool:

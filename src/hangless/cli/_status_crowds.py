@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._job import Job
-from hangless.diagnosis._waits import Graph, Need, Wait
+from hangless.diagnosis._needs import Need, Wait
+from hangless.diagnosis._waits import Graph
 from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation, RankSnapshot
 from hangless.record._verdict import Word
 
 _FARTHEST = 4
+_LONGEST_NAME = 36
 
 
 class Activity(Word):
@@ -55,6 +57,11 @@ class Crowd:
         return [member.wait for member in self.members if member.wait]
 
     @property
+    def awaited_name(self) -> str:
+        among = len(self.members) > 1 and self.awaited <= set(self.ranks)
+        return "each other" if among else name_of(self.awaited)
+
+    @property
     def activity(self) -> str:
         return _one_of((str(member.activity) for member in self.members), "various")
 
@@ -73,10 +80,19 @@ class Crowd:
         if len(views) != 1:
             return text.plural(len(views), "group") if views else ""
         numbers = {call.seq for call in self.calls if call.kind not in (*POINT_TO_POINT, Kind.CREATE)}
-        group = text.group(*views.values())
+        [view] = views.values()
+        group, noun = text.group(view), text.operation(view)
         if len(numbers) > 1:
-            return f"{group}, operations {min(numbers)} to {max(numbers)}"
-        return f"{group}, operation {numbers.pop()}" if numbers else group
+            return f"{group}, {noun}s {min(numbers)} to {max(numbers)}"
+        return f"{group}, {noun} {numbers.pop()}" if numbers else group
+
+
+def name_of(ranks: Collection[int]) -> str:
+    """Short even for thousands of scattered ranks."""
+    whole = text.ranks(ranks)
+    if len(whole) <= _LONGEST_NAME:
+        return whole
+    return f"{len(ranks)} ranks ({', '.join(text.ranges(ranks).split(', ')[:2])}, ...)"
 
 
 def _one_of(values: Iterable[str], otherwise: str) -> str:
@@ -118,11 +134,12 @@ def _activity(rank: RankSnapshot, wait: Wait | None) -> Activity:
     return Activity.RUNNING if rank.has_ledger else Activity.UNKNOWN
 
 
-def fold(graph: Graph, everyone: list[Standing], most: int, apart: Collection[int] = ()) -> list[Crowd]:
+def fold(graph: Graph, most: int, apart: Collection[int] = ()) -> list[Crowd]:
     """At most `most` crowds, as fine as that allows. Those that the others wait for come first."""
+    everyone = standings(graph)
     distance = _distances(graph, everyone, apart)
     likenesses: tuple[Callable[[Operation], Hashable], ...] = (
-        lambda call: (call.group, call.seq, call.kind, call.site, call.dtype, call.count, _details(call)),
+        lambda call: (call.group, call.seq, call.kind, call.site, _details(call)),
         lambda call: (call.kind, call.site, call.dtype, call.count),
         lambda call: call.kind,
         lambda call: None,
@@ -141,13 +158,13 @@ def fold(graph: Graph, everyone: list[Standing], most: int, apart: Collection[in
 
 
 def _details(call: Operation) -> Hashable:
-    return call.reduce_op, call.peer, call.tag, call.signature
+    return text.arguments(call), call.signature, call.queued
 
 
 def _awaited(members: list[Standing]) -> set[int]:
     needs = {member.wait.need for member in members if member.wait}
     awaited = {rank for need in needs for rank in (*need.ranks, *need.unseen)}
-    # A receive from anyone lists its own rank too.
+    # A receive from anyone lists its own rank too, and so does a call that its stream has not reached.
     return awaited - {members[0].rank} if len(members) == 1 and len(awaited) > 1 else awaited
 
 

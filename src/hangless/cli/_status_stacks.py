@@ -60,8 +60,10 @@ def _threads(rank: RankSnapshot) -> Iterator[tuple[str, tuple[Frame, ...]]]:
 
 
 def _shortened(frames: tuple[Frame, ...]) -> tuple[Line, ...]:
+    # What comes before the user's code differs with how a stack was taken, and would keep equal ones apart.
+    start = next((index for index, frame in enumerate(frames) if not frame.library), 0)
     lines: list[Line] = []
-    for library, run in groupby(frames, lambda frame: frame.library):
+    for library, run in groupby(frames[start:], lambda frame: frame.library):
         own = [Line(text.line(frame), library) for frame in run]
         lines += _cut(own, _LIBRARY_LINES + 1, "library frames") if library else own
     return tuple(_cut(lines, _LINES, "frames"))
