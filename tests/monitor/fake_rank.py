@@ -6,6 +6,7 @@ import select
 import socket
 import sys
 import time
+from collections import defaultdict, deque
 from pathlib import Path
 
 import msgspec
@@ -20,6 +21,8 @@ from hangless.record import _layout as layout
 from hangless.record import _notes as notes
 from hangless.record._snapshot import SHRINKING, Departure, Frame, Membership, Stacks, Thread
 from hangless.record._writer import LedgerWriter
+
+CALLS_A_SECOND = 5000
 
 
 def tell(**event):
@@ -38,6 +41,7 @@ class Rank:
         self.link.maintain()
         self.groups, self.last, self.pending, self.shrinking = {}, {}, {}, None
         self.is_busy = self.is_alarmed = False
+        self.checkpoints, self.digest, self.stream = defaultdict(deque), 0, None
 
     def network(self, network, listener=None):
         self.ledger.note(notes.SpansHosts())
@@ -62,6 +66,44 @@ class Rank:
     def work(self):
         self.is_busy = True
 
+    def launch(self, calls, odd_at=None, hangs=False):
+        """Calls on "world/cuda", of which one may have another size. The last may never finish."""
+        for left in reversed(range(calls)):
+            self.groups["world/cuda"][2] += 1
+            index, _, seq = self.groups["world/cuda"]
+            count = 7 if seq == odd_at else 8
+            self.digest = hash((self.digest, count))
+            facts = layout.DTYPES.index("float32"), 4, 0, count, layout.NO_PEER, self.digest, 0
+            flags = layout.ON_STREAM | layout.STARTED
+            entry = _native.Entry(
+                self.ledger.native, index, seq, layout.ALL_REDUCE, 0, 10**12, 0, *facts, flags
+            )
+            if hangs and not left:
+                self.pending["world/cuda"] = entry
+                return
+            for stride in (1, 4, 16, 64, 256, 1024, 4096):
+                if seq % stride == 0 and entry.hold():
+                    self.checkpoints[stride].append(entry)
+                    if len(self.checkpoints[stride]) > min(stride, 2):
+                        self.checkpoints[stride].popleft().release()
+            entry.finish(True)
+
+    def keep_launching(self, since, odd_at=None):
+        """By the clock, so that ranks keep about in step."""
+        self.stream = since, odd_at
+
+    def destroy(self):
+        index, _, seq = self.groups["world/cuda"]
+        self.ledger.note(notes.LeftGroup(index, Departure(time.monotonic(), "exited"), seq, seq))
+        while self.checkpoints:
+            for entry in self.checkpoints.popitem()[1]:
+                entry.release()
+
+    def launch_and_leave(self, **named):
+        self.launch(**named)
+        self.destroy()
+        self.leave()
+
     def shrink(self, group="world", exclude=(), timeout=600):
         index, members, seq = self.groups[group]
         self.ledger.note(notes.LeftGroup(index, Departure(time.monotonic(), SHRINKING), seq, seq))
@@ -85,6 +127,11 @@ class Rank:
         for _ in range(100 * self.is_busy):
             self.call()
             self.finish()
+        if self.stream:
+            since, odd_at = self.stream
+            self.launch(
+                int((time.monotonic() - since) * CALLS_A_SECOND) - self.groups["world/cuda"][2], odd_at
+            )
         for entry in self.pending.values():
             entry.blocked(time.monotonic_ns())
         if self.pending and self.is_alarmed:

@@ -138,8 +138,11 @@ def may_have_done_its_part(job: Job, wait: Wait, rank: int) -> bool:
         return False
     if call.kind in POINT_TO_POINT and need.present:
         return True
+    # The last thing that it needed may have come from another rank, and only just.
+    peers = () if call.kind in POINT_TO_POINT else job.calls[call.group][call.seq].values()
+    latest = max([*gone.values(), *(other.finished_at for other in peers)])
     return any(
-        other.blocked_at < gone[rank] + SETTLED
+        other.blocked_at < latest + SETTLED
         or max(other.waited, other.blocked_at - job.ranks[other.rank].changed_at) < SETTLED
         for other in need.waits
     )

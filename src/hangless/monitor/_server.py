@@ -35,6 +35,7 @@ _TICK = 0.25
 _QUICK_TICK, _QUICK_FOR = 0.02, 0.12
 _SHORTEST_GAP = 0.005
 _VERDICT_TAKES = 1.0  # From another host, after this one's ranks have failed.
+_COMPARING_TAKES = 3.0  # Ranks that ended well may turn out to have made other CUDA calls than the rest.
 
 
 class Server:
@@ -117,11 +118,7 @@ class Server:
             if self._is_needed:
                 needed_at = time.monotonic()
             elif star.farewell is None and not self._voice.is_muted:
-                # Ranks that ended well may yet turn out to have made other CUDA calls than another host's.
-                has_more_to_say = not self._herald.has_ruled and (
-                    not self._observer.ended_well() or star.has_digests_to_compare()
-                )
-                if not has_more_to_say or time.monotonic() > needed_at + _VERDICT_TAKES:
+                if time.monotonic() >= needed_at + self._more_to_say_within(star):
                     self._voice.mute()
         if star.farewell.post_mortem and not self._job.quiet:
             self._voice.say(star.farewell.post_mortem)
@@ -129,6 +126,13 @@ class Server:
         if not star.farewell.failed and not self._herald.has_ruled:
             self._remove_ledgers()
         star.close()
+
+    def _more_to_say_within(self, star: Star) -> float:
+        if self._herald.has_ruled:
+            return 0.0
+        if not self._observer.ended_well():
+            return _VERDICT_TAKES
+        return _COMPARING_TAKES if star.has_digests_to_compare() else 0.0
 
     def _join_star(self, network: Network, fds: list[int]) -> None:
         if self._star is None:

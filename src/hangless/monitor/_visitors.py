@@ -1,0 +1,109 @@
+"""The monitor's socket for `hangless status`. It changes nothing, and gives no secret away."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import selectors
+import socket
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+from msgspec import Struct
+
+from hangless.monitor import _protocol as protocol
+from hangless.monitor._clocks import Offset
+from hangless.monitor._glimpse import Glimpse
+from hangless.monitor._packing import Packed
+
+
+class Visit(protocol.Message, frozen=True):
+    """The answers are `Heard` at once, then `Sight`."""
+
+    stacks: bool = False
+
+
+class Part(Struct, frozen=True):
+    """One host. Its snapshots stay packed, as opening those of a large job would hold the monitor up."""
+
+    packed: Packed | None
+    """None if it did not answer."""
+    offset: Offset = Offset(0.0, 0.0)
+    """From its clock to that of the sight."""
+    host: str = ""
+    ranks: tuple[int, ...] = ()
+    has_finished: bool = False
+
+
+class Sight(protocol.Message, frozen=True):
+    now: float
+    parts: tuple[Part, ...]
+
+
+class OtherHosts(Protocol):
+    def begin(self, visit: str, *, stacks: bool) -> None: ...
+    def are_ready(self) -> bool: ...
+    def read(self) -> None: ...
+    def parts(self) -> list[Part] | None: ...
+
+
+def visitors_address(job: str) -> str:
+    """Not made from the job's secret, which a visitor lacks. Each end still checks the other's user."""
+    return protocol.address(job, "status")
+
+
+class Visitors:
+    """All who have asked by the time a visit begins share it, so that many cost no more than one."""
+
+    def __init__(self, job: str, glimpse: Glimpse, selector: selectors.BaseSelector) -> None:
+        self._glimpse, self._selector = glimpse, selector
+        self._queue: dict[socket.socket, Visit] = {}
+        self._served: list[socket.socket] = []
+        self._visit, self._stacks = "", False
+        self._own: Part | None = None
+        with contextlib.suppress(OSError):  # Visitors then read the ledgers themselves.
+            listener = protocol.listen(visitors_address(job))
+            self._on_readable(listener, partial(self._accept, listener))
+
+    def _on_readable(self, source: socket.socket, action: Callable[[], object]) -> None:
+        self._selector.register(source, selectors.EVENT_READ, action)
+
+    def _accept(self, listener: socket.socket) -> None:
+        if connection := protocol.accept(listener):
+            self._on_readable(connection, partial(self._read, connection))
+
+    def _read(self, connection: socket.socket) -> None:
+        try:
+            while received := protocol.receive(connection, Visit):
+                self._queue[connection], fds = received
+                for fd in fds:
+                    os.close(fd)
+                protocol.send(connection, protocol.Heard())
+        except EOFError:
+            self._queue.pop(connection, None)
+            self._selector.unregister(connection)
+            connection.close()
+
+    def tend(self, others: OtherHosts | None) -> None:
+        """Stacks come first. Then all hosts are read at once, so that their histories overlap."""
+        if not self._visit:
+            if not self._queue:
+                return
+            self._visit, self._stacks = os.urandom(8).hex(), any(v.stacks for v in self._queue.values())
+            self._served, self._queue = list(self._queue), {}
+            if others:
+                others.begin(self._visit, stacks=self._stacks)
+        if self._own is None:
+            is_ready = not self._stacks or self._glimpse.has_stacks(self._visit)
+            if (others and not others.are_ready()) or not is_ready:
+                return
+            if others:
+                others.read()
+            self._own = Part(self._glimpse.read(with_stacks=self._stacks))
+        if (parts := others.parts() if others else []) is not None:
+            sight = Sight(time.monotonic(), (self._own, *parts))
+            for connection in self._served:
+                protocol.send(connection, sight)
+            self._visit, self._served, self._own = "", [], None
