@@ -157,10 +157,12 @@ def test_torch_answers_as_it_did_without_the_takeover(jobs, backend):
 def splits_and_dies(rank, world_size, init_method):
     dist.init_process_group("gloo", init_method=init_method, rank=rank, world_size=world_size)
     assert dist.get_backend(hangless.split_group([[0, 1]])) == "gloo"
+    torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))(torch.ones(2)).sum().backward()
     dist.barrier()
     return die() if rank else caught(all_reduce).verdict.culprits
 
 
+@pytest.mark.integration
 def test_the_variable_works_under_any_launcher(jobs):
     [outcome] = jobs.run(splits_and_dies, 2, timeout=None, takeover="gloo,nccl", ranks=[0])
     assert outcome.value == (1,), outcome.traceback

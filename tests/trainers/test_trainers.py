@@ -22,15 +22,16 @@ def launch(launcher, library, folder, *arguments):
 
 
 def results(finished):
-    assert finished.returncode == 0, finished.stderr
     return [line.split()[1:] for line in finished.stdout.splitlines() if line.startswith("result ")]
 
 
 def test_it_trains_to_the_same_weights(library, tmp_path):
-    [(backend, kind, weights), _] = results(launch(["torch.distributed.run"], library, tmp_path))
+    # Its exit status is not looked at: stock Gloo at times aborts as the interpreter ends.
+    [(backend, kind, weights), *_] = results(launch(["torch.distributed.run"], library, tmp_path))
     assert kind == "ProcessGroup"
-    ours = results(launch(["hangless", "run"], library, tmp_path))
-    assert [(name, kind, float(own)) for name, kind, own in ours] == [
+    ours = launch(["hangless", "run"], library, tmp_path)
+    assert ours.returncode == 0, ours.stderr
+    assert [(name, kind, float(own)) for name, kind, own in results(ours)] == [
         (backend, "ProcessGroupHangless", pytest.approx(float(weights), rel=1e-6))
     ] * 2
 

@@ -34,9 +34,13 @@ class _Face(Collectives):
     """What a group and the backend inside it both answer to."""
 
     def getBackendName(self) -> str:
+        """For C++, which would take a group named "gloo" to hold a real one."""
+        return NAME
+
+    def name(self) -> str:
         return self._group.stand_in.name if self._group.stand_in else NAME
 
-    name = _get_backend_name = getBackendName
+    _get_backend_name = name
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._group.set_timeout(self._group.settings.timeout or check_timeout(timeout))
