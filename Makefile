@@ -10,7 +10,7 @@ INSTALL := $(UV) pip install --quiet $(addprefix --find-links ,$(PIP_FIND_LINKS)
 # Without cached bytecode, every import of torch takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint bench soak trainers fuzz sanitize dist test-install clean
+.PHONY: setup demo test lint bench soak trainers fuzz sanitize dist test-install test-gpu clean
 
 setup: $(VENV)/installed
 
@@ -70,6 +70,15 @@ dist: | $(UV)
 
 test-install: dist
 	INSTALL='$(CURDIR)/$(INSTALL)' UV='$(CURDIR)/$(UV)' TORCH=$(TORCH) bash tests/install.sh
+
+# With the torch that $(PYTHON) has. Offline, set PIP_NO_INDEX=1 and PIP_FIND_LINKS to a folder of wheels.
+test-gpu: export PYTHONPATH := $(CURDIR)/build/gpu
+test-gpu:
+	$(PYTHON) -c 'import torch; torch.zeros(1, device="cuda")'
+	$(PYTHON) -m pip install --quiet --upgrade --target build/gpu msgspec psutil pyzmq pytest pytest-timeout
+	$(PYTHON) -m pip install --quiet --upgrade --target build/gpu --no-deps .
+	-$(PYTHON) benchmarks/gpu_calls.py
+	$(PYTHON) -m pytest -m gpu --session-timeout 330 tests/gpu $(TESTS)
 
 clean:
 	rm -rf .venv build dist src/*.egg-info src/hangless/*.so

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import signal
 import threading
 import time
 import weakref
@@ -22,8 +23,6 @@ _local = threading.local()
 class device:
     runs_host_code = False
     """For torch's C++, which knows nothing of these streams: all tensors count, and ordering waits."""
-    fault = ""
-    """After a fault in a kernel, every query fails."""
 
 
 class Stream:
@@ -55,7 +54,11 @@ class Stream:
         gate = threading.Lock()
         gate.acquire()
         self.enqueue(gate.release)
-        gate.acquire()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            gate.acquire()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class Event:
@@ -71,8 +74,6 @@ class Event:
         if spoiled := [stream.graph for stream in _streams if stream.graph]:
             spoiled[0].is_spoiled = True
             raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
-        if device.fault:
-            raise RuntimeError(device.fault)
         return self.fired.is_set()
 
 
@@ -127,7 +128,11 @@ def _sleep(cycles):
 
 
 def _is_cuda(tensor):
-    return device.runs_host_code or hasattr(tensor.untyped_storage(), "is_on_the_double")
+    return device.runs_host_code or _is_marked(tensor)
+
+
+def _is_marked(tensor):
+    return hasattr(tensor.untyped_storage(), "is_on_the_double")
 
 
 def _placing(make):
@@ -164,4 +169,5 @@ def install():
     torch.tensor, torch.zeros = _placing(torch.tensor), _placing(torch.zeros)
     tensor = torch.Tensor
     tensor.is_cuda, tensor.get_device = property(_is_cuda), lambda tensor: _is_cuda(tensor) - 1
+    tensor.device = property(lambda tensor: torch.device("cuda:0" if _is_marked(tensor) else "cpu"))
     tensor.item, tensor.tolist = _reading(tensor.item), _reading(tensor.tolist)

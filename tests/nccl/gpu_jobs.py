@@ -9,7 +9,7 @@ from jobs import LONG, Jobs
 
 GPU = torch.device("cuda", 0)
 # Each rank poses as a host of its own, or NCCL would refuse to share the GPU.
-_ONE_GPU = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_NVLS_ENABLE": "0", "NCCL_DEBUG": ""}
+_ONE_GPU = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_NVLS_ENABLE": "0"}
 
 
 def is_double():
@@ -74,6 +74,8 @@ class GpuJobs(Jobs):
         """`generation` is the double's, or None for real."""
         super().__init__(folder / "jobs")
         self.generation = generation
+        self.abort_timeout = 0.5 if generation else 4
+        """Short, but enough for a real abort."""
         self._env = {"NCCL_DOUBLE_DIR": str(folder)} if generation else {}
 
     def start(self, scenario, size, *args, warm=True, timeout=LONG, env=(), init=(), **settings):
@@ -83,5 +85,7 @@ class GpuJobs(Jobs):
 
     def succeed(self, scenario, size, *args, **settings):
         outcomes = self.run(scenario, size, *args, **settings)
-        assert all((o.exit_code, o.output) == (0, "") for o in outcomes), self.output_so_far()
+        output = self.output_so_far()
+        assert not any(outcome.exit_code for outcome in outcomes), output
+        assert not output if self.generation else "hangless:" not in output, output  # NCCL may have remarks.
         return [outcome.value for outcome in outcomes]

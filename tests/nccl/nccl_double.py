@@ -2,7 +2,6 @@
 
 import enum
 import os
-import threading
 import time
 import types
 from pathlib import Path
@@ -21,7 +20,6 @@ backends = []
 class aborts:
     together = None
     """A barrier, for aborts that can end only once others have begun."""
-    are_stuck = False
 
 
 class ErrorType(enum.IntEnum):
@@ -91,8 +89,6 @@ class Backend:
         self.ended_by.append("abort")
         if aborts.together:
             aborts.together.wait()
-        if aborts.are_stuck:
-            threading.Event().wait()
         self._await_graphs()
         self.link.is_aborted, self.error = True, ErrorType.COMM_ERROR
 

@@ -34,10 +34,8 @@ class Work:
     def get_future(self):
         future = torch.futures.Future()
         if cuda.device.runs_host_code:
-            cuda.current_stream().wait_event(self._end)
-            cuda.current_stream().enqueue(lambda: future.set_result(self._outputs))
-        else:
-            future.set_result(self._outputs)
+            self.wait()
+        future.set_result(self._outputs)
         return future
 
     def get_future_result(self):

@@ -201,8 +201,10 @@ def test_calls_only_enqueue_and_wait_only_orders_the_current_stream(gpus):
 
 
 def queued(rank):
+    tensor = on_gpu([1])
     keep_stream_busy(1.5)
-    assert all_reduce().tolist() == [2] * 4
+    dist.all_reduce(tensor)
+    assert tensor.item() == 2
 
 
 def test_a_call_queued_behind_a_long_kernel_is_no_alarm(gpus):

@@ -55,7 +55,8 @@ def _routed(name: str, call: str, describe: Callable[..., Described]) -> Any:
         device = _gpu_of(given)
         if device is None:
             return on_cpu(self, *args, **named)
-        opts, group = named.get("opts") or (args and args[-1]), self._group
+        opts: Any = named.get("opts") or (args and args[-1])
+        group = self._group
         if type(opts) not in OPTION_TYPES:
             others = {key: value for key, value in named.items() if key not in _TENSOR_NAMES}
             rest = args[count:] or (None,)

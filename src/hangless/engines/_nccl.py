@@ -92,16 +92,17 @@ class Communicator:
             self._launch = self._hire()[0].give(run)
             return self._launch
 
-    def end(self, *, abort: bool) -> None:
+    def end(self, *, abort: bool, after: float = 0.0) -> None:
         """Returns at once. Aborts that run one after another can deadlock, so each has its own thread."""
         with self._hiring:
             if self._ended_at is not None:
                 return
-            self._ended_at, self._was_aborted = time.monotonic(), abort
+            self._ended_at, self._was_aborted = time.monotonic() + after, abort
             if not self._aides:
                 return
             launcher, closer = self._aides
             is_launching = self._launch is not None and not self._launch.is_over.is_set()
+            closer.give(lambda: time.sleep(after))
             ending = self._ending = closer.give(self._abort if abort else self._shut_down)
             launcher.give(lambda: self._let_go(ending, is_launching))
             for aide in self._aides:

@@ -127,10 +127,7 @@ class PolledComm(WrappingComm):
             if not call.error and self.communicator.nccl and (call.end or call.work):
                 call.error = _nccl.error_of(self.communicator.nccl)
             return
-        blocker = call.blocker
-        while blocker and blocker.state == PENDING and not blocker.has_started:
-            blocker = blocker.blocker
-        id = blocker.id if blocker and blocker.state == PENDING else 0
+        id = _running_before(call)
         if id != call.blocked_by:
             call.blocked_by = id
             call.entry.match(NO_PEER, id)
@@ -178,6 +175,17 @@ class PolledComm(WrappingComm):
     def close_after_fork(self) -> None:
         super().close_after_fork()
         self.communicator.close_after_fork()
+
+
+def _running_before(call: StreamCall) -> int:
+    """The id of the running call that holds this one up, or 0 if that is some other kernel."""
+    blocker: Any = call.blocker
+    while blocker and blocker.state == PENDING and not blocker.has_started:
+        oldest = (
+            blocker if blocker.is_message else next(c for c in blocker.comm.pending() if not c.is_message)
+        )
+        blocker = blocker.blocker if oldest is blocker else oldest
+    return blocker.id if blocker and blocker.state == PENDING else 0
 
 
 def _count_done(calls: list[StreamCall], is_done: Callable[[StreamCall], bool]) -> int:

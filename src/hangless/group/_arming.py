@@ -54,6 +54,7 @@ class Arming:
                 undelivered.discard(threading.get_ident())
                 return CollectiveError(verdict)
 
+        Armed.__name__ = CollectiveError.__name__  # C++ may quote it.
         self.exempt_this_thread(verdict.cause, verdict.culprits)
         for thread in _own_threads().intersection([threading.main_thread().ident, *threads]) - self.spared:
             if (thread, verdict.cause, verdict.culprits) in self.told:

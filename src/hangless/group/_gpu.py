@@ -18,7 +18,7 @@ from hangless import _native
 from hangless._options import YES
 from hangless.compat import _cuda, _nccl, _world
 from hangless.diagnosis._text import fold, plural
-from hangless.engines._interface import Comm, Op
+from hangless.engines._interface import Op
 from hangless.engines._launching import StreamComm
 from hangless.engines._nccl import Communicator
 from hangless.engines._plans import PAIRWISE
@@ -34,6 +34,9 @@ _log = logging.getLogger("hangless")
 _MODES_THAT_KILL = ("", "1", "3")
 _INTERNAL = " (NCCL ran that on an internal stream)"
 _STALLED_NS = 200_000_000
+# An abort can let a peer's call finish with garbage, so the peers get this long to hear the verdict first.
+_HEAD_START = 0.1
+_SPOILS_FINISHED_CALLS = (Cause.MISMATCH, Cause.DEADLOCK)
 
 
 class GpuGroup(Group):
@@ -114,7 +117,7 @@ class GpuGroup(Group):
                 return
             self._take_stock()
             super()._fail(verdict)
-            if self._unfinished or (verdict.cause is Cause.MISMATCH and self.comm.issued):
+            if self._unfinished or (verdict.cause in _SPOILS_FINISHED_CALLS and self.comm.issued):
                 self.job.arming.arm(verdict, self.comm.threads)
             self._abort_backend()
 
@@ -123,14 +126,14 @@ class GpuGroup(Group):
         self._unfinished = self.comm.interrupted + self.comm.pending_on_streams()
 
     def _abort_backend(self) -> None:
-        self.communicator.end(abort=True)
+        self.communicator.end(abort=True, after=_HEAD_START * bool(self._unfinished))
         if not self.communicator.has_ended() or self.job.arming.undelivered:
             with contextlib.suppress(RuntimeError):  # At exit. Then the job waits for the abort itself.
                 threading.Thread(target=self._see_it_through, name="hangless-abort", daemon=True).start()
 
     def _see_it_through(self) -> None:
         patience = self.settings.abort_timeout
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + _HEAD_START + patience
         self.await_end()
         while self.job.arming.is_main_thread_unaware() and self._may_kill:
             if time.monotonic() > deadline:
@@ -151,9 +154,11 @@ class GpuGroup(Group):
             reason = self.communicator.why_stuck(patience)
             _log.warning(f"hangless: group {self.label} on rank {self.job.rank}: {reason}")
 
-    def _drain(self, comm: Comm) -> None:
+    def _drain_if_open(self) -> None:
         with self.job.arming.sparing_this_thread():  # Destroying a group returns, whatever became of it.
-            super()._drain(comm)
+            super()._drain_if_open()
+            with self.job.ledger.lock:  # A verdict that has ended the wait is still arming threads.
+                pass
 
     def close(self, departure: Departure) -> None:
         if self.job.forked or self.phase is Phase.CLOSED:

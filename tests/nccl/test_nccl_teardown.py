@@ -1,0 +1,169 @@
+"""Aborts, and what becomes of a process that does not take its error."""
+
+import _thread
+import gc
+import sys
+import threading
+import time
+from queue import SimpleQueue
+
+import nccl_double
+import pytest
+import torch
+import torch.distributed as dist
+from gpu_jobs import all_reduce, keep_stream_busy, meet_on_cpu, on_gpu, warm_up
+from jobs import LIMIT, LONG, caught, die, until, verdict_of
+
+
+def out_of_reach(rank, seconds):
+    if rank == 1:
+        die()
+    all_reduce()
+    keep_stream_busy(seconds)
+    return torch.cuda.current_stream().synchronize()
+
+
+@pytest.mark.parametrize("mode", [None, "1", "3"])
+def test_the_modes_that_kill_end_a_process_that_cannot_get_its_error(gpus, mode):
+    env = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": mode} if mode else {}
+    [outcome] = gpus.run(out_of_reach, 2, LONG, ranks=[0], abort_timeout=0.3, env=env)
+    assert (outcome.exit_code, outcome.error) == (1, None)
+    assert "hangless: ending rank 0" in outcome.output and "rank 1 died" in outcome.output
+
+
+@pytest.mark.parametrize(
+    "env", [{"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}, {"NCCL_ASYNC_ERROR_HANDLING": "2"}], ids=["0", "2"]
+)
+def test_the_other_modes_wait_for_it(gpus, env):
+    verdict_of(gpus.run(out_of_reach, 2, 0.8, ranks=[0], abort_timeout=0.2, env=env), "died", (1,))
+
+
+def goes_on(rank):
+    if rank == 1:
+        die()
+    error = caught(lambda: all_reduce().tolist())
+    time.sleep(0.8)
+    return error
+
+
+def test_a_process_that_took_its_error_lives_on(gpus):
+    env = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    outcomes = gpus.run(goes_on, 2, ranks=[0], abort_timeout=0.3, env=env)
+    verdict_of(outcomes, "died", (1,))
+    assert outcomes[0].exit_code == 0
+
+
+def issues_from_a_foreign_thread(rank):
+    if rank == 1:
+        meet_on_cpu()
+        die()
+    tasks, results = SimpleQueue(), SimpleQueue()
+
+    def serve():
+        threading.current_thread()  # As logging would. Python then lists it, though it did not start it.
+        for task in iter(tasks.get, None):
+            results.put(task())
+
+    _thread.start_new_thread(serve, ())
+    tasks.put(all_reduce)
+    tensor = results.get()
+    error = caught(lambda: (meet_on_cpu(), tensor.tolist()))
+    tasks.put(lambda: "a later step")
+    assert results.get(timeout=10) == "a later step"
+    return error
+
+
+def test_a_thread_that_python_does_not_own_is_left_alone(gpus):
+    verdict_of(gpus.run(issues_from_a_foreign_thread, 2, ranks=[0]), "died", (1,))
+
+
+def leaves_three_groups(rank, how):
+    groups = [dist.group.WORLD, dist.new_group(), dist.new_group()]
+    for group in groups:
+        warm_up(group)
+    if rank == 1:
+        time.sleep(LONG)
+    nccl_double.aborts.together = threading.Barrier(3)
+    for group in groups:
+        all_reduce(group, async_op=True)
+    began = time.monotonic()
+    if how == "destroy":
+        dist.destroy_process_group()
+        assert all(backend.link.is_aborted for backend in nccl_double.backends)
+        assert time.monotonic() - began < 3
+    sys.exit()
+
+
+@pytest.mark.parametrize("how", ["destroy", "exit"])
+def test_groups_are_aborted_together_under_one_deadline(gpus, how):
+    [outcome] = gpus.run(leaves_three_groups, 2, how, ranks=[0], abort_timeout=1)
+    assert outcome.exit_code == 0, outcome.output
+    assert outcome.output.count("hangless: aborted group") == 3 and "not returned" not in outcome.output
+
+
+def drops(rank):
+    group = dist.new_group()
+    warm_up(group)
+    if rank == 1:
+        time.sleep(LONG)
+    all_reduce(group, async_op=True)
+    dist.distributed_c10d._unregister_process_group(group.group_name)
+    world = dist.distributed_c10d._world
+    for table in (
+        world.pg_map,
+        world.pg_names,
+        world.pg_group_ranks,
+        world.pg_backend_config,
+        world.pg_to_tag,
+    ):
+        del table[group]
+    for groups in world.tags_to_pg.values():
+        groups[:] = [other for other in groups if other is not group]
+    del group
+    error = caught(lambda: (gc.collect(), until(lambda: False)))
+    until(lambda: nccl_double.backends[1].link.is_aborted)
+    assert not nccl_double.backends[0].ended_by
+    return error
+
+
+def test_a_dropped_group_is_aborted(gpus):
+    [outcome] = gpus.run(drops, 2, ranks=[0])
+    assert (outcome.exit_code, outcome.error) == (0, None), outcome.output
+    assert "dropped the group with 1 call pending" in outcome.output
+
+
+def destroys_while_a_peer_dies(rank):
+    if rank == 0:
+        all_reduce()
+        arming = dist.group.WORLD._group.job.arming
+        threading.Thread(
+            target=lambda: until(lambda: arming.spared) and print("draining", flush=True)
+        ).start()
+        dist.destroy_process_group()
+        return on_gpu([5]).item()
+    return time.sleep(LONG)
+
+
+def test_destroy_returns_when_a_peer_dies_during_it(gpus):
+    ranks = gpus.start(destroys_while_a_peer_dies, 2, abort_timeout=LONG)
+    until(lambda: "draining" in ranks.output(0))
+    ranks.processes[1].kill()
+    [outcome] = ranks.wait(LIMIT, [0])
+    assert outcome.value == 5, outcome.output
+    assert "rank 1 died" in outcome.output
+
+
+def keeps_a_graph(rank):
+    graph = keeps_a_graph.graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        dist.all_reduce(on_gpu([1]))
+    if rank == 1:
+        time.sleep(LONG)
+    all_reduce(async_op=True)
+
+
+def test_an_abort_that_is_stuck_says_why_and_is_left_behind(gpus):
+    [outcome] = gpus.run(keeps_a_graph, 2, ranks=[0], abort_timeout=0.3)
+    assert outcome.exit_code == 0
+    assert outcome.output.count("NCCL's abort has not returned after 0.3 s") == 1
+    assert "delete those graphs first" in outcome.output
