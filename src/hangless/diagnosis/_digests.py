@@ -85,6 +85,7 @@ def _word(job: Job, key: str, seq: int, sides: list[list[int]], first: int) -> V
     agreed = next(filter(has_all_sides, sorted((p for p in records if p < first), reverse=True)), 0)
     calls = records[seq]
     kinds = {call.kind for call in calls.values()}
+    look_alike = len({text.action(call) for call in calls.values()}) == 1
     shown = side_by_side(calls, [[rank for rank in side if rank in calls] for side in sides], sizes=True)
     if agreed + 1 == seq:
         where = evidence.place(job, next(iter(calls.values())))
@@ -92,15 +93,13 @@ def _word(job: Job, key: str, seq: int, sides: list[list[int]], first: int) -> V
             what = f"called {next(iter(kinds))} with different arguments"
         else:
             what = "called a different collective" if culprits else "called different collectives"
-        if len({text.action(call) for call in calls.values()}) == 1:
+        if look_alike:
             shown.append("The sizes of their other tensors differ.")
     else:
         where = f"{text.group(view)}, somewhere in CUDA operations {agreed + 1}-{seq}"
         what = "made a different call" if culprits else "made different calls"
-        shown = [
-            f"The first call that differs is no longer on record (see buffer_size). At operation {seq}:",
-            *shown,
-        ]
+        lost = "The first call that differs is no longer on record (see buffer_size)."
+        shown = [lost] if look_alike else [f"{lost} At operation {seq}:", *shown]
 
     notes = [text.sentence(f"{text.ranks(late)} had not made this call yet")] if late else []
     history = evidence.divergence(job, [key], before=seq)

@@ -118,7 +118,8 @@ class Server:
             if self._is_needed:
                 needed_at = time.monotonic()
             elif star.farewell is None and not self._voice.is_muted:
-                if time.monotonic() >= needed_at + self._more_to_say_within(star):
+                has_more_to_say = time.monotonic() < needed_at + self._more_to_say_within(star)
+                if not has_more_to_say:
                     self._voice.mute()
         if star.farewell.post_mortem and not self._job.quiet:
             self._voice.say(star.farewell.post_mortem)
