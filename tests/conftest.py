@@ -1,6 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("jobs", "never_alarms")
+pytest.register_assert_rewrite("jobs", "never_alarms", "random_programs")
 
 
 def pytest_addoption(parser):

@@ -1,0 +1,8 @@
+import pytest
+import random_programs
+
+
+@pytest.mark.parametrize("hosts", ["", "aab"], ids=["one host", "two hosts"])
+@pytest.mark.parametrize("seed", range(1000))
+def test_a_random_program(jobs, seed, hosts):
+    random_programs.check(jobs, seed, hosts)
