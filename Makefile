@@ -10,7 +10,7 @@ INSTALL := $(UV) pip install --quiet $(addprefix --find-links ,$(PIP_FIND_LINKS)
 # Without cached bytecode, every import of torch takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint bench soak trainers fuzz sanitize dist test-install test-gpu clean
+.PHONY: setup demo test lint bench soak conformance trainers fuzz sanitize dist test-install test-gpu clean
 
 setup: $(VENV)/installed
 
@@ -35,6 +35,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: setup
 	$(BIN)/hangless bench
@@ -43,16 +44,21 @@ bench: setup
 	$(BIN)/python benchmarks/shrink.py
 	$(BIN)/python benchmarks/hosts.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/explain.py
+	$(BIN)/python benchmarks/gpu_calls.py
 
 soak: setup
 	$(BIN)/pytest --capture no tests/soak $(TESTS)
+
+conformance: setup
+	$(BIN)/pytest --capture no tests/conformance $(TESTS)
 
 trainers: setup
 	$(INSTALL) --python $(VENV) torch==$(TORCH) --group trainers
 	$(BIN)/pytest tests/trainers $(TESTS)
 
 fuzz: setup
-	$(BIN)/pytest --capture no tests/fuzz $(TESTS)
+	$(BIN)/python tests/fuzz/fuzz_explain.py --seconds 120
 
 # A copy of the package with an instrumented core. CFLAGS=-DHANGLESS_BASELINE_LOOPS leaves AVX2 out.
 sanitize: setup
