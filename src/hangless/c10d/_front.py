@@ -16,6 +16,7 @@ from hangless.c10d._collectives import Collectives
 from hangless.c10d._gloo_on_gpus import GlooOnGpus
 from hangless.c10d._gpu_calls import GpuCalls
 from hangless.compat import _cuda
+from hangless.compat._nccl import NCCLS_OWN
 from hangless.compat._runtime import hide_from_compiler
 from hangless.compat._world import HAS_PYTHON_BACKENDS, BackendBase, Store, install_backend, refusing_backend
 from hangless.group._errors import ArgumentError
@@ -89,11 +90,10 @@ class _GpuBackend(GpuCalls, _Backend):
         if not self._gpu.communicator.is_connected:
             self._gpu.connect(device.index)
 
-    # A Python `Backend` has these itself, from torch 2.14.
-    options = property(lambda self: self.__getattr__("options"))
-    mem_allocator = property(lambda self: self.__getattr__("mem_allocator"))
-    allocate_tensor = property(lambda self: self.__getattr__("allocate_tensor"))
-    supports_tensor_alloc = property(lambda self: self.__getattr__("supports_tensor_alloc"))
+
+# From torch 2.14 a Python `Backend` has these itself, which would hide NCCL's.
+for _name in NCCLS_OWN:
+    setattr(_GpuBackend, _name, property(partial(_GpuBackend.__getattr__, name=_name)))
 
 
 class ProcessGroupHangless(_Face, dist.ProcessGroup):  # type: ignore[misc]
