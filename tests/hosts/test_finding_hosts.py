@@ -7,11 +7,14 @@ from datetime import timedelta
 
 import psutil
 import pytest
+import torch
 import torch.distributed as dist
 from jobs import all_reduce, caught, die, own_monitor, store_on_rank_0, until
 
+from hangless.c10d import _takeover
 from hangless.engines._gloo import job_address
 from hangless.group._forming import Formation
+from hangless.group._stand_in import StandIn
 
 
 class CountingStore(dist.Store):
@@ -140,3 +143,25 @@ def restarts(rank, world_size, init_method):
 @pytest.mark.parametrize("hosts", ["aaa", "cbc"])
 def test_ranks_meet_after_a_restart_that_they_count_differently(jobs, hosts):
     assert [outcome.traceback for outcome in jobs.run(restarts, 3, timeout=None, hosts=hosts)] == [""] * 3
+
+
+def stands_in_for_nccl(rank, world_size, init_method):
+    def count():
+        return len([each for each in psutil.Process().net_connections("tcp") if each.raddr])
+
+    _takeover._stand_in_for = lambda backend: StandIn(backend, {"cuda": "nccl"})
+    dist.init_process_group("nccl", init_method=init_method, rank=rank, world_size=world_size)
+    store = dist.group.WORLD.get_group_store()
+    connections = [count()]
+    store.set(str(rank), "")
+    store.wait(["0", "1"])
+    all_reduce()
+    with pytest.raises(RuntimeError, match="cannot send or receive CPU tensors"):
+        dist.send(torch.ones(1), 1 - rank)
+    connections.append(count())
+    all_reduce()
+    return connections
+
+
+def test_a_stand_in_for_nccl_connects_gloo_only_when_it_must(jobs):
+    assert jobs.succeed(stands_in_for_nccl, 2, timeout=None, hosts="ab", takeover="nccl") == [[0, 1]] * 2

@@ -93,7 +93,7 @@ class _Addresses(Store):
             self.get(key)
 
 
-def connect(rank: int, members: tuple[int, ...], address: str, share: Callable[[bytes], list[bytes]]) -> Wire:
+def connect(wire: Wire, address: str, share: Callable[[bytes], list[bytes]]) -> None:
     """Blocks until all ranks are connected. `share` gives every rank what each of them passed.
 
     Call it on a thread of its own, whose scheduling Gloo's thread inherits. That one spins while another
@@ -103,8 +103,8 @@ def connect(rank: int, members: tuple[int, ...], address: str, share: Callable[[
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     before = _connections(address)
-    backend = new_gloo(_Addresses(share), rank, len(members), address, _CONNECT_WITHIN)
-    return Wire(backend, rank, members, _connections(address) - before)
+    backend = new_gloo(_Addresses(share), wire.rank, len(wire.members), address, _CONNECT_WITHIN)
+    wire.attach(backend, _connections(address) - before)
 
 
 def _connections(address: str) -> set[tuple[int, int]]:

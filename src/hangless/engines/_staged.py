@@ -41,10 +41,17 @@ def is_carrying() -> bool:
 
 class StagedComm(WrappingComm):
     def __init__(
-        self, place: Place, wire: Wire, hosts: Sequence[Sequence[int]], local: _native.Comm | None
+        self,
+        place: Place,
+        wire: Wire,
+        hosts: Sequence[Sequence[int]],
+        local: _native.Comm | None,
+        connect: Callable[[], None] | None,
     ) -> None:
+        """With `connect`, the wire is connected only by the first collective, and carries no messages."""
         super().__init__(place)
         self.wire, self.gate, self._local = wire, Gate(), local
+        self._connect, self._takes_messages = connect, connect is None
         self._sites_must_agree = place.sites_must_agree
         self._by_host = Level(wire, hosts, local, self.gate)
         self._by_rank = Level(wire, [(rank,) for rank in range(self.size)], None, self.gate)
@@ -103,6 +110,8 @@ class StagedComm(WrappingComm):
         call.input, call.output, (call.sends, call.receives) = source, target, sizes
         if not call.is_message:
             call.card = card_of(call, self.rank, source.length, weight, site_hash, self._table.largest_rider)
+        elif not self._takes_messages:
+            raise RuntimeError("hangless: a group that stands in for NCCL cannot send or receive CPU tensors")
         try:
             with self.lock:
                 if not self._enter(call, site, blocking, tag):
@@ -127,6 +136,9 @@ class StagedComm(WrappingComm):
             self._running = call
             call.entry.insist()
             try:
+                if connect := self._connect:
+                    self._connect = None
+                    connect()
                 with self.gate:
                     cards = self._table.exchange(call.card, call.input)
                 if not self._agree(call, cards):

@@ -45,16 +45,23 @@ def plainly(error: BaseException) -> str:
 
 
 class Wire:
-    def __init__(
-        self, backend: Any, rank: int, members: tuple[int, ...], sockets: set[tuple[int, int]]
-    ) -> None:
-        """`sockets` has the descriptor and inode of the backend's connections."""
-        self._sockets = sockets
+    def __init__(self, rank: int, members: tuple[int, ...]) -> None:
         self.rank, self.members = rank, members
-        self._backend = backend
+        self._backend: Any = None
+        self._sockets: set[tuple[int, int]] = set()
         self._is_cut = False
         self._greetings = Staging()
         self._under_way: set[Transfer] = set()  # To drop one while the connection is open is an error.
+
+    def attach(self, backend: Any, sockets: set[tuple[int, int]]) -> None:
+        """`sockets` has the descriptor and inode of the backend's connections."""
+        self._backend, self._sockets = backend, sockets
+        if self._is_cut:
+            self._close_connections(backend)
+
+    def check_open(self) -> None:
+        if self._is_cut:
+            raise WireError("the group was stopped")
 
     def send(self, peer: int, span: Span, tag: int = COLLECTIVES) -> Transfer:
         return self._post("send", peer, span, tag)
@@ -66,8 +73,7 @@ class Wire:
     def _post(self, method: str, peer: int, span: Span, tag: int) -> Transfer:
         tensor = torch.frombuffer(_native.memory(*span.pieces[0]), dtype=torch.uint8)
         backend = self._backend
-        if self._is_cut or backend is None:
-            raise WireError("the group was stopped")
+        self.check_open()
         try:
             transfer = Transfer(peer, getattr(backend, method)([tensor], peer, tag))
         except RuntimeError as error:
@@ -107,14 +113,16 @@ class Wire:
 
         A receive that is half read is not failed, and keeps its thread for good.
         """
-        if self._is_cut:
-            return
-        self._is_cut = True
+        was_cut, self._is_cut = self._is_cut, True
+        if not was_cut and (backend := self._backend) is not None:
+            self._close_connections(backend)
+
+    def _close_connections(self, backend: Any) -> None:
         byte = torch.empty(1, dtype=torch.uint8, device="cpu")
         for peer in range(len(self.members)):
             if peer != self.rank:
                 with contextlib.suppress(RuntimeError):
-                    self._backend.recv([byte], peer, _UNUSED).wait(_MOMENT)
+                    backend.recv([byte], peer, _UNUSED).wait(_MOMENT)
 
     def close(self) -> None:
         self._under_way.clear()

@@ -42,9 +42,6 @@ class Errand(Generic[_T]):
         else:
             self._cancelled.wait(seconds)
 
-    def cancel(self) -> None:
-        self._cancelled.set()
-
     def close(self) -> None:
-        self.cancel()
+        self._cancelled.set()
         self._thread.join(_PATIENCE)

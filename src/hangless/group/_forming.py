@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from hangless import _native
-from hangless.engines import _gloo, _shm
+from hangless.engines import _shm
 from hangless.engines._cpu import CpuEngine
 from hangless.engines._interface import Place
 from hangless.engines._meeting import Meeting
@@ -19,6 +19,7 @@ from hangless.engines._staged import StagedComm
 from hangless.engines._wire import Wire, plainly
 from hangless.engines._wrapping import FailedComm
 from hangless.group._board import Sleep, SupersededError
+from hangless.group._connecting import NO_STORE, Connecting
 from hangless.group._errand import Errand
 from hangless.group._errors import ArgumentError
 from hangless.record._frames import storable
@@ -32,7 +33,6 @@ _NAP = 0.02
 # Ranks on one host have usually met by then, and the store is never asked.
 _CENSUS_AFTER = 0.02
 _TO_NOTICE = 0.5
-_NO_STORE = "ranks on several hosts need the store to create a group, and it failed"
 
 
 class GaveUpError(Exception):
@@ -54,6 +54,7 @@ class Formation:
             self._hosts = None  # Other members may know less, and a census takes all.
         self._memory: int | None = None
         self._wire: Wire | None = None
+        self._connect_later: Callable[[], None] | None = None
         self._meeting: Meeting | None = None
 
     def hear(self, verdict: Verdict, has_formed_elsewhere: bool) -> None:
@@ -103,7 +104,7 @@ class Formation:
                 if isinstance(error, ValueError | SupersededError):
                     raise error
                 if error and directory.host_of_rank:  # On one host, the store is not needed.
-                    self._break(_NO_STORE, error)
+                    self._break(NO_STORE, error)
                 return False
 
             self._until(is_settled, lambda nap: meeting.pause(min(nap, _NAP / 4)))
@@ -118,38 +119,27 @@ class Formation:
             self._until(partial(self._has_met, meeting), meeting.pause)
         if len(hosts) == 1:
             return
-
-        rank, members, address = group.rank, group.membership.members, self._job.directory.address
-        met: list[bytes] = []
-        wires: list[Wire] = []
-
-        def connect(sleep: Sleep) -> Wire:
-            def share(address: bytes) -> list[bytes]:
-                met.extend(group.board.share(f"Gloo of {group.membership.key}", address, group.size, sleep))
-                return met
-
-            wire = _gloo.connect(rank, members, address, share)
-            wires.append(wire)
-            sleep(0)
-            wire.meet()  # A rank that left now would break the connecting of the others.
-            return wire
+        wire = Wire(group.rank, group.membership.members)
+        connecting = Connecting(wire, group.board, group.membership.key, self._job.directory.address)
+        if group.stand_in and "cpu" not in group.stand_in.by_device:
+            # NCCL's groups can be too large for a mesh, and need one only to split, shrink or be strict.
+            self._wire, self._connect_later = wire, connecting.finish_within_a_call
+            return
 
         def is_connected() -> bool:
             if isinstance(errand.error, SupersededError):
                 raise errand.error
             if errand.error:
-                self._break("Gloo could not connect the ranks" if met else _NO_STORE, errand.error)
-            return errand.result is not None
+                self._break(connecting.trouble, errand.error)
+            return bool(errand.result)
 
-        with contextlib.closing(Errand(connect)) as errand:
+        with contextlib.closing(connecting.start()) as errand:
             try:
                 self._until(is_connected, errand.pause)
             except BaseException:
-                errand.cancel()
-                for wire in wires:
-                    wire.cut()
+                wire.cut()
                 raise
-            self._wire = errand.result
+        self._wire = wire
 
     def _open_meeting(self, purpose: str, ranks: list[int]) -> Meeting:
         self.close_meeting()
@@ -203,7 +193,7 @@ class Formation:
             local = _shm.open_unrecorded(
                 memory, place._replace(rank=neighbours.index(rank), size=len(neighbours))
             )
-        return CpuEngine(StagedComm(place, self._wire, self._hosts, local), rank, size)
+        return CpuEngine(StagedComm(place, self._wire, self._hosts, local, self._connect_later), rank, size)
 
     def close_meeting(self) -> None:
         meeting, self._meeting = self._meeting, None

@@ -1,0 +1,44 @@
+"""Connects a group's wire, on a thread that can be left behind."""
+
+from __future__ import annotations
+
+import contextlib
+
+from hangless.engines import _gloo
+from hangless.engines._wire import Wire, WireError, plainly
+from hangless.group._board import Board, Sleep
+from hangless.group._errand import Errand
+
+NO_STORE = "ranks on several hosts need the store to create a group, and it failed"
+_NAP = 0.02
+
+
+class Connecting:
+    def __init__(self, wire: Wire, board: Board, key: str, address: str) -> None:
+        self._wire, self._board, self._key, self._address = wire, board, key, address
+        self._has_addresses = False
+
+    @property
+    def trouble(self) -> str:
+        return "Gloo could not connect the ranks" if self._has_addresses else NO_STORE
+
+    def start(self) -> Errand[bool]:
+        return Errand(self._connect)
+
+    def _connect(self, sleep: Sleep) -> bool:
+        def share(address: bytes) -> list[bytes]:
+            addresses = self._board.share(f"Gloo of {self._key}", address, len(self._wire.members), sleep)
+            self._has_addresses = True
+            return addresses
+
+        _gloo.connect(self._wire, self._address, share)
+        self._wire.meet()  # A rank that left now would break the connecting of the others.
+        return True
+
+    def finish_within_a_call(self) -> None:
+        with contextlib.closing(self.start()) as errand:
+            while not errand.result:
+                if errand.error:
+                    raise WireError(f"{self.trouble}: {plainly(errand.error)}")
+                self._wire.check_open()
+                errand.pause(_NAP)
