@@ -150,14 +150,14 @@ def stands_in_for_nccl(rank, world_size, init_method):
         return len([each for each in psutil.Process().net_connections("tcp") if each.raddr])
 
     _takeover._stand_in_for = lambda backend: StandIn(backend, {"cuda": "nccl"})
-    dist.init_process_group("nccl", init_method=init_method, rank=rank, world_size=world_size)
+    dist.init_process_group("nccl", init_method, timedelta(minutes=10), world_size, rank)
     store = dist.group.WORLD.get_group_store()
     connections = [count()]
     store.set(str(rank), "")
     store.wait(["0", "1"])
     all_reduce()
     with pytest.raises(RuntimeError, match="cannot send or receive CPU tensors"):
-        dist.send(torch.ones(1), 1 - rank)
+        dist.group.WORLD.send([torch.ones(1)], 1 - rank, 0)
     connections.append(count())
     all_reduce()
     return connections

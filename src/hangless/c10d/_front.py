@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
 from datetime import timedelta
 from functools import partial
@@ -93,7 +94,7 @@ class _GpuBackend(GpuCalls, _Backend):
 
 # From torch 2.14 a Python `Backend` has these itself, which would hide NCCL's.
 for _name in NCCLS_OWN:
-    setattr(_GpuBackend, _name, property(partial(_GpuBackend.__getattr__, name=_name)))
+    setattr(_GpuBackend, _name, property(operator.methodcaller("__getattr__", _name)))
 
 
 class ProcessGroupHangless(_Face, dist.ProcessGroup):  # type: ignore[misc]
