@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from jobs import LONG, Jobs
 
+from hangless.testing._preload import preload
+
 GPU = torch.device("cuda", 0)
 # Each rank poses as a host of its own, or NCCL would refuse to share the GPU.
 _ONE_GPU = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_NVLS_ENABLE": "0"}
@@ -80,6 +82,7 @@ class GpuJobs(Jobs):
 
     def start(self, scenario, size, *args, warm=True, timeout=LONG, env=(), init=(), **settings):
         """With `init=None` the scenario gets `(rank, world_size, init_method)` and makes its own group."""
+        preload("hangless.c10d._api", "numpy", "pytest")
         how = self.generation, warm, timeout, self._env | dict(env), None if init is None else dict(init)
         return super().start(_main, size, scenario, *how, args, timeout=None, **settings)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -52,10 +53,14 @@ def _routed(name: str, call: str, describe: Callable[..., Described]) -> Any:
         given = args[:count]
         if len(given) < count:
             given += tuple([named[key] for key in _TENSOR_NAMES if key in named])
-        device = _gpu_of(given)
+        first = given[0] if given else None
+        if type(first) is list and first:
+            first = first[0]
+        # The usual forms are told apart here, since each call of a function shows in the cost.
+        device = first.get_device() if type(first) is Tensor and first.is_cuda else _gpu_of(given)
         if device is None:
             return on_cpu(self, *args, **named)
-        opts: Any = named.get("opts") or (args and args[-1])
+        opts: Any = named.get("opts") if named else args[-1]
         group = self._group
         if type(opts) not in OPTION_TYPES:
             others = {key: value for key, value in named.items() if key not in _TENSOR_NAMES}
@@ -64,7 +69,7 @@ def _routed(name: str, call: str, describe: Callable[..., Described]) -> Any:
         if is_rooted:
             rank_in(call, "root", opts.rootRank, group.size)
         described = describe(group.size, group.rank, opts, *given)
-        return self._on_gpu(call, opts, device, described, lambda nccl: getattr(nccl, name)(*args, **named))
+        return self._run(call, opts, (), self._start, device, described, methodcaller(name, *args, **named))
 
     method.__name__ = name
     return method
@@ -79,24 +84,18 @@ class GpuCalls(Collectives):
         assert self._group.gpu
         return self._group.gpu
 
-    def _on_gpu(
-        self, call: str, opts: Any, device: int, described: Described, run: Callable[[Any], Any]
-    ) -> Any:
-        gpu = self._gpu
+    def _start(self, how: Call, device: int, described: Described, run: Callable[[Any], Any]) -> Handed:
+        gpu = self._group.gpu
+        assert gpu
         if gpu.verdict or gpu.departure or gpu.job.forked:
             raise gpu.error()
-        if _cuda.is_capturing() and self._batch is None:  # It runs at each replay, unseen.
-            return run(gpu.communicator.get().group) or FINISHED
-        return self._run(call, opts, (), self._start, gpu, device, described, run)
-
-    def _start(
-        self, how: Call, gpu: GpuGroup, device: int, described: Described, run: Callable[[Any], Any]
-    ) -> Handed:
         blocking, site, _, timeout = how
         call = StreamCall(gpu.comm, described, site, timeout)
         if self._batch is not None:
             self._batch.append((call, run))
             return _DONE
+        if _cuda.is_capturing():  # It runs at each replay, unseen.
+            return Handed(run(gpu.communicator.get().group) or FINISHED)
         work = self._launch(gpu, [call], device, blocking, run)
         return _DONE if blocking else Handed(work)
 
@@ -173,20 +172,18 @@ class GpuCalls(Collectives):
         # NCCL's own barrier would wait for the device where nothing can interrupt it.
         reduction = dist.AllreduceOptions()
         reduction.asyncOp = opts.asyncOp
-        return self._on_gpu(
-            "barrier",
-            opts,
-            index,
-            facts.BARRIER,
-            lambda nccl: nccl.allreduce([_cuda.token(index)], reduction),
-        )
+
+        def run(nccl: Any) -> Any:
+            return nccl.allreduce([_cuda.token(index)], reduction)
+
+        return self._run("barrier", opts, (), self._start, index, facts.BARRIER, run)
 
     def _message(
         self, call: str, kind: int, tensors: Sequence[Tensor], peer: int, tag: int, device: int
     ) -> Any:
         described = facts.message(kind, tensors, rank_in(call, "peer", peer, self._group.size))
-        return self._on_gpu(
-            call, _ASYNC, device, described, lambda nccl: getattr(nccl, call)(tensors, peer, tag)
+        return self._run(
+            call, _ASYNC, (), self._start, device, described, methodcaller(call, tensors, peer, tag)
         )
 
     def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Any:

@@ -20,6 +20,9 @@ from hangless.engines._wrapping import Facts
 from hangless.record import _layout as layout
 from hangless.record._layout import NO_PEER
 
+# A training loop makes the same few calls again and again.
+_REMEMBERED = 4096
+
 
 def flat(tensors: Any) -> Sequence[Tensor]:
     if isinstance(tensors, Tensor):
@@ -30,37 +33,46 @@ def flat(tensors: Any) -> Sequence[Tensor]:
 
 
 def _bytes(tensors: Any) -> int:
-    if isinstance(tensors, Tensor):
-        return tensors.nbytes
     return sum([tensor.nbytes for tensor in flat(tensors)])
 
 
-def _facts(kind: int, tensors: Any, op: int = 0, peer: int = NO_PEER, signature: int = 0) -> Facts:
+def _contents(tensors: Any) -> tuple[torch.dtype, int]:
+    """The first one's dtype, and how many of that all come to."""
     tensors = flat(tensors)
     first = tensors[0]
-    count = first.numel() if len(tensors) == 1 else _bytes(tensors) // first.itemsize
-    return Facts(kind, DTYPE_CODES.get(first.dtype, 0), first.itemsize, op, count, peer, 0, signature)
+    return first.dtype, first.numel() if len(tensors) == 1 else _bytes(tensors) // first.itemsize
+
+
+def _facts_of(
+    kind: int, dtype: torch.dtype, count: int, op: int = 0, peer: int = NO_PEER, signature: int = 0
+) -> Facts:
+    return Facts(kind, DTYPE_CODES.get(dtype, 0), dtype.itemsize, op, count, peer, 0, signature)
+
+
+def _facts(kind: int, tensors: Any, op: int = 0, peer: int = NO_PEER) -> Facts:
+    return _facts_of(kind, *_contents(tensors), op, peer)
 
 
 def _blocks(size: int, by_rank: Any, own: Any) -> tuple[int, ...]:
     """The bytes of each rank's block, or of one if they are all alike."""
-    blocks = () if isinstance(by_rank, Tensor) else flat(by_rank)
+    if type(by_rank) is type(own) is Tensor:
+        return (own.nbytes,)
+    blocks = flat(by_rank)
     if len(blocks) == size and len(flat(own)) == 1 and len({block.nbytes for block in blocks}) > 1:
         return tuple([block.nbytes for block in blocks])
     return (_bytes(own),)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=_REMEMBERED)
 def _all_reduce_of(dtype: torch.dtype, count: int, op: int) -> Described:
-    facts = Facts(layout.ALL_REDUCE, DTYPE_CODES.get(dtype, 0), dtype.itemsize, op, count)
+    facts = _facts_of(layout.ALL_REDUCE, dtype, count, op)
     return Described(facts, hash(facts))
 
 
 def all_reduce(size: int, rank: int, opts: Any, tensors: Any) -> Described:
     if type(tensors) is list and len(tensors) == 1:
         return _all_reduce_of(tensors[0].dtype, tensors[0].numel(), hash(opts.reduceOp))
-    facts = _facts(layout.ALL_REDUCE, tensors, hash(opts.reduceOp))
-    return Described(facts, hash(facts))
+    return _all_reduce_of(*_contents(tensors), hash(opts.reduceOp))
 
 
 def reduce(size: int, rank: int, opts: Any, tensors: Any) -> Described:
@@ -73,17 +85,27 @@ def broadcast(size: int, rank: int, opts: Any, tensors: Any) -> Described:
     return Described(facts, hash((facts.kind, facts.peer, facts.elements * facts.itemsize)))
 
 
-def all_gather(size: int, rank: int, opts: Any, outputs: Any, inputs: Any) -> Described:
-    blocks = _blocks(size, outputs, inputs)
-    facts = _facts(layout.ALL_GATHER, inputs, signature=hash(blocks))
+@functools.lru_cache(maxsize=_REMEMBERED)
+def _all_gather_of(size: int, blocks: tuple[int, ...], dtype: torch.dtype, count: int) -> Described:
+    facts = _facts_of(layout.ALL_GATHER, dtype, count, signature=hash(blocks))
     return Described(facts, hash((facts.kind, blocks)), lambda: ((), blocks * (size // len(blocks))))
 
 
-def reduce_scatter(size: int, rank: int, opts: Any, outputs: Any, inputs: Any) -> Described:
-    blocks = _blocks(size, inputs, outputs)
-    facts = _facts(layout.REDUCE_SCATTER, outputs, hash(opts.reduceOp), signature=hash(blocks))
-    agreed = hash((facts.kind, facts.dtype, facts.reduce_op, blocks))
+def all_gather(size: int, rank: int, opts: Any, outputs: Any, inputs: Any) -> Described:
+    return _all_gather_of(size, _blocks(size, outputs, inputs), *_contents(inputs))
+
+
+@functools.lru_cache(maxsize=_REMEMBERED)
+def _reduce_scatter_of(
+    size: int, blocks: tuple[int, ...], op: int, dtype: torch.dtype, count: int
+) -> Described:
+    facts = _facts_of(layout.REDUCE_SCATTER, dtype, count, op, signature=hash(blocks))
+    agreed = hash((facts.kind, facts.dtype, op, blocks))
     return Described(facts, agreed, lambda: (blocks * (size // len(blocks)), ()))
+
+
+def reduce_scatter(size: int, rank: int, opts: Any, outputs: Any, inputs: Any) -> Described:
+    return _reduce_scatter_of(size, _blocks(size, inputs, outputs), hash(opts.reduceOp), *_contents(outputs))
 
 
 def _rooted(kind: int, size: int, rank: int, root: int, own: Any) -> Described:

@@ -32,6 +32,12 @@ _DISARMED = (
 )
 # As long as a timeout can be where torch counts its milliseconds in 32 bits.
 NO_TIMEOUT = timedelta(days=24)
+NCCLS_OWN = (
+    *("options", "get_error", "mem_allocator", "allocate_tensor", "supports_tensor_alloc"),
+    *("suspend", "resume", "memory_stats", "supports_window", "new_window", "setUsePgForSymmMemRendezvous"),
+    *("_enable_collectives_timing", "_register_on_completion_hook", "_wait_for_pending_works"),
+)
+"""From torch 2.14, a `Backend` written in Python inherits placeholders for these."""
 
 
 class _Environment:
