@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -18,6 +19,7 @@ from hangless.monitor._stacks import find_py_spy
 from hangless.record._snapshot import Stacks
 
 _PATIENCE = 2.0
+_MOST_VISITS = 64  # At once, each from another host.
 _MOST_CALLS, _FEWEST_CALLS, _CALLS_IN_JOB = 1024, 16, 2**17
 
 
@@ -34,13 +36,15 @@ class Glimpse:
         self._asked: set[int] = set()
         """Watchdogs that owe an answer, which may come much later."""
         self._spied: set[int] = set()
-        self._visit, self._began_at = "", -math.inf
+        self._visits: deque[str] = deque(maxlen=_MOST_VISITS)
+        self._began_at = -math.inf
 
     def has_stacks(self, visit: str) -> bool:
         """Begins to take them for a new visit, unless that is under way. True once it is over."""
-        if visit != self._visit and self._is_over:
-            self._begin()
-        self._visit = visit
+        if visit not in self._visits:
+            self._visits.append(visit)
+            if self._is_over:
+                self._begin()
         return self._is_over
 
     @property

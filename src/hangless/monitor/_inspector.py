@@ -29,6 +29,19 @@ def timeout_is_near(job: JobSnapshot) -> bool:
     return any(c.state is State.PENDING and c.timeout - _LEAD < c.waited < c.timeout for c in calls)
 
 
+def threads_from_outside(watched: Watched, py_spy: str | None) -> list[Thread]:
+    """For a rank whose watchdog cannot run."""
+    pid, header = watched.peer.pid, watched.header
+    libraries = watched.ledger.identity.libraries if watched.ledger else ()
+    threads = stacks.spied_threads(py_spy, pid, libraries, native=False) if py_spy else []
+    if threads or watched.stopped or header is None or watched.dump_fd is None:
+        return threads
+    with watched.dumping:
+        return stacks.dumped_threads(
+            pid, header.dump_signal, watched.dump_fd, header.watchdog_thread, watched.gil_held, libraries
+        )
+
+
 class _Inspection:
     def __init__(self) -> None:
         self.began_at = time.monotonic()
@@ -61,6 +74,10 @@ class Inspector:
         since = time.monotonic() - seconds
         return {rank for rank, latest in self._latest.items() if (latest.ended_at or -math.inf) > since}
 
+    def awaits(self, rank: int) -> bool:
+        latest = self._latest.get(rank)
+        return latest is not None and latest.ended_at is None and not latest.answered.is_set()
+
     def on_answer(self, rank: int, answer: Stacks) -> None:
         self._observer.ranks[rank].stacks = answer
         if inspection := self._latest.get(rank):
@@ -89,18 +106,9 @@ class Inspector:
 
     def _inspect_from_outside(self, watched: Watched, answered: bool, libraries: tuple[str, ...]) -> None:
         """Each stage improves on the one before, so a verdict that cannot wait takes what there is."""
-        pid, header, py_spy = watched.peer.pid, watched.header, self._py_spy
+        pid, py_spy = watched.peer.pid, self._py_spy
         if not answered:
-            threads = stacks.spied_threads(py_spy, pid, libraries, native=False) if py_spy else []
-            if not threads and not watched.stopped and header and watched.dump_fd is not None:
-                threads = stacks.dumped_threads(
-                    pid,
-                    header.dump_signal,
-                    watched.dump_fd,
-                    header.watchdog_thread,
-                    watched.gil_held,
-                    libraries,
-                )
+            threads = threads_from_outside(watched, py_spy)
             if threads and watched.stacks is None:
                 watched.stacks = Stacks(time.monotonic(), tuple(threads))
         if py_spy is None or watched.stacks is None or _waits_for_a_call(watched.stacks):

@@ -48,6 +48,7 @@ class Watched:
         self.stopped = False
         self.tracing = threading.Lock()
         """Held while py-spy pauses the rank, which is then not stopped by anyone's debugger."""
+        self.dumping = threading.Lock()
         self.gil_held = False
         self.stacks: Stacks | None = None
         self.silent_for = 0.0

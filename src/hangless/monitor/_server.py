@@ -17,12 +17,14 @@ from hangless.monitor import _protocol as protocol
 from hangless.monitor._applicants import Applicants
 from hangless.monitor._arbiter import Arbiter
 from hangless.monitor._comparer import Comparer
+from hangless.monitor._glimpse import Glimpse
 from hangless.monitor._heartbeats import Heartbeats
 from hangless.monitor._herald import Herald
 from hangless.monitor._hosts import Network
 from hangless.monitor._inspector import Inspector, timeout_is_near
 from hangless.monitor._judge import Judge
 from hangless.monitor._observer import Observer, Watched
+from hangless.monitor._visitors import Visitors
 from hangless.monitor._voice import Voice
 from hangless.record import _folders as folders
 from hangless.record._reader import LedgerReader
@@ -57,6 +59,8 @@ class Server:
         self._quick_until = 0.0
         self._wake_fd = os.eventfd(0, os.EFD_NONBLOCK)
         self._selector = selectors.DefaultSelector()
+        self._glimpse = Glimpse(self._observer, self._tell, self._wake)
+        self._visitors = Visitors(job.name, self._glimpse, self._selector)
         self._on_readable(listener, partial(self._accept, listener))
         self._on_readable(self._wake_fd, partial(os.eventfd_read, self._wake_fd))
 
@@ -96,6 +100,7 @@ class Server:
             time.sleep(max(_SHORTEST_GAP, min(time.monotonic() - began, _QUICK_TICK)))
         self._arbitrate()
         self._heartbeats.check()
+        self._visitors.tend(None)
 
     def _arbitrate(self) -> None:
         for petition in self._applicants.changes():
@@ -115,6 +120,7 @@ class Server:
             stirred, self._is_stirred = self._is_stirred, False
             star.step(stirred=stirred, is_over=not self._is_needed)
             self._heartbeats.check()
+            self._visitors.tend(star.canvass)
             if self._is_needed:
                 needed_at = time.monotonic()
             elif star.farewell is None and not self._voice.is_muted:
@@ -140,7 +146,7 @@ class Server:
             from hangless.monitor._star import Star  # A job on one host never loads ZeroMQ.
 
             parts = self._observer, self._inspector, self._herald, self._applicants, self._arbiter
-            self._star = Star(network, *parts)
+            self._star = Star(network, *parts, self._glimpse)
             for fd in self._star.fds:
                 self._on_readable(fd, lambda: None)
         self._star.learn(network, socket.socket(fileno=fds[0]) if fds else None)
@@ -208,7 +214,8 @@ class Server:
             for peer in message.peers:
                 self._observer.add(peer)
         elif isinstance(message, protocol.Inspected) and rank is not None:
-            self._inspector.on_answer(rank, message.stacks)
+            if not self._glimpse.claim(rank, message.stacks) or self._inspector.awaits(rank):
+                self._inspector.on_answer(rank, message.stacks)
         elif isinstance(message, protocol.Look) and message.alarmed and self._star:
             self._star.alarm()
         excusing = self._star.excusing if self._star else self._judge.may_excuse

@@ -12,8 +12,10 @@ from hangless.monitor import _heir as heir
 from hangless.monitor import _wire as wire
 from hangless.monitor._applicants import Applicants
 from hangless.monitor._arbiter import Arbiter, Petition
+from hangless.monitor._canvass import Canvass
 from hangless.monitor._channel import Channel
 from hangless.monitor._election import Election
+from hangless.monitor._glimpse import Glimpse
 from hangless.monitor._herald import Herald
 from hangless.monitor._hosts import Network
 from hangless.monitor._hub import Hub, collect_garbage_less_often
@@ -41,6 +43,7 @@ class Star:
         herald: Herald,
         applicants: Applicants,
         arbiter: Arbiter,
+        glimpse: Glimpse,
     ) -> None:
         job = observer.job
         collect_garbage_less_often(job.world_size)
@@ -56,6 +59,7 @@ class Star:
         self._survey = Survey(roster, pace, job.world_size, channel.call)
         self._hub = Hub(job, roster, channel.call)
         self._relay = Relay(applicants, roster, pace, channel.call)
+        self.canvass = Canvass(roster, pace, glimpse, channel.call)
         self._is_hub = self._excusing = self._has_warned = False
         self._covered: list[str] | list[Runs] = []
         self._beat_at = -math.inf
@@ -83,7 +87,7 @@ class Star:
         if self._channel.has_input:
             return 0.0
         naps = [_LONGEST_NAP, self._pace.beat / 2]
-        if self._spoke.is_busy or self._survey.round:
+        if self._spoke.is_busy or self._survey.round or self.canvass.is_busy:
             naps.append(_BUSY_NAP)
         if self._survey.contacts:
             naps.append(self._beat_at + self._pace.beat - self._pace.now())
@@ -124,6 +128,8 @@ class Star:
                 heir.inherit(call, self._roster, self._observer.job.world_size)
             case wire.Farewell():
                 self.farewell = call if self._spoke.is_over else None
+            case wire.Peek():
+                self._channel.answer(route, self.canvass.answer_to(call))
             case Petition():
                 if self._arbiter.hear(route, call, self._pace.now()):
                     self._schedule.want(Urgency.HIGH)
@@ -143,6 +149,8 @@ class Star:
                 self._survey.on_sample(host, answer)
                 if self._is_hub and answer.is_over and host in self._roster.finals:
                     self._on_finished(host)
+            case wire.Peeked():
+                self.canvass.on_answer(host, answer)
             case _:
                 self._relay.on_answer(host, answer)
 

@@ -126,8 +126,27 @@ class Undecided(Message, frozen=True):
     group: str
 
 
-Call = Beat | Ask | Orders | Legacy | Farewell | Petition
-Answer = Echo | News | Sample | Undecided | Decision
+class Peek(Message, frozen=True):
+    """For `hangless status`, from any host. The first ones measure the clocks and wait for stacks."""
+
+    visit: str
+    sent_at: Time
+    stacks: bool = False
+    read: bool = False
+
+
+class Peeked(Message, frozen=True):
+    visit: str
+    sent_at: Time
+    heard_at: Time
+    answered_at: Time
+    is_ready: bool
+    packed: Packed | None = None
+    """On the clock of the host that answers."""
+
+
+Call = Beat | Ask | Orders | Legacy | Farewell | Petition | Peek
+Answer = Echo | News | Sample | Undecided | Decision | Peeked
 
 encode = msgpack.Encoder().encode
 _decode_call = msgpack.Decoder(Call).decode

@@ -1,0 +1,103 @@
+"""`hangless status`: what the ranks of a running job are doing."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+
+from hangless.cli import _terminal as terminal
+from hangless.cli._status_crowds import standings
+from hangless.cli._status_jobs import RunningJob, choose, running_jobs
+from hangless.cli._status_report import (
+    JobStatus,
+    Listing,
+    listed,
+    open_verdict,
+    rank_statuses,
+    stack_branches,
+)
+from hangless.cli._status_source import Reading, Source
+from hangless.cli._status_stacks import merge_stacks
+from hangless.cli._status_straggler import find_straggler
+from hangless.cli._status_text import clear_screen, say_json_line, show, show_listing
+from hangless.cli._terminal import CommandError, say
+from hangless.diagnosis import _text as text
+from hangless.diagnosis._job import Job
+from hangless.diagnosis._waits import Graph
+
+
+def status(wanted: str | None, *, every: float | None, as_json: bool, stacks: bool) -> bool:
+    """Returns whether the job is healthy. With `every`, goes on until the job is over."""
+    jobs = running_jobs()
+    if wanted is None and not jobs:
+        raise CommandError(
+            "you have no hangless job running on this host; for one that failed, try 'explain'"
+        )
+    if wanted is None and jobs[1:]:
+        if every is not None:
+            raise CommandError(f"say which job to watch: {', '.join(job.name for job in jobs)}")
+        (terminal.say_json if as_json else show_listing)(Listing([listed(job) for job in jobs]))
+        return True
+    job = jobs[0] if wanted is None else choose(jobs, wanted)
+    with contextlib.closing(Source(job)) as source:
+        return _follow(job, source, every, as_json, stacks)
+
+
+def _follow(job: RunningJob, source: Source, every: float | None, as_json: bool, stacks: bool) -> bool:
+    command, warned = job.command, list[str]()
+    while True:
+        status, graph = _examine(job, source, stacks)
+        redraws = every is not None and not as_json and clear_screen()
+        for warning in status.warnings:
+            if redraws or warning not in warned:
+                terminal.complain(f"warning: {warning}")
+        warned = status.warnings
+        if as_json:
+            (terminal.say_json if every is None else say_json_line)(status)
+        else:
+            if every is not None:
+                say(time.strftime("%H:%M:%S" if redraws else "--- %H:%M:%S"))
+            show(status, graph, command)
+            if not status.running:
+                unseen = any(rank.silence for rank in graph.job.ranks.values())
+                say(f"\nThe job has ended{' on this host' * unseen}.")
+        if every is None or not status.running:
+            return status.cause is None
+        time.sleep(every)
+
+
+def _examine(job: RunningJob, source: Source, stacks: bool) -> tuple[JobStatus, Graph]:
+    reading = source.read(stacks=stacks)
+    indexed, is_over = Job(reading.job), source.is_over(reading)
+    graph = Graph(indexed)
+    verdict = source.last_verdict() if is_over else open_verdict(indexed)
+    straggler, compared = find_straggler(indexed, reading.clock_error)
+    status = JobStatus(
+        job=job.name,
+        world_size=job.world_size,
+        running=not is_over,
+        source=reading.source,
+        cause=verdict.cause if verdict else None,
+        culprits=verdict.culprits if verdict else (),
+        message=verdict.message if verdict else None,
+        ranks=rank_statuses(indexed, standings(graph)),
+        straggler=straggler,
+        calls_compared=compared,
+        stacks=stack_branches(merge_stacks(reading.job)) if stacks else None,
+        warnings=[] if is_over else _warnings(reading, stacks),
+    )
+    return status, graph
+
+
+def _warnings(reading: Reading, stacks: bool) -> list[str]:
+    ranks = reading.job.ranks
+    unseen = [rank.rank for rank in ranks if rank.silence]
+    if reading.source == "ledgers":
+        lacks = " or ".join(["other hosts"] * bool(unseen) + ["stacks"] * stacks)
+        return [
+            "the monitor does not answer, so this is from the ledgers" + f", without {lacks}" * bool(lacks)
+        ]
+    warnings = [f"no answer from the host of {text.ranks(unseen)}"] if unseen else []
+    if stacks and (bare := [r.rank for r in ranks if not (r.stacks or r.left or r.death or r.silence)]):
+        warnings.append(f"no stack of {text.ranks(bare)}; that of a stopped rank needs py-spy and ptrace")
+    return warnings

@@ -1,0 +1,126 @@
+"""Finds this user's running jobs by the ledgers that their processes hold open, wherever those lie."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import psutil
+
+from hangless.cli._terminal import CommandError
+from hangless.monitor._process import status_of
+from hangless.record._layout import UnreadableError
+from hangless.record._notes import Identity
+from hangless.record._reader import LedgerReader, open_ledger
+
+_LEDGER = re.compile(
+    r"(?:(?P<folder>/.*)/rank-\d+\.ledger|/memfd:hangless-ledger)(?: \(deleted\))?", re.DOTALL
+)
+_MONITOR = "hangless.monitor._start"
+
+
+@dataclass
+class RunningJob:
+    """As far as it is on this host."""
+
+    name: str
+    world_size: int
+    host: str
+    folder: str | None = None
+    ledgers: dict[int, list[str]] = field(default_factory=dict)
+    """For each rank, paths under /proc that lead to its ledger for as long as some process holds it."""
+    pids: dict[int, int] = field(default_factory=dict)
+    """Of the ranks that are still in the job."""
+    monitor: int | None = None
+    spans_hosts: bool = False
+
+    @property
+    def command(self) -> str:
+        """The script and its arguments."""
+        words = _command_line(self.pids[min(self.pids)]) if self.pids else []
+        if words and os.path.basename(words[0]).startswith("python"):
+            words = words[2:] if words[1:2] == ["-u"] else words[1:]
+        return " ".join(words)
+
+
+def own_processes() -> Iterator[int]:
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError):
+            if pid != os.getpid() and os.stat(f"/proc/{pid}").st_uid == os.geteuid():
+                yield pid
+
+
+def _command_line(pid: int) -> list[str]:
+    try:
+        return psutil.Process(pid).cmdline()
+    except psutil.Error:
+        return []
+
+
+def _ledgers_held_by(pid: int) -> Iterator[tuple[str, str | None]]:
+    """A path to each, and its folder if it has one."""
+    with contextlib.suppress(OSError):
+        for fd in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(OSError):
+                path = f"/proc/{pid}/fd/{fd}"
+                if (found := _LEDGER.fullmatch(os.readlink(path))) and os.path.isfile(path):
+                    yield path, found["folder"]
+
+
+def _is_alive(identity: Identity) -> bool:
+    status = status_of(identity.pid)
+    return status is not None and status.started == identity.started and status.state not in "ZX"
+
+
+def running_jobs() -> list[RunningJob]:
+    """Oldest first. It takes no lock, and speaks to no process."""
+    jobs: dict[str, RunningJob] = {}
+    for pid in own_processes():
+        for path, folder in _ledgers_held_by(pid):
+            with (
+                contextlib.suppress(OSError, UnreadableError),
+                contextlib.closing(open_ledger(path)) as ledger,
+            ):
+                _add(jobs, ledger, pid, path, folder)
+    # The monitor of a host whose ranks have finished stays while other hosts go on.
+    return [job for _, job in sorted(jobs.items()) if job.pids or (job.monitor and job.spans_hosts)]
+
+
+def _add(
+    jobs: dict[str, RunningJob], ledger: LedgerReader, holder: int, path: str, folder: str | None
+) -> None:
+    who = ledger.identity
+    job = jobs.setdefault(who.job, RunningJob(who.job, who.world_size, who.host))
+    job.folder = job.folder or folder
+    job.ledgers.setdefault(who.rank, []).append(path)
+    if holder == who.pid:
+        if not ledger.left and _is_alive(who):
+            job.pids[who.rank] = who.pid
+    elif not job.monitor and any(_MONITOR in word for word in _command_line(holder)):
+        job.monitor, job.spans_hosts = holder, ledger.snapshot().spans_hosts
+
+
+def _has_process(job: RunningJob, pid: int) -> bool:
+    """As a rank, its monitor, or something that started a rank."""
+    family = {job.monitor, *job.pids.values()}
+    for rank in job.pids.values():
+        with contextlib.suppress(psutil.Error):
+            family.update(parent.pid for parent in psutil.Process(rank).parents())
+    return pid in family
+
+
+def choose(jobs: list[RunningJob], wanted: str) -> RunningJob:
+    """By the pid of one of its processes, else by its name, or by how that or its last part begins."""
+    is_pid = wanted.isascii() and wanted.isdecimal() and len(wanted) < 8
+    matches = [job for job in jobs if is_pid and _has_process(job, int(wanted))] or [
+        job for job in jobs if job.name.startswith(wanted) or job.name.rpartition("-")[2].startswith(wanted)
+    ]
+    if len(matches) == 1:
+        return matches[0]
+    names = ", ".join(job.name for job in matches or jobs)
+    if matches:
+        raise CommandError(f"{wanted!r} fits several jobs: {names}")
+    raise CommandError(f"no running job has the name or pid {wanted!r}" + f"; running: {names}" * bool(jobs))

@@ -1,0 +1,141 @@
+"""What `hangless status --json` prints. Fields may be added, but none may go or change its meaning."""
+
+from __future__ import annotations
+
+import functools
+from itertools import islice
+from typing import Literal
+
+from msgspec import Struct
+
+from hangless.cli._status_crowds import Activity, Standing
+from hangless.cli._status_jobs import RunningJob
+from hangless.cli._status_stacks import Branch
+from hangless.cli._status_straggler import Straggler
+from hangless.diagnosis._job import Job, received_at
+from hangless.diagnosis._needs import Need
+from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation
+from hangless.record._verdict import Cause, Verdict
+
+_MOST_AWAITED = 64  # Otherwise the output would grow with the square of the job.
+
+
+class Listed(Struct):
+    job: str
+    world_size: int
+    host: str
+    pids: dict[int, int]
+    command: str
+    folder: str | None
+
+
+class Listing(Struct):
+    jobs: list[Listed]
+
+
+class Call(Struct):
+    kind: Kind
+    group: str | None
+    number: int | None
+    file: str | None
+    line: int | None
+    function: str | None
+
+
+class RankStatus(Struct):
+    rank: int
+    host: str | None
+    pid: int | None
+    state: Activity
+    seconds: float | None
+    operation: Call | None
+    waits_for: list[int]
+    waits_for_count: int
+
+
+class StackBranch(Struct):
+    thread: str
+    depth: int
+    ranks: list[int]
+    frames: list[str]
+
+
+class JobStatus(Struct, kw_only=True):
+    job: str
+    world_size: int
+    running: bool
+    source: Literal["monitor", "ledgers"]
+    cause: Cause | None
+    culprits: tuple[int, ...]
+    message: str | None
+    ranks: list[RankStatus]
+    straggler: Straggler | None
+    calls_compared: int
+    stacks: list[StackBranch] | None
+    warnings: list[str]
+
+
+def listed(job: RunningJob) -> Listed:
+    return Listed(job.name, job.world_size, job.host, dict(sorted(job.pids.items())), job.command, job.folder)
+
+
+def open_verdict(job: Job) -> Verdict | None:
+    """The first one for a group that the ranks have not left behind by a shrink."""
+    views = [view for rank in job.ranks.values() for view in rank.groups]
+    shrunk = {view.key for view in views if view.shrunk_to}
+    failed = [view for view in views if view.verdict and not view.left and view.key not in shrunk]
+    return min(failed, key=received_at).verdict if failed else None
+
+
+def seconds_in_state(job: Job, one: Standing) -> float | None:
+    rank = job.rank(one.rank)
+    if one.wait:
+        return one.wait.waited or max(0.0, job.now - one.wait.call.issued_at)
+    since = {
+        Activity.RUNNING: rank.changed_at,
+        Activity.STOPPED: rank.heartbeat_at,
+        Activity.GIL: rank.heartbeat_at,
+    }.get(one.activity)
+    return max(0.0, job.now - since) if since else None
+
+
+def rank_statuses(job: Job, everyone: list[Standing]) -> list[RankStatus]:
+    awaited = functools.cache(_awaited)
+    statuses = []
+    for one in everyone:
+        rank = job.rank(one.rank)
+        others = awaited(one.wait.need) if one.wait else []
+        itself = bool(one.wait and one.wait.need.any_one and others[1:])
+        first = islice((other for other in others if not itself or other != one.rank), _MOST_AWAITED)
+        statuses.append(
+            RankStatus(
+                rank=one.rank,
+                host=rank.host or None,
+                pid=rank.pid or None,
+                state=one.activity,
+                seconds=seconds_in_state(job, one),
+                operation=_call(job, one.call) if one.call else None,
+                waits_for=list(first),
+                waits_for_count=len(others) - itself,
+            )
+        )
+    return statuses
+
+
+def _awaited(need: Need) -> list[int]:
+    return sorted({*need.ranks, *need.unseen})
+
+
+def _call(job: Job, call: Operation) -> Call:
+    view, site = job.groups.get(call.group), call.site
+    group = None if view is None else view.name if view.description in ("", "undefined") else view.description
+    line = (site.file, site.line, site.function) if site else (None, None, None)
+    return Call(call.kind, group, None if call.kind in POINT_TO_POINT else call.seq, *line)
+
+
+def stack_branches(trees: dict[str, list[Branch]]) -> list[StackBranch]:
+    return [
+        StackBranch(thread, branch.depth, branch.ranks, [line.text for line in branch.lines])
+        for thread, branches in trees.items()
+        for branch in branches
+    ]

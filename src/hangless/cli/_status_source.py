@@ -1,0 +1,105 @@
+"""Takes snapshots of a running job: through its monitor, or else from the ledgers on this host."""
+
+from __future__ import annotations
+
+import contextlib
+import select
+import socket
+import time
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from hangless.cli._status_jobs import RunningJob
+from hangless.diagnosis._post_mortem import post_mortem
+from hangless.diagnosis._unseen import with_unseen_ranks
+from hangless.monitor import _protocol as protocol
+from hangless.monitor._clocks import Offset, translate
+from hangless.monitor._glimpse import history_for
+from hangless.monitor._observer import Observer
+from hangless.monitor._packing import unpack
+from hangless.monitor._visitors import Part, Sight, Visit, visitors_address
+from hangless.record._layout import UnreadableError
+from hangless.record._reader import open_ledger
+from hangless.record._snapshot import Departure, JobSnapshot, RankSnapshot, Silence
+from hangless.record._verdict import Verdict
+
+_HEARD_WITHIN, _PER_RANK = 2.0, 2.5e-4  # A hub may be busy with the diagnosis of all hosts.
+_SIGHT_WITHIN = 25.0
+_GIL_SHOWS_IN = 0.1
+
+
+class Reading(NamedTuple):
+    job: JobSnapshot
+    source: Literal["monitor", "ledgers"]
+    clock_error: float
+    """By how much the times of two ranks may be off against each other."""
+
+
+class Source:
+    def __init__(self, job: RunningJob) -> None:
+        self._job = job
+        self._observer = Observer(protocol.JobInfo(job.name, job.world_size, job.folder, None))
+        for paths in job.ledgers.values():
+            for path in paths:
+                with contextlib.suppress(OSError, UnreadableError):
+                    ledger = open_ledger(path)
+                    if ledger.identity.job == job.name:  # The descriptor may have been used again.
+                        self._observer.add_ledger(ledger)
+                        break
+                    ledger.close()
+
+    def close(self) -> None:
+        self._observer.close()
+
+    def read(self, *, stacks: bool) -> Reading:
+        self._observer.discover()
+        if sight := self._ask_monitor(stacks):
+            ranks = sorted((rank for part in sight.parts for rank in self._open(part)), key=lambda r: r.rank)
+            job = JobSnapshot(self._job.world_size, sight.now, tuple(ranks))
+            error = max(part.offset.most - part.offset.least for part in sight.parts)
+            return Reading(with_unseen_ranks(job), "monitor", error)
+        self._observer.read_headers()
+        time.sleep(_GIL_SHOWS_IN)
+        self._observer.read_headers()
+        return Reading(
+            with_unseen_ranks(self._observer.snapshot(history_for(self._observer))), "ledgers", 0.0
+        )
+
+    def is_over(self, reading: Reading) -> bool:
+        """A monitor that has just been started may not know all ranks of its host yet."""
+        ranks = (*reading.job.ranks, *self._observer.snapshot().ranks)
+        return all(rank.left or rank.death or rank.silence for rank in ranks)
+
+    def last_verdict(self) -> Verdict | None:
+        """Of a job that is over. Its ledgers are still open here, even if their files are gone."""
+        return post_mortem(self._observer.own_snapshot(in_full=True))
+
+    def _ask_monitor(self, stacks: bool) -> Sight | None:
+        connection = protocol.connect(visitors_address(self._job.name))
+        if connection is None:
+            return None
+        with connection, contextlib.suppress(EOFError):
+            protocol.send(connection, Visit(stacks))
+            if _receive(connection, protocol.Heard, _HEARD_WITHIN + _PER_RANK * self._job.world_size):
+                sight = _receive(connection, Sight, _SIGHT_WITHIN)
+                return sight if isinstance(sight, Sight) else None
+        return None
+
+    def _open(self, part: Part) -> Iterator[RankSnapshot]:
+        ranks = None if part.packed is None else unpack(part.packed, self._job.world_size)
+        if ranks is None:
+            left = Departure(0.0, "exited") if part.has_finished else None
+            silence = None if left else Silence(0.0, ever_heard=False)
+            return (
+                RankSnapshot(r, part.host, has_ledger=False, left=left, silence=silence) for r in part.ranks
+            )
+        middle = (part.offset.least + part.offset.most) / 2
+        return (translate(rank, Offset(middle, middle)) if middle else rank for rank in ranks)
+
+
+def _receive(connection: socket.socket, expected: type[protocol.Message], seconds: float) -> object:
+    waiting = select.poll()
+    waiting.register(connection, select.POLLIN)
+    waiting.poll(seconds * 1000)
+    received = protocol.receive(connection, expected)
+    return received[0] if received else None

@@ -1,0 +1,107 @@
+"""`hangless status` for people. However wide the job, its ranks fit one screen."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import sys
+from itertools import groupby
+
+import msgspec
+
+from hangless.cli import _terminal as terminal
+from hangless.cli._status_crowds import Activity, Crowd, fold, name_of
+from hangless.cli._status_report import JobStatus, Listing, StackBranch, seconds_in_state
+from hangless.cli._status_straggler import FEWEST_CALLS
+from hangless.cli._terminal import duration, say
+from hangless.diagnosis import _text as text
+from hangless.diagnosis._job import Job
+from hangless.diagnosis._waits import Graph
+
+_CROWDS = 8
+_CALM = (Activity.RUNNING, Activity.WAITING, Activity.EXITED)
+
+
+def clear_screen() -> bool:
+    """Returns whether there is one to clear."""
+    has_screen = sys.stdout.isatty() and os.getenv("TERM") != "dumb"
+    if has_screen:
+        print("\x1b[H\x1b[J", end="", flush=True)
+    return has_screen
+
+
+def say_json_line(value: object) -> None:
+    try:
+        print(json.dumps(msgspec.to_builtins(value)), flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise SystemExit(128 + signal.SIGPIPE) from None
+
+
+def show_listing(listing: Listing) -> None:
+    say(f"{text.plural(len(listing.jobs), 'job')} running. To see one: hangless status JOB\n")
+    table = terminal.Table(("Job", "<24"), ("Ranks", ">5"), ("Here", "<12"), ("Pid", ">7"), ("Command", ""))
+    for job in listing.jobs:
+        pid = str(next(iter(job.pids.values()), ""))
+        here = text.ranges(job.pids) or "finished"
+        table.row([job.job, str(job.world_size), here, pid, text.clean(job.command, 60)])
+
+
+def show(status: JobStatus, graph: Graph, command: str) -> None:
+    hosts = len({rank.host for rank in status.ranks if rank.host})
+    size = text.plural(status.world_size, "rank") + f" on {hosts} hosts" * (hosts > 1)
+    say(f"Job {status.job}, {size}" + f": {text.clean(command, 60)}" * bool(command), "bold")
+    if status.message:
+        say()
+        terminal.say_verdict(status.message)
+    say()
+    for crowd in fold(graph, _CROWDS, status.culprits):
+        _show_crowd(graph.job, crowd, with_host=hosts > 1)
+    say(f"\n{_straggler(status)}", "bold" if status.straggler else "")
+    if status.stacks is not None:
+        _show_stacks(status.stacks)
+
+
+def _show_crowd(job: Job, crowd: Crowd, *, with_host: bool) -> None:
+    who, state = name_of(crowd.ranks), crowd.activity
+    if len(crowd.members) == 1 and (rank := job.rank(crowd.ranks[0])).pid:
+        who += f" (pid {rank.pid}{f' on {text.clean(rank.host, 40)}' * with_host})"
+    times = [seconds for one in crowd.members if (seconds := seconds_in_state(job, one)) is not None]
+    if times:
+        state += " for" * (not crowd.awaited) + " up to" * (min(times) < 0.9 * max(times))
+        state += f" {duration(max(times))}"
+    if crowd.awaited:
+        state += f" for {crowd.awaited_name}"
+    elif crowd.waits:
+        state += ", all have arrived"
+    graces = {g.reason for r in crowd.ranks for g in job.rank(r).graces if g.ended_at is None}
+    if len(graces) == 1 and not crowd.waits:
+        state += f", in a grace ({text.clean(graces.pop(), 40)})"
+    style = "yellow" if crowd.waits else "" if crowd.activity in _CALM else "red"
+    say(f"{who}: {state}", style, indent=2)
+    if crowd.calls:
+        line = f" at {crowd.line}" if crowd.line else ""
+        say(f"{'in' if crowd.waits else 'last call:'} {crowd.action} ({crowd.place(job)}){line}", indent=6)
+
+
+def _straggler(status: JobStatus) -> str:
+    slow = status.straggler
+    if slow is None:
+        if status.calls_compared < FEWEST_CALLS:
+            return "Straggler: too few collectives to tell."
+        return f"Straggler: no rank stands out in the last {status.calls_compared} collectives."
+    whom = "1 other rank" if slow.ranks_held_up == 1 else f"each of {slow.ranks_held_up} other ranks"
+    return (
+        f"Straggler: rank {slow.rank}, last to arrive in {slow.late_calls} of {slow.calls} collectives.\n"
+        f"That cost {whom} {duration(slow.cost_seconds)} of the last {duration(slow.window_seconds)} "
+        f"({slow.cost_seconds / slow.window_seconds:.0%})."
+    )
+
+
+def _show_stacks(branches: list[StackBranch]) -> None:
+    for thread, own in groupby(branches, lambda branch: branch.thread):
+        say(f"\n{thread}, innermost last:", "bold")
+        for branch in own:
+            say(name_of(branch.ranks), "bold", indent=2 + 4 * branch.depth)
+            say("\n".join(branch.frames), indent=4 + 4 * branch.depth)
