@@ -1,54 +1,47 @@
-"""`hangless explain`: the verdict on one job, from its report or else from its ledgers."""
+"""`hangless explain`: the verdict on one job, from the best evidence that the paths lead to."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
-
-from msgspec import Struct
 
 from hangless.cli import _terminal as terminal
-from hangless.cli._in_full import describe_rank
-from hangless.cli._search import Found, JobFiles, find_job
-from hangless.cli._terminal import CommandError, say
+from hangless.cli._explain_imports import import_job
+from hangless.cli._explain_ours import examine, join_ledgers
+from hangless.cli._explain_result import Explanation
+from hangless.cli._explain_source import STANDARD_INPUT, input_is_waiting
+from hangless.cli._explain_text import origin, show
+from hangless.cli._search import Found, find_job, reason
+from hangless.cli._terminal import CommandError
 from hangless.diagnosis import _text as text
-from hangless.diagnosis._diagnose import diagnose
-from hangless.diagnosis._finding import Action
-from hangless.diagnosis._post_mortem import post_mortem
-from hangless.diagnosis._unseen import last_contact, with_unseen_ranks
+from hangless.importers._export import export_dumps
 from hangless.record._folders import default_root
 from hangless.record._snapshot import JobSnapshot
-from hangless.record._verdict import Cause, Verdict
+
+_WHOLE_HISTORY = 2**32
 
 
-class Explanation(Struct):
-    """What `--json` prints. Fields may be added, but none may go or change its meaning."""
-
-    cause: Cause | None
-    culprits: tuple[int, ...]
-    message: str
-    later_verdicts: tuple[Verdict, ...]
-    job: str
-    source: Literal["report", "ledgers"]
-    files: list[str]
-    world_size: int
-    missing_ranks: list[int]
-    running: bool
-    other_jobs: int
-    warnings: list[str]
-
-
-def explain(paths: Sequence[Path], *, as_json: bool) -> bool:
+def explain(
+    paths: Sequence[Path], *, as_json: bool, html: Path | None = None, export: Path | None = None
+) -> bool:
     """Returns whether the job was healthy."""
-    explanation, job = _examine(find_job(paths or [_default_folder()]))
+    paths = paths or [STANDARD_INPUT if input_is_waiting() else _default_folder()]
+    found = find_job(paths, _WHOLE_HISTORY) if export else find_job(paths)
+    explanation, job = examine(found.job, found) if found.job else _import(found)
     for warning in explanation.warnings:
         terminal.complain(f"warning: {warning}")
+    try:
+        if export:
+            _export(export, found, job)
+        if html:
+            _write_page(html, explanation, job)
+    except OSError as error:
+        raise CommandError(f"{error.filename or html or export}: {reason(error)}") from None
     if as_json:
         terminal.say_json(explanation)
     else:
-        _show(explanation, job)
+        show(explanation, job)
     return explanation.cause is None
 
 
@@ -60,114 +53,50 @@ def _default_folder() -> Path:
     return folder
 
 
-def _examine(found: Found) -> tuple[Explanation, JobSnapshot]:
-    files, warnings = found.job, list(found.problems)
-    running = any(ledger.in_use for ledger in files.ledgers.values())
-    verdict: Verdict | None
-    if files.reports:
-        path, report = max(files.reports.items(), key=lambda pair: len(pair[1].later_verdicts))
-        used, job, later = [path], report.snapshot, report.later_verdicts
-        verdict, message = report.verdict, report.verdict.message
-    else:
-        used, job, later = list(files.ledgers), _join_ledgers(files), ()
-        verdict, message = _judge(job, running)
-        warnings += [
-            f"{path}: cut off, so the last things that rank {ledger.rank.rank} noted are missing"
-            for path, ledger in files.ledgers.items()
-            if ledger.cut_off
-        ]
-    missing = sorted(set(range(job.world_size)) - {rank.rank for rank in job.ranks})
-    if missing and not files.reports and not _spans_hosts(job):
-        warnings.append(
-            f"no ledger of {text.ranks(missing)}. A rank without one is taken never to have started; "
-            "if it did start, the verdict may be wrong"
-        )
+def _import(found: Found) -> tuple[Explanation, JobSnapshot]:
+    imported = import_job(found)
+    account = imported.account
     explanation = Explanation(
-        cause=verdict.cause if verdict else None,
-        culprits=verdict.culprits if verdict else (),
-        message=message,
-        later_verdicts=later,
-        job=files.name,
-        source="report" if files.reports else "ledgers",
-        files=[str(path) for path in used],
-        world_size=job.world_size,
-        missing_ranks=missing,
-        running=running,
-        other_jobs=found.other_jobs,
-        warnings=warnings,
+        cause=account.verdict.cause if account.verdict else None,
+        culprits=account.verdict.culprits if account.verdict else (),
+        message=account.message,
+        later_verdicts=(),
+        job=imported.name,
+        source=imported.source,
+        files=imported.files,
+        world_size=account.job.world_size,
+        missing_ranks=account.missing_ranks,
+        running=False,
+        other_jobs=imported.other_jobs,
+        warnings=found.problems,
+        certainty=account.certainty,
+        suspects=account.suspects,
+        missing_evidence=account.missing_evidence,
     )
-    return explanation, job
+    return explanation, account.job
 
 
-def _join_ledgers(files: JobFiles) -> JobSnapshot:
-    # Of several copies of one rank's ledger, the latest whole one counts.
-    ledgers = sorted(
-        files.ledgers.values(), key=lambda ledger: (not ledger.cut_off, ledger.rank.heartbeat_at)
-    )
-    ranks = {ledger.rank.rank: ledger.rank for ledger in ledgers}
-    return JobSnapshot(
-        world_size=max(ledger.world_size for ledger in ledgers),
-        now=max(rank.heartbeat_at for rank in ranks.values()),
-        ranks=tuple(ranks[number] for number in sorted(ranks)),
-    )
+def _write_page(path: Path, explanation: Explanation, job: JobSnapshot) -> None:
+    from hangless.cli._page import render_page
+
+    if os.path.realpath(path) in map(os.path.realpath, explanation.files):
+        raise CommandError(f"{path}: is one of the inputs; give --html another name")
+    healthy = [] if explanation.cause else [explanation.message]
+    notes = [*healthy, origin(explanation), *(f"Warning: {warning}" for warning in explanation.warnings)]
+    page = render_page(f"Job {explanation.job}", explanation.verdicts, job, notes)
+    path.write_text(page, encoding="utf-8", errors="backslashreplace")
 
 
-def _spans_hosts(job: JobSnapshot) -> bool:
-    return any(rank.spans_hosts for rank in job.ranks)
-
-
-def _judge(job: JobSnapshot, running: bool) -> tuple[Verdict | None, str]:
-    job = with_unseen_ranks(job)
-    unseen = [rank.rank for rank in job.ranks if rank.silence]
-    elsewhere = (
-        f"no fault seen on {text.ranks(rank.rank for rank in job.ranks if not rank.silence)}; the job spans "
-        f"hosts, and a fault may lie with {text.ranks(unseen)}. Run hangless explain on each host"
-    )
-    if not running or any(group.verdict for rank in job.ranks for group in rank.groups):
-        verdict = post_mortem(job)
-        healthy = "no fault: the job was healthy until it finished or was stopped as a whole"
-        return verdict, verdict.message if verdict else elsewhere if unseen else healthy
-    # A post-mortem takes any long wait for a fault, but here the awaited rank may still come.
-    # Nor is a broken connection explained by these ledgers alone: the job's monitors see more.
-    findings = [
-        finding
-        for finding in diagnose(job)
-        if not (finding.blameless or (unseen and finding.verdict.cause is Cause.TRANSPORT))
-    ]
-    if findings and findings[0].action is Action.RAISE:
-        return findings[0].verdict, findings[0].verdict.message
-    headline = elsewhere if unseen else "no fault so far"
-    return None, "\n\n".join([headline, *(finding.verdict.message for finding in findings)])
-
-
-def _show(explanation: Explanation, job: JobSnapshot) -> None:
-    if explanation.cause:
-        terminal.say_verdict(explanation.message)
-    else:
-        say(explanation.message)
-    for verdict in explanation.later_verdicts:
-        say("\nLater", "bold")
-        terminal.say_verdict(verdict.message, indent=2)
-
-    source = "its report" if explanation.source == "report" else text.plural(len(job.ranks), "ledger")
-    say("\nIn full", "bold")
-    say(f"Job {text.clean(explanation.job)}, {text.plural(job.world_size, 'rank')}, from {source}.", indent=2)
-    if explanation.running:
-        say("The job is still running.", indent=2)
-    if explanation.other_jobs:
-        others = text.plural(explanation.other_jobs, "older job")
-        say(f"Also found: {others}. To explain one, give its own folder or files.", indent=2)
-    ended = explanation.source == "ledgers" and not explanation.running
-    unknown = {
-        r.rank: (r.host, r.silence) for r in job.ranks if r.silence and not (r.groups or r.left or r.death)
-    }
-    for rank in (rank for rank in job.ranks if rank.rank not in unknown):
-        heading, *lines = describe_rank(rank, ended=ended)
-        say(f"\n{heading}", "bold red" if rank.rank in explanation.culprits else "bold", indent=2)
-        say("\n".join(lines), indent=4)
-    for (host, silence), ranks in text.fold(unknown.items()).items():
-        where = f" on {text.clean(host, 64)}" if host else ""
-        say(f"\n{text.ranks(ranks)}{where}: out of reach, {last_contact(silence)}", "bold", indent=2)
-    if explanation.missing_ranks:
-        where = " on this host" * (_spans_hosts(job) and explanation.source == "ledgers")
-        say(f"\n{text.ranks(explanation.missing_ranks)}: no record{where}", "bold", indent=2)
+def _export(folder: Path, found: Found, job: JobSnapshot) -> None:
+    if not found.job:
+        raise CommandError("--export-dumps needs hangless's own ledgers or report")
+    if found.job.ledgers and len((ledgers := join_ledgers(found.job)).ranks) >= len(job.ranks):
+        job = ledgers  # They reach further back than a report does.
+    folder.mkdir(parents=True, exist_ok=True)
+    if any(folder.iterdir()):  # `torchfrtrace` would mix the old files with the new.
+        raise CommandError(f"{folder}: not empty; give --export-dumps a new folder")
+    count = 0
+    for rank, data in export_dumps(job):
+        (folder / f"trace_{rank}").write_bytes(data)
+        count += 1
+    terminal.complain(f"wrote {text.plural(count, 'Flight Recorder dump')} to {folder}")

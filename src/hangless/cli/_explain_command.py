@@ -15,22 +15,41 @@ def explain(
         list[Path] | None,
         typer.Argument(
             metavar="PATH",
-            help="A report, ledgers, a job's folder, or the folder above job folders. "
-            "By default HANGLESS_DIR, or else the folder that jobs use when it is not set.",
+            help="Files or folders, or - for standard input. By default what is piped in, or else "
+            "HANGLESS_DIR, or else the folder that jobs use when that is not set.",
             show_default=False,
             readable=False,  # One unreadable file among good ones is only a warning.
         ),
     ] = None,
     as_json: Json = False,
+    html: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Also write a self-contained page, to attach to a ticket."),
+    ] = None,
+    export_dumps: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FOLDER",
+            help="Also write hangless's ledgers or report as Flight Recorder dumps, for torchfrtrace.",
+        ),
+    ] = None,
 ) -> None:
-    """Say what went wrong in a job, and show each rank's state, last calls and stacks.
+    """Say what went wrong in a job, even one that never used hangless.
 
-    Works from the job's report, or from its ledgers if it was killed before it could write one. Of
-    several jobs, the newest is explained.
+    Files are recognised by content, gzipped or not. The first of these that is found is used:
+
+    \b
+      hangless's report or ledgers      hangless explain
+      Flight Recorder dumps             hangless explain dumps/
+      logs with NCCL watchdog lines     kubectl logs trainer-0 | hangless explain -
+
+    A dump's name must hold its rank, as in trace_7. For dumps and logs, the verdict says how sure it is
+    and what evidence is missing. Of several jobs, the newest is explained.
 
     Exits with 0 for a healthy job, 1 for a fault, 2 for unusable input.
     """
     with exit_statuses():
         from hangless.cli import _explain
 
-        raise typer.Exit(0 if _explain.explain(paths or [], as_json=as_json) else FAULT)
+        healthy = _explain.explain(paths or [], as_json=as_json, html=html, export=export_dumps)
+        raise typer.Exit(0 if healthy else FAULT)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from msgspec.structs import replace
+
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._unseen import last_contact
 from hangless.record._snapshot import (
@@ -30,6 +32,23 @@ def describe_rank(rank: RankSnapshot, *, ended: bool) -> list[str]:
     heading = f"rank {rank.rank}{process}: {_state(rank, ended)}"
     lines = [heading, *_events(rank), *_calls(rank), *(_stacks(rank.stacks) if rank.stacks else ())]
     return [text.clean(line, 400) for line in lines]
+
+
+def describe_imported_rank(rank: RankSnapshot) -> tuple[str, ...]:
+    """Its state, then the details, without what differs between ranks that did the same."""
+    pending = [call for call in rank.operations if call.state is State.PENDING]
+    calls = tuple(replace(call, waited=0.0) for call in rank.operations)
+    lines = [
+        f"{pending[0].kind} is unfinished" if pending else "no call is known to be unfinished",
+        *(
+            f"Issued {v.issued} and finished {v.completed} in {text.group(v)}."
+            for v in rank.groups[:_CALL_ROWS]
+        ),
+        *(_calls(replace(rank, operations=calls)) if calls else ()),
+    ]
+    for thread in rank.stacks.threads if rank.stacks else ():
+        lines += [f"Stack {thread.name}, innermost last:", *_frames(thread.frames)]
+    return tuple(text.clean(line, 400) for line in lines)
 
 
 def _state(rank: RankSnapshot, ended: bool) -> str:

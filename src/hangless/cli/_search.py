@@ -3,50 +3,64 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hangless.cli._files import ForeignError, Ledger, read_file
-from hangless.cli._terminal import CommandError
+from hangless.cli._explain_source import STANDARD_INPUT, ForeignError, Sort, Source
+from hangless.cli._files import Ledger, read_file
 from hangless.record._folders import JOB_NAME
 from hangless.record._layout import UnreadableError
 from hangless.record._report import Report
 
 # In a folder, other people's files are passed over in silence, but these should have been readable.
 _OUR_NAMES = re.compile(r"rank-\d+\.ledger|report\.json")
+_HISTORY = 512
+_DEEPEST = 4  # Torchrun's logs lie in run/attempt/rank/.
+_MOST_FILES = 2**17
 
 
 @dataclass
 class JobFiles:
     name: str
     written_at: float = 0.0
-    reports: dict[Path, Report] = field(default_factory=dict)
-    ledgers: dict[Path, Ledger] = field(default_factory=dict)
+    reports: dict[str, Report] = field(default_factory=dict)
+    ledgers: dict[str, Ledger] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Found:
-    job: JobFiles
-    other_jobs: int
-    problems: list[str]
+    job: JobFiles | None = None
+    """The newest that used hangless."""
+    other_jobs: int = 0
+    sources: list[Source] = field(default_factory=list)
+    """All that are neither reports nor ledgers, still unread."""
+    passed_over: dict[str, str] = field(default_factory=dict)
+    """Files in folders that could not be opened, with the reason. One may prove to be a rank's dump."""
+    problems: list[str] = field(default_factory=list)
+    folders: list[Path] = field(default_factory=list)
+    """Those given that hold nothing of ours."""
 
 
-def find_job(paths: Sequence[Path]) -> Found:
-    """The newest job that the paths lead to."""
-    search = _Search()
+def find_job(paths: Sequence[Path], history: int = _HISTORY) -> Found:
+    search = _Search(history)
     for path in dict.fromkeys(paths):
         try:
             search.add(path)
         except OSError as error:
             search.note(path, error)
-    if not search.jobs:
-        raise CommandError("\n".join(search.problems))
-    newest = max(search.jobs.values(), key=lambda job: _age_key(job.name, job.written_at))
-    others = (search.jobs.keys() | search.unread_jobs) - {newest.name}
-    return Found(newest, len(others), search.problems)
+    found = search.found
+    if search.jobs:
+        found.job = max(search.jobs.values(), key=lambda job: _age_key(job.name, job.written_at))
+        found.other_jobs = len((search.jobs.keys() | search.unread_jobs) - {found.job.name})
+    return found
+
+
+def reason(error: Exception) -> str:
+    return str(getattr(error, "strerror", None) or error)
 
 
 def _age_key(name: str, written_at: float) -> tuple[str, float]:
@@ -57,42 +71,62 @@ def _age_key(name: str, written_at: float) -> tuple[str, float]:
 
 
 class _Search:
-    def __init__(self) -> None:
+    def __init__(self, history: int) -> None:
         self.jobs: dict[str, JobFiles] = {}
         self.unread_jobs: set[str] = set()
-        self.problems: list[str] = []
+        self.found = Found()
+        self._history = history
+        self._seen: dict[Path, bool] = {}
 
     def note(self, path: Path, error: Exception) -> None:
-        self.problems.append(f"{path}: {getattr(error, 'strerror', None) or error}")
+        self.found.problems.append(f"{'standard input' if path == STANDARD_INPUT else path}: {reason(error)}")
 
     def add(self, path: Path) -> None:
-        if not path.is_dir():
+        if path == STANDARD_INPUT or not path.is_dir():
             self._add_file(path, asked_for=True)
-        elif not self._add_files_in(path) and not self._add_newest_below(path):
-            self.problems.append(
-                f"{path}: no hangless report or ledger in this folder or those directly below it "
-                "(a job that ends cleanly leaves none)"
-            )
+            return
+        known = len(self.found.sources)
+        if self._add_files_in(path):
+            return
+        if not any(source.sort is Sort.DUMP for source in self.found.sources[known:]):
+            if self._add_newest_below(path):
+                return
+            self._add_all_below(path)
+        self.found.folders.append(path)
 
     def _add_file(self, path: Path, *, asked_for: bool) -> bool:
         """Returns whether the file is ours, readable or not."""
+        if path not in self._seen:
+            self._seen[path] = self._examine(path, asked_for)
+        return self._seen[path]
+
+    def _examine(self, path: Path, asked_for: bool) -> bool:
+        ours = bool(_OUR_NAMES.fullmatch(path.name))
         try:
-            found, written_at = read_file(path), path.stat().st_mtime
+            source = Source(path, asked_for=asked_for)
+            if source.sort not in (Sort.REPORT, Sort.LEDGER):
+                if ours and source.sort is not Sort.DUMP and not asked_for:
+                    raise ForeignError("neither a hangless report nor a ledger")
+                self.found.sources.append(source)
+                return False
+            ours, content = True, read_file(source, self._history)
         except (OSError, UnreadableError) as error:
-            ours = not isinstance(error, OSError | ForeignError) or bool(_OUR_NAMES.fullmatch(path.name))
             if ours or asked_for:
                 self.note(path, error)
+            self.found.passed_over[str(path)] = "" if ours or asked_for else reason(error)
             return ours
-        job = self.jobs.setdefault(found.job, JobFiles(found.job))
-        job.written_at = max(job.written_at, written_at)
-        if isinstance(found, Ledger):
-            job.ledgers[path] = found
+        job = self.jobs.setdefault(content.job, JobFiles(content.job))
+        job.written_at = max(job.written_at, source.written_at)
+        if isinstance(content, Ledger):
+            job.ledgers[source.name] = content
         else:
-            job.reports[path] = found
+            job.reports[source.name] = content
         return True
 
     def _add_files_in(self, folder: Path) -> bool:
-        ours = [self._add_file(path, asked_for=False) for path in sorted(folder.iterdir())]
+        files = [path for path in sorted(folder.iterdir()) if not os.path.isdir(path)]
+        # `Path(".") / "-"` would be standard input.
+        ours = [self._add_file(p.absolute() if p == STANDARD_INPUT else p, asked_for=False) for p in files]
         return any(ours)
 
     def _add_newest_below(self, root: Path) -> bool:
@@ -111,6 +145,16 @@ class _Search:
                 if JOB_NAME.fullmatch(folder.name):
                     self.note(folder, error)
         return False
+
+    def _add_all_below(self, root: Path) -> None:
+        for folder, below, _ in os.walk(root):
+            is_deepest = len(Path(folder).relative_to(root).parts) >= _DEEPEST
+            below[:] = [] if is_deepest else sorted(name for name in below if not name.startswith("."))
+            if len(self._seen) > _MOST_FILES:
+                self.found.problems.append(f"{root}: more than {_MOST_FILES} files; the rest were not read")
+                return
+            with contextlib.suppress(OSError):
+                self._add_files_in(Path(folder))
 
 
 def _looks_like_a_job(folder: Path) -> bool:

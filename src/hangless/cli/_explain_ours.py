@@ -1,0 +1,97 @@
+"""The verdict on a job that used hangless, from its report or else from its ledgers."""
+
+from __future__ import annotations
+
+from hangless.cli._explain_result import Explanation
+from hangless.cli._search import Found, JobFiles
+from hangless.diagnosis import _text as text
+from hangless.diagnosis._diagnose import diagnose
+from hangless.diagnosis._finding import Action
+from hangless.diagnosis._post_mortem import post_mortem
+from hangless.diagnosis._unseen import with_unseen_ranks
+from hangless.record._snapshot import JobSnapshot
+from hangless.record._verdict import Cause, Verdict
+
+
+def examine(files: JobFiles, found: Found) -> tuple[Explanation, JobSnapshot]:
+    unused = (source.name for source in found.sources if source.asked_for)
+    warnings = [
+        *found.problems,
+        *(f"{name}: not used, as hangless's own files were found" for name in unused),
+    ]
+    running = any(ledger.in_use for ledger in files.ledgers.values())
+    verdict: Verdict | None
+    if files.reports:
+        path, report = max(files.reports.items(), key=lambda pair: len(pair[1].later_verdicts))
+        used, job, later = [path], report.snapshot, report.later_verdicts
+        verdict, message = report.verdict, report.verdict.message
+    else:
+        used, job, later = list(files.ledgers), join_ledgers(files), ()
+        verdict, message = _judge(job, running)
+        warnings += [
+            f"{path}: cut off, so the last things that rank {ledger.rank.rank} noted are missing"
+            for path, ledger in files.ledgers.items()
+            if ledger.cut_off
+        ]
+    missing = sorted(set(range(job.world_size)) - {rank.rank for rank in job.ranks})
+    if missing and not files.reports and not spans_hosts(job):
+        warnings.append(
+            f"no ledger of {text.ranks(missing)}. A rank without one is taken never to have started; "
+            "if it did start, the verdict may be wrong"
+        )
+    explanation = Explanation(
+        cause=verdict.cause if verdict else None,
+        culprits=verdict.culprits if verdict else (),
+        message=message,
+        later_verdicts=later,
+        job=files.name,
+        source="report" if files.reports else "ledgers",
+        files=used,
+        world_size=job.world_size,
+        missing_ranks=missing,
+        running=running,
+        other_jobs=found.other_jobs,
+        warnings=warnings,
+    )
+    return explanation, job
+
+
+def join_ledgers(files: JobFiles) -> JobSnapshot:
+    # Of several copies of one rank's ledger, the latest whole one counts.
+    ledgers = sorted(
+        files.ledgers.values(), key=lambda ledger: (not ledger.cut_off, ledger.rank.heartbeat_at)
+    )
+    ranks = {ledger.rank.rank: ledger.rank for ledger in ledgers}
+    return JobSnapshot(
+        world_size=max(ledger.world_size for ledger in ledgers),
+        now=max(rank.heartbeat_at for rank in ranks.values()),
+        ranks=tuple(ranks[number] for number in sorted(ranks)),
+    )
+
+
+def spans_hosts(job: JobSnapshot) -> bool:
+    return any(rank.spans_hosts for rank in job.ranks)
+
+
+def _judge(job: JobSnapshot, running: bool) -> tuple[Verdict | None, str]:
+    job = with_unseen_ranks(job)
+    unseen = [rank.rank for rank in job.ranks if rank.silence]
+    elsewhere = (
+        f"no fault seen on {text.ranks(rank.rank for rank in job.ranks if not rank.silence)}; the job spans "
+        f"hosts, and a fault may lie with {text.ranks(unseen)}. Run hangless explain on each host"
+    )
+    if not running or any(group.verdict for rank in job.ranks for group in rank.groups):
+        verdict = post_mortem(job)
+        healthy = "no fault: the job was healthy until it finished or was stopped as a whole"
+        return verdict, verdict.message if verdict else elsewhere if unseen else healthy
+    # A post-mortem takes any long wait for a fault, but here the awaited rank may still come.
+    # Nor is a broken connection explained by these ledgers alone: the job's monitors see more.
+    findings = [
+        finding
+        for finding in diagnose(job)
+        if not (finding.blameless or (unseen and finding.verdict.cause is Cause.TRANSPORT))
+    ]
+    if findings and findings[0].action is Action.RAISE:
+        return findings[0].verdict, findings[0].verdict.message
+    headline = elsewhere if unseen else "no fault so far"
+    return None, "\n\n".join([headline, *(finding.verdict.message for finding in findings)])

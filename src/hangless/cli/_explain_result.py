@@ -1,0 +1,36 @@
+"""What `explain` finds out, whatever it was given."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+from hangless.importers._account import Certainty
+from hangless.record._verdict import Cause, Verdict
+
+
+class Explanation(Struct):
+    """What `--json` prints. Fields may be added, but none may go or change its meaning."""
+
+    cause: Cause | None
+    culprits: tuple[int, ...]
+    message: str
+    later_verdicts: tuple[Verdict, ...]
+    job: str
+    source: Literal["report", "ledgers", "dumps", "logs"]
+    files: list[str]
+    world_size: int
+    missing_ranks: list[int]
+    running: bool
+    other_jobs: int
+    warnings: list[str]
+    certainty: Certainty | None = None
+    """This and the next two are for dumps and logs only."""
+    suspects: tuple[int, ...] = ()
+    missing_evidence: list[str] = []
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        first = [Verdict(self.cause, self.culprits, self.message)] if self.cause else []
+        return [*first, *self.later_verdicts]

@@ -1,0 +1,86 @@
+"""What goes into the verdict on a job that did not use hangless, and what comes out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from hangless.diagnosis import _text as text
+from hangless.record._snapshot import JobSnapshot, RankSnapshot, Silence
+from hangless.record._verdict import Cause, Verdict, Word
+
+
+class Certainty(Word):
+    CERTAIN = "certain"
+    """The records prove it."""
+    LIKELY = "likely"
+    """The records show it, unless the job was about to move on."""
+    POSSIBLE = "possible"
+    """It rests on records that are missing."""
+    UNKNOWN = "unknown"
+    """Something failed, and the records do not show why."""
+
+
+_HEDGES = {Certainty.LIKELY: "likely: ", Certainty.POSSIBLE: "possible: "}
+
+
+@dataclass
+class Case:
+    job: JobSnapshot
+    """With every rank; those that left nothing are silent."""
+    record: str
+    """What a rank leaves: "dump" or "failure line"."""
+    open_groups: set[str] = field(default_factory=set)
+    """Groups that may have more members than are known."""
+    damaged: set[int] = field(default_factory=set)
+    """Silent ranks that did leave a file, and so were alive to write it."""
+    gaps: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    verdict: Verdict
+    certainty: Certainty
+    suspects: tuple[int, ...] = ()
+    """Where to look, when the evidence is too thin for culprits."""
+
+
+@dataclass(frozen=True)
+class Account:
+    job: JobSnapshot
+    verdict: Verdict | None
+    message: str
+    certainty: Certainty
+    suspects: tuple[int, ...]
+    missing_ranks: list[int]
+    missing_evidence: list[str]
+
+
+def silent_rank(rank: int) -> RankSnapshot:
+    return RankSnapshot(rank, has_ledger=False, silence=Silence(0.0, ever_heard=False))
+
+
+def conclude(
+    cause: Cause, culprits: Iterable[int], certainty: Certainty, headline: str, *blocks: Sequence[str]
+) -> Conclusion:
+    return Conclusion(Verdict(cause, tuple(sorted(culprits)), text.compose(headline, *blocks)), certainty)
+
+
+def account_of(case: Case, conclusion: Conclusion | None) -> Account:
+    """Puts the certainty and the gaps into the message too, so that they travel wherever it is pasted."""
+    missing = [rank.rank for rank in case.job.ranks if rank.silence]
+    gaps = [f"No usable {case.record} from {text.ranks(missing)}."] * bool(missing) + case.gaps
+    if conclusion:
+        certainty = conclusion.certainty
+        message = _HEDGES.get(certainty, "") + conclusion.verdict.message
+    else:
+        certainty = Certainty.POSSIBLE if missing else Certainty.LIKELY if gaps else Certainty.CERTAIN
+        message = f"no fault seen: in these {case.record}s the ranks' calls agree, and none is left waiting"
+    lines = [f"Certainty: {certainty}.{' Missing evidence:' * bool(gaps)}", *(f"- {gap}" for gap in gaps)]
+    message += text.compose("", lines)
+    verdict = replace(conclusion.verdict, message=message) if conclusion else None
+    return Account(
+        case.job, verdict, message, certainty, conclusion.suspects if conclusion else (), missing, gaps
+    )

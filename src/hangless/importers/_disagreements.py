@@ -1,0 +1,89 @@
+"""Calls that disagree, in records that no engine compared."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from hangless.diagnosis import _evidence as evidence
+from hangless.diagnosis import _text as text
+from hangless.diagnosis._docket import Docket
+from hangless.diagnosis._job import COUNT_FOR, Job, minority
+from hangless.diagnosis._mismatch import find_mismatches
+from hangless.diagnosis._waits import Graph
+from hangless.importers._account import Certainty, Conclusion, conclude, silent_rank
+from hangless.importers._calls import UNNAMED
+from hangless.record._snapshot import POINT_TO_POINT, REDUCTIONS, JobSnapshot, Kind, Operation, RankSnapshot
+from hangless.record._verdict import Cause
+
+
+def _what_must_agree(call: Operation) -> object:
+    if call.kind in (Kind.ALL_REDUCE, Kind.REDUCE):
+        return call.kind, call.dtype, call.count
+    if call.kind is Kind.BROADCAST:
+        return call.kind, call.count * call.itemsize
+    return call.kind, call.signature, call.dtype if call.kind in REDUCTIONS else ""
+
+
+def find_disagreement(snapshot: JobSnapshot) -> Conclusion | None:
+    """The earliest. It may have finished on some ranks or on all, with wrong results."""
+    earliest: tuple[float, str, int] | None = None
+    for key, by_seq in Job(snapshot).calls.items():
+        for seq, calls in sorted(by_seq.items()):
+            if len({_what_must_agree(call) for call in calls.values() if call.kind is not UNNAMED}) > 1:
+                found = min(call.issued_at for call in calls.values()), key, seq
+                earliest = min(earliest or found, found)
+                break
+    if earliest is None:
+        return None
+    _, key, seq = earliest
+    ranks = tuple(_at(rank, key, seq) for rank in snapshot.ranks)
+    graph = Graph(Job(JobSnapshot(snapshot.world_size, snapshot.now + 2 * COUNT_FOR, ranks)))
+    docket = Docket(graph)
+    find_mismatches(graph, docket)
+    verdict = docket.closed.get(key)
+    return Conclusion(verdict, Certainty.CERTAIN) if verdict else None
+
+
+def _at(rank: RankSnapshot, key: str, seq: int) -> RankSnapshot:
+    """The rank as an engine that compares calls would have stopped it."""
+    views = tuple(view for view in rank.groups if view.key == key)
+    calls = [c for c in rank.operations if c.group == key and c.kind not in POINT_TO_POINT and c.seq <= seq]
+    named = [replace(call, mismatch=call.seq == seq) for call in calls if call.kind is not UNNAMED]
+    if views and views[0].issued >= seq and not any(call.mismatch for call in named):
+        return silent_rank(rank.rank)  # It made the call, but on which side is unknown.
+    return replace(rank, groups=views, operations=tuple(named))
+
+
+def find_unequal_sizes(graph: Graph) -> Conclusion | None:
+    """For calls that the diagnosis compares pair by pair, which needs more than is recorded."""
+    for need in dict.fromkeys(wait.need for wait in graph.waits):
+        wait = need.waits[0]
+        kind, calls = wait.call.kind, {rank: call for rank, call in need.present.items() if call}
+        calls[wait.rank] = wait.call
+        sizes = {rank: call.count * call.itemsize for rank, call in calls.items() if call.dtype}
+        sides = list(text.fold(sizes.items()).values())
+        culprits: tuple[int, ...] = ()
+        if kind in (Kind.GATHER, Kind.SCATTER) and len(sides) > 1:
+            culprits = minority(sides, len(need.unseen))
+            headline = f"{text.ranks(culprits) if culprits else 'ranks'} called {kind} with different sizes"
+        elif kind in POINT_TO_POINT and len(sides) > 1 and _only_transfer(graph, calls):
+            headline = "a send and its recv differ in size"
+        elif kind is Kind.ALL_TO_ALL and len(calls) == len(graph.job.groups[wait.call.group].members):
+            sent, expected = sum(c.count for c in calls.values()), sum(c.offered for c in calls.values())
+            if sent == expected:
+                continue
+            headline = f"ranks send {sent} elements in all_to_all, but expect {expected}"
+        else:
+            continue
+        rows = text.table((rank, (text.action(call), text.line(call.site))) for rank, call in calls.items())
+        place = evidence.place(graph.job, wait.call)
+        return conclude(Cause.MISMATCH, culprits, Certainty.LIKELY, f"{headline} ({place})", rows)
+    return None
+
+
+def _only_transfer(graph: Graph, calls: dict[int, Operation]) -> bool:
+    """With several pending between two ranks, which goes with which is not known."""
+    return all(
+        sum((wait.call.kind, wait.call.peer) == (call.kind, call.peer) for wait in graph.of[rank]) == 1
+        for rank, call in calls.items()
+    )

@@ -1,0 +1,204 @@
+"""Boils one rank's dump down to its counters, its latest calls and those that did not finish."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from functools import lru_cache
+
+import msgspec
+from msgspec import Struct
+
+from hangless.importers import _calls as calls
+from hangless.importers._dump_format import Entry, RawDump, RawFrame, Tensors, decode_dump
+from hangless.record._frames import storable
+from hangless.record._layout import UnreadableError
+from hangless.record._snapshot import POINT_TO_POINT, Frame, Kind, Operation, State
+
+_HISTORY = 64
+_AROUND = 12  # Calls kept of each group: at its end, and on both sides of its first unfinished one.
+_MOST_GROUPS = 4096
+_NAME = re.compile(r"(?:(\w+):)?(\S*)(?: (\d{1,9})(?:->|<-)(\d{1,9}))?")
+_ENDS_OF_BATCHES = ("coalesced", "ALLGATHER_coalesced", "REDUCE_SCATTER_coalesced")
+
+
+class Group(Struct):
+    name: str
+    description: str
+    ranks: str
+    """The members as a JSON list; "[]" where the dump does not say."""
+    issued: int = 0
+    outcomes_known: bool = True
+    """Before torch 2.16, Gloo marks a call that failed just as one that succeeded."""
+    transfers: dict[int, tuple[int, int]] = {}
+    """Sends and receives by peer, which as in `Dump.operations` is a place in the group."""
+
+
+class Dump(Struct):
+    groups: dict[str, Group]
+    operations: list[Operation]
+    unnamed: list[int]
+    """The ids of calls of an unknown kind. They are stored as barriers."""
+    member_lists: list[str]
+    """All that `pg_config` holds, used or not."""
+    own_places: dict[str, int]
+    """This rank's place in the groups where it sent or received."""
+    frames: tuple[Frame, ...]
+    """Of the oldest unfinished call, or else of the last call."""
+    wrapped: bool
+    recording: bool
+
+
+def summarise(data: bytes) -> Dump:
+    """Raises UnreadableError, or MemoryError."""
+    raw = decode_dump(data)
+    try:
+        return _Summary(raw).dump()
+    except msgspec.ValidationError as error:
+        raise UnreadableError(f"a damaged dump ({str(error)[:200]})") from None
+
+
+@lru_cache(maxsize=4096)
+def _parse(profiling_name: str) -> tuple[str, Kind | None, int | None, int | None]:
+    """Backend, kind (none for the end of a batch), and for a transfer this rank's place and the peer's."""
+    found = _NAME.match(profiling_name)
+    assert found
+    backend, name, own, peer = found.groups()
+    kind = None if name in _ENDS_OF_BATCHES else calls.kind_of(name)
+    return backend or "", kind, int(own) if own else None, int(peer) if peer else None
+
+
+class _Summary:
+    def __init__(self, raw: RawDump) -> None:
+        self._raw, self._entries = raw, raw.entries or []
+        self._lists = {
+            name: storable(str(config.ranks), 2**24).replace(" ", "")
+            for name, config in (raw.pg_config or {}).items()
+        }
+        self._groups: dict[str, Group] = {}
+        self._places: dict[str, int] = {}
+        self._kept: dict[int, tuple[str, bool]] = {}
+        """By index of the entry: its group's key, and whether it finished."""
+
+    def dump(self) -> Dump:
+        by_group: dict[tuple[tuple[str, str] | str, str], list[int]] = {}
+        for index, entry in enumerate(self._entries):
+            by_group.setdefault((entry.process_group, _parse(entry.profiling_name)[0]), []).append(index)
+        if max(len(by_group), len(self._lists)) > _MOST_GROUPS:
+            raise UnreadableError(f"more groups on one rank than the limit of {_MOST_GROUPS}")
+        for (names, backend), indices in by_group.items():
+            name, description = (names, "") if isinstance(names, str) else names
+            self._add_group(name, description, backend, indices)
+        kept = sorted(self._kept)
+        shown = next((index for index in kept if not self._kept[index][1]), kept[-1] if kept else None)
+        return Dump(
+            groups=self._groups,
+            operations=[self._operation(index) for index in kept],
+            unnamed=[i + 1 for i in kept if _parse(self._entries[i].profiling_name)[1] is calls.UNNAMED],
+            member_lists=list(dict.fromkeys(self._lists.values())),
+            own_places=self._places,
+            frames=() if shown is None else _frames(self._entries[shown]),
+            wrapped=bool(self._entries) and self._entries[0].record_id > 0,
+            recording=bool(self._entries or self._raw.pg_status),
+        )
+
+    def _add_group(self, name: str, description: str, backend: str, indices: list[int]) -> None:
+        ranks = self._lists.get(name, "[]")
+        # Groups that were split from one parent can share a name, and so can a group's two backends.
+        key = f"{storable(name)}/{backend}/{calls.digest(ranks):x}"
+        group = self._groups[key] = Group(storable(name), storable(description), ranks)
+        ordered = self._outcomes(key, backend, indices)
+        unfinished = [place for place, (_, done) in enumerate(ordered) if not done]
+        first = unfinished[0] if unfinished else len(ordered)
+        near = ordered[max(0, first - _AROUND) : first + _AROUND] + ordered[-_AROUND:]
+        near += [ordered[place] for place in unfinished[:_HISTORY]]
+        recent = len(self._entries) - _HISTORY
+        near += [pair for pair in ordered[-_HISTORY:] if pair[0] >= recent]
+        self._kept.update((index, (key, done)) for index, done in near)
+        group.outcomes_known = backend != "gloo" or name in self._lists
+
+    def _outcomes(self, key: str, backend: str, indices: list[int]) -> list[tuple[int, bool]]:
+        """Each call of a group, and whether it finished. Later entries settle earlier ones."""
+        group, is_gloo = self._groups[key], backend == "gloo"
+        found: list[tuple[int, bool]] = []
+        transfers: Counter[tuple[int, Kind]] = Counter()
+        batch: Entry | None = None
+        last_seq, overtaken = None, False
+        for index in reversed(indices):
+            entry = self._entries[index]
+            _, kind, own, peer = _parse(entry.profiling_name)
+            seq = entry.collective_seq_id or entry.seq_id
+            done = entry.state == "completed" or (is_gloo and entry.retired)
+            if kind is None:
+                batch = entry
+                continue
+            # The calls of a batch have no state of their own: the entry that ends it has.
+            if batch and not (done or entry.retired) and seq == (batch.collective_seq_id or batch.seq_id):
+                done = batch.state == "completed"
+            else:
+                batch = None
+            if kind in POINT_TO_POINT:
+                if own is not None and peer is not None:
+                    self._places[key] = own
+                    transfers[peer, kind] += 1
+            else:
+                # A stream runs in order. Calls that a CUDA graph captured are never marked.
+                done = overtaken = done or (overtaken and not is_gloo)
+                if seq == last_seq and _parse(self._entries[found[-1][0]].profiling_name)[1] is kind:
+                    found.pop()  # The first call of a batch stands for it.
+                last_seq = seq
+                group.issued = max(group.issued, seq)
+            found.append((index, done))
+        group.transfers = {p: (transfers[p, Kind.SEND], transfers[p, Kind.RECV]) for p, _ in transfers}
+        return found[::-1]
+
+    def _operation(self, index: int) -> Operation:
+        entry, (key, done) = self._entries[index], self._kept[index]
+        _, kind, _, peer = _parse(entry.profiling_name)
+        if kind is None or kind is calls.UNNAMED:
+            kind = Kind.BARRIER
+        tensors = msgspec.convert(entry, Tensors, from_attributes=True)
+        inputs, outputs = _elements(tensors.input_sizes), _elements(tensors.output_sizes)
+        takes_output = kind in (Kind.RECV, Kind.SCATTER, Kind.REDUCE_SCATTER) or not tensors.input_sizes
+        count = outputs if takes_output and tensors.output_sizes else inputs
+        name = next(iter(tensors.input_dtypes or tensors.output_dtypes), "")
+        dtype, itemsize = calls.DTYPES.get(name, (storable(name.lower(), 32), 1))
+        if kind is Kind.BARRIER:
+            dtype, count = "", 0
+        elif not name and (tensors.input_sizes or tensors.output_sizes):
+            dtype = "numel"
+        # The pieces of a list may be uneven; then only the whole must agree.
+        whole = {Kind.ALL_GATHER: outputs * itemsize, Kind.REDUCE_SCATTER: inputs}.get(kind)
+        return Operation(
+            id=index + 1,
+            group=key,
+            seq=entry.p2p_seq_id if kind in POINT_TO_POINT else entry.collective_seq_id or entry.seq_id,
+            kind=kind,
+            state=State.DONE if done else State.PENDING,
+            site=calls.site_of(_frames(entry)),
+            dtype=dtype,
+            count=count,
+            itemsize=itemsize,
+            peer=peer if kind in POINT_TO_POINT else None,
+            signature=0 if whole is None else calls.digest(whole),
+            offered=outputs if kind is Kind.ALL_TO_ALL else 0,
+            issued_at=entry.time_created_ns / 1e9,
+            finished_at=(entry.time_discovered_completed_ns or 0) / 1e9 if done else 0.0,
+            timeout=max(0, entry.timeout_ms) / 1e3,
+            waiters=int(not done),
+        )
+
+
+def _elements(sizes: list[list[int]]) -> int:
+    return min(abs(sum(map(math.prod, sizes))), 2**56)
+
+
+def _frames(entry: Entry) -> tuple[Frame, ...]:
+    innermost_first = msgspec.convert(entry.frames or (), list[RawFrame])[: calls.DEEPEST_STACK]
+    return tuple(map(_frame, reversed(innermost_first)))
+
+
+@lru_cache(maxsize=4096)
+def _frame(raw: RawFrame) -> Frame:
+    return calls.make_frame(raw.filename, raw.line, raw.name)

@@ -1,0 +1,207 @@
+"""Joins the ranks' dumps into one job, and says what happened to it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from functools import lru_cache
+from typing import Annotated
+
+import msgspec
+from msgspec.structs import replace
+
+from hangless.diagnosis import _text as text
+from hangless.importers._account import Account, Case, Certainty, Conclusion, account_of, silent_rank
+from hangless.importers._calls import MOST_RANKS, UNNAMED
+from hangless.importers._dump import Dump, Group
+from hangless.importers._inquest import inquest
+from hangless.record._layout import UnreadableError
+from hangless.record._snapshot import (
+    POINT_TO_POINT,
+    JobSnapshot,
+    Kind,
+    Membership,
+    Operation,
+    RankSnapshot,
+    Stacks,
+    State,
+    Thread,
+)
+
+_LONGEST_LEAD = 12  # How many more calls a rank may issue after one that is bound to fail.
+_NO_TIME = "Dumps do not say how long a call had waited. If the job was still running, it may have gone on."
+_NO_OUTCOMES = "Gloo before torch 2.16 records no sends or receives, and marks a failed call as finished."
+_decode_members = msgspec.json.Decoder(tuple[Annotated[int, msgspec.Meta(ge=0, lt=MOST_RANKS)], ...]).decode
+
+
+@lru_cache(maxsize=1024)
+def members_in(ranks: str) -> tuple[int, ...]:
+    try:
+        return tuple(dict.fromkeys(_decode_members(ranks)))
+    except msgspec.DecodeError:
+        raise UnreadableError(f"a group's members are not a list of ranks below {MOST_RANKS}") from None
+
+
+def possible_owners(dump: Dump) -> set[int]:
+    """Which ranks the content allows. Raises UnreadableError, so call it before the dump is used."""
+    for ranks in dump.member_lists:
+        members_in(ranks)
+    lists = {key: members for key, group in dump.groups.items() if (members := members_in(group.ranks))}
+    for key, place in dump.own_places.items():
+        if key in lists:
+            lists[key] = lists[key][place : place + 1]
+    shortest, *others = sorted(lists.values(), key=len) or [()]
+    return set(shortest).intersection(*others)
+
+
+def explain_dumps(dumps: Mapping[int, Dump], damaged: Collection[int] = ()) -> Account:
+    case = _Joiner(dumps, set(damaged) - dumps.keys()).case()
+    conclusion = inquest(case)
+    if conclusion and conclusion.certainty is not Certainty.CERTAIN:
+        case.gaps.append(_NO_TIME)
+    if conclusion and not any(_is_pending(call) for dump in dumps.values() for call in dump.operations):
+        conclusion = _without_waits(conclusion)
+    return account_of(case, conclusion)
+
+
+def _is_pending(call: Operation) -> bool:
+    return call.state is State.PENDING
+
+
+def _without_waits(conclusion: Conclusion) -> Conclusion | None:
+    """No dump shows a call unfinished, so one that is missing is all that speaks of a failure."""
+    if conclusion.certainty is Certainty.UNKNOWN:
+        return None
+    if conclusion.suspects:
+        return Conclusion(conclusion.verdict, Certainty.POSSIBLE, conclusion.suspects)
+    return conclusion
+
+
+class _Joiner:
+    def __init__(self, dumps: Mapping[int, Dump], damaged: set[int]) -> None:
+        self._dumps, self._damaged = dumps, damaged
+        lists = {ranks for dump in dumps.values() for ranks in dump.member_lists}
+        self._world_size = 1 + max([*dumps, *damaged, *(max(members_in(r), default=0) for r in lists)])
+        self._views: dict[str, dict[int, Group]] = defaultdict(dict)
+        for rank, dump in sorted(dumps.items()):
+            for key, group in dump.groups.items():
+                self._views[key][rank] = group
+        self._open: set[str] = set()
+        self._gaps: dict[str, None] = {}
+        self._members = {key: self._members_of(key) for key in self._views}
+        self._places = {key: {rank: i for i, rank in enumerate(own)} for key, own in self._members.items()}
+        self._failed_from = {key: seq for key in self._views if (seq := self._first_failed(key))}
+        self._failed_from |= dict.fromkeys(self._failed_at_first_use(), 1)
+        self._now = max((call.issued_at for dump in dumps.values() for call in dump.operations), default=0.0)
+
+    def case(self) -> Case:
+        ranks = (self._rank(r) if r in self._dumps else silent_rank(r) for r in range(self._world_size))
+        job = JobSnapshot(self._world_size, self._now, tuple(ranks))
+        return Case(job, "dump", self._open, self._damaged, list(self._gaps))
+
+    def _members_of(self, key: str) -> tuple[int, ...]:
+        views = self._views[key]
+        group = next(iter(views.values()))
+        if members := members_in(group.ranks):
+            if strangers := views.keys() - set(members):
+                raise UnreadableError(
+                    f"the dump of {text.ranks(strangers)} has calls in a group of {text.ranks(members)}. "
+                    "Name each file after its global rank, as in trace_7"
+                )
+            return members
+        everyone = tuple(range(self._world_size))
+        if group.description == "default_pg" or group.name == "0":
+            if not any(
+                ranks != "[]" and len(members_in(ranks)) == len(everyone) for ranks in self._lists(views)
+            ):
+                self._gaps[f"The number of ranks is not recorded; it is at least {len(everyone)}."] = None
+            return everyone
+        if len(views) < self._world_size:
+            self._open.add(key)
+            self._gaps["Groups' members are not recorded; a rank counts as one once it has used a group."] = (
+                None
+            )
+        return tuple(views)
+
+    def _lists(self, ranks: Collection[int]) -> set[str]:
+        return {members for rank in ranks for members in self._dumps[rank].member_lists}
+
+    def _first_failed(self, key: str) -> int | None:
+        """Where outcomes are not recorded: a call cannot have succeeded if a member never made it."""
+        views = self._views[key]
+        if all(group.outcomes_known for group in views.values()):
+            return None
+        self._gaps[_NO_OUTCOMES] = None
+        counts = [group.issued for group in views.values()]
+        others = [rank for rank in self._members[key] if rank not in views]
+        counts += [0 for rank in others if rank in self._dumps and not self._dumps[rank].wrapped]
+        if max(counts) > min(counts) + _LONGEST_LEAD:
+            self._gaps["The ranks' counts lie far apart, so the dumps were taken at different times."] = None
+        elif max(counts) > min(counts):
+            return min(counts) + 1
+        elif any(rank not in self._dumps and rank not in self._damaged for rank in others):
+            # The last call of all may have failed for want of that rank.
+            return max(counts) if self._ends_in(key) else None
+        return None
+
+    def _ends_in(self, key: str) -> bool:
+        return all(
+            call.group == key for rank in self._views[key] for call in self._dumps[rank].operations[-1:]
+        )
+
+    def _failed_at_first_use(self) -> list[str]:
+        """A rank's last call, in a group that nobody else has used, probably found no partner."""
+        fresh = [
+            key
+            for key in self._open
+            if all(not g.outcomes_known and g.issued == 1 for g in self._views[key].values())
+            and self._ends_in(key)
+        ]
+        return fresh if any(len(self._views[key]) == 1 for key in fresh) else []
+
+    def _rank(self, rank: int) -> RankSnapshot:
+        dump = self._dumps[rank]
+        unnamed = set(dump.unnamed)
+        calls = [replace(call, kind=UNNAMED) if call.id in unnamed else call for call in dump.operations]
+        calls = [self._settled(rank, call) for call in calls]
+        unfinished = {c.group: c.seq for c in calls[::-1] if _is_pending(c) and c.kind not in POINT_TO_POINT}
+        views = tuple(
+            Membership(
+                key,
+                group.name,
+                self._members[key],
+                group.description or "default_pg" * (group.name == "0"),
+                issued=group.issued,
+                completed=unfinished.get(key, group.issued + 1) - 1,
+            )
+            for key, group in dump.groups.items()
+        )
+        title = (
+            "at its oldest unfinished call" if any(map(_is_pending, dump.operations)) else "at its last call"
+        )
+        stacks = Stacks(self._now, (Thread(title, dump.frames),)) if dump.frames else None
+        return RankSnapshot(rank, groups=views, operations=tuple(calls), stacks=stacks)
+
+    def _settled(self, rank: int, call: Operation) -> Operation:
+        if call.kind in POINT_TO_POINT:
+            return self._transfer(rank, call)
+        if call.group in self._failed_from and call.seq >= self._failed_from[call.group]:
+            return replace(call, state=State.PENDING, waiters=1)
+        return call
+
+    def _transfer(self, rank: int, call: Operation) -> Operation:
+        key, members = call.group, self._members[call.group]
+        if call.peer is None or call.peer >= len(members) or key in self._open:
+            return replace(call, peer=None)
+        peer, views = members[call.peer], self._views[key]
+        if (
+            _is_pending(call)
+            and peer in views
+            and not (self._dumps[rank].wrapped or self._dumps[peer].wrapped)
+        ):
+            # If the peer has made as many, its side is over and nothing is missing.
+            side = int(call.kind is Kind.RECV)
+            theirs = views[peer].transfers.get(self._places[key][rank], (0, 0))[1 - side]
+            if theirs >= views[rank].transfers[call.peer][side]:
+                return replace(call, peer=peer, matched=peer)
+        return replace(call, peer=peer)

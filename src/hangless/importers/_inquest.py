@@ -1,0 +1,199 @@
+"""The verdict on imported records.
+
+The diagnosis finds mismatches, who waits for whom, and cycles. Its rules for long waits need heartbeats and
+waiting times, which no dump or log has, so the ends of chains are judged here, each with its certainty.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from hangless.diagnosis import _deadlock as deadlock
+from hangless.diagnosis import _evidence as evidence
+from hangless.diagnosis import _text as text
+from hangless.diagnosis._cycles import Waits, knots, stuck
+from hangless.diagnosis._job import Job
+from hangless.diagnosis._needs import Wait
+from hangless.diagnosis._waits import Graph
+from hangless.importers._account import Case, Certainty, Conclusion, conclude
+from hangless.importers._disagreements import find_disagreement, find_unequal_sizes
+from hangless.record._snapshot import POINT_TO_POINT, JobSnapshot, Kind, RankSnapshot, State
+from hangless.record._verdict import Cause
+
+_OTHER_SIDE = {Kind.SEND: "the matching recv", Kind.RECV: "the matching send"}
+_MOST_WIDENED = 2**22  # Groups times ranks.
+
+
+def inquest(case: Case) -> Conclusion | None:
+    graph = _graph(case.job)
+    if mismatch := find_disagreement(case.job):
+        return mismatch
+    if not graph.waits:
+        return None
+    return (
+        _cycle(graph, Certainty.LIKELY, "The records do not show whether another thread could have ended it.")
+        or _absent(graph, case)
+        or find_unequal_sizes(graph)
+        or _crossed(case)
+        or _unseen(graph, case)
+        or _cycle_among_unknown_members(graph, case)
+        or _jammed(graph, case)
+    )
+
+
+def _graph(snapshot: JobSnapshot) -> Graph:
+    return Graph(Job(snapshot))
+
+
+def _first_waits(graph: Graph) -> Waits:
+    """Each rank's oldest call that lacks a rank. Later ones may only be queued behind it."""
+    first: Waits = {}
+    for wait in graph.waits:
+        if wait.need.ranks or wait.need.unseen:
+            first.setdefault(wait.rank, [wait])
+    return first
+
+
+def _cycle(graph: Graph, certainty: Certainty, note: str) -> Conclusion | None:
+    for knot in knots(stuck(_first_waits(graph), every=False)):
+        told = [wait for (wait,) in _first_waits(graph).values()]
+        return Conclusion(deadlock.word(graph, knot, told, "deadlock", [note]), certainty)
+    return None
+
+
+def _absent(graph: Graph, case: Case) -> Conclusion | None:
+    job, first = graph.job, [wait for (wait,) in _first_waits(graph).values()]
+    for waits in (first, graph.waits):
+        needs = {wait.need: wait for wait in reversed(waits)}
+        roots = {rank: wait for need, wait in needs.items() for rank in need.ranks if not graph.of[rank]}
+        if roots:
+            call = roots[min(roots)].call
+            whereabouts = text.fold((rank, _whereabouts(job, rank, case)) for rank in sorted(roots))
+            return conclude(
+                Cause.ABSENT,
+                roots,
+                Certainty.POSSIBLE if all(wait.need.any_one for wait in roots.values()) else Certainty.LIKELY,
+                f"{text.ranks(roots)} did not come to {_OTHER_SIDE.get(call.kind, call.kind)} "
+                f"({evidence.place(job, call)})",
+                [f"{text.ranks(who).capitalize()}: {what}" for what, who in list(whereabouts.items())[:4]],
+                _waiting(job, waits),
+                evidence.divergence(job, {wait.call.group for wait in waits}),
+            )
+    return None
+
+
+def _whereabouts(job: Job, number: int, case: Case) -> str:
+    rank = job.rank(number)
+    state = f"no unfinished call in the {case.record}."
+    return f"{state} {evidence.last_call(job, rank)}" if rank.operations else state
+
+
+def _waiting(job: Job, waits: list[Wait]) -> list[str]:
+    return ["Waiting:", *evidence.waiting(job, waits)]
+
+
+def _crossed(case: Case) -> Conclusion | None:
+    """Ranks that have all issued the same calls, but in different orders, and finished none of them."""
+    snapshot = replace(case.job, ranks=tuple(map(_up_to_first_pending, case.job.ranks)))
+    whole = not any(rank.silence for rank in snapshot.ranks)
+    note = "They issued calls on these groups in different orders, and a GPU may run only the first."
+    return _cycle(_graph(snapshot), Certainty.LIKELY if whole else Certainty.POSSIBLE, note)
+
+
+def _up_to_first_pending(rank: RankSnapshot) -> RankSnapshot:
+    pending = [call for call in rank.operations if call.state is State.PENDING]
+    # Sends and receives that follow each other may be one batch.
+    later = [call for call in pending[1:] if not {call.kind, pending[0].kind} <= POINT_TO_POINT]
+    issued = {call.group: call.seq - 1 for call in reversed(later) if call.kind not in POINT_TO_POINT}
+    dropped = {call.id for call in later}
+    return replace(
+        rank,
+        groups=tuple(replace(view, issued=issued.get(view.key, view.issued)) for view in rank.groups),
+        operations=tuple(call for call in rank.operations if call.id not in dropped),
+    )
+
+
+def _unseen(graph: Graph, case: Case) -> Conclusion | None:
+    """All that can be seen have come, so the call lacks a rank that left no record, or an unknown member."""
+    job = graph.job
+    waits = [wait for wait in graph.waits if wait.need.unseen]
+    suspects = {
+        rank for unseen in {id(w.need.unseen): w.need.unseen for w in waits}.values() for rank in unseen
+    }
+    vague = [wait for wait in graph.waits if wait.call.group in case.open_groups]
+    if vague and not suspects:
+        known = set.intersection(*(set(job.groups[key].members) for key in {w.call.group for w in vague}))
+        waits, suspects = vague, {rank for rank in job.ranks if not (graph.of[rank] or rank in known)}
+    if not suspects:
+        return None
+    suspects = suspects - case.damaged or suspects
+    waiting = {wait.rank for wait in graph.waits}
+    call, who = waits[0].call, text.ranks(suspects)
+    where = evidence.place(job, call)
+    reason = _why_suspected(job, suspects, case)
+    if len(suspects) > 1 and len(suspects) >= len(waiting):  # Too much is missing for silence to stand out.
+        headline = f"{call.kind} did not finish, and too little is known of {who} to say why ({where})"
+        found = conclude(Cause.TRANSPORT, (), Certainty.UNKNOWN, headline, reason, _waiting(job, graph.waits))
+    else:
+        firm = case.record == "dump" and waits is not vague and not suspects & case.damaged
+        found = conclude(
+            Cause.ABSENT,
+            suspects,
+            Certainty.LIKELY if firm and len(suspects) == 1 else Certainty.POSSIBLE,
+            f"{who} did not come to {_OTHER_SIDE.get(call.kind, call.kind)} ({where})",
+            reason,
+            _waiting(job, graph.waits),
+        )
+    return Conclusion(found.verdict, found.certainty, tuple(sorted(suspects)))
+
+
+def _why_suspected(job: Job, suspects: Collection[int], case: Case) -> list[str]:
+    lines = []
+    if silent := [rank for rank in suspects if rank in job.silences]:
+        lines += [
+            f"There is no usable {case.record} from {text.ranks(silent)}; the other members had come.",
+            "A rank that dies or hangs often leaves none, but it may as well have been lost or left out.",
+        ]
+    if idle := [rank for rank in suspects if rank not in job.silences]:
+        lines.append(
+            f"The group's members are not recorded. No unfinished call is known on {text.ranks(idle)}."
+        )
+    return lines
+
+
+def _cycle_among_unknown_members(graph: Graph, case: Case) -> Conclusion | None:
+    """Every rank waits. That is a cycle if the groups of unknown size hold them all."""
+    keys = {wait.call.group for wait in graph.waits} & case.open_groups
+    if not keys or len(keys) * case.job.world_size > _MOST_WIDENED:
+        return None
+    everyone = tuple(range(case.job.world_size))
+    ranks = tuple(
+        replace(rank, groups=tuple(replace(v, members=everyone) if v.key in keys else v for v in rank.groups))
+        for rank in case.job.ranks
+    )
+    note = "This assumes that the groups hold all ranks: their members are not recorded."
+    return _cycle(_graph(replace(case.job, ranks=ranks)), Certainty.POSSIBLE, note)
+
+
+def _jammed(graph: Graph, case: Case) -> Conclusion:
+    job, call = graph.job, graph.waits[0].call
+    where = evidence.place(job, call)
+    if call.group in case.open_groups or job.world_size == 1:
+        certainty, what = Certainty.UNKNOWN, f"{call.kind} did not finish, and no record shows why"
+    else:
+        certainty, what = Certainty.POSSIBLE, f"all ranks entered {call.kind}, but it did not finish"
+    finished = [
+        rank for rank in job.groups[call.group].members if job.completed(rank, call.group) >= call.seq
+    ]
+    return conclude(
+        Cause.TRANSPORT,
+        (),
+        certainty,
+        f"{what} ({where})",
+        _waiting(job, graph.waits),
+        [f"It did finish on {text.ranks(finished)}."] if finished and call.kind not in POINT_TO_POINT else [],
+        evidence.divergence(job, [call.group]),
+        ["Look at the network and the GPUs, and at what is not recorded: each call's root and reduce op."],
+    )

@@ -1,0 +1,84 @@
+"""The process that decodes dumps, within a budget of memory and time for each.
+
+A pickle of plain data runs no code, but a few bytes of one can still ask for all memory, take for ever to
+hash, or overflow the C stack. Looking for each such trick would cost more than the decoding and might miss
+one, so the kernel sets the bounds.
+"""
+
+from __future__ import annotations
+
+import gc
+import resource
+import signal
+import struct
+import sys
+from pathlib import Path
+from typing import IO
+
+import msgspec
+
+from hangless.importers._dump import Dump, summarise
+from hangless.record._frames import storable
+from hangless.record._layout import UnreadableError
+
+_LENGTH = struct.Struct("<Q")
+_MIB = 2**20
+_LARGEST_ANSWER = 32 * _MIB
+
+
+def memory_for(size: int) -> int:
+    return 128 * _MIB + 32 * size
+
+
+def seconds_for(size: int) -> float:
+    """Of processor time, which a busy machine does not use up."""
+    return 1.0 + 0.25 * size / _MIB
+
+
+def send(pipe: IO[bytes], message: bytes) -> None:
+    pipe.write(_LENGTH.pack(len(message)))
+    pipe.write(message)
+    pipe.flush()
+
+
+def receive(pipe: IO[bytes]) -> bytes | None:
+    """None if the other side is gone."""
+    header = pipe.read(_LENGTH.size)
+    if len(header) < _LENGTH.size:
+        return None
+    (length,) = _LENGTH.unpack(header)
+    message = pipe.read(length)
+    return message if len(message) == length else None
+
+
+def serve() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    usual, most = resource.getrlimit(resource.RLIMIT_AS)
+    gc.freeze()
+    gc.disable()  # Its passes over a dump's many containers take longer than the decoding.
+    while (data := receive(sys.stdin.buffer)) is not None:
+        pages = int(Path("/proc/self/statm").read_text().split()[0])
+        limit = pages * resource.getpagesize() + memory_for(len(data))
+        if usual == resource.RLIM_INFINITY or limit < usual:
+            resource.setrlimit(resource.RLIMIT_AS, (limit, most))
+        signal.setitimer(signal.ITIMER_PROF, seconds_for(len(data)))
+        answer = _answer(data)
+        gc.collect()
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        resource.setrlimit(resource.RLIMIT_AS, (usual, most))
+        send(sys.stdout.buffer, answer)
+
+
+def _answer(data: bytes) -> bytes:
+    result: Dump | str
+    try:
+        result = summarise(data)
+        if len(answer := msgspec.msgpack.encode(result)) > _LARGEST_ANSWER:
+            raise MemoryError
+        return answer
+    except UnreadableError as error:
+        result = storable(str(error))
+    except MemoryError:
+        result = f"it unfolds past the limit of {memory_for(len(data)) // _MIB} MiB for a dump of its size"
+    return msgspec.msgpack.encode(result)

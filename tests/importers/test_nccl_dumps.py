@@ -1,0 +1,140 @@
+"""Verdicts on dumps shaped like NCCL's."""
+
+import pytest
+from made_up import Recorder
+
+from hangless.importers._dump import summarise
+from hangless.importers._dump_job import explain_dumps
+
+
+def judge(job, without=(), damaged=()):
+    ranks = set(range(len(job.entries))) - {*without, *damaged}
+    return explain_dumps({rank: summarise(job.pickled(rank)) for rank in ranks}, damaged)
+
+
+def verdict(job, **missing):
+    account = judge(job, **missing)
+    found = account.verdict
+    return found and found.cause, list(found.culprits if found else ()), account.certainty
+
+
+def test_a_healthy_job_has_no_fault():
+    job = Recorder(4, tp=[0, 1]).warm_up().call("gather", [0], out=256).call("gather", [1, 2, 3])
+    job.call("all_gather", [0], size=1, out=7).call("all_gather", [1, 2, 3], size=2, out=7)
+    assert verdict(job) == (None, [], "certain")
+    assert verdict(job, without=[1]) == (None, [], "possible")
+
+
+def test_a_dump_that_was_taken_earlier_is_no_fault():
+    assert verdict(Recorder(3).warm_up().call("all_reduce", [0, 1]))[0] is None
+
+
+@pytest.mark.parametrize("odd", range(4))
+@pytest.mark.parametrize("change", [{"name": "broadcast"}, {"size": 32}, {"dtype": "Half"}])
+def test_the_odd_rank_is_blamed_wherever_it_stands(odd, change):
+    job = Recorder(4).warm_up().call("all_reduce", {0, 1, 2, 3} - {odd}, done=False)
+    job.call(**{"name": "all_reduce"} | change, ranks=[odd], done=False, line=17)
+    assert verdict(job) == ("mismatch", [odd], "certain")
+    assert "train.py:17 in step" in judge(job).message
+
+
+def test_an_odd_call_that_finished_is_still_a_mismatch():
+    job = Recorder(3).warm_up().call("all_reduce", [0, 1], done=False).call("broadcast", [2])
+    assert verdict(job.call("all_reduce", [2], done=False)) == ("mismatch", [2], "certain")
+
+
+def test_missing_dumps_that_could_change_the_minority_leave_no_culprit():
+    job = Recorder(5).warm_up().call("all_reduce", [0, 1], done=False).call("broadcast", [2], done=False)
+    assert verdict(job, without=[3, 4]) == ("mismatch", [], "certain")
+
+
+def test_sizes_that_must_fit_each_other():
+    job = Recorder(3).call("gather", [0, 1], done=False).call("gather", [2], size=8, done=False)
+    assert verdict(job)[:2] == ("mismatch", [2])
+    job = Recorder(2).call("all_to_all", [0], out=8, done=False).call("all_to_all", [1], done=False)
+    assert verdict(job)[:2] == ("mismatch", [])
+    job = Recorder(2).call("send 0->1", [0], done=False).call("recv 1<-0", [1], size=8, done=False)
+    assert verdict(job)[:2] == ("mismatch", [])
+
+
+def test_a_chain_of_waits_leads_to_the_rank_at_its_end():
+    job = Recorder(4, tp=[1, 3]).warm_up().call("all_reduce", [1], group="tp", done=False)
+    job.call("all_reduce", [0, 2], done=False)
+    assert verdict(job) == ("absent", [3], "likely")
+    assert verdict(job, without=[3]) == ("absent", [3], "likely")
+
+
+def test_missing_dumps_are_suspects_only_where_nothing_else_explains_it():
+    job = Recorder(6).warm_up().call("all_reduce", range(5), done=False)
+    assert verdict(job, without=[0]) == ("absent", [5], "likely")
+    assert verdict(job, without=[5], damaged=[0]) == ("absent", [5], "likely")
+    assert verdict(job, without=[4, 5]) == ("absent", [4, 5], "possible")
+    assert verdict(job, damaged=[5]) == ("absent", [5], "possible")
+    assert verdict(job, without=range(1, 6)) == ("transport", [], "unknown")
+    assert judge(job, without=range(1, 6)).suspects == (1, 2, 3, 4, 5)
+
+
+def test_a_cycle_across_groups():
+    job = Recorder(3, a=[0, 1], b=[1, 2], c=[0, 2]).warm_up()
+    for rank, group in enumerate("abc"):
+        job.call("all_reduce", [rank], group=group, done=False)
+    assert verdict(job) == ("deadlock", [], "likely")
+
+
+def test_calls_queued_in_different_orders_are_a_cycle():
+    job = Recorder(3, dp=[0, 1, 2]).warm_up().call("all_reduce", [0, 1], done=False)
+    job.call("all_reduce", group="dp", done=False).call("all_reduce", [2], done=False)
+    assert verdict(job) == ("deadlock", [2], "likely")
+
+
+def test_all_in_one_call_blames_nobody():
+    assert verdict(Recorder(3).warm_up().call("all_reduce", done=False)) == ("transport", [], "possible")
+
+
+def test_rings_that_wrapped_at_different_places():
+    job = Recorder(3, capacity=20, busy=[0, 1]).warm_up(30)
+    assert verdict(job)[0] is None
+    for _ in range(50):
+        job.call("broadcast", group="busy")
+    assert verdict(job)[0] is None
+    assert verdict(job.call("all_reduce", [0, 2], done=False))[:2] == ("absent", [1])
+
+
+def test_a_host_that_ran_far_ahead_of_its_gpu():
+    job = Recorder(3).warm_up().call("broadcast", [2], done=False)
+    for _ in range(300):
+        job.call("all_reduce", [0, 1], done=False)
+    assert verdict(job)[:2] == ("mismatch", [2])
+
+
+def test_groups_of_one_name_are_told_apart(tmp_path):
+    left, right = Recorder(4, tp=[0, 1]).warm_up(), Recorder(4, tp=[2, 3]).warm_up()
+    left.call("broadcast", group="tp")
+    right.call("all_reduce", [2], group="tp", done=False)
+    account = explain_dumps({r: summarise((left if r < 2 else right).pickled(r)) for r in range(4)})
+    assert (account.verdict.cause, account.verdict.culprits) == ("absent", (3,))
+
+
+def test_peers_are_places_in_the_group():
+    job = Recorder(4, pp=[1, 3]).warm_up().call("recv 0<-1", [1], group="pp", done=False)
+    assert verdict(job)[:2] == ("absent", [3])
+
+
+def test_a_batch_has_the_state_of_its_end():
+    job = Recorder(2).warm_up()
+    for rank in (0, 1):
+        job.call(f"send {rank}->{1 - rank}", [rank], done=False).call(
+            f"recv {rank}<-{1 - rank}", [rank], done=False
+        )
+    assert verdict(job.call("coalesced"))[0] is None
+    job.call("recv 0<-1", [0], done=False).call("coalesced", [0], done=False)
+    assert verdict(job)[:2] == ("absent", [1])
+
+
+def test_calls_that_a_graph_captured_are_not_waits():
+    assert verdict(Recorder(2).call("all_reduce", done=False).warm_up())[0] is None
+
+
+def test_a_call_of_an_unknown_kind_is_waited_in_but_not_compared():
+    job = Recorder(3).warm_up().call("novelty", [0], done=False).call("all_reduce", [1], done=False)
+    assert verdict(job)[:2] == ("absent", [2])
