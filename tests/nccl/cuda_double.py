@@ -10,6 +10,7 @@ from collections import Counter
 from queue import SimpleQueue
 
 import torch
+import torch.cuda.nccl
 
 CYCLES_PER_SECOND = 1e9
 counts = Counter()
@@ -165,7 +166,7 @@ def install():
     cuda.current_device, cuda.set_device = lambda: 0, lambda device: None
     cuda.is_current_stream_capturing = lambda: bool(current_stream().graph)
     torch._C._cuda_getCurrentRawStream = lambda device: current_stream().cuda_stream
-    torch._C._nccl_version = lambda: 2 << 32 | 28 << 16
+    cuda.nccl.version = lambda: (2, 28, 0)
     torch._C._get_accelerator = accelerator.current_accelerator = lambda **_: gpu
     torch.tensor, torch.zeros = _placing(torch.tensor), _placing(torch.zeros)
     tensor = torch.Tensor

@@ -34,7 +34,7 @@ def test_options_are_copied_whole():
     given = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
     given.config.max_ctas = 4
     before = copy.copy(given)._timeout
-    options = _nccl._options_for(given, _nccl.Names("name", "description", (3, 1)))
+    options = _nccl.options_for(given, _nccl.Names("name", "description", (3, 1)))
     options.config.min_ctas, options.split_color = 2, 1
     assert options.is_high_priority_stream and options.config.max_ctas == 4
     assert (options._timeout, options.global_ranks_in_group) == (_nccl.NO_TIMEOUT, [3, 1])

@@ -84,6 +84,8 @@ class GpuCalls(Collectives):
         assert self._group.gpu
         return self._group.gpu
 
+    options = property(lambda self: self._gpu.nccl_options())
+
     def _start(self, how: Call, device: int, described: Described, run: Callable[[Any], Any]) -> Handed:
         gpu = self._group.gpu
         assert gpu

@@ -33,7 +33,7 @@ _DISARMED = (
 # As long as a timeout can be where torch counts its milliseconds in 32 bits.
 NO_TIMEOUT = timedelta(days=24)
 NCCLS_OWN = (
-    *("options", "get_error", "mem_allocator", "allocate_tensor", "supports_tensor_alloc"),
+    *("get_error", "mem_allocator", "allocate_tensor", "supports_tensor_alloc"),
     *("suspend", "resume", "memory_stats", "supports_window", "new_window", "setUsePgForSymmMemRendezvous"),
     *("_enable_collectives_timing", "_register_on_completion_hook", "_wait_for_pending_works"),
 )
@@ -96,7 +96,7 @@ def _is_rewritten() -> bool:
     return not hasattr(_backend_class(), "comm_split_count")
 
 
-def _options_for(given: Any, names: Names) -> Any:
+def options_for(given: Any, names: Names) -> Any:
     options = _backend_class().Options() if given is None else copy.deepcopy(given)
     options._timeout, options.group_name = NO_TIMEOUT, names.name
     options.global_ranks_in_group = list(names.members)
@@ -127,7 +127,7 @@ def _in_a_group(backend: Any, store: Store, names: Names, device: int | None) ->
 
 def new_nccl(store: Store, rank: int, names: Names, options: Any, device: int) -> Nccl:
     """It waits for no peer until its first call, or `connect`."""
-    options = _options_for(options, names)
+    options = options_for(options, names)
     arguments = [store, rank, len(names.members), options]
     if _is_rewritten():  # Its constructor would connect.
         options.lazy_init = True
@@ -159,7 +159,7 @@ def split_nccl(
     if not ranks:
         parent.backend.perform_nocolor_split(torch.device("cuda", device))
         return None
-    options = _options_for(options, names)
+    options = options_for(options, names)
     if _is_rewritten():
         return _in_a_group(parent.backend.split(store, list(ranks), options), store, names, device)
     options.split_from, options.split_color = parent.backend, min(ranks)

@@ -66,11 +66,20 @@ class GpuGroup(Group):
         store = _nccl.own_connection(self.board.store())
         return _world.PrefixStore(f"{self.board.prefix}/nccl/{key}", store)  # type: ignore[no-any-return]
 
+    def _names(self) -> _nccl.Names:
+        return _nccl.Names(self.whole.membership.name, self.title, self.membership.members)
+
+    def nccl_options(self) -> Any:
+        """Torch 2.16 asks every new group for them, which must not bring CUDA up."""
+        nccl = self.communicator.nccl
+        return (
+            nccl.backend.options if nccl else _nccl.options_for(self.settings.backend_options, self._names())
+        )
+
     def _new_nccl(self) -> _nccl.Nccl:
-        names = _nccl.Names(self.whole.membership.name, self.title, self.membership.members)
         device = _cuda.current_device() if self.communicator.device is None else self.communicator.device
         store = self._store(self.membership.key)
-        return _nccl.new_nccl(store, self.rank, names, self.settings.backend_options, device)
+        return _nccl.new_nccl(store, self.rank, self._names(), self.settings.backend_options, device)
 
     def _supervise(self, kind: int, device: int, run: Callable[[], Any]) -> Any:
         """Something that all ranks do on the host, with a record like any call's."""
