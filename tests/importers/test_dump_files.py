@@ -5,11 +5,13 @@ import json
 import os
 import pickle
 import struct
+import sys
 
 import pytest
 from explaining import explain, invoke, refusal, verdict
 from made_up import RANK_2_IS_BEHIND, Recorder
 
+from hangless.cli import _explain_progress
 from hangless.importers._dump_names import ranks_by_name
 
 JOB = Recorder(4).warm_up().call("all_reduce", [0, 1, 3], done=False)
@@ -46,6 +48,24 @@ def test_the_rank_is_found_in_the_path(name):
     assert list(map(ranks_by_name(paths).get, paths)) == [0, 1, 3]
 
 
+def test_json_that_another_tool_wrote_again_reads_the_same(tmp_path):
+    dump = json.loads(JOB.as_json(0).replace(b'"Float"', b'"torch.float32"'), parse_int=float)
+    (JOB.write(tmp_path) / "trace_0").write_text(json.dumps(dump))
+    found = explain(tmp_path)
+    assert (found["cause"], found["warnings"]) == ("absent", [])
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_only_a_terminal_gets_a_progress_bar(monkeypatch, capsys, is_terminal):
+    monkeypatch.setattr(_explain_progress, "_PAUSE", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    with _explain_progress.progress("Reading dumps", 4) as show:
+        show(2)
+    shown = capsys.readouterr()
+    assert (shown.out, "50%" in shown.err) == ("", is_terminal)
+
+
 def test_a_dump_without_a_rank_is_not_given_one(tmp_path):
     (tmp_path / "dump").write_bytes(JOB.pickled(0))
     assert "dump: cannot tell whose dump this is" in refusal(tmp_path)
@@ -63,6 +83,7 @@ def test_folders_of_hosts_are_one_job_and_folders_of_attempts_are_not(tmp_path):
 @pytest.mark.parametrize(
     "content",
     [JOB.pickled(0)[:-400], JOB.as_json(0)[:-400], gzip.compress(JOB.pickled(0))[:-90], b"", b"\x80"],
+    ids=["pickle", "json", "gzip", "empty", "one byte"],
 )
 def test_a_truncated_dump_is_a_warning(tmp_path, content):
     (JOB.write(tmp_path) / "trace_0").write_bytes(content)
@@ -79,6 +100,9 @@ def test_a_pickle_runs_no_code(tmp_path):
     (JOB.write(tmp_path) / "trace_0").write_bytes(pickle.dumps({"entries": Trap()}))
     assert "trace_0: a pickle that refers to code (posix.mkdir)" in refusal(tmp_path / "trace_0")
     assert "refers to code" in explain(tmp_path)["warnings"][0]
+    (tmp_path / "alone").mkdir()
+    (tmp_path / "trace_0").rename(tmp_path / "alone" / "trace_0")
+    assert "trace_0: a pickle that refers to code" in refusal(tmp_path / "alone")
     assert not (tmp_path / "sprung").exists()
 
 

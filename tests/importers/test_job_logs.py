@@ -34,6 +34,7 @@ SAVED = {
     "no bom": lambda log: log.encode("utf-16-be"),
     "code page": lambda log: f"café\n{log}".encode("cp1252"),
     "gzip": lambda log: gzip.compress(log.encode()),
+    "pasted": lambda log: log.replace(" ", "\xa0").encode(),
     "twice": lambda log: (log * 2).encode(),
     "one line": lambda log: log.replace("\n", "").encode(),
     "slurm": each_line(lambda line: f"2024-03-14T09:26:53Z 7: node-a: {line}"),

@@ -1,4 +1,4 @@
-"""Verdicts on dumps shaped like NCCL's."""
+"""Verdicts on dumps shaped like NCCL's, and on the corners of Gloo's."""
 
 import pytest
 from made_up import Recorder
@@ -138,3 +138,30 @@ def test_calls_that_a_graph_captured_are_not_waits():
 def test_a_call_of_an_unknown_kind_is_waited_in_but_not_compared():
     job = Recorder(3).warm_up().call("novelty", [0], done=False).call("all_reduce", [1], done=False)
     assert verdict(job)[:2] == ("absent", [2])
+
+
+class OldGloo(Recorder):
+    """Before torch 2.16: no members, and a call that failed looks like one that finished."""
+
+    def dump(self, rank):
+        entries = [
+            entry | {"profiling_name": entry["profiling_name"].replace("nccl", "gloo"), "state": "scheduled"}
+            for entry in self.entries[rank]
+        ]
+        return {"pg_config": {"": {"name": "", "desc": "", "ranks": "[]"}}, "entries": entries}
+
+
+def test_gloo_with_a_dump_missing_may_have_failed_for_want_of_that_rank():
+    job = OldGloo(3).warm_up()
+    assert verdict(job) == verdict(OldGloo(4, a=[0, 1], b=[2, 3]).warm_up(1)) == (None, [], "likely")
+    assert verdict(job, without=[1]) == ("absent", [1], "possible")
+    assert verdict(job, damaged=[1])[0] is None
+
+
+@pytest.mark.parametrize("timed_out", [False, True])
+def test_gloo_groups_that_nobody_else_has_used(timed_out):
+    job = OldGloo(3, a=[0, 1, 2], b=[0, 1, 2]).call("barrier")
+    job.call("all_reduce", [0, 1], group="a", done=timed_out).call(
+        "all_reduce", [2], group="b", done=timed_out
+    )
+    assert verdict(job) == ("deadlock", [2], "possible")

@@ -81,6 +81,12 @@ def test_gloos_dumps(fault, tmp_path):
     found = explain(tmp_path)
     assert (found["warnings"], found["world_size"]) == ([], 3)
     assert ("test_real_dumps.py:" in found["message"]) == (fault == "absent")
+    if fault in ("absent", "timed out"):
+        found = explain(tmp_path / "trace_0", tmp_path / "trace_2")
+        assert (found["cause"], found["culprits"]) == ("absent", [2]), found["message"]
+        found = explain(tmp_path / "trace_0", tmp_path / "trace_1")
+        # Before torch 2.16, nothing in these two dumps shows that there is a rank 2.
+        assert found["culprits"] == [2] or "it is at least 2" in found["message"], found["message"]
 
 
 def play_on_hangless(rank, world_size, init_method):

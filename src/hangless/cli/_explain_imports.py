@@ -31,6 +31,7 @@ NOTHING_KNOWN = (
     "neither a hangless report nor a ledger, a Flight Recorder dump, "
     "or a log with NCCL's or Gloo's failure lines"
 )
+_NAMED = 5
 _NOT_RECORDING = "a dump without entries; set TORCH_FR_BUFFER_SIZE=2000 to turn the recorder on"
 _NO_OWNER = "cannot tell whose dump this is; put its rank in its name, as in trace_7"
 
@@ -53,6 +54,13 @@ def import_job(found: Found) -> Imported:
     """Adds its warnings to `found.problems`."""
     if imported := _from_dumps(found) or _from_logs(found):
         return imported
+    # Nothing was usable, so what lay in the folders deserves its reason too.
+    unread = [source for source in found.sources if not source.asked_for][:_NAMED]
+    reasons = {name: why for name, why in found.passed_over.items() if why}
+    _load([source for source in unread if source.sort is Sort.OTHER_PICKLE], reasons)
+    reasons = {source.name: NOTHING_KNOWN for source in unread} | reasons
+    lines = [f"{name}: {why}" for name, why in sorted(reasons.items())]
+    found.problems += [line for line in lines[:_NAMED] if line not in found.problems]
     found.problems += [
         f"{folder}: no hangless report or ledger, no usable Flight Recorder dump and no log of a failed "
         "collective in this folder or below it (a job that ends cleanly leaves none)"
@@ -98,7 +106,9 @@ def _from_dumps(found: Found) -> Imported | None:
         return None
     chosen, others = _one_for_each_rank(by_rank, dumps, found.problems)
     found.problems += [
-        f"{s.name}: not used, as there are dumps" for s in found.sources if s.asked_for and s.name not in bad
+        f"{s.name}: not used: it is no dump, and dumps come before logs"
+        for s in found.sources
+        if s.asked_for and s.name not in bad
     ]
     in_use = {_shape(name).removesuffix(".gz") for name in chosen.values()}
     damaged = [ranks[name] for name in bad if name in ranks and _shape(name).removesuffix(".gz") in in_use]

@@ -28,7 +28,7 @@ _GZIP = b"\x1f\x8b"
 _MOST_INFLATION = 500  # A log of one repeated line stays below this; a run of one byte does not.
 _INFLATED_FREELY = 64 * 2**20
 _OPEN_PIPE = re.compile(r"/dev/stdin|/dev/fd/\d+|/proc/self/fd/\d+")
-_DUMP_KEY = re.compile(r'"(?:pg_config|profiling_name|record_id|collective_seq_id)"\s*:')
+_DUMP_KEY = re.compile(r'"(?:pg_config|profiling_name|collective_seq_id)"\s*:')
 
 
 class ForeignError(UnreadableError):

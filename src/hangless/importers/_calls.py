@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import zlib
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import cast
 
 from hangless.record._frames import is_library, storable
@@ -69,6 +70,14 @@ def kind_of(name: str) -> Kind:
     """From a name such as `_reduce_scatter_base` or `ALLREDUCE`."""
     plain = name.lower().replace("_", "")
     return next((kind for part, kind in _KINDS.items() if part in plain), UNNAMED)
+
+
+@lru_cache(maxsize=64)
+def dtype_of(name: str) -> tuple[str, int]:
+    """Our name and the size, from either spelling: `Float` or `torch.float32`."""
+    plain = name.strip().lower().removeprefix("torch.")
+    known = (ours for theirs, ours in DTYPES.items() if plain in (theirs.lower(), ours[0]))
+    return next(known, (storable(plain, 32), 1))
 
 
 def digest(*values: object) -> int:

@@ -158,12 +158,12 @@ class _Summary:
         _, kind, _, peer = _parse(entry.profiling_name)
         if kind is None or kind is calls.UNNAMED:
             kind = Kind.BARRIER
-        tensors = msgspec.convert(entry, Tensors, from_attributes=True)
+        tensors = msgspec.convert(entry, Tensors, from_attributes=True, strict=False)
         inputs, outputs = _elements(tensors.input_sizes), _elements(tensors.output_sizes)
         takes_output = kind in (Kind.RECV, Kind.SCATTER, Kind.REDUCE_SCATTER) or not tensors.input_sizes
         count = outputs if takes_output and tensors.output_sizes else inputs
         name = next(iter(tensors.input_dtypes or tensors.output_dtypes), "")
-        dtype, itemsize = calls.DTYPES.get(name, (storable(name.lower(), 32), 1))
+        dtype, itemsize = calls.dtype_of(name)
         if kind is Kind.BARRIER:
             dtype, count = "", 0
         elif not name and (tensors.input_sizes or tensors.output_sizes):

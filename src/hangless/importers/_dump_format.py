@@ -13,6 +13,7 @@ from msgspec import Meta, Struct
 from hangless.record._layout import UnreadableError
 
 _Number = Annotated[int, Meta(ge=-1, le=2**63 - 1)]
+_Time = Annotated[float, Meta(ge=-1, le=2.0**64)]  # A JSON tool may have rounded it.
 _Name = Annotated[str, Meta(max_length=1000)]
 _Sizes = list[Annotated[list[_Number], Meta(max_length=64)]]
 
@@ -43,8 +44,8 @@ class Entry(Struct, gc=False):
     p2p_seq_id: _Number = 0
     state: _Name = "scheduled"
     retired: bool = False
-    time_created_ns: _Number = 0
-    time_discovered_completed_ns: _Number | None = None
+    time_created_ns: _Time = 0
+    time_discovered_completed_ns: _Time | None = None
     timeout_ms: _Number = 0
     input_sizes: Any = ()
     output_sizes: Any = ()
@@ -79,7 +80,7 @@ def decode_dump(data: bytes) -> RawDump:
         if is_pickle(data):
             dump = msgspec.convert(_unpickle(data), RawDump)
         else:
-            dump = msgspec.json.decode(as_text(data), type=RawDump)
+            dump = msgspec.json.decode(as_text(data), type=RawDump, strict=False)
     except msgspec.ValidationError as error:
         raise UnreadableError(f"not a Flight Recorder dump ({str(error)[:200]})") from None
     except msgspec.DecodeError as error:

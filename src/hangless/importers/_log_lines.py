@@ -112,7 +112,7 @@ def scan(pieces: Iterable[str], ranks: set[int]) -> Iterator[Line]:
     """The messages, in order. Adds to `ranks` all that begin any line."""
     pending, start = "", 0
     for piece in pieces:
-        pending += piece
+        pending += piece.replace("\xa0", " ")  # From a web page or a chat.
         if len(pending) > _BLOCK:
             # A colour code that was cut in two is left in the margin, and removed with the next block.
             text = _COLOUR.sub("", pending) if _is_coloured(pending) else pending
