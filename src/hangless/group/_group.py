@@ -34,7 +34,7 @@ from hangless.group._stand_in import StandIn
 from hangless.record import _layout as layout
 from hangless.record import _notes as notes
 from hangless.record._frames import storable
-from hangless.record._snapshot import POINT_TO_POINT, Abort, Departure, Membership, Site
+from hangless.record._snapshot import Abort, Departure, Membership, Site
 from hangless.record._verdict import Cause, Verdict, headline
 
 if TYPE_CHECKING:
@@ -44,8 +44,6 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("hangless")
 _FOREVER = 2**62
-_NAP = 0.02
-_TOGETHER = 0.1
 # For a call that a peer has finished to finish here too, before a verdict fails it.
 _SETTLING = 0.5
 # The watchdog gives a stopped group its verdict well within this, with or without the monitor.
@@ -324,29 +322,7 @@ class Group:
             draining = self._move(Event.DRAIN)
         if draining and self._comm:
             with self.job.closing():
-                self._drain(self._comm)
-
-    def _drain(self, comm: Comm) -> None:
-        # Groups that are destroyed together share one deadline.
-        is_next = time.monotonic() < self.job.gave_up_draining_at + _TOGETHER
-        deadline = time.monotonic() + (_NAP if is_next else self.settings.abort_timeout)
-        for op in comm.pending():
-            # Not counted as a wait: a receive that was posted and never needed is nobody's fault.
-            while (left := deadline - time.monotonic()) > 0:
-                stranded = self._is_stranded(op, comm.departed)
-                if op.wait(int(min(left, _NAP) * 1e9), False) != layout.PENDING or stranded:
-                    break
-        if time.monotonic() >= deadline:
-            self.job.gave_up_draining_at = time.monotonic()
-
-    def _is_stranded(self, op: Op, departed: int) -> bool:
-        if layout.KINDS[op.kind] not in POINT_TO_POINT:
-            return False
-        return (
-            departed.bit_count() >= self.size - 1
-            if op.peer == layout.NO_PEER
-            else bool(departed >> op.peer & 1)
-        )
+                self.job.drainer.drain(self._comm, self.size, self.settings.abort_timeout)
 
     def close(self, departure: Departure) -> None:
         """Aborts whatever is pending. It is local, and waits for no peer."""

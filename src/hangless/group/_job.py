@@ -24,6 +24,7 @@ from hangless.group import _launcher, _process
 from hangless.group._arming import Arming
 from hangless.group._board import Board
 from hangless.group._directory import Directory
+from hangless.group._draining import Drainer
 from hangless.group._errors import describe
 from hangless.group._futures import Completer
 from hangless.group._gpu import GpuGroup
@@ -83,7 +84,7 @@ class Job:
         self.stream_holders: dict[int, StreamCall] = {}
         self.ending_gpus: list[GpuGroup] = []
         self.has_gpus = _cuda.has_gpus()
-        self.gave_up_draining_at = -math.inf
+        self.drainer = Drainer()
         self.dead: set[int] = set()
         self.ends_with_last_group = True
         self.had_verdict = self.forked = self.closed = self.is_guest = False
