@@ -145,7 +145,7 @@ def test_an_early_divergence_of_lines_is_kept_in_view(browser):
             2, 0.0, (RankSnapshot(7, operations=(Operation(0, "unknown", 3, Kind.RECV, waiters=1),)),)
         ),
         JobSnapshot(2, 0.0, (RankSnapshot(0, "", 0, True, 0, 0, (Membership("w", "", ()),)),)),
-        job_of(4, lambda rank: None),
+        job_of(4, lambda rank: {} if rank else None),
     ],
     ids=["empty", "no ranks", "no groups", "no members", "healthy"],
 )

@@ -34,7 +34,7 @@ def render_page(title: str, verdicts: Sequence[Verdict], job: JobSnapshot, notes
     culprits = frozenset(verdicts[0].culprits if verdicts else ())
     indexed = Job(at_the_failure(job), ended=True)
     graph = Graph(indexed)
-    tables, other_groups = timelines(indexed, culprits)
+    tables, other_groups = timelines(indexed, culprits, failed=bool(verdicts))
     style = _resource("_page.css")
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True

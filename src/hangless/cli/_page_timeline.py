@@ -49,7 +49,7 @@ class Timeline(NamedTuple):
     how: str
 
 
-def timelines(job: Job, culprits: Collection[int]) -> tuple[list[Timeline], int]:
+def timelines(job: Job, culprits: Collection[int], *, failed: bool) -> tuple[list[Timeline], int]:
     """Those of the groups that tell most, and how many other groups there are."""
     stuck = {call.group for calls in job.pending.values() for call in calls}
 
@@ -58,14 +58,14 @@ def timelines(job: Job, culprits: Collection[int]) -> tuple[list[Timeline], int]
         return key not in stuck, not any(rank in culprits for rank in members), -len(members)
 
     keys = sorted((key for key, view in job.groups.items() if view.members and job.calls[key]), key=dullness)
-    shown = [key for key in keys if key in stuck] or keys
-    return [_timeline(job, key, culprits) for key in shown[:_GROUPS]], len(keys) - len(shown[:_GROUPS])
+    shown = ([key for key in keys if key in stuck] or keys)[:_GROUPS]
+    return [_timeline(job, key, culprits, failed) for key in shown], len(keys) - len(shown)
 
 
-def _timeline(job: Job, key: str, culprits: Collection[int]) -> Timeline:
+def _timeline(job: Job, key: str, culprits: Collection[int], failed: bool) -> Timeline:
     view, calls = job.groups[key], job.calls[key]
     places = sorted(calls)
-    at, how = next(((seq, how) for seq in places if (how := _divergence(job, key, seq))), (None, ""))
+    at, how = next(((seq, how) for seq in places if (how := _divergence(job, key, seq, failed))), (None, ""))
     shown = places[-_COLUMNS:]
     if at is not None and at < shown[0]:
         index = places.index(at)
@@ -103,14 +103,15 @@ def _commonest(calls: dict[int, Operation]) -> Operation:
     return next(call for call in calls.values() if _likeness(call) == likeness)
 
 
-def _divergence(job: Job, key: str, seq: int) -> str:
+def _divergence(job: Job, key: str, seq: int, failed: bool) -> str:
     calls = job.calls[key][seq]
     unfinished = any(call.state is not State.DONE for call in calls.values())
     if len(set(map(fingerprint, calls.values()))) > 1 or any(call.mismatch for call in calls.values()):
         return "the calls differ"
     if all(call.kind in REDUCTIONS for call in calls.values()) and len(lines_of(calls)) > 1:
         return "the ranks came from different lines"
-    members = job.groups[key].members if unfinished else ()
+    # In a healthy job, a rank that has not come may yet.
+    members = job.groups[key].members if unfinished and failed else ()
     late = [r for r in members if r not in calls and job.issued(r, key) < seq and _is_seen(job, r)]
     return f"{name_of(late)} did not make this call" if late else ""
 

@@ -61,8 +61,10 @@ def _follow(job: RunningJob, source: Source, every: float | None, as_json: bool,
             if not status.running:
                 unseen = any(rank.silence for rank in graph.job.ranks.values())
                 say(f"\nThe job has ended{' on this host' * unseen}.")
+                if not status.healthy and not status.cause:
+                    say("Not all ranks ended cleanly. Try hangless explain" + " on each host" * unseen + ".")
         if every is None or not status.running:
-            return status.cause is None
+            return status.healthy
         time.sleep(every)
 
 
@@ -76,6 +78,7 @@ def _examine(job: RunningJob, source: Source, stacks: bool) -> tuple[JobStatus, 
         job=job.name,
         world_size=job.world_size,
         running=not is_over,
+        healthy=verdict is None and (not is_over or source.ended_well()),
         source=reading.source,
         cause=verdict.cause if verdict else None,
         culprits=verdict.culprits if verdict else (),

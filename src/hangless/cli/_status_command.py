@@ -31,7 +31,8 @@ def status(
     Finds your jobs on this host, whatever their HANGLESS_DIR, and shows their ranks on all hosts. Without
     JOB, several jobs are listed. The job is not disturbed.
 
-    Exits with 0 for a healthy job or a list, 1 if the job has a verdict, 2 if there is no such job.
+    Exits with 0 for a healthy job or a list, 1 if the job has a verdict or ended badly, 2 if there is no
+    such job.
     """
     if not 0.1 <= interval <= 3600:
         raise typer.BadParameter(f"{interval:g} is not from 0.1 to 3600 seconds", param_hint="--interval")

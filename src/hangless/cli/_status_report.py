@@ -64,6 +64,7 @@ class JobStatus(Struct, kw_only=True):
     job: str
     world_size: int
     running: bool
+    healthy: bool
     source: Literal["monitor", "ledgers"]
     cause: Cause | None
     culprits: tuple[int, ...]

@@ -7,7 +7,10 @@ import select
 import socket
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Literal, NamedTuple
+
+import psutil
 
 from hangless.cli._status_jobs import RunningJob
 from hangless.diagnosis._post_mortem import post_mortem
@@ -20,11 +23,12 @@ from hangless.monitor._packing import unpack
 from hangless.monitor._visitors import Part, Sight, Visit, visitors_address
 from hangless.record._layout import UnreadableError
 from hangless.record._reader import open_ledger
+from hangless.record._report import FILE_NAME, read_report
 from hangless.record._snapshot import Departure, JobSnapshot, RankSnapshot, Silence
 from hangless.record._verdict import Verdict
 
 _HEARD_WITHIN, _PER_RANK = 2.0, 2.5e-4  # A hub may be busy with the diagnosis of all hosts.
-_SIGHT_WITHIN = 25.0
+_SIGHT_WITHIN, _REPORT_WITHIN = 25.0, 2.0
 _GIL_SHOWS_IN = 0.1
 
 
@@ -72,7 +76,17 @@ class Source:
 
     def last_verdict(self) -> Verdict | None:
         """Of a job that is over. Its ledgers are still open here, even if their files are gone."""
+        # A launcher may kill the ranks before they are told, and then only the monitor knows.
+        if self._job.monitor and not self.ended_well():
+            with contextlib.suppress(psutil.Error):
+                psutil.Process(self._job.monitor).wait(_REPORT_WITHIN)
+        if self._job.folder:
+            with contextlib.suppress(OSError, UnreadableError):
+                return read_report(Path(self._job.folder, FILE_NAME)).verdict
         return post_mortem(self._observer.own_snapshot(in_full=True))
+
+    def ended_well(self) -> bool:
+        return self._observer.ended_well()
 
     def _ask_monitor(self, stacks: bool) -> Sight | None:
         connection = protocol.connect(visitors_address(self._job.name))
