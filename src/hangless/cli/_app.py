@@ -12,6 +12,7 @@ import typer
 from hangless.cli._conventions import FAULT, Json, exit_statuses
 from hangless.cli._explain_command import explain
 from hangless.cli._sizes import parse_size
+from hangless.cli._status_command import status
 from hangless.cli._terminal import say
 
 _MOST_RANKS = 64
@@ -72,6 +73,7 @@ def run(context: typer.Context) -> None:
         raise typer.Exit(_run.run(context.obj))  # Torchrun's parser gets the words as they were typed.
 
 
+app.command(short_help="Show what the ranks of a running job are doing.")(status)
 app.command(short_help="Say what went wrong in a job, from what it left behind.")(explain)
 
 
