@@ -165,3 +165,9 @@ def test_gloo_groups_that_nobody_else_has_used(timed_out):
         "all_reduce", [2], group="b", done=timed_out
     )
     assert verdict(job) == ("deadlock", [2], "possible")
+
+
+def test_gloo_may_mark_a_finished_call_late():
+    job = OldGloo(3).call("barrier", [0, 1]).call("barrier", [2], done=False)
+    assert verdict(job)[0] is None
+    assert verdict(job.call("all_reduce", [0, 1], done=False))[:2] == ("absent", [2])

@@ -48,6 +48,9 @@ def play_on_gloo(rank, world_size, init_method, fault, folder):
         if rank < 2:
             dist.all_reduce(torch.ones(2), group=pair)
         every_call(rank)
+    # Gloo marks a call as retired a moment after it has woken the caller.
+    while b'"retired":false' in torch._C._distributed_c10d._dump_fr_trace_json():
+        os.sched_yield()
     if fault == "timed out" and rank < 2:
         options = dist.AllreduceOptions()
         options.timeout = timedelta(seconds=0.3)
@@ -59,9 +62,6 @@ def play_on_gloo(rank, world_size, init_method, fault, folder):
         dist.broadcast(torch.ones(4), 0, async_op=True)
     elif fault == "cycle":
         dist.all_reduce(torch.ones(4), group=other, async_op=True)
-    # Gloo marks a call as retired a moment after it has woken the caller.
-    while fault == "healthy" and b'"retired":false' in torch._C._distributed_c10d._dump_fr_trace_json():
-        os.sched_yield()
     with_frames = (fault, rank) == ("absent", 0)  # Torch imports its compiler for them, which takes seconds.
     (folder / f"trace_{rank}").write_bytes(torch._C._distributed_c10d._dump_fr_trace(True, with_frames))
     (folder / f"trace_{rank}.json").write_bytes(torch._C._distributed_c10d._dump_fr_trace_json())

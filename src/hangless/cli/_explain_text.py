@@ -55,7 +55,8 @@ def _show_imported_ranks(explanation: Explanation, job: JobSnapshot) -> None:
     stories = list(text.fold((rank.rank, describe_imported_rank(rank)) for rank in seen).items())
     for (state, *lines), ranks in stories[:_STORIES]:
         say(f"\n{text.ranks(ranks)}: {state}", "bold red" if ranks[0] in culprits else "bold", indent=2)
-        say("\n".join(lines), indent=4)
+        if lines:
+            say("\n".join(lines), indent=4)
     if rest := [rank for _, ranks in stories[_STORIES:] for rank in ranks]:
         say(f"\n... and {text.ranks(rest)}; --html shows all.", indent=2)
 

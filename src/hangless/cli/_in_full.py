@@ -37,12 +37,14 @@ def describe_rank(rank: RankSnapshot, *, ended: bool) -> list[str]:
 def describe_imported_rank(rank: RankSnapshot) -> tuple[str, ...]:
     """Its state, then the details, without what differs between ranks that did the same."""
     pending = [call for call in rank.operations if call.state is State.PENDING]
-    calls = tuple(replace(call, waited=0.0) for call in rank.operations)
+    numbered = (call for call in rank.operations if call.seq or call.kind in POINT_TO_POINT)
+    calls = tuple(replace(call, waited=0.0) for call in numbered)
     lines = [
         f"{pending[0].kind} is unfinished" if pending else "no call is known to be unfinished",
         *(
             f"Issued {v.issued} and finished {v.completed} in {text.group(v)}."
             for v in rank.groups[:_CALL_ROWS]
+            if v.issued > 0
         ),
         *(_calls(replace(rank, operations=calls)) if calls else ()),
     ]

@@ -70,7 +70,10 @@ def conclude(
 
 def account_of(case: Case, conclusion: Conclusion | None) -> Account:
     """Puts the certainty and the gaps into the message too, so that they travel wherever it is pasted."""
-    missing = [rank.rank for rank in case.job.ranks if rank.silence]
+    # These causes come from a rank's own lines, although those show no call.
+    has_lines = conclusion and conclusion.verdict.cause in (Cause.RAISED, Cause.DIED, Cause.FROZEN)
+    heard = set(conclusion.verdict.culprits if conclusion and has_lines else ())
+    missing = [rank.rank for rank in case.job.ranks if rank.silence and rank.rank not in heard]
     gaps = [f"No usable {case.record} from {text.ranks(missing)}."] * bool(missing) + case.gaps
     if conclusion:
         certainty = conclusion.certainty

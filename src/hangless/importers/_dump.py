@@ -55,7 +55,7 @@ def summarise(data: bytes) -> Dump:
     raw = decode_dump(data)
     try:
         return _Summary(raw).dump()
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise UnreadableError(f"a damaged dump ({str(error)[:200]})") from None
 
 

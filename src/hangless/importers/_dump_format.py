@@ -83,7 +83,7 @@ def decode_dump(data: bytes) -> RawDump:
             dump = msgspec.json.decode(as_text(data), type=RawDump, strict=False)
     except msgspec.ValidationError as error:
         raise UnreadableError(f"not a Flight Recorder dump ({str(error)[:200]})") from None
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeError) as error:
         raise UnreadableError(f"a dump that is cut off or damaged ({str(error)[:200]})") from None
     except RecursionError:
         raise UnreadableError("nested far deeper than any dump") from None

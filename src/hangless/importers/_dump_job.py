@@ -92,6 +92,7 @@ class _Joiner:
         self._places = {key: {rank: i for i, rank in enumerate(own)} for key, own in self._members.items()}
         self._failed_from = {key: seq for key in self._views if (seq := self._first_failed(key))}
         self._failed_from |= dict.fromkeys(self._failed_at_first_use(), 1)
+        self._over = self._calls_that_are_over()
         self._now = max((call.issued_at for dump in dumps.values() for call in dump.operations), default=0.0)
 
     def case(self) -> Case:
@@ -159,6 +160,16 @@ class _Joiner:
         ]
         return fresh if any(len(self._views[key]) == 1 for key in fresh) else []
 
+    def _calls_that_are_over(self) -> set[tuple[str, int]]:
+        """Gloo marks a call a moment after it has woken the caller, so a dump taken then lags behind."""
+        made_by_all = {
+            key: min(group.issued for group in views.values())
+            for key, views in self._views.items()
+            if len(views) == len(self._members[key]) and not any(g.outcomes_known for g in views.values())
+        }
+        calls = (call for dump in self._dumps.values() for call in dump.operations if not _is_pending(call))
+        return {(call.group, call.seq) for call in calls if call.seq <= made_by_all.get(call.group, 0)}
+
     def _rank(self, rank: int) -> RankSnapshot:
         dump = self._dumps[rank]
         unnamed = set(dump.unnamed)
@@ -187,7 +198,7 @@ class _Joiner:
             return self._transfer(rank, call)
         if call.group in self._failed_from and call.seq >= self._failed_from[call.group]:
             return replace(call, state=State.PENDING, waiters=1)
-        return call
+        return replace(call, state=State.DONE, waiters=0) if (call.group, call.seq) in self._over else call
 
     def _transfer(self, rank: int, call: Operation) -> Operation:
         key, members = call.group, self._members[call.group]

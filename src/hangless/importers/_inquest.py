@@ -34,7 +34,7 @@ def inquest(case: Case) -> Conclusion | None:
         return None
     return (
         _cycle(graph, Certainty.LIKELY, "The records do not show whether another thread could have ended it.")
-        or _absent(graph, case)
+        or _absent(graph)
         or find_unequal_sizes(graph)
         or _crossed(case)
         or _unseen(graph, case)
@@ -63,14 +63,14 @@ def _cycle(graph: Graph, certainty: Certainty, note: str) -> Conclusion | None:
     return None
 
 
-def _absent(graph: Graph, case: Case) -> Conclusion | None:
+def _absent(graph: Graph) -> Conclusion | None:
     job, first = graph.job, [wait for (wait,) in _first_waits(graph).values()]
     for waits in (first, graph.waits):
         needs = {wait.need: wait for wait in reversed(waits)}
         roots = {rank: wait for need, wait in needs.items() for rank in need.ranks if not graph.of[rank]}
         if roots:
             call = roots[min(roots)].call
-            whereabouts = text.fold((rank, _whereabouts(job, rank, case)) for rank in sorted(roots))
+            whereabouts = text.fold((rank, _whereabouts(job, rank, roots[rank])) for rank in sorted(roots))
             return conclude(
                 Cause.ABSENT,
                 roots,
@@ -84,10 +84,12 @@ def _absent(graph: Graph, case: Case) -> Conclusion | None:
     return None
 
 
-def _whereabouts(job: Job, number: int, case: Case) -> str:
+def _whereabouts(job: Job, number: int, via: Wait) -> str:
     rank = job.rank(number)
-    state = f"no unfinished call in the {case.record}."
-    return f"{state} {evidence.last_call(job, rank)}" if rank.operations else state
+    if rank.operations:
+        return f"waits for nobody. {evidence.last_call(job, rank)}"
+    issued = job.issued(number, via.call.group)
+    return "no unfinished call is known." + f" It had got to operation {issued}." * (issued > 0)
 
 
 def _waiting(job: Job, waits: list[Wait]) -> list[str]:

@@ -7,10 +7,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
-from hangless.diagnosis._job import Job
-from hangless.diagnosis._waits import Graph
 from hangless.importers import _calls as calls
 from hangless.importers._account import (
     Account,
@@ -65,14 +62,14 @@ def _mishap(case: Case, ranks: dict[int, RankFacts], found: Conclusion | None) -
     for cause in (Cause.RAISED, Cause.DIED, Cause.FROZEN):
         if own := {rank: what for rank, (sort, what) in mishaps.items() if sort is cause}:
             (what, who), *others = text.fold(own.items()).items()
-            graph = Graph(Job(case.job))
+            victims = [rank for rank, facts in ranks.items() if facts.timeouts]
             return conclude(
                 cause,
                 own,
                 Certainty.POSSIBLE if cause is Cause.FROZEN else Certainty.LIKELY,
                 f"{text.ranks(who)} {what}",
                 [text.sentence(f"{text.ranks(who)} {what}") for what, who in others[:4]],
-                ["Waiting:", *evidence.waiting(graph.job, graph.waits)] if graph.waits else [],
+                [f"Calls failed on {text.ranks(victims)}."] if victims else [],
             )
     return None
 
