@@ -25,6 +25,8 @@ dist.barrier()
 if rank == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
     if fault == "raises":
         raise KeyError("no such sample")
+    if fault == "sleeps":
+        time.sleep(600)
     if fault != "none":
         os.kill(os.getpid(), signal.SIGSTOP if fault == "stops" else signal.SIGKILL)
 if fault == "dies while nobody waits":
@@ -114,6 +116,18 @@ def test_survivors_can_be_kept(run):
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("survivor: gloo 2") == 2
     assert result.stderr.endswith("hangless: the job finished without rank 1\n")
+
+
+def test_keeping_survivors_does_not_wait_for_a_culprit_once_they_have_given_up(run):
+    result = run("--keep-survivors", "--timeout", "4", "train.py", "sleeps")
+    assert result.returncode == 1
+    assert last_words(result).startswith("hangless: rank 1 "), result.stderr
+
+
+def test_with_run_path_an_early_traceback_is_shown(run, tmp_path):
+    (tmp_path / "broken.py").write_text("raise KeyError('no such setting')")
+    result = run("--run-path", str(tmp_path / "broken.py"), ranks=1)
+    assert (result.returncode, "no such setting" in result.stderr) == (1, True), result.stderr
 
 
 @pytest.mark.parametrize(("option", "value"), [("--timeout", "soon"), ("--takeover", "mpi")])

@@ -14,6 +14,8 @@ import torch.distributed as dist
 from gpu_jobs import all_reduce, keep_stream_busy, meet_on_cpu, on_gpu, warm_up
 from jobs import LIMIT, LONG, caught, die, until, verdict_of
 
+import hangless
+
 
 def out_of_reach(rank, seconds):
     if rank == 1:
@@ -137,7 +139,7 @@ def destroys_while_a_peer_dies(rank):
         all_reduce()
         arming = dist.group.WORLD._group.job.arming
         threading.Thread(
-            target=lambda: until(lambda: arming.spared) and print("draining", flush=True)
+            target=lambda: until(lambda: arming.leaving) and print("draining", flush=True)
         ).start()
         dist.destroy_process_group()
         return on_gpu([5]).item()
@@ -167,3 +169,84 @@ def test_an_abort_that_is_stuck_says_why_and_is_left_behind(gpus):
     assert outcome.exit_code == 0
     assert outcome.output.count("NCCL's abort has not returned after 0.3 s") == 1
     assert "delete those graphs first" in outcome.output
+
+
+def fails_in_a_handler(rank):
+    if rank == 1:
+        die()
+    try:
+        raise KeyError
+    except KeyError:
+        return caught(lambda: all_reduce().tolist())
+
+
+def test_the_error_keeps_its_type_while_another_is_handled(gpus):
+    verdict_of(gpus.run(fails_in_a_handler, 2, ranks=[0]), "died", (1,))
+
+
+def destroys_one_while_another_fails(rank):
+    group = dist.new_group()
+    warm_up(group)
+    if rank == 1:
+        time.sleep(LONG)
+    all_reduce(group, async_op=True)
+    all_reduce(async_op=True)
+    arming = dist.group.WORLD._group.job.arming
+    threading.Thread(
+        target=lambda: until(lambda: arming.leaving) and hangless.abort(dist.group.WORLD)
+    ).start()
+    return caught(dist.destroy_process_group, group)
+
+
+def test_destroying_one_group_does_not_hide_the_failure_of_another(gpus):
+    verdict_of(gpus.run(destroys_one_while_another_fails, 2, ranks=[0], abort_timeout=3), "aborted", (0,))
+
+
+def fails_on_autograds_thread(rank):
+    if rank == 1:
+        meet_on_cpu()
+        die()
+    arming, results = dist.group.WORLD._group.job.arming, SimpleQueue()
+
+    def serve():
+        all_reduce(async_op=True)
+        until(lambda: sys._current_frames()[threading.main_thread().ident].f_code.co_name[0] == "_")
+        dist.all_reduce(torch.zeros(1), async_op=True)  # Lets the peer go on to die.
+        until(lambda: arming.undelivered)
+        results.put(caught(all_reduce))
+
+    def _engine_run_backward():
+        return results.get()
+
+    _thread.start_new_thread(serve, ())
+    return _engine_run_backward()
+
+
+def test_an_error_on_autograds_thread_comes_once(gpus):
+    [outcome] = gpus.run(fails_on_autograds_thread, 2, ranks=[0])
+    assert outcome.error is None, outcome.traceback
+    verdict_of([outcome], "died", (1,))
+
+
+def waits_on_a_healthy_group(rank):
+    pair = dist.new_group([0, 1])
+    if rank == 2:
+        dist.recv(torch.empty(1), 0)
+        die()
+    if rank == 0:
+        all_reduce(async_op=True)
+        threading.Timer(0.2, dist.send, (torch.empty(1), 2)).start()
+        error = caught(lambda: (dist.all_reduce(torch.ones(1), group=pair), until(lambda: False)))
+    else:
+        until(lambda: dist.group.WORLD._group.verdict)
+        time.sleep(1)
+        error = dist.all_reduce(torch.ones(1), group=pair)
+    dist.all_reduce(torch.ones(1), group=pair)
+    return error
+
+
+@pytest.mark.parametrize("hosts", ["", "abb"])
+def test_a_wait_on_a_healthy_group_ends_first_and_is_no_reason_to_kill(gpus, hosts):
+    outcomes = gpus.run(waits_on_a_healthy_group, 3, ranks=[0, 1], abort_timeout=0.3, hosts=hosts)
+    assert [outcome.exit_code for outcome in outcomes] == [0, 0], gpus.output_so_far()
+    verdict_of(outcomes[:1], "died", (2,))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import threading
 import weakref
 from datetime import timedelta
 from functools import partial
@@ -19,8 +20,15 @@ from hangless.c10d._gpu_calls import GpuCalls
 from hangless.compat import _cuda
 from hangless.compat._nccl import NCCLS_OWN
 from hangless.compat._runtime import hide_from_compiler
-from hangless.compat._world import HAS_PYTHON_BACKENDS, BackendBase, Store, install_backend, refusing_backend
-from hangless.group._errors import ArgumentError
+from hangless.compat._world import (
+    HAS_PYTHON_BACKENDS,
+    BackendBase,
+    Store,
+    install_backend,
+    is_destroying_all,
+    refusing_backend,
+)
+from hangless.group._errors import ArgumentError, CollectiveError
 from hangless.group._group import Group
 
 
@@ -57,6 +65,9 @@ class _Face(Collectives):
 
     def shutdown(self) -> None:
         self._group.destroy()
+        owed = self._group.job.arming.owed.pop(threading.get_ident(), None)
+        if owed and not is_destroying_all():  # Another group has left garbage, and the program goes on.
+            raise CollectiveError(owed)
 
     def abort(self) -> None:
         group = self._group

@@ -43,6 +43,8 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
 
 def _configure(arguments: argparse.Namespace) -> None:
     """Bad settings are refused here, once, and not by every rank."""
+    if arguments.run_path and arguments.start_method == "forkserver":
+        raise CommandError("--start-method forkserver hides how ranks end; use spawn or fork")
     takeover = arguments.takeover if arguments.takeover is not None else os.environ.get(TAKEOVER) or "gloo"
     try:
         backends = backends_to_take_over(takeover, "--takeover" if arguments.takeover else TAKEOVER)

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 from msgspec.structs import replace
 
-from hangless.cli._terminal import complain, say_verdict
+from hangless.cli._terminal import complain, say, say_verdict
 from hangless.diagnosis._job import is_blameless, received_at, shared_verdict
 from hangless.diagnosis._post_mortem import post_mortem
 from hangless.diagnosis._text import ranks
@@ -22,8 +22,8 @@ from hangless.record._folders import ledgers_in
 from hangless.record._layout import UnreadableError
 from hangless.record._reader import open_ledger
 from hangless.record._report import FILE_NAME, read_report
-from hangless.record._snapshot import Death, JobSnapshot
-from hangless.record._verdict import Verdict
+from hangless.record._snapshot import Death, JobSnapshot, Membership
+from hangless.record._verdict import Cause, Verdict
 
 # Ranks that have their verdict get this long to end by themselves. Those that wait for nobody get none.
 _TO_UNWIND = 2.0
@@ -46,6 +46,12 @@ def _how(code: int) -> str:
     )
 
 
+def _as_launched(arrivals: list[Arrival], job: str, ranks: set[int]) -> set[int]:
+    return {
+        int(a.first_rank) for a in arrivals if a.job == job and a.rank in ranks and a.first_rank.isdecimal()
+    }
+
+
 class Supervisor:
     def __init__(self, roll: Path, *, keep_survivors: bool) -> None:
         self._roll, self._keep_survivors = roll, keep_survivors
@@ -58,6 +64,7 @@ class Supervisor:
         self._pids = pids
         self._ends: dict[int, tuple[int, float]] = {}  # Each rank's exit code and when it was seen.
         self._verdict_seen_at: float | None = None
+        self._traceback = ""
         self._is_over = self._has_survived = False
 
     def _arrivals(self) -> list[Arrival]:
@@ -98,23 +105,30 @@ class Supervisor:
         if not self._failures().keys() <= {int(a.first_rank) for a in arrivals if a.first_rank.isdecimal()}:
             return self._has_had_its_time()
         survivors = self._pids.keys() - self._lost(arrivals)
-        if not (survivors or self._pids.keys()) <= self._ends.keys():
-            return False
+        running = (survivors or self._pids.keys()) - self._ends.keys()
+        if running:  # Once a victim has given up, culprits that never came are not waited for.
+            blamed = self._blamed(arrivals, (Cause.ABSENT, Cause.FROZEN))
+            return running <= blamed and bool(self._failures().keys() & survivors - blamed)
         self._has_survived = bool(survivors) and survivors.isdisjoint(self._failures())
         return True
 
     def _lost(self, arrivals: list[Arrival]) -> set[int]:
-        """The launcher's ranks that a shrink has left out."""
+        """The launcher's ranks that a shrink left out: of the default group, or of another for a fault."""
+        blamed = self._blamed(arrivals, tuple(Cause))
         lost: set[int] = set()
-        for job, snapshot in self._snapshots().items():
-            views = [view for rank in snapshot.ranks for view in rank.groups if view.shrunk_to]
-            out = {rank for view in views for rank in view.members if rank not in view.shrunk_to}
-            lost.update(
-                int(a.first_rank)
-                for a in arrivals
-                if a.job == job and a.rank in out and a.first_rank.isdecimal()
-            )
+        for job, view in self._views():
+            out = _as_launched(arrivals, job, set(view.members) - set(view.shrunk_to or view.members))
+            lost |= out if view.description == "default_pg" else out & blamed
         return lost
+
+    def _blamed(self, arrivals: list[Arrival], causes: tuple[Cause, ...]) -> set[int]:
+        verdicts = {(job, view.verdict) for job, view in self._views() if view.verdict}
+        found = (_as_launched(arrivals, job, set(v.culprits)) for job, v in verdicts if v.cause in causes)
+        return set().union(*found)
+
+    def _views(self) -> list[tuple[str, Membership]]:
+        snapshots = self._snapshots().items()
+        return [(job, view) for job, snapshot in snapshots for rank in snapshot.ranks for view in rank.groups]
 
     def _end_stragglers(self) -> None:
         """A stopped rank would sit out the launcher's SIGTERM, and one that was left out is not needed."""
@@ -158,6 +172,9 @@ class Supervisor:
                 verdicts += filter(None, [min(held, key=received_at).verdict] if held else [])
         return [verdict for verdict in verdicts if not is_blameless(verdict)]
 
+    def on_traceback(self, text: str) -> None:
+        self._traceback = self._traceback or text
+
     def has_succeeded(self, will_restart: bool) -> bool:
         failures = self._failures()
         self._last_words = self._account(failures) if failures or self._has_survived else None
@@ -197,7 +214,11 @@ class Supervisor:
 
     def say_last_words(self) -> None:
         words, self._last_words = self._last_words, None
+        if not self._is_over:  # The launcher was told to stop.
+            words = words or next(reversed(self._verdicts()), None)
         if isinstance(words, Verdict):
             say_verdict(f"hangless: {words.message}", stderr=True)
         elif words:
+            if self._traceback:
+                say(self._traceback, stderr=True)
             complain(words)

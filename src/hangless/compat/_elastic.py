@@ -19,6 +19,9 @@ class Supervisor(Protocol):
     def is_over(self, pids: Mapping[int, int]) -> bool:
         """Until then, no rank is ended or reaped. `pids` is by global rank."""
 
+    def on_traceback(self, text: str) -> None:
+        """Of a rank that did not print its own, as with `--run-path`."""
+
     def has_succeeded(self, will_restart: bool) -> bool:
         """Asked once all ranks are gone."""
 
@@ -38,6 +41,9 @@ def launch(arguments: argparse.Namespace, supervisor: Supervisor) -> int:
             result: RunResult = super()._monitor_workers(worker_group)
             if result.state is WorkerState.HEALTHY:
                 return result
+            for failure in result.failures.values() if arguments.run_path else ():
+                if isinstance(message := failure.message, dict):
+                    supervisor.on_traceback(message.get("extraInfo", {}).get("py_callstack", ""))
             if supervisor.has_succeeded(self._remaining_restarts > 0) and result.is_failed():
                 return RunResult(state=WorkerState.SUCCEEDED, return_values=dict.fromkeys(pids))
             return result

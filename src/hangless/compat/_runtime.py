@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -37,6 +37,11 @@ def fail_future(future: torch.futures.Future[Any], error: Exception) -> None:
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def is_waiting_for_backward(frame: FrameType | None) -> bool:
+    """Whether a thread's innermost frame is the one that hands a graph to autograd's threads."""
+    return frame is not None and frame.f_code.co_name == "_engine_run_backward"
 
 
 def is_finishing_backward() -> bool:

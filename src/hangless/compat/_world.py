@@ -39,10 +39,14 @@ def device_of_new_group() -> torch.device | None:
     return _asked_for("device_id")  # type: ignore[no-any-return]
 
 
-def _asked_for(argument: str) -> Any:
-    """What torch does not tell a backend that it is making, but has at hand."""
+def is_destroying_all() -> bool:
+    return _asked_for("group", "destroy_process_group") in (None, dist.group.WORLD)
+
+
+def _asked_for(argument: str, function: str = "_new_process_group_helper") -> Any:
+    """What torch does not tell the backend that it calls, but has at hand."""
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_name != "_new_process_group_helper":
+    while frame and frame.f_code.co_name != function:
         frame = frame.f_back
     return frame.f_locals.get(argument) if frame else None
 

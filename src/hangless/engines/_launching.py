@@ -47,7 +47,7 @@ class StreamComm(PolledComm):
             address = self._enter_all(calls, device, ordered)
             if address is None or (agrees and not self._are_agreed(calls, agrees)):
                 return None
-            manner = (last.kind, last.peer) if last.is_alone else tuple([(c.kind, c.peer) for c in calls])
+            manner = _manner(last) if last.is_alone else tuple(map(_manner, calls))
             if manner in self._familiar and (nccl := self.communicator.nccl):
                 work = run(nccl.group)
             else:  # NCCL connects ranks at the first call that needs it, and waits for them on the host.
@@ -161,6 +161,12 @@ class StreamComm(PolledComm):
             event = _cuda.new_event()
         event.record(stream)
         return event
+
+
+def _manner(call: StreamCall) -> tuple[int, ...]:
+    """NCCL connects ranks for each algorithm, which it picks by these."""
+    kind, dtype, _, reduce_op, elements, peer, _, _ = call.facts
+    return kind, dtype, reduce_op, elements.bit_length(), peer
 
 
 def _is_broken(error: Exception) -> bool:

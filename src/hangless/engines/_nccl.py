@@ -146,6 +146,8 @@ class Communicator:
         what = "abort" if self._was_aborted else "shutdown"
         if _cuda.captures().ever:
             reason = "NCCL waits for every CUDA graph that captured the group; delete those graphs first"
+        elif not self._was_aborted:
+            return ""  # A shutdown waits for the host's other ranks, which may have more to do.
         else:
             reason = (
                 "the likely reason is a live CUDA graph that captured the group, or a kernel that never ends"

@@ -112,6 +112,7 @@ class StagedComm(WrappingComm):
             call.card = card_of(call, self.rank, source.length, weight, site_hash, self._table.largest_rider)
         elif not self._takes_messages:
             raise RuntimeError("hangless: a group that stands in for NCCL cannot send or receive CPU tensors")
+        call.is_under_way = False
         try:
             with self.lock:
                 if not self._enter(call, site, blocking, tag):
@@ -120,10 +121,11 @@ class StagedComm(WrappingComm):
                     self._messages.add(call)
                 else:
                     self._queue.put(call)
+            call.is_under_way = True
             if blocking:
                 call.block(float("inf"))
         except BaseException:  # The call may have its place in the order, and yet never run.
-            self.stop()
+            call.give_up()
             raise
         return call
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -51,6 +52,7 @@ class Call:
     entry: _native.Entry  # Unless it was refused.
     id = seq = waited = alarmed = 0
     mismatch = has_future = False
+    is_under_way = True
     error = ""
     sends: tuple[int, ...] = ()
     receives: tuple[int, ...] = ()
@@ -73,9 +75,19 @@ class Call:
             self.block(time.monotonic() + duration / 1e9 if timed else float("inf"))
             self.entry.add_waiter(timed, -counted)
         except BaseException:  # The caller is about to forget the call, so nothing may go on writing.
-            self.comm.stop()
+            self.give_up()
             raise
         return self.state
+
+    def give_up(self) -> None:
+        """In an `except` block. Another group's verdict, armed in this thread, first lets the call end."""
+        error = sys.exc_info()[1]
+        try:
+            if hasattr(error, "verdict") and self.is_under_way:
+                self.block(float("inf"))
+        finally:
+            if self.state == PENDING or not hasattr(error, "verdict"):
+                self.comm.stop()
 
     def block(self, until: float) -> None:
         if self.comm.lock._is_owned():  # type: ignore[attr-defined]

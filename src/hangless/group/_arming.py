@@ -8,11 +8,15 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 
+from hangless.compat._runtime import is_waiting_for_backward
 from hangless.group._errors import CollectiveError
 from hangless.record._verdict import Cause, Verdict
+
+_WAITING_PACKAGES = ("hangless.engines", "hangless.group")
 
 
 def _own_threads() -> set[int]:
@@ -29,14 +33,18 @@ class Arming:
         """Which thread has had which error, or will, since the last call that was launched."""
         self.undelivered: set[int] = set()
         self.spared: set[int | None] = set()
+        self.leaving: dict[int, object] = {}
+        """The group that a thread is destroying."""
+        self.owed: dict[int, Verdict] = {}
+        """What became of other groups meanwhile."""
 
     @contextlib.contextmanager
-    def sparing_this_thread(self) -> Iterator[None]:
-        self.spared.add(threading.get_ident())
+    def while_leaving(self, group: object) -> Iterator[None]:
+        self.leaving[threading.get_ident()] = group
         try:
             yield
         finally:
-            self.spared.discard(threading.get_ident())
+            self.leaving.pop(threading.get_ident(), None)
 
     def start_afresh(self) -> None:
         """The program has dealt with what it was told, and goes on."""
@@ -46,11 +54,21 @@ class Arming:
     def exempt_this_thread(self, cause: Cause, culprits: tuple[int, ...]) -> None:
         self.told.add((threading.get_ident(), cause, culprits))
 
-    def arm(self, verdict: Verdict, threads: Iterable[int]) -> None:
+    def leave_to_autograd(self) -> None:
+        """An error that its thread raises reaches whoever called `backward`, who must not get two."""
+        if self.undelivered and threading.get_ident() not in _own_threads():
+            frames = sys._current_frames()
+            for thread in list(self.undelivered):
+                if is_waiting_for_backward(frames.get(thread)):
+                    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), None)
+                    self.undelivered.discard(thread)
+
+    def arm(self, verdict: Verdict, threads: Iterable[int], group: object) -> None:
         undelivered = self.undelivered
 
         class Armed(CollectiveError):
-            def __new__(cls) -> CollectiveError:  # type: ignore[misc]
+            # While another exception is being handled, Python calls this again with the first result.
+            def __new__(cls, *_: object) -> CollectiveError:  # type: ignore[misc]
                 undelivered.discard(threading.get_ident())
                 return CollectiveError(verdict)
 
@@ -59,6 +77,10 @@ class Arming:
         for thread in _own_threads().intersection([threading.main_thread().ident, *threads]) - self.spared:
             if (thread, verdict.cause, verdict.culprits) in self.told:
                 continue
+            if thread in self.leaving:
+                if self.leaving.get(thread) is not group:
+                    self.owed.setdefault(thread, verdict)
+                continue
             self.told.add((thread, verdict.cause, verdict.culprits))
             undelivered.add(thread)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Armed))
@@ -66,3 +88,8 @@ class Arming:
     def is_main_thread_unaware(self) -> bool:
         main = threading.main_thread()
         return main.is_alive() and main.ident in self.undelivered
+
+    def is_main_thread_in_our_wait(self) -> bool:
+        """Such a wait has a deadline, and the error follows it."""
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        return frame is not None and frame.f_globals.get("__package__") in _WAITING_PACKAGES

@@ -127,7 +127,7 @@ class GpuGroup(Group):
             self._take_stock()
             super()._fail(verdict)
             if self._unfinished or (verdict.cause in _SPOILS_FINISHED_CALLS and self.comm.issued):
-                self.job.arming.arm(verdict, self.comm.threads)
+                self.job.arming.arm(verdict, self.comm.threads, self)
             self._abort_backend()
 
     def _take_stock(self) -> None:
@@ -145,6 +145,8 @@ class GpuGroup(Group):
         deadline = time.monotonic() + _HEAD_START + patience
         self.await_end()
         while self.job.arming.is_main_thread_unaware() and self._may_kill:
+            if self.job.arming.is_main_thread_in_our_wait():
+                deadline = time.monotonic() + patience
             if time.monotonic() > deadline:
                 _log.error(
                     f"hangless: ending rank {self.job.rank}, whose main thread has not come back to Python "
@@ -160,11 +162,11 @@ class GpuGroup(Group):
         patience = self.settings.abort_timeout
         if not self.communicator.await_end(patience) and not self._has_said_stuck:
             self._has_said_stuck = True
-            reason = self.communicator.why_stuck(patience)
-            _log.warning(f"hangless: group {self.label} on rank {self.job.rank}: {reason}")
+            if reason := self.communicator.why_stuck(patience):
+                _log.warning(f"hangless: group {self.label} on rank {self.job.rank}: {reason}")
 
     def _drain_if_open(self) -> None:
-        with self.job.arming.sparing_this_thread():  # Destroying a group returns, whatever became of it.
+        with self.job.arming.while_leaving(self):  # Destroying a group returns, whatever became of it.
             super()._drain_if_open()
             with self.job.ledger.lock:  # A verdict that has ended the wait is still arming threads.
                 pass
@@ -190,7 +192,7 @@ class GpuGroup(Group):
             try:
                 self._close(departure)
                 if is_sound and self._unfinished and self.verdict:
-                    self.job.arming.arm(self.verdict, self.comm.threads)
+                    self.job.arming.arm(self.verdict, self.comm.threads, self)
             finally:
                 self.communicator.end(abort=False) if is_clean else self._abort_backend()
         if is_clean and not self._may_be_held_up():

@@ -292,6 +292,7 @@ class Group:
             return DistBackendError(f"hangless: group {self.label} {fate}")
         with self.job.ledger.lock:
             self.job.arming.exempt_this_thread(self.verdict.cause, self.verdict.culprits)
+            self.job.arming.leave_to_autograd()
         return CollectiveError(self.verdict)
 
     def destroy(self) -> None:

@@ -71,7 +71,8 @@ class Job:
             world_size,
             str(self.folder) if self.folder else None,
             str(report_folder) if report_folder else None,
-            quiet=_launcher.is_watching() or not logging.getLogger("hangless").isEnabledFor(logging.WARNING),
+            quiet=not logging.getLogger("hangless").isEnabledFor(logging.WARNING),
+            launcher_speaks=_launcher.is_watching(),
         )
         _launcher.report_in(name, self.info.ledger_folder, self.info.report_folder, rank)
         self.rank = rank

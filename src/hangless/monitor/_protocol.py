@@ -32,6 +32,8 @@ class JobInfo(Message, frozen=True):
     report_folder: str | None
     quiet: bool = False
     """The program has turned the `hangless` logger's warnings off."""
+    launcher_speaks: bool = False
+    """`hangless run` prints the verdict that has ended a rank."""
 
 
 class Peer(Message, frozen=True):

@@ -28,6 +28,7 @@ from hangless.monitor._visitors import Visitors
 from hangless.monitor._voice import Voice
 from hangless.record import _folders as folders
 from hangless.record._reader import LedgerReader
+from hangless.record._verdict import Cause
 
 if TYPE_CHECKING:
     from hangless.monitor._star import Star
@@ -246,7 +247,10 @@ class Server:
         job = self._observer.own_snapshot(in_full=True)
         if verdict := post_mortem(job):
             filed = self._judge.file(job, verdict)
-            if not self._job.quiet and not any(group.verdict for rank in job.ranks for group in rank.groups):
+            is_known = any(group.verdict for rank in job.ranks for group in rank.groups)
+            # After a mismatch that was found this late, all ranks have ended well.
+            is_launchers = self._job.launcher_speaks and verdict.cause is not Cause.MISMATCH
+            if not (self._job.quiet or is_known or is_launchers):
                 self._voice.say(filed.message)
         else:
             self._remove_ledgers()

@@ -26,7 +26,7 @@ class Voice:
         """Said from here as well, since a launcher may kill the ranks before any prints its error."""
         ledgers = {rank: watched.ledger for rank, watched in self._observer.ranks.items()}
         limits = {rank: ledger.identity.heartbeat_timeout for rank, ledger in ledgers.items() if ledger}
-        if not self._observer.job.quiet:
+        if not (self._observer.job.quiet or self._observer.job.launcher_speaks):
             finding = Finding(Action.RAISE, ruling.verdict, frozenset(ruling.completed), ruling.waiting)
             self.say(ruling.verdict.message, *failure_notices(job, finding, limits))
 
