@@ -59,6 +59,9 @@ class _NeedsTwo(Exception):
 
 
 def _end(rank: int, world_size: int, init_method: str) -> object:
+    # A handler that imports, as a preloaded dynamo has, makes Python forget that Ctrl-C ended it.
+    atexit._clear()
+
     def outlive_main() -> None:
         threading.main_thread().join()
         print("thread")

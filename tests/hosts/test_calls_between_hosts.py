@@ -51,5 +51,5 @@ def run_module(rank, name, tmp_path):
     ],
 )
 def test_the_same_holds(jobs, tmp_path, name, hosts):
-    outcomes = jobs.run(run_module, len(hosts), name, tmp_path, hosts=hosts)
+    outcomes = jobs.start(run_module, len(hosts), name, tmp_path, hosts=hosts).wait(100)
     assert all(outcome.value for outcome in outcomes), "".join(o.traceback + o.output for o in outcomes)
