@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -71,6 +72,18 @@ def test_it_works_repeatedly_without_rank_0_and_its_store(jobs):
     assert values(jobs.run(loses_rank_0_again_and_again, 4, timeout=None, ranks=[3])) == [
         [[1, 2, 3], [2, 3], [3]]
     ]
+
+
+def loses_the_folder(rank):
+    hangless.shrink()
+    if rank == 0:
+        shutil.rmtree(os.environ["HANGLESS_DIR"])
+    dist.barrier()
+    return first_ranks(rank, dist.new_group(backend="gloo"))
+
+
+def test_the_new_store_outlives_the_jobs_folder(jobs):
+    assert values(jobs.run(loses_the_folder, 2)) == [[0, 1]] * 2
 
 
 def loses_another(rank, when):

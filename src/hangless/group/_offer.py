@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import os
 import socket
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -72,7 +74,7 @@ class Offer:
                 listener, self._monitor = self._monitor, None
             job.directory.learn(hosts, admitted.secret, listener)
         elif job.folder:
-            store = _world.FileStore(str(job.folder / "store"))
+            store = _lasting_file_store(job.folder / "store")
             job.board = Board(lambda: store, admitted.job, size)
         return job
 
@@ -83,6 +85,16 @@ class Offer:
 
 def _spans_hosts(admitted: Admitted) -> bool:
     return not all(peer.pid for peer in admitted.peers)
+
+
+def _lasting_file_store(path: Path) -> _world.Store:
+    """Whose folder may be removed: by name, any use of it, its destructor too, would then wait for minutes.
+
+    The descriptor is never closed, since C++ may keep the store for any time.
+    """
+    fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    store: _world.Store = _world.FileStore(f"/proc/self/fd/{fd}")
+    return store
 
 
 def _tcp_store(address: str, port: int, **role: Any) -> _world.Store:
