@@ -147,6 +147,8 @@ def answers():
 
 
 def with_and_without(rank, world_size, init_method, backend):
+    # Dynamo, if it was preloaded, has registered this, which changes how torch names its own groups.
+    dist.Backend._plugins.pop("FAKE", None)
     store, found = dist.FileStore(init_method.removeprefix("file://")), []
     for takeover in ("", "gloo"):
         os.environ["HANGLESS_TAKEOVER"] = takeover

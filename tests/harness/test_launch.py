@@ -59,8 +59,9 @@ class _NeedsTwo(Exception):
 
 
 def _end(rank: int, world_size: int, init_method: str) -> object:
-    # A handler that imports, as a preloaded dynamo has, makes Python forget that Ctrl-C ended it.
-    atexit._clear()
+    # A handler that imports, as a preloaded dynamo's does, makes Python forget that Ctrl-C ended it.
+    if dynamo := sys.modules.get("torch._dynamo.utils"):
+        atexit.unregister(dynamo.dump_compile_times)
 
     def outlive_main() -> None:
         threading.main_thread().join()
