@@ -20,7 +20,7 @@ $(UV):
 
 $(VENV)/installed: pyproject.toml setup.py $(wildcard csrc/*) | $(UV)
 	test -x $(BIN)/python || $(UV) venv --quiet --python .venv/uv/bin/python $(VENV)
-	$(INSTALL) --python $(VENV) torch==$(TORCH) --group dev --reinstall-package hangless --editable '.[demo,stacks,pytest]'
+	$(INSTALL) --python $(VENV) torch==$(TORCH) --group dev --reinstall-package hangless --editable '.[demo,mpi,stacks,pytest]'
 	$(BIN)/python -m compileall -q src
 	touch $@
 
@@ -38,7 +38,10 @@ lint: setup
 	$(BIN)/lint-imports --no-cache
 
 bench: setup
-	$(BIN)/hangless bench
+	$(INSTALL) --python $(VENV) torch==$(TORCH) --group bench
+	mkdir -p build && $(BIN)/hangless bench --json > build/bench.json
+	$(BIN)/python benchmarks/plot.py build/bench.json build/speed.png
+	$(BIN)/python benchmarks/training.py
 	$(BIN)/hangless bench faults
 	$(BIN)/python benchmarks/harness.py
 	$(BIN)/python benchmarks/shrink.py

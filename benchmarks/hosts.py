@@ -14,7 +14,7 @@ from hangless.cli._machine import describe_machine
 from hangless.cli._play import play
 from hangless.cli._scoring import is_right, score
 from hangless.cli._sizes import format_size
-from hangless.cli._speed import Effort, time_operation
+from hangless.cli._speed import Effort, Trial, time_operation
 from hangless.cli._terminal import duration
 
 KIB, MIB = 2**10, 2**20
@@ -33,7 +33,8 @@ def target(ranks_per_host: int, size: int) -> float | None:
 def time_all_reduce(ranks_per_host: int, effort: Effort) -> None:
     print(f"\nall_reduce, {HOSTS} hosts x {ranks_per_host} (slowest rank, median of {effort.rounds} rounds)")
     print(f"{'size':>8}{'Gloo':>11}{'hangless':>11}{'Gloo / ours':>13}   target")
-    for timing in time_operation("all_reduce", HOSTS * ranks_per_host, SIZES, effort, HOSTS):
+    trial = Trial("all_reduce", ["float32"], SIZES, effort, hosts=HOSTS)
+    for timing in time_operation(trial, HOSTS * ranks_per_host):
         if timing.wrong:
             sys.exit(f"a wrong result from {timing.wrong} at {format_size(timing.bytes)}")
         ratio, least = timing.speedup["gloo"], target(ranks_per_host, timing.bytes)

@@ -6,51 +6,68 @@ import math
 import os
 import signal
 import subprocess
+import sys
 
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
 from command_line import COMMAND, LIMIT, invoke, invoke_json, run
 from jobs import until
 
 from hangless import Cause
 from hangless.cli._faults import FAULTS
 from hangless.cli._freezer import freeze_threads
+from hangless.cli._jobs import BACKENDS
 from hangless.cli._play import Played, Seen, play
 from hangless.cli._scoring import is_right, score
-from hangless.cli._speed import AllReduce
+from hangless.cli._workloads import WORKLOADS
 
 
-def test_bench_times_both_backends_and_the_costs():
-    found = invoke_json("bench", "--quick", "--ranks", "2,3", "--sizes", "8,1 MiB", status=0)
-    assert [(t["ranks"], t["bytes"]) for t in found["timings"]] == [(2, 8), (2, 2**20), (3, 8), (3, 2**20)]
-    for timing in found["timings"]:
-        assert timing["speedup"]["gloo"] == timing["seconds"]["gloo"] / timing["seconds"]["hangless"]
-        assert timing["wrong"] == []
+def test_bench_times_every_operation_and_the_costs():
+    found = invoke_json("bench", "--quick", "--no-mpi", "--ranks", "3", "--sizes", "8,12 KiB", status=0)
+    assert [t["operation"] for t in found["timings"]] == [name for name in WORKLOADS for _ in range(4)][:-3]
+    buses = {"all_reduce": 4 / 3, "broadcast": 1, "send_recv": 1}
+    for timing in found["timings"][:-1]:
+        seconds, size = timing["seconds"], timing["bytes"]
+        assert size in (8 if timing["operation"] in buses else 12, 12288)
+        assert timing["speedup"]["gloo"] == seconds["gloo"] / seconds["hangless"]
+        bus = buses.get(timing["operation"], 2 / 3)
+        assert timing["bus_bandwidth"] == pytest.approx(
+            {name: size * (bus if name != "memcpy" else 1) / seconds[name] for name in (*BACKENDS, "memcpy")}
+        )
+        assert ("empty" in seconds, timing["wrong"]) == (timing["operation"] == "all_reduce", [])
     costs = {"waiting_rank_cpu", "monitor_cpu", "monitor_memory", "monitor_start", "import_time"}
     assert found["costs"].keys() == costs
     assert all(0 < cost["value"] < math.inf for cost in found["costs"].values())
 
 
 def test_bench_prints_tables():
-    result = invoke("bench", "--quick", "--ranks", 2, "--sizes", "4k")
+    words = "--quick --no-mpi --ops broadcast,barrier --dtypes bfloat16 --ranks 2 --sizes 4k"
+    result = invoke("bench", *words.split())
     assert (result.exit_code, result.stderr) == (0, "")
-    assert ["2", "4", "KiB"] in [line.split()[:3] for line in result.stdout.splitlines()]
+    assert ["bfloat16", "4", "KiB"] in [line.split()[:3] for line in result.stdout.splitlines()]
+    assert "barrier on 2 ranks" in result.stdout
     assert "import torch" in result.stdout
 
 
-@pytest.mark.parametrize("world_size", [2, 3, 64])
-@pytest.mark.parametrize("spoil", [None, 0.999, math.nan])
-def test_the_longest_batch_stays_finite_and_one_wrong_element_is_seen(world_size, spoil):
-    ranks = [AllReduce(400, rank, world_size) for rank in range(world_size)]
-    for rank in ranks:
-        rank.reset()
-    for _ in range(ranks[0].most_calls):
-        total = torch.stack([rank._tensor for rank in ranks]).sum(0)
-        for rank in ranks:
-            rank._tensor.copy_(total)
-    ranks[0]._tensor[57] *= spoil or 1
-    assert ranks[0].is_right(ranks[0].most_calls) == (spoil is None)
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("operation", [name for name in WORKLOADS if name != "barrier"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_one_wrong_element_is_seen(operation, dtype):
+    workload = WORKLOADS[operation](30_000, dtype, dist.get_rank(), 3)
+    workload.reset()
+    workload.on_torch(dist.group.WORLD)()
+    assert workload.is_right()
+    workload.input[2000] += 1
+    workload.output[2000] += 1
+    assert not workload.is_right()
+
+
+def test_asking_for_open_mpi_without_it_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    result = invoke("bench", "--mpi", "--sizes", 8)
+    assert (result.exit_code, "the mpi extra" in result.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(
@@ -60,6 +77,8 @@ def test_the_longest_batch_stays_finite_and_one_wrong_element_is_seen(world_size
         ("--ranks 2,x", "'x' is not a number"),
         ("--sizes 4MB", "'4MB' is not a size"),
         ("--sizes 6", "multiple of 4"),
+        ("--ops gather", "choose from all_reduce"),
+        ("--dtypes int8", "not float32 or bfloat16"),
         ("--sizes 0", "above 0"),
         ("--sizes 999999GiB", "GiB of memory"),
         ("--json faults", "go after"),
@@ -137,7 +156,7 @@ def processes_using(folder):
 
 def test_ctrl_c_leaves_no_process_and_no_file(tmp_path):
     with subprocess.Popen(
-        [*COMMAND, "bench", "--sizes", "64MiB"],
+        [*COMMAND, "bench", "--no-mpi", "--sizes", "64MiB"],
         env=os.environ | {"TMPDIR": str(tmp_path)},
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,

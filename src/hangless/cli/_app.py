@@ -17,7 +17,9 @@ from hangless.cli._terminal import say
 
 _MOST_RANKS = 64
 _RANKS = "2,4"
-_SIZES = "8,4KiB,64KiB,1MiB,16MiB,64MiB"
+_SIZES = "8,4KiB,64KiB,256KiB,1MiB,16MiB,256MiB"
+_DTYPES = ("float32", "bfloat16")
+_LISTS = ("--ops", "--dtypes", "--ranks", "--sizes")
 
 app = typer.Typer(
     add_completion=False,
@@ -103,32 +105,58 @@ def _sizes(lists: list[str]) -> list[int]:
     return list(dict.fromkeys(sizes))
 
 
+def _dtypes(lists: list[str]) -> list[str]:
+    for item in _items(lists):
+        if item not in _DTYPES:
+            raise typer.BadParameter(f"{item!r} is not {' or '.join(_DTYPES)}", param_hint="--dtypes")
+    return list(dict.fromkeys(_items(lists) or _DTYPES))
+
+
 @bench_app.callback(invoke_without_command=True)
 def bench(
     context: typer.Context,
+    ops: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="OP...",
+            help="Of all_reduce, all_gather, reduce_scatter, broadcast, all_to_all, send_recv and barrier.  "
+            "[default: all]",
+        ),
+    ] = None,
+    dtypes: Annotated[
+        list[str] | None, typer.Option(metavar="DTYPE...", help=f"[default: {','.join(_DTYPES)}]")
+    ] = None,
     ranks: Annotated[
         list[str] | None, typer.Option(metavar="N...", help=f"Numbers of ranks.  [default: {_RANKS}]")
     ] = None,
     sizes: Annotated[
         list[str] | None, typer.Option(metavar="SIZE...", help=f"Bytes per tensor.  [default: {_SIZES}]")
     ] = None,
+    mpi: Annotated[
+        bool | None, typer.Option(help="Time Open MPI too.  [default: if the mpi extra is installed]")
+    ] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Measure briefly, for rough figures.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Time all_reduce on hangless and on Gloo, and measure what supervision costs.
+    """Time each operation on hangless, Gloo and Open MPI, and measure what supervision costs.
 
-    Both backends run in the same processes and take turns, and every result is checked. With the
-    defaults this takes about a minute. Use a quiet machine.
+    All run in the same processes and take turns, and their results are checked. With the defaults this
+    takes about ten minutes. Use a quiet machine.
     """
     if context.invoked_subcommand:
-        if ranks or sizes or quick or as_json:
+        if ops or dtypes or ranks or sizes or mpi is not None or quick or as_json:
             context.fail(f"options of 'bench {context.invoked_subcommand}' go after that word")
         return
-    rank_counts, byte_counts = _rank_counts(ranks or [_RANKS]), _sizes(sizes or [_SIZES])
+    chosen = (
+        list(dict.fromkeys(_items(ops or []))),
+        _dtypes(dtypes or []),
+        _rank_counts(ranks or [_RANKS]),
+        _sizes(sizes or [_SIZES]),
+    )
     with exit_statuses():
         from hangless.cli._bench import run_bench
 
-        raise typer.Exit(0 if run_bench(rank_counts, byte_counts, quick=quick, as_json=as_json) else FAULT)
+        raise typer.Exit(0 if run_bench(*chosen, with_mpi=mpi, quick=quick, as_json=as_json) else FAULT)
 
 
 @bench_app.command(short_help="Play each fault against hangless and Gloo.")
@@ -164,7 +192,8 @@ def _spell_out_lists(words: list[str]) -> list[str]:
     """Typer's options take a fixed number of values, so `--ranks 2 4` becomes `--ranks 2 --ranks 4`."""
     spelt: list[str] = []
     for word in words:
-        if word[:1].isdigit() and spelt[-2:-1] in (["--ranks"], ["--sizes"]):
+        is_value = word != "faults" and not word.startswith("-")
+        if is_value and spelt[:1] == ["bench"] and len(spelt) > 2 and spelt[-2] in _LISTS:
             spelt.append(spelt[-2])
         spelt.append(word)
     return spelt

@@ -6,29 +6,45 @@ from collections.abc import Sequence
 
 import psutil
 
+from hangless.cli import _jobs, _mpi
 from hangless.cli._costs import Cost, measure_costs
-from hangless.cli._jobs import BACKENDS, TITLES
 from hangless.cli._machine import describe_machine
 from hangless.cli._sizes import format_size
-from hangless.cli._speed import WORKLOADS, Effort, Timing, time_operation
+from hangless.cli._speed import Effort, Timing, Trial, time_operation
 from hangless.cli._terminal import CommandError, Table, busy, complain, duration, say, say_json
+from hangless.cli._workloads import WORKLOADS, Workload
 
-_PEERS = [backend for backend in BACKENDS if backend != "hangless"]
+TITLES = _jobs.TITLES | {"mpi": "Open MPI", "memcpy": "memcpy", "empty": "empty call"}
+_QUICK, _THOROUGH = Effort(3, 0.005), Effort(21, 0.01, seconds=2)
 
 
-def run_bench(rank_counts: Sequence[int], sizes: Sequence[int], *, quick: bool, as_json: bool) -> bool:
-    """Returns whether every result was right."""
+def run_bench(
+    operations: Sequence[str],
+    dtypes: Sequence[str],
+    rank_counts: Sequence[int],
+    sizes: Sequence[int],
+    *,
+    with_mpi: bool | None,
+    quick: bool,
+    as_json: bool,
+) -> bool:
+    """Returns whether every result was right. With `with_mpi` None, Open MPI takes part if installed."""
+    if unknown := [operation for operation in operations if operation not in WORKLOADS]:
+        raise CommandError(f"--ops: there is no operation {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
     _check_memory(max(rank_counts), max(sizes))
-    machine, effort = describe_machine(), Effort(3, 0.01) if quick else Effort(21, 0.04)
+    with_mpi = _decide_on_mpi(with_mpi)
+    machine, effort = describe_machine(), _QUICK if quick else _THOROUGH
+    if not as_json:
+        say(f"Medians of up to {effort.rounds} rounds; {machine}")
+        say("GB/s is bus bandwidth. A ratio is the other's time over that of hangless.")
     timings: list[Timing] = []
-    for operation in WORKLOADS:
-        table = None if as_json else _begin_table(operation, f"median of {effort.rounds} rounds; {machine}")
+    for operation in operations or WORKLOADS:
         for count in rank_counts:
             with busy(f"{operation} on {count} ranks"):
-                timings += time_operation(operation, count, sizes, effort)
-            if table:
-                for timing in timings[-len(sizes) :]:
-                    table.row(_cells(timing))
+                found = time_operation(Trial(operation, dtypes, sizes, effort, with_mpi), count)
+            timings += found
+            if not as_json:
+                _show_timings(found)
     with busy("measuring the costs"):
         costs = measure_costs(1.0, imports=1) if quick else measure_costs(4.0, imports=3)
 
@@ -43,8 +59,16 @@ def run_bench(rank_counts: Sequence[int], sizes: Sequence[int], *, quick: bool, 
     return not any(timing.wrong for timing in timings)
 
 
+def _decide_on_mpi(wanted: bool | None) -> bool:
+    if wanted is False or _mpi.is_installed():
+        return wanted is not False
+    if wanted:
+        raise CommandError('--mpi needs the mpi extra: pip install ".[mpi]" in a clone')
+    return False
+
+
 def _check_memory(ranks: int, size: int) -> None:
-    needed = ranks * size * max(workload.TENSORS for workload in WORKLOADS.values())
+    needed = ranks * size * Workload.TENSORS
     if needed > (free := psutil.virtual_memory().available):
         raise CommandError(
             f"{format_size(size)} on {ranks} ranks needs {needed / 2**30:.1f} GiB of memory, and "
@@ -52,24 +76,23 @@ def _check_memory(ranks: int, size: int) -> None:
         )
 
 
-def _begin_table(operation: str, conditions: str) -> Table:
-    say(f"Time per dist.{operation} of float32", "bold")
-    say(f"{conditions}\n")
-    return Table(
-        ("ranks", ">5"),
-        ("size", ">9"),
-        *((TITLES[backend], ">9") for backend in BACKENDS),
-        *((f"{TITLES[peer]} / hangless", ">16") for peer in _PEERS),
-    )
+def _show_timings(timings: Sequence[Timing]) -> None:
+    peers = [name for name in TITLES if any(name in timing.speedup for timing in timings)]
+    say(f"\n{timings[0].operation} on {timings[0].ranks} ranks", "bold")
+    columns = [("dtype", "<8"), ("size", ">8"), ("hangless", ">8"), ("GB/s", ">5")]
+    table = Table(*columns, *((TITLES[peer], ">15") for peer in peers))
+    for timing in timings:
+        bandwidth = timing.bus_bandwidth.get("hangless")
+        ours = [duration(timing.seconds["hangless"]), f"{bandwidth / 1e9:.2f}" if bandwidth else "-"]
+        size = format_size(timing.bytes) if timing.bytes else "-"
+        table.row([timing.dtype or "-", size, *ours, *(_compared(timing, peer) for peer in peers)])
 
 
-def _cells(timing: Timing) -> list[str]:
-    return [
-        str(timing.ranks),
-        format_size(timing.bytes),
-        *(duration(timing.seconds[backend]) for backend in BACKENDS),
-        *(f"{timing.speedup[peer]:.1f}x" for peer in _PEERS),
-    ]
+def _compared(timing: Timing, peer: str) -> str:
+    if peer not in timing.speedup:
+        return "-"
+    ratio = timing.speedup[peer]
+    return f"{duration(timing.seconds[peer])} {ratio:5.{2 if ratio < 10 else 0}f}x"
 
 
 def _show_costs(costs: list[Cost]) -> None:

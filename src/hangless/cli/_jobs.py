@@ -28,11 +28,8 @@ def scratch_folder() -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def start_job(
-    function: Callable[..., object], world_size: int, *args: object, keep_report: bool = False
-) -> Iterator[Ranks]:
-    # Imports then happen once, in the fork server, and count toward no timing.
-    preload(function.__module__, "hangless.c10d._api")
+def job_surroundings(keep_report: bool = False) -> Iterator[tuple[Path, dict[str, str]]]:
+    """A scratch folder, and the variables for the ranks."""
     with scratch_folder() as scratch:
         # The user's settings, such as a timeout, would change what is measured. Empty means unset.
         env = {name: "" for name in os.environ if name.startswith("HANGLESS_") and name != "HANGLESS_DIR"}
@@ -40,10 +37,19 @@ def start_job(
         if not keep_report:
             env["HANGLESS_DIR"] = str(scratch)
         try:
-            with launch(function, world_size, *args, env=env) as ranks:
-                yield ranks
+            yield scratch, env
         finally:
             see_off_monitors(str(scratch))
+
+
+@contextlib.contextmanager
+def start_job(
+    function: Callable[..., object], world_size: int, *args: object, keep_report: bool = False
+) -> Iterator[Ranks]:
+    # Imports then happen once, in the fork server, and count toward no timing.
+    preload(function.__module__, "hangless.c10d._api")
+    with job_surroundings(keep_report) as (_, env), launch(function, world_size, *args, env=env) as ranks:
+        yield ranks
 
 
 def run_job(function: Callable[..., _T], world_size: int, *args: object) -> list[_T]:
@@ -61,5 +67,8 @@ def run_job(function: Callable[..., _T], world_size: int, *args: object) -> list
 def failure(ranks: Ranks, rank: int) -> CommandError:
     code = ranks.processes[rank].poll() or 0
     how = f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
-    output = ranks.output(rank).splitlines()[-_OUTPUT_LINES:]
-    return CommandError("\n".join([f"rank {rank} {how} before its work was done", *output]))
+    return CommandError(last_lines(f"rank {rank} {how} before its work was done", ranks.output(rank)))
+
+
+def last_lines(problem: str, output: str) -> str:
+    return "\n".join([problem, *output.splitlines()[-_OUTPUT_LINES:]])

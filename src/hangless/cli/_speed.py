@@ -1,160 +1,200 @@
-"""Times one operation on several backends, which take turns in the same processes.
+"""Times one operation on several contenders, which take turns in the same processes.
 
-A *batch* is a run of calls timed together, between a refill of the tensor and a check of the result. A
-*round* is one batch on each backend. The figure is the median over rounds of the slowest rank's mean.
+A *batch* is a run of calls timed together, and a *round* is one batch on each contender. The figure is
+the median over rounds of the slowest rank's mean. One call before the rounds and one after are checked.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import importlib
 import math
 import statistics
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Protocol
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from msgspec import Struct
 
-from hangless.cli._jobs import BACKENDS, run_job
+from hangless.cli import _jobs, _mpi
 from hangless.cli._monitors import await_monitor, pretend_host
+from hangless.cli._workloads import WORKLOADS, AllReduce, Call, Workload, memory_of
 
 _TIMEOUT = timedelta(minutes=5)
+_FEWEST_ROUNDS = 5
+_MOST_CALLS = 2000
 
 
 @dataclass(frozen=True)
 class Effort:
     rounds: int
     batch_seconds: float
+    seconds: float = math.inf
+    """For all rounds at one size. Slow calls get fewer rounds."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    operation: str
+    dtypes: Sequence[str]
+    sizes: Sequence[int]
+    effort: Effort
+    with_mpi: bool = False
+    hosts: int = 1
+    """With several, the ranks only behave as if they were apart, and talk over loopback."""
 
 
 class Timing(Struct, frozen=True):
     """Part of `bench --json`."""
 
     operation: str
+    dtype: str | None
     ranks: int
     bytes: int
+    rounds: int
     seconds: dict[str, float]
-    """Per call, by backend."""
+    """Per call, by contender."""
+    bus_bandwidth: dict[str, float]
+    """Bytes a second."""
     speedup: dict[str, float]
-    """Each other backend's time over ours."""
+    """Each other contender's time over ours."""
     wrong: list[str]
     """The backends that gave a wrong result."""
 
 
-class Workload(Protocol):
-    """One rank's tensors for one operation at one size."""
-
-    most_calls: int
-
-    def reset(self) -> None: ...
-
-    def run(self, group: dist.ProcessGroup, calls: int) -> None: ...
-
-    def is_right(self, calls: int) -> bool: ...
-
-
-class AllReduce:
-    TENSORS = 2
-
-    def __init__(self, size: int, rank: int, world_size: int) -> None:
-        self._rank, self._world_size = rank, world_size
-        self._pattern = torch.linspace(1, 2, size // 4, dtype=torch.float32)
-        self._tensor = torch.empty_like(self._pattern)
-        # Each call multiplies the values by the number of ranks, and float32 ends at 2**128.
-        self.most_calls = int(100 / math.log2(world_size))
-
-    def reset(self) -> None:
-        torch.mul(self._pattern, self._rank + 1, out=self._tensor)
-
-    def run(self, group: dist.ProcessGroup, calls: int) -> None:
-        tensor = self._tensor
-        for _ in range(calls):
-            dist.all_reduce(tensor, group=group)
-
-    def is_right(self, calls: int) -> bool:
-        factor = sum(range(1, self._world_size + 1)) * float(self._world_size) ** (calls - 1)
-        extremes = self._tensor.div_(self._pattern).aminmax()
-        return all(math.isclose(extreme.item(), factor, rel_tol=1e-4) for extreme in extremes)
-
-
-WORKLOADS = {"all_reduce": AllReduce}
+@dataclass
+class _Contender:
+    call: Call
+    has_result: bool = True
+    setting: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
 
 
 @dataclass
-class _Batches:
-    means: list[float]
-    right: bool = True
+class _Measured:
+    dtype: str
+    bytes: int
+    means: dict[str, list[float]] = field(default_factory=dict)
+    wrong: set[str] = field(default_factory=set)
 
 
-def time_operation(
-    operation: str, world_size: int, sizes: Sequence[int], effort: Effort, hosts: int = 1
-) -> list[Timing]:
-    """With several `hosts`, the ranks only behave as if they were apart, and talk over loopback."""
-    by_rank = run_job(_time_sizes, world_size, operation, sizes, effort, hosts)
-    timings = []
-    for size, ranks in zip(sizes, zip(*by_rank, strict=True), strict=True):
-        seconds = {
-            backend: statistics.median(map(max, *(rank[backend].means for rank in ranks)))
-            for backend in BACKENDS
-        }
-        speedup = {peer: seconds[peer] / seconds["hangless"] for peer in BACKENDS if peer != "hangless"}
-        wrong = [backend for backend in BACKENDS if not all(rank[backend].right for rank in ranks)]
-        timings.append(Timing(operation, world_size, size, seconds, speedup, wrong))
-    return timings
+class _EmptyGroup(dist.ProcessGroup):
+    """What any backend written in Python costs before it does anything."""
+
+    def allreduce(self, tensors: Any, opts: Any) -> None:  # type: ignore[override]
+        return None
 
 
-def _time_sizes(
-    rank: int,
-    world_size: int,
-    init_method: str,
-    operation: str,
-    sizes: Sequence[int],
-    effort: Effort,
-    hosts: int,
-) -> list[dict[str, _Batches]]:
-    if hosts > 1:
-        pretend_host(rank * hosts // world_size)
+def time_operation(trial: Trial, world_size: int) -> list[Timing]:
+    by_rank = (_mpi if trial.with_mpi else _jobs).run_job(_time_sizes, world_size, trial)
+    return [_summarise(trial.operation, ranks) for ranks in zip(*by_rank, strict=True)]
+
+
+def _summarise(operation: str, ranks: Sequence[_Measured]) -> Timing:
+    first, factor = ranks[0], WORKLOADS[operation].bus_factor(len(ranks))
+    seconds = {
+        name: statistics.median(map(max, *(rank.means[name] for rank in ranks))) for name in first.means
+    }
+    return Timing(
+        operation,
+        first.dtype if first.bytes else None,
+        len(ranks),
+        first.bytes,
+        len(first.means["hangless"]),
+        seconds,
+        {
+            name: first.bytes * (1 if name == "memcpy" else factor) / seconds[name]
+            for name in seconds
+            if first.bytes and name != "empty"
+        },
+        {name: seconds[name] / seconds["hangless"] for name in seconds if name != "hangless"},
+        sorted(set().union(*(rank.wrong for rank in ranks))),
+    )
+
+
+def _time_sizes(rank: int, world_size: int, init_method: str, trial: Trial) -> list[_Measured]:
+    if trial.hosts > 1:
+        pretend_host(rank * trial.hosts // world_size)
+    mpi = importlib.import_module("mpi4py.MPI") if trial.with_mpi else None
     dist.init_process_group("hangless", init_method, _TIMEOUT, world_size, rank)
-    groups = {backend: dist.new_group(timeout=_TIMEOUT, backend=backend) for backend in BACKENDS}
-    if rank % (world_size // hosts) == 0:
+    groups = {backend: dist.new_group(timeout=_TIMEOUT, backend=backend) for backend in _jobs.BACKENDS}
+    if rank % (world_size // trial.hosts) == 0:
         await_monitor()
-    results = [_take_turns(WORKLOADS[operation](size, rank, world_size), groups, effort) for size in sizes]
+    cases = [(dtype, size) for dtype in trial.dtypes for size in trial.sizes]
+    results = []
+    for dtype, size in [("float32", 0)] if trial.operation == "barrier" else cases:
+        workload = WORKLOADS[trial.operation](size, getattr(torch, dtype), rank, world_size)
+        results.append(_Measured(dtype, workload.input.nbytes))
+        _take_turns(workload, _contenders(workload, groups, mpi), trial.effort, results[-1])
+        del workload
     dist.barrier()
     dist.destroy_process_group()
     return results
 
 
+def _contenders(workload: Workload, groups: dict[str, Any], mpi: Any) -> dict[str, _Contender]:
+    found = {backend: _Contender(workload.on_torch(group)) for backend, group in groups.items()}
+    if mpi and (call := workload.on_mpi(mpi)):
+        found["mpi"] = _Contender(call, setting=functools.partial(_mpi.bound, workload.rank, workload.ranks))
+    if workload.input.nbytes:
+        copy = functools.partial(
+            memory_of(workload.output).__setitem__, slice(None), memory_of(workload.input)
+        )
+        found["memcpy"] = _Contender(copy, has_result=False)
+    if isinstance(workload, AllReduce):
+        empty = _EmptyGroup(workload.rank, workload.ranks)  # type: ignore[call-arg]
+        found["empty"] = _Contender(workload.on_torch(empty), has_result=False)
+    return found
+
+
 def _take_turns(
-    workload: Workload, groups: dict[str, dist.ProcessGroup], effort: Effort
-) -> dict[str, _Batches]:
-    calls = {backend: _warm_up(workload, group, effort) for backend, group in groups.items()}
-    results = {backend: _Batches([]) for backend in groups}
-    order = list(groups)
-    for _ in range(effort.rounds):
-        for backend in order:
-            results[backend].means.append(_time_batch(workload, groups[backend], calls[backend]))
-            dist.barrier()  # Or a rank that checks would take the core from one that is still timed.
-            results[backend].right &= workload.is_right(calls[backend])
+    workload: Workload, contenders: dict[str, _Contender], effort: Effort, measured: _Measured
+) -> None:
+    measured.wrong |= _wrong_among(workload, contenders)
+    batches = {name: _size_batch(contender, effort) for name, contender in contenders.items()}
+    affordable = effort.seconds / sum(seconds for _, seconds in batches.values())
+    order = list(contenders)
+    for _ in range(int(min(effort.rounds, max(_FEWEST_ROUNDS, affordable)))):
+        for name in order:
+            measured.means.setdefault(name, []).append(_time_batch(contenders[name], batches[name][0]))
         order.reverse()
-    return results
+    measured.wrong |= _wrong_among(workload, contenders)
 
 
-def _warm_up(workload: Workload, group: dist.ProcessGroup, effort: Effort) -> int:
-    """Returns the calls per batch, the same on all ranks."""
+def _wrong_among(workload: Workload, contenders: dict[str, _Contender]) -> set[str]:
+    wrong = set()
+    for name, contender in contenders.items():
+        if contender.has_result:
+            workload.reset()
+            dist.barrier()
+            contender.call()
+            if not workload.is_right():
+                wrong.add(name)
+    return wrong
+
+
+def _size_batch(contender: _Contender, effort: Effort) -> tuple[int, float]:
+    """The calls in a batch and how long it takes, the same on all ranks."""
     calls = 1
     for _ in range(3):
-        slowest = torch.tensor(_time_batch(workload, group, calls))
+        slowest = torch.tensor(_time_batch(contender, calls))
         dist.all_reduce(slowest, dist.ReduceOp.MAX)
-        calls = min(math.ceil(effort.batch_seconds / slowest.item()), workload.most_calls)
-    return calls
+        calls = min(math.ceil(effort.batch_seconds / slowest.item()), _MOST_CALLS)
+        if calls == 1:
+            break
+    return calls, calls * slowest.item()
 
 
-def _time_batch(workload: Workload, group: dist.ProcessGroup, calls: int) -> float:
-    workload.reset()
-    dist.barrier(group)
-    began = time.perf_counter()
-    workload.run(group, calls)
-    return (time.perf_counter() - began) / calls
+def _time_batch(contender: _Contender, calls: int) -> float:
+    call = contender.call
+    with contender.setting():
+        dist.barrier()
+        began = time.perf_counter()
+        for _ in range(calls):
+            call()
+        return (time.perf_counter() - began) / calls
