@@ -1,0 +1,36 @@
+"""No block goes untested. To cover a new one, write a test with `@covers(page, phrase)`."""
+
+import importlib
+import inspect
+from pathlib import Path
+
+import pytest
+from doc_blocks import PAGES, ROOT, blocks_of, covers, find, parse
+
+
+def test_every_block_has_a_test():
+    covered = set()
+    for path in Path(__file__).parent.glob("test_*.py"):
+        for name, test in vars(importlib.import_module(path.stem)).items():
+            if name.startswith("test_") and hasattr(test, "covered"):
+                assert {"block", "blocks"} & set(inspect.signature(test).parameters), f"{name} reads no block"
+                covered |= {find(page, phrase) for page, phrase in test.covered}
+    assert covered
+    assert [str(block) for page in PAGES for block in blocks_of(page) if block not in covered] == []
+
+
+def test_every_kind_of_fence_is_seen():
+    lines = ["```a``` is inline", "~~~sh", "one", "~~~", "- item", "  ```python", "  two", "  ```"]
+    lines += ["> ```", "> three", "> ```", "````", "```", "````"]
+    found = [(block.line, block.language, block.text) for block in parse("page", "\n".join(lines))]
+    assert found == [(2, "sh", "one\n"), (6, "python", "two\n"), (9, "", "three\n"), (12, "", "```\n")]
+    with pytest.raises(AssertionError, match="page:2 is never closed"):
+        parse("page", "text\n```\ncode")
+
+
+@covers("architecture.md", "◀── shared memory ──▶")
+def test_the_diagram_is_no_code_and_names_real_modules(block):
+    assert block.language == ""
+    modules = {path.stem.strip("_") for path in (ROOT / "src/hangless").rglob("*")}
+    for part in ("group", "engine", "watchdog", "monitor", "observer", "diagnosis", "report"):
+        assert part in block.text and {part, f"{part}s"} & modules

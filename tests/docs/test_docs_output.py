@@ -1,0 +1,135 @@
+"""Samples of output. Those of causes.md must match the diagnosis to the letter, the rest a job in shape."""
+
+import os
+import re
+import textwrap
+import time
+
+import torch
+import torch.distributed as dist
+from command_line import invoke
+from doc_blocks import covers, shape
+from gpu_jobs import on_gpu, warm_up
+from jobs import LONG, is_waiting, until
+from snapshot_builder import SAVE, Scene
+
+import hangless
+from hangless.cli._demo import _break
+from hangless.record._snapshot import Frame, Kind, Thread
+from hangless.record._verdict import Cause
+
+VICTIMS = [0, 1, 3]
+
+
+def after_40_steps(size=4):
+    return Scene(size, description="dp").view(range(size), issued=39).done(range(size))
+
+
+def message(scene, cause, culprits, group="world"):
+    return scene.failure(cause, culprits, [group]).verdict.message + "\n"
+
+
+@covers("causes.md", "called a different collective")
+def test_the_sample_of_a_mismatch(block):
+    scene = after_40_steps().call(VICTIMS).call(2, Kind.BROADCAST, dtype="int64", count=1, peer=0, site=SAVE)
+    assert block.text == message(scene, Cause.MISMATCH, [2])
+
+
+@covers("causes.md", "deadlock:")
+def test_the_sample_of_a_deadlock(block):
+    scene = after_40_steps().call(VICTIMS).call(2, Kind.RECV, peer=0, site=SAVE).threads(range(4))
+    assert block.text == message(scene, Cause.DEADLOCK, [2])
+
+
+def thread(name, text):
+    frames = re.findall(r"(\S+):(\d+) in (\S+)", text)
+    return Thread(name, tuple(Frame(f"/home/me/{file}", int(line), inside) for file, line, inside in frames))
+
+
+@covers("causes.md", "did not come")
+def test_the_sample_of_an_absence(block):
+    main, worker = block.text.partition("Its last call")[0].split("worker")
+    stacks = {"main": thread("MainThread", main), "workers": (thread("pid 4230", worker),), "moving": False}
+    scene = after_40_steps().call(VICTIMS, waited=60.0).threads(2, **stacks)
+    assert block.text == message(scene, Cause.ABSENT, [2])
+
+
+@covers("causes.md", "cannot be reached")
+def test_the_sample_of_a_lost_host(block):
+    scene = after_40_steps(16).call(range(8), waited=15.2).silent(range(8, 16), 15.2, host="node1")
+    assert block.text == message(scene, Cause.UNREACHABLE, range(8, 16))
+
+
+@covers("causes.md", "CUDA operation 41")
+def test_the_sample_of_a_mismatch_on_streams(block):
+    twin = "world/cuda"
+    scene = Scene(4, description="dp").group(twin, range(4), description="dp", issued=39)
+    for ranks, digest, count in [(range(4), 5, 1024), (VICTIMS, 6, 1024), (2, 7, 512)]:
+        scene.done(ranks, group=twin, on_stream=True, tag=digest, count=count)
+    assert block.text == message(scene, Cause.MISMATCH, [2], twin)
+
+
+@covers("README.md", "hangless.CollectiveError: rank")
+def test_the_first_verdict_is_that_of_the_demo(block, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HANGLESS_DIR", str(tmp_path))
+    assert _break("The demo's last act", "wrong-collective")
+    output = capsys.readouterr().out
+    shown = textwrap.dedent(output[re.search(r"^ *CollectiveError", output, re.M).start() :])
+    # The README names the error as a traceback does.
+    shown = f"{hangless.CollectiveError.__module__}.{shown.partition('Report:')[0].rstrip()}"
+    # Only the lines of the demo's source may move.
+    assert re.sub(r"\.py:\d+", "", block.text).split() == re.sub(r"\.py:\d+", "", shown).split()
+    assert shape(block.text) == shape(shown)
+
+
+def abandons_a_call(rank):
+    for _ in range(2):  # With the job's own, the sample's three finished calls.
+        warm_up()
+    if rank == 1:
+        time.sleep(LONG)
+    dist.all_reduce(on_gpu([1]))
+    dist.destroy_process_group()
+
+
+@covers("gpus.md", "aborted group")
+def test_the_sample_of_an_abort(block, gpus):
+    [outcome] = gpus.run(abandons_a_call, 2, ranks=[0], abort_timeout=gpus.abort_timeout)
+    [line] = re.findall("hangless: aborted group.*", outcome.output)
+    assert outcome.exit_code == 0, outcome.output
+    assert shape(block.text) == shape(re.sub("(?<=reason: ).+", "...", line))
+
+
+def lags(rank, folder, steps):
+    """Rank 2 comes to each call only once all others wait in it, and never to the last."""
+    pids = [None] * 4
+    dist.all_gather_object(pids, os.getpid())
+    for step in range(steps + 1):
+        if rank == 2:
+            for other in VICTIMS:
+                until((folder / f"{other}-{step}").exists)
+                until(lambda pid=pids[other]: is_waiting(pid, folder / "jobs", "all_reduce"))
+        (folder / f"{rank}-{step}").touch()
+        if (rank, step) == (2, steps):
+            time.sleep(LONG)
+        dist.all_reduce(torch.ones(4160))
+
+
+@covers("status.md", "Straggler:")
+def test_the_sample_of_status(block, jobs, tmp_path):
+    steps = 24
+    ranks = jobs.start(lags, 4, tmp_path, steps, hosts="aabb")
+    until((tmp_path / f"2-{steps}").exists)
+
+    def look():
+        """Monitors may be slower to start and to meet than the job."""
+        result = invoke("status", ranks.pids[0], "--stacks")
+        assert result.exit_code == 0, result.output
+        return not result.stderr and result.stdout
+
+    real = re.sub(r"(?<=hosts): .*", ": train.py", until(look)).replace("host-b", "node-b")
+    (ours, our_stacks), (theirs, their_stacks) = (
+        text.split("innermost last:") for text in (block.text, real)
+    )
+    assert shape(ours) == shape(theirs)
+    # These ranks share their outer frames, so their branches are indented further.
+    assert set(map(str.strip, shape(our_stacks))) <= set(map(str.strip, shape(their_stacks))), real
