@@ -11,13 +11,12 @@ from datetime import timedelta
 import psutil
 import torch
 import torch.distributed as dist
+from waiting import LIMIT, until
 
 import hangless
 from hangless.record._reader import open_ledger
 from hangless.testing._launch import launch
 
-# Far below the default group timeout, so a fault that only the timeout catches fails its test.
-LIMIT = 30
 LONG = 600
 
 
@@ -95,14 +94,6 @@ def own_monitor():
         return len(found) == 1 and link.socket and link._answer_due is None and found[0]
 
     return until(find)
-
-
-def until(condition):
-    deadline = time.monotonic() + LIMIT
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
-    return result
 
 
 def verdict_of(outcomes, cause, culprits):

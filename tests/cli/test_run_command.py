@@ -64,7 +64,7 @@ def last_words(result):
 
 
 @pytest.mark.integration
-def test_an_unchanged_script_is_served_and_keeps_its_arguments(run, tmp_path):
+def test_an_unchanged_script_is_served_and_keeps_its_arguments(run):
     result = run("train.py", "none", "--timeout", "5", "--ranks", "2", "4", "--", "-h")
     assert result.returncode == 0, result.stderr
     arguments = ["--timeout", "5", "--ranks", "2", "4", "--", "-h"]

@@ -39,11 +39,11 @@ def start(jobs, scenario, size, *args, waiting, **settings):
     return ranks
 
 
-def from_monitor(pid, *words, status=0):
+def from_monitor(pid, *words):
     """A monitor may be slower to start than the job."""
 
     def ask():
-        answer = invoke_json("status", pid, *words, status=status)
+        answer = invoke_json("status", pid, *words, status=0)
         unseen = any(rank["state"] == "unreachable" for rank in answer["ranks"])
         return answer["source"] == "monitor" and not unseen and answer
 

@@ -119,13 +119,13 @@ def test_a_message_that_does_not_fit():
     says(scene.failure(Cause.MISMATCH, []), "8192 bytes", "room for 4096", "checkpoint.py:17", "train.py:88")
 
 
-def declare(*lists, waited=0.1):
+def declare(*lists):
     scene = Scene(len(lists))
     for rank, members in enumerate(lists):
         if members is not None:
             scene.group(str(members), members, on=[rank], name="1", issued=-1, completed=-1)
             if rank in members:
-                scene.call(rank, Kind.CREATE, str(members), waited)
+                scene.call(rank, Kind.CREATE, str(members), waited=0.1)
     return scene
 
 

@@ -107,7 +107,7 @@ def test_a_host_that_ran_far_ahead_of_its_gpu():
     assert verdict(job)[:2] == ("mismatch", [2])
 
 
-def test_groups_of_one_name_are_told_apart(tmp_path):
+def test_groups_of_one_name_are_told_apart():
     left, right = Recorder(4, tp=[0, 1]).warm_up(), Recorder(4, tp=[2, 3]).warm_up()
     left.call("broadcast", group="tp")
     right.call("all_reduce", [2], group="tp", done=False)

@@ -12,22 +12,14 @@ from pathlib import Path
 
 import msgspec
 import psutil
+from waiting import LIMIT, until
 
 from hangless.monitor._hosts import Host, Network
 from hangless.monitor._pace import Pace
 from hangless.record._folders import new_job_name
 from hangless.record._layout import BROADCAST
 
-LIMIT = 30
 SECRET = "a secret"
-
-
-def until(condition):
-    deadline = time.monotonic() + LIMIT
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
-    return result
 
 
 class Cables(threading.Thread):

@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from fake_hosts import until
+from waiting import until
 
 from hangless.monitor._comparer import Tally, without_checkpoints
 from hangless.record._snapshot import Kind, Operation, RankSnapshot, State

@@ -1,7 +1,7 @@
 """One arbiter, on the group's first host, decides a shrink for all hosts."""
 
 import pytest
-from fake_hosts import until
+from waiting import until
 
 
 def answers(job, ranks):

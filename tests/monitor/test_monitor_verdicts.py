@@ -5,7 +5,7 @@ import time
 
 import psutil
 import pytest
-from fake_hosts import until
+from waiting import until
 
 from hangless.monitor._foresight import WIDE
 from hangless.record import _layout as layout

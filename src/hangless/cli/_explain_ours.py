@@ -34,7 +34,7 @@ def examine(files: JobFiles, found: Found) -> tuple[Explanation, JobSnapshot]:
             if ledger.cut_off
         ]
     missing = sorted(set(range(job.world_size)) - {rank.rank for rank in job.ranks})
-    if missing and not files.reports and not spans_hosts(job):
+    if missing and not files.reports and not job.spans_hosts:
         warnings.append(
             f"no ledger of {text.ranks(missing)}. A rank without one is taken never to have started; "
             "if it did start, the verdict may be wrong"
@@ -67,10 +67,6 @@ def join_ledgers(files: JobFiles) -> JobSnapshot:
         now=max(rank.heartbeat_at for rank in ranks.values()),
         ranks=tuple(ranks[number] for number in sorted(ranks)),
     )
-
-
-def spans_hosts(job: JobSnapshot) -> bool:
-    return any(rank.spans_hosts for rank in job.ranks)
 
 
 def _judge(job: JobSnapshot, running: bool) -> tuple[Verdict | None, str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from hangless.cli import _terminal as terminal
-from hangless.cli._explain_ours import spans_hosts
 from hangless.cli._explain_result import Explanation
 from hangless.cli._in_full import describe_imported_rank, describe_rank
 from hangless.cli._terminal import say
@@ -35,7 +34,7 @@ def show(explanation: Explanation, job: JobSnapshot) -> None:
     else:
         _show_ranks(explanation, job)
     if explanation.missing_ranks:
-        where = " on this host" * (spans_hosts(job) and explanation.source == "ledgers")
+        where = " on this host" * (job.spans_hosts and explanation.source == "ledgers")
         say(f"\n{text.ranks(explanation.missing_ranks)}: no record{where}", "bold", indent=2)
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from hangless import _native
 from hangless.cli._explain_source import Sort, Source
 from hangless.importers._dump_format import as_text
 from hangless.record._folders import is_locked
@@ -48,7 +49,7 @@ def read_file(source: Source, history: int) -> Report | Ledger:
 def _open(source: Source) -> LedgerReader:
     if not (source.is_pipe or source.gzipped):
         return open_ledger(source.path)
-    with open(os.memfd_create("ledger"), "wb") as copy:
+    with open(_native.memfd("ledger"), "wb") as copy:
         copy.write(source.content(_LARGEST_FILE))
         copy.flush()
         return open_ledger(f"/proc/self/fd/{copy.fileno()}")

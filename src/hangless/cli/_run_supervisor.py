@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +14,7 @@ from msgspec.structs import replace
 from hangless.cli._terminal import complain, say, say_verdict
 from hangless.diagnosis._job import is_blameless, received_at, shared_verdict
 from hangless.diagnosis._post_mortem import post_mortem
-from hangless.diagnosis._text import ranks
+from hangless.diagnosis._text import ranks, signal_name
 from hangless.diagnosis._unseen import with_unseen_ranks
 from hangless.group._launcher import Arrival, read_roll
 from hangless.record._folders import ledgers_in
@@ -39,11 +38,8 @@ def _exit_code(pid: int) -> int | None:
 
 
 def _how(code: int) -> str:
-    return (
-        f"died of {signal.Signals(-code).name}"
-        if -code in signal.Signals._value2member_map_
-        else f"exited with status {code}"
-    )
+    name = signal_name(-code)
+    return f"died of {name}" if name else f"exited with status {code}"
 
 
 def _as_launched(arrivals: list[Arrival], job: str, ranks: set[int]) -> set[int]:

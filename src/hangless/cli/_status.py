@@ -19,7 +19,7 @@ from hangless.cli._status_report import (
 from hangless.cli._status_source import Reading, Source
 from hangless.cli._status_stacks import merge_stacks
 from hangless.cli._status_straggler import find_straggler
-from hangless.cli._status_text import clear_screen, say_json_line, show, show_listing
+from hangless.cli._status_text import clear_screen, show, show_listing
 from hangless.cli._terminal import CommandError, say
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._job import Job
@@ -53,7 +53,7 @@ def _follow(job: RunningJob, source: Source, every: float | None, as_json: bool,
                 terminal.complain(f"warning: {warning}")
         warned = status.warnings
         if as_json:
-            (terminal.say_json if every is None else say_json_line)(status)
+            (terminal.say_json if every is None else terminal.say_json_line)(status)
         else:
             if every is not None:
                 say(time.strftime("%H:%M:%S" if redraws else "--- %H:%M:%S"))

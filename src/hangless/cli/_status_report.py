@@ -129,7 +129,7 @@ def _awaited(need: Need) -> list[int]:
 
 def _call(job: Job, call: Operation) -> Call:
     view, site = job.groups.get(call.group), call.site
-    group = None if view is None else view.name if view.description in ("", "undefined") else view.description
+    group = view.title if view else None
     line = (site.file, site.line, site.function) if site else (None, None, None)
     return Call(call.kind, group, None if call.kind in POINT_TO_POINT else call.seq, *line)
 

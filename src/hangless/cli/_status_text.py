@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import os
-import signal
 import sys
 from itertools import groupby
-
-import msgspec
 
 from hangless.cli import _terminal as terminal
 from hangless.cli._status_crowds import Activity, Crowd, fold, name_of
@@ -29,14 +25,6 @@ def clear_screen() -> bool:
     if has_screen:
         print("\x1b[H\x1b[J", end="", flush=True)
     return has_screen
-
-
-def say_json_line(value: object) -> None:
-    try:
-        print(json.dumps(msgspec.to_builtins(value)), flush=True)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        raise SystemExit(128 + signal.SIGPIPE) from None
 
 
 def show_listing(listing: Listing) -> None:

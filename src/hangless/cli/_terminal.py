@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
+from typing import NoReturn
 
 import msgspec
 from rich.console import Console
@@ -25,8 +26,12 @@ class CommandError(Exception):
 class _Console(Console):
     def on_broken_pipe(self) -> None:
         """Rich would exit with 1, which here means a fault."""
-        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
-        raise SystemExit(128 + signal.SIGPIPE)
+        _leave_broken_pipe(self.file.fileno())
+
+
+def _leave_broken_pipe(fd: int) -> NoReturn:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
+    raise SystemExit(128 + signal.SIGPIPE)
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -51,6 +56,13 @@ def complain(text: str) -> None:
 
 def say_json(value: object) -> None:
     _console().print(Text(json.dumps(msgspec.to_builtins(value), indent=2)))
+
+
+def say_json_line(value: object) -> None:
+    try:
+        print(json.dumps(msgspec.to_builtins(value)), flush=True)
+    except BrokenPipeError:
+        _leave_broken_pipe(sys.stdout.fileno())
 
 
 class Table:

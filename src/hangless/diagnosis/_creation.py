@@ -52,7 +52,7 @@ def _counted(job: Job, views: dict[int, Membership], keys: list[str]) -> bool:
     if all(r in views or job.rank(r).left or job.rank(r).death for r in range(job.world_size)):
         return True
     creations = [calls.values() for key in keys if (calls := job.calls[key].get(0))]
-    if any(0 < call.timeout <= call.waited for calls in creations for call in calls):
+    if any(call.overdue for calls in creations for call in calls):
         return True
     began = sorted(min(call.issued_at for call in calls) for calls in creations)
     return not began or job.now >= began[:2][-1] + COUNT_FOR

@@ -203,7 +203,7 @@ def word(graph: Graph, knot: Waits, told: list[Wait], title: str, notes: Sequenc
         need: "any rank" if need.any_one else text.ranks(rank for rank in need.ranks if rank in knot)
         for need in {wait.need for wait in waits}
     }
-    cells = evidence.once_for_alike(lambda c: (text.action(c), evidence.place(job, c), text.line(c.site)))
+    cells = evidence.call_cells(job)
     cycle = text.table((wait.rank, (f"for {targets[wait.need]}", *cells(wait.call))) for wait in waits)
     behind = evidence.waiting(job, (wait for wait in told if wait.rank not in involved))
     message = text.compose(

@@ -62,7 +62,7 @@ def _is_counted(job: Job, key: str, seq: int) -> bool:
     for call in calls.values():
         began[call.tag] = min(call.issued_at, began.get(call.tag, call.issued_at))
     age = job.now - sorted(began.values())[1]
-    if age >= COUNT_FOR or any(0 < call.timeout <= call.waited for call in calls.values()):
+    if age >= COUNT_FOR or any(call.overdue for call in calls.values()):
         return True
     silence = unseen.longest_silence(job, job.unseen(key))
     if _late(job, key, seq) or (silence and unseen.is_too_fresh(silence)):
@@ -104,8 +104,7 @@ def _word(job: Job, key: str, seq: int, sides: list[list[int]], first: int) -> V
     notes = [text.sentence(f"{text.ranks(late)} had not made this call yet")] if late else []
     history = evidence.divergence(job, [key], before=seq)
     if agreed and not history:
-        sites = {call.site for call in records[agreed].values()}
-        at = f" ({text.line(sites.pop())})" if len(sites) == 1 and None not in sites else ""
+        at = evidence.common_line(records[agreed].values())
         notes.append(f"All ranks agreed up to CUDA operation {agreed}{at}.")
     if culprits and len(kinds) > 1:
         notes.append(f"Look for a branch that only {who} took.")

@@ -60,6 +60,16 @@ def once_for_alike(describe: Callable[[Operation], Cells]) -> Callable[[Operatio
     return cached
 
 
+def call_cells(job: Job) -> Callable[[Operation], Cells]:
+    return once_for_alike(lambda call: (text.action(call), place(job, call), text.line(call.site)))
+
+
+def common_line(calls: Iterable[Operation]) -> str:
+    """In brackets, if they all came from one."""
+    sites = {call.site for call in calls}
+    return f" ({text.line(sites.pop())})" if len(sites) == 1 and None not in sites else ""
+
+
 def engine_error(waits: Iterable[Wait]) -> list[str]:
     """The first error; the others usually follow from it."""
     first = min((wait for wait in waits if wait.broken), key=lambda wait: wait.call.error_at, default=None)

@@ -95,7 +95,7 @@ def _lost(job: Job, wait: Wait) -> list[int]:
                 or looked_at > at + _lag(job, wait, rank)
             )
         ]
-    peer = call.peer if call.matched is None else call.matched
+    peer = call.partner
     if peer is not None:
         peers = [peer] if peer in gone else []
     else:
@@ -116,7 +116,7 @@ def _lag(job: Job, wait: Wait, rank: int) -> float:
 def _hung_up(job: Job, wait: Wait) -> list[int]:
     """The gone ranks that broke this call. They may have done their part, and its last bytes are lost."""
     call, gone = wait.call, job.gone(wait.call.group)
-    peer = call.peer if call.matched is None else call.matched
+    peer = call.partner
     if call.kind in POINT_TO_POINT and peer is not None and peer in gone:
         return [peer]
     if died := [rank for rank, at in gone.items() if (death := job.ranks[rank].death) and death.at == at]:

@@ -45,7 +45,7 @@ class Job:
             if rank.silence and not (rank.left or rank.death)
         }
         """The ranks that may be doing anything by now. Of their snapshots, only the past holds."""
-        self.spans_hosts = any(rank.spans_hosts for rank in snapshot.ranks)
+        self.spans_hosts = snapshot.spans_hosts
         self.last_beat = max((rank.heartbeat_at for rank in snapshot.ranks if not rank.silence), default=0.0)
         self.ended = ended
         """All processes are gone, whatever the snapshot says."""

@@ -102,7 +102,7 @@ def _judge(job: Job, key: str, seq: int, calls: Calls) -> Verdict | None:
         or (lacking and kinds <= PAIRWISE and len(sides) == 1)
         or (lacking and kinds <= _SIGNED and job.now < last + _ARGUMENTS_TAKE)
     )
-    overdue = any(0 < call.timeout <= call.waited for call in calls.values())
+    overdue = any(call.overdue for call in calls.values())
     if incomplete and job.now < since + COUNT_FOR and not overdue:
         return None
 
@@ -128,8 +128,7 @@ def _judge(job: Job, key: str, seq: int, calls: Calls) -> Verdict | None:
     notes = [text.sentence(f"{text.ranks(late)} had not made this call yet")] if late else []
     history = evidence.divergence(job, [key], before=seq)
     if not history and seq > 1:
-        sites = {call.site for call in job.calls[key].get(seq - 1, {}).values()}
-        at = f" ({text.line(sites.pop())})" if len(sites) == 1 and None not in sites else ""
+        at = evidence.common_line(job.calls[key].get(seq - 1, {}).values())
         notes.append(f"All ranks agreed up to {text.operation(job.groups[key])} {seq - 1}{at}.")
     if not any(call.mismatch for call in calls.values()) and any(c.on_stream for c in calls.values()):
         notes.append(untrusted(seq))
@@ -198,7 +197,7 @@ def _different_lines(job: Job, calls: Calls, unseen: int = 0) -> Verdict:
 
 
 def _too_large(job: Job, rank: int, receive: Operation) -> Verdict:
-    sender = receive.peer if receive.matched is None else receive.matched
+    sender = receive.partner
     sends = [
         call
         for call in (job.rank(sender).operations if sender is not None else ())

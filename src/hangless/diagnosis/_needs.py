@@ -51,9 +51,5 @@ class Wait:
         return bool(self.call.timed_waiters) and not self.call.on_stream
 
     @property
-    def awaited(self) -> bool:
-        return self.blocking or self.call.has_future or self.call.polled
-
-    @property
     def broken(self) -> bool:
         return bool(self.call.error) and not self.call.mismatch

@@ -20,7 +20,6 @@ from hangless.record._verdict import Cause, Verdict, headline
 
 ENDED_AFTER = 0.5
 _ROOTS_SHOWN = 3
-_OTHER_SIDE = {Kind.SEND: "the matching recv", Kind.RECV: "the matching send"}
 
 
 class Limit(Enum):
@@ -91,7 +90,7 @@ def word(graph: Graph, credit: Credit, stall: Stall, limit: Limit) -> Verdict:
         cause, via = Cause.ABSENT, stall.roots[culprits[0]].call
         verb = f"{'have' if culprits[1:] else 'has'} not yet come" if prefix else "did not come"
         what, where = (
-            f"{text.ranks(culprits)} {verb} to {_OTHER_SIDE.get(via.kind, via.kind)}",
+            f"{text.ranks(culprits)} {verb} to {text.other_side(via.kind)}",
             evidence.place(job, via),
         )
         if limit is not Limit.ENDED:

@@ -31,7 +31,7 @@ def find_stream_deadlocks(graph: Graph, docket: Docket) -> None:
         if not is_counted and min(wait.waited for wait in waits) < COUNT_FOR:
             docket.hold(wait.call.group for wait in waits)
             continue
-        cells = evidence.once_for_alike(lambda c: (text.action(c), evidence.place(job, c), text.line(c.site)))
+        cells = evidence.call_cells(job)
         queued = ((rank, call) for need in needs for rank, call in need.queued.items() if rank in knot)
         notes = [
             "The calls that they need are queued behind those on CUDA streams, which no thread can change:",

@@ -65,10 +65,6 @@ def _collective(job: Job, key: str, seq: int, heads: dict[int, Operation]) -> Ne
     return need
 
 
-def _is_awaited(call: Operation) -> bool:
-    return bool(call.waiters or call.timed_waiters or call.has_future or call.polled)
-
-
 class _Messages:
     """The sends and receives of one group.
 
@@ -86,7 +82,7 @@ class _Messages:
     def waits(self) -> Iterator[Wait]:
         started: _ByRank = {}
         for rank, calls in self._pending.items():
-            for call in filter(_is_awaited, calls):
+            for call in (call for call in calls if call.awaited):
                 if call.queued:
                     yield _wait(rank, call, Need(()))
                 else:
@@ -110,7 +106,7 @@ class _Messages:
                 unseen.update(job.unseen(self._key) if call.error else [peer] * is_unseen)
                 if other and is_present:
                     need.present[peer] = other
-                    if peer in started and _is_awaited(other):
+                    if peer in started and other.awaited:
                         batches.append((peer, started.pop(peer)))
                 elif other:
                     need.queued[peer] = other

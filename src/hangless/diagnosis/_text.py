@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import TypeVar
@@ -61,6 +62,10 @@ def seconds(duration: float) -> str:
     return f"{duration:.0f} s" if duration >= 100 else f"{float(f'{duration:.3g}'):g} s"
 
 
+def signal_name(number: int) -> str | None:
+    return next((known.name for known in signal.Signals if known == number), None)
+
+
 def line(site: Site | Frame | None) -> str:
     if site is None:
         return "an unknown line"
@@ -72,7 +77,7 @@ def line(site: Site | Frame | None) -> str:
 def group(view: Membership) -> str:
     if view.description == "default_pg":
         return "the default group"
-    return f'group "{clean(view.name if view.description in ("", "undefined") else view.description, 48)}"'
+    return f'group "{clean(view.title, 48)}"'
 
 
 def operation(view: Membership) -> str:
@@ -84,6 +89,11 @@ def place(view: Membership, call: Operation) -> str:
     if call.kind in POINT_TO_POINT or call.kind is Kind.CREATE:
         return f"{group(view)}{', on CUDA' * call.on_stream}"
     return f"{group(view)}, {operation(view)} {call.seq}"
+
+
+def other_side(kind: Kind) -> str:
+    """What a peer must come to."""
+    return {Kind.SEND: "the matching recv", Kind.RECV: "the matching send"}.get(kind, str(kind))
 
 
 def arguments(call: Operation) -> str:

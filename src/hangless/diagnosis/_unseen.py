@@ -14,15 +14,17 @@ LATE_BEAT = 1.25
 _HOSTS_SHOWN = 6
 
 
+def silent_rank(rank: int) -> RankSnapshot:
+    """One of which nothing has ever been heard."""
+    return RankSnapshot(rank, has_ledger=False, silence=Silence(0.0, ever_heard=False))
+
+
 def with_unseen_ranks(job: JobSnapshot) -> JobSnapshot:
     """For a view from one host: in a job on several, a missing rank may be on another."""
-    if not any(rank.spans_hosts for rank in job.ranks):
+    if not job.spans_hosts:
         return job
-    known, silence = {rank.rank: rank for rank in job.ranks}, Silence(0.0, ever_heard=False)
-    ranks = (
-        known.get(rank) or RankSnapshot(rank, has_ledger=False, silence=silence)
-        for rank in range(job.world_size)
-    )
+    known = {rank.rank: rank for rank in job.ranks}
+    ranks = (known.get(rank) or silent_rank(rank) for rank in range(job.world_size))
     return JobSnapshot(job.world_size, job.now, tuple(ranks))
 
 

@@ -38,7 +38,7 @@ class Graph:
         for rank, calls in pending.items():
             for call in calls:
                 if call.kind in POINT_TO_POINT:
-                    self._to_peer[call.group, call.kind, rank, _peer(call), call.tag] = call
+                    self._to_peer[call.group, call.kind, rank, call.partner, call.tag] = call
                     if call.kind is Kind.SEND and call.peer is not None:
                         self._sent_to[call.group, call.peer, call.tag] = rank, call
         for rank, calls in pending.items():
@@ -50,7 +50,7 @@ class Graph:
         oldest: dict[str, Operation] = {}
         for call in calls:
             if call.kind in POINT_TO_POINT:
-                if not (call.waiters or call.timed_waiters or call.has_future or call.polled):
+                if not call.awaited:
                     continue
                 need, blocked_at, waited = self._transfer(rank.rank, call), call.blocked_at, call.waited
                 if call.error and not need.unseen:  # Gloo closes all connections when one of them breaks.
@@ -85,7 +85,7 @@ class Graph:
         return self._shared[key, seq]
 
     def _transfer(self, rank: int, call: Operation) -> Need:
-        key, peer = call.group, _peer(call)
+        key, peer = call.group, call.partner
         if peer is None:
             if offer := self._sent_to.get((key, rank, call.tag)):
                 return Need((), present={offer[0]: offer[1]})
@@ -121,7 +121,7 @@ class Graph:
                 if len(left[need]) > 1 or (seen and not need.any_one):
                     continue
                 for wait in need.waits:
-                    if not wait.awaited or not left[need] <= {wait.rank}:
+                    if not wait.call.awaited or not left[need] <= {wait.rank}:
                         continue
                     if wait.blocked_at < need.since:
                         continue
@@ -149,7 +149,3 @@ class Graph:
         rank = self.job.ranks[wait.rank]
         quiet = wait.blocked_at > rank.changed_at or wait.call is rank.operations[-1]
         return wait.call.waiters > 0 and quiet
-
-
-def _peer(call: Operation) -> int | None:
-    return call.peer if call.matched is None else call.matched

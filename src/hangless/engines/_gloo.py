@@ -16,6 +16,7 @@ import psutil
 from hangless.compat._backends import new_gloo
 from hangless.compat._world import Store
 from hangless.engines._wire import Wire
+from hangless.monitor._hosts import family_of
 
 _INTERFACE = "GLOO_SOCKET_IFNAME"
 # All ranks have arrived by the time Gloo connects them.
@@ -32,10 +33,6 @@ def job_address() -> str:
                 if not ipaddress.ip_address(address).is_loopback and _can_bind(address):
                     return address
     return "127.0.0.1"
-
-
-def family_of(address: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
 def _address_of_interface(name: str) -> str:

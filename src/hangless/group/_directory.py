@@ -14,9 +14,9 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from hangless._options import Settings
-from hangless.engines._gloo import family_of, job_address
+from hangless.engines._gloo import job_address
 from hangless.group._board import Board, Sleep
-from hangless.monitor._hosts import Host, Network
+from hangless.monitor._hosts import Host, Network, family_of
 from hangless.record._notes import SpansHosts
 
 if TYPE_CHECKING:

@@ -96,8 +96,7 @@ class Group:
 
     @property
     def title(self) -> str:
-        description = self.membership.description
-        return self.membership.name if description in ("", "undefined") else description
+        return self.membership.title
 
     @property
     def label(self) -> str:

@@ -38,7 +38,7 @@ from hangless.record import _folders as folders
 from hangless.record import _layout as layout
 from hangless.record import _notes as notes
 from hangless.record._frames import library_folders, storable
-from hangless.record._snapshot import Departure, Grace, Membership
+from hangless.record._snapshot import CUDA_PART, Departure, Grace, Membership
 
 _THREAD_PATIENCE = 3.0
 
@@ -153,7 +153,7 @@ class Job:
             return None
         key, name = whole.membership.key, whole.membership.name
         membership = replace(
-            whole.membership, key=f"{key}/cuda", name=f"{name}/cuda", description=whole.title
+            whole.membership, key=key + CUDA_PART, name=name + CUDA_PART, description=whole.title
         )
         index = next(self._numbers)
         self.ledger.note(notes.Joined(index, membership))

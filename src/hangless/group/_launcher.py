@@ -16,7 +16,6 @@ class Arrival(msgspec.Struct, frozen=True):
     job: str
     ledger_folder: str | None
     report_folder: str | None
-    pid: int
     rank: int
     first_rank: str
     """The rank that the launcher gave it."""
@@ -27,7 +26,7 @@ def is_watching() -> bool:
 
 
 def report_in(job: str, ledger_folder: str | None, report_folder: str | None, rank: int) -> None:
-    arrival = Arrival(job, ledger_folder, report_folder, os.getpid(), rank, os.environ.get("RANK", ""))
+    arrival = Arrival(job, ledger_folder, report_folder, rank, os.environ.get("RANK", ""))
     if is_watching():
         with contextlib.suppress(OSError), open(os.environ[VARIABLE], "ab", buffering=0) as roll:
             roll.write(msgspec.json.encode(arrival) + b"\n")

@@ -145,9 +145,8 @@ def _reporting(format: Callable[..., Any]) -> Callable[..., Any]:
 
 def _at_forked_exit() -> None:
     others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
-    if all(
-        thread.daemon for thread in others
-    ):  # Otherwise they are still to be joined, and may need the groups.
+    # Any but a daemon is still to be joined, and may need the groups.
+    if all(thread.daemon for thread in others):
         _close_all(None)
 
 

@@ -22,7 +22,7 @@ _Answer = protocol.Admitted | protocol.LeftOut | protocol.NoArbiter
 
 
 def agree_on_survivors(
-    group: Group, exclude: Sequence[int], me: protocol.Peer | None = None
+    group: Group, exclude: Sequence[int], me: protocol.Peer
 ) -> tuple[protocol.Admitted, int | None]:
     """Returns the new group's members, and its memory if they share a host. Raises if this rank is not one.
 
@@ -30,7 +30,7 @@ def agree_on_survivors(
     """
     job, membership = group.job, group.membership
     timeout = group.timeout_ns / 1e9
-    request = protocol.Join(membership.key, membership.members, me or job.me, tuple(exclude), timeout)
+    request = protocol.Join(membership.key, membership.members, me, tuple(exclude), timeout)
     answer, fds = _ask(job.address("monitor"), request, timeout + _ARBITER_PATIENCE)
     if isinstance(answer, protocol.LeftOut):
         rest = f"The group went on with {ranks(answer.members)}." if answer.members else "No rank is left."

@@ -1,1 +1,1 @@
-"""Flight Recorder dumps and text logs as snapshots, and back. Imports no torch, and trusts no input."""
+"""Private. Flight Recorder dumps and text logs as snapshots, and back. It trusts no input."""

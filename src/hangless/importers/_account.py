@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from hangless.diagnosis import _text as text
-from hangless.record._snapshot import JobSnapshot, RankSnapshot, Silence
+from hangless.record._snapshot import JobSnapshot
 from hangless.record._verdict import Cause, Verdict, Word
 
 
@@ -31,7 +31,7 @@ class Case:
     job: JobSnapshot
     """With every rank; those that left nothing are silent."""
     record: str
-    """What a rank leaves: "dump" or "failure line"."""
+    """What a rank leaves: "dump" or "watchdog line"."""
     open_groups: set[str] = field(default_factory=set)
     """Groups that may have more members than are known."""
     damaged: set[int] = field(default_factory=set)
@@ -56,10 +56,6 @@ class Account:
     suspects: tuple[int, ...]
     missing_ranks: list[int]
     missing_evidence: list[str]
-
-
-def silent_rank(rank: int) -> RankSnapshot:
-    return RankSnapshot(rank, has_ledger=False, silence=Silence(0.0, ever_heard=False))
 
 
 def conclude(

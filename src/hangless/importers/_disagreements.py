@@ -9,8 +9,9 @@ from hangless.diagnosis import _text as text
 from hangless.diagnosis._docket import Docket
 from hangless.diagnosis._job import COUNT_FOR, Job, minority
 from hangless.diagnosis._mismatch import find_mismatches
+from hangless.diagnosis._unseen import silent_rank
 from hangless.diagnosis._waits import Graph
-from hangless.importers._account import Certainty, Conclusion, conclude, silent_rank
+from hangless.importers._account import Certainty, Conclusion, conclude
 from hangless.importers._calls import UNNAMED
 from hangless.record._snapshot import POINT_TO_POINT, REDUCTIONS, JobSnapshot, Kind, Operation, RankSnapshot
 from hangless.record._verdict import Cause

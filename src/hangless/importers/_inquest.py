@@ -16,13 +16,13 @@ from hangless.diagnosis import _text as text
 from hangless.diagnosis._cycles import Waits, knots, stuck
 from hangless.diagnosis._job import Job
 from hangless.diagnosis._needs import Wait
+from hangless.diagnosis._unseen import needed_by
 from hangless.diagnosis._waits import Graph
 from hangless.importers._account import Case, Certainty, Conclusion, conclude
 from hangless.importers._disagreements import find_disagreement, find_unequal_sizes
-from hangless.record._snapshot import POINT_TO_POINT, JobSnapshot, Kind, RankSnapshot, State
+from hangless.record._snapshot import POINT_TO_POINT, JobSnapshot, RankSnapshot, State
 from hangless.record._verdict import Cause
 
-_OTHER_SIDE = {Kind.SEND: "the matching recv", Kind.RECV: "the matching send"}
 _MOST_WIDENED = 2**22  # Groups times ranks.
 
 
@@ -75,7 +75,7 @@ def _absent(graph: Graph) -> Conclusion | None:
                 Cause.ABSENT,
                 roots,
                 Certainty.POSSIBLE if all(wait.need.any_one for wait in roots.values()) else Certainty.LIKELY,
-                f"{text.ranks(roots)} did not come to {_OTHER_SIDE.get(call.kind, call.kind)} "
+                f"{text.ranks(roots)} did not come to {text.other_side(call.kind)} "
                 f"({evidence.place(job, call)})",
                 [f"{text.ranks(who).capitalize()}: {what}" for what, who in list(whereabouts.items())[:4]],
                 _waiting(job, waits),
@@ -121,9 +121,7 @@ def _unseen(graph: Graph, case: Case) -> Conclusion | None:
     """All that can be seen have come, so the call lacks a rank that left no record, or an unknown member."""
     job = graph.job
     waits = [wait for wait in graph.waits if wait.need.unseen]
-    suspects = {
-        rank for unseen in {id(w.need.unseen): w.need.unseen for w in waits}.values() for rank in unseen
-    }
+    suspects = needed_by(waits)
     vague = [wait for wait in graph.waits if wait.call.group in case.open_groups]
     if vague and not suspects:
         known = set.intersection(*(set(job.groups[key].members) for key in {w.call.group for w in vague}))
@@ -144,7 +142,7 @@ def _unseen(graph: Graph, case: Case) -> Conclusion | None:
             Cause.ABSENT,
             suspects,
             Certainty.LIKELY if firm and len(suspects) == 1 else Certainty.POSSIBLE,
-            f"{who} did not come to {_OTHER_SIDE.get(call.kind, call.kind)} ({where})",
+            f"{who} did not come to {text.other_side(call.kind)} ({where})",
             reason,
             _waiting(job, graph.waits),
         )

@@ -7,6 +7,7 @@ import signal
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from hangless.diagnosis._text import signal_name
 from hangless.importers import _calls as calls
 from hangless.importers._log_lines import Line, Tag, global_rank, scan, tag_of, time_of
 from hangless.record._snapshot import Frame
@@ -89,7 +90,7 @@ class LogFacts:
             found, status = _EXITED_RANK.search(line.before), line.number("status") or 0
             if not found or status in _AFTERMATH:
                 return False
-            name = next((known.name for known in signal.Signals if known == -status), None)
+            name = signal_name(-status)
             facts = self._of(int(found[1]))
             how = f"was killed by {name}" if name else f"ended with status {status}"
             facts.mishap = facts.mishap or (Cause.DIED, how)

@@ -8,16 +8,9 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from hangless.diagnosis import _text as text
+from hangless.diagnosis._unseen import silent_rank
 from hangless.importers import _calls as calls
-from hangless.importers._account import (
-    Account,
-    Case,
-    Certainty,
-    Conclusion,
-    account_of,
-    conclude,
-    silent_rank,
-)
+from hangless.importers._account import Account, Case, Certainty, Conclusion, account_of, conclude
 from hangless.importers._inquest import inquest
 from hangless.importers._log_facts import LogFacts, RankFacts, Timeout
 from hangless.importers._log_lines import Tag
@@ -48,12 +41,12 @@ def explain_logs(facts: LogFacts) -> Account:
     if found and found.certainty in (Certainty.CERTAIN, Certainty.LIKELY) and builder.assumed:
         lower = Certainty.LIKELY if found.certainty is Certainty.CERTAIN else Certainty.POSSIBLE
         found = Conclusion(found.verdict, lower, found.suspects)
-    found = _mishap(case, ranks, found) or found
+    found = _mishap(ranks, found) or found
     headline = "a collective failed, but the log does not show which, or why"
     return account_of(case, found or conclude(Cause.TRANSPORT, (), Certainty.UNKNOWN, headline))
 
 
-def _mishap(case: Case, ranks: dict[int, RankFacts], found: Conclusion | None) -> Conclusion | None:
+def _mishap(ranks: dict[int, RankFacts], found: Conclusion | None) -> Conclusion | None:
     """Something befell a rank that was not itself waiting."""
     mishaps = {rank: own.mishap for rank, own in ranks.items() if own.mishap and not own.timeouts}
     if found and (found.certainty is Certainty.LIKELY or found.verdict.cause is Cause.MISMATCH):

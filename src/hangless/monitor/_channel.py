@@ -15,7 +15,7 @@ import zmq
 from zmq.utils import z85
 
 from hangless.monitor import _wire as wire
-from hangless.monitor._hosts import Host
+from hangless.monitor._hosts import Host, family_of
 from hangless.monitor._pace import Pace
 
 HERE = b""
@@ -111,9 +111,8 @@ class Channel:
             return
         self._bind_at = now + _REBIND_EVERY
         if here.port and not self._is_listening:
-            family = socket.AF_INET6 if ":" in here.address else socket.AF_INET
             with contextlib.suppress(OSError):
-                self.listen(socket.create_server((here.address, here.port), family=family))
+                self.listen(socket.create_server((here.address, here.port), family=family_of(here.address)))
         for host in [host for host, line in self._lines.items() if now - line.used_at > self._pace.lapse]:
             self._disconnect(self._lines.pop(host))
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import fcntl
 import os
 import re
-import signal
 import struct
 from typing import NamedTuple
 
+from hangless.diagnosis._text import signal_name
 from hangless.record._snapshot import Death
 
 _EXITING = 0x4
@@ -55,7 +55,7 @@ def death_from(wait_status: int | None, at: float) -> Death:
     if not os.WIFSIGNALED(wait_status):
         return Death(at, status=os.WEXITSTATUS(wait_status))
     number = os.WTERMSIG(wait_status)
-    return Death(at, next((known.name for known in signal.Signals if known == number), f"signal {number}"))
+    return Death(at, signal_name(number) or f"signal {number}")
 
 
 def _field(pid: int, thread: int, name: str) -> str | None:

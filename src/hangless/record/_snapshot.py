@@ -142,6 +142,19 @@ class Operation(Value, frozen=True):
     """
     error_at: float = 0.0
 
+    @property
+    def partner(self) -> int | None:
+        """The other side of a send or receive, as far as it is known."""
+        return self.peer if self.matched is None else self.matched
+
+    @property
+    def awaited(self) -> bool:
+        return bool(self.waiters or self.timed_waiters or self.has_future or self.polled)
+
+    @property
+    def overdue(self) -> bool:
+        return 0 < self.timeout <= self.waited
+
 
 class Failure(Value, frozen=True):
     """An exception in the user's program."""
@@ -201,6 +214,10 @@ class Membership(Value, frozen=True):
     left: Departure | None = None
     shrunk_to: tuple[int, ...] = ()
     """The ranks that went on, this one among them."""
+
+    @property
+    def title(self) -> str:
+        return self.name if self.description in ("", "undefined") else self.description
 
 
 class Grace(Value, frozen=True):
@@ -295,3 +312,7 @@ class JobSnapshot(Value, frozen=True):
     now: float
     ranks: tuple[RankSnapshot, ...] = ()
     """A rank that has not reached hangless yet is missing."""
+
+    @property
+    def spans_hosts(self) -> bool:
+        return any(rank.spans_hosts for rank in self.ranks)

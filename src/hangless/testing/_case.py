@@ -19,6 +19,7 @@ from hangless.testing._pool import LOAD_LIMIT, Pool
 from hangless.testing._pools import Pools
 from hangless.testing._report import judge, prefixed_output
 from hangless.testing._spec import DEFAULT_BACKEND, DEFAULT_TIMEOUT, Spec
+from hangless.testing._this_process import current_worker
 
 if TYPE_CHECKING:
     from hangless.testing._worker import Worker
@@ -26,15 +27,10 @@ if TYPE_CHECKING:
 __unittest = True  # Keeps this module's frames out of tracebacks.
 
 
-def _worker() -> Worker | None:
-    """This process's worker, if it is a rank. Only a rank imports that module, and with it torch."""
-    return getattr(sys.modules.get("hangless.testing._worker"), "current", None)
-
-
 def _in_ranks_only(method: Any) -> Any:
     @functools.wraps(method.__func__)
     def guarded(cls: type) -> None:
-        if _worker():
+        if current_worker():
             method.__func__(cls)
 
     return classmethod(guarded)
@@ -55,7 +51,7 @@ class RanksTestCase(unittest.TestCase):
 
     def run(self, result: unittest.TestResult | None = None) -> unittest.TestResult | None:
         method = getattr(self, self._testMethodName)
-        if _worker() or _has_flag("skip", self, method):
+        if current_worker() or _has_flag("skip", self, method):
             return super().run(result)
         # unittest does its own bookkeeping, around a stand-in that has no fixtures and runs the ranks.
         stand_in = functools.wraps(method)(lambda: _run_on_ranks(self))
@@ -73,7 +69,9 @@ class RanksTestCase(unittest.TestCase):
         try:
             super()._callTestMethod(method)  # type: ignore[misc]
         except BaseException as error:
-            if worker := _worker():  # Now, because `tearDown` comes next and may wait for the other ranks.
+            if (
+                worker := current_worker()
+            ):  # Now, because `tearDown` comes next and may wait for the other ranks.
                 result = failure(error)
                 if isinstance(error, unittest.SkipTest):
                     result = Result("skipped", str(error))

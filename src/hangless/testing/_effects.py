@@ -25,6 +25,7 @@ from hangless.group._errors import CollectiveError
 from hangless.group._lifecycle import Phase
 from hangless.record._reader import LedgerReader
 from hangless.testing._stacks import is_machinery
+from hangless.testing._this_process import flush_output
 
 if TYPE_CHECKING:
     from hangless.c10d._front import ProcessGroupHangless
@@ -39,18 +40,12 @@ class PlantedError(Exception):
     pass
 
 
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
-
-
 def _depart(error: BaseException | None) -> NoReturn:
     """Ends the process from here: unwinding would let the program's `except` undo the fault."""
     try:
         for job in list(_process.jobs):
             job.close(job.departure("exited", error))
-        _flush()
+        flush_output()
     finally:
         os._exit(1 if error else 0)
 

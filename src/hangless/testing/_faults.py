@@ -5,10 +5,9 @@ from __future__ import annotations
 import functools
 import operator
 import signal
-import sys
 import threading
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch.distributed as dist
 
@@ -18,9 +17,7 @@ from hangless.record._snapshot import POINT_TO_POINT
 from hangless.record._verdict import Cause
 from hangless.testing._effects import EFFECTS, INTERRUPTED
 from hangless.testing._messages import Fired, Plant
-
-if TYPE_CHECKING:
-    from hangless.testing._worker import Worker
+from hangless.testing._this_process import current_worker
 
 _FATAL = (Cause.DIED, Cause.EXITED, Cause.RAISED, Cause.FROZEN)
 _FOUND_BY_TIMEOUT = (Cause.ABSENT, Cause.FROZEN, Cause.DEADLOCK)  # The last only if it cannot be proven.
@@ -53,7 +50,7 @@ def plant(
     planted = Plant(name, rank, operation, ours.label, f"{ours.job.info.name}/{ours.membership.key}")
     if is_here:
         _Trap.on(front).add(planted)
-    if worker := _worker():
+    if worker := current_worker():
         worker.plants[planted] = lambda: _Trap.on(front).remove(planted)
 
 
@@ -74,10 +71,6 @@ def _whole_number(name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"hangless.testing.plant: {name} must be an integer, not {value!r}")
     return operator.index(value)
-
-
-def _worker() -> Worker | None:
-    return getattr(sys.modules.get("hangless.testing._worker"), "current", None)
 
 
 def _can_fire(fault: str, call: str) -> bool:
@@ -119,7 +112,7 @@ class _Trap:
     def _run(self, face: Any, call: str, *args: Any) -> Any:
         group = self.front._group
         if not group.job.forked and (due := self._count(call)):
-            if worker := _worker():
+            if worker := current_worker():
                 delay = group.timeout_ns / 1e9 if due.fault in _FOUND_BY_TIMEOUT else 0
                 worker.announce_fault(Fired(due, due.fault in _FATAL, delay))
             EFFECTS[due.fault](self.front, call)

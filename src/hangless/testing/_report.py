@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import signal
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from hangless.diagnosis._text import signal_name
 from hangless.testing._messages import Kind, Plant, Result, Status, Step
 
 _SEVERITY = {"failed": 0, "xfailed": 1, "skipped": 2}
@@ -93,8 +93,7 @@ def _describe(status: Status) -> str:
     if status.exit_code is not None:
         if status.exit_code >= 0:
             return f"exited with code {status.exit_code}"
-        names = {number.value: number.name for number in signal.Signals}
-        return f"was killed by {names.get(-status.exit_code, f'signal {-status.exit_code}')}"
+        return f"was killed by {signal_name(-status.exit_code) or f'signal {-status.exit_code}'}"
     result = status.best_result
     if result and result.kind != "passed":
         return result.summary if result.kind == "failed" else f"{result.kind}: {result.summary}"

@@ -6,7 +6,6 @@ import contextlib
 import faulthandler
 import os
 import signal
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -30,6 +29,7 @@ from hangless.testing._messages import (
     failure,
 )
 from hangless.testing._stacks import take_stacks
+from hangless.testing._this_process import flush_output
 
 current: Worker | None = None
 
@@ -123,7 +123,7 @@ class Worker:
     def _send(self, message: object) -> None:
         if os.getpid() != self._pid:  # The test forked, and its child has run off the end.
             os._exit(0 if isinstance(message, Result) and message.kind == "passed" else 1)
-        _flush()
+        flush_output()
         with self._sending:
             self._replies.send(message)
 
@@ -151,11 +151,5 @@ class Worker:
                 if clean:
                     self.groups.destroy()
         finally:
-            _flush()
+            flush_output()
             os._exit(0 if clean else 1)  # Finalising the interpreter would wait for stuck stock groups.
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
