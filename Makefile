@@ -42,6 +42,7 @@ bench: setup
 	mkdir -p build && $(BIN)/hangless bench --json > build/bench.json
 	$(BIN)/python benchmarks/plot.py build/bench.json build/speed.png
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/busy.py
 	$(BIN)/hangless bench faults
 	$(BIN)/python benchmarks/harness.py
 	$(BIN)/python benchmarks/shrink.py

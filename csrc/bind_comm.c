@@ -10,14 +10,15 @@ static PyObject *comm_new(PyTypeObject *type, PyObject *args, PyObject *keywords
     comm *comm = &self->comm;
     segment *segment = &comm->segment;
     LedgerObject *ledger;
-    int fd, sites_must_agree;
+    int fd, sites_must_agree, is_crowded;
     self->closed = true;
     self->fork_depth = fork_depth;
-    if (PyArg_ParseTuple(args, "ii(innn)nO!Iiip", &fd, &comm->rank, &segment->size, &segment->buffer_bytes,
+    if (PyArg_ParseTuple(args, "ii(innn)nO!Iiipp", &fd, &comm->rank, &segment->size, &segment->buffer_bytes,
                          &segment->ring_bytes, &segment->verdict_bytes, &comm->one_phase_bytes, ledger_type, &ledger,
-                         &comm->group, &comm->alarm_fd, &comm->completion_fd, &sites_must_agree)) {
+                         &comm->group, &comm->alarm_fd, &comm->completion_fd, &sites_must_agree, &is_crowded)) {
         comm->ledger = &ledger->ledger;
         comm->sites_must_agree = sites_must_agree;
+        comm->is_crowded = is_crowded;
         errno = segment->size > MAX_RANKS ? EINVAL : comm_open(comm, fd);
         if (!errno) {
             self->ledger = Py_NewRef((PyObject *)ledger);
@@ -34,24 +35,24 @@ static void reap(CommObject *self) {
     while (self->oldest && LOAD(self->oldest->op.state) != STATE_PENDING) op_let_go(self->oldest);
 }
 
-enum argument {
-    BLOCKING, KIND, DTYPE, ITEMSIZE, REDUCE_OP, PEER, TAG, SIGNATURE, SITE, SITE_HASH, TIMEOUT, WEIGHT, INPUT, OUTPUT,
-    SEND_SIZES, RECEIVE_SIZES, KEPT, ARGUMENT_COUNT
-};
+enum argument { HOW, WHAT, INPUT, OUTPUT, KEPT, SEND_SIZES, RECEIVE_SIZES, MOST_ARGUMENTS };
+enum how { BLOCKING, SITE, SITE_HASH, TIMEOUT, HOW_LENGTH };
+enum what { KIND, DTYPE, ITEMSIZE, REDUCE_OP, WEIGHT, PEER, TAG, SIGNATURE, WHAT_LENGTH };
 
 static bool parse_call(CommObject *self, PyObject *const *args, op *op) {
+    PyObject *how = args[HOW], *what = args[WHAT];
     call *call = &op->entry.call;
-    call->kind = (uint8_t)PyLong_AsLong(args[KIND]);
-    call->dtype = (uint8_t)PyLong_AsLong(args[DTYPE]);
-    call->itemsize = (uint8_t)PyLong_AsLong(args[ITEMSIZE]);
-    call->reduce_op = (uint8_t)PyLong_AsLong(args[REDUCE_OP]);
-    call->peer = (int32_t)PyLong_AsLong(args[PEER]);
-    call->tag = PyLong_AsLongLong(args[TAG]);
-    call->signature = PyLong_AsUnsignedLongLongMask(args[SIGNATURE]);
-    call->site = (uint32_t)PyLong_AsLong(args[SITE]);
-    call->timeout = PyLong_AsUnsignedLongLongMask(args[TIMEOUT]);
-    op->fingerprint.site = (uint32_t)PyLong_AsLong(args[SITE_HASH]);
-    op->weight = PyFloat_AsDouble(args[WEIGHT]);
+    call->site = (uint32_t)PyLong_AsLong(PyTuple_GetItem(how, SITE));
+    op->fingerprint.site = (uint32_t)PyLong_AsLong(PyTuple_GetItem(how, SITE_HASH));
+    call->timeout = PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(how, TIMEOUT));
+    call->kind = (uint8_t)PyLong_AsLong(PyTuple_GetItem(what, KIND));
+    call->dtype = (uint8_t)PyLong_AsLong(PyTuple_GetItem(what, DTYPE));
+    call->itemsize = (uint8_t)PyLong_AsLong(PyTuple_GetItem(what, ITEMSIZE));
+    call->reduce_op = (uint8_t)PyLong_AsLong(PyTuple_GetItem(what, REDUCE_OP));
+    op->weight = PyFloat_AsDouble(PyTuple_GetItem(what, WEIGHT));
+    call->peer = (int32_t)PyLong_AsLong(PyTuple_GetItem(what, PEER));
+    call->tag = PyLong_AsLongLong(PyTuple_GetItem(what, TAG));
+    call->signature = PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(what, SIGNATURE));
     op->source = &op->input;
     op->target = &op->output;
     if (PyErr_Occurred() || !parse_view(args[INPUT], &op->input) || !parse_view(args[OUTPUT], &op->output)) return false;
@@ -77,13 +78,18 @@ static bool parse_call(CommObject *self, PyObject *const *args, op *op) {
     return !error;
 }
 
-static PyObject *issue(CommObject *self, PyObject *const *args, Py_ssize_t count) {
-    if (count != ARGUMENT_COUNT) return PyErr_Format(PyExc_TypeError, "issue takes %d arguments", ARGUMENT_COUNT);
+static PyObject *issue(CommObject *self, PyObject *const *given, Py_ssize_t count) {
+    if (count <= KEPT || count > MOST_ARGUMENTS || PyTuple_Size(given[HOW]) != HOW_LENGTH ||
+        PyTuple_Size(given[WHAT]) != WHAT_LENGTH) {
+        return PyErr_Format(PyExc_TypeError, "these are not the arguments of issue");
+    }
+    PyObject *args[MOST_ARGUMENTS];
+    for (Py_ssize_t i = 0; i < MOST_ARGUMENTS; i++) args[i] = i < count ? given[i] : Py_None;
     reap(self);
     OpObject *op = (OpObject *)PyType_GenericAlloc(op_type, 0);
     if (!op) return NULL;
     op->owner = (CommObject *)Py_NewRef((PyObject *)self);
-    bool blocking = args[BLOCKING] == Py_True, sound = parse_call(self, args, &op->op);
+    bool blocking = PyTuple_GetItem(args[HOW], BLOCKING) == Py_True, sound = parse_call(self, args, &op->op);
     if (sound && is_open(self) && comm_submit(&self->comm, &op->op, blocking)) {
         op_keep(op, args[KEPT]);
         if (blocking) sound = op_wait(op, NEVER, true, true);

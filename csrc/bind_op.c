@@ -57,12 +57,12 @@ static PyObject *wait_method(OpObject *self, PyObject *args) {
 }
 
 static PyObject *poll_method(OpObject *self, PyObject *unused) {
-    if (is_pending(self)) entry_flag(self->owner->comm.ledger, &self->op.entry, FLAG_POLLED);
+    if (is_pending(self) && !(LOAD(self->op.entry.flags) & FLAG_POLLED)) comm_watch(&self->owner->comm, &self->op, FLAG_POLLED);
     return state_of(self);
 }
 
 static PyObject *notify_method(OpObject *self, PyObject *unused) {
-    return PyBool_FromLong(is_pending(self) && comm_notify(&self->owner->comm, &self->op));
+    return PyBool_FromLong(is_pending(self) && comm_watch(&self->owner->comm, &self->op, FLAG_HAS_FUTURE));
 }
 
 static PyObject *sizes_of(const size_t *offsets, int count, size_t same) {

@@ -53,6 +53,10 @@ bool parse_sizes(PyObject *sizes, int count, size_t *into);
 /* bind_memory.c */
 extern PyMethodDef memory_functions[];
 
+/* bind_caller.c */
+extern PyMethodDef caller_functions[];
+bool caller_init(void);
+
 /* bind_op.c */
 void op_keep(OpObject *, PyObject *kept);
 void op_let_go(OpObject *);

@@ -6,9 +6,9 @@
  * - Step s reads range s of every input block before it writes range s of any output block, so an
  *   output block may be exactly an input block. Any other overlap works from a copy of the input.
  *
- * A "shared" buffer holds the same data for every reader; otherwise it has one slot per rank.
+ * A "shared" buffer holds the same data for every reader; otherwise it has a slot for each other rank.
  * A two-phase all-reduce gives each rank one part of each chunk to reduce. Its slot for rank r holds
- * the input for r's part of chunk s, and its own slot holds its finished part of chunk s-1.
+ * the input for r's part of chunk s, and one more slot holds its finished part of chunk s-1.
  */
 #include <stdlib.h>
 #include <string.h>
@@ -17,6 +17,7 @@
 
 /* Bytes reduced at a time where the result is copied on: it is still in cache then. */
 #define TILE 16384
+#define SHORT_TILE 2048
 
 typedef struct {
     size_t offset, bytes;
@@ -53,13 +54,19 @@ static range sent_to(const op *op, int rank) {
     return has_slots(op) ? block(op->send_offsets, rank) : all_of(op->source);
 }
 
-static char *payload(const comm *comm, const op *op, int rank, uint64_t number) {
-    step *own = segment_step(&comm->segment, rank, number);
+static bool is_slotted(const op *op) { return op->two_phase || has_slots(op); }
+
+/* Where rank `from` puts what `to` will read in that step. */
+static char *payload(const comm *comm, const op *op, int from, int to, uint64_t number) {
+    step *own = segment_step(&comm->segment, from, number);
     if (reduces_in_place(op) && op->source->bytes <= sizeof own->tiny) return own->tiny;
-    /* Two ranks trade buffers, so that each fills the one that it last read and still has in its cache.
+    /* Each pair of ranks trades places, so that each fills what it last read and still has in its cache.
      * Between cores that share no cache, this more than doubles the speed. */
-    int owner = comm->segment.size == 2 ? rank ^ (int)(number / 2 % 2) : rank;
-    return (char *)(segment_step(&comm->segment, owner, number) + 1);
+    int size = comm->segment.size;
+    bool slotted = is_slotted(op), traded = number / 2 % 2;
+    int other = slotted ? to : size == 2 ? from ^ 1 : from, owner = traded ? other : from, guest = traded ? from : other;
+    size_t slot = slotted ? (size_t)(guest - owner - 1 + (guest > owner ? 0 : size)) : 0;
+    return (char *)(segment_step(&comm->segment, owner, number) + 1) + slot * op->chunk;
 }
 
 /* Planning, on the issuing thread. */
@@ -113,8 +120,9 @@ static int plan_blocks(comm *comm, op *op, const size_t *send_sizes, const size_
             op->balance -= pair_hash(rank, me, received);
         }
     }
+    view_will_be_filled(&op->output);
     if (kind == KIND_BROADCAST) op->fingerprint.count = longest;
-    if (has_slots(op)) op->chunk = op->chunk / (size_t)size / CACHE_LINE * CACHE_LINE;
+    if (has_slots(op)) op->chunk = op->chunk / larger((size_t)size - 1, 1) / CACHE_LINE * CACHE_LINE;
     op->steps = divide_up(longest, op->chunk);
     return 0;
 }
@@ -161,30 +169,34 @@ static range part(const comm *comm, const op *op, uint64_t chunk, int rank) {
     return slice(whole, (size_t)rank, whole_lines(divide_up(whole.bytes, size)));
 }
 
-static void fill(const comm *comm, const op *op, char *buffer) {
+static void fill(const comm *comm, const op *op, uint64_t number) {
     int kind = op->entry.call.kind;
-    if (op->two_phase || has_slots(op)) {
+    if (is_slotted(op)) {
         for (int rank = 0; rank < comm->segment.size; rank++) {
             if (rank == comm->rank) continue;
             range in = op->two_phase ? part(comm, op, op->step, rank) : slice(sent_to(op, rank), op->step, op->chunk);
-            view_read(op->source, in.offset, in.bytes, buffer + (size_t)rank * op->chunk);
+            view_read(op->source, in.offset, in.bytes, payload(comm, op, comm->rank, rank, number));
         }
     } else if (comm->segment.size > 1 &&
                !((kind == KIND_REDUCE || kind == KIND_GATHER) && op->entry.call.peer == comm->rank)) {
         range in = slice(all_of(op->source), op->step, op->chunk);
-        view_read(op->source, in.offset, in.bytes, buffer);
+        view_read(op->source, in.offset, in.bytes, payload(comm, op, comm->rank, comm->rank, number));
     }
 }
 
-/* Reduces this rank's range `in` with what lies at `slot` in the others' buffers. */
-static void drain_reduction(const comm *comm, const op *op, uint64_t number, size_t slot, range in, size_t out,
-                            char *shared) {
+/* Reduces this rank's range `in` with what the others have put out for it. */
+static void drain_reduction(const comm *comm, const op *op, uint64_t number, range in, size_t out, char *shared) {
     static const double unweighted[MAX_RANKS];
     _Alignas(CACHE_LINE) char gathered[TILE], result[TILE];
     const char *inputs[MAX_RANKS];
-    for (size_t at = 0; at < in.bytes; at += TILE) {
-        size_t bytes = smaller(TILE, in.bytes - at);
-        for (int rank = 0; rank < comm->segment.size; rank++) inputs[rank] = payload(comm, op, rank, number) + slot + at;
+    /* The next step's input is fetched from memory meanwhile, a little at a time. */
+    range next = slice(all_of(op->source), op->step + 1, op->chunk);
+    const char *ahead = op->source->bytes >= BEYOND_THE_CACHES && !is_slotted(op) ? view_flat(op->source, next.offset, next.bytes) : NULL;
+    size_t tile = ahead ? SHORT_TILE : TILE;
+    for (size_t at = 0; at < in.bytes; at += tile) {
+        size_t bytes = smaller(tile, in.bytes - at);
+        for (size_t i = at; ahead && i < smaller(at + bytes, next.bytes); i += CACHE_LINE) __builtin_prefetch(ahead + i);
+        for (int rank = 0; rank < comm->segment.size; rank++) inputs[rank] = payload(comm, op, rank, comm->rank, number) + at;
         if (!(inputs[comm->rank] = view_flat(op->source, in.offset + at, bytes))) {
             view_read(op->source, in.offset + at, bytes, gathered);
             inputs[comm->rank] = gathered;
@@ -198,14 +210,13 @@ static void drain_reduction(const comm *comm, const op *op, uint64_t number, siz
 }
 
 static void drain_two_phase(const comm *comm, const op *op, uint64_t number) {
-    size_t slot = (size_t)comm->rank * op->chunk;
     for (int rank = 0; rank < comm->segment.size && op->step > 0 && op->target; rank++) {
         if (rank == comm->rank) continue;
         range out = part(comm, op, op->step - 1, rank);
-        view_write(op->target, out.offset, out.bytes, payload(comm, op, rank, number) + (size_t)rank * op->chunk);
+        view_write(op->target, out.offset, out.bytes, payload(comm, op, rank, rank, number));
     }
     range mine = part(comm, op, op->step, comm->rank);
-    drain_reduction(comm, op, number, slot, mine, mine.offset, payload(comm, op, comm->rank, number + 1) + slot);
+    drain_reduction(comm, op, number, mine, mine.offset, payload(comm, op, comm->rank, comm->rank, number + 1));
 }
 
 static void copy_own_block(const comm *comm, const op *op) {
@@ -224,17 +235,16 @@ static void copy_own_block(const comm *comm, const op *op) {
 }
 
 static void drain(const comm *comm, const op *op, uint64_t number) {
-    size_t slot = has_slots(op) ? (size_t)comm->rank * op->chunk : 0;
     if (op->two_phase) {
         drain_two_phase(comm, op, number);
     } else if (op->how.fold) {
         range in = slice(sent_to(op, comm->rank), op->step, op->chunk);
-        if (op->target) drain_reduction(comm, op, number, slot, in, op->step * op->chunk, NULL);
+        if (op->target) drain_reduction(comm, op, number, in, op->step * op->chunk, NULL);
     } else {
         copy_own_block(comm, op); /* First: another rank's block may land on its input. */
         for (int rank = 0; rank < comm->segment.size; rank++) {
             range out = slice(block(op->receive_offsets, rank), op->step, op->chunk);
-            if (rank != comm->rank) view_write(op->target, out.offset, out.bytes, payload(comm, op, rank, number) + slot);
+            if (rank != comm->rank) view_write(op->target, out.offset, out.bytes, payload(comm, op, rank, comm->rank, number));
         }
     }
 }
@@ -324,7 +334,7 @@ static void publish(comm *comm, op *op, uint64_t number) {
         comm_hold_last(comm, op);
         if (op->source == &op->spare) view_read(&op->input, 0, op->input.bytes, op->spare.only.base);
     }
-    fill(comm, op, payload(comm, op, comm->rank, number));
+    fill(comm, op, number);
     if (op->step == 0) describe(op, step);
     STORE(step->number, number);
     atomic_thread_fence(memory_order_seq_cst);

@@ -1,18 +1,45 @@
 #include "comm.h"
 
-#include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 
-/* A wait spins, then offers its core to others, then sleeps. */
-#define SPIN (2 * MICROSECOND)
-#define YIELD (150 * MICROSECOND)
+#include "patience.h"
+
 #define NAP (20 * MILLISECOND)
 
+/* Waking the progress thread costs more than a small call, and is in vain if the caller waits at once. While
+ * that is the program's habit, the thread is not woken: it dozes, and looks by itself. */
+#define AT_ONCE (100 * MICROSECOND)
+#define HABIT 8
+#define DOZE (500 * MICROSECOND)
+
 void comm_alarm(comm *comm) { eventfd_write(comm->alarm_fd, 1); }
+
+/* These four need `books`. */
+
+static bool is_habit(const comm *comm) { return comm->prompt_waits >= HABIT; }
+
+/* Calls are pending, and no thread waits for one. */
+static void leave_unattended(comm *comm) {
+    if (!comm->dozing || !is_habit(comm)) pthread_cond_signal(&comm->needed);
+    if (!comm->unattended_since) comm->unattended_since = clock_now();
+    comm->was_left = true;
+}
+
+static void end_unattended(comm *comm, bool by_a_wait) {
+    if (!comm->unattended_since) return;
+    if (clock_now() - comm->unattended_since >= AT_ONCE) comm->prompt_waits = 0;
+    else comm->prompt_waits += by_a_wait;
+    comm->unattended_since = 0;
+}
+
+static void add_driver(comm *comm) {
+    end_unattended(comm, true);
+    comm->drivers++;
+}
 
 void comm_moved(comm *comm, op *op) {
     op->moved_in = comm->looks;
@@ -25,7 +52,10 @@ void comm_finish(comm *comm, op *op, enum state state) {
     entry_finish(comm->ledger, &op->entry, state);
     pthread_mutex_lock(&comm->books);
     bool notify = LOAD(op->entry.flags) & FLAG_HAS_FUTURE;
-    if (--comm->pending == 0) STORE(comm->alarmed, false);
+    if (--comm->pending == 0) {
+        STORE(comm->alarmed, false);
+        end_unattended(comm, false);
+    }
     STORE(op->state, state);
     pthread_mutex_unlock(&comm->books);
     if (notify) eventfd_write(comm->completion_fd, 1);
@@ -152,8 +182,7 @@ static void drive(comm *comm, op *op, uint64_t until) {
         uint64_t now = clock_now();
         if (now >= until) return;
         if (moved || !idle_since) idle_since = now;
-        else if (now - idle_since < SPIN) cpu_relax();
-        else if (now - idle_since < YIELD) sched_yield();
+        else if (linger(now, now - idle_since, comm->is_crowded)) continue;
         else if (!nap(comm, op, smaller(NAP, until - now), &moved)) return;
         else if (moved) idle_since = 0;
     }
@@ -162,8 +191,19 @@ static void drive(comm *comm, op *op, uint64_t until) {
 void comm_drive(comm *comm, op *op, uint64_t until) {
     drive(comm, op, until);
     pthread_mutex_lock(&comm->books);
-    if (--comm->drivers == 0 && (LOAD(comm->pending) || LOAD(comm->closing))) pthread_cond_broadcast(&comm->needed);
+    if (--comm->drivers == 0 && LOAD(comm->closing)) pthread_cond_signal(&comm->needed);
+    else if (!LOAD(comm->drivers) && LOAD(comm->pending)) leave_unattended(comm);
     pthread_mutex_unlock(&comm->books);
+}
+
+static void await_need(comm *comm) {
+    comm->dozing = comm->was_left && is_habit(comm);
+    comm->was_left = false;
+    uint64_t until = clock_now() + DOZE;
+    struct timespec limit = {(time_t)(until / SECOND), (long)(until % SECOND)};
+    if (comm->dozing) pthread_cond_timedwait(&comm->needed, &comm->books, &limit);
+    else pthread_cond_wait(&comm->needed, &comm->books);
+    comm->dozing = false;
 }
 
 static void *progress(void *argument) {
@@ -172,7 +212,7 @@ static void *progress(void *argument) {
     pthread_mutex_lock(&comm->books);
     while (!LOAD(comm->closing) || LOAD(comm->drivers)) {
         if (satisfied(comm, NULL)) {
-            pthread_cond_wait(&comm->needed, &comm->books);
+            await_need(comm);
             continue;
         }
         pthread_mutex_unlock(&comm->books);
@@ -202,7 +242,10 @@ int comm_open(comm *comm, int fd) {
     comm->peers = calloc((size_t)comm->segment.size, sizeof *comm->peers);
     pthread_mutex_init(&comm->books, NULL);
     pthread_mutex_init(&comm->drive, NULL);
-    pthread_cond_init(&comm->needed, NULL);
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(&comm->needed, &monotonic);
     int error = comm->peers ? start_progress_thread(comm) : ENOMEM;
     if (error) comm_unmap(comm);
     return error;
@@ -222,8 +265,8 @@ bool comm_submit(comm *comm, op *op, bool driving) {
         queue_push(&comm->inbox, op);
         STORE(comm->arrivals, 1);
         comm->pending++;
-        if (driving) comm->drivers++;
-        else if (!LOAD(comm->drivers)) pthread_cond_signal(&comm->needed);
+        if (driving) add_driver(comm);
+        else if (!LOAD(comm->drivers)) leave_unattended(comm);
     }
     pthread_mutex_unlock(&comm->books);
     if (open && !driving) segment_tell(&comm->segment, comm->rank);
@@ -233,15 +276,19 @@ bool comm_submit(comm *comm, op *op, bool driving) {
 bool comm_enlist(comm *comm, op *op) {
     pthread_mutex_lock(&comm->books);
     bool pending = LOAD(op->state) == STATE_PENDING;
-    if (pending) comm->drivers++;
+    if (pending) add_driver(comm);
     pthread_mutex_unlock(&comm->books);
     return pending;
 }
 
-bool comm_notify(comm *comm, op *op) {
+bool comm_watch(comm *comm, op *op, enum flag how) {
     pthread_mutex_lock(&comm->books);
     bool pending = LOAD(op->state) == STATE_PENDING;
-    if (pending) entry_flag(comm->ledger, &op->entry, FLAG_HAS_FUTURE);
+    if (pending) {
+        entry_flag(comm->ledger, &op->entry, how);
+        comm->prompt_waits = 0;
+        if (comm->dozing) pthread_cond_signal(&comm->needed);
+    }
     pthread_mutex_unlock(&comm->books);
     return pending;
 }

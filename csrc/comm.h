@@ -56,7 +56,7 @@ typedef struct {
     int rank;
     uint32_t group;
     size_t one_phase_bytes;
-    bool sites_must_agree;
+    bool sites_must_agree, is_crowded;
     ledger *ledger;
     int alarm_fd, completion_fd;
 
@@ -65,6 +65,8 @@ typedef struct {
     queue inbox;
     uint64_t issued, issued_messages;
     record *last_record;
+    uint64_t unattended_since, prompt_waits;
+    bool was_left, dozing;
     _Atomic unsigned pending, drivers, arrivals;
     _Atomic bool stopped, closing, alarmed, out_of_memory;
 
@@ -106,8 +108,8 @@ bool comm_submit(comm *, op *, bool driving);
 bool comm_enlist(comm *, op *);
 /* The one wait: moves calls until this one is over, `until` has come, or a signal handler has run. */
 void comm_drive(comm *, op *, uint64_t until);
-/* Marks the call as having a future. False if it is over; otherwise its end is counted on `completion_fd`. */
-bool comm_notify(comm *, op *);
+/* Marks the call as polled, or as having a future, whose end is counted on `completion_fd`. False if it is over. */
+bool comm_watch(comm *, op *, enum flag);
 /* Fails every pending and later call of this rank. */
 void comm_stop(comm *);
 void comm_quiesce(comm *);

@@ -178,6 +178,7 @@ void message_add(comm *comm, op *op) {
         queue_push(&comm->peers[op->peer].to_offer, op);
         return;
     }
+    view_will_be_filled(&op->output);
     for (offer **link = &comm->first_offer; *link && !LOAD(comm->stopped); link = &(*link)->next) {
         offer *offer = *link;
         if (!wants(op, offer->from, &offer->packet)) continue;

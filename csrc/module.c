@@ -64,6 +64,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (!(ledger_type = add_type(module, &ledger_spec)) || !add_type(module, &entry_spec) ||
         !(op_type = add_type(module, &op_spec)) || !add_type(module, &comm_spec) ||
         PyModule_AddFunctions(module, memory_functions) < 0 ||
+        PyModule_AddFunctions(module, caller_functions) < 0 || !caller_init() ||
         PyModule_AddStringConstant(module, "REDUCE_LOOPS", reduce_init()) < 0 ||
         PyModule_AddIntConstant(module, "MAX_RANKS", MAX_RANKS) < 0) {
         Py_DECREF(module);

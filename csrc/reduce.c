@@ -27,6 +27,7 @@ static inline uint32_t bfloat16_from_float(float value) {
 }
 
 #define NAME(name) name##_baseline
+#define VECTOR 16
 #define TARGET
 #include "reduce_loops.h"
 
@@ -34,6 +35,7 @@ static inline uint32_t bfloat16_from_float(float value) {
 #include <immintrin.h>
 #define WITH_F16C
 #define NAME(name) name##_avx2
+#define VECTOR 32
 #define TARGET __attribute__((target("avx2,f16c")))
 #include "reduce_loops.h"
 #endif
@@ -74,9 +76,9 @@ static const void *operand(const reduction *how, const void *input, double weigh
 }
 
 static inline void fold_all(const reduction *how, char *out, size_t out_size, const char *const *inputs,
-                            size_t in_size, const double *weights, int count, size_t total, int ranks) {
+                            size_t in_size, const double *weights, int count, size_t first, size_t total, int ranks) {
     _Alignas(CACHE_LINE) char running[BLOCK * 8], spare[BLOCK * 8];
-    for (size_t at = 0; at < total; at += BLOCK) {
+    for (size_t at = first; at < total; at += BLOCK) {
         size_t scalars = smaller(BLOCK, total - at), in = at * in_size;
         /* `out` may be one of the inputs, so only the last pass writes it. */
         void *last = how->narrow ? running : out + at * out_size;
@@ -97,7 +99,8 @@ static inline void fold_all(const reduction *how, char *out, size_t out_size, co
 
 void reduce(const reduction *how, char *out, const char *const *inputs, const double *weights, int count,
             size_t bytes) {
-    fold_all(how, out, how->scalar_bytes, inputs, how->scalar_bytes, weights, count, bytes / how->scalar_bytes, count);
+    size_t size = how->scalar_bytes, done = how->fused ? how->fused(out, inputs, count, bytes) : 0;
+    fold_all(how, out, size, inputs, size, weights, count, done / size, bytes / size, count);
 }
 
 void reduce_stage(const reduction *whole, unsigned dtype, char *out, const char *const *inputs, const double *weights,
@@ -106,5 +109,5 @@ void reduce_stage(const reduction *whole, unsigned dtype, char *out, const char 
     size_t narrow = how.scalar_bytes, wide = !how.widen ? narrow : dtype <= DTYPE_U64 ? 8 : 4;
     if (!raw) how.widen = NULL, how.weigh = NULL;
     if (!ranks) how.narrow = NULL, how.divide = NULL;
-    fold_all(&how, out, ranks ? narrow : wide, inputs, raw ? narrow : wide, weights, count, bytes / narrow, ranks);
+    fold_all(&how, out, ranks ? narrow : wide, inputs, raw ? narrow : wide, weights, count, 0, bytes / narrow, ranks);
 }

@@ -17,12 +17,15 @@ enum reduce_op { OP_SUM, OP_AVG, OP_PRODUCT, OP_MIN, OP_MAX, OP_AND, OP_OR, OP_X
 typedef void fold_loop(void *out, const void *left, const void *right, size_t count);
 typedef void convert_loop(void *out, const void *in, size_t count);
 typedef void scale_loop(void *out, const void *in, double factor, size_t count);
+/* Does a whole reduction in one pass, as far as there are whole vectors. Returns the bytes done. */
+typedef size_t fused_loop(char *out, const char *const *inputs, int count, size_t bytes);
 
 typedef struct {
     size_t scalar_bytes;
     convert_loop *widen, *narrow; /* To and from the type that is computed in, where that is wider. */
     scale_loop *weigh, *divide;
     fold_loop *fold;
+    fused_loop *fused; /* Only where it pays; it gives the same bits. */
 } reduction;
 
 /* Picks the loops for this processor, and returns their name. */

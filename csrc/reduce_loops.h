@@ -1,4 +1,4 @@
-/* The loops, for the compiler to vectorise. Included once per instruction set, with NAME and TARGET set. */
+/* The loops, for the compiler to vectorise. Included once per instruction set, with NAME, TARGET and VECTOR set. */
 
 #define FOLD(name, T, expression)                                                                   \
     TARGET static void NAME(name)(void *out, const void *left, const void *right, size_t count) {   \
@@ -58,6 +58,34 @@ FLOATING(f32, float) FLOATING(f64, double)
 CONVERT(widen_BF16, float, uint16_t, float_from_bits((uint32_t)x << 16))
 CONVERT(narrow_BF16, uint16_t, float, bfloat16_from_float(x))
 
+/* A word holds two bfloat16, and each becomes a float by a shift or a mask: no lane has to move. */
+typedef uint32_t NAME(words) __attribute__((vector_size(VECTOR), aligned(1), may_alias));
+typedef float NAME(floats) __attribute__((vector_size(VECTOR)));
+
+TARGET static inline NAME(words) NAME(round_to_BF16)(NAME(floats) value) {
+    NAME(words) bits = (NAME(words))value, nan = (NAME(words))(value != value);
+    return ((bits + 0x7fff + (bits >> 16 & 1)) & ~nan) | (nan & 0x7fc00000);
+}
+
+#define FUSED_BF16(name, finish)                                                                    \
+    TARGET static size_t NAME(name)(char *out, const char *const *inputs, int count, size_t bytes) { \
+        size_t at = 0;                                                                              \
+        for (; at + VECTOR <= bytes; at += VECTOR) {                                                \
+            NAME(words) both = *(const NAME(words) *)(inputs[0] + at);                              \
+            NAME(floats) low = (NAME(floats))(both << 16), high = (NAME(floats))(both & 0xffff0000); \
+            for (int i = 1; i < count; i++) {                                                       \
+                both = *(const NAME(words) *)(inputs[i] + at);                                      \
+                low += (NAME(floats))(both << 16);                                                  \
+                high += (NAME(floats))(both & 0xffff0000);                                          \
+            }                                                                                       \
+            *(NAME(words) *)(out + at) =                                                            \
+                NAME(round_to_BF16)(low finish) >> 16 | (NAME(round_to_BF16)(high finish) & 0xffff0000); \
+        }                                                                                           \
+        return at;                                                                                  \
+    }
+FUSED_BF16(sum_BF16, )
+FUSED_BF16(average_BF16, / (float)count)
+
 #define MINIFLOAT(format, T)                                                                        \
     CONVERT(widen_##format, float, T, minifloat_decode(format, x))                                  \
     CONVERT(narrow_##format, T, float, minifloat_encode(format, x))
@@ -93,17 +121,17 @@ MINIFLOAT(F16, uint16_t)
         [OP_XOR] = {n / 8, .fold = NAME(xor_##n)},                                                  \
         [OP_AVG] = {n / 8, NAME(widen_##sign##n), NAME(narrow_##n), NULL, NAME(divide_##sign), NAME(sum_64)}, \
     }
-#define SUMS(f, ...)                                                                                \
-    [OP_SUM] = {__VA_ARGS__, NULL, NULL, NAME(sum_##f)},                                            \
-    [OP_AVG] = {__VA_ARGS__, NULL, NAME(divide_##f), NAME(sum_##f)},                                \
+#define SUMS(f, sum, average, ...)                                                                  \
+    [OP_SUM] = {__VA_ARGS__, NULL, NULL, NAME(sum_##f), sum},                                       \
+    [OP_AVG] = {__VA_ARGS__, NULL, NAME(divide_##f), NAME(sum_##f), average},                       \
     [OP_PREMUL_SUM] = {__VA_ARGS__, NAME(weigh_##f), NULL, NAME(sum_##f)}
-#define REAL_ROW(f, ...)                                                                            \
+#define REAL_ROW(f, sum, average, ...)                                                              \
     {                                                                                               \
-        SUMS(f, __VA_ARGS__), [OP_PRODUCT] = {__VA_ARGS__, .fold = NAME(product_##f)},              \
+        SUMS(f, sum, average, __VA_ARGS__), [OP_PRODUCT] = {__VA_ARGS__, .fold = NAME(product_##f)}, \
         [OP_MIN] = {__VA_ARGS__, .fold = NAME(min_##f)}, [OP_MAX] = {__VA_ARGS__, .fold = NAME(max_##f)}, \
     }
-#define COMPLEX_ROW(f, ...) {SUMS(f, __VA_ARGS__), [OP_PRODUCT] = {__VA_ARGS__, .fold = NAME(complex_product_##f)}}
-#define SMALL_ROW(bytes, format) REAL_ROW(f32, bytes, NAME(widen_##format), NAME(narrow_##format))
+#define COMPLEX_ROW(f, ...) {SUMS(f, NULL, NULL, __VA_ARGS__), [OP_PRODUCT] = {__VA_ARGS__, .fold = NAME(complex_product_##f)}}
+#define SMALL_ROW(bytes, format) REAL_ROW(f32, NULL, NULL, bytes, NAME(widen_##format), NAME(narrow_##format))
 
 static const reduction NAME(table)[DTYPE_COUNT][OP_COUNT] = {
     [DTYPE_BOOL] = {
@@ -115,8 +143,9 @@ static const reduction NAME(table)[DTYPE_COUNT][OP_COUNT] = {
     [DTYPE_U32] = INTEGER_ROW(32, u), [DTYPE_U64] = INTEGER_ROW(64, u),
     [DTYPE_I8] = INTEGER_ROW(8, i), [DTYPE_I16] = INTEGER_ROW(16, i),
     [DTYPE_I32] = INTEGER_ROW(32, i), [DTYPE_I64] = INTEGER_ROW(64, i),
-    [DTYPE_F32] = REAL_ROW(f32, 4, NULL, NULL), [DTYPE_F64] = REAL_ROW(f64, 8, NULL, NULL),
-    [DTYPE_F16] = SMALL_ROW(2, F16), [DTYPE_BF16] = SMALL_ROW(2, BF16),
+    [DTYPE_F32] = REAL_ROW(f32, NULL, NULL, 4, NULL, NULL), [DTYPE_F64] = REAL_ROW(f64, NULL, NULL, 8, NULL, NULL),
+    [DTYPE_F16] = SMALL_ROW(2, F16),
+    [DTYPE_BF16] = REAL_ROW(f32, NAME(sum_BF16), NAME(average_BF16), 2, NAME(widen_BF16), NAME(narrow_BF16)),
     [DTYPE_E4M3] = SMALL_ROW(1, E4M3), [DTYPE_E5M2] = SMALL_ROW(1, E5M2),
     [DTYPE_E4M3_UZ] = SMALL_ROW(1, E4M3_UZ), [DTYPE_E5M2_UZ] = SMALL_ROW(1, E5M2_UZ),
     [DTYPE_C32] = COMPLEX_ROW(f32, 2, NAME(widen_F16), NAME(narrow_F16)),
@@ -125,3 +154,4 @@ static const reduction NAME(table)[DTYPE_COUNT][OP_COUNT] = {
 
 #undef NAME
 #undef TARGET
+#undef VECTOR

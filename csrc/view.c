@@ -2,6 +2,13 @@
 
 #include <stdlib.h>
 #include <string.h>
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
+
+#define SHORTEST_STREAM 4096
+
+void view_will_be_filled(view *view) { view->streams = view->bytes >= BEYOND_THE_CACHES; }
 
 void view_wrap(view *view, char *base, size_t bytes) {
     view->only = (piece){.base = base, .bytes = bytes};
@@ -45,6 +52,18 @@ static inline void move(char *tensor, char *flat, size_t bytes, bool writing) {
     }
 }
 
+/* Past the caches: what would be pushed out before anyone reads it need not be fetched to be overwritten. */
+static void stream(char *to, const char *from, size_t bytes) {
+#if defined(__x86_64__)
+    size_t at = smaller(-(uintptr_t)to % CACHE_LINE, bytes), end = at + (bytes - at) / CACHE_LINE * CACHE_LINE;
+    memcpy(to, from, at);
+    for (; at < end; at += 16) _mm_stream_si128((void *)(to + at), _mm_loadu_si128((const void *)(from + at)));
+    _mm_sfence();
+    to += end, from += end, bytes -= end;
+#endif
+    memcpy(to, from, bytes);
+}
+
 static void move_strided(const piece *piece, size_t offset, size_t bytes, char *flat, bool writing) {
     size_t index[MAX_DEPTH], position = 0;
     size_t runs = (piece->skip + offset) / piece->run, within = (piece->skip + offset) % piece->run;
@@ -74,6 +93,7 @@ static void move_range(const view *view, size_t offset, size_t bytes, char *flat
         const piece *piece = piece_at(view, offset);
         size_t within = offset - piece->start, length = smaller(piece->bytes - within, bytes);
         if (piece->dimensions) move_strided(piece, within, length, flat, writing);
+        else if (writing && view->streams && length >= SHORTEST_STREAM) stream(piece->base + within, flat, length);
         else move(piece->base + within, flat, length, writing);
         offset += length;
         flat += length;

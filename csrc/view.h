@@ -19,13 +19,17 @@ typedef struct {
 typedef struct {
     piece *pieces;
     size_t count, bytes;
+    bool streams; /* Writes go past the caches. */
     piece only; /* Saves an allocation when there is one piece. */
 } view;
 
 #define MAX_DEPTH 64
+#define BEYOND_THE_CACHES (16 << 20)
 
 void view_wrap(view *, char *base, size_t bytes);
 void view_free(view *);
+/* Says that it is written without being read first, which for a large one has a faster way. */
+void view_will_be_filled(view *);
 /* The address of a range if it is contiguous, else NULL. */
 char *view_flat(const view *, size_t offset, size_t bytes);
 void view_read(const view *, size_t offset, size_t bytes, char *to);

@@ -1,10 +1,18 @@
 """The native module; csrc/ has its source. Durations are nanoseconds."""
 
+from collections.abc import Callable
+from types import FrameType
 from typing import Any, TypeAlias, final
 
 # (address, bytes), or for a strided tensor (address, bytes, skip, run, size, stride, size, stride, ...)
 Piece: TypeAlias = tuple[int, ...]
 View: TypeAlias = Piece | list[Piece] | None
+# Bytes for each rank, or None for an even split
+Sizes: TypeAlias = tuple[int, ...] | None
+# (whether the caller waits, the number of its line, that line's hash where it must agree, timeout)
+How: TypeAlias = tuple[bool, int, int, int]
+# (kind, dtype, item size, reduce op, this rank's factor, peer, tag, signature)
+What: TypeAlias = tuple[int, int, int, int, float, int, int, int]
 # (ranks, bytes per step buffer, bytes per channel, bytes for a verdict)
 Geometry: TypeAlias = tuple[int, int, int, int]
 
@@ -35,6 +43,34 @@ def reduce(
     /,
 ) -> None:
     """One stage of a reduction over flat memory, as csrc/reduce.h describes it."""
+
+def learn(
+    tensor_type: type,
+    strided: object,
+    options_type: type,
+    unset_timeout: object,
+    all_reduces: dict[tuple[Any, int], What],
+    watchers: tuple[Callable[[], object], ...],
+    /,
+) -> None:
+    """What `flat` and `all_reduce_again` need of torch. While a watcher answers yes, the second declines."""
+
+def flat(tensor: object, /) -> Piece | None:
+    """The memory of a contiguous, dense CPU tensor of no subclass. None for all else."""
+
+def users_frame(frame: FrameType, roles: dict[str, int], /) -> tuple[FrameType, tuple[str, int, int]]:
+    """The first frame outward whose file has role 0, or the last; its file, line and the roles passed."""
+
+def all_reduce_again(
+    tensors: object,
+    options: object,
+    timeout: int,
+    issue: Callable[..., Any],
+    roles: dict[str, int],
+    origins: dict[tuple[str, int, int], Any],
+    /,
+) -> Op | None:
+    """Issues a blocking all-reduce if its tensor is flat and its line and kind are known. Otherwise None."""
 
 @final
 class Ledger:
@@ -124,27 +160,18 @@ class Comm:
         alarm_fd: int,
         completion_fd: int,
         sites_must_agree: bool,
+        is_crowded: bool,
         /,
     ) -> Comm: ...
     def issue(
         self,
-        blocking: bool,
-        kind: int,
-        dtype: int,
-        itemsize: int,
-        reduce_op: int,
-        peer: int,
-        tag: int,
-        signature: int,
-        site: int,
-        site_hash: int,
-        timeout: int,
-        weight: float,
+        how: How,
+        what: What,
         input: View,
         output: View,
-        send_sizes: tuple[int, ...] | None,
-        receive_sizes: tuple[int, ...] | None,
         kept: object,
+        send_sizes: Sizes = None,
+        receive_sizes: Sizes = None,
         /,
     ) -> Op:
         """Records and starts a call. On a failed or closed communicator the call has failed already."""

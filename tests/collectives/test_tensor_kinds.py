@@ -166,3 +166,20 @@ def test_an_asynchronous_call_keeps_its_tensors_alive():
     dist.barrier()
     assert_same_bits(gathered, torch.cat([case.values(rank) for rank in case.ranks]))
     assert not any(tensor.any() for tensor in litter)
+
+
+def test_outputs_too_large_for_the_caches_at_odd_addresses():
+    rank, part = dist.get_rank(), 2**24 // 3 + 77
+    inputs = [values(3 * part, torch.uint8, seed) for seed in range(3)]
+    room = torch.zeros(3 * part + 10, dtype=torch.uint8)
+    output, mine = room[5:-5], slice(rank * part, (rank + 1) * part)
+    all_gather_single(output, inputs[rank][:part])
+    assert output.equal(torch.cat([input[:part] for input in inputs]))
+    dist.all_to_all_single(output, inputs[rank])
+    assert output.equal(torch.cat([input[mine] for input in inputs]))
+    sending = dist.isend(inputs[rank], (rank + 1) % 3)
+    dist.recv(output, (rank - 1) % 3)
+    sending.wait()
+    assert output.equal(inputs[rank - 1])
+    assert not room[:5].any()
+    assert not room[-5:].any()

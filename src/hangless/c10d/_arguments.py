@@ -14,6 +14,7 @@ from torch.distributed import ReduceOp
 
 from hangless import _native
 from hangless.compat._runtime import premul_factor, unwrap
+from hangless.compat._world import UNSET_TIMEOUT
 from hangless.engines._cpu import DTYPE_CODES, Reduction
 from hangless.engines._views import LOW_ADDRESS, lacks_memory
 from hangless.group._errors import ArgumentError
@@ -27,7 +28,6 @@ _REDUCIBLE = {
     for op in range(len(layout.REDUCE_OPS))
     if _native.can_reduce(code, op)
 }
-UNSET_TIMEOUT = timedelta(milliseconds=-1)
 
 
 def bad(call: str, problem: str) -> ArgumentError:

@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hangless._native import all_reduce_again
 from hangless.c10d import _arguments as check
-from hangless.c10d._arguments import UNSET_TIMEOUT, bad, dense, only, several
+from hangless.c10d._arguments import bad, dense, only, several
 from hangless.compat._runtime import (
     complex_behind,
     dispatch_modes,
@@ -20,17 +21,18 @@ from hangless.compat._runtime import (
     is_profiling,
     let_graphs_await,
 )
-from hangless.compat._world import OPTION_TYPES
-from hangless.engines import _sparse
-from hangless.engines._cpu import plain_reduction
+from hangless.compat._world import OPTION_TYPES, UNSET_TIMEOUT
+from hangless.engines import _plain, _sparse
 from hangless.engines._interface import Op
 from hangless.engines._views import sizes
 from hangless.group._group import Group, nanoseconds
-from hangless.group._work import Batch, Work
-from hangless.record._layout import DONE, FAILED, NO_PEER, PENDING, REDUCE_OPS
+from hangless.group._work import Batch, CpuWork, Work
+from hangless.record._layout import BROADCAST, DONE, FAILED, NO_PEER, PENDING, RECV, REDUCE_OPS, SEND
 
 FINISHED = Batch()
-_ASYNC = check.LooseOptions()
+ASYNC = check.LooseOptions()
+# Other calls are rightly reached from different lines.
+_REDUCTIONS = ("all_reduce", "sparse_all_reduce", "reduce", "reduce_scatter")
 
 
 def options_of(call: str, opts: Any, more: Sequence[Any], named: dict[str, Any]) -> Any:
@@ -62,7 +64,8 @@ class Collectives:
         origin = group.job.sites.here(3)
         limit, blocking = opts.timeout, not opts.asyncOp
         timeout = group.timeout_ns if limit <= UNSET_TIMEOUT else nanoseconds(limit)
-        how = blocking, origin.number, 0 if group.settings.call_sites == "off" else origin.hash, timeout
+        compares_sites = group.settings.call_sites != "off" and call in _REDUCTIONS
+        how = blocking, origin.number, origin.hash if compares_sites else 0, timeout
         try:
             if is_profiling():
                 with torch.profiler.record_function(f"hangless:{call}"):
@@ -111,16 +114,30 @@ class Collectives:
     def broadcast(self, tensors: Any = None, opts: Any = None, *more: Any, **named: Any) -> Any:
         call, group, tensors = "broadcast", self._group, named.pop("tensor", tensors)
         opts = options_of(call, opts, more, named)
-        root = check.rank_in(call, "source", opts.rootRank, group.size)
-        tensor = dense(call, "tensor", only(call, "tensors", tensors), root != group.rank)
+        tensor, root = only(call, "tensors", tensors), opts.rootRank
+        if plain := _plain.one_way(BROADCAST, tensor, root, 0, group.size, root == group.rank):
+            return self._run(call, opts, (tensor,), group.engine.comm.issue, *plain)
+        root = check.rank_in(call, "source", root, group.size)
+        tensor = dense(call, "tensor", tensor, root != group.rank)
         return self._run(call, opts, [tensor], group.engine.broadcast, tensor, root)
 
     def allreduce(self, tensors: Any = None, opts: Any = None, *more: Any, **named: Any) -> Any:
-        call = "all_reduce"
+        call, group = "all_reduce", self._group
+        if group.allows_shortcut and not group.hook:
+            issue, sites = group.engine.comm.issue, group.job.sites
+            try:
+                op = all_reduce_again(tensors, opts, group.timeout_ns, issue, sites.roles, sites.origins)
+            except BaseException as error:
+                group.on_exception(error)
+                raise
+            if op:
+                if op.state == DONE:
+                    return FINISHED
+                raise group.error()
         if type(opts) in OPTION_TYPES and type(tensors) is list and len(tensors) == 1:
             tensor = tensors[0]
-            if plain := plain_reduction(tensor, opts.reduceOp):
-                return self._run(call, opts, tensors[:], self._group.engine.all_reduce_plain, plain)
+            if plain := _plain.all_reduce(tensor, opts.reduceOp):
+                return self._run(call, opts, (tensor,), group.engine.comm.issue, *plain)
         else:
             tensor = only(call, "tensors", named.pop("tensor", tensors))
             opts = options_of(call, opts, more, named)
@@ -239,6 +256,9 @@ class Collectives:
         return self._run(call, options_of(call, opts, more, named), outputs, start, outputs, inputs)
 
     def all_gather_single(self, output: Any, input: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
+        group = self._group
+        if type(opts) in OPTION_TYPES and (plain := _plain.all_gather(output, input, group.size)):
+            return self._run("all_gather", opts, (output,), group.engine.comm.issue, *plain)
         return self.all_gather_single_coalesced([output], [input], opts, *more, **named)
 
     def gather(
@@ -306,6 +326,11 @@ class Collectives:
     def reduce_scatter_single(
         self, output: Any = None, input: Any = None, opts: Any = None, *more: Any, **named: Any
     ) -> Any:
+        group = self._group
+        if type(opts) in OPTION_TYPES and (
+            plain := _plain.reduce_scatter(output, input, opts.reduceOp, group.size)
+        ):
+            return self._run("reduce_scatter", opts, (output,), group.engine.comm.issue, *plain)
         output, input = named.pop("outputTensor", output), named.pop("inputTensor", input)
         return self.reduce_scatter_single_coalesced([output], [input], opts, *more, **named)
 
@@ -344,21 +369,33 @@ class Collectives:
         opts: Any = None,
         **named: Any,
     ) -> Any:
-        call, size = "all_to_all", self._group.size
+        call, size, opts = "all_to_all", self._group.size, options_of("all_to_all", opts, (), named)
+        is_even = type(output_split_sizes) is list is type(input_split_sizes) and not (
+            output_split_sizes or input_split_sizes
+        )
+        if is_even and (plain := _plain.all_to_all(output, input, size)):
+            return self._run(call, opts, (output,), self._group.engine.comm.issue, *plain)
         output, input = dense(call, "output", output), dense(call, "input", input, False)
         check.same_dtype(call, "output", [output], input)
         sent = check.split_bytes(call, "input", input, input_split_sizes, size)
         expected = check.split_bytes(call, "output", output, output_split_sizes, size)
-        return self._all_to_all(options_of(call, opts, (), named), [output], [input], sent, expected)
+        return self._all_to_all(opts, [output], [input], sent, expected)
 
     def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Any:
         call, group = "send", self._group
-        tensor = dense(call, "tensor", only(call, "tensors", tensors), False)
+        tensor = only(call, "tensors", tensors)
+        if plain := _plain.one_way(SEND, tensor, dstRank, tag, group.size, True):
+            return self._run(call, ASYNC, (tensor,), group.engine.comm.issue, *plain)
+        tensor = dense(call, "tensor", tensor, False)
         peer = check.rank_in(call, "destination", dstRank, group.size)
-        return self._run(call, _ASYNC, [tensor], group.engine.send, tensor, peer, check.valid_tag(call, tag))
+        return self._run(call, ASYNC, [tensor], group.engine.send, tensor, peer, check.valid_tag(call, tag))
 
     def recv(self, tensors: Any, srcRank: int, tag: int = 0) -> Any:
-        return self._recv(tensors, check.rank_in("recv", "source", srcRank, self._group.size), tag)
+        call, group = "recv", self._group
+        tensor = only(call, "tensors", tensors)
+        if plain := _plain.one_way(RECV, tensor, srcRank, tag, group.size, False):
+            return self._run(call, ASYNC, (tensor,), group.engine.comm.issue, *plain)
+        return self._recv(tensors, check.rank_in(call, "source", srcRank, group.size), tag)
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Any:
         return self._recv(tensors, NO_PEER, tag)
@@ -367,7 +404,7 @@ class Collectives:
         call = "recv"
         tensor = dense(call, "tensor", only(call, "tensors", tensors))
         return self._run(
-            call, _ASYNC, [tensor], self._group.engine.recv, tensor, peer, check.valid_tag(call, tag)
+            call, ASYNC, [tensor], self._group.engine.recv, tensor, peer, check.valid_tag(call, tag)
         )
 
     # The names that other versions of torch call.
@@ -380,9 +417,4 @@ class Collectives:
     start_coalescing, end_coalescing = _start_coalescing, _end_coalescing
 
 
-hide_from_compiler(
-    method.__code__
-    for kind in (Collectives, Work, Batch)
-    for method in vars(kind).values()
-    if hasattr(method, "__code__")
-)
+hide_from_compiler(Collectives, CpuWork, Work, Batch)

@@ -188,4 +188,4 @@ def _drop(group: Group) -> None:
     group.close(group.job.departure("dropped the group"))
 
 
-hide_from_compiler(method.__code__ for method in vars(_Face).values() if hasattr(method, "__code__"))
+hide_from_compiler(_Face)

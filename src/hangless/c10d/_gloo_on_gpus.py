@@ -13,7 +13,7 @@ _CALLS = (
     *("allgather", "allgather_coalesced", "_allgather_base", "allgather_into_tensor_coalesced"),
     *("all_gather_single", "all_gather_single_coalesced", "alltoall", "alltoall_base", "all_to_all_single"),
     *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_tensor_coalesced"),
-    *("reduce_scatter_single", "reduce_scatter_single_coalesced"),
+    *("reduce_scatter_single", "reduce_scatter_single_coalesced", "gather_single", "gather_into_tensor"),
 )
 
 

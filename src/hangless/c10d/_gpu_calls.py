@@ -5,20 +5,19 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from operator import methodcaller
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from hangless.c10d import _gpu_facts as facts
-from hangless.c10d._arguments import LooseOptions, bad, rank_in
-from hangless.c10d._collectives import FINISHED, Collectives, Handed, options_of
+from hangless.c10d._arguments import bad, rank_in
+from hangless.c10d._collectives import ASYNC, FINISHED, Collectives, Handed, options_of
 from hangless.compat import _cuda
 from hangless.compat._runtime import hide_from_compiler
 from hangless.compat._world import OPTION_TYPES
 from hangless.engines._cards import balance_of
-from hangless.engines._cpu import Call
 from hangless.engines._plans import PAIRWISE
 from hangless.engines._streams import Described, StreamCall
 from hangless.group._gpu import GpuGroup
@@ -26,7 +25,10 @@ from hangless.group._stream_work import StreamWork
 from hangless.group._work import wait_on_host
 from hangless.record import _layout as layout
 
-_ASYNC, _DONE = LooseOptions(), Handed(FINISHED)
+if TYPE_CHECKING:
+    from hangless._native import How
+
+_DONE = Handed(FINISHED)
 _TENSOR_NAMES = (
     *("output", "outputs", "output_tensor", "output_tensors", "output_lists", "outputTensor"),
     *("tensor", "tensors", "input", "inputs", "input_tensor", "input_tensors", "input_list", "inputTensor"),
@@ -86,7 +88,7 @@ class GpuCalls(Collectives):
 
     options = property(lambda self: self._gpu.nccl_options())
 
-    def _start(self, how: Call, device: int, described: Described, run: Callable[[Any], Any]) -> Handed:
+    def _start(self, how: How, device: int, described: Described, run: Callable[[Any], Any]) -> Handed:
         gpu = self._group.gpu
         assert gpu
         if gpu.verdict or gpu.departure or gpu.job.forked:
@@ -185,7 +187,7 @@ class GpuCalls(Collectives):
     ) -> Any:
         described = facts.message(kind, tensors, rank_in(call, "peer", peer, self._group.size))
         return self._run(
-            call, _ASYNC, (), self._start, device, described, methodcaller(call, tensors, peer, tag)
+            call, ASYNC, (), self._start, device, described, methodcaller(call, tensors, peer, tag)
         )
 
     def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Any:
@@ -227,9 +229,4 @@ class GpuCalls(Collectives):
     all_to_all_single = alltoall_base = _routed("alltoall_base", "all_to_all", facts.all_to_all_single)
 
 
-hide_from_compiler(
-    method.__code__
-    for kind in (GpuCalls, StreamWork)
-    for method in vars(kind).values()
-    if hasattr(method, "__code__")
-)
+hide_from_compiler(GpuCalls, StreamWork)

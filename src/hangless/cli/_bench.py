@@ -44,7 +44,7 @@ def run_bench(
                 found = time_operation(Trial(operation, dtypes, sizes, effort, with_mpi), count)
             timings += found
             if not as_json:
-                _show_timings(found)
+                show_timings(found)
     with busy("measuring the costs"):
         costs = measure_costs(1.0, imports=1) if quick else measure_costs(4.0, imports=3)
 
@@ -76,7 +76,7 @@ def _check_memory(ranks: int, size: int) -> None:
         )
 
 
-def _show_timings(timings: Sequence[Timing]) -> None:
+def show_timings(timings: Sequence[Timing]) -> None:
     peers = [name for name in TITLES if any(name in timing.speedup for timing in timings)]
     say(f"\n{timings[0].operation} on {timings[0].ranks} ranks", "bold")
     columns = [("dtype", "<8"), ("size", ">8"), ("hangless", ">8"), ("GB/s", ">5")]

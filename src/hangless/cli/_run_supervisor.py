@@ -38,8 +38,7 @@ def _exit_code(pid: int) -> int | None:
 
 
 def _how(code: int) -> str:
-    name = signal_name(-code)
-    return f"died of {name}" if name else f"exited with status {code}"
+    return f"died of {signal_name(-code)}" if code < 0 else f"exited with status {code}"
 
 
 def _as_launched(arrivals: list[Arrival], job: str, ranks: set[int]) -> set[int]:
@@ -138,9 +137,7 @@ class Supervisor:
         """By job, oldest first. The launcher knows how processes ended, which their ledgers do not."""
         arrivals, snapshots = self._arrivals(), {}
         deaths = {
-            self._pids[rank]: Death(at, _how(code).removeprefix("died of "))
-            if code < 0
-            else Death(at, status=code)
+            self._pids[rank]: Death(at, signal_name(-code)) if code < 0 else Death(at, status=code)
             for rank, (code, at) in self._ends.items()
         }
         for job, folder in {arrival.job: arrival.ledger_folder for arrival in arrivals}.items():

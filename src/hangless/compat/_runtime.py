@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -53,12 +53,13 @@ def run_after_backward(callback: Callable[[], object]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)  # type: ignore[arg-type]
 
 
-def hide_from_compiler(codes: Iterable[CodeType]) -> None:
-    """These functions, and all that they call, run as they are under torch.compile."""
+def hide_from_compiler(*classes: type) -> None:
+    """Their methods, and all that they call, run as they are under torch.compile."""
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    for code in codes:
-        frames.set_code_exec_strategy(code, skip)
+    for method in (method for kind in classes for method in vars(kind).values()):
+        if hasattr(method, "__code__"):
+            frames.set_code_exec_strategy(method.__code__, skip)
 
 
 def unwrap(tensor: torch.Tensor) -> torch.Tensor:

@@ -7,6 +7,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
 from types import FrameType
 from typing import Any, TypeAlias
 
@@ -21,6 +22,7 @@ FileStore, PrefixStore, TCPStore = _internals.FileStore, _internals.PrefixStore,
 HAS_PYTHON_BACKENDS = torch.__version__ >= "2.14"
 BackendBase: Any = _internals.Backend if HAS_PYTHON_BACKENDS else object
 NOT_IN_SPLIT = dist.GroupMember.NON_GROUP_MEMBER if HAS_PYTHON_BACKENDS else None
+UNSET_TIMEOUT = timedelta(milliseconds=-1)
 _CALLS = ("Allreduce", "AllreduceCoalesced", "Allgather", "AllToAll", "Barrier", "Broadcast", "Gather")
 OPTION_TYPES = frozenset(
     getattr(_internals, f"{call}Options") for call in (*_CALLS, "Reduce", "ReduceScatter", "Scatter")

@@ -62,8 +62,8 @@ def seconds(duration: float) -> str:
     return f"{duration:.0f} s" if duration >= 100 else f"{float(f'{duration:.3g}'):g} s"
 
 
-def signal_name(number: int) -> str | None:
-    return next((known.name for known in signal.Signals if known == number), None)
+def signal_name(number: int) -> str:
+    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
 
 
 def line(site: Site | Frame | None) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from hangless import _native
 
 if TYPE_CHECKING:
-    from hangless._native import View
+    from hangless._native import How, Sizes, View, What
 
 
 class Place(NamedTuple):
@@ -67,22 +67,12 @@ class MemoryComm(Comm, Protocol):
 
     def issue(
         self,
-        blocking: bool,
-        kind: int,
-        dtype: int,
-        itemsize: int,
-        reduce_op: int,
-        peer: int,
-        tag: int,
-        signature: int,
-        site: int,
-        site_hash: int,
-        timeout: int,
-        weight: float,
+        how: How,
+        what: What,
         input: View,
         output: View,
-        send_sizes: tuple[int, ...] | None,
-        receive_sizes: tuple[int, ...] | None,
         kept: object,
+        send_sizes: Sizes = None,
+        receive_sizes: Sizes = None,
         /,
     ) -> Op: ...

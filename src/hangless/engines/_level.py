@@ -10,7 +10,7 @@ from hangless.engines._spans import NOTHING, Span, address_of
 from hangless.engines._wire import Transfer, Wire
 from hangless.record import _layout as layout
 
-_FOREVER = 2**62
+_BLOCKING = True, 0, 0, 2**62
 
 
 def span_of(buffer: bytearray) -> Span:
@@ -44,12 +44,9 @@ class Level:
         sizes: tuple[int, ...] | None = None,
     ) -> _native.Op:
         assert self.local
-        dtype, reduce_op = codes
+        what = kind, codes[0], 1, codes[1], 1.0, root, 0, 0
         with self._gate.aside():  # The native communicator is stopped by itself.
-            op = self.local.issue(
-                True, kind, dtype, 1, reduce_op, root, 0, 0, 0, 0, _FOREVER, 1.0,
-                input.pieces, output.pieces, None, sizes, (),
-            )  # fmt: skip
+            op = self.local.issue(_BLOCKING, what, input.pieces, output.pieces, (), None, sizes)
         if op.state != layout.DONE:
             raise MemoryError if self.local.out_of_memory else StoppedError
         return op

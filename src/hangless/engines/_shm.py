@@ -20,8 +20,9 @@ _SCRATCH_RECORDS = 256
 
 def _geometry(size: int) -> Geometry:
     """At most 3.1 MiB a rank. Two ranks gain from buffers that stay in cache, more from fewer steps."""
-    buffer = 256 * _KIB if size <= 2 else 1024 * _KIB
-    return size, buffer, 1024 * _KIB // max(size, 2) // 256 * 256, _VERDICT_BYTES
+    buffer = (64 if size <= 2 else 512 if size <= 8 else 1024) * _KIB
+    ring = min(512 * _KIB, (3072 * _KIB - 2 * buffer) // size // 256 * 256)
+    return size, buffer, ring, _VERDICT_BYTES
 
 
 def _one_phase_bytes(size: int) -> int:
@@ -44,6 +45,7 @@ def open_shared(memory_fd: int, place: Place, geometry: Geometry | None = None) 
         alarm_fd,
         completion_fd,
         sites_must_agree,
+        size > len(os.sched_getaffinity(0)),
     )
 
 

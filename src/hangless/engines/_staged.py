@@ -26,7 +26,7 @@ from hangless.record import _layout as layout
 from hangless.record._layout import ALL_GATHER, BROADCAST, GATHER, REDUCE, REDUCE_SCATTER, SCATTER
 
 if TYPE_CHECKING:
-    from hangless._native import View
+    from hangless._native import How, Sizes, View, What
 
 # A thread that is still there by then is in a receive that Gloo will never end.
 _THREAD_PATIENCE = 1.0
@@ -80,25 +80,17 @@ class StagedComm(WrappingComm):
 
     def issue(
         self,
-        blocking: bool,
-        kind: int,
-        dtype: int,
-        itemsize: int,
-        reduce_op: int,
-        peer: int,
-        tag: int,
-        signature: int,
-        site: int,
-        site_hash: int,
-        timeout: int,
-        weight: float,
+        how: How,
+        what: What,
         input: View,
         output: View,
-        send_sizes: tuple[int, ...] | None,
-        receive_sizes: tuple[int, ...] | None,
         kept: object,
+        send_sizes: Sizes = None,
+        receive_sizes: Sizes = None,
         /,
     ) -> Plan:
+        blocking, site, site_hash, timeout = how
+        kind, dtype, itemsize, reduce_op, weight, peer, tag, signature = what
         source, target = Span.of(input), Span.of(output)
         lengths = source.length, target.length
         sizes = sizes_by_rank(kind, self.rank, self.size, peer, lengths, (send_sizes, receive_sizes))

@@ -82,6 +82,8 @@ class Group:
         self.has_shrunk = False
         self.hook: Promise | None = None
         """The last future that got callbacks during a backward pass; see `Promise.hold_back_later_calls`."""
+        self.allows_shortcut = settings.call_sites == "off"
+        """Whether an all-reduce may be issued by `_native.all_reduce_again`."""
         self.stand_in: StandIn | None = None
         self.gpu: GpuGroup | None = None
         self._index = index

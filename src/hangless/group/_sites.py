@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from hangless._native import users_frame
 from hangless.record._frames import is_library, storable
 from hangless.record._notes import NewSite
 from hangless.record._snapshot import Site
@@ -28,11 +29,30 @@ class Origin(NamedTuple):
     site: Site
 
 
+class _Roles(dict[str, int]):
+    """By file."""
+
+    def __init__(self, libraries: tuple[str, ...]) -> None:
+        self._libraries = libraries
+
+    def __missing__(self, file: str) -> int:
+        return self.setdefault(file, self._role(file))
+
+    def _role(self, file: str) -> int:
+        if not is_library(file, self._libraries):
+            return _USER
+        if file.endswith(_API_FILES):
+            return _API
+        return (
+            _TORCH if file.startswith((*torch.__path__, "<eval")) or "/torchinductor_" in file else _PLUMBING
+        )
+
+
 class Sites:
     def __init__(self, ledger: LedgerWriter) -> None:
         self._ledger = ledger
-        self._roles: dict[str, int] = {}
-        self._origins: dict[tuple[str, int, int], Origin] = {}
+        self.roles = _Roles(ledger.identity.libraries)
+        self.origins: dict[tuple[str, int, int], Origin] = {}
         self._numbers = itertools.count(1)
 
     def here(self, skip: int = 1) -> Origin:
@@ -41,35 +61,15 @@ class Sites:
             frame = sys._getframe(skip)
         except ValueError:  # Called from C++, on a thread of its own.
             frame = sys._getframe()
-        roles, passed = self._roles, 0
-        while True:
-            file = frame.f_code.co_filename
-            role = roles.get(file)
-            if role is None:
-                role = roles[file] = self._role(file)
-            caller = frame.f_back if role else None
-            if caller is None:
-                break
-            passed |= role
-            frame = caller
-        key = file, frame.f_lineno, passed
-        return self._origins.get(key) or self._add(key, frame.f_code.co_name, bool(role))
-
-    def _role(self, file: str) -> int:
-        if not is_library(file, self._ledger.identity.libraries):
-            return _USER
-        if file.endswith(_API_FILES):
-            return _API
-        return (
-            _TORCH if file.startswith((*torch.__path__, "<eval")) or "/torchinductor_" in file else _PLUMBING
-        )
+        frame, key = users_frame(frame, self.roles)
+        return self.origins.get(key) or self._add(key, frame.f_code.co_name, bool(self.roles[key[0]]))
 
     def _add(self, key: tuple[str, int, int], function: str, no_user_code: bool) -> Origin:
         file, line, passed = key
         by_torch = no_user_code or bool(passed & _TORCH)
-        site = Site(storable(file), line or 0, storable(function), by_torch)
+        site = Site(storable(file), max(line, 0), storable(function), by_torch)
         # Without the folder, which may differ between ranks that run the same code.
         digest = zlib.crc32(f"{os.path.basename(site.file)}:{line}".encode()) >> 1 | 1
         origin = Origin(next(self._numbers), 0 if by_torch else digest, bool(passed & _API), site)
         self._ledger.note(NewSite(origin.number, site))
-        return self._origins.setdefault(key, origin)
+        return self.origins.setdefault(key, origin)

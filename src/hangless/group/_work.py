@@ -45,7 +45,15 @@ def wait_on_host(group: Group, op: Op, timeout: timedelta | None) -> None:
         )
 
 
-class Work(dist.Work):
+class CpuWork(dist.Work):
+    def synchronize(self) -> None:
+        """There is no stream to order on the CPU."""
+
+    def block_current_stream(self) -> None:
+        self.wait()
+
+
+class Work(CpuWork):
     _finish: Callable[[Op], None] | None = None
     _future: torch.futures.Future[Any] | None = None
 
@@ -71,12 +79,6 @@ class Work(dist.Work):
         if known_to_graphs:
             take_back_from_graphs(self._outputs, self)
         return True
-
-    def synchronize(self) -> None:
-        """There is no stream to order on the CPU."""
-
-    def block_current_stream(self) -> None:
-        self.wait()
 
     def is_completed(self) -> bool:
         state = self.op.poll()
@@ -126,7 +128,7 @@ def _wait_in_python(promise: Promise) -> None:
         raise group.error()
 
 
-class Batch(dist.Work):
+class Batch(CpuWork):
     """Several calls behind one handle. With none, it is what a finished synchronous call returns."""
 
     def __init__(self, works: Sequence[dist.Work] = ()) -> None:
@@ -140,12 +142,6 @@ class Batch(dist.Work):
 
     def is_completed(self) -> bool:
         return all([work.is_completed() for work in self._works])  # noqa: C419 (each must be asked)
-
-    def synchronize(self) -> None:
-        """There is no stream to order on the CPU."""
-
-    def block_current_stream(self) -> None:
-        self.wait()
 
     def is_success(self) -> bool:
         return all(work.is_success() for work in self._works)

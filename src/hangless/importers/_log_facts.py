@@ -90,9 +90,8 @@ class LogFacts:
             found, status = _EXITED_RANK.search(line.before), line.number("status") or 0
             if not found or status in _AFTERMATH:
                 return False
-            name = signal_name(-status)
             facts = self._of(int(found[1]))
-            how = f"was killed by {name}" if name else f"ended with status {status}"
+            how = f"was killed by {signal_name(-status)}" if status < 0 else f"ended with status {status}"
             facts.mishap = facts.mishap or (Cause.DIED, how)
             return True
         found = _UNCAUGHT.search(prefix := line.prefix)

@@ -55,7 +55,7 @@ def death_from(wait_status: int | None, at: float) -> Death:
     if not os.WIFSIGNALED(wait_status):
         return Death(at, status=os.WEXITSTATUS(wait_status))
     number = os.WTERMSIG(wait_status)
-    return Death(at, signal_name(number) or f"signal {number}")
+    return Death(at, signal_name(number))
 
 
 def _field(pid: int, thread: int, name: str) -> str | None:

@@ -94,6 +94,7 @@ class _Trap:
     def add(self, planted: Plant) -> None:
         with _lock:
             self.calls_left[planted] = planted.operation
+            self.front._group.allows_shortcut = False
             for face in self._faces():
                 vars(face)["_run"] = functools.partial(_Trap._run, self, face)
 
@@ -128,4 +129,4 @@ class _Trap:
         return None
 
 
-hide_from_compiler([_Trap._run.__code__])
+hide_from_compiler(_Trap)

@@ -93,7 +93,7 @@ def _describe(status: Status) -> str:
     if status.exit_code is not None:
         if status.exit_code >= 0:
             return f"exited with code {status.exit_code}"
-        return f"was killed by {signal_name(-status.exit_code) or f'signal {-status.exit_code}'}"
+        return f"was killed by {signal_name(-status.exit_code)}"
     result = status.best_result
     if result and result.kind != "passed":
         return result.summary if result.kind == "failed" else f"{result.kind}: {result.summary}"
