@@ -5,6 +5,10 @@
 
 #include "comm.h"
 
+/* The headers of Python 3.12 take no reference here, which the older versions that load this module need. */
+#undef Py_RETURN_NONE
+#define Py_RETURN_NONE return Py_NewRef(Py_None)
+
 typedef struct {
     PyObject_HEAD
     ledger ledger;

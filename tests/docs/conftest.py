@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 sys.path += [str(Path(__file__).parent.parent / folder) for folder in ("cli", "diagnosis", "nccl")]
-pytest.register_assert_rewrite("doc_blocks", "gpu_jobs", "snapshot_builder")
+pytest.register_assert_rewrite("doc_blocks", "gpu_jobs")
 
 
 @pytest.fixture

@@ -228,25 +228,31 @@ def test_an_error_on_autograds_thread_comes_once(gpus):
     verdict_of([outcome], "died", (1,))
 
 
-def waits_on_a_healthy_group(rank):
+def waits_on_a_healthy_group(rank, is_repeated):
     pair = dist.new_group([0, 1])
+
+    def reduce_in_pair():
+        dist.all_reduce(torch.ones(1), group=pair)
+
     if rank == 2:
         dist.recv(torch.empty(1), 0)
         die()
+    if is_repeated:  # Then it waits in the shortcut.
+        reduce_in_pair()
     if rank == 0:
         all_reduce(async_op=True)
         threading.Timer(0.2, dist.send, (torch.empty(1), 2)).start()
-        error = caught(lambda: (dist.all_reduce(torch.ones(1), group=pair), until(lambda: False)))
+        error = caught(lambda: (reduce_in_pair(), until(lambda: False)))
     else:
         until(lambda: dist.group.WORLD._group.verdict)
         time.sleep(1)
-        error = dist.all_reduce(torch.ones(1), group=pair)
-    dist.all_reduce(torch.ones(1), group=pair)
+        error = reduce_in_pair()
+    reduce_in_pair()
     return error
 
 
-@pytest.mark.parametrize("hosts", ["", "abb"])
-def test_a_wait_on_a_healthy_group_ends_first_and_is_no_reason_to_kill(gpus, hosts):
-    outcomes = gpus.run(waits_on_a_healthy_group, 3, ranks=[0, 1], abort_timeout=0.3, hosts=hosts)
+@pytest.mark.parametrize(("hosts", "is_repeated"), [("", False), ("", True), ("abb", False)])
+def test_a_wait_on_a_healthy_group_ends_first_and_is_no_reason_to_kill(gpus, hosts, is_repeated):
+    outcomes = gpus.run(waits_on_a_healthy_group, 3, is_repeated, ranks=[0, 1], abort_timeout=0.3, hosts=hosts)
     assert [outcome.exit_code for outcome in outcomes] == [0, 0], gpus.output_so_far()
     verdict_of(outcomes[:1], "died", (2,))

@@ -182,7 +182,7 @@ def split_bytes(
     """The bytes for each rank, when the first dimension is cut as `splits` says, or evenly."""
     if tensor.dim() == 0:
         raise bad(call, f"{name} has no dimension to split")
-    rows = tensor.shape[0]
+    rows = int(tensor.shape[0])  # Under jit.trace, a size is a tensor.
     if splits is None or len(splits) == 0:
         if rows % ranks:
             raise bad(

@@ -16,7 +16,8 @@ from hangless.compat._runtime import is_waiting_for_backward
 from hangless.group._errors import CollectiveError
 from hangless.record._verdict import Cause, Verdict
 
-_WAITING_PACKAGES = ("hangless.engines", "hangless.group")
+# The modules from which a thread enters the native waits.
+_WAITING_MODULES = ("hangless.engines.", "hangless.group.", "hangless.c10d._collectives")
 
 
 def _own_threads() -> set[int]:
@@ -92,4 +93,4 @@ class Arming:
     def is_main_thread_in_our_wait(self) -> bool:
         """Such a wait has a deadline, and the error follows it."""
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        return frame is not None and frame.f_globals.get("__package__") in _WAITING_PACKAGES
+        return frame is not None and str(frame.f_globals.get("__name__")).startswith(_WAITING_MODULES)

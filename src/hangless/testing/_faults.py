@@ -104,8 +104,11 @@ class _Trap:
 
     def _remove(self, planted: Plant) -> None:
         self.calls_left.pop(planted, None)
-        for face in () if self.calls_left else self._faces():
-            vars(face).pop("_run", None)
+        if not self.calls_left:
+            group = self.front._group
+            group.allows_shortcut = group.settings.call_sites == "off"
+            for face in self._faces():
+                vars(face).pop("_run", None)
 
     def _faces(self) -> tuple[object, ...]:
         return self.front, self.front._backend  # Calls through torch's dispatcher reach the second.
