@@ -50,6 +50,11 @@ def test_a_killed_rank_is_named_with_its_last_line(jobs, culprit, number):
     assert not set(re.findall(r"SIG[A-Z]+", message)) - {number.name}
 
 
+def test_a_signal_without_a_name_is_given_by_its_number(jobs):
+    number = signal.SIGRTMIN + 2
+    assert f"died of signal {number}" in verdict_of(jobs.run(killed, 2, 1, number, ranks=[0]), "died", (1,))
+
+
 def killed_with_the_store(rank, world_size, init_method):
     store = store_on_rank_0(rank, world_size, init_method)
     dist.init_process_group("hangless", store=store, rank=rank, world_size=world_size)

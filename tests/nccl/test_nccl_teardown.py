@@ -253,6 +253,8 @@ def waits_on_a_healthy_group(rank, is_repeated):
 
 @pytest.mark.parametrize(("hosts", "is_repeated"), [("", False), ("", True), ("abb", False)])
 def test_a_wait_on_a_healthy_group_ends_first_and_is_no_reason_to_kill(gpus, hosts, is_repeated):
-    outcomes = gpus.run(waits_on_a_healthy_group, 3, is_repeated, ranks=[0, 1], abort_timeout=0.3, hosts=hosts)
+    outcomes = gpus.run(
+        waits_on_a_healthy_group, 3, is_repeated, ranks=[0, 1], abort_timeout=0.3, hosts=hosts
+    )
     assert [outcome.exit_code for outcome in outcomes] == [0, 0], gpus.output_so_far()
     verdict_of(outcomes[:1], "died", (2,))
