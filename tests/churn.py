@@ -12,6 +12,7 @@ from typing import NamedTuple
 import psutil
 import torch
 import torch.distributed as dist
+from waiting import until
 
 import hangless
 
@@ -79,6 +80,8 @@ def churn(rank, world_size, init_method, rounds, seed):
         handles = [_round(shared, own, rank, world_size) for _ in range(ROUNDS_PER_WORLD)]
         dist.barrier()
         dist.destroy_process_group()
+        # No thread may stay. Python's `join` returns before the kernel has removed one.
+        until(lambda: psutil.Process().num_threads() == 1)
         with_handles = resources()
         del handles
         marks.append(with_handles._replace(memory=resources().memory))

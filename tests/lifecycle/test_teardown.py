@@ -238,4 +238,5 @@ def test_the_programs_wakeup_descriptor_and_handlers_keep_working(jobs):
 @pytest.mark.integration
 def test_create_work_and_destroy_in_random_order(jobs):
     outcomes = jobs.run(churn, 3, 60, 1, timeout=None)
-    assert [(outcome.exit_code, outcome.traceback) for outcome in outcomes] == [(0, "")] * 3
+    tracebacks = "".join(outcome.traceback for outcome in outcomes)
+    assert [outcome.exit_code for outcome in outcomes] == [0] * 3, tracebacks
