@@ -32,7 +32,7 @@ def test_a_cycle_asks_for_stacks_and_is_proven_by_them():
     scene = crossed(waited=0.4)
     finding = scene.warning(Cause.DEADLOCK, [])
     assert (finding.inspect, finding.stall) == ((0, 1), True)
-    scene.threads([0, 1], Thread("tqdm", helper=True))
+    scene.threads([0, 1])
     says(scene.failure(Cause.DEADLOCK, []), "ranks 0-1 wait for each other", "send float32[1024] to 1")
 
 

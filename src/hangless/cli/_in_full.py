@@ -136,11 +136,9 @@ def _numbers(calls: Sequence[Operation]) -> str:
 def _stacks(stacks: Stacks) -> Iterator[str]:
     for noun, threads in (("Thread", stacks.threads), ("Worker", stacks.workers)):
         for thread in threads:
-            if thread.frames and (thread.holds_gil or not thread.helper):
+            if thread.frames:
                 yield f"{noun} {thread.name}{', holding the GIL' * thread.holds_gil}, innermost last:"
                 yield from _frames(thread.frames)
-    if helpers := [thread.name for thread in stacks.threads if thread.helper and not thread.holds_gil]:
-        yield f"Helper threads: {', '.join(helpers)}"
 
 
 def _frames(frames: Sequence[Frame]) -> Iterator[str]:

@@ -53,9 +53,8 @@ def _threads(rank: RankSnapshot) -> Iterator[tuple[str, tuple[Frame, ...]]]:
             break
     if rank.stacks:
         for index, thread in enumerate(rank.stacks.threads):
-            if thread.holds_gil or not thread.helper:
-                name = re.sub(r"\d+", "N", text.clean(thread.name, 60))
-                yield f"Thread {name}" if index else "Main thread", thread.frames
+            name = re.sub(r"\d+", "N", text.clean(thread.name, 60))
+            yield f"Thread {name}" if index else "Main thread", thread.frames
         yield from (("Worker processes", worker.frames) for worker in rank.stacks.workers)
 
 

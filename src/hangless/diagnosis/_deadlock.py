@@ -113,7 +113,7 @@ def _threads(rank: RankSnapshot) -> list[Thread] | None:
     stacks = rank.stacks
     if stacks is None or not stacks.complete or stacks.taken_at <= rank.changed_at:
         return None
-    return [thread for thread in stacks.threads if not thread.helper]
+    return list(stacks.threads)
 
 
 def _proven(graph: Graph, knot: Waits, docket: Docket) -> bool:

@@ -93,7 +93,7 @@ def stacks(rank: RankSnapshot) -> list[str]:
     """The threads that run the program, and its workers. Equal stacks are shown once."""
     if rank.stacks is None:
         return []
-    threads = [t for t in rank.stacks.threads if t.frames and (t.holds_gil or not t.helper)]
+    threads = [thread for thread in rank.stacks.threads if thread.frames]
     threads.sort(key=lambda thread: not thread.holds_gil)
     workers = [worker for worker in rank.stacks.workers if worker.frames]
     return _merged(threads, "thread", _THREADS) + _merged(workers, "worker", 2)

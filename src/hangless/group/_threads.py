@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import faulthandler
 import os
 import signal
@@ -13,12 +12,12 @@ import traceback
 from collections.abc import Callable, Sequence
 
 from hangless import _native
+from hangless.group._motion import Motion
 from hangless.monitor._process import catches
 from hangless.record._frames import frames_of, storable
 from hangless.record._snapshot import Frame, Stacks, Thread
 
-_SAMPLES, _BETWEEN_SAMPLES = 4, 0.025
-_BUSY = 0.002  # CPU seconds that a thread uses meanwhile.
+_SAMPLES, _BETWEEN_SAMPLES, _LONGEST = 4, 0.025, 0.22
 _MOST_FRAMES = 400
 # A thread that runs one of these issues no collectives.
 _HELPERS = (
@@ -51,49 +50,42 @@ def _is_helper(frames: Sequence[Frame]) -> bool:
     return any(_is_at(frame, place) for frame in frames[:5] for place in _HELPERS)
 
 
-def _sample(libraries: Sequence[str], is_idle: Callable[[threading.Thread], bool]) -> list[Thread]:
+def _sample(
+    libraries: Sequence[str], is_idle: Callable[[threading.Thread], bool]
+) -> tuple[list[Thread], list[int]]:
+    """The threads that are no helpers, and the kernel's ids of those that Python knows."""
     known = {thread.ident: thread for thread in threading.enumerate()}
     main = threading.main_thread().ident
-    threads = []
+    threads, ids = [], []
     for ident, top in sorted(sys._current_frames().items(), key=lambda item: item[0] != main):
         frames = frames_of(reversed(list(traceback.walk_stack(top))), libraries)
         thread = known.get(ident)
-        helper = ident != main and (_is_helper(frames) or (thread is not None and is_idle(thread)))
-        threads.append(
-            Thread(
-                storable(thread.name if thread else f"thread {ident}", 100), () if helper else frames, helper
-            )
-        )
-    return threads
-
-
-def _cpu_times() -> dict[int, float]:
-    times = {}
-    for thread in threading.enumerate():
-        if thread.native_id and thread is not threading.current_thread():
-            with contextlib.suppress(OSError):  # Linux's clock of one thread. Safe even if that has ended.
-                times[thread.native_id] = time.clock_gettime(~thread.native_id << 3 | 6)
-    return times
+        if ident != main and (_is_helper(frames) or (thread is not None and is_idle(thread))):
+            continue
+        threads.append(Thread(storable(thread.name if thread else f"thread {ident}", 100), frames))
+        if thread and thread.native_id and thread is not threading.current_thread():
+            # After a fork, Python may keep the parent's id for the main thread.
+            ids.append(os.getpid() if ident == main else thread.native_id)
+    return threads, ids
 
 
 def take_stacks(libraries: Sequence[str], is_idle: Callable[[threading.Thread], bool]) -> Stacks:
-    """Samples for a moment, to tell a thread that is stuck from one that is busy."""
-    samples, cpu_before = [], _cpu_times()
-    for index in range(_SAMPLES):
-        time.sleep(_BETWEEN_SAMPLES * bool(index))
+    """Samples for a moment, and for longer while it is unclear whether the threads move."""
+    began_at = taken_at = time.monotonic()
+    first, ids = _sample(libraries, is_idle)
+    samples, motion = [first], Motion(first, ids)
+    while len(samples) < _SAMPLES or (motion.moving is None and taken_at - began_at < _LONGEST):
+        time.sleep(_BETWEEN_SAMPLES)
         taken_at = time.monotonic()
-        samples.append(_sample(libraries, is_idle))
-    working = [[thread for thread in sample if not thread.helper] for sample in samples]
+        samples.append(_sample(libraries, is_idle)[0])
+        motion.look(samples[-1])
     # A helper that was at work in any sample may be again.
-    threads = max(reversed(working), key=len)
+    threads = max(reversed(samples), key=len)
     kept, room = [], _MOST_FRAMES
     for thread in threads[:_MOST_FRAMES]:
         kept.append(Thread(thread.name, thread.frames if len(thread.frames) <= room else ()))
         room -= len(kept[-1].frames)
-    # A loop tends to give up the GIL at one place, so its samples can all look alike.
-    used = [seconds - cpu_before.get(ident, 0.0) for ident, seconds in _cpu_times().items()]
-    moving = any(sample != working[0] for sample in working) or max(used, default=0.0) > _BUSY
-    return Stacks(taken_at, tuple(kept), complete=len(kept) == len(threads), moving=moving)
+    return Stacks(taken_at, tuple(kept), complete=len(kept) == len(threads), moving=motion.moving)
 
 
 class StackDump:

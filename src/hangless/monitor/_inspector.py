@@ -14,7 +14,7 @@ from hangless.monitor._observer import Observer, Watched
 from hangless.monitor._protocol import Inspect, Message
 from hangless.record._snapshot import JobSnapshot, Operation, Stacks, State, Thread
 
-# A watchdog that can answer samples for a tenth of a second.
+# A watchdog that can answer samples for a quarter of a second at most.
 _ANSWER_WITHIN = 0.35
 # A verdict waits this long for stacks, so that it still comes within a second of the timeout.
 _PATIENCE = 0.75

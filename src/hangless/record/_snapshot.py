@@ -246,19 +246,17 @@ class Thread(Value, frozen=True):
     name: str
     frames: tuple[Frame, ...] = ()
     """Outermost first."""
-    helper: bool = False
-    """Known to issue no collectives."""
     holds_gil: bool = False
 
 
 class Stacks(Value, frozen=True):
     taken_at: float
     threads: tuple[Thread, ...] = ()
-    """The main thread comes first."""
+    """The main thread comes first. Those known to issue no collectives may be left out."""
     complete: bool = False
-    """The rank's own watchdog listed them, so there is no other Python thread."""
+    """The rank's own watchdog listed them, so no other Python thread could make a call."""
     moving: bool | None = None
-    """Whether they differ from a sample taken just before; None without one."""
+    """Whether they ran while they were sampled, or slept; None if neither was seen."""
     workers: tuple[Thread, ...] = ()
     """The main threads of its child processes, such as DataLoader workers."""
 
