@@ -1,6 +1,6 @@
 """Times the same trivial tests on our harness and on PyTorch's two, each in a pytest run of its own.
 
-    python benchmarks/harness.py [--tests 20] [--ranks 2] [--backend hangless] [--repeats 1]
+    python benchmarks/harness.py [--tests 20] [--ranks 2] [--backend hangless] [--repeats 3]
 
 PyTorch's classes run on Gloo, and need the `expecttest` package.
 """
@@ -93,7 +93,7 @@ def main() -> None:
     parser.add_argument("--tests", type=int, default=20)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--backend", default="hangless")
-    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     if options.tests < 2 or options.repeats < 1:
         parser.error("it takes at least 2 tests and 1 repeat")

@@ -18,7 +18,7 @@ from hangless.cli._speed import Effort, Trial, time_operation
 from hangless.cli._terminal import duration
 
 KIB, MIB = 2**10, 2**20
-SIZES = (8, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 64 * MIB)
+SIZES = (8, 4 * KIB, 64 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB)
 HOSTS = 2
 DEATH_WITHIN = 0.5
 
