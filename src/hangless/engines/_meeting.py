@@ -14,7 +14,7 @@ from hangless.monitor import _protocol as protocol
 from hangless.monitor._protocol import Message, Peer
 
 
-class _Roster(Message, frozen=True):
+class _Roster(Message, frozen=True, tag="_Roster"):
     peers: tuple[Peer, ...]
 
 

@@ -28,7 +28,7 @@ class Application(Struct, frozen=True, array_like=True):
     exclude: Runs
 
 
-class Petition(Message, frozen=True):
+class Petition(Message, frozen=True, tag="Petition"):
     """All ranks of one host that want to be in a group after its shrink. It replaces the one before."""
 
     group: str
@@ -37,7 +37,7 @@ class Petition(Message, frozen=True):
     applications: tuple[Application, ...]
 
 
-class Decision(Message, frozen=True):
+class Decision(Message, frozen=True, tag="Decision"):
     group: str
     members: Runs
     ports: bytes = b""

@@ -21,11 +21,15 @@ LARGEST_MESSAGE = 128 * 1024
 _IN_A_FILE = b"\xc1"
 
 
-class Message(Struct, frozen=True, tag=True, omit_defaults=True):
-    pass
+class Message(Struct, frozen=True, omit_defaults=True):
+    """The base of all messages.
+
+    A message's tag is what goes over the socket. It stays when its class is renamed, because
+    `hangless status` may be of another release than the monitor that it asks.
+    """
 
 
-class JobInfo(Message, frozen=True):
+class JobInfo(Message, frozen=True, tag="JobInfo"):
     name: str
     world_size: int
     ledger_folder: str | None
@@ -36,7 +40,7 @@ class JobInfo(Message, frozen=True):
     """`hangless run` prints the verdict that has ended a rank."""
 
 
-class Peer(Message, frozen=True):
+class Peer(Message, frozen=True, tag="Peer"):
     """Enough to find a rank's process, and its ledger even if that is not a file."""
 
     rank: int
@@ -48,55 +52,55 @@ class Peer(Message, frozen=True):
     """In a shrink across hosts: where the rank offers a store, and a socket for a new job's monitor."""
 
 
-class Hello(Message, frozen=True):
+class Hello(Message, frozen=True, tag="Hello"):
     """Comes with the rank's ledger, the file that its stack is dumped to, and its pidfd if it has one."""
 
     rank: int
     peers: tuple[Peer, ...]
 
 
-class Networked(Message, frozen=True):
+class Networked(Message, frozen=True, tag="Networked"):
     """The job has other hosts. From one rank, this comes with the socket on which they will call."""
 
     network: Network
 
 
-class Look(Message, frozen=True):
+class Look(Message, frozen=True, tag="Look"):
     """Something here may need a verdict. The answer is `Heard`."""
 
     alarmed: bool = True
     """If not, a call has only been waiting for a while."""
 
 
-class Inspected(Message, frozen=True):
+class Inspected(Message, frozen=True, tag="Inspected"):
     stacks: Stacks
 
 
-class Heard(Message, frozen=True):
+class Heard(Message, frozen=True, tag="Heard"):
     excusing: bool = False
     """A verdict may rightly be late: some rank has used `grace`, or a silent host may yet answer."""
 
 
-class Gone(Message, frozen=True):
+class Gone(Message, frozen=True, tag="Gone"):
     rank: int
 
 
-class Fail(Message, frozen=True):
+class Fail(Message, frozen=True, tag="Fail"):
     verdict: Verdict
     groups: tuple[str, ...]
     completed: int = -1
     """The last collective that any member has finished. What the others need for it is on its way."""
 
 
-class Inspect(Message, frozen=True):
+class Inspect(Message, frozen=True, tag="Inspect"):
     pass
 
 
-class Log(Message, frozen=True):
+class Log(Message, frozen=True, tag="Log"):
     text: str
 
 
-class Join(Message, frozen=True):
+class Join(Message, frozen=True, tag="Join"):
     """A rank wants to be in a group after its shrink. Sent on a connection of its own."""
 
     group: str
@@ -110,7 +114,7 @@ class Join(Message, frozen=True):
         return self.me.rank
 
 
-class Admitted(Message, frozen=True):
+class Admitted(Message, frozen=True, tag="Admitted"):
     """Comes with the new group's memory, if that is on one host."""
 
     peers: tuple[Peer, ...]
@@ -120,12 +124,12 @@ class Admitted(Message, frozen=True):
     """For a new job, if the group needs one. Equal on all hosts."""
 
 
-class LeftOut(Message, frozen=True):
+class LeftOut(Message, frozen=True, tag="LeftOut"):
     reason: str
     members: tuple[int, ...]
 
 
-class NoArbiter(Message, frozen=True):
+class NoArbiter(Message, frozen=True, tag="NoArbiter"):
     """The monitor that would decide the shrink does not answer."""
 
     host: str

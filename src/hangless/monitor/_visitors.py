@@ -19,7 +19,7 @@ from hangless.monitor._glimpse import Glimpse
 from hangless.monitor._packing import Packed
 
 
-class Visit(protocol.Message, frozen=True):
+class Visit(protocol.Message, frozen=True, tag="Visit"):
     """The answers are `Heard` at once, then `Sight`."""
 
     stacks: bool = False
@@ -37,7 +37,7 @@ class Part(Struct, frozen=True):
     has_finished: bool = False
 
 
-class Sight(protocol.Message, frozen=True):
+class Sight(protocol.Message, frozen=True, tag="Sight"):
     now: float
     parts: tuple[Part, ...]
 

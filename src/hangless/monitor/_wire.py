@@ -40,7 +40,7 @@ class Lore(Struct, frozen=True, array_like=True):
     lost: Runs = ()
 
 
-class Beat(Message, frozen=True):
+class Beat(Message, frozen=True, tag="Beat"):
     host: Host
     sent_at: Time
     offset: Offset | None
@@ -51,7 +51,7 @@ class Beat(Message, frozen=True):
     excusing: bool = False
 
 
-class Echo(Message, frozen=True):
+class Echo(Message, frozen=True, tag="Echo"):
     host: Host
     sent_at: Time
     """That of the beat."""
@@ -68,13 +68,13 @@ class Echo(Message, frozen=True):
     """For the hub: those of groups that span hosts and have moved since the last echo."""
 
 
-class News(Message, frozen=True):
+class News(Message, frozen=True, tag="News"):
     urgency: Urgency
     disputed: frozenset[str] = frozenset()
     """Groups in which this host's ranks have made different CUDA calls."""
 
 
-class Ask(Message, frozen=True):
+class Ask(Message, frozen=True, tag="Ask"):
     round: int
     offset: Offset
     history: Annotated[int, Meta(ge=0, le=HISTORY)] = 0
@@ -85,7 +85,7 @@ class Ask(Message, frozen=True):
     """
 
 
-class Sample(Message, frozen=True):
+class Sample(Message, frozen=True, tag="Sample"):
     """A host's snapshots, on the caller's clock. Once its ranks are over, it sends the last unasked."""
 
     round: int | None
@@ -96,7 +96,7 @@ class Sample(Message, frozen=True):
     """Ranks whose stacks are as good as they will get."""
 
 
-class Orders(Message, frozen=True):
+class Orders(Message, frozen=True, tag="Orders"):
     dead: Runs = ()
     rulings: tuple[Ruling, ...] = ()
     inspect: tuple[int, ...] = ()
@@ -108,25 +108,25 @@ class Orders(Message, frozen=True):
     """In a wide job, when the next call will run out of time, on the hub's clock."""
 
 
-class Legacy(Message, frozen=True):
+class Legacy(Message, frozen=True, tag="Legacy"):
     """The last snapshots of a host that has finished, for the host that would be the next hub."""
 
     host: Host
     packed: Packed
 
 
-class Farewell(Message, frozen=True):
+class Farewell(Message, frozen=True, tag="Farewell"):
     """The job is over on all hosts that the hub can reach."""
 
     failed: bool = False
     post_mortem: str = ""
 
 
-class Undecided(Message, frozen=True):
+class Undecided(Message, frozen=True, tag="Undecided"):
     group: str
 
 
-class Peek(Message, frozen=True):
+class Peek(Message, frozen=True, tag="Peek"):
     """For `hangless status`, from any host. The first ones measure the clocks and wait for stacks."""
 
     visit: str
@@ -135,7 +135,7 @@ class Peek(Message, frozen=True):
     read: bool = False
 
 
-class Peeked(Message, frozen=True):
+class Peeked(Message, frozen=True, tag="Peeked"):
     visit: str
     sent_at: Time
     heard_at: Time

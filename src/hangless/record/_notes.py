@@ -10,11 +10,15 @@ from hangless.record._snapshot import Abort, Arguments, Departure, Grace, Member
 from hangless.record._verdict import Verdict
 
 
-class _Note(Struct, frozen=True, tag=True, omit_defaults=True):
-    pass
+class _Note(Struct, frozen=True, omit_defaults=True):
+    """The base of all notes.
+
+    A note's tag is part of the ledger's format. Readers skip tags that they do not know, so a changed
+    tag would lose its notes in silence.
+    """
 
 
-class Identity(_Note, frozen=True):
+class Identity(_Note, frozen=True, tag="Identity"):
     """Always the first note."""
 
     job: str
@@ -30,37 +34,37 @@ class Identity(_Note, frozen=True):
     """Folders whose code is not the user's."""
 
 
-class NewSite(_Note, frozen=True):
+class NewSite(_Note, frozen=True, tag="NewSite"):
     index: int
     site: Site
 
 
-class Joined(_Note, frozen=True):
+class Joined(_Note, frozen=True, tag="Joined"):
     group: int
     membership: Membership
 
 
-class Described(_Note, frozen=True):
+class Described(_Note, frozen=True, tag="Described"):
     operation: int
     arguments: Arguments
 
 
-class Broken(_Note, frozen=True):
+class Broken(_Note, frozen=True, tag="Broken"):
     operation: int
     error: str
     at: float = field(default_factory=time.monotonic)
 
 
-class SpansHosts(_Note, frozen=True):
+class SpansHosts(_Note, frozen=True, tag="SpansHosts"):
     pass
 
 
-class Aborted(_Note, frozen=True):
+class Aborted(_Note, frozen=True, tag="Aborted"):
     group: int
     abort: Abort
 
 
-class Failed(_Note, frozen=True):
+class Failed(_Note, frozen=True, tag="Failed"):
     group: int
     verdict: Verdict
     at: float
@@ -68,30 +72,30 @@ class Failed(_Note, frozen=True):
     completed: int
 
 
-class LeftGroup(_Note, frozen=True):
+class LeftGroup(_Note, frozen=True, tag="LeftGroup"):
     group: int
     departure: Departure
     issued: int
     completed: int
 
 
-class Shrunk(_Note, frozen=True):
+class Shrunk(_Note, frozen=True, tag="Shrunk"):
     group: int
     members: tuple[int, ...]
 
 
-class LeftJob(_Note, frozen=True):
+class LeftJob(_Note, frozen=True, tag="LeftJob"):
     departure: Departure
 
 
-class Graced(_Note, frozen=True):
+class Graced(_Note, frozen=True, tag="Graced"):
     """Written when the section begins, and again when it ends."""
 
     index: int
     grace: Grace
 
 
-class Signalled(_Note, frozen=True):
+class Signalled(_Note, frozen=True, tag="Signalled"):
     signal: Signal
 
 
