@@ -12,6 +12,8 @@ from queue import SimpleQueue
 import torch
 import torch.cuda.nccl
 
+from hangless.system._threads import start_thread
+
 CYCLES_PER_SECOND = 1e9
 counts = Counter()
 """Of what must not happen on a healthy path."""
@@ -32,7 +34,9 @@ class Stream:
         self.graph = None
         self._kernels = SimpleQueue()
         _streams.append(self)
-        threading.Thread(target=self._run_kernels, name="double-stream", daemon=True).start()
+        start_thread(
+            "double-stream", self._run_kernels
+        )  # A real stream is no thread, and breaks no deadlock.
 
     def _run_kernels(self):
         while True:

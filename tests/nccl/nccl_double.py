@@ -12,7 +12,6 @@ import torch.distributed as dist
 from nccl_group import Group
 
 from hangless.compat import _cuda, _nccl
-from hangless.group import _threads
 
 backends = []
 
@@ -148,4 +147,3 @@ def install(generation):
     _cuda.dist = _nccl.dist = types.SimpleNamespace(**vars(dist) | ours)
     dist.ProcessGroupNCCL = backend
     dist.Backend.backend_capability["hangless"] = ["cpu", "cuda"]
-    _threads._HELPERS += (("/cuda_double.py", "_run_kernels"),)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import sys
-import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
@@ -14,6 +13,8 @@ from typing import Any, TypeAlias
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
+
+from hangless.system._threads import start_thread
 
 _internals: Any = torch._C._distributed_c10d
 Store: TypeAlias = torch._C._distributed_c10d.Store
@@ -106,7 +107,7 @@ def forget_all_groups() -> str:
     if dist.is_initialized():
         dist.destroy_process_group()
     # A stock group's destructor waits for its pending calls, which may need a rank that is lost.
-    threading.Thread(target=others.clear, name="hangless-discard", daemon=True).start()
+    start_thread("discard", others.clear)
     return c10d._process_group_name([], use_hashed_name=False)
 
 

@@ -13,6 +13,7 @@ from torch.distributed import DistBackendError
 from hangless.compat import _cuda
 from hangless.compat._backends import never_destroy
 from hangless.compat._nccl import Nccl
+from hangless.system._threads import start_thread
 
 # For a launch that an abort has released to come back.
 _TO_RETURN = 0.1
@@ -31,8 +32,7 @@ class _Aide:
 
     def __init__(self, role: str) -> None:
         self._tasks: SimpleQueue[Task | None] = SimpleQueue()
-        self.thread = threading.Thread(target=self._serve, name=f"hangless-nccl-{role}", daemon=True)
-        self.thread.start()
+        self.thread = start_thread(f"nccl-{role}", self._serve)
 
     def give(self, run: Callable[[], Any]) -> Task:
         self._tasks.put(task := Task(run))

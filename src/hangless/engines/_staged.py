@@ -24,6 +24,7 @@ from hangless.engines._wire import Wire, WireError, plainly
 from hangless.engines._wrapping import Facts, WrappingComm
 from hangless.record import _layout as layout
 from hangless.record._layout import ALL_GATHER, BROADCAST, GATHER, REDUCE, REDUCE_SCATTER, SCATTER
+from hangless.system._threads import start_thread
 
 if TYPE_CHECKING:
     from hangless._native import How, Sizes, View, What
@@ -64,9 +65,7 @@ class StagedComm(WrappingComm):
         self.start_thread("collectives", self._work)
 
     def start_thread(self, role: str, loop: Callable[[], None]) -> None:
-        thread = threading.Thread(target=self._carry, args=(loop,), name=f"hangless-{role}", daemon=True)
-        thread.start()
-        self._threads.append(thread)
+        self._threads.append(start_thread(role, self._carry, loop))
 
     def _carry(self, loop: Callable[[], None]) -> None:
         _thread.carries = True

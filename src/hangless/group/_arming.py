@@ -15,15 +15,14 @@ from collections.abc import Iterable, Iterator
 from hangless.compat._runtime import is_waiting_for_backward
 from hangless.group._errors import CollectiveError
 from hangless.record._verdict import Cause, Verdict
-
-# The modules from which a thread enters the native waits.
-_WAITING_MODULES = ("hangless.engines.", "hangless.group.", "hangless.c10d._collectives")
+from hangless.system._paths import is_waiting_code
+from hangless.system._threads import is_ours
 
 
 def _own_threads() -> set[int]:
     """Not those that C++ runs, such as autograd's, where the exception would wait for some later step."""
     threads = (t for t in threading.enumerate() if not isinstance(t, threading._DummyThread))
-    return {t.ident for t in threads if t.ident and t.is_alive() and not t.name.startswith("hangless-")}
+    return {t.ident for t in threads if t.ident and t.is_alive() and not is_ours(t)}
 
 
 class Arming:
@@ -93,4 +92,4 @@ class Arming:
     def is_main_thread_in_our_wait(self) -> bool:
         """Such a wait has a deadline, and the error follows it."""
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        return frame is not None and str(frame.f_globals.get("__name__")).startswith(_WAITING_MODULES)
+        return frame is not None and is_waiting_code(frame.f_code.co_filename)

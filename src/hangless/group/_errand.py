@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from hangless.system._threads import start_thread
+
 _T = TypeVar("_T")
 _PATIENCE = 0.25
 
@@ -20,8 +22,7 @@ class Errand(Generic[_T]):
         self.result: _T | None = None
         self.error: Exception | None = None
         self._cancelled = threading.Event()
-        self._thread = threading.Thread(target=self._run, args=(task,), name="hangless-errand", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("errand", self._run, task)
 
     def _run(self, task: Callable[[Callable[[float], None]], _T]) -> None:
         try:

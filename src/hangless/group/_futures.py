@@ -18,6 +18,7 @@ import torch
 from hangless.compat._runtime import fail_future, is_in_backward
 from hangless.group._sites import Origin
 from hangless.record import _layout as layout
+from hangless.system._threads import start_thread
 
 if TYPE_CHECKING:
     from hangless.group._work import Work
@@ -144,8 +145,7 @@ class Completer:
 
     def _keep_one_idle(self) -> None:
         if not self._idle and self.fd >= 0:
-            thread = threading.Thread(target=self._serve, name="hangless-futures", daemon=True)
-            thread.start()
+            thread = start_thread("futures", self._serve, may_run_user_code=True)
             self._threads.add(thread)
             self._idle.add(thread)
 

@@ -9,7 +9,6 @@ import contextlib
 import logging
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,6 +28,7 @@ from hangless.group._lifecycle import Event, Phase
 from hangless.record import _layout as layout
 from hangless.record._snapshot import Departure, Membership
 from hangless.record._verdict import Cause, Verdict
+from hangless.system._threads import start_thread
 
 _log = logging.getLogger("hangless")
 _MODES_THAT_KILL = ("", "1", "3")
@@ -138,7 +138,7 @@ class GpuGroup(Group):
         self.communicator.end(abort=True, after=_HEAD_START * bool(self._unfinished))
         if not self.communicator.has_ended() or self.job.arming.undelivered:
             with contextlib.suppress(RuntimeError):  # At exit. Then the job waits for the abort itself.
-                threading.Thread(target=self._see_it_through, name="hangless-abort", daemon=True).start()
+                start_thread("abort", self._see_it_through)
 
     def _see_it_through(self) -> None:
         patience = self.settings.abort_timeout

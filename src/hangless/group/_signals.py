@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import threading
 from collections.abc import Callable
+
+from hangless.system._threads import start_thread
 
 _END = b"\0"  # No signal has this number.
 
@@ -24,8 +25,7 @@ class SignalListener:
         with contextlib.suppress(OSError):
             # A copy: the number itself may come to mean another file.
             self._chained = os.dup(self._previous) if self._previous >= 0 else -1
-        self._thread = threading.Thread(target=self._listen, name="hangless-signals", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("signals", self._listen)
 
     def _listen(self) -> None:
         while (number := os.read(self._read_end, 1)) not in (_END, b""):

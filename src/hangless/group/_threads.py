@@ -16,10 +16,11 @@ from hangless.group._motion import Motion
 from hangless.monitor._process import catches
 from hangless.record._frames import frames_of, storable
 from hangless.record._snapshot import Frame, Stacks, Thread
+from hangless.system._threads import is_helper
 
 _SAMPLES, _BETWEEN_SAMPLES, _LONGEST = 4, 0.025, 0.22
 _MOST_FRAMES = 400
-# A thread that runs one of these issues no collectives.
+# Other libraries' threads that issue no collectives, by the file and function that they run.
 _HELPERS = (
     ("/tqdm/_monitor.py", "run"),
     ("/utils/data/_utils/pin_memory.py", "_pin_memory_loop"),
@@ -28,13 +29,6 @@ _HELPERS = (
     ("/_inductor/compile_worker/subproc_pool.py", "_read_thread"),
     ("/_inductor/compile_worker/timer.py", "check"),
     ("/tensorboard/summary/writer/event_file_writer.py", "run"),
-    ("/hangless/engines/_nccl.py", "_serve"),
-    ("/hangless/group/_gpu.py", "_see_it_through"),
-    ("/hangless/engines/_staged.py", "_carry"),
-    ("/hangless/group/_errand.py", "_run"),
-    ("/hangless/group/_signals.py", "_listen"),
-    ("/hangless/group/_watchdog.py", "_run"),
-    ("/hangless/testing/_worker.py", "_listen"),
 )
 # An executor's thread that is here has no task, and only another thread can give it one.
 _IDLE_EXECUTOR = ("/concurrent/futures/thread.py", "_worker")
@@ -44,7 +38,7 @@ def _is_at(frame: Frame, place: tuple[str, str]) -> bool:
     return frame.function == place[1] and frame.file.endswith(place[0])
 
 
-def _is_helper(frames: Sequence[Frame]) -> bool:
+def _is_library_helper(frames: Sequence[Frame]) -> bool:
     if frames and _is_at(frames[-1], _IDLE_EXECUTOR):
         return True
     return any(_is_at(frame, place) for frame in frames[:5] for place in _HELPERS)
@@ -54,13 +48,17 @@ def _sample(
     libraries: Sequence[str], is_idle: Callable[[threading.Thread], bool]
 ) -> tuple[list[Thread], list[int]]:
     """The threads that are no helpers, and the kernel's ids of those that Python knows."""
-    known = {thread.ident: thread for thread in threading.enumerate()}
+    # Listed before and after, so that a helper that starts or ends meanwhile is still known as one.
+    before = threading.enumerate()
+    tops = sys._current_frames()
+    known = {thread.ident: thread for thread in (*before, *threading.enumerate())}
     main = threading.main_thread().ident
     threads, ids = [], []
-    for ident, top in sorted(sys._current_frames().items(), key=lambda item: item[0] != main):
+    for ident, top in sorted(tops.items(), key=lambda item: item[0] != main):
         frames = frames_of(reversed(list(traceback.walk_stack(top))), libraries)
         thread = known.get(ident)
-        if ident != main and (_is_helper(frames) or (thread is not None and is_idle(thread))):
+        is_our_helper = thread is not None and (is_helper(thread) or is_idle(thread))
+        if ident != main and (is_our_helper or _is_library_helper(frames)):
             continue
         threads.append(Thread(storable(thread.name if thread else f"thread {ident}", 100), frames))
         if thread and thread.native_id and thread is not threading.current_thread():

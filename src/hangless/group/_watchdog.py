@@ -23,6 +23,7 @@ from hangless.monitor._judge import Judge
 from hangless.monitor._observer import LONGEST_GAP, Observer
 from hangless.record import _layout as layout
 from hangless.record._reader import LedgerReader, read_header
+from hangless.system._threads import start_thread
 
 if TYPE_CHECKING:
     from hangless.group._group import Group
@@ -49,11 +50,11 @@ class Watchdog:
         self._asked_at = self._round_at = 0.0
         self._stopping = False
         self._release: Callable[[], None] = lambda: None
-        self._thread = threading.Thread(target=self._run, name="hangless-watchdog", daemon=True)
+        self._thread: threading.Thread | None = None
 
     def start(self) -> None:
         self._link.maintain()  # Here, since the caller may go on to hold the GIL for good.
-        self._thread.start()
+        self._thread = start_thread("watchdog", self._run)
         self._job.ledger.store(layout.WATCHDOG_THREAD, self._thread.native_id or 0)
         self._job.ledger.store(layout.DUMP_SIGNAL, self._dump().number)
 
@@ -69,7 +70,7 @@ class Watchdog:
         """The thread calls `release` as it ends, so that nothing is closed under it."""
         self._release, self._stopping = release, True
         self._job.alarm()
-        if threading.current_thread() is not self._thread:
+        if self._thread and self._thread is not threading.current_thread():
             self._thread.join(patience)
 
     def forget(self) -> None:

@@ -13,6 +13,7 @@ from hangless.monitor import _stacks as stacks
 from hangless.monitor._observer import Observer, Watched
 from hangless.monitor._protocol import Inspect, Message
 from hangless.record._snapshot import JobSnapshot, Operation, Stacks, State, Thread
+from hangless.system._paths import is_waiting_code
 
 # A watchdog that can answer samples for a quarter of a second at most.
 _ANSWER_WITHIN = 0.35
@@ -161,6 +162,4 @@ def _own_lines(thread: Thread) -> tuple[tuple[str, int], ...]:
 def _waits_for_a_call(known: Stacks) -> bool:
     """Then its native frames are ours, and tell nothing."""
     frames = known.threads[0].frames if known.threads else ()
-    return any(
-        "/hangless/engines/" in frame.file or "/hangless/group/" in frame.file for frame in frames[-1:]
-    )
+    return bool(frames) and is_waiting_code(frames[-1].file)

@@ -9,16 +9,16 @@ from collections.abc import Iterable
 from types import FrameType
 
 from hangless.record._snapshot import Frame
+from hangless.system._paths import PACKAGE_ROOT
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_COMMANDS = os.path.join(_PACKAGE, "cli", "")  # The demo and the benchmarks are users like any other.
+_COMMANDS = os.path.join(PACKAGE_ROOT, "cli", "")  # The demo and the benchmarks are users like any other.
 # Compiled graphs, the wrapper of torch's deprecated functions, and the test runner.
 _ELSEWHERE = ("/torchinductor_", "/typing_extensions.py", "/_pytest/", "/pluggy/")
 _DEEPEST = 48
 
 
 def library_folders() -> tuple[str, ...]:
-    folders = [_PACKAGE, sysconfig.get_path("stdlib"), *getattr(sys.modules.get("torch"), "__path__", ())]
+    folders = [PACKAGE_ROOT, sysconfig.get_path("stdlib"), *getattr(sys.modules.get("torch"), "__path__", ())]
     return tuple(os.path.join(folder, "") for folder in folders)
 
 

@@ -24,6 +24,7 @@ from hangless.group import _process
 from hangless.group._errors import CollectiveError
 from hangless.group._lifecycle import Phase
 from hangless.record._reader import LedgerReader
+from hangless.system._threads import start_thread
 from hangless.testing._stacks import is_machinery
 from hangless.testing._this_process import flush_output
 
@@ -101,7 +102,7 @@ def _interrupt(front: ProcessGroupHangless, call: str) -> None:
         over.wait()  # While this thread lives, the wait is no proven deadlock.
 
     over = threading.Event()
-    threading.Thread(target=press_once_it_waits, name="hangless-plant", daemon=True).start()
+    start_thread("plant", press_once_it_waits, may_run_user_code=True)
     try:
         _wait_for_itself(front, call)  # The call itself might be over before the signal came.
     finally:

@@ -9,9 +9,16 @@ import threading
 import traceback
 from collections.abc import Iterable
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_MACHINERY = (os.path.dirname(__file__), "/_pytest/", "/pluggy/", "/unittest/")
-_LIBRARIES = (_PACKAGE + "/", "/site-packages/", "/dist-packages/", sysconfig.get_path("stdlib"), "<frozen ")
+from hangless.system._paths import PACKAGE_ROOT
+
+_MACHINERY = (os.path.join(PACKAGE_ROOT, "testing"), "/_pytest/", "/pluggy/", "/unittest/")
+_LIBRARIES = (
+    PACKAGE_ROOT + "/",
+    "/site-packages/",
+    "/dist-packages/",
+    sysconfig.get_path("stdlib"),
+    "<frozen ",
+)
 
 
 def is_machinery(text: str) -> bool:

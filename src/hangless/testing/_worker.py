@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
+from hangless.system._threads import start_thread
 from hangless.testing._channel import Channel
 from hangless.testing._coverage import save_coverage
 from hangless.testing._groups import Groups
@@ -58,7 +59,7 @@ class Worker:
             self._requests.read()  # Wait to be stopped: an exit would be reported in place of the error.
             os._exit(1)
         control = Channel(folder / f"{rank}.control")
-        threading.Thread(target=self._listen, args=[control], name="hangless-harness", daemon=True).start()
+        start_thread("harness", self._listen, control)
 
     def dump_on_faults(self) -> None:
         # One thread only: dumping others from a signal handler crashes if they come and go.
@@ -128,7 +129,7 @@ class Worker:
             self._replies.send(message)
 
     def _listen(self, control: Channel) -> None:
-        """The backend knows by this function's name that the thread issues no collectives."""
+        """Answers the test's requests for stacks and aborts, while the main thread may be stuck."""
         while True:
             for word in control.read():
                 with contextlib.suppress(Exception):  # The main thread may be destroying what we look at.
