@@ -10,7 +10,7 @@ import warnings
 from collections.abc import KeysView
 from typing import Any
 
-NAME = "hangless"
+from hangless.c10d import NAME
 
 
 class _UnlistedPlugins(dict[str, Any]):

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from hangless._options import Options
-from hangless.c10d._autoload import NAME
+from hangless.c10d import NAME
 from hangless.c10d._collectives import Collectives
 from hangless.c10d._gloo_on_gpus import GlooOnGpus
 from hangless.c10d._gpu_calls import GpuCalls

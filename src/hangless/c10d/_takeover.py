@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from hangless._options import TAKEOVER, Options, backends_to_take_over
-from hangless.c10d._autoload import NAME
+from hangless.c10d import NAME
 from hangless.compat import _cuda, _world
 from hangless.group._stand_in import StandIn
 

@@ -14,16 +14,15 @@ import struct
 from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from hangless import _native
+from hangless.engines._gate import Gate
 from hangless.engines._plans import Plan
 from hangless.engines._spans import NOTHING, Span, Staging
-from hangless.engines._wire import BULK, PACKETS, WireError
+from hangless.engines._wire import BULK, PACKETS, Wire, WireError
+from hangless.engines._wrapping import Call
 from hangless.record._layout import NO_PEER, SEND
-
-if TYPE_CHECKING:
-    from hangless.engines._staged import StagedComm
 
 _T = TypeVar("_T")
 _OFFER, _ACCEPT, _DATA = range(3)
@@ -39,8 +38,24 @@ class _Offer(NamedTuple):
     tag: int
 
 
+class MessageOwner(Protocol):
+    """What sends and receives use of the communicator that they belong to."""
+
+    rank: int
+    size: int
+    lock: Any
+    wire: Wire
+    gate: Gate
+
+    def start_thread(self, role: str, loop: Callable[[], None]) -> None: ...
+    def pending(self) -> list[Call]: ...
+    def finish(self, call: Call) -> None: ...
+    def refuse(self, call: Call) -> None: ...
+    def depart(self, rank: int, /) -> None: ...
+
+
 class Messages:
-    def __init__(self, comm: StagedComm) -> None:
+    def __init__(self, comm: MessageOwner) -> None:
         self._comm = comm
         self._channels: dict[int, _Channel] = {}
         self._unmatched: dict[int, list[Plan]] = {}  # Both by tag, oldest first.
@@ -113,7 +128,7 @@ def _take(by_tag: dict[int, list[_T]], tag: int, fits: Callable[[_T], bool]) -> 
 
 
 class _Channel:
-    def __init__(self, comm: StagedComm, peer: int, on_offer: Callable[[_Offer], None]) -> None:
+    def __init__(self, comm: MessageOwner, peer: int, on_offer: Callable[[_Offer], None]) -> None:
         self._comm, self._wire, self._peer, self._on_offer = comm, comm.wire, peer, on_offer
         self.error = self._trouble = ""
         self._threads = 2

@@ -10,12 +10,12 @@ import pytest
 
 from hangless.testing._head_start import head_start
 from hangless.testing._preload import preload
+from hangless.testing._pytest_stash import IN_RANK
 from hangless.testing._spec import DEFAULT_BACKEND, DEFAULT_TIMEOUT, Spec
 
 if TYPE_CHECKING:
     from hangless.testing._pytest_caller import Caller
 
-IN_RANK = pytest.StashKey[bool]()
 _USAGE = f'ranks(n, ..., backend="{DEFAULT_BACKEND}", timeout={DEFAULT_TIMEOUT:g})'
 _SIZE = "_hangless_world_size"
 _CALLER = pytest.StashKey["Caller"]()

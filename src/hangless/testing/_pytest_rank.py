@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, cast
 import pytest
 
 from hangless.testing._messages import Result, failure
-from hangless.testing._plugin import IN_RANK
+from hangless.testing._pytest_stash import IN_RANK
 from hangless.testing._pytest_tree import Address, Tree
 
 if TYPE_CHECKING:

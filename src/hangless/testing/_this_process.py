@@ -4,15 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
-    from hangless.testing._worker import Worker
+    from hangless.testing._messages import Fired, Plant, Result
 
 
-def current_worker() -> Worker | None:
-    """This process's worker, if it is a rank. Only a rank imports that module, and with it torch."""
-    return getattr(sys.modules.get("hangless.testing._worker"), "current", None)
+class RankWorker(Protocol):
+    """What a test's code uses of the worker in a warm rank. The worker's own module imports torch."""
+
+    plants: dict[Plant, Callable[[], None]]
+
+    def announce(self, result: Result, *, may_hang: bool = False) -> None: ...
+    def announce_fault(self, fired: Fired) -> None: ...
+
+
+_worker: RankWorker | None = None
+
+
+def register_worker(worker: RankWorker) -> None:
+    """Marks this process as a warm rank."""
+    global _worker
+    _worker = worker
+
+
+def current_worker() -> RankWorker | None:
+    """This process's worker, if it is a warm rank."""
+    return _worker
 
 
 def flush_output() -> None:

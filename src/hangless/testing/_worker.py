@@ -30,15 +30,12 @@ from hangless.testing._messages import (
     failure,
 )
 from hangless.testing._stacks import take_stacks
-from hangless.testing._this_process import flush_output
-
-current: Worker | None = None
+from hangless.testing._this_process import flush_output, register_worker
 
 
 class Worker:
     def __init__(self, rank: int, world_size: int, init_method: str, backend: str, folder: Path) -> None:
-        global current
-        current = self
+        register_worker(self)
         self.rank = rank
         self.tear_down: Callable[[], None] = lambda: None  # The framework's last words.
         self.plants: dict[Plant, Callable[[], None]] = {}  # Each with what removes it.
