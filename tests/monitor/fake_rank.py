@@ -21,6 +21,8 @@ from hangless.record import _layout as layout
 from hangless.record import _notes as notes
 from hangless.record._snapshot import SHRINKING, Departure, Frame, Membership, Stacks, Thread
 from hangless.record._writer import LedgerWriter
+from hangless.system import _unix_socket as unix_socket
+from hangless.system._addresses import local_address
 
 CALLS_A_SECOND = 5000
 
@@ -35,7 +37,7 @@ class Rank:
         self.me = protocol.Peer(rank, pid, status_of(pid).started, store_port=1000 + rank)
         identity = notes.Identity(name, rank, size, host, pid, self.me.started, 16, 480.0)
         self.ledger = LedgerWriter(folders.create_ledger_file(Path(folder), rank), identity)
-        self.address, dump = protocol.address(folder, "monitor"), _native.memfd("dump")
+        self.address, dump = local_address(folder, "monitor"), _native.memfd("dump")
         job = protocol.JobInfo(name, size, folder, folder)
         self.link = Link(self.address, job, lambda: (protocol.Hello(rank, ()), [self.ledger.fd, dump]))
         self.link.maintain()
@@ -107,8 +109,8 @@ class Rank:
     def shrink(self, group="world", exclude=(), timeout=600):
         index, members, seq = self.groups[group]
         self.ledger.note(notes.LeftGroup(index, Departure(time.monotonic(), SHRINKING), seq, seq))
-        self.shrinking = protocol.connect(self.address)
-        protocol.send(self.shrinking, protocol.Join(group, members, self.me, tuple(exclude), timeout))
+        self.shrinking = unix_socket.connect(self.address)
+        unix_socket.send(self.shrinking, protocol.Join(group, members, self.me, tuple(exclude), timeout))
 
     def withdraw(self):
         self.shrinking.close()
@@ -141,7 +143,7 @@ class Rank:
             tell(**msgspec.to_builtins(message))
         self.link.maintain()
         answers = protocol.Admitted | protocol.LeftOut | protocol.NoArbiter
-        if self.shrinking and (received := protocol.receive(self.shrinking, answers)):
+        if self.shrinking and (received := unix_socket.receive(self.shrinking, answers)):
             tell(**msgspec.to_builtins(received[0]), memory=[os.fstat(fd).st_ino for fd in received[1]])
             self.withdraw()
 

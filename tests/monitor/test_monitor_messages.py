@@ -19,6 +19,7 @@ from hangless.monitor._runs import fit, from_runs, to_runs
 from hangless.record._report import FILE_NAME, read_report
 from hangless.record._snapshot import Death, Kind, Membership, Operation, RankSnapshot
 from hangless.record._verdict import Cause, Verdict
+from hangless.system import _unix_socket as unix_socket
 
 SCALE = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "scale.py"))
 DURATIONS = {"waited", "timeout", "seconds", "limit", "warn_after", "deadlock_grace"}
@@ -127,9 +128,9 @@ def test_a_rank_can_be_told_more_than_fits_one_message():
     answer = protocol.Admitted(tuple(protocol.Peer(rank, 0, 0) for rank in range(16384)), "job", "secret")
     monitor, rank = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     with monitor, rank:
-        assert protocol.send(monitor, answer)
+        assert unix_socket.send(monitor, answer)
         assert select.select([rank], [], [], 0)[0]
-        assert protocol.receive(rank, protocol.Admitted) == (answer, [])
+        assert unix_socket.receive(rank, protocol.Admitted) == (answer, [])
 
 
 def test_the_same_bug_on_every_host_costs_each_only_a_few_verdicts(tmp_path):

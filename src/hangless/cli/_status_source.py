@@ -26,6 +26,7 @@ from hangless.record._reader import open_ledger
 from hangless.record._report import FILE_NAME, read_report
 from hangless.record._snapshot import Departure, JobSnapshot, RankSnapshot, Silence
 from hangless.record._verdict import Verdict
+from hangless.system import _unix_socket as unix_socket
 
 _HEARD_WITHIN, _PER_RANK = 2.0, 2.5e-4  # A hub may be busy with the diagnosis of all hosts.
 _SIGHT_WITHIN, _REPORT_WITHIN = 25.0, 2.0
@@ -89,11 +90,11 @@ class Source:
         return self._observer.ended_well()
 
     def _ask_monitor(self, stacks: bool) -> Sight | None:
-        connection = protocol.connect(visitors_address(self._job.name))
+        connection = unix_socket.connect(visitors_address(self._job.name))
         if connection is None:
             return None
         with connection, contextlib.suppress(EOFError):
-            protocol.send(connection, Visit(stacks))
+            unix_socket.send(connection, Visit(stacks))
             if _receive(connection, protocol.Heard, _HEARD_WITHIN + _PER_RANK * self._job.world_size):
                 sight = _receive(connection, Sight, _SIGHT_WITHIN)
                 return sight if isinstance(sight, Sight) else None
@@ -115,5 +116,5 @@ def _receive(connection: socket.socket, expected: type[protocol.Message], second
     waiting = select.poll()
     waiting.register(connection, select.POLLIN)
     waiting.poll(seconds * 1000)
-    received = protocol.receive(connection, expected)
+    received = unix_socket.receive(connection, expected)
     return received[0] if received else None

@@ -16,7 +16,7 @@ import psutil
 from hangless.compat._backends import new_gloo
 from hangless.compat._world import Store
 from hangless.engines._wire import Wire
-from hangless.monitor._hosts import family_of
+from hangless.system._addresses import family_of
 
 _INTERFACE = "GLOO_SOCKET_IFNAME"
 # All ranks have arrived by the time Gloo connects them.

@@ -13,7 +13,7 @@ from hangless.compat import _cuda
 from hangless.engines._interface import Place
 from hangless.engines._nccl import Communicator
 from hangless.engines._streams import PolledComm, StreamCall
-from hangless.engines._wire import plainly
+from hangless.engines._wrapping import plainly
 from hangless.record._layout import FAILED, ON_STREAM, PENDING
 
 _LOOK_EVERY = 0.02

@@ -10,8 +10,8 @@ import select
 import socket
 
 from hangless import _native
-from hangless.monitor import _protocol as protocol
 from hangless.monitor._protocol import Message, Peer
+from hangless.system import _unix_socket as unix_socket
 
 
 class _Roster(Message, frozen=True, tag="_Roster"):
@@ -21,7 +21,7 @@ class _Roster(Message, frozen=True, tag="_Roster"):
 class Meeting:
     def __init__(self, address: str, me: Peer, size: int, *, hosting: bool) -> None:
         self._address, self._me, self._size = address, me, size
-        self._listener = protocol.listen(address) if hosting else None
+        self._listener = unix_socket.listen(address) if hosting else None
         self._connections: dict[socket.socket, Peer | None] = {}
 
     def poll(self) -> tuple[int, tuple[Peer, ...]] | None:
@@ -40,14 +40,14 @@ class Meeting:
 
     def _read(self, connection: socket.socket, expected: type[Message]) -> tuple[Message, list[int]] | None:
         try:
-            return protocol.receive(connection, expected)
+            return unix_socket.receive(connection, expected)
         except EOFError:  # Why it left is for the diagnosis to say.
             del self._connections[connection]
             connection.close()
             return None
 
     def _host(self, listener: socket.socket) -> tuple[int, tuple[Peer, ...]] | None:
-        while connection := protocol.accept(listener):
+        while connection := unix_socket.accept(listener):
             self._connections[connection] = None
         for connection in list(self._connections):
             if (received := self._read(connection, Peer)) and isinstance(received[0], Peer):
@@ -57,13 +57,13 @@ class Meeting:
             return None
         memory = _native.memfd("hangless")
         for connection in self._connections:
-            protocol.send(connection, _Roster(peers), [memory])
+            unix_socket.send(connection, _Roster(peers), [memory])
         return memory, peers
 
     def _attend(self) -> tuple[int, tuple[Peer, ...]] | None:
-        if not self._connections and (connection := protocol.connect(self._address)):
+        if not self._connections and (connection := unix_socket.connect(self._address)):
             self._connections[connection] = None
-            protocol.send(connection, self._me)
+            unix_socket.send(connection, self._me)
         for connection in list(self._connections):
             if (received := self._read(connection, _Roster)) and isinstance(received[0], _Roster):
                 if not received[1]:

@@ -20,8 +20,8 @@ from hangless.engines._messages import Messages
 from hangless.engines._plans import IN_PLACE, PAIRWISE, Arithmetic, Plan, card_of, signature_of, sizes_by_rank
 from hangless.engines._spans import Span, Staging
 from hangless.engines._steps import Steps
-from hangless.engines._wire import Wire, WireError, plainly
-from hangless.engines._wrapping import Facts, WrappingComm
+from hangless.engines._wire import Wire, WireError
+from hangless.engines._wrapping import Facts, WrappingComm, plainly
 from hangless.record import _layout as layout
 from hangless.record._layout import ALL_GATHER, BROADCAST, GATHER, REDUCE, REDUCE_SCATTER, SCATTER
 from hangless.system._threads import start_thread

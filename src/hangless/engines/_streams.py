@@ -16,8 +16,7 @@ from hangless import _native
 from hangless.compat import _cuda, _nccl
 from hangless.engines._interface import Place
 from hangless.engines._nccl import Communicator
-from hangless.engines._wire import plainly
-from hangless.engines._wrapping import Call, Facts, WrappingComm
+from hangless.engines._wrapping import Call, Facts, WrappingComm, plainly
 from hangless.record import _layout as layout
 from hangless.record._layout import DONE, NO_PEER, PENDING
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
-import re
 import termios
 import time
 from datetime import timedelta
@@ -21,12 +20,12 @@ import torch
 from hangless import _native
 from hangless.compat._backends import never_destroy
 from hangless.engines._spans import Span, Staging
+from hangless.engines._wrapping import plainly
 
 COLLECTIVES, PACKETS, BULK, _UNUSED = range(4)
 # When a wait runs out, Gloo closes all its connections. Deadlines are ours to keep.
 _NO_LIMIT = timedelta(days=20_000)
 _MOMENT = timedelta(milliseconds=1)
-_NOISE = re.compile(r"^\[\S+:\d+\] |\. This is typically caused.*", re.DOTALL)
 
 
 class WireError(Exception):
@@ -38,10 +37,6 @@ class Transfer:
 
     def __init__(self, peer: int, work: Any) -> None:
         self.peer, self.work = peer, work
-
-
-def plainly(error: BaseException) -> str:
-    return _NOISE.sub("", str(error)).strip().partition("\n")[0][:300] or type(error).__name__
 
 
 class Wire:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 import threading
 import time
@@ -22,6 +23,11 @@ from hangless.record._layout import DONE, FAILED, NO_PEER, PENDING, RECV, SEND
 
 _NAP, _LONGEST_NAP = 0.02, 0.1
 _REMEMBERED_SITE_CONFLICTS = 64
+_NOISE = re.compile(r"^\[\S+:\d+\] |\. This is typically caused.*", re.DOTALL)
+
+
+def plainly(error: BaseException) -> str:
+    return _NOISE.sub("", str(error)).strip().partition("\n")[0][:300] or type(error).__name__
 
 
 class Facts(NamedTuple):

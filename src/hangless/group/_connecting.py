@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 
 from hangless.engines import _gloo
-from hangless.engines._wire import Wire, WireError, plainly
+from hangless.engines._wire import Wire, WireError
+from hangless.engines._wrapping import plainly
 from hangless.group._board import Board, Sleep
 from hangless.group._errand import Errand
 

@@ -16,8 +16,9 @@ from msgspec.structs import replace
 from hangless._options import Settings
 from hangless.engines._gloo import job_address
 from hangless.group._board import Board, Sleep
-from hangless.monitor._hosts import Host, Network, family_of
+from hangless.monitor._hosts import Host, Network
 from hangless.record._notes import SpansHosts
+from hangless.system._addresses import family_of
 
 if TYPE_CHECKING:
     from hangless.group._job import Job

@@ -39,6 +39,7 @@ from hangless.record import _layout as layout
 from hangless.record import _notes as notes
 from hangless.record._frames import library_folders, storable
 from hangless.record._snapshot import CUDA_PART, Departure, Grace, Membership
+from hangless.system._addresses import local_address
 
 _THREAD_PATIENCE = 3.0
 
@@ -101,7 +102,7 @@ class Job:
         self.watchdog.start()
 
     def address(self, purpose: str) -> str:
-        return protocol.address(self._secret, purpose)
+        return local_address(self._secret, purpose)
 
     def open_groups(self) -> list[Group]:
         return list(self._groups)

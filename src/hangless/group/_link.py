@@ -16,6 +16,7 @@ from hangless import _native
 from hangless.monitor import _protocol as protocol
 from hangless.monitor._hosts import Network
 from hangless.monitor._start import start_monitor
+from hangless.system import _unix_socket as unix_socket
 
 _log = logging.getLogger("hangless")
 _ANSWER_WITHIN = 0.5
@@ -55,7 +56,7 @@ class Link:
         self._next_try = time.monotonic() + self._pause
         self._pause = min(max(2 * self._pause, _FIRST_PAUSE), _LONGEST_PAUSE)
         try:
-            self.socket = protocol.connect(self._address) or self._start()
+            self.socket = unix_socket.connect(self._address) or self._start()
         except OSError as error:
             self._warn_once(f"the monitor could not be started ({error}); verdicts will have less detail")
         if self.socket:
@@ -74,7 +75,7 @@ class Link:
         with self._telling:
             if self.socket and self.network and not self._network_is_told:
                 fds = [self._listener.fileno()] if self._listener else []
-                self._network_is_told = protocol.send(self.socket, protocol.Networked(self.network), fds)
+                self._network_is_told = unix_socket.send(self.socket, protocol.Networked(self.network), fds)
                 if self._network_is_told:
                     self._close_listener()
 
@@ -89,24 +90,24 @@ class Link:
             own = [_native.pidfd(os.getpid())]
         except OSError:
             own = []
-        protocol.send(connection, hello, fds + own)
+        unix_socket.send(connection, hello, fds + own)
         for fd in own:
             os.close(fd)
 
     def _start(self) -> socket.socket | None:
         try:
-            listener = protocol.listen(self._address)
+            listener = unix_socket.listen(self._address)
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
             time.sleep(0.002)  # Another rank was first, and may be between its bind and its listen.
-            return protocol.connect(self._address)
+            return unix_socket.connect(self._address)
         with listener:
             self._collect_starter()
             self._starter = start_monitor(listener, self._job)
             if self._was_lost:
                 self._warn_once("the monitor was lost and has been started again; the job is not affected")
-            return protocol.connect(self._address)
+            return unix_socket.connect(self._address)
 
     def _warn_once(self, text: str) -> None:
         if not self._has_warned:
@@ -115,17 +116,17 @@ class Link:
 
     def ask(self, alarmed: bool) -> None:
         if self.socket:
-            protocol.send(self.socket, protocol.Look(alarmed))
+            unix_socket.send(self.socket, protocol.Look(alarmed))
             patience = _ANSWER_WITHIN + (_ANSWER_PER_RANK * self._job.world_size if self.network else 0)
             self._answer_due = self._answer_due or time.monotonic() + patience
 
     def send(self, message: protocol.Message) -> None:
         if self.socket:
-            protocol.send(self.socket, message)
+            unix_socket.send(self.socket, message)
 
     def messages(self) -> Iterator[protocol.Message]:
         try:
-            while self.socket and (received := protocol.receive(self.socket, protocol.FromMonitor)):
+            while self.socket and (received := unix_socket.receive(self.socket, protocol.FromMonitor)):
                 self._answer_due = None
                 yield received[0]
         except EOFError:

@@ -14,6 +14,7 @@ from hangless.diagnosis._text import clean, ranks, seconds
 from hangless.group._group import Group
 from hangless.monitor import _protocol as protocol
 from hangless.monitor._observer import LONGEST_GAP
+from hangless.system import _unix_socket as unix_socket
 
 _NAP = 0.05
 # Beyond the group's timeout, which the arbiter itself keeps.
@@ -56,13 +57,13 @@ def _ask(address: str, request: protocol.Join, patience: float) -> tuple[Any, li
     try:
         while patience > 0:
             began, sources = time.monotonic(), select.poll()
-            if connection is None and (connection := protocol.connect(address)):
-                protocol.send(connection, request)
+            if connection is None and (connection := unix_socket.connect(address)):
+                unix_socket.send(connection, request)
             if connection:
                 sources.register(connection, select.POLLIN)
             if sources.poll(_NAP * 1000) and connection:
                 try:
-                    if received := protocol.receive(connection, _Answer):
+                    if received := unix_socket.receive(connection, _Answer):
                         return received
                 except EOFError:
                     connection.close()

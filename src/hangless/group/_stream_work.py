@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from hangless.compat import _cuda
 from hangless.engines._streams import StreamCall
-from hangless.engines._wire import plainly
+from hangless.engines._wrapping import plainly
 from hangless.group._gpu import GpuGroup
 from hangless.group._work import NO_LIMIT, wait_on_host
 from hangless.record._layout import BARRIER, FAILED, PENDING

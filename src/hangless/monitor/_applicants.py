@@ -10,9 +10,11 @@ from collections.abc import Container
 from hangless import _native
 from hangless.diagnosis._survivors import earlier_decision
 from hangless.monitor import _protocol as protocol
-from hangless.monitor._arbiter import PORTS, Application, Decision, Petition
+from hangless.monitor._arbiter import PORTS
 from hangless.monitor._observer import Observer
 from hangless.monitor._runs import from_runs, to_runs
+from hangless.monitor._wire import Application, Decision, Petition
+from hangless.system import _unix_socket as unix_socket
 
 
 class Applicants:
@@ -51,7 +53,7 @@ class Applicants:
 
     def refuse(self, group: str, refusal: protocol.NoArbiter) -> None:
         for connection in self._joined.pop(group, {}):
-            protocol.send(connection, refusal)
+            unix_socket.send(connection, refusal)
 
     def answer(self, decision: Decision, here: Container[int] | None = None) -> None:
         """`here` has this host's ranks, unless the job has no others."""
@@ -65,7 +67,7 @@ class Applicants:
         reasons = dict(decision.reasons)
         for connection, join in joined.items():
             late = "the monitor was lost while it answered" if connection in admitted else "it came too late"
-            protocol.send(connection, protocol.LeftOut(reasons.get(join.rank, late), members))
+            unix_socket.send(connection, protocol.LeftOut(reasons.get(join.rank, late), members))
 
     def _has_given_memory(self, group: str) -> bool:
         return group in self._given_memory or bool(earlier_decision(self._observer.snapshot(), group))
@@ -83,7 +85,7 @@ class Applicants:
         answer = protocol.Admitted(tuple(peers), decision.job, decision.secret)
         fds = [_native.memfd("hangless")] if share_memory else []
         for connection in admitted:
-            protocol.send(connection, answer, fds)
+            unix_socket.send(connection, answer, fds)
         for fd in fds:
             self._given_memory.add(decision.group)
             os.close(fd)

@@ -9,44 +9,16 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from hangless.diagnosis._survivors import earlier_decision, left_out
 from hangless.monitor._observer import LONGEST_GAP
-from hangless.monitor._protocol import Message
 from hangless.monitor._runs import Runs, from_runs, to_runs
+from hangless.monitor._wire import Decision, Petition
 from hangless.record._folders import new_job_name
 from hangless.record._snapshot import JobSnapshot
 
 PORTS = struct.Struct("<HH")
-
-
-class Application(Struct, frozen=True, array_like=True):
-    rank: int
-    ports: tuple[int, int]
-    exclude: Runs
-
-
-class Petition(Message, frozen=True, tag="Petition"):
-    """All ranks of one host that want to be in a group after its shrink. It replaces the one before."""
-
-    group: str
-    members: Runs
-    timeout: float
-    applications: tuple[Application, ...]
-
-
-class Decision(Message, frozen=True, tag="Decision"):
-    group: str
-    members: Runs
-    ports: bytes = b""
-    """Two for each member."""
-    job: str = ""
-    """Empty if an arbiter that has since been lost decided, so that only the members are known."""
-    secret: str = ""
-    reasons: tuple[tuple[int, str], ...] = ()
-    """Why ranks are not members."""
 
 
 @dataclass

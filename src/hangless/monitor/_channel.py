@@ -15,8 +15,9 @@ import zmq
 from zmq.utils import z85
 
 from hangless.monitor import _wire as wire
-from hangless.monitor._hosts import Host, family_of
+from hangless.monitor._hosts import Host
 from hangless.monitor._pace import Pace
+from hangless.system._addresses import family_of
 
 HERE = b""
 """The route of calls that a monitor makes to itself."""

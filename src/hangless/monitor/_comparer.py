@@ -12,10 +12,8 @@ from collections.abc import Collection, Iterable, Mapping
 from msgspec.structs import replace
 
 from hangless.monitor._observer import Observer
+from hangless.monitor._wire import Digests
 from hangless.record._snapshot import POINT_TO_POINT, RankSnapshot, State
-
-Digests = dict[str, dict[int, int]]
-"""By group, then place in its order."""
 
 _COMPARE_EVERY = 0.45
 _REMEMBERED = 32  # Digests of a group; it grows to twice this between two prunings.

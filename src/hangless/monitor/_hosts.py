@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import socket
-
 from msgspec import Struct
 
 
@@ -29,7 +27,3 @@ class Network(Struct, frozen=True):
     hosts: tuple[Host, ...]
     unreachable_after: float
     """Infinite if no host is ever to count as lost."""
-
-
-def family_of(address: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET

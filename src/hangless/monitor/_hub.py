@@ -12,16 +12,17 @@ from msgspec.structs import replace
 
 from hangless.diagnosis._post_mortem import post_mortem
 from hangless.monitor import _wire as wire
-from hangless.monitor._comparer import Digests, Tally
+from hangless.monitor._comparer import Tally
 from hangless.monitor._foresight import WIDE, next_timeout
 from hangless.monitor._hosts import Host
 from hangless.monitor._inspector import FRESH_FOR, timeout_is_near
-from hangless.monitor._judge import HISTORY, Judge, Ruling
+from hangless.monitor._judge import Judge
 from hangless.monitor._observer import finished_groups
 from hangless.monitor._protocol import JobInfo
 from hangless.monitor._roster import Roster
 from hangless.monitor._runs import Runs, to_runs
 from hangless.monitor._survey import Round
+from hangless.monitor._wire import HISTORY, Digests, Ruling
 from hangless.record._snapshot import JobSnapshot, Kind, State
 from hangless.record._verdict import Verdict
 

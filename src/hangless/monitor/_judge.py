@@ -10,7 +10,6 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from hangless.diagnosis._diagnose import diagnose
@@ -20,24 +19,15 @@ from hangless.diagnosis._text import clean
 from hangless.monitor._protocol import JobInfo
 from hangless.monitor._suspicions import Suspicions
 from hangless.monitor._warner import Warner
+from hangless.monitor._wire import Ruling
 from hangless.record._report import FILE_NAME, add_to_report
 from hangless.record._snapshot import JobSnapshot
 from hangless.record._verdict import Verdict
 
-# Past calls, over all ranks, that are read to word a verdict and kept in its report.
-HISTORY = 8192
 # Each verdict that is filed rewrites the report, and the same bug may strike every host of a large job.
 # A report of more ranks than this takes long enough to be written after the ranks have been told.
 _MOST_RANKS_FILED_AT_ONCE = 1024
 _REPORT_LINE = "\n\n  Report: "
-
-
-class Ruling(Struct, frozen=True, array_like=True):
-    verdict: Verdict
-    completed: dict[str, int]
-    """The groups that fail, each with the last collective that any member has finished."""
-    waiting: tuple[int, ...]
-    blameless: bool
 
 
 class Audience(Protocol):

@@ -13,9 +13,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hangless import _native
+from hangless.diagnosis._text import signal_name
 from hangless.monitor import _process as process
-from hangless.monitor._judge import HISTORY
 from hangless.monitor._protocol import JobInfo, Peer
+from hangless.monitor._wire import HISTORY
 from hangless.record import _folders as folders
 from hangless.record._layout import UnreadableError
 from hangless.record._reader import Header, LedgerReader, open_ledger
@@ -35,6 +36,15 @@ def finished_groups(ranks: tuple[RankSnapshot, ...]) -> set[str]:
     groups = [group for rank in ranks for group in rank.groups if group.left and not group.verdict]
     left = Counter(group.key for group in groups)
     return {group.key for group in groups if left[group.key] == len(group.members)}
+
+
+def _death_from(wait_status: int | None, at: float) -> Death:
+    if wait_status is None:
+        return Death(at)
+    if not os.WIFSIGNALED(wait_status):
+        return Death(at, status=os.WEXITSTATUS(wait_status))
+    number = os.WTERMSIG(wait_status)
+    return Death(at, signal_name(number))
 
 
 class Watched:
@@ -72,7 +82,7 @@ class Watched:
             return
         self.pidfd = pidfd
         if self.death:
-            self.death = process.death_from(process.reaped_status(pidfd), self.death.at)
+            self.death = _death_from(process.reaped_status(pidfd), self.death.at)
 
     @property
     def active(self) -> bool:
@@ -87,10 +97,10 @@ class Watched:
             return
         if status is None or status.started != self.peer.started or status.state == "X":
             reaped = None if self.pidfd is None else process.reaped_status(self.pidfd)
-            self.death = process.death_from(reaped, time.monotonic())
+            self.death = _death_from(reaped, time.monotonic())
         # A large process takes long to free its memory; it is dead from the moment it begins to.
         elif status.state == "Z" or (status.exiting and status.wait_status):
-            self.death = process.death_from(status.wait_status, time.monotonic())
+            self.death = _death_from(status.wait_status, time.monotonic())
         self.stopped = (
             not self.death
             and status is not None

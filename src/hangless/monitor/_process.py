@@ -8,9 +8,6 @@ import re
 import struct
 from typing import NamedTuple
 
-from hangless.diagnosis._text import signal_name
-from hangless.record._snapshot import Death
-
 _EXITING = 0x4
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT, _PIDFD_INFO = 0xC040FF0B, 1 << 3, struct.Struct("Q52xi")
 
@@ -47,15 +44,6 @@ def reaped_status(pidfd: int) -> int | None:
         return None
     given, wait_status = _PIDFD_INFO.unpack(answer)
     return wait_status if given & _PIDFD_INFO_EXIT else None
-
-
-def death_from(wait_status: int | None, at: float) -> Death:
-    if wait_status is None:
-        return Death(at)
-    if not os.WIFSIGNALED(wait_status):
-        return Death(at, status=os.WEXITSTATUS(wait_status))
-    number = os.WTERMSIG(wait_status)
-    return Death(at, signal_name(number))
 
 
 def _field(pid: int, thread: int, name: str) -> str | None:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from hangless.monitor import _wire as wire
 from hangless.monitor._applicants import Applicants
-from hangless.monitor._arbiter import Decision, Petition
 from hangless.monitor._hosts import Host
 from hangless.monitor._pace import Pace
 from hangless.monitor._protocol import NoArbiter
 from hangless.monitor._roster import Roster
+from hangless.monitor._wire import Decision, Petition
 
 
 @dataclass

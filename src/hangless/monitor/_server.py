@@ -29,6 +29,7 @@ from hangless.monitor._voice import Voice
 from hangless.record import _folders as folders
 from hangless.record._reader import LedgerReader
 from hangless.record._verdict import Cause
+from hangless.system import _unix_socket as unix_socket
 
 if TYPE_CHECKING:
     from hangless.monitor._star import Star
@@ -179,13 +180,13 @@ class Server:
             connection.shutdown(socket.SHUT_RDWR)
 
     def _accept(self, listener: socket.socket) -> None:
-        if connection := protocol.accept(listener):
+        if connection := unix_socket.accept(listener):
             self._connections[connection] = None
             self._on_readable(connection, partial(self._read, connection))
 
     def _read(self, connection: socket.socket) -> None:
         try:
-            while received := protocol.receive(connection, protocol.FromRank):
+            while received := unix_socket.receive(connection, protocol.FromRank):
                 self._on_message(connection, *received)
         except EOFError:
             self._selector.unregister(connection)
@@ -220,10 +221,10 @@ class Server:
         elif isinstance(message, protocol.Look) and message.alarmed and self._star:
             self._star.alarm()
         excusing = self._star.excusing if self._star else self._judge.may_excuse
-        protocol.send(connection, protocol.Heard(excusing))
+        unix_socket.send(connection, protocol.Heard(excusing))
 
     def _tell(self, rank: int, message: protocol.Message) -> bool:
-        if rank in self._by_rank and protocol.send(self._by_rank[rank], message):
+        if rank in self._by_rank and unix_socket.send(self._by_rank[rank], message):
             return True
         if isinstance(message, protocol.Log):
             self._voice.say(message.text)

@@ -7,18 +7,17 @@ from dataclasses import dataclass, field
 
 from hangless.monitor import _wire as wire
 from hangless.monitor._clocks import Offset, translate
-from hangless.monitor._comparer import Comparer, Digests, changes, without_checkpoints
+from hangless.monitor._comparer import Comparer, changes, without_checkpoints
 from hangless.monitor._foresight import WIDE, Foresight
 from hangless.monitor._herald import Herald
 from hangless.monitor._hosts import Host
 from hangless.monitor._inspector import Inspector
-from hangless.monitor._judge import HISTORY
 from hangless.monitor._observer import Observer
 from hangless.monitor._pace import Pace
 from hangless.monitor._packing import Packer
 from hangless.monitor._roster import Roster
 from hangless.monitor._runs import from_runs, to_runs
-from hangless.monitor._wire import Urgency
+from hangless.monitor._wire import HISTORY, Digests, Urgency
 from hangless.record._snapshot import RankSnapshot, State
 
 _STALLED_AFTER = 0.5  # Shorter waits are ordinary, and cost no message.

@@ -11,7 +11,7 @@ from hangless.diagnosis import _text as text
 from hangless.monitor import _heir as heir
 from hangless.monitor import _wire as wire
 from hangless.monitor._applicants import Applicants
-from hangless.monitor._arbiter import Arbiter, Petition
+from hangless.monitor._arbiter import Arbiter
 from hangless.monitor._canvass import Canvass
 from hangless.monitor._channel import Channel
 from hangless.monitor._election import Election
@@ -28,7 +28,7 @@ from hangless.monitor._runs import Runs, from_runs
 from hangless.monitor._schedule import Schedule
 from hangless.monitor._spoke import Spoke
 from hangless.monitor._survey import Survey
-from hangless.monitor._wire import Urgency
+from hangless.monitor._wire import Petition, Urgency
 
 _LONGEST_NAP, _BUSY_NAP = 0.25, 0.02
 _WARN_AFTER = 5.0

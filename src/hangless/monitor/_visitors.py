@@ -17,6 +17,8 @@ from hangless.monitor import _protocol as protocol
 from hangless.monitor._clocks import Offset
 from hangless.monitor._glimpse import Glimpse
 from hangless.monitor._packing import Packed
+from hangless.system import _unix_socket as unix_socket
+from hangless.system._addresses import local_address
 
 
 class Visit(protocol.Message, frozen=True, tag="Visit"):
@@ -51,7 +53,7 @@ class OtherHosts(Protocol):
 
 def visitors_address(job: str) -> str:
     """Not made from the job's secret, which a visitor lacks. Each end still checks the other's user."""
-    return protocol.address(job, "status")
+    return local_address(job, "status")
 
 
 class Visitors:
@@ -64,23 +66,23 @@ class Visitors:
         self._visit, self._stacks = "", False
         self._own: Part | None = None
         with contextlib.suppress(OSError):  # Visitors then read the ledgers themselves.
-            listener = protocol.listen(visitors_address(job))
+            listener = unix_socket.listen(visitors_address(job))
             self._on_readable(listener, partial(self._accept, listener))
 
     def _on_readable(self, source: socket.socket, action: Callable[[], object]) -> None:
         self._selector.register(source, selectors.EVENT_READ, action)
 
     def _accept(self, listener: socket.socket) -> None:
-        if connection := protocol.accept(listener):
+        if connection := unix_socket.accept(listener):
             self._on_readable(connection, partial(self._read, connection))
 
     def _read(self, connection: socket.socket) -> None:
         try:
-            while received := protocol.receive(connection, Visit):
+            while received := unix_socket.receive(connection, Visit):
                 self._queue[connection], fds = received
                 for fd in fds:
                     os.close(fd)
-                protocol.send(connection, protocol.Heard())
+                unix_socket.send(connection, protocol.Heard())
         except EOFError:
             self._queue.pop(connection, None)
             self._selector.unregister(connection)
@@ -105,5 +107,5 @@ class Visitors:
         if (parts := others.parts() if others else []) is not None:
             sight = Sight(time.monotonic(), (self._own, *parts))
             for connection in self._served:
-                protocol.send(connection, sight)
+                unix_socket.send(connection, sight)
             self._visit, self._served, self._own = "", [], None

@@ -13,16 +13,56 @@ from typing import Annotated
 
 from msgspec import DecodeError, Meta, Struct, msgpack
 
-from hangless.monitor._arbiter import Decision, Petition
 from hangless.monitor._clocks import Offset, Time
-from hangless.monitor._comparer import Digests
 from hangless.monitor._hosts import Host
-from hangless.monitor._judge import HISTORY, Ruling
 from hangless.monitor._packing import Packed
 from hangless.monitor._protocol import Message
 from hangless.monitor._runs import Runs, fit, from_runs
+from hangless.record._verdict import Verdict
 
 LARGEST_MESSAGE = 32 * 2**20
+
+
+# Past calls, over all ranks, that are read to word a verdict and kept in its report.
+HISTORY = 8192
+
+Digests = dict[str, dict[int, int]]
+"""By group, then place in its order."""
+
+
+class Ruling(Struct, frozen=True, array_like=True):
+    verdict: Verdict
+    completed: dict[str, int]
+    """The groups that fail, each with the last collective that any member has finished."""
+    waiting: tuple[int, ...]
+    blameless: bool
+
+
+class Application(Struct, frozen=True, array_like=True):
+    rank: int
+    ports: tuple[int, int]
+    exclude: Runs
+
+
+class Petition(Message, frozen=True, tag="Petition"):
+    """All ranks of one host that want to be in a group after its shrink. It replaces the one before."""
+
+    group: str
+    members: Runs
+    timeout: float
+    applications: tuple[Application, ...]
+
+
+class Decision(Message, frozen=True, tag="Decision"):
+    group: str
+    members: Runs
+    ports: bytes = b""
+    """Two for each member."""
+    job: str = ""
+    """Empty if an arbiter that has since been lost decided, so that only the members are known."""
+    secret: str = ""
+    reasons: tuple[tuple[int, str], ...] = ()
+    """Why ranks are not members."""
 
 
 class Urgency(IntEnum):
