@@ -15,8 +15,8 @@ from jobs import LONG, all_reduce, die, monitors_of, own_monitor, store_on_rank_
 
 from hangless.monitor import _judge, _start
 from hangless.monitor._observer import Watched
-from hangless.monitor._process import status_of
 from hangless.monitor._protocol import Peer
+from hangless.system._procfs import status_of
 
 
 def loses_its_monitor(rank, number, fault):

@@ -15,7 +15,6 @@ from hangless import _native
 from hangless.group._link import Link
 from hangless.monitor import _protocol as protocol
 from hangless.monitor._hosts import Network
-from hangless.monitor._process import status_of
 from hangless.record import _folders as folders
 from hangless.record import _layout as layout
 from hangless.record import _notes as notes
@@ -23,6 +22,7 @@ from hangless.record._snapshot import SHRINKING, Departure, Frame, Membership, S
 from hangless.record._writer import LedgerWriter
 from hangless.system import _unix_socket as unix_socket
 from hangless.system._addresses import local_address
+from hangless.system._procfs import status_of
 
 CALLS_A_SECOND = 5000
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 import psutil
 
 from hangless.cli._terminal import CommandError
-from hangless.monitor._process import status_of
 from hangless.record._layout import UnreadableError
 from hangless.record._notes import Identity
 from hangless.record._reader import LedgerReader, open_ledger
+from hangless.system._procfs import status_of
 
 _LEDGER = re.compile(
     r"(?:(?P<folder>/.*)/rank-\d+\.ledger|/memfd:hangless-ledger)(?: \(deleted\))?", re.DOTALL

@@ -8,7 +8,7 @@ from hangless.engines import _gloo
 from hangless.engines._wire import Wire, WireError
 from hangless.engines._wrapping import plainly
 from hangless.group._board import Board, Sleep
-from hangless.group._errand import Errand
+from hangless.system._background import Errand
 
 NO_STORE = "ranks on several hosts need the store to create a group, and it failed"
 _NAP = 0.02

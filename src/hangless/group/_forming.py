@@ -20,11 +20,11 @@ from hangless.engines._wire import Wire
 from hangless.engines._wrapping import FailedComm, plainly
 from hangless.group._board import Sleep, SupersededError
 from hangless.group._connecting import NO_STORE, Connecting
-from hangless.group._errand import Errand
 from hangless.group._errors import ArgumentError
 from hangless.record._frames import storable
 from hangless.record._notes import Broken
 from hangless.record._verdict import Verdict
+from hangless.system._background import Errand
 
 if TYPE_CHECKING:
     from hangless.group._group import Group

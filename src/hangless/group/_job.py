@@ -33,13 +33,13 @@ from hangless.group._sites import Sites
 from hangless.group._storage import open_storage
 from hangless.group._watchdog import Watchdog
 from hangless.monitor import _protocol as protocol
-from hangless.monitor._process import status_of
 from hangless.record import _folders as folders
 from hangless.record import _layout as layout
 from hangless.record import _notes as notes
 from hangless.record._frames import library_folders, storable
 from hangless.record._snapshot import CUDA_PART, Departure, Grace, Membership
 from hangless.system._addresses import local_address
+from hangless.system._procfs import status_of
 
 _THREAD_PATIENCE = 3.0
 

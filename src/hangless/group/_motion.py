@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Collection
 
-from hangless.monitor._process import status_of
+from hangless.system._procfs import status_of
 
 _BUSY = 0.002  # CPU seconds that a thread uses meanwhile.
 _LOOKS_ASLEEP = 3

@@ -13,9 +13,9 @@ from collections.abc import Callable, Sequence
 
 from hangless import _native
 from hangless.group._motion import Motion
-from hangless.monitor._process import catches
 from hangless.record._frames import frames_of, storable
 from hangless.record._snapshot import Frame, Stacks, Thread
+from hangless.system._procfs import catches
 from hangless.system._threads import is_helper
 
 _SAMPLES, _BETWEEN_SAMPLES, _LONGEST = 4, 0.025, 0.22

@@ -14,13 +14,13 @@ from msgspec.structs import replace
 
 from hangless import _native
 from hangless.diagnosis._text import signal_name
-from hangless.monitor import _process as process
 from hangless.monitor._protocol import JobInfo, Peer
 from hangless.monitor._wire import HISTORY
 from hangless.record import _folders as folders
 from hangless.record._layout import UnreadableError
 from hangless.record._reader import Header, LedgerReader, open_ledger
 from hangless.record._snapshot import Death, JobSnapshot, RankSnapshot, Stacks
+from hangless.system import _procfs as process
 
 # A watchdog beats five times a second.
 _SILENT_AFTER = 0.45

@@ -12,9 +12,9 @@ import sys
 import time
 
 from hangless import _native
-from hangless.monitor import _process as process
 from hangless.record._frames import make_frame
 from hangless.record._snapshot import Frame, Thread
+from hangless.system import _procfs as process
 
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+|\?+) in (.*)$', re.MULTILINE)
 _DUMP_PATIENCE = 0.15
