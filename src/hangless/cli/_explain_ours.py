@@ -8,7 +8,7 @@ from hangless.diagnosis import _text as text
 from hangless.diagnosis._diagnose import diagnose
 from hangless.diagnosis._finding import Action
 from hangless.diagnosis._post_mortem import post_mortem
-from hangless.diagnosis._unseen import with_unseen_ranks
+from hangless.diagnosis.model._silent_hosts import with_unseen_ranks
 from hangless.record._snapshot import JobSnapshot
 from hangless.record._verdict import Cause, Verdict
 

@@ -7,7 +7,7 @@ from hangless.cli._explain_result import Explanation
 from hangless.cli._in_full import describe_imported_rank, describe_rank
 from hangless.cli._terminal import say
 from hangless.diagnosis import _text as text
-from hangless.diagnosis._unseen import last_contact
+from hangless.diagnosis.model._silent_hosts import last_contact
 from hangless.record._snapshot import JobSnapshot
 
 _STORIES = 8

@@ -8,7 +8,7 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from hangless.diagnosis import _text as text
-from hangless.diagnosis._unseen import last_contact
+from hangless.diagnosis.model._silent_hosts import last_contact
 from hangless.record._snapshot import (
     POINT_TO_POINT,
     Departure,

@@ -17,8 +17,8 @@ from hangless.cli._page_timeline import timelines
 from hangless.cli._status_crowds import fold, name_of
 from hangless.cli._status_stacks import merge_stacks
 from hangless.diagnosis import _text as text
-from hangless.diagnosis._job import Job
-from hangless.diagnosis._waits import Graph
+from hangless.diagnosis.model._job_index import Job
+from hangless.diagnosis.model._wait_graph import Graph
 from hangless.record._snapshot import JobSnapshot
 from hangless.record._verdict import Verdict
 

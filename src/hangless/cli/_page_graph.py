@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from hangless.cli._status_crowds import Activity, Crowd, name_of
 from hangless.diagnosis import _text as text
-from hangless.diagnosis._job import Job
-from hangless.diagnosis._mismatch import fingerprint
-from hangless.diagnosis._needs import Need
+from hangless.diagnosis.model._job_index import Job
+from hangless.diagnosis.model._needs import Need
+from hangless.diagnosis.rules._mismatch import fingerprint
 from hangless.record._snapshot import POINT_TO_POINT
 
 # In pixels, as in the style sheet.

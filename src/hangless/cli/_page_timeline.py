@@ -9,8 +9,8 @@ from typing import NamedTuple
 from hangless.cli._status_crowds import name_of
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._evidence import lines_of
-from hangless.diagnosis._job import Job
-from hangless.diagnosis._mismatch import fingerprint
+from hangless.diagnosis.model._job_index import Job
+from hangless.diagnosis.rules._mismatch import fingerprint
 from hangless.record._snapshot import POINT_TO_POINT, REDUCTIONS, Operation, State
 
 _GROUPS = 3

@@ -12,10 +12,10 @@ import psutil
 from msgspec.structs import replace
 
 from hangless.cli._terminal import complain, say, say_verdict
-from hangless.diagnosis._job import is_blameless, received_at, shared_verdict
 from hangless.diagnosis._post_mortem import post_mortem
 from hangless.diagnosis._text import ranks, signal_name
-from hangless.diagnosis._unseen import with_unseen_ranks
+from hangless.diagnosis.model._job_index import is_blameless, received_at, shared_verdict
+from hangless.diagnosis.model._silent_hosts import with_unseen_ranks
 from hangless.group._launcher import Arrival, read_roll
 from hangless.record._folders import ledgers_in
 from hangless.record._layout import UnreadableError

@@ -22,8 +22,8 @@ from hangless.cli._status_straggler import find_straggler
 from hangless.cli._status_text import clear_screen, show, show_listing
 from hangless.cli._terminal import CommandError, say
 from hangless.diagnosis import _text as text
-from hangless.diagnosis._job import Job
-from hangless.diagnosis._waits import Graph
+from hangless.diagnosis.model._job_index import Job
+from hangless.diagnosis.model._wait_graph import Graph
 
 
 def status(wanted: str | None, *, every: float | None, as_json: bool, stacks: bool) -> bool:

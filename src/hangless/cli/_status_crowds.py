@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from hangless.diagnosis import _text as text
-from hangless.diagnosis._job import Job
-from hangless.diagnosis._needs import Need, Wait
-from hangless.diagnosis._waits import Graph
+from hangless.diagnosis.model._job_index import Job
+from hangless.diagnosis.model._needs import Need, Wait
+from hangless.diagnosis.model._wait_graph import Graph
 from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation, RankSnapshot
 from hangless.record._verdict import Word
 

@@ -12,8 +12,8 @@ from hangless.cli._status_crowds import Activity, Standing
 from hangless.cli._status_jobs import RunningJob
 from hangless.cli._status_stacks import Branch
 from hangless.cli._status_straggler import Straggler
-from hangless.diagnosis._job import Job, received_at
-from hangless.diagnosis._needs import Need
+from hangless.diagnosis.model._job_index import Job, received_at
+from hangless.diagnosis.model._needs import Need
 from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation
 from hangless.record._verdict import Cause, Verdict
 

@@ -14,7 +14,7 @@ import psutil
 
 from hangless.cli._status_jobs import RunningJob
 from hangless.diagnosis._post_mortem import post_mortem
-from hangless.diagnosis._unseen import with_unseen_ranks
+from hangless.diagnosis.model._silent_hosts import with_unseen_ranks
 from hangless.monitor import _protocol as protocol
 from hangless.monitor._clocks import Offset, translate
 from hangless.monitor._glimpse import history_for

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from hangless.diagnosis._job import Job
+from hangless.diagnosis.model._job_index import Job
 from hangless.record._snapshot import Kind, Operation
 
 FEWEST_CALLS = 8

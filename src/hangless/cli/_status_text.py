@@ -12,8 +12,8 @@ from hangless.cli._status_report import JobStatus, Listing, StackBranch, seconds
 from hangless.cli._status_straggler import FEWEST_CALLS
 from hangless.cli._terminal import duration, say
 from hangless.diagnosis import _text as text
-from hangless.diagnosis._job import Job
-from hangless.diagnosis._waits import Graph
+from hangless.diagnosis.model._job_index import Job
+from hangless.diagnosis.model._wait_graph import Graph
 
 _CROWDS = 8
 _CALM = (Activity.RUNNING, Activity.WAITING, Activity.EXITED)

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from hangless.diagnosis._creation import find_conflicts
-from hangless.diagnosis._credit import Credit
-from hangless.diagnosis._deadlock import find_deadlocks
-from hangless.diagnosis._digests import find_diverged_digests
-from hangless.diagnosis._docket import Docket
 from hangless.diagnosis._finding import Finding
-from hangless.diagnosis._gone import find_aborts, find_doomed
-from hangless.diagnosis._job import Job
-from hangless.diagnosis._mismatch import find_mismatches
-from hangless.diagnosis._network import find_broken, find_unreachable
-from hangless.diagnosis._origins import Origins
-from hangless.diagnosis._stall_text import Limit
-from hangless.diagnosis._stalls import find_stalls
-from hangless.diagnosis._stream_deadlock import find_stream_deadlocks
-from hangless.diagnosis._taint import find_tainted
-from hangless.diagnosis._waits import Graph
+from hangless.diagnosis._findings import Docket
+from hangless.diagnosis.model._grace import Credit
+from hangless.diagnosis.model._job_index import Job
+from hangless.diagnosis.model._root_cause import Origins
+from hangless.diagnosis.model._wait_graph import Graph
+from hangless.diagnosis.rules._creation import find_conflicts
+from hangless.diagnosis.rules._deadlock import find_deadlocks
+from hangless.diagnosis.rules._digests import find_diverged_digests
+from hangless.diagnosis.rules._lost_ranks import find_aborts, find_doomed
+from hangless.diagnosis.rules._mismatch import find_mismatches
+from hangless.diagnosis.rules._network import find_broken, find_unreachable
+from hangless.diagnosis.rules._stall_text import Limit
+from hangless.diagnosis.rules._stalls import find_stalls
+from hangless.diagnosis.rules._stream_deadlock import find_stream_deadlocks
+from hangless.diagnosis.rules._taint import find_tainted
 from hangless.record._snapshot import JobSnapshot
 
 

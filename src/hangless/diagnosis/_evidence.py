@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from operator import attrgetter
 
 from hangless.diagnosis import _text as text
-from hangless.diagnosis._job import Job
-from hangless.diagnosis._needs import Wait
+from hangless.diagnosis.model._job_index import Job
+from hangless.diagnosis.model._needs import Wait
 from hangless.record._snapshot import REDUCTIONS, Frame, Operation, RankSnapshot, State, Thread
 
 Cells = tuple[str, ...]

@@ -4,13 +4,20 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from hangless.diagnosis import _gone
 from hangless.diagnosis._diagnose import examine
 from hangless.diagnosis._finding import Action
-from hangless.diagnosis._job import COUNT_FOR, TOGETHER, Job, is_blameless, received_at, shared_verdict
-from hangless.diagnosis._origins import STOP_SIGNALS, Origins, signal_times
-from hangless.diagnosis._stall_text import Limit
-from hangless.diagnosis._unseen import with_unseen_ranks
+from hangless.diagnosis.model._job_index import (
+    COUNT_FOR,
+    TOGETHER,
+    Job,
+    is_blameless,
+    received_at,
+    shared_verdict,
+)
+from hangless.diagnosis.model._root_cause import STOP_SIGNALS, Origins, signal_times
+from hangless.diagnosis.model._silent_hosts import with_unseen_ranks
+from hangless.diagnosis.rules import _lost_ranks
+from hangless.diagnosis.rules._stall_text import Limit
 from hangless.record._snapshot import JobSnapshot, RankSnapshot, Signal
 from hangless.record._verdict import Cause, Verdict
 
@@ -70,10 +77,10 @@ def _first_failure(job: Job) -> Verdict | None:
             continue
         if rank.rank in job.silences:  # How it ended is unknown, so only a plain failure counts.
             if first.cause is not Cause.EXITED and not _killed(failed):
-                return _gone.word(job, [first])
+                return _lost_ranks.word(job, [first])
             continue
         told_to_stop = any(time >= first.at - TOGETHER for time in signal_times(rank))
         same_kill = _killed(failed) and (rank.death.signal if rank.death else None) == how
         if told_to_stop or (_killed(rank) and not same_kill):
-            return _gone.word(job, [first])
+            return _lost_ranks.word(job, [first])
     return None

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hangless.diagnosis._job import went_on
-from hangless.diagnosis._unseen import is_past_limit, is_too_fresh
+from hangless.diagnosis.model._job_index import went_on
+from hangless.diagnosis.model._silent_hosts import is_past_limit, is_too_fresh
 from hangless.record._snapshot import SHRINKING, JobSnapshot, RankSnapshot
 from hangless.record._verdict import Cause, Verdict
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
-from hangless.diagnosis._unseen import with_unseen_ranks
+from hangless.diagnosis.model._silent_hosts import with_unseen_ranks
 from hangless.group._link import Link
 from hangless.group._threads import StackDump, take_stacks
 from hangless.monitor import _protocol as protocol

@@ -6,11 +6,11 @@ from msgspec.structs import replace
 
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
-from hangless.diagnosis._docket import Docket
-from hangless.diagnosis._job import COUNT_FOR, Job, minority
-from hangless.diagnosis._mismatch import find_mismatches
-from hangless.diagnosis._unseen import silent_rank
-from hangless.diagnosis._waits import Graph
+from hangless.diagnosis._findings import Docket
+from hangless.diagnosis.model._job_index import COUNT_FOR, Job, minority
+from hangless.diagnosis.model._silent_hosts import silent_rank
+from hangless.diagnosis.model._wait_graph import Graph
+from hangless.diagnosis.rules._mismatch import find_mismatches
 from hangless.importers._account import Certainty, Conclusion, conclude
 from hangless.importers._calls import UNNAMED
 from hangless.record._snapshot import POINT_TO_POINT, REDUCTIONS, JobSnapshot, Kind, Operation, RankSnapshot

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from hangless.diagnosis import _text as text
-from hangless.diagnosis._unseen import silent_rank
+from hangless.diagnosis.model._silent_hosts import silent_rank
 from hangless.importers._account import Account, Case, Certainty, Conclusion, account_of
 from hangless.importers._calls import MOST_RANKS, UNNAMED
 from hangless.importers._dump import Dump, Group

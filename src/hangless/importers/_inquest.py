@@ -10,14 +10,14 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from hangless.diagnosis import _deadlock as deadlock
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
-from hangless.diagnosis._cycles import Waits, knots, stuck
-from hangless.diagnosis._job import Job
-from hangless.diagnosis._needs import Wait
-from hangless.diagnosis._unseen import needed_by
-from hangless.diagnosis._waits import Graph
+from hangless.diagnosis.model._cycles import Waits, knots, stuck
+from hangless.diagnosis.model._job_index import Job
+from hangless.diagnosis.model._needs import Wait
+from hangless.diagnosis.model._silent_hosts import needed_by
+from hangless.diagnosis.model._wait_graph import Graph
+from hangless.diagnosis.rules import _deadlock as deadlock
 from hangless.importers._account import Case, Certainty, Conclusion, conclude
 from hangless.importers._disagreements import find_disagreement, find_unequal_sizes
 from hangless.record._snapshot import POINT_TO_POINT, JobSnapshot, RankSnapshot, State

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from hangless.diagnosis import _text as text
-from hangless.diagnosis._unseen import silent_rank
+from hangless.diagnosis.model._silent_hosts import silent_rank
 from hangless.importers import _calls as calls
 from hangless.importers._account import Account, Case, Certainty, Conclusion, account_of, conclude
 from hangless.importers._inquest import inquest

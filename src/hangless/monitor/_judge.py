@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from hangless.diagnosis._diagnose import diagnose
 from hangless.diagnosis._finding import Action, Finding
-from hangless.diagnosis._job import is_blameless
 from hangless.diagnosis._text import clean
+from hangless.diagnosis.model._job_index import is_blameless
 from hangless.monitor._protocol import JobInfo
 from hangless.monitor._suspicions import Suspicions
 from hangless.monitor._warner import Warner

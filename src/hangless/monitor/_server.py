@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hangless.diagnosis._post_mortem import post_mortem
-from hangless.diagnosis._unseen import with_unseen_ranks
+from hangless.diagnosis.model._silent_hosts import with_unseen_ranks
 from hangless.monitor import _protocol as protocol
 from hangless.monitor._applicants import Applicants
 from hangless.monitor._arbiter import Arbiter

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from hangless.diagnosis import _unseen as unseen
-from hangless.diagnosis._credit import Credit
-from hangless.diagnosis._cycles import Waits, knots, stuck
-from hangless.diagnosis._docket import Docket
-from hangless.diagnosis._gone import lost_sender
-from hangless.diagnosis._needs import Need, Wait
-from hangless.diagnosis._origins import Origins, victim
-from hangless.diagnosis._stall_text import ENDED_AFTER, Limit, Stall, word
-from hangless.diagnosis._waits import Graph
+from hangless.diagnosis._findings import Docket
+from hangless.diagnosis.model import _silent_hosts as unseen
+from hangless.diagnosis.model._cycles import Waits, knots, stuck
+from hangless.diagnosis.model._grace import Credit
+from hangless.diagnosis.model._needs import Need, Wait
+from hangless.diagnosis.model._root_cause import Origins, victim
+from hangless.diagnosis.model._wait_graph import Graph
+from hangless.diagnosis.rules._lost_ranks import lost_sender
+from hangless.diagnosis.rules._stall_text import ENDED_AFTER, Limit, Stall, word
 
 _SETTLE = 0.5  # A call that has waited this long is not merely the last to arrive.
 _AWAIT_BEAT = 0.8  # How far past its limit a call waits to learn whether a silence is only a late beat.

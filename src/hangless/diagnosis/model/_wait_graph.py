@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
-from hangless.diagnosis._job import Job
-from hangless.diagnosis._needs import Need, Wait
-from hangless.diagnosis._streams import stream_waits
+from hangless.diagnosis.model._job_index import Job
+from hangless.diagnosis.model._needs import Need, Wait
+from hangless.diagnosis.model._stream_waits import stream_waits
 from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation, RankSnapshot
 
 

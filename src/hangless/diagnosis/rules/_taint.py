@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from hangless.diagnosis._docket import Docket
-from hangless.diagnosis._waits import Graph
+from hangless.diagnosis._findings import Docket
+from hangless.diagnosis.model._wait_graph import Graph
 
 
 def find_tainted(graph: Graph, docket: Docket) -> None:

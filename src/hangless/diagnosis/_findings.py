@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from hangless.diagnosis._finding import Action, Finding
-from hangless.diagnosis._job import is_blameless
-from hangless.diagnosis._needs import Wait
-from hangless.diagnosis._waits import Graph
+from hangless.diagnosis.model._job_index import is_blameless
+from hangless.diagnosis.model._needs import Wait
+from hangless.diagnosis.model._wait_graph import Graph
 from hangless.record._verdict import Verdict
 
 

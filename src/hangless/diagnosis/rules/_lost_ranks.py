@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
-from hangless.diagnosis._docket import Docket
-from hangless.diagnosis._job import TOGETHER, Job
-from hangless.diagnosis._needs import Need, Wait
-from hangless.diagnosis._origins import Origin, Origins
-from hangless.diagnosis._streams import may_have_done_its_part
-from hangless.diagnosis._waits import Graph
+from hangless.diagnosis._findings import Docket
+from hangless.diagnosis.model._job_index import TOGETHER, Job
+from hangless.diagnosis.model._needs import Need, Wait
+from hangless.diagnosis.model._root_cause import Origin, Origins
+from hangless.diagnosis.model._stream_waits import may_have_done_its_part
+from hangless.diagnosis.model._wait_graph import Graph
 from hangless.record._snapshot import POINT_TO_POINT, Death, Failure, Kind, RankSnapshot, State
 from hangless.record._verdict import Cause, Verdict
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from hangless.diagnosis._job import Job
-from hangless.diagnosis._needs import Need, Wait
+from hangless.diagnosis.model._job_index import Job
+from hangless.diagnosis.model._needs import Need, Wait
 from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation
 
 SETTLED = 1.0

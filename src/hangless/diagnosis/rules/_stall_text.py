@@ -5,16 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from hangless.diagnosis import _deadlock as deadlock
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
-from hangless.diagnosis import _unseen as unseen
-from hangless.diagnosis._credit import Credit
-from hangless.diagnosis._cycles import Waits
-from hangless.diagnosis._job import Job
-from hangless.diagnosis._needs import Wait
-from hangless.diagnosis._network import unreachable
-from hangless.diagnosis._waits import Graph
+from hangless.diagnosis.model import _silent_hosts as unseen
+from hangless.diagnosis.model._cycles import Waits
+from hangless.diagnosis.model._grace import Credit
+from hangless.diagnosis.model._job_index import Job
+from hangless.diagnosis.model._needs import Wait
+from hangless.diagnosis.model._wait_graph import Graph
+from hangless.diagnosis.rules import _deadlock as deadlock
+from hangless.diagnosis.rules._network import unreachable
 from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation
 from hangless.record._verdict import Cause, Verdict, headline
 

@@ -7,7 +7,14 @@ from functools import cached_property
 from typing import NamedTuple
 
 from hangless.diagnosis import _text as text
-from hangless.diagnosis._job import TOGETHER, Job, is_culprit, received_at, shared_verdict, went_on
+from hangless.diagnosis.model._job_index import (
+    TOGETHER,
+    Job,
+    is_culprit,
+    received_at,
+    shared_verdict,
+    went_on,
+)
 from hangless.record._snapshot import Abort, Departure, Failure, RankSnapshot, State
 from hangless.record._verdict import Cause, Verdict
 

@@ -7,11 +7,11 @@ from operator import attrgetter
 
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
-from hangless.diagnosis import _unseen
-from hangless.diagnosis._docket import Docket
-from hangless.diagnosis._job import COUNT_FOR, Job, minority
-from hangless.diagnosis._pairs import PAIRWISE, describe_pairs, disagreeing_pairs, odd_one_out
-from hangless.diagnosis._waits import Graph
+from hangless.diagnosis._findings import Docket
+from hangless.diagnosis.model import _silent_hosts
+from hangless.diagnosis.model._job_index import COUNT_FOR, Job, minority
+from hangless.diagnosis.model._wait_graph import Graph
+from hangless.diagnosis.rules._pairwise_sizes import PAIRWISE, describe_pairs, disagreeing_pairs, odd_one_out
 from hangless.record._snapshot import Kind, Operation, State
 from hangless.record._verdict import Cause, Verdict
 
@@ -76,7 +76,7 @@ def _judge(job: Job, key: str, seq: int, calls: Calls) -> Verdict | None:
     members, gone = job.groups[key].members, job.gone(key)
     late = [rank for rank in members if not (rank in calls or rank in gone or rank in job.silences)]
     unseen = [rank for rank in job.unseen(key) if rank not in calls]
-    silence = _unseen.longest_silence(job, unseen)
+    silence = _silent_hosts.longest_silence(job, unseen)
     kinds = {call.kind for call in calls.values()}
     sides = list(text.fold((rank, fingerprint(call)) for rank, call in calls.items()).values())
     pairs = disagreeing_pairs(members, calls) if len(sides) == 1 and kinds <= PAIRWISE else []
@@ -98,7 +98,7 @@ def _judge(job: Job, key: str, seq: int, calls: Calls) -> Verdict | None:
     )
     incomplete = (
         late
-        or (silence and _unseen.is_too_fresh(silence))
+        or (silence and _silent_hosts.is_too_fresh(silence))
         or (lacking and kinds <= PAIRWISE and len(sides) == 1)
         or (lacking and kinds <= _SIGNED and job.now < last + _ARGUMENTS_TAKE)
     )
@@ -139,7 +139,7 @@ def _judge(job: Job, key: str, seq: int, calls: Calls) -> Verdict | None:
         side_by_side(calls, [list(calls)] if by_line else sides, sizes=len(kinds) == 1 and kinds <= _SIGNED),
         describe_pairs(pairs),
         _engine_account(calls) if unseen or (len(sides) == 1 and not pairs) else [],
-        [] if culprits else _unseen.cannot_be_seen(job, unseen),
+        [] if culprits else _silent_hosts.cannot_be_seen(job, unseen),
         history,
         notes,
     )

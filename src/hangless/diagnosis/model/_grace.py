@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from hangless.diagnosis._job import Job
-from hangless.diagnosis._needs import Wait
+from hangless.diagnosis.model._job_index import Job
+from hangless.diagnosis.model._needs import Wait
 from hangless.record._snapshot import Grace
 
 

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
-from hangless.diagnosis import _unseen as unseen
-from hangless.diagnosis._docket import Docket
-from hangless.diagnosis._job import COUNT_FOR, Job, minority
-from hangless.diagnosis._mismatch import Calls, side_by_side, untrusted
+from hangless.diagnosis._findings import Docket
+from hangless.diagnosis.model import _silent_hosts as unseen
+from hangless.diagnosis.model._job_index import COUNT_FOR, Job, minority
+from hangless.diagnosis.rules._mismatch import Calls, side_by_side, untrusted
 from hangless.record._snapshot import State
 from hangless.record._verdict import Cause, Verdict
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from hangless.diagnosis._needs import Need, Wait
+from hangless.diagnosis.model._needs import Need, Wait
 
 Waits = dict[int, list[Wait]]
 _Node = int | Need

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 
 from hangless.diagnosis import _text as text
-from hangless.diagnosis._job import Job
-from hangless.diagnosis._needs import Wait
+from hangless.diagnosis.model._job_index import Job
+from hangless.diagnosis.model._needs import Wait
 from hangless.record._snapshot import JobSnapshot, RankSnapshot, Silence
 
 LATE_BEAT = 1.25

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from hangless.diagnosis._cycles import Waits, knots, stuck
-from hangless.diagnosis._needs import Need, Wait
+from hangless.diagnosis.model._cycles import Waits, knots, stuck
+from hangless.diagnosis.model._needs import Need, Wait
 from hangless.record._snapshot import Kind
 
 # These may finish before all members have come.

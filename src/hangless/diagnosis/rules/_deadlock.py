@@ -12,16 +12,16 @@ from collections.abc import Sequence
 
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
-from hangless.diagnosis._credit import Credit
-from hangless.diagnosis._cycles import Waits, knots, stuck
-from hangless.diagnosis._docket import Docket
-from hangless.diagnosis._gone import lost_sender
-from hangless.diagnosis._job import COUNT_FOR, Job, minority
-from hangless.diagnosis._needs import Wait
-from hangless.diagnosis._origins import Origins
-from hangless.diagnosis._stream_cycles import call_knots
-from hangless.diagnosis._streams import SETTLED
-from hangless.diagnosis._waits import Graph
+from hangless.diagnosis._findings import Docket
+from hangless.diagnosis.model._cycles import Waits, knots, stuck
+from hangless.diagnosis.model._grace import Credit
+from hangless.diagnosis.model._job_index import COUNT_FOR, Job, minority
+from hangless.diagnosis.model._needs import Wait
+from hangless.diagnosis.model._root_cause import Origins
+from hangless.diagnosis.model._stream_cycles import call_knots
+from hangless.diagnosis.model._stream_waits import SETTLED
+from hangless.diagnosis.model._wait_graph import Graph
+from hangless.diagnosis.rules._lost_ranks import lost_sender
 from hangless.record._snapshot import POINT_TO_POINT, RankSnapshot, Thread
 from hangless.record._verdict import Cause, Verdict
 

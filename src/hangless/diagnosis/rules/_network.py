@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
-from hangless.diagnosis import _unseen as unseen
-from hangless.diagnosis._docket import Docket
-from hangless.diagnosis._job import Job
-from hangless.diagnosis._needs import Wait
-from hangless.diagnosis._waits import Graph
+from hangless.diagnosis._findings import Docket
+from hangless.diagnosis.model import _silent_hosts as unseen
+from hangless.diagnosis.model._job_index import Job
+from hangless.diagnosis.model._needs import Wait
+from hangless.diagnosis.model._wait_graph import Graph
 from hangless.record._snapshot import Silence
 from hangless.record._verdict import Cause, Verdict
 

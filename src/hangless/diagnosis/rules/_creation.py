@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 
 from hangless.diagnosis import _text as text
-from hangless.diagnosis._docket import Docket
-from hangless.diagnosis._job import COUNT_FOR, Job, minority
+from hangless.diagnosis._findings import Docket
+from hangless.diagnosis.model._job_index import COUNT_FOR, Job, minority
 from hangless.record._snapshot import Membership
 from hangless.record._verdict import Cause, Verdict
 

@@ -1,0 +1,1 @@
+"""Private. Who waits for whom, and who is to blame."""

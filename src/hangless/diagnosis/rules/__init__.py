@@ -1,0 +1,1 @@
+"""Private. One kind of fault each."""
