@@ -25,16 +25,16 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hangless.monitor import _wire as wire
-from hangless.monitor._clocks import Offset, translate
-from hangless.monitor._foresight import WIDE, Foresight
 from hangless.monitor._hosts import Host
-from hangless.monitor._hub import Hub, collect_garbage_less_often
-from hangless.monitor._pace import Pace
-from hangless.monitor._packing import Packer
 from hangless.monitor._protocol import JobInfo
-from hangless.monitor._roster import Roster
-from hangless.monitor._survey import Survey
+from hangless.monitor.cluster._coordinator import Hub, collect_garbage_less_often
+from hangless.monitor.cluster._gather import Survey
+from hangless.monitor.cluster._stack_prefetch import WIDE, Foresight
+from hangless.monitor.net import _messages as wire
+from hangless.monitor.net._clocks import Offset, translate
+from hangless.monitor.net._host_table import Roster
+from hangless.monitor.net._packing import Packer
+from hangless.monitor.net._timing import Pace
 from hangless.record._report import FILE_NAME
 from hangless.record._snapshot import (
     Death,

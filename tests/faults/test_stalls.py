@@ -26,7 +26,7 @@ from jobs import (
 from tqdm import tqdm
 
 import hangless
-from hangless.monitor._stacks import find_py_spy
+from hangless.monitor.local._stack_dump import find_py_spy
 
 
 def both_send(rank):

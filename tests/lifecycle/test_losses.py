@@ -13,9 +13,10 @@ import pytest
 import torch.distributed as dist
 from jobs import LONG, all_reduce, die, monitors_of, own_monitor, store_on_rank_0, until, verdict_of
 
-from hangless.monitor import _judge, _start
-from hangless.monitor._observer import Watched
+from hangless.monitor import _start
 from hangless.monitor._protocol import Peer
+from hangless.monitor.local._observer import Watched
+from hangless.monitor.verdicts import _diagnoser
 from hangless.system._procfs import status_of
 
 
@@ -119,9 +120,9 @@ def test_with_no_usable_disk_at_all_the_verdict_is_the_same(jobs, tmp_path, opti
 
 
 def with_a_broken_diagnosis(rank, world_size, init_method):
-    _judge.diagnose = None
+    _diagnoser.diagnose = None
     _start._PROGRAM = _start._PROGRAM.replace(
-        "main()", "import hangless.monitor._judge as j; j.diagnose = None; main()"
+        "main()", "import hangless.monitor.verdicts._diagnoser as j; j.diagnose = None; main()"
     )
     dist.init_process_group("hangless", init_method=init_method, rank=rank, world_size=world_size)
     dist.group.WORLD.set_timeout(timedelta(seconds=0.5))

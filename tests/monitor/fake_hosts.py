@@ -15,7 +15,7 @@ import psutil
 from waiting import LIMIT, until
 
 from hangless.monitor._hosts import Host, Network
-from hangless.monitor._pace import Pace
+from hangless.monitor.net._timing import Pace
 from hangless.record._folders import new_job_name
 from hangless.record._layout import BROADCAST
 

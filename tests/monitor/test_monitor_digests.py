@@ -5,7 +5,7 @@ import time
 import pytest
 from waiting import until
 
-from hangless.monitor._comparer import Tally, without_checkpoints
+from hangless.monitor.local._digests import Tally, without_checkpoints
 from hangless.record._snapshot import Kind, Operation, RankSnapshot, State
 
 LAYOUTS = ["aaa", "aab", "abb", "abc"]

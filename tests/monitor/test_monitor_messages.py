@@ -12,10 +12,10 @@ from msgspec import inspect
 from msgspec.structs import replace
 
 from hangless.monitor import _protocol as protocol
-from hangless.monitor import _wire as wire
-from hangless.monitor._clocks import Offset, translate
-from hangless.monitor._packing import Packer, unpack
-from hangless.monitor._runs import fit, from_runs, to_runs
+from hangless.monitor.net import _messages as wire
+from hangless.monitor.net._clocks import Offset, translate
+from hangless.monitor.net._packing import Packer, unpack
+from hangless.monitor.net._rank_ranges import fit, from_runs, to_runs
 from hangless.record._report import FILE_NAME, read_report
 from hangless.record._snapshot import Death, Kind, Membership, Operation, RankSnapshot
 from hangless.record._verdict import Cause, Verdict

@@ -9,12 +9,12 @@ import zmq
 from fake_hosts import LIMIT, SECRET
 from msgspec import msgpack
 
-from hangless.monitor import _wire as wire
-from hangless.monitor._channel import key_pair
-from hangless.monitor._clocks import Offset
 from hangless.monitor._hosts import Host
-from hangless.monitor._packing import Packed, Packer
-from hangless.monitor._wire import Application, Petition, Ruling
+from hangless.monitor.net import _messages as wire
+from hangless.monitor.net._channel import key_pair
+from hangless.monitor.net._clocks import Offset
+from hangless.monitor.net._messages import Application, Petition, Ruling
+from hangless.monitor.net._packing import Packed, Packer
 from hangless.record._snapshot import RankSnapshot
 from hangless.record._verdict import Cause, Verdict
 

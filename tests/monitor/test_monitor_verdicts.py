@@ -7,7 +7,7 @@ import psutil
 import pytest
 from waiting import until
 
-from hangless.monitor._foresight import WIDE
+from hangless.monitor.cluster._stack_prefetch import WIDE
 from hangless.record import _layout as layout
 from hangless.record._report import read_report
 

@@ -16,11 +16,11 @@ from hangless.cli._status_jobs import RunningJob
 from hangless.diagnosis._post_mortem import post_mortem
 from hangless.diagnosis.model._silent_hosts import with_unseen_ranks
 from hangless.monitor import _protocol as protocol
-from hangless.monitor._clocks import Offset, translate
-from hangless.monitor._glimpse import history_for
-from hangless.monitor._observer import Observer
-from hangless.monitor._packing import unpack
-from hangless.monitor._visitors import Part, Sight, Visit, visitors_address
+from hangless.monitor.local._observer import Observer
+from hangless.monitor.net._clocks import Offset, translate
+from hangless.monitor.net._packing import unpack
+from hangless.monitor.status._local import history_for
+from hangless.monitor.status._server import Part, Sight, Visit, visitors_address
 from hangless.record._layout import UnreadableError
 from hangless.record._reader import open_ledger
 from hangless.record._report import FILE_NAME, read_report

@@ -13,7 +13,7 @@ from torch.distributed import DistBackendError
 from hangless.diagnosis._text import clean, ranks, seconds
 from hangless.group._group import Group
 from hangless.monitor import _protocol as protocol
-from hangless.monitor._observer import LONGEST_GAP
+from hangless.monitor.local._observer import LONGEST_GAP
 from hangless.system import _unix_socket as unix_socket
 
 _NAP = 0.05

@@ -17,10 +17,10 @@ from hangless.diagnosis.model._silent_hosts import with_unseen_ranks
 from hangless.group._link import Link
 from hangless.group._threads import StackDump, take_stacks
 from hangless.monitor import _protocol as protocol
-from hangless.monitor._herald import Herald
 from hangless.monitor._hosts import Network
-from hangless.monitor._judge import Judge
-from hangless.monitor._observer import LONGEST_GAP, Observer
+from hangless.monitor.local._observer import LONGEST_GAP, Observer
+from hangless.monitor.verdicts._diagnoser import Judge
+from hangless.monitor.verdicts._notifier import Herald
 from hangless.record import _layout as layout
 from hangless.record._reader import LedgerReader, read_header
 from hangless.system._threads import start_thread

@@ -14,25 +14,25 @@ from typing import TYPE_CHECKING
 from hangless.diagnosis._post_mortem import post_mortem
 from hangless.diagnosis.model._silent_hosts import with_unseen_ranks
 from hangless.monitor import _protocol as protocol
-from hangless.monitor._applicants import Applicants
-from hangless.monitor._arbiter import Arbiter
-from hangless.monitor._comparer import Comparer
-from hangless.monitor._glimpse import Glimpse
-from hangless.monitor._heartbeats import Heartbeats
-from hangless.monitor._herald import Herald
 from hangless.monitor._hosts import Network
-from hangless.monitor._inspector import Inspector, timeout_is_near
-from hangless.monitor._judge import Judge
-from hangless.monitor._observer import Observer, Watched
-from hangless.monitor._visitors import Visitors
-from hangless.monitor._voice import Voice
+from hangless.monitor.local._digests import Comparer
+from hangless.monitor.local._heartbeats import Heartbeats
+from hangless.monitor.local._observer import Observer, Watched
+from hangless.monitor.local._stack_collector import Inspector, timeout_is_near
+from hangless.monitor.shrink._arbiter import Arbiter
+from hangless.monitor.shrink._waiters import Applicants
+from hangless.monitor.status._local import Glimpse
+from hangless.monitor.status._server import Visitors
+from hangless.monitor.verdicts._diagnoser import Judge
+from hangless.monitor.verdicts._notifier import Herald
+from hangless.monitor.verdicts._stderr import Voice
 from hangless.record import _folders as folders
 from hangless.record._reader import LedgerReader
 from hangless.record._verdict import Cause
 from hangless.system import _unix_socket as unix_socket
 
 if TYPE_CHECKING:
-    from hangless.monitor._star import Star
+    from hangless.monitor.cluster._node import Star
 
 _TICK = 0.25
 # After news, looks come faster for a while: some findings hold only a moment later.
@@ -145,7 +145,7 @@ class Server:
 
     def _join_star(self, network: Network, fds: list[int]) -> None:
         if self._star is None:
-            from hangless.monitor._star import Star  # A job on one host never loads ZeroMQ.
+            from hangless.monitor.cluster._node import Star  # A job on one host never loads ZeroMQ.
 
             parts = self._observer, self._inspector, self._herald, self._applicants, self._arbiter
             self._star = Star(network, *parts, self._glimpse)

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
-from hangless.monitor import _wire as wire
-from hangless.monitor._clocks import Offset, translate
-from hangless.monitor._comparer import Comparer, changes, without_checkpoints
-from hangless.monitor._foresight import WIDE, Foresight
-from hangless.monitor._herald import Herald
 from hangless.monitor._hosts import Host
-from hangless.monitor._inspector import Inspector
-from hangless.monitor._observer import Observer
-from hangless.monitor._pace import Pace
-from hangless.monitor._packing import Packer
-from hangless.monitor._roster import Roster
-from hangless.monitor._runs import from_runs, to_runs
-from hangless.monitor._wire import HISTORY, Digests, Urgency
+from hangless.monitor.cluster._stack_prefetch import WIDE, Foresight
+from hangless.monitor.local._digests import Comparer, changes, without_checkpoints
+from hangless.monitor.local._observer import Observer
+from hangless.monitor.local._stack_collector import Inspector
+from hangless.monitor.net import _messages as wire
+from hangless.monitor.net._clocks import Offset, translate
+from hangless.monitor.net._host_table import Roster
+from hangless.monitor.net._messages import HISTORY, Digests, Urgency
+from hangless.monitor.net._packing import Packer
+from hangless.monitor.net._rank_ranges import from_runs, to_runs
+from hangless.monitor.net._timing import Pace
+from hangless.monitor.verdicts._notifier import Herald
 from hangless.record._snapshot import RankSnapshot, State
 
 _STALLED_AFTER = 0.5  # Shorter waits are ordinary, and cost no message.

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from hangless import _native
 from hangless.diagnosis._text import signal_name
 from hangless.monitor._protocol import JobInfo, Peer
-from hangless.monitor._wire import HISTORY
+from hangless.monitor.net._messages import HISTORY
 from hangless.record import _folders as folders
 from hangless.record._layout import UnreadableError
 from hangless.record._reader import Header, LedgerReader, open_ledger

@@ -13,8 +13,8 @@ from typing import Annotated, TypeVar
 from msgspec import DecodeError, Meta, Struct, msgpack
 from msgspec.structs import replace
 
-from hangless.monitor._clocks import LATEST
-from hangless.monitor._runs import Runs, fit, from_runs, to_runs
+from hangless.monitor.net._clocks import LATEST
+from hangless.monitor.net._rank_ranges import Runs, fit, from_runs, to_runs
 from hangless.record._snapshot import Departure, Membership, Operation, RankSnapshot, Thread
 from hangless.record._verdict import Verdict
 

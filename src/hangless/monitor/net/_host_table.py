@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from hangless.monitor._hosts import Host
-from hangless.monitor._pace import Pace
-from hangless.monitor._runs import Runs, from_runs, to_runs
-from hangless.monitor._wire import Lore
+from hangless.monitor.net._messages import Lore
+from hangless.monitor.net._rank_ranges import Runs, from_runs, to_runs
+from hangless.monitor.net._timing import Pace
 from hangless.record._snapshot import RankSnapshot
 
 

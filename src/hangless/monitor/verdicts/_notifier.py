@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from hangless.monitor._protocol import Fail, Gone, Log, Message
-from hangless.monitor._wire import Ruling
+from hangless.monitor.net._messages import Ruling
 from hangless.record._snapshot import JobSnapshot
 from hangless.record._verdict import Verdict
 

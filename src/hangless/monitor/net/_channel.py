@@ -14,9 +14,9 @@ from dataclasses import dataclass
 import zmq
 from zmq.utils import z85
 
-from hangless.monitor import _wire as wire
 from hangless.monitor._hosts import Host
-from hangless.monitor._pace import Pace
+from hangless.monitor.net import _messages as wire
+from hangless.monitor.net._timing import Pace
 from hangless.system._addresses import family_of
 
 HERE = b""

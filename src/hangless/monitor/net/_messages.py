@@ -13,11 +13,11 @@ from typing import Annotated
 
 from msgspec import DecodeError, Meta, Struct, msgpack
 
-from hangless.monitor._clocks import Offset, Time
 from hangless.monitor._hosts import Host
-from hangless.monitor._packing import Packed
 from hangless.monitor._protocol import Message
-from hangless.monitor._runs import Runs, fit, from_runs
+from hangless.monitor.net._clocks import Offset, Time
+from hangless.monitor.net._packing import Packed
+from hangless.monitor.net._rank_ranges import Runs, fit, from_runs
 from hangless.record._verdict import Verdict
 
 LARGEST_MESSAGE = 32 * 2**20

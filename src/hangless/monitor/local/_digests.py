@@ -11,8 +11,8 @@ from collections.abc import Collection, Iterable, Mapping
 
 from msgspec.structs import replace
 
-from hangless.monitor._observer import Observer
-from hangless.monitor._wire import Digests
+from hangless.monitor.local._observer import Observer
+from hangless.monitor.net._messages import Digests
 from hangless.record._snapshot import POINT_TO_POINT, RankSnapshot, State
 
 _COMPARE_EVERY = 0.45

@@ -17,9 +17,9 @@ from hangless.diagnosis._finding import Action, Finding
 from hangless.diagnosis._text import clean
 from hangless.diagnosis.model._job_index import is_blameless
 from hangless.monitor._protocol import JobInfo
-from hangless.monitor._suspicions import Suspicions
-from hangless.monitor._warner import Warner
-from hangless.monitor._wire import Ruling
+from hangless.monitor.net._messages import Ruling
+from hangless.monitor.verdicts._suspicions import Suspicions
+from hangless.monitor.verdicts._warnings import Warner
 from hangless.record._report import FILE_NAME, add_to_report
 from hangless.record._snapshot import JobSnapshot
 from hangless.record._verdict import Verdict

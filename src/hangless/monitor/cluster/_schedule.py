@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from hangless.monitor._foresight import WIDE
-from hangless.monitor._pace import Pace
-from hangless.monitor._wire import Urgency
+from hangless.monitor.cluster._stack_prefetch import WIDE
+from hangless.monitor.net._messages import Urgency
+from hangless.monitor.net._timing import Pace
 
 # After urgent news, rounds go on for a while: some findings hold only a moment later.
 _QUICK_REST, _QUICK_FOR = 0.015, 0.12

@@ -11,18 +11,18 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from hangless.diagnosis._post_mortem import post_mortem
-from hangless.monitor import _wire as wire
-from hangless.monitor._comparer import Tally
-from hangless.monitor._foresight import WIDE, next_timeout
 from hangless.monitor._hosts import Host
-from hangless.monitor._inspector import FRESH_FOR, timeout_is_near
-from hangless.monitor._judge import Judge
-from hangless.monitor._observer import finished_groups
 from hangless.monitor._protocol import JobInfo
-from hangless.monitor._roster import Roster
-from hangless.monitor._runs import Runs, to_runs
-from hangless.monitor._survey import Round
-from hangless.monitor._wire import HISTORY, Digests, Ruling
+from hangless.monitor.cluster._gather import Round
+from hangless.monitor.cluster._stack_prefetch import WIDE, next_timeout
+from hangless.monitor.local._digests import Tally
+from hangless.monitor.local._observer import finished_groups
+from hangless.monitor.local._stack_collector import FRESH_FOR, timeout_is_near
+from hangless.monitor.net import _messages as wire
+from hangless.monitor.net._host_table import Roster
+from hangless.monitor.net._messages import HISTORY, Digests, Ruling
+from hangless.monitor.net._rank_ranges import Runs, to_runs
+from hangless.monitor.verdicts._diagnoser import Judge
 from hangless.record._snapshot import JobSnapshot, Kind, State
 from hangless.record._verdict import Verdict
 

@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from hangless.monitor import _wire as wire
-from hangless.monitor._clocks import Offset
 from hangless.monitor._hosts import Host
-from hangless.monitor._pace import Pace
-from hangless.monitor._packing import unpack
-from hangless.monitor._roster import Roster
-from hangless.monitor._runs import Runs, to_runs
+from hangless.monitor.net import _messages as wire
+from hangless.monitor.net._clocks import Offset
+from hangless.monitor.net._host_table import Roster
+from hangless.monitor.net._packing import unpack
+from hangless.monitor.net._rank_ranges import Runs, to_runs
+from hangless.monitor.net._timing import Pace
 from hangless.record._snapshot import Departure, JobSnapshot, RankSnapshot, Silence
 
 _PATIENCE = 0.5  # Counted from the last sample that came.

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from hangless.monitor._hosts import Host
-from hangless.monitor._pace import Pace
-from hangless.monitor._roster import Roster
+from hangless.monitor.net._host_table import Roster
+from hangless.monitor.net._timing import Pace
 
 
 class Election:

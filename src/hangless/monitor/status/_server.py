@@ -14,9 +14,9 @@ from typing import Protocol
 from msgspec import Struct
 
 from hangless.monitor import _protocol as protocol
-from hangless.monitor._clocks import Offset
-from hangless.monitor._glimpse import Glimpse
-from hangless.monitor._packing import Packed
+from hangless.monitor.net._clocks import Offset
+from hangless.monitor.net._packing import Packed
+from hangless.monitor.status._local import Glimpse
 from hangless.system import _unix_socket as unix_socket
 from hangless.system._addresses import local_address
 

@@ -10,10 +10,10 @@ from collections.abc import Container
 from hangless import _native
 from hangless.diagnosis._survivors import earlier_decision
 from hangless.monitor import _protocol as protocol
-from hangless.monitor._arbiter import PORTS
-from hangless.monitor._observer import Observer
-from hangless.monitor._runs import from_runs, to_runs
-from hangless.monitor._wire import Application, Decision, Petition
+from hangless.monitor.local._observer import Observer
+from hangless.monitor.net._messages import Application, Decision, Petition
+from hangless.monitor.net._rank_ranges import from_runs, to_runs
+from hangless.monitor.shrink._arbiter import PORTS
 from hangless.system import _unix_socket as unix_socket
 
 

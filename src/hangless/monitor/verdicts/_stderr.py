@@ -7,8 +7,8 @@ import os
 
 from hangless.diagnosis._finding import Action, Finding
 from hangless.diagnosis._notices import failure_notices
-from hangless.monitor._observer import Observer
-from hangless.monitor._wire import Ruling
+from hangless.monitor.local._observer import Observer
+from hangless.monitor.net._messages import Ruling
 from hangless.record._snapshot import JobSnapshot
 
 

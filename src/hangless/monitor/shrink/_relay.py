@@ -6,13 +6,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from hangless.monitor import _wire as wire
-from hangless.monitor._applicants import Applicants
 from hangless.monitor._hosts import Host
-from hangless.monitor._pace import Pace
 from hangless.monitor._protocol import NoArbiter
-from hangless.monitor._roster import Roster
-from hangless.monitor._wire import Decision, Petition
+from hangless.monitor.net import _messages as wire
+from hangless.monitor.net._host_table import Roster
+from hangless.monitor.net._messages import Decision, Petition
+from hangless.monitor.net._timing import Pace
+from hangless.monitor.shrink._waiters import Applicants
 
 
 @dataclass

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from itertools import islice
 
-from hangless.monitor import _wire as wire
-from hangless.monitor._clocks import translate
 from hangless.monitor._hosts import Host
-from hangless.monitor._packing import Packer, unpack
-from hangless.monitor._roster import Roster
-from hangless.monitor._runs import from_runs
-from hangless.monitor._survey import Survey
+from hangless.monitor.cluster._gather import Survey
+from hangless.monitor.net import _messages as wire
+from hangless.monitor.net._clocks import translate
+from hangless.monitor.net._host_table import Roster
+from hangless.monitor.net._packing import Packer, unpack
+from hangless.monitor.net._rank_ranges import from_runs
 
 _MOST_AT_ONCE = 64
 

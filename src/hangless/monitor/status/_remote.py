@@ -6,14 +6,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from hangless.monitor import _wire as wire
-from hangless.monitor._clocks import Offset
-from hangless.monitor._glimpse import Glimpse
 from hangless.monitor._hosts import Host
-from hangless.monitor._pace import Pace
-from hangless.monitor._packing import Packed
-from hangless.monitor._roster import Roster
-from hangless.monitor._visitors import Part
+from hangless.monitor.net import _messages as wire
+from hangless.monitor.net._clocks import Offset
+from hangless.monitor.net._host_table import Roster
+from hangless.monitor.net._packing import Packed
+from hangless.monitor.net._timing import Pace
+from hangless.monitor.status._local import Glimpse
+from hangless.monitor.status._server import Part
 
 _TRIPS = 4  # The first also pays for the connection; the quickest bound the offset of the clocks.
 _PATIENCE = 1.5  # Counted from the last answer that brought a host further.

@@ -8,27 +8,27 @@ import time
 from collections.abc import Collection
 
 from hangless.diagnosis import _text as text
-from hangless.monitor import _heir as heir
-from hangless.monitor import _wire as wire
-from hangless.monitor._applicants import Applicants
-from hangless.monitor._arbiter import Arbiter
-from hangless.monitor._canvass import Canvass
-from hangless.monitor._channel import Channel
-from hangless.monitor._election import Election
-from hangless.monitor._glimpse import Glimpse
-from hangless.monitor._herald import Herald
 from hangless.monitor._hosts import Network
-from hangless.monitor._hub import Hub, collect_garbage_less_often
-from hangless.monitor._inspector import Inspector
-from hangless.monitor._observer import Observer
-from hangless.monitor._pace import Pace
-from hangless.monitor._relay import Relay
-from hangless.monitor._roster import Roster
-from hangless.monitor._runs import Runs, from_runs
-from hangless.monitor._schedule import Schedule
-from hangless.monitor._spoke import Spoke
-from hangless.monitor._survey import Survey
-from hangless.monitor._wire import Petition, Urgency
+from hangless.monitor.cluster import _handover as heir
+from hangless.monitor.cluster._agent import Spoke
+from hangless.monitor.cluster._coordinator import Hub, collect_garbage_less_often
+from hangless.monitor.cluster._election import Election
+from hangless.monitor.cluster._gather import Survey
+from hangless.monitor.cluster._schedule import Schedule
+from hangless.monitor.local._observer import Observer
+from hangless.monitor.local._stack_collector import Inspector
+from hangless.monitor.net import _messages as wire
+from hangless.monitor.net._channel import Channel
+from hangless.monitor.net._host_table import Roster
+from hangless.monitor.net._messages import Petition, Urgency
+from hangless.monitor.net._rank_ranges import Runs, from_runs
+from hangless.monitor.net._timing import Pace
+from hangless.monitor.shrink._arbiter import Arbiter
+from hangless.monitor.shrink._relay import Relay
+from hangless.monitor.shrink._waiters import Applicants
+from hangless.monitor.status._local import Glimpse
+from hangless.monitor.status._remote import Canvass
+from hangless.monitor.verdicts._notifier import Herald
 
 _LONGEST_NAP, _BUSY_NAP = 0.25, 0.02
 _WARN_AFTER = 5.0

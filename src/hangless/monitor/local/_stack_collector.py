@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
-from hangless.monitor import _stacks as stacks
-from hangless.monitor._observer import Observer, Watched
 from hangless.monitor._protocol import Inspect, Message
+from hangless.monitor.local import _stack_dump as stacks
+from hangless.monitor.local._observer import Observer, Watched
 from hangless.record._snapshot import JobSnapshot, Operation, Stacks, State, Thread
 from hangless.system._paths import is_waiting_code
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from hangless.diagnosis._survivors import earlier_decision, left_out
-from hangless.monitor._observer import LONGEST_GAP
-from hangless.monitor._runs import Runs, from_runs, to_runs
-from hangless.monitor._wire import Decision, Petition
+from hangless.monitor.local._observer import LONGEST_GAP
+from hangless.monitor.net._messages import Decision, Petition
+from hangless.monitor.net._rank_ranges import Runs, from_runs, to_runs
 from hangless.record._folders import new_job_name
 from hangless.record._snapshot import JobSnapshot
 

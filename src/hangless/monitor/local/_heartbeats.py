@@ -8,8 +8,8 @@ import signal
 from collections.abc import Callable, Mapping
 
 from hangless.diagnosis._notices import silence_notice
-from hangless.monitor._inspector import Inspector
-from hangless.monitor._observer import Observer, Watched
+from hangless.monitor.local._observer import Observer, Watched
+from hangless.monitor.local._stack_collector import Inspector
 from hangless.record import _layout as layout
 from hangless.record._verdict import Verdict
 

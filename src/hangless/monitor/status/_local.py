@@ -10,12 +10,12 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from hangless.monitor._inspector import threads_from_outside
-from hangless.monitor._observer import Observer, Watched
-from hangless.monitor._packing import Packed, Packer
 from hangless.monitor._protocol import Inspect, Message
-from hangless.monitor._stacks import find_py_spy
-from hangless.monitor._wire import HISTORY
+from hangless.monitor.local._observer import Observer, Watched
+from hangless.monitor.local._stack_collector import threads_from_outside
+from hangless.monitor.local._stack_dump import find_py_spy
+from hangless.monitor.net._messages import HISTORY
+from hangless.monitor.net._packing import Packed, Packer
 from hangless.record._snapshot import Stacks
 
 _PATIENCE = 2.0

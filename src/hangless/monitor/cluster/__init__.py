@@ -1,0 +1,1 @@
+"""Private. One diagnosis for several hosts."""

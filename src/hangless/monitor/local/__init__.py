@@ -1,0 +1,1 @@
+"""Private. Reads this host's ledgers, processes and stacks."""

@@ -1,0 +1,1 @@
+"""Private. Messages and sockets between monitors."""

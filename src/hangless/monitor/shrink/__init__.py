@@ -1,0 +1,1 @@
+"""Private. Decides who is in a group after a shrink."""

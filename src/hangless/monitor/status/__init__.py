@@ -1,0 +1,1 @@
+"""Private. Answers `hangless status`."""

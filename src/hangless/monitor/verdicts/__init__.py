@@ -1,0 +1,1 @@
+"""Private. Runs the diagnosis and delivers what it finds."""
