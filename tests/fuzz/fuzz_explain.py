@@ -26,7 +26,7 @@ from made_up import RANK_2_IS_BEHIND, Recorder, signalled, timed_out
 
 from hangless.cli._explain import explain
 from hangless.cli._terminal import CommandError
-from hangless.importers._readers import Reader
+from hangless.importers.flight_recorder._readers import Reader
 
 SAMPLES = Path(__file__).parents[1] / "record" / "samples" / "v1"
 SLOWEST = 20.0  # Seconds of this process's CPU time.
@@ -172,7 +172,9 @@ def run_case(seed, folder):
 def one_reader():
     """Starting one for each case would take most of the time."""
     reader = Reader()
-    with mock.patch("hangless.importers._readers.Reader", return_value=mock.Mock(wraps=reader)) as factory:
+    with mock.patch(
+        "hangless.importers.flight_recorder._readers.Reader", return_value=mock.Mock(wraps=reader)
+    ) as factory:
         factory.return_value.close = lambda: None
         with contextlib.closing(reader):
             yield

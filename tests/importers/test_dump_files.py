@@ -12,7 +12,7 @@ from explaining import explain, invoke, refusal, verdict
 from made_up import RANK_2_IS_BEHIND, Recorder
 
 from hangless.cli import _explain_progress
-from hangless.importers._dump_names import ranks_by_name
+from hangless.importers.flight_recorder._names import ranks_by_name
 
 JOB = Recorder(4).warm_up().call("all_reduce", [0, 1, 3], done=False)
 RANK_2 = ("absent", [2], "likely")

@@ -11,9 +11,9 @@ import pytest
 from explaining import explain, invoke, refusal, verdict
 from made_up import RANK_2_IS_BEHIND, signalled, timed_out
 
-from hangless.importers import _log_lines
-from hangless.importers._log_facts import LogFacts
-from hangless.importers._log_job import explain_logs
+from hangless.importers.logs import _scan
+from hangless.importers.logs._facts import LogFacts
+from hangless.importers.logs._job import explain_logs
 
 RANK_2 = ("absent", [2], "likely")
 WAITING = timed_out(0) + timed_out(1) + timed_out(3)
@@ -151,8 +151,8 @@ def test_what_is_piped_in_is_read_without_a_path_and_without_torch():
 
 
 def test_lines_may_straddle_blocks(monkeypatch):
-    monkeypatch.setattr(_log_lines, "_BLOCK", 1000)
-    monkeypatch.setattr(_log_lines, "_MARGIN", 400)
+    monkeypatch.setattr(_scan, "_BLOCK", 1000)
+    monkeypatch.setattr(_scan, "_MARGIN", 400)
     log = SAVED["colour"](RANK_2_IS_BEHIND).decode()
     for size in range(1, 1500, 37):
         facts = LogFacts()

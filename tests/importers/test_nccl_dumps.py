@@ -3,8 +3,8 @@
 import pytest
 from made_up import Recorder
 
-from hangless.importers._dump import summarise
-from hangless.importers._dump_job import explain_dumps
+from hangless.importers.flight_recorder._dump import summarise
+from hangless.importers.flight_recorder._job import explain_dumps
 
 
 def judge(job, without=(), damaged=()):

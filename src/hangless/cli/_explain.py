@@ -15,7 +15,7 @@ from hangless.cli._explain_text import origin, show
 from hangless.cli._search import Found, find_job, reason
 from hangless.cli._terminal import CommandError
 from hangless.diagnosis import _text as text
-from hangless.importers._export import export_dumps
+from hangless.importers.flight_recorder._export import export_dumps
 from hangless.record._folders import default_root
 from hangless.record._snapshot import JobSnapshot
 

@@ -18,13 +18,13 @@ from hangless.cli._explain_source import Sort, Source
 from hangless.cli._search import Found, reason
 from hangless.cli._terminal import CommandError
 from hangless.diagnosis import _text as text
-from hangless.importers._account import Account
-from hangless.importers._dump import Dump
-from hangless.importers._dump_job import explain_dumps, possible_owners
-from hangless.importers._dump_names import labelled_rank, ranks_by_name
-from hangless.importers._log_facts import LogFacts
-from hangless.importers._log_job import explain_logs
-from hangless.importers._readers import LARGEST_DUMP, read_dumps
+from hangless.importers._result import Account
+from hangless.importers.flight_recorder._dump import Dump
+from hangless.importers.flight_recorder._job import explain_dumps, possible_owners
+from hangless.importers.flight_recorder._names import labelled_rank, ranks_by_name
+from hangless.importers.flight_recorder._readers import LARGEST_DUMP, read_dumps
+from hangless.importers.logs._facts import LogFacts
+from hangless.importers.logs._job import explain_logs
 from hangless.record._layout import UnreadableError
 
 NOTHING_KNOWN = (

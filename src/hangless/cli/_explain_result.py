@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from hangless.importers._account import Certainty
+from hangless.importers._result import Certainty
 from hangless.record._verdict import Cause, Verdict
 
 

@@ -17,7 +17,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import IO, cast
 
-from hangless.importers._dump_format import as_text, is_pickle
+from hangless.importers.flight_recorder._format import as_text, is_pickle
 from hangless.record import _layout as layout
 from hangless.record._layout import UnreadableError
 

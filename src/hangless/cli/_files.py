@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from hangless import _native
 from hangless.cli._explain_source import Sort, Source
-from hangless.importers._dump_format import as_text
+from hangless.importers.flight_recorder._format import as_text
 from hangless.record._folders import is_locked
 from hangless.record._layout import UnreadableError
 from hangless.record._reader import LedgerReader, open_ledger

@@ -11,8 +11,8 @@ from hangless.diagnosis.model._job_index import COUNT_FOR, Job, minority
 from hangless.diagnosis.model._silent_hosts import silent_rank
 from hangless.diagnosis.model._wait_graph import Graph
 from hangless.diagnosis.rules._mismatch import find_mismatches
-from hangless.importers._account import Certainty, Conclusion, conclude
 from hangless.importers._calls import UNNAMED
+from hangless.importers._result import Certainty, Conclusion, conclude
 from hangless.record._snapshot import POINT_TO_POINT, REDUCTIONS, JobSnapshot, Kind, Operation, RankSnapshot
 from hangless.record._verdict import Cause
 

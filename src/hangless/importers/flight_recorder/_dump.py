@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from hangless.importers import _calls as calls
-from hangless.importers._dump_format import Entry, RawDump, RawFrame, Tensors, decode_dump
+from hangless.importers.flight_recorder._format import Entry, RawDump, RawFrame, Tensors, decode_dump
 from hangless.record._frames import storable
 from hangless.record._layout import UnreadableError
 from hangless.record._snapshot import POINT_TO_POINT, Frame, Kind, Operation, State

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from hangless.diagnosis import _text as text
 from hangless.diagnosis.model._silent_hosts import silent_rank
 from hangless.importers import _calls as calls
-from hangless.importers._account import Account, Case, Certainty, Conclusion, account_of, conclude
-from hangless.importers._inquest import inquest
-from hangless.importers._log_facts import LogFacts, RankFacts, Timeout
-from hangless.importers._log_lines import Tag
+from hangless.importers._diagnose import inquest
+from hangless.importers._result import Account, Case, Certainty, Conclusion, account_of, conclude
+from hangless.importers.logs._facts import LogFacts, RankFacts, Timeout
+from hangless.importers.logs._scan import Tag
 from hangless.record._snapshot import (
     POINT_TO_POINT,
     JobSnapshot,

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from hangless.diagnosis._text import signal_name
 from hangless.importers import _calls as calls
-from hangless.importers._log_lines import Line, Tag, global_rank, scan, tag_of, time_of
+from hangless.importers.logs._scan import Line, Tag, global_rank, scan, tag_of, time_of
 from hangless.record._snapshot import Frame
 from hangless.record._verdict import Cause
 

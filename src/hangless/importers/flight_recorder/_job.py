@@ -12,10 +12,10 @@ from msgspec.structs import replace
 
 from hangless.diagnosis import _text as text
 from hangless.diagnosis.model._silent_hosts import silent_rank
-from hangless.importers._account import Account, Case, Certainty, Conclusion, account_of
 from hangless.importers._calls import MOST_RANKS, UNNAMED
-from hangless.importers._dump import Dump, Group
-from hangless.importers._inquest import inquest
+from hangless.importers._diagnose import inquest
+from hangless.importers._result import Account, Case, Certainty, Conclusion, account_of
+from hangless.importers.flight_recorder._dump import Dump, Group
 from hangless.record._layout import UnreadableError
 from hangless.record._snapshot import (
     POINT_TO_POINT,

@@ -17,7 +17,7 @@ from typing import IO
 
 import msgspec
 
-from hangless.importers._dump import Dump, summarise
+from hangless.importers.flight_recorder._dump import Dump, summarise
 from hangless.record._frames import storable
 from hangless.record._layout import UnreadableError
 

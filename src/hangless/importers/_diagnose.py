@@ -18,8 +18,8 @@ from hangless.diagnosis.model._needs import Wait
 from hangless.diagnosis.model._silent_hosts import needed_by
 from hangless.diagnosis.model._wait_graph import Graph
 from hangless.diagnosis.rules import _deadlock as deadlock
-from hangless.importers._account import Case, Certainty, Conclusion, conclude
 from hangless.importers._disagreements import find_disagreement, find_unequal_sizes
+from hangless.importers._result import Case, Certainty, Conclusion, conclude
 from hangless.record._snapshot import POINT_TO_POINT, JobSnapshot, RankSnapshot, State
 from hangless.record._verdict import Cause
 

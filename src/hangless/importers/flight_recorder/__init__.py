@@ -1,0 +1,1 @@
+"""Private. Flight Recorder dumps, in and out."""
