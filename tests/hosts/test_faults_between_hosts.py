@@ -18,7 +18,7 @@ from jobs import LIMIT, caught, until, verdict_of
 from lifecycle import test_teardown as teardown
 
 import hangless
-from hangless.engines import _steps
+from hangless.engines.multihost import _algorithms
 from hangless.group import _watchdog
 
 
@@ -138,7 +138,7 @@ def outlasts_a_finished_peer(rank):
     if rank == 2:
         steps = dist.group.WORLD._group.engine.comm._steps
         moved, steps._moved = steps._moved, lambda: (time.sleep(0.2), moved())
-    _steps._STEP_BYTES = 2**18
+    _algorithms._STEP_BYTES = 2**18
     sends, receives = [2**18 * (rank == 2), 0, 0], [0, 0, 2**18 * (rank == 0)]
     received = torch.zeros(sum(receives))
     dist.all_to_all_single(received, torch.ones(sum(sends)), receives, sends)

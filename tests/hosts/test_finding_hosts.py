@@ -12,7 +12,7 @@ import torch.distributed as dist
 from jobs import all_reduce, caught, die, own_monitor, store_on_rank_0, until
 
 from hangless.c10d import _takeover
-from hangless.engines._gloo import job_address
+from hangless.engines.multihost._gloo import job_address
 from hangless.group._forming import Formation
 from hangless.group._stand_in import StandIn
 

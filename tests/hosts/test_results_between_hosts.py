@@ -11,7 +11,7 @@ from collectives import test_seeded_calls as on_one_host
 from collectives.local_reference import INTEGERS, MEANINGFUL
 from collectives.seeded_calls import CALLS, COPIES, REDUCTIONS, Case, run_a_mix
 
-from hangless.engines import _cards, _messages, _steps
+from hangless.engines.multihost import _algorithms, _headers, _p2p
 
 # With all but the first host on one rank each, two levels add in rank order too.
 IN_RANK_ORDER = ["ab", "abc", "aab"]
@@ -25,8 +25,8 @@ def quietly(rank, function, *args):
 
 def shrink_the_steps():
     """So that small tensors take many of them."""
-    _steps._STEP_BYTES, _steps._SMALLEST_PIECE = 4096, 1024
-    _messages._PIECE, _messages._LARGEST_INLINE = 4096, 256
+    _algorithms._STEP_BYTES, _algorithms._SMALLEST_PIECE = 4096, 1024
+    _p2p._PIECE, _p2p._LARGEST_INLINE = 4096, 256
     dist.group.WORLD._group.engine.comm._table.largest_rider = 256
 
 
@@ -62,8 +62,8 @@ def test_many_calls_in_flight(jobs):
 
 def at_full_size():
     size, comm = dist.get_world_size(), dist.group.WORLD._group.engine.comm
-    rider = _cards._ALL_RIDERS // size // 16 * 16
-    for count in (rider, rider + 1, 3 * _steps.piece_bytes(2) + 5):
+    rider = _headers._ALL_RIDERS // size // 16 * 16
+    for count in (rider, rider + 1, 3 * _algorithms.piece_bytes(2) + 5):
         for call in REDUCTIONS + COPIES:
             Case(count, count, torch.uint8).start(call).verify()
     staged = sum(stage.size for stage in comm._steps.stages)

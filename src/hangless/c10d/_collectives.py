@@ -22,7 +22,7 @@ from hangless.compat._runtime import (
     let_graphs_await,
 )
 from hangless.compat._world import OPTION_TYPES, UNSET_TIMEOUT
-from hangless.engines import _plain, _sparse
+from hangless.engines import _fast_path, _sparse
 from hangless.engines._interface import Op
 from hangless.engines._views import sizes
 from hangless.group._group import Group, nanoseconds
@@ -115,7 +115,7 @@ class Collectives:
         call, group, tensors = "broadcast", self._group, named.pop("tensor", tensors)
         opts = options_of(call, opts, more, named)
         tensor, root = only(call, "tensors", tensors), opts.rootRank
-        if plain := _plain.one_way(BROADCAST, tensor, root, 0, group.size, root == group.rank):
+        if plain := _fast_path.one_way(BROADCAST, tensor, root, 0, group.size, root == group.rank):
             return self._run(call, opts, (tensor,), group.engine.comm.issue, *plain)
         root = check.rank_in(call, "source", root, group.size)
         tensor = dense(call, "tensor", tensor, root != group.rank)
@@ -136,7 +136,7 @@ class Collectives:
                 raise group.error()
         if type(opts) in OPTION_TYPES and type(tensors) is list and len(tensors) == 1:
             tensor = tensors[0]
-            if plain := _plain.all_reduce(tensor, opts.reduceOp):
+            if plain := _fast_path.all_reduce(tensor, opts.reduceOp):
                 return self._run(call, opts, (tensor,), group.engine.comm.issue, *plain)
         else:
             tensor = only(call, "tensors", named.pop("tensor", tensors))
@@ -257,7 +257,7 @@ class Collectives:
 
     def all_gather_single(self, output: Any, input: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
         group = self._group
-        if type(opts) in OPTION_TYPES and (plain := _plain.all_gather(output, input, group.size)):
+        if type(opts) in OPTION_TYPES and (plain := _fast_path.all_gather(output, input, group.size)):
             return self._run("all_gather", opts, (output,), group.engine.comm.issue, *plain)
         return self.all_gather_single_coalesced([output], [input], opts, *more, **named)
 
@@ -328,7 +328,7 @@ class Collectives:
     ) -> Any:
         group = self._group
         if type(opts) in OPTION_TYPES and (
-            plain := _plain.reduce_scatter(output, input, opts.reduceOp, group.size)
+            plain := _fast_path.reduce_scatter(output, input, opts.reduceOp, group.size)
         ):
             return self._run("reduce_scatter", opts, (output,), group.engine.comm.issue, *plain)
         output, input = named.pop("outputTensor", output), named.pop("inputTensor", input)
@@ -373,7 +373,7 @@ class Collectives:
         is_even = type(output_split_sizes) is list is type(input_split_sizes) and not (
             output_split_sizes or input_split_sizes
         )
-        if is_even and (plain := _plain.all_to_all(output, input, size)):
+        if is_even and (plain := _fast_path.all_to_all(output, input, size)):
             return self._run(call, opts, (output,), self._group.engine.comm.issue, *plain)
         output, input = dense(call, "output", output), dense(call, "input", input, False)
         check.same_dtype(call, "output", [output], input)
@@ -384,7 +384,7 @@ class Collectives:
     def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Any:
         call, group = "send", self._group
         tensor = only(call, "tensors", tensors)
-        if plain := _plain.one_way(SEND, tensor, dstRank, tag, group.size, True):
+        if plain := _fast_path.one_way(SEND, tensor, dstRank, tag, group.size, True):
             return self._run(call, ASYNC, (tensor,), group.engine.comm.issue, *plain)
         tensor = dense(call, "tensor", tensor, False)
         peer = check.rank_in(call, "destination", dstRank, group.size)
@@ -393,7 +393,7 @@ class Collectives:
     def recv(self, tensors: Any, srcRank: int, tag: int = 0) -> Any:
         call, group = "recv", self._group
         tensor = only(call, "tensors", tensors)
-        if plain := _plain.one_way(RECV, tensor, srcRank, tag, group.size, False):
+        if plain := _fast_path.one_way(RECV, tensor, srcRank, tag, group.size, False):
             return self._run(call, ASYNC, (tensor,), group.engine.comm.issue, *plain)
         return self._recv(tensors, check.rank_in(call, "source", srcRank, group.size), tag)
 

@@ -17,9 +17,9 @@ from hangless.c10d._collectives import ASYNC, FINISHED, Collectives, Handed, opt
 from hangless.compat import _cuda
 from hangless.compat._runtime import hide_from_compiler
 from hangless.compat._world import OPTION_TYPES
-from hangless.engines._cards import balance_of
-from hangless.engines._plans import PAIRWISE
-from hangless.engines._streams import Described, StreamCall
+from hangless.engines.multihost._headers import balance_of
+from hangless.engines.multihost._plans import PAIRWISE
+from hangless.engines.nccl._polling import Described, StreamCall
 from hangless.group._gpu import GpuGroup
 from hangless.group._stream_work import StreamWork
 from hangless.group._work import wait_on_host

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from hangless.c10d._arguments import split_bytes
 from hangless.engines._cpu import DTYPE_CODES
-from hangless.engines._plans import sizes_by_rank
-from hangless.engines._streams import Described
-from hangless.engines._wrapping import Facts
+from hangless.engines._tracked import Facts
+from hangless.engines.multihost._plans import sizes_by_rank
+from hangless.engines.nccl._polling import Described
 from hangless.record import _layout as layout
 from hangless.record._layout import NO_PEER
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 
-from hangless.engines import _gloo
-from hangless.engines._wire import Wire, WireError
-from hangless.engines._wrapping import plainly
+from hangless.engines._tracked import plainly
+from hangless.engines.multihost import _gloo
+from hangless.engines.multihost._transport import Wire, WireError
 from hangless.group._board import Board, Sleep
 from hangless.system._background import Errand
 

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterable
 
-from hangless.engines._streams import StreamCall
+from hangless.engines.nccl._polling import StreamCall
 from hangless.group._gpu import GpuGroup
 from hangless.group._group import Group
 

@@ -14,7 +14,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from hangless._options import Settings
-from hangless.engines._gloo import job_address
+from hangless.engines.multihost._gloo import job_address
 from hangless.group._board import Board, Sleep
 from hangless.monitor._hosts import Host, Network
 from hangless.record._notes import SpansHosts

@@ -15,9 +15,9 @@ from hangless.engines import _shm
 from hangless.engines._cpu import CpuEngine
 from hangless.engines._interface import Place
 from hangless.engines._meeting import Meeting
-from hangless.engines._staged import StagedComm
-from hangless.engines._wire import Wire
-from hangless.engines._wrapping import FailedComm, plainly
+from hangless.engines._tracked import FailedComm, plainly
+from hangless.engines.multihost._comm import StagedComm
+from hangless.engines.multihost._transport import Wire
 from hangless.group._board import Sleep, SupersededError
 from hangless.group._connecting import NO_STORE, Connecting
 from hangless.group._errors import ArgumentError

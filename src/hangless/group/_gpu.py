@@ -18,11 +18,11 @@ from hangless._options import YES
 from hangless.compat import _cuda, _nccl, _world
 from hangless.diagnosis._text import fold, plural
 from hangless.engines._interface import Op
-from hangless.engines._launching import StreamComm
-from hangless.engines._nccl import Communicator
-from hangless.engines._plans import PAIRWISE
-from hangless.engines._streams import Described, StreamCall
-from hangless.engines._wrapping import Facts
+from hangless.engines._tracked import Facts
+from hangless.engines.multihost._plans import PAIRWISE
+from hangless.engines.nccl._communicator import Communicator
+from hangless.engines.nccl._launching import StreamComm
+from hangless.engines.nccl._polling import Described, StreamCall
 from hangless.group._group import Group
 from hangless.group._lifecycle import Event, Phase
 from hangless.record import _layout as layout

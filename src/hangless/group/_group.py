@@ -24,8 +24,8 @@ from hangless.diagnosis._abandoned import abandoned
 from hangless.engines._cpu import CpuEngine
 from hangless.engines._interface import Comm, Op, Place
 from hangless.engines._shm import LONGEST_MESSAGE
-from hangless.engines._staged import is_carrying
-from hangless.engines._wrapping import WrappingComm
+from hangless.engines._tracked import WrappingComm
+from hangless.engines.multihost._comm import is_carrying
 from hangless.group._board import Board, SupersededError
 from hangless.group._errors import CollectiveError
 from hangless.group._forming import Formation, GaveUpError

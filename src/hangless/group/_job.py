@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from hangless import _native
 from hangless._options import Options, Settings
 from hangless.compat import _cuda
-from hangless.engines._streams import StreamCall
+from hangless.engines.nccl._polling import StreamCall
 from hangless.group import _launcher, _process
 from hangless.group._arming import Arming
 from hangless.group._board import Board

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from hangless.compat import _cuda
-from hangless.engines._streams import StreamCall
-from hangless.engines._wrapping import plainly
+from hangless.engines._tracked import plainly
+from hangless.engines.nccl._polling import StreamCall
 from hangless.group._gpu import GpuGroup
 from hangless.group._work import NO_LIMIT, wait_on_host
 from hangless.record._layout import BARRIER, FAILED, PENDING

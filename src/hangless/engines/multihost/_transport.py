@@ -19,8 +19,8 @@ import torch
 
 from hangless import _native
 from hangless.compat._backends import never_destroy
-from hangless.engines._spans import Span, Staging
-from hangless.engines._wrapping import plainly
+from hangless.engines._tracked import plainly
+from hangless.engines.multihost._spans import Span, Staging
 
 COLLECTIVES, PACKETS, BULK, _UNUSED = range(4)
 # When a wait runs out, Gloo closes all its connections. Deadlines are ours to keep.

@@ -14,9 +14,9 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from hangless.engines._level import Level
-from hangless.engines._plans import Arithmetic
-from hangless.engines._spans import NOTHING, Span, Staging
+from hangless.engines.multihost._plans import Arithmetic
+from hangless.engines.multihost._spans import NOTHING, Span, Staging
+from hangless.engines.multihost._topology import Level
 
 Step = Iterator[None]
 

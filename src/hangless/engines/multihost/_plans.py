@@ -7,9 +7,9 @@ from functools import reduce
 from typing import NamedTuple
 
 from hangless import _native
-from hangless.engines._cards import Card, balance_of, fingerprint, mix
-from hangless.engines._spans import Span
-from hangless.engines._wrapping import Call
+from hangless.engines._tracked import Call
+from hangless.engines.multihost._headers import Card, balance_of, fingerprint, mix
+from hangless.engines.multihost._spans import Span
 from hangless.record import _layout as layout
 from hangless.record._layout import ALL_GATHER, ALL_TO_ALL, BROADCAST, GATHER, REDUCE_SCATTER, SCATTER
 

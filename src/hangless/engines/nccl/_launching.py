@@ -11,9 +11,9 @@ from torch.distributed import DistError
 
 from hangless.compat import _cuda
 from hangless.engines._interface import Place
-from hangless.engines._nccl import Communicator
-from hangless.engines._streams import PolledComm, StreamCall
-from hangless.engines._wrapping import plainly
+from hangless.engines._tracked import plainly
+from hangless.engines.nccl._communicator import Communicator
+from hangless.engines.nccl._polling import PolledComm, StreamCall
 from hangless.record._layout import FAILED, ON_STREAM, PENDING
 
 _LOOK_EVERY = 0.02

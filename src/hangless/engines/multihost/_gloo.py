@@ -15,7 +15,7 @@ import psutil
 
 from hangless.compat._backends import new_gloo
 from hangless.compat._world import Store
-from hangless.engines._wire import Wire
+from hangless.engines.multihost._transport import Wire
 from hangless.system._addresses import family_of
 
 _INTERFACE = "GLOO_SOCKET_IFNAME"

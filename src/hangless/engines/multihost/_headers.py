@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from hangless import _native
 from hangless.diagnosis._text import fold, ranks
-from hangless.engines._level import Level, span_of
-from hangless.engines._spans import Span, Staging
+from hangless.engines.multihost._spans import Span, Staging
+from hangless.engines.multihost._topology import Level, span_of
 from hangless.record import _layout as layout
 
 _FINGERPRINT = struct.Struct("<3Bxi2Q")

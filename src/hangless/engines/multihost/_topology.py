@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hangless import _native
-from hangless.engines._gate import Gate, StoppedError
-from hangless.engines._spans import NOTHING, Span, address_of
-from hangless.engines._wire import Transfer, Wire
+from hangless.engines.multihost._gate import Gate, StoppedError
+from hangless.engines.multihost._spans import NOTHING, Span, address_of
+from hangless.engines.multihost._transport import Transfer, Wire
 from hangless.record import _layout as layout
 
 _BLOCKING = True, 0, 0, 2**62

@@ -12,16 +12,24 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from hangless import _native
-from hangless.engines._cards import Card, Table, account_of, is_balanced
-from hangless.engines._gate import Gate, StoppedError
 from hangless.engines._interface import Place
-from hangless.engines._level import Level, span_of
-from hangless.engines._messages import Messages
-from hangless.engines._plans import IN_PLACE, PAIRWISE, Arithmetic, Plan, card_of, signature_of, sizes_by_rank
-from hangless.engines._spans import Span, Staging
-from hangless.engines._steps import Steps
-from hangless.engines._wire import Wire, WireError
-from hangless.engines._wrapping import Facts, WrappingComm, plainly
+from hangless.engines._tracked import Facts, WrappingComm, plainly
+from hangless.engines.multihost._algorithms import Steps
+from hangless.engines.multihost._gate import Gate, StoppedError
+from hangless.engines.multihost._headers import Card, Table, account_of, is_balanced
+from hangless.engines.multihost._p2p import Messages
+from hangless.engines.multihost._plans import (
+    IN_PLACE,
+    PAIRWISE,
+    Arithmetic,
+    Plan,
+    card_of,
+    signature_of,
+    sizes_by_rank,
+)
+from hangless.engines.multihost._spans import Span, Staging
+from hangless.engines.multihost._topology import Level, span_of
+from hangless.engines.multihost._transport import Wire, WireError
 from hangless.record import _layout as layout
 from hangless.record._layout import ALL_GATHER, BROADCAST, GATHER, REDUCE, REDUCE_SCATTER, SCATTER
 from hangless.system._threads import start_thread

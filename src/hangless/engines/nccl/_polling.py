@@ -15,8 +15,8 @@ from typing import Any, NamedTuple, TypeAlias
 from hangless import _native
 from hangless.compat import _cuda, _nccl
 from hangless.engines._interface import Place
-from hangless.engines._nccl import Communicator
-from hangless.engines._wrapping import Call, Facts, WrappingComm, plainly
+from hangless.engines._tracked import Call, Facts, WrappingComm, plainly
+from hangless.engines.nccl._communicator import Communicator
 from hangless.record import _layout as layout
 from hangless.record._layout import DONE, NO_PEER, PENDING
 

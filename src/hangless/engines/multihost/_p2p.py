@@ -17,11 +17,11 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from hangless import _native
-from hangless.engines._gate import Gate
-from hangless.engines._plans import Plan
-from hangless.engines._spans import NOTHING, Span, Staging
-from hangless.engines._wire import BULK, PACKETS, Wire, WireError
-from hangless.engines._wrapping import Call
+from hangless.engines._tracked import Call
+from hangless.engines.multihost._gate import Gate
+from hangless.engines.multihost._plans import Plan
+from hangless.engines.multihost._spans import NOTHING, Span, Staging
+from hangless.engines.multihost._transport import BULK, PACKETS, Wire, WireError
 from hangless.record._layout import NO_PEER, SEND
 
 _T = TypeVar("_T")

@@ -1,0 +1,1 @@
+"""Private. CPU tensors between hosts, over Gloo's sends and receives."""

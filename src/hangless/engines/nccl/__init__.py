@@ -1,0 +1,1 @@
+"""Private. CUDA calls, followed by their events."""
