@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from hangless.c10d._front import _GpuBackend
+from hangless.c10d._process_group import _GpuBackend
 from hangless.compat import _nccl
 
 pytestmark = [

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from hangless._options import Options, check_seconds
 from hangless.c10d._create import current_job
-from hangless.c10d._front import front_of
+from hangless.c10d._process_group import front_of
 from hangless.group import _process
 from hangless.group._gpu import GpuGroup
 from hangless.group._group import Group

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from hangless._options import Options, Settings, overlay, resolve
-from hangless.c10d._front import ProcessGroupHangless, as_options, check_timeout, new_front
+from hangless.c10d._process_group import ProcessGroupHangless, as_options, check_timeout, new_front
 from hangless.c10d._takeover import Taken
 from hangless.compat import _world
 from hangless.group._board import Board, SupersededError

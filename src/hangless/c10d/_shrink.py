@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from hangless._options import Options, inherit, overlay
 from hangless.c10d._arguments import bad
-from hangless.c10d._front import ProcessGroupHangless, as_options, front_of, new_front
+from hangless.c10d._process_group import ProcessGroupHangless, as_options, front_of, new_front
 from hangless.c10d._split import register
 from hangless.compat import _world
 from hangless.group._errors import CollectiveError

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from hangless.c10d import _shrink, _split
 from hangless.c10d._arguments import bad, rank_in
-from hangless.c10d._front import ProcessGroupHangless
+from hangless.c10d._process_group import ProcessGroupHangless
 from hangless.compat._world import NOT_IN_SPLIT
 
 

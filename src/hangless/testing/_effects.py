@@ -29,7 +29,7 @@ from hangless.testing._stacks import is_machinery
 from hangless.testing._this_process import flush_output
 
 if TYPE_CHECKING:
-    from hangless.c10d._front import ProcessGroupHangless
+    from hangless.c10d._process_group import ProcessGroupHangless
 
 INTERRUPTED = "interrupted"
 _REASON = "planted by hangless.testing.plant"

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from hangless.c10d._front import ProcessGroupHangless, front_of
+from hangless.c10d._process_group import ProcessGroupHangless, front_of
 from hangless.compat._runtime import hide_from_compiler
 from hangless.record._snapshot import POINT_TO_POINT
 from hangless.record._verdict import Cause

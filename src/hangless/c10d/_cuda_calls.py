@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hangless.c10d import _gpu_facts as facts
+from hangless.c10d import _cuda_metadata as facts
 from hangless.c10d._arguments import bad, rank_in
 from hangless.c10d._collectives import ASYNC, FINISHED, Collectives, Handed, options_of
 from hangless.compat import _cuda

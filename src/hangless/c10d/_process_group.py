@@ -15,8 +15,8 @@ import torch.distributed as dist
 from hangless._options import Options
 from hangless.c10d import NAME
 from hangless.c10d._collectives import Collectives
+from hangless.c10d._cuda_calls import GpuCalls
 from hangless.c10d._gloo_on_gpus import GlooOnGpus
-from hangless.c10d._gpu_calls import GpuCalls
 from hangless.compat import _cuda
 from hangless.compat._nccl import NCCLS_OWN
 from hangless.compat._runtime import hide_from_compiler
