@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from hangless.cli._machine import describe_machine
 from hangless.compat import _cuda, _nccl
-from hangless.testing._launch import launch
+from hangless.testing.processes._launch import launch
 
 CALL_TARGET, STEP_TARGET = 10e-6, 0.01
 # Few enough for CUDA's queue, so that the host never waits for the device.

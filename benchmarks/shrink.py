@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import hangless
-from hangless.testing._launch import launch
+from hangless.testing.processes._launch import launch
 
 RUNS = 5
 

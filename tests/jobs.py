@@ -15,7 +15,7 @@ from waiting import LIMIT, until
 
 import hangless
 from hangless.record._reader import open_ledger
-from hangless.testing._launch import launch
+from hangless.testing.processes._launch import launch
 
 LONG = 600
 

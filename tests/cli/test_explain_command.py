@@ -22,7 +22,7 @@ import hangless
 from hangless.cli._monitors import MARK, await_monitor, find_monitors, see_off_monitors
 from hangless.record import _layout as layout
 from hangless.record._reader import open_ledger
-from hangless.testing._launch import launch
+from hangless.testing.processes._launch import launch
 
 HOSTILE = "[bold]red[/] \x1b]0;title\x07\x1b[2J\x9b :smile: é"
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch.distributed as dist
 from torch.testing._internal.common_distributed import TEST_SKIPS, DistTestCases
 
-from hangless.testing._launch import launch, preload
+from hangless.testing.processes._launch import launch, preload
 
 BACKEND, WORLD_SIZE = os.environ["BACKEND"], int(os.environ["WORLD_SIZE"])
 LARGE_WORLD = 8  # For the tests of subgroups.

@@ -1,6 +1,6 @@
 import pytest
 
-from hangless.testing._preload import preload
+from hangless.testing.processes._preload import preload
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 from harness_runs import BACKENDS
 
-from hangless.testing._pools import Pools
 from hangless.testing._spec import Spec
+from hangless.testing.pool._pools import Pools
 
 on_each_backend = pytest.mark.parametrize(
     "backend", [pytest.param(name, marks=pytest.mark.ranks(2, backend=name, timeout=20)) for name in BACKENDS]

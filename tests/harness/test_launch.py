@@ -15,7 +15,7 @@ import psutil
 import pytest
 from harness_runs import all_gone
 
-from hangless.testing._launch import UnpicklableError, launch
+from hangless.testing.processes._launch import UnpicklableError, launch
 
 LIMIT = 60
 
@@ -120,7 +120,7 @@ def test_survivors_live_until_the_block_ends() -> None:
 
 _CALLER = """
 import os, signal, sys, threading, time
-from hangless.testing._launch import launch, preload
+from hangless.testing.processes._launch import launch, preload
 
 def nothing(*_):
     return "colorsys" in sys.modules

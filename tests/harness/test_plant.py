@@ -14,7 +14,7 @@ from harness_runs import Run, run, run_pytest
 import hangless
 from hangless import Cause
 from hangless.testing import plant
-from hangless.testing._launch import launch
+from hangless.testing.processes._launch import launch
 
 _NO_RANKS_DOING = (Cause.UNREACHABLE, Cause.TRANSPORT)
 

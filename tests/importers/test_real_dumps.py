@@ -14,7 +14,7 @@ from explaining import explain, invoke, refusal
 
 import hangless
 from hangless.cli._monitors import MARK, await_monitor, see_off_monitors
-from hangless.testing._launch import launch
+from hangless.testing.processes._launch import launch
 
 LIMIT = 60
 FAULTS = {

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from jobs import LONG, Jobs
 
-from hangless.testing._preload import preload
+from hangless.testing.processes._preload import preload
 
 GPU = torch.device("cuda", 0)
 # Each rank poses as a host of its own, or NCCL would refuse to share the GPU.

@@ -12,7 +12,7 @@ from torch.distributed import _functional_collectives as functional
 from torch.nn.parallel import DistributedDataParallel
 
 import hangless
-from hangless.testing._preload import preload
+from hangless.testing.processes._preload import preload
 
 
 def splits(rank):

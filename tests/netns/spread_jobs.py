@@ -11,7 +11,7 @@ from jobs import LIMIT, LONG, until
 from virtual_hosts import INTERFACE
 
 import hangless
-from hangless.testing._launch import preload
+from hangless.testing.processes._launch import preload
 
 PORTS = "29600-29699"
 STORE_PORT = 29500

@@ -11,7 +11,7 @@ import never_alarms
 import pytest
 from churn import churn
 
-from hangless.testing._launch import preload
+from hangless.testing.processes._launch import preload
 
 ROUNDS, OVERLOAD_SECONDS = 1000, 600
 

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from hangless.cli._jobs import BACKENDS, TITLES, run_job
 from hangless.cli._terminal import CommandError, Table, busy, complain, duration, say, say_verdict
 from hangless.diagnosis import _text as text
-from hangless.testing._launch import preload
+from hangless.testing.processes._launch import preload
 
 _TIMEOUT = 60.0
 _LEAST_ACCURACY = 0.9

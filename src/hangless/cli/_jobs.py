@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from hangless.cli._monitors import MARK, see_off_monitors
 from hangless.cli._terminal import CommandError
-from hangless.testing._launch import Ranks, launch, preload
+from hangless.testing.processes._launch import Ranks, launch, preload
 
 BACKENDS = ("gloo", "hangless")
 TITLES = {"gloo": "Gloo", "hangless": "hangless"}

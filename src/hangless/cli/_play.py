@@ -21,7 +21,7 @@ from hangless.cli._faults import CULPRIT, WORLD_SIZE, Fault, NotPlayedError, Sta
 from hangless.cli._jobs import failure, scratch_folder, start_job
 from hangless.cli._monitors import await_contact, await_monitor, pretend_host
 from hangless.record._verdict import Cause
-from hangless.testing._launch import Ranks
+from hangless.testing.processes._launch import Ranks
 
 _SETUP_TIMEOUT = timedelta(seconds=120)
 _HEALTHY_STEPS = 3

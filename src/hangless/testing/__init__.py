@@ -9,7 +9,7 @@ __all__ = ["RanksTestCase", "plant"]
 
 if TYPE_CHECKING:
     from hangless.testing._case import RanksTestCase
-    from hangless.testing._faults import plant
+    from hangless.testing._plant import plant
 else:
 
     def __getattr__(name: str) -> object:
@@ -19,7 +19,7 @@ else:
 
             return RanksTestCase
         if name == "plant":
-            from hangless.testing._faults import plant
+            from hangless.testing._plant import plant
 
             return plant
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

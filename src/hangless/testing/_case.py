@@ -12,17 +12,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
-from hangless.testing._forks import fork_server, import_path
-from hangless.testing._launch import main_module
 from hangless.testing._messages import Result, failure
-from hangless.testing._pool import LOAD_LIMIT, Pool
-from hangless.testing._pools import Pools
-from hangless.testing._report import judge, prefixed_output
 from hangless.testing._spec import DEFAULT_BACKEND, DEFAULT_TIMEOUT, Spec
 from hangless.testing._this_process import current_worker
+from hangless.testing.pool._pool import LOAD_LIMIT, Pool
+from hangless.testing.pool._pools import Pools
+from hangless.testing.pool._report import judge, prefixed_output
+from hangless.testing.processes._forks import fork_server, import_path
+from hangless.testing.processes._launch import main_module
 
 if TYPE_CHECKING:
-    from hangless.testing._worker import Worker
+    from hangless.testing.pool._worker import Worker
 
 __unittest = True  # Keeps this module's frames out of tracebacks.
 

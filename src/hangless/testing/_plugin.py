@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from hangless.testing._head_start import head_start
-from hangless.testing._preload import preload
 from hangless.testing._pytest_stash import IN_RANK
 from hangless.testing._spec import DEFAULT_BACKEND, DEFAULT_TIMEOUT, Spec
+from hangless.testing.processes._head_start import head_start
+from hangless.testing.processes._preload import preload
 
 if TYPE_CHECKING:
-    from hangless.testing._pytest_caller import Caller
+    from hangless.testing.pytest_support._caller import Caller
 
 _USAGE = f'ranks(n, ..., backend="{DEFAULT_BACKEND}", timeout={DEFAULT_TIMEOUT:g})'
 _SIZE = "_hangless_world_size"
@@ -32,7 +32,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def _caller(config: pytest.Config) -> Caller:
     if _CALLER not in config.stash:
-        from hangless.testing._pytest_caller import Caller
+        from hangless.testing.pytest_support._caller import Caller
 
         config.stash[_CALLER] = caller = Caller(config)
         config.add_cleanup(caller.close)

@@ -10,9 +10,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from hangless.testing._channel import Channel
-from hangless.testing._forks import Process, readable
-from hangless.testing._launch import Ranks
 from hangless.testing._messages import (
     DUMP_SIGNAL,
     Control,
@@ -25,8 +22,11 @@ from hangless.testing._messages import (
     Status,
     Step,
 )
-from hangless.testing._program import output_file
 from hangless.testing._stacks import is_machinery
+from hangless.testing.pool._channel import Channel
+from hangless.testing.processes._forks import Process, readable
+from hangless.testing.processes._launch import Ranks
+from hangless.testing.processes._program import output_file
 
 # All in seconds.
 _GRACE = 0.25  # After one rank's trouble, for the others to end the step by themselves.

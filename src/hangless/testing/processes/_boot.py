@@ -5,6 +5,6 @@ import sys
 
 if __name__ == "__main__":  # A rank's `multiprocessing` children load this file again.
     sys.path[:], arguments = json.loads(sys.argv.pop())
-    from hangless.testing._server import main
+    from hangless.testing.processes._server import main
 
     main(*arguments)

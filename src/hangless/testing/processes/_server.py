@@ -24,7 +24,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hangless.testing._program import run_program
+from hangless.testing.processes._program import run_program
 
 MAX_MESSAGE = 1 << 16
 _PR_SET_PDEATHSIG = 1

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hangless.testing._coverage import start_coverage
+from hangless.testing.processes._coverage import start_coverage
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hangless.testing._coverage import coverage_settings
-from hangless.testing._forks import Process, fork_server, import_path
-from hangless.testing._preload import preload
-from hangless.testing._program import Ending, Program, ending_file, output_file, program_file
+from hangless.testing.processes._coverage import coverage_settings
+from hangless.testing.processes._forks import Process, fork_server, import_path
+from hangless.testing.processes._preload import preload
+from hangless.testing.processes._program import Ending, Program, ending_file, output_file, program_file
 
 __all__ = ["Outcome", "Ranks", "UnpicklableError", "launch", "preload"]
 

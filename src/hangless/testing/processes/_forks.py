@@ -18,8 +18,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from hangless.testing._preload import preloaded
-from hangless.testing._server import MAX_MESSAGE
+from hangless.testing.processes._preload import preloaded
+from hangless.testing.processes._server import MAX_MESSAGE
 
 _START_LIMIT = 300.0  # Importing torch from a cold network disk takes minutes.
 _KILL_LIMIT = 30.0

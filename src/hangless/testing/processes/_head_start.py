@@ -8,9 +8,13 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from hangless.testing._preload import preload
+from hangless.testing.processes._preload import preload
 
-_LIKELY_NEEDED = ("hangless.testing._worker", "hangless.testing._pytest_rank", "hangless.c10d._api")
+_LIKELY_NEEDED = (
+    "hangless.testing.pool._worker",
+    "hangless.testing.pytest_support._rank",
+    "hangless.c10d._api",
+)
 _USES_RANKS = re.compile(rb"mark\.ranks\b|\bRanksTestCase\b")
 
 
@@ -19,7 +23,7 @@ class _TorchImportWatcher:
 
     def find_spec(self, name: str, *_: object) -> None:
         if name == "torch":
-            from hangless.testing._forks import fork_server
+            from hangless.testing.processes._forks import fork_server
 
             preload(*_LIKELY_NEEDED)
             fork_server()

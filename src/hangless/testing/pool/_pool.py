@@ -10,17 +10,17 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from hangless.testing._forks import fork_server, readable
-from hangless.testing._launch import launch
 from hangless.testing._messages import (
     Control,
     Health,
     Step,
     Stop,
 )
-from hangless.testing._preload import preload
 from hangless.testing._spec import Spec
-from hangless.testing._stepper import Link, Stepper
+from hangless.testing.pool._stepper import Link, Stepper
+from hangless.testing.processes._forks import fork_server, readable
+from hangless.testing.processes._launch import launch
+from hangless.testing.processes._preload import preload
 
 # All in seconds.
 LOAD_LIMIT = 300.0  # For starting up and for importing a test module, which the test's timeout leaves out.
@@ -31,7 +31,7 @@ _DESTROY_LIMIT = 10.0
 def _serve(
     rank: int, world_size: int, init_method: str, backend: str, folder: Path, face: str, args: object
 ) -> None:
-    from hangless.testing._worker import Worker
+    from hangless.testing.pool._worker import Worker
 
     worker = Worker(rank, world_size, init_method, backend, folder)
     importlib.import_module(face).serve(worker, args)
@@ -41,7 +41,7 @@ class Pool:
     """Each rank runs `serve(worker, args)` of the module `face`, which replies once when it is ready."""
 
     def __init__(self, spec: Spec, face: str, args: object) -> None:
-        preload("hangless.testing._worker", face)
+        preload("hangless.testing.pool._worker", face)
         if "hangless" in spec.backend:
             preload("hangless.c10d._create", "hangless.c10d._api")
         self.health = Health.UNTOUCHED

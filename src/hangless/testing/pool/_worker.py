@@ -13,9 +13,6 @@ from pathlib import Path
 from typing import NoReturn
 
 from hangless.system._threads import start_thread
-from hangless.testing._channel import Channel
-from hangless.testing._coverage import save_coverage
-from hangless.testing._groups import Groups
 from hangless.testing._messages import (
     DUMP_SIGNAL,
     INTERRUPT_SIGNAL,
@@ -31,6 +28,9 @@ from hangless.testing._messages import (
 )
 from hangless.testing._stacks import take_stacks
 from hangless.testing._this_process import flush_output, register_worker
+from hangless.testing.pool._channel import Channel
+from hangless.testing.pool._groups import Groups
+from hangless.testing.processes._coverage import save_coverage
 
 
 class Worker:

@@ -16,13 +16,13 @@ from typing import Any
 import pytest
 
 from hangless.testing._messages import Health, Step
-from hangless.testing._pool import LOAD_LIMIT, Pool
-from hangless.testing._pools import Pools
-from hangless.testing._preload import preload
-from hangless.testing._pytest_rank import Begin, Details, Invocation, Leave, When
-from hangless.testing._pytest_tree import address_of
-from hangless.testing._report import Report, judge, prefixed_output
 from hangless.testing._spec import Spec
+from hangless.testing.pool._pool import LOAD_LIMIT, Pool
+from hangless.testing.pool._pools import Pools
+from hangless.testing.pool._report import Report, judge, prefixed_output
+from hangless.testing.processes._preload import preload
+from hangless.testing.pytest_support._rank import Begin, Details, Invocation, Leave, When
+from hangless.testing.pytest_support._tree import address_of
 
 _REPORT = pytest.StashKey[Report]()
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from hangless.testing._pool import Pool
 from hangless.testing._spec import Spec
+from hangless.testing.pool._pool import Pool
 
 _MAX_RANKS = 24  # In all pools together, unless one alone needs more.
 

@@ -18,10 +18,10 @@ import pytest
 
 from hangless.testing._messages import Result, failure
 from hangless.testing._pytest_stash import IN_RANK
-from hangless.testing._pytest_tree import Address, Tree
+from hangless.testing.pytest_support._tree import Address, Tree
 
 if TYPE_CHECKING:
-    from hangless.testing._worker import Worker
+    from hangless.testing.pool._worker import Worker
 
 When = Literal["setup", "call", "teardown"]
 

@@ -1,0 +1,1 @@
+"""Private. Warm ranks that take steps together."""

@@ -1,0 +1,1 @@
+"""Private. Fresh ranks from a fork server."""

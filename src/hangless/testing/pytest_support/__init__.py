@@ -1,0 +1,1 @@
+"""Private. Both sides of the `ranks` marker."""
