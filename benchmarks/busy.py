@@ -4,9 +4,9 @@ import os
 import subprocess
 import sys
 
-from hangless.cli._bench import show_timings
-from hangless.cli._machine import describe_machine
-from hangless.cli._speed import Effort, Trial, time_operation
+from hangless.cli.bench._bench import show_timings
+from hangless.cli.bench._machine import describe_machine
+from hangless.cli.bench._speed import Effort, Trial, time_operation
 
 SIZES = (8, 2**20, 2**24)
 SPIN = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(100_000))"

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from hangless.cli._machine import describe_machine
+from hangless.cli.bench._machine import describe_machine
 from hangless.compat import _cuda, _nccl
 from hangless.testing.processes._launch import launch
 

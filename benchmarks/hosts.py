@@ -8,14 +8,14 @@ import statistics
 import sys
 from dataclasses import replace
 
-from hangless.cli._faults import FAULTS
-from hangless.cli._jobs import BACKENDS
-from hangless.cli._machine import describe_machine
-from hangless.cli._play import play
-from hangless.cli._scoring import is_right, score
-from hangless.cli._sizes import format_size
-from hangless.cli._speed import Effort, Trial, time_operation
 from hangless.cli._terminal import duration
+from hangless.cli.bench._jobs import BACKENDS
+from hangless.cli.bench._machine import describe_machine
+from hangless.cli.bench._sizes import format_size
+from hangless.cli.bench._speed import Effort, Trial, time_operation
+from hangless.cli.demo._faults import FAULTS
+from hangless.cli.demo._play import play
+from hangless.cli.demo._scoring import is_right, score
 
 KIB, MIB = 2**10, 2**20
 SIZES = (8, 4 * KIB, 64 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB)

@@ -7,9 +7,9 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from hangless.cli._bench import TITLES
-from hangless.cli._sizes import format_size
 from hangless.cli._terminal import duration
+from hangless.cli.bench._bench import TITLES
+from hangless.cli.bench._sizes import format_size
 
 LINES = {
     "hangless": {"color": "#0b62d6", "marker": "o", "linewidth": 2},

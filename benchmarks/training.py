@@ -15,10 +15,10 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
-from hangless.cli._jobs import BACKENDS, run_job
-from hangless.cli._machine import describe_machine
-from hangless.cli._monitors import await_monitor
 from hangless.cli._terminal import duration
+from hangless.cli.bench._jobs import BACKENDS, run_job
+from hangless.cli.bench._machine import describe_machine
+from hangless.cli.bench._monitors import await_monitor
 
 WORDS, WIDTH, LAYERS, BATCH, LENGTH = 1024, 256, 4, 4, 64
 WARM_UP = 3

@@ -16,12 +16,12 @@ from command_line import COMMAND, LIMIT, invoke, invoke_json, run
 from jobs import until
 
 from hangless import Cause
-from hangless.cli._faults import FAULTS
-from hangless.cli._freezer import freeze_threads
-from hangless.cli._jobs import BACKENDS
-from hangless.cli._play import Played, Seen, play
-from hangless.cli._scoring import is_right, score
-from hangless.cli._workloads import WORKLOADS
+from hangless.cli.bench._jobs import BACKENDS
+from hangless.cli.bench._workloads import WORKLOADS
+from hangless.cli.demo._faults import FAULTS
+from hangless.cli.demo._freezer import freeze_threads
+from hangless.cli.demo._play import Played, Seen, play
+from hangless.cli.demo._scoring import is_right, score
 
 
 def test_bench_times_every_operation_and_the_costs():

@@ -19,7 +19,7 @@ from command_line import COMMAND, LIMIT, invoke, invoke_json, run
 from jobs import until
 
 import hangless
-from hangless.cli._monitors import MARK, await_monitor, find_monitors, see_off_monitors
+from hangless.cli.bench._monitors import MARK, await_monitor, find_monitors, see_off_monitors
 from hangless.record import _layout as layout
 from hangless.record._reader import open_ledger
 from hangless.testing.processes._launch import launch

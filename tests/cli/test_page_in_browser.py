@@ -12,7 +12,7 @@ from jobs import all_reduce, caught
 from msgspec.structs import replace
 from page_browser import LIMIT, Browser, find_chromium
 
-from hangless.cli._page import render_page
+from hangless.cli.views._page import render_page
 from hangless.diagnosis._diagnose import diagnose
 from hangless.record._reader import open_ledger
 from hangless.record._report import read_report
@@ -218,5 +218,7 @@ def test_a_real_report_and_its_ledgers_show_the_same_waits(browser, jobs):
 
 
 def test_a_page_needs_no_torch():
-    program = "import sys, hangless.cli._page, hangless.cli._status; sys.exit('torch' in sys.modules)"
+    program = (
+        "import sys, hangless.cli.views._page, hangless.cli.status._status; sys.exit('torch' in sys.modules)"
+    )
     subprocess.run([sys.executable, "-c", program], check=True, timeout=LIMIT)

@@ -16,7 +16,7 @@ from command_line import COMMAND, invoke, invoke_json
 from jobs import LIMIT, LONG, all_reduce, caught, hold_the_gil_asleep, is_waiting, line_of, until
 
 import hangless
-from hangless.cli import _status_jobs
+from hangless.cli.status import _jobs
 from hangless.record._report import read_report
 
 
@@ -132,7 +132,7 @@ def away(rank, gate):
 
 def test_jobs_are_listed_and_picked(jobs, tmp_path, monkeypatch):
     pids = []
-    monkeypatch.setattr(_status_jobs, "own_processes", lambda: pids)
+    monkeypatch.setattr(_jobs, "own_processes", lambda: pids)
     result = invoke("status")
     assert (result.exit_code, result.stdout) == (2, "")
     assert "no hangless job running" in result.stderr

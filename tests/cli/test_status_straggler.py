@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from hangless.cli._status_straggler import find_straggler
+from hangless.cli.status._straggler import find_straggler
 from hangless.diagnosis.model._job_index import Job
 from hangless.record._snapshot import JobSnapshot, Kind, Membership, Operation, RankSnapshot, State
 

@@ -3,9 +3,9 @@
 import pytest
 from command_line import invoke, invoke_json
 
-from hangless.cli import _status
-from hangless.cli._status_jobs import RunningJob
-from hangless.cli._status_source import Reading, Source
+from hangless.cli.status import _status
+from hangless.cli.status._jobs import RunningJob
+from hangless.cli.status._source import Reading, Source
 from hangless.record._snapshot import JobSnapshot, Kind, Membership, Operation, RankSnapshot, Site
 
 SIZE = 4096

@@ -14,7 +14,7 @@ from jobs import LONG, is_waiting, until
 from snapshot_builder import SAVE, Scene
 
 import hangless
-from hangless.cli._demo import _break
+from hangless.cli.demo._demo import _break
 from hangless.record._snapshot import Frame, Kind, Thread
 from hangless.record._verdict import Cause
 

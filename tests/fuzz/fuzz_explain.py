@@ -24,8 +24,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from made_up import RANK_2_IS_BEHIND, Recorder, signalled, timed_out
 
-from hangless.cli._explain import explain
 from hangless.cli._terminal import CommandError
+from hangless.cli.explain._explain import explain
 from hangless.importers.flight_recorder._readers import Reader
 
 SAMPLES = Path(__file__).parents[1] / "record" / "samples" / "v1"

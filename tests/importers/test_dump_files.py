@@ -11,7 +11,7 @@ import pytest
 from explaining import explain, invoke, refusal, verdict
 from made_up import RANK_2_IS_BEHIND, Recorder
 
-from hangless.cli import _explain_progress
+from hangless.cli.explain import _progress
 from hangless.importers.flight_recorder._names import ranks_by_name
 
 JOB = Recorder(4).warm_up().call("all_reduce", [0, 1, 3], done=False)
@@ -57,10 +57,10 @@ def test_json_that_another_tool_wrote_again_reads_the_same(tmp_path):
 
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_only_a_terminal_gets_a_progress_bar(monkeypatch, capsys, is_terminal):
-    monkeypatch.setattr(_explain_progress, "_PAUSE", 0)
+    monkeypatch.setattr(_progress, "_PAUSE", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
     monkeypatch.setenv("TERM", "xterm")
-    with _explain_progress.progress("Reading dumps", 4) as show:
+    with _progress.progress("Reading dumps", 4) as show:
         show(2)
     shown = capsys.readouterr()
     assert (shown.out, "50%" in shown.err) == ("", is_terminal)

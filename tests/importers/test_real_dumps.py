@@ -13,7 +13,7 @@ import torch.distributed as dist
 from explaining import explain, invoke, refusal
 
 import hangless
-from hangless.cli._monitors import MARK, await_monitor, see_off_monitors
+from hangless.cli.bench._monitors import MARK, await_monitor, see_off_monitors
 from hangless.testing.processes._launch import launch
 
 LIMIT = 60

@@ -10,10 +10,10 @@ from typing import Annotated
 import typer
 
 from hangless.cli._conventions import FAULT, Json, exit_statuses
-from hangless.cli._explain_command import explain
-from hangless.cli._sizes import parse_size
-from hangless.cli._status_command import status
 from hangless.cli._terminal import say
+from hangless.cli.bench._sizes import parse_size
+from hangless.cli.explain._command import explain
+from hangless.cli.status._command import status
 
 _MOST_RANKS = 64
 _RANKS = "2,4"
@@ -58,7 +58,7 @@ def demo() -> None:
     Needs scikit-learn, for its digits. Exits with 1 if anything did not behave as it should.
     """
     with exit_statuses():
-        from hangless.cli._demo import run_demo
+        from hangless.cli.demo._demo import run_demo
 
         raise typer.Exit(0 if run_demo() else FAULT)
 
@@ -154,7 +154,7 @@ def bench(
         _sizes(sizes or [_SIZES]),
     )
     with exit_statuses():
-        from hangless.cli._bench import run_bench
+        from hangless.cli.bench._bench import run_bench
 
         raise typer.Exit(0 if run_bench(*chosen, with_mpi=mpi, quick=quick, as_json=as_json) else FAULT)
 
@@ -180,7 +180,7 @@ def faults(
     if not 1 <= timeout <= 3600:
         raise typer.BadParameter(f"{timeout:g} is not from 1 to 3600 seconds", param_hint="--timeout")
     with exit_statuses():
-        from hangless.cli._bench_faults import run_faults
+        from hangless.cli.demo._bench_faults import run_faults
 
         raise typer.Exit(0 if run_faults(names or [], timeout, as_json=as_json) else FAULT)
 

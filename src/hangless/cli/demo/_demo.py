@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from importlib.util import find_spec
 
-from hangless.cli._jobs import BACKENDS, TITLES, run_job
 from hangless.cli._terminal import CommandError, Table, busy, complain, duration, say, say_verdict
+from hangless.cli.bench._jobs import BACKENDS, TITLES, run_job
 from hangless.diagnosis import _text as text
 from hangless.testing.processes._launch import preload
 
@@ -38,7 +38,7 @@ def run_demo() -> bool:
 def _train(title: str) -> bool:
     say(f"{title}\n", "bold")
     with busy("loading torch and the data"):
-        from hangless.cli._digits import EPOCHS, load_digits, train
+        from hangless.cli.demo._digits import EPOCHS, load_digits, train
 
         data, held_out = load_digits()
     preload("torch._dynamo")  # DDP and the optimizer would import it in every rank.
@@ -59,9 +59,9 @@ def _train(title: str) -> bool:
 
 
 def _break(title: str, name: str) -> bool:
-    from hangless.cli._faults import FAULTS
-    from hangless.cli._play import play
-    from hangless.cli._scoring import is_right, score
+    from hangless.cli.demo._faults import FAULTS
+    from hangless.cli.demo._play import play
+    from hangless.cli.demo._scoring import is_right, score
 
     say(f"\n{title}\n", "bold")
     fault = FAULTS[name]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hangless.cli._faults import CULPRIT, FAULTS, WORLD_SIZE, Fault
-from hangless.cli._jobs import BACKENDS, TITLES
-from hangless.cli._machine import describe_machine
-from hangless.cli._play import play
-from hangless.cli._scoring import Score, is_right, score
 from hangless.cli._terminal import CommandError, Table, busy, complain, duration, say, say_json
+from hangless.cli.bench._jobs import BACKENDS, TITLES
+from hangless.cli.bench._machine import describe_machine
+from hangless.cli.demo._faults import CULPRIT, FAULTS, WORLD_SIZE, Fault
+from hangless.cli.demo._play import play
+from hangless.cli.demo._scoring import Score, is_right, score
 
 _COLUMNS = (
     ("fault", "<16"),

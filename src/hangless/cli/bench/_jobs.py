@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from hangless.cli._monitors import MARK, see_off_monitors
 from hangless.cli._terminal import CommandError
+from hangless.cli.bench._monitors import MARK, see_off_monitors
 from hangless.testing.processes._launch import Ranks, launch, preload
 
 BACKENDS = ("gloo", "hangless")

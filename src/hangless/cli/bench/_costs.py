@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 from msgspec import Struct
 
-from hangless.cli._jobs import run_job
-from hangless.cli._monitors import await_monitor, cpu_seconds
 from hangless.cli._terminal import CommandError
+from hangless.cli.bench._jobs import run_job
+from hangless.cli.bench._monitors import await_monitor, cpu_seconds
 
 _TIMEOUT = timedelta(minutes=2)
 _SETTLE = 0.3  # After news, such as a new rank, the monitor looks more often for a moment.

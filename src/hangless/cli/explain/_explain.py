@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hangless.cli import _terminal as terminal
-from hangless.cli._explain_imports import import_job
-from hangless.cli._explain_ours import examine, join_ledgers
-from hangless.cli._explain_result import Explanation
-from hangless.cli._explain_source import STANDARD_INPUT, input_is_waiting
-from hangless.cli._explain_text import origin, show
-from hangless.cli._search import Found, find_job, reason
 from hangless.cli._terminal import CommandError
+from hangless.cli.explain._imports import import_job
+from hangless.cli.explain._ours import examine, join_ledgers
+from hangless.cli.explain._result import Explanation
+from hangless.cli.explain._search import Found, find_job, reason
+from hangless.cli.explain._source import STANDARD_INPUT, input_is_waiting
+from hangless.cli.explain._text import origin, show
 from hangless.diagnosis import _text as text
 from hangless.importers.flight_recorder._export import export_dumps
 from hangless.record._folders import default_root
@@ -77,7 +77,7 @@ def _import(found: Found) -> tuple[Explanation, JobSnapshot]:
 
 
 def _write_page(path: Path, explanation: Explanation, job: JobSnapshot) -> None:
-    from hangless.cli._page import render_page
+    from hangless.cli.views._page import render_page
 
     if os.path.realpath(path) in map(os.path.realpath, explanation.files):
         raise CommandError(f"{path}: is one of the inputs; give --html another name")

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from hangless.cli import _terminal as terminal
-from hangless.cli._explain_result import Explanation
-from hangless.cli._in_full import describe_imported_rank, describe_rank
 from hangless.cli._terminal import say
+from hangless.cli.explain._rank_details import describe_imported_rank, describe_rank
+from hangless.cli.explain._result import Explanation
 from hangless.diagnosis import _text as text
 from hangless.diagnosis.model._silent_hosts import last_contact
 from hangless.record._snapshot import JobSnapshot

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from hangless.cli._jobs import job_surroundings, last_lines
 from hangless.cli._terminal import CommandError
+from hangless.cli.bench._jobs import job_surroundings, last_lines
 
 _T = TypeVar("_T")
 # Shared memory only. Ranks are bound to cores for MPI's turns alone; see `bound`.

@@ -8,10 +8,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from hangless.cli._status_crowds import Activity, Standing
-from hangless.cli._status_jobs import RunningJob
-from hangless.cli._status_stacks import Branch
-from hangless.cli._status_straggler import Straggler
+from hangless.cli.status._jobs import RunningJob
+from hangless.cli.status._straggler import Straggler
+from hangless.cli.views._similar_ranks import Activity, Standing
+from hangless.cli.views._stack_tree import Branch
 from hangless.diagnosis.model._job_index import Job, received_at
 from hangless.diagnosis.model._needs import Need
 from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation

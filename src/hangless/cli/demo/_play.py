@@ -17,9 +17,9 @@ import msgspec
 import torch.distributed as dist
 
 from hangless import CollectiveError, Verdict
-from hangless.cli._faults import CULPRIT, WORLD_SIZE, Fault, NotPlayedError, Stage, sleep_for_ever, step
-from hangless.cli._jobs import failure, scratch_folder, start_job
-from hangless.cli._monitors import await_contact, await_monitor, pretend_host
+from hangless.cli.bench._jobs import failure, scratch_folder, start_job
+from hangless.cli.bench._monitors import await_contact, await_monitor, pretend_host
+from hangless.cli.demo._faults import CULPRIT, WORLD_SIZE, Fault, NotPlayedError, Stage, sleep_for_ever, step
 from hangless.record._verdict import Cause
 from hangless.testing.processes._launch import Ranks
 

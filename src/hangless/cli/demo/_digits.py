@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from hangless.cli._monitors import await_monitor
+from hangless.cli.bench._monitors import await_monitor
 
 EPOCHS = 15
 _BATCH = 32

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
-from hangless.cli._status_crowds import name_of
+from hangless.cli.views._similar_ranks import name_of
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._evidence import lines_of
 from hangless.diagnosis.model._job_index import Job

@@ -6,9 +6,9 @@ import contextlib
 import time
 
 from hangless.cli import _terminal as terminal
-from hangless.cli._status_crowds import standings
-from hangless.cli._status_jobs import RunningJob, choose, running_jobs
-from hangless.cli._status_report import (
+from hangless.cli._terminal import CommandError, say
+from hangless.cli.status._jobs import RunningJob, choose, running_jobs
+from hangless.cli.status._report import (
     JobStatus,
     Listing,
     listed,
@@ -16,11 +16,11 @@ from hangless.cli._status_report import (
     rank_statuses,
     stack_branches,
 )
-from hangless.cli._status_source import Reading, Source
-from hangless.cli._status_stacks import merge_stacks
-from hangless.cli._status_straggler import find_straggler
-from hangless.cli._status_text import clear_screen, show, show_listing
-from hangless.cli._terminal import CommandError, say
+from hangless.cli.status._source import Reading, Source
+from hangless.cli.status._straggler import find_straggler
+from hangless.cli.status._text import clear_screen, show, show_listing
+from hangless.cli.views._similar_ranks import standings
+from hangless.cli.views._stack_tree import merge_stacks
 from hangless.diagnosis import _text as text
 from hangless.diagnosis.model._job_index import Job
 from hangless.diagnosis.model._wait_graph import Graph

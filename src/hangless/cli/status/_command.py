@@ -37,7 +37,7 @@ def status(
     if not 0.1 <= interval <= 3600:
         raise typer.BadParameter(f"{interval:g} is not from 0.1 to 3600 seconds", param_hint="--interval")
     with exit_statuses():
-        from hangless.cli import _status
+        from hangless.cli.status import _status
 
         healthy = _status.status(job, every=interval if watch else None, as_json=as_json, stacks=stacks)
         raise typer.Exit(0 if healthy else FAULT)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from hangless.cli._status_crowds import Activity, Crowd, name_of
+from hangless.cli.views._similar_ranks import Activity, Crowd, name_of
 from hangless.diagnosis import _text as text
 from hangless.diagnosis.model._job_index import Job
 from hangless.diagnosis.model._needs import Need

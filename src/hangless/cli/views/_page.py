@@ -11,11 +11,11 @@ from importlib.resources import files
 
 import jinja2
 
-from hangless.cli._page_graph import draw
-from hangless.cli._page_moment import at_the_failure
-from hangless.cli._page_timeline import timelines
-from hangless.cli._status_crowds import fold, name_of
-from hangless.cli._status_stacks import merge_stacks
+from hangless.cli.views._page_graph import draw
+from hangless.cli.views._page_moment import at_the_failure
+from hangless.cli.views._page_timeline import timelines
+from hangless.cli.views._similar_ranks import fold, name_of
+from hangless.cli.views._stack_tree import merge_stacks
 from hangless.diagnosis import _text as text
 from hangless.diagnosis.model._job_index import Job
 from hangless.diagnosis.model._wait_graph import Graph
@@ -59,7 +59,7 @@ def render_page(title: str, verdicts: Sequence[Verdict], job: JobSnapshot, notes
 
 
 def _resource(name: str) -> str:
-    return files("hangless.cli").joinpath(name).read_text(encoding="utf-8")
+    return files("hangless.cli.views").joinpath(name).read_text(encoding="utf-8")
 
 
 def _cleaned(message: str) -> str:

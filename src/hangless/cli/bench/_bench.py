@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import psutil
 
-from hangless.cli import _jobs, _mpi
-from hangless.cli._costs import Cost, measure_costs
-from hangless.cli._machine import describe_machine
-from hangless.cli._sizes import format_size
-from hangless.cli._speed import Effort, Timing, Trial, time_operation
 from hangless.cli._terminal import CommandError, Table, busy, complain, duration, say, say_json
-from hangless.cli._workloads import WORKLOADS, Workload
+from hangless.cli.bench import _jobs, _mpi
+from hangless.cli.bench._costs import Cost, measure_costs
+from hangless.cli.bench._machine import describe_machine
+from hangless.cli.bench._sizes import format_size
+from hangless.cli.bench._speed import Effort, Timing, Trial, time_operation
+from hangless.cli.bench._workloads import WORKLOADS, Workload
 
 TITLES = _jobs.TITLES | {"mpi": "Open MPI", "memcpy": "memcpy", "empty": "empty call"}
 _QUICK, _THOROUGH = Effort(3, 0.005), Effort(21, 0.01, seconds=2)

@@ -22,9 +22,9 @@ import torch
 import torch.distributed as dist
 from msgspec import Struct
 
-from hangless.cli import _jobs, _mpi
-from hangless.cli._monitors import await_monitor, pretend_host
-from hangless.cli._workloads import WORKLOADS, AllReduce, Call, Workload, memory_of
+from hangless.cli.bench import _jobs, _mpi
+from hangless.cli.bench._monitors import await_monitor, pretend_host
+from hangless.cli.bench._workloads import WORKLOADS, AllReduce, Call, Workload, memory_of
 
 _TIMEOUT = timedelta(minutes=5)
 _FEWEST_ROUNDS = 5

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from hangless.cli._explain_progress import progress
-from hangless.cli._explain_source import Sort, Source
-from hangless.cli._search import Found, reason
 from hangless.cli._terminal import CommandError
+from hangless.cli.explain._progress import progress
+from hangless.cli.explain._search import Found, reason
+from hangless.cli.explain._source import Sort, Source
 from hangless.diagnosis import _text as text
 from hangless.importers._result import Account
 from hangless.importers.flight_recorder._dump import Dump

@@ -7,8 +7,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from hangless.cli._faults import Fault
-from hangless.cli._play import Played, Seen
+from hangless.cli.demo._faults import Fault
+from hangless.cli.demo._play import Played, Seen
 from hangless.record._verdict import Cause
 
 _RANK_LIST = re.compile(r"\branks?[\s:=#\[]*(\d+(?:(?:,\s*|\s+and\s+)\d+)*)", re.IGNORECASE)

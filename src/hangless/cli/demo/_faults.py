@@ -17,8 +17,8 @@ import torch
 import torch.distributed as dist
 
 import hangless
-from hangless.cli._freezer import freeze_threads
-from hangless.cli._monitors import await_monitor
+from hangless.cli.bench._monitors import await_monitor
+from hangless.cli.demo._freezer import freeze_threads
 from hangless.record._verdict import Cause
 
 WORLD_SIZE = 3

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from hangless import _native
-from hangless.cli._explain_source import Sort, Source
+from hangless.cli.explain._source import Sort, Source
 from hangless.importers.flight_recorder._format import as_text
 from hangless.record._folders import is_locked
 from hangless.record._layout import UnreadableError

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from hangless.cli._explain_result import Explanation
-from hangless.cli._search import Found, JobFiles
+from hangless.cli.explain._result import Explanation
+from hangless.cli.explain._search import Found, JobFiles
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._diagnose import diagnose
 from hangless.diagnosis._finding import Action

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 import psutil
 
-from hangless.cli._status_jobs import RunningJob
+from hangless.cli.status._jobs import RunningJob
 from hangless.diagnosis._post_mortem import post_mortem
 from hangless.diagnosis.model._silent_hosts import with_unseen_ranks
 from hangless.monitor import _protocol as protocol

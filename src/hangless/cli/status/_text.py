@@ -7,10 +7,10 @@ import sys
 from itertools import groupby
 
 from hangless.cli import _terminal as terminal
-from hangless.cli._status_crowds import Activity, Crowd, fold, name_of
-from hangless.cli._status_report import JobStatus, Listing, StackBranch, seconds_in_state
-from hangless.cli._status_straggler import FEWEST_CALLS
 from hangless.cli._terminal import duration, say
+from hangless.cli.status._report import JobStatus, Listing, StackBranch, seconds_in_state
+from hangless.cli.status._straggler import FEWEST_CALLS
+from hangless.cli.views._similar_ranks import Activity, Crowd, fold, name_of
 from hangless.diagnosis import _text as text
 from hangless.diagnosis.model._job_index import Job
 from hangless.diagnosis.model._wait_graph import Graph

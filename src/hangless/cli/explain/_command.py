@@ -49,7 +49,7 @@ def explain(
     Exits with 0 for a healthy job, 1 for a fault, 2 for unusable input.
     """
     with exit_statuses():
-        from hangless.cli import _explain
+        from hangless.cli.explain import _explain
 
         healthy = _explain.explain(paths or [], as_json=as_json, html=html, export=export_dumps)
         raise typer.Exit(0 if healthy else FAULT)

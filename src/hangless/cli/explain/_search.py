@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hangless.cli._explain_source import STANDARD_INPUT, ForeignError, Sort, Source
-from hangless.cli._files import Ledger, read_file
+from hangless.cli.explain._files import Ledger, read_file
+from hangless.cli.explain._source import STANDARD_INPUT, ForeignError, Sort, Source
 from hangless.record._folders import JOB_NAME
 from hangless.record._layout import UnreadableError
 from hangless.record._report import Report

@@ -1,0 +1,1 @@
+"""Private. Played faults, for `demo` and `bench faults`."""

@@ -1,0 +1,1 @@
+"""Private. Pictures of a job, shared by `status` and `explain`."""
