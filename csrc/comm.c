@@ -6,7 +6,7 @@
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 
-#include "patience.h"
+#include "backoff.h"
 
 #define NAP (20 * MILLISECOND)
 
