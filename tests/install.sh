@@ -7,7 +7,7 @@ ls "$checkout"/dist/hangless-*.tar.gz
 elsewhere=$(mktemp -d)
 trap 'rm -rf "$elsewhere"' EXIT
 cd "$elsewhere"
-cp "$checkout/tests/lifecycle/scripts/plain_script.py" .
+cp "$checkout/tests/rank/scripts/plain_script.py" .
 export HANGLESS_DIR=$elsewhere/jobs
 
 $UV venv --quiet --python "$checkout/.venv/uv/bin/python" venv

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from collectives.local_reference import SIGNED
-from collectives.seeded_calls import CALLS, Case
+from c10d.calls.local_reference import SIGNED
+from c10d.calls.seeded_calls import CALLS, Case
 from jobs import LIMIT, LONG, all_reduce, die, until
 
 import hangless

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-sys.path += [str(Path(__file__).parent.parent / folder) for folder in ("cli", "diagnosis", "nccl")]
+sys.path += [str(Path(__file__).parent.parent / folder) for folder in ("cli", "diagnosis", "group/cuda")]
 pytest.register_assert_rewrite("doc_blocks", "gpu_jobs")
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-sys.path.append(str(Path(__file__).parent.parent / "nccl"))
+sys.path.append(str(Path(__file__).parent.parent / "group" / "cuda"))
 
 
 @pytest.fixture

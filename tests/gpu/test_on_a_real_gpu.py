@@ -1,4 +1,4 @@
-"""The scenarios that tests/nccl runs on the double, here on real NCCL with all ranks on one GPU."""
+"""The scenarios that tests/group/cuda runs on the double, here on real NCCL with all ranks on one GPU."""
 
 import copy
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.distributed as dist
-from collectives.local_reference import assert_same_bits, reduced, values
-from collectives.seeded_calls import Case, all_gather_single, reduce_scatter_single
+from c10d.calls.local_reference import assert_same_bits, reduced, values
+from c10d.calls.seeded_calls import Case, all_gather_single, reduce_scatter_single
 
 pytestmark = pytest.mark.ranks(3)
 # One step, and several.

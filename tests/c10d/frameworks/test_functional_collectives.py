@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.distributed.nn.functional as differentiable
-from frameworks.gloo_twin import batch, same_as_on_gloo
+from c10d.frameworks.gloo_twin import batch, same_as_on_gloo
 
 pytestmark = [pytest.mark.ranks(3), pytest.mark.filterwarnings("ignore:.*deprecated")]
 operators = torch.ops._c10d_functional

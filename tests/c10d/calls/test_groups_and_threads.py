@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.distributed as dist
-from collectives import seeded_calls as calls
-from collectives.local_reference import assert_same_bits, values
-from collectives.seeded_calls import Case, run_a_mix
+from c10d.calls import seeded_calls as calls
+from c10d.calls.local_reference import assert_same_bits, values
+from c10d.calls.seeded_calls import Case, run_a_mix
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from collectives.local_reference import assert_same_bits, reduced, values
+from c10d.calls.local_reference import assert_same_bits, reduced, values
 
 pytestmark = pytest.mark.ranks(3)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
-from frameworks.gloo_twin import batch, mesh_of, network, same_as_on_gloo, train
+from c10d.frameworks.gloo_twin import batch, mesh_of, network, same_as_on_gloo, train
 from torch.distributed._shard import sharded_tensor, sharding_spec
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,

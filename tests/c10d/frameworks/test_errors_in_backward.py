@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from frameworks.gloo_twin import batch, mesh_of, network, train
+from c10d.frameworks.gloo_twin import batch, mesh_of, network, train
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel

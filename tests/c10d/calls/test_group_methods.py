@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from collectives.seeded_calls import Case
+from c10d.calls.seeded_calls import Case
 
 import hangless
 

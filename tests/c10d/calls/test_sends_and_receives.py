@@ -3,8 +3,8 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
-from collectives.local_reference import assert_same_bits, values
-from collectives.seeded_calls import Case, run_a_mix
+from c10d.calls.local_reference import assert_same_bits, values
+from c10d.calls.seeded_calls import Case, run_a_mix
 
 import hangless
 

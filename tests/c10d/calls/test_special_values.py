@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from collectives.local_reference import FLOATS, SMALL_FLOATS, assert_same_bits, reduced, values
+from c10d.calls.local_reference import FLOATS, SMALL_FLOATS, assert_same_bits, reduced, values
 
 OPS = ["SUM", "AVG", "PRODUCT", "MIN", "MAX"]
 

@@ -6,10 +6,10 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from collectives import seeded_calls as calls
-from collectives import test_seeded_calls as on_one_host
-from collectives.local_reference import INTEGERS, MEANINGFUL
-from collectives.seeded_calls import CALLS, COPIES, REDUCTIONS, Case, run_a_mix
+from c10d.calls import seeded_calls as calls
+from c10d.calls import test_seeded_calls as on_one_host
+from c10d.calls.local_reference import INTEGERS, MEANINGFUL
+from c10d.calls.seeded_calls import CALLS, COPIES, REDUCTIONS, Case, run_a_mix
 
 from hangless.engines.multihost import _algorithms, _headers, _p2p
 

@@ -10,8 +10,8 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from collectives.local_reference import assert_same_bits
-from collectives.seeded_calls import Case, all_gather_single
+from c10d.calls.local_reference import assert_same_bits
+from c10d.calls.seeded_calls import Case, all_gather_single
 
 import hangless
 

@@ -4,7 +4,7 @@ import random
 
 import torch
 import torch.distributed as dist
-from collectives.local_reference import assert_same_bits, reduced, values
+from c10d.calls.local_reference import assert_same_bits, reduced, values
 
 # Torch renamed these after 2.11.
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)

@@ -10,12 +10,12 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from faults import test_mismatches as mismatches
-from faults import test_ranks_that_go as going
-from faults import test_stalls as stalls
-from groups import test_shrink as shrinks
+from c10d import test_shrink as shrinks
+from group import test_teardown as teardown
 from jobs import LIMIT, caught, until, verdict_of
-from lifecycle import test_teardown as teardown
+from rank import test_mismatches as mismatches
+from rank import test_ranks_that_go as going
+from rank import test_stalls as stalls
 
 import hangless
 from hangless.engines.multihost import _algorithms

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from frameworks.gloo_twin import batch, mesh_of, network, same_as_on_gloo, train
+from c10d.frameworks.gloo_twin import batch, mesh_of, network, same_as_on_gloo, train
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from frameworks.gloo_twin import WIDTH, batch, network, same_as_on_gloo, train
+from c10d.frameworks.gloo_twin import WIDTH, batch, network, same_as_on_gloo, train
 from torch import nn
 from torch.distributed.algorithms import Join
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook

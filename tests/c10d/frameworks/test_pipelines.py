@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from frameworks.gloo_twin import batch, network, same_as_on_gloo
+from c10d.frameworks.gloo_twin import batch, network, same_as_on_gloo
 from torch import nn
 from torch.distributed import pipelining
 

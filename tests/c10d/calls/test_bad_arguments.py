@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.distributed as dist
-from collectives import seeded_calls as calls
-from collectives.local_reference import DTYPES, MEANINGFUL
-from collectives.seeded_calls import Case, all_gather_single, reduce_scatter_single
+from c10d.calls import seeded_calls as calls
+from c10d.calls.local_reference import DTYPES, MEANINGFUL
+from c10d.calls.seeded_calls import Case, all_gather_single, reduce_scatter_single
 from torch import ones
 
 pytestmark = [

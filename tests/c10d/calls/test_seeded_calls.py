@@ -6,9 +6,9 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
-from collectives import seeded_calls as calls
-from collectives.local_reference import DTYPES, MEANINGFUL
-from collectives.seeded_calls import CALLS, COPIES, REDUCTIONS, Case, run_a_mix
+from c10d.calls import seeded_calls as calls
+from c10d.calls.local_reference import DTYPES, MEANINGFUL
+from c10d.calls.seeded_calls import CALLS, COPIES, REDUCTIONS, Case, run_a_mix
 
 from hangless import _native
 from hangless.engines import _shm
