@@ -27,14 +27,14 @@ from msgspec.structs import replace
 
 from hangless.monitor._hosts import Host
 from hangless.monitor._protocol import JobInfo
-from hangless.monitor.cluster._coordinator import Hub, collect_garbage_less_often
-from hangless.monitor.cluster._gather import Survey
-from hangless.monitor.cluster._stack_prefetch import WIDE, Foresight
+from hangless.monitor.cluster._coordinator import Coordinator, collect_garbage_less_often
+from hangless.monitor.cluster._gather import Gather
+from hangless.monitor.cluster._stack_prefetch import WIDE, StackPrefetch
 from hangless.monitor.net import _messages as wire
 from hangless.monitor.net._clocks import Offset, translate
-from hangless.monitor.net._host_table import Roster
+from hangless.monitor.net._host_table import HostTable
 from hangless.monitor.net._packing import Packer
-from hangless.monitor.net._timing import Pace
+from hangless.monitor.net._timing import Timing
 from hangless.record._report import FILE_NAME
 from hangless.record._snapshot import (
     Death,
@@ -158,18 +158,18 @@ class Simulation:
             Host(str(n), f"node{n}", "192.0.2.1", 1, tuple(range(n * PER_HOST, (n + 1) * PER_HOST)))
             for n in range(hosts)
         ]
-        pace = Pace(LIMIT, self.size, lambda: self.now)
-        roster = Roster(self.hosts[0], pace)
+        pace = Timing(LIMIT, self.size, lambda: self.now)
+        roster = HostTable(self.hosts[0], pace)
         for host in self.hosts:
             roster.add(host)
-        self.survey = Survey(roster, pace, self.size, self.call)
+        self.survey = Gather(roster, pace, self.size, self.call)
         self.survey.cover(roster.order())
-        self.hub = Hub(JobInfo("simulated", self.size, None, folder), roster, self.call)
+        self.hub = Coordinator(JobInfo("simulated", self.size, None, folder), roster, self.call)
         self.sent: deque[tuple[Host, bytes]] = deque()
         self.ranks: dict[str, list[RankSnapshot]] = {host.id: [] for host in self.hosts}
         self.inspected: dict[str, tuple[int, ...]] = {}
         self.verdicts: dict[str, list[Verdict]] = {}
-        self.foresight = {host.id: Foresight() for host in self.hosts}
+        self.foresight = {host.id: StackPrefetch() for host in self.hosts}
         self.packer = Packer()
         self.seconds_elsewhere = self.slowest_hosts = self.received = 0.0
 
@@ -187,9 +187,9 @@ class Simulation:
     def answer(self, host: Host, data: bytes) -> wire.Answer | None:
         now = self.now + skew_of(host)
         match wire.decode_call(data, self.size):
-            case wire.Beat(sent_at=sent_at):
-                return wire.Echo(host, sent_at, now)
-            case wire.Ask(round, offset, _, names):
+            case wire.Heartbeat(sent_at=sent_at):
+                return wire.HeartbeatReply(host, sent_at, now)
+            case wire.SnapshotRequest(round, offset, _, names):
                 ranks, inspected = self.ranks[host.id], self.inspected.pop(host.id, ())
                 if self.size >= WIDE:
                     foresight = self.foresight[host.id]
@@ -198,8 +198,8 @@ class Simulation:
                 stacks = Stacks(now, (MAIN,), complete=True)
                 ranks[:] = [replace(r, stacks=stacks) if r.rank in inspected else r for r in ranks]
                 packed = self.packer.pack((translate(rank, offset) for rank in ranks), names)
-                return wire.Sample(round, now, packed, inspected=inspected)
-            case wire.Orders(rulings=rulings, inspect=inspect, timeout_at=timeout_at):
+                return wire.SnapshotReply(round, now, packed, inspected=inspected)
+            case wire.Commands(rulings=rulings, inspect=inspect, timeout_at=timeout_at):
                 self.inspected[host.id] = inspect
                 if timeout_at is not None:
                     self.foresight[host.id].expect_timeout(timeout_at + skew_of(host), self.ranks[host.id])
@@ -219,15 +219,15 @@ class Simulation:
             self.seconds_elsewhere, slowest = self.seconds_elsewhere + took, max(slowest, took)
             self.received += len(data)
             match wire.decode_answer(data, self.size) if data else None:
-                case wire.Echo() as echo:
+                case wire.HeartbeatReply() as echo:
                     self.survey.on_echo(host.id, echo)
-                case wire.Sample() as sample:
+                case wire.SnapshotReply() as sample:
                     self.survey.on_sample(host.id, sample)
         self.slowest_hosts += slowest
 
     def beat(self) -> None:
         self.now += 1.0
-        self.survey.beat(self.survey.contacts, is_hub=True, excusing=False)
+        self.survey.beat(self.survey.contacts, is_hub=True, may_be_late=False)
         self.exchange()
 
     def round(self) -> None:

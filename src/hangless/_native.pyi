@@ -10,9 +10,9 @@ View: TypeAlias = Piece | list[Piece] | None
 # Bytes for each rank, or None for an even split
 Sizes: TypeAlias = tuple[int, ...] | None
 # (whether the caller waits, the number of its line, that line's hash where it must agree, timeout)
-How: TypeAlias = tuple[bool, int, int, int]
+CallOptions: TypeAlias = tuple[bool, int, int, int]
 # (kind, dtype, item size, reduce op, this rank's factor, peer, tag, signature)
-What: TypeAlias = tuple[int, int, int, int, float, int, int, int]
+CallSpec: TypeAlias = tuple[int, int, int, int, float, int, int, int]
 # (ranks, bytes per step buffer, bytes per channel, bytes for a verdict)
 Geometry: TypeAlias = tuple[int, int, int, int]
 
@@ -49,7 +49,7 @@ def learn(
     strided: object,
     options_type: type,
     unset_timeout: object,
-    all_reduces: dict[tuple[Any, int], What],
+    all_reduces: dict[tuple[Any, int], CallSpec],
     watchers: tuple[Callable[[], object], ...],
     /,
 ) -> None:
@@ -165,8 +165,8 @@ class Comm:
     ) -> Comm: ...
     def issue(
         self,
-        how: How,
-        what: What,
+        how: CallOptions,
+        what: CallSpec,
         input: View,
         output: View,
         kept: object,

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from hangless.cli.status._straggler import find_straggler
-from hangless.diagnosis.model._job_index import Job
+from hangless.diagnosis.model._job_index import JobIndex
 from hangless.record._snapshot import JobSnapshot, Kind, Membership, Operation, RankSnapshot, State
 
 
@@ -27,7 +27,7 @@ def simulate(size, work, steps=40, phases=None, buckets=1):
         RankSnapshot(rank, groups=tuple(v for v in views if rank in v.members), operations=tuple(calls[rank]))
         for rank in range(size)
     )
-    return Job(JobSnapshot(size, max(clocks), tuple(ranks)))
+    return JobIndex(JobSnapshot(size, max(clocks), tuple(ranks)))
 
 
 def named(job, clock_error=0.0):

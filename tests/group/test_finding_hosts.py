@@ -14,7 +14,7 @@ from jobs import all_reduce, caught, die, own_monitor, store_on_rank_0, until
 from hangless.c10d import _takeover
 from hangless.engines.multihost._gloo import job_address
 from hangless.group._forming import Formation
-from hangless.group._stand_in import StandIn
+from hangless.group._stand_in import Takeover
 
 
 class CountingStore(dist.Store):
@@ -149,7 +149,7 @@ def stands_in_for_nccl(rank, world_size, init_method):
     def count():
         return len([each for each in psutil.Process().net_connections("tcp") if each.raddr])
 
-    _takeover._stand_in_for = lambda backend: StandIn(backend, {"cuda": "nccl"})
+    _takeover._stand_in_for = lambda backend: Takeover(backend, {"cuda": "nccl"})
     dist.init_process_group("nccl", init_method, timedelta(minutes=10), world_size, rank)
     store = dist.group.WORLD.get_group_store()
     connections = [count()]

@@ -15,7 +15,7 @@ import psutil
 from waiting import LIMIT, until
 
 from hangless.monitor._hosts import Host, Network
-from hangless.monitor.net._timing import Pace
+from hangless.monitor.net._timing import Timing
 from hangless.record._folders import new_job_name
 from hangless.record._layout import BROADCAST
 
@@ -121,7 +121,7 @@ class Hosts:
         self.members = {
             n: tuple(r for r, on in enumerate(layout) if on == n and r not in absent) for n in self.names
         }
-        self.cables, self._beat = Cables(), Pace(unreachable_after, len(layout)).beat
+        self.cables, self._beat = Cables(), Timing(unreachable_after, len(layout)).beat
         self.cut(*cut)
         self.networks = {name: self._network(name, unreachable_after, mute) for name in self.names}
         self.cables.start()

@@ -5,7 +5,7 @@ import time
 import pytest
 from waiting import until
 
-from hangless.monitor.local._digests import Tally, without_checkpoints
+from hangless.monitor.local._digests import DigestTable, without_checkpoints
 from hangless.record._snapshot import Kind, Operation, RankSnapshot, State
 
 LAYOUTS = ["aaa", "aab", "abb", "abc"]
@@ -71,7 +71,7 @@ def test_a_healthy_job_costs_a_few_digests_a_beat_and_ends_in_silence(gpus):
 
 
 def test_a_tally_stays_small_and_keeps_what_is_still_reported():
-    tally = Tally()
+    tally = DigestTable()
     for seq in range(4097, 5000):
         assert not tally.add({"g": {4096: 1, seq: seq}})
     assert not tally.add({"g": {4097: 0}})

@@ -55,7 +55,7 @@ def full_rank(number=50.0):
 
 
 def sent(ranks, world_size, names=()):
-    data = wire.encode(wire.Sample(1, 0.0, Packer().pack(ranks, names)))
+    data = wire.encode(wire.SnapshotReply(1, 0.0, Packer().pack(ranks, names)))
     sample = wire.decode_answer(data, world_size)
     return sample and unpack(sample.packed, world_size), len(data)
 

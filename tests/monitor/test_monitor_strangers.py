@@ -13,7 +13,7 @@ from hangless.monitor._hosts import Host
 from hangless.monitor.net import _messages as wire
 from hangless.monitor.net._channel import key_pair
 from hangless.monitor.net._clocks import Offset
-from hangless.monitor.net._messages import Application, Petition, Ruling
+from hangless.monitor.net._messages import GroupFailure, HostJoinRequest, RankJoinRequest
 from hangless.monitor.net._packing import Packed, Packer
 from hangless.record._snapshot import RankSnapshot
 from hangless.record._verdict import Cause, Verdict
@@ -21,7 +21,7 @@ from hangless.record._verdict import Cause, Verdict
 
 def forged(culprit=0, padding=0):
     verdict = Verdict(Cause.ABORTED, (culprit,), "forged" + " " * padding)
-    return wire.encode(wire.Orders(rulings=(Ruling(verdict, {"world": 0}, (), False),)))
+    return wire.encode(wire.Commands(rulings=(GroupFailure(verdict, {"world": 0}, (), False),)))
 
 
 @contextlib.contextmanager
@@ -58,7 +58,7 @@ def test_strangers_other_jobs_and_oversized_messages_are_cut_off(start):
             dealer.send(forged())
             assert is_cut_off()
     with caller(job.ports["b"]) as (dealer, is_cut_off):
-        dealer.send(forged(padding=wire.LARGEST_MESSAGE))
+        dealer.send(forged(padding=wire.MAX_MESSAGE_BYTES))
         assert is_cut_off()
     with socket.create_connection(("127.0.0.1", job.ports["b"]), LIMIT) as plain:
         plain.sendall(b"GET / HTTP/1.0\r\n\r\n" * 10)
@@ -72,28 +72,28 @@ def test_malformed_and_absurd_messages_are_dropped(start, host):
     monitors, everyone = job.monitors("ab"), ((0, 3, 1),)
     thief = Host("x", "x", "127.0.0.1", 0, (2,))
     absurd = [
-        wire.Ask(1, Offset(math.nan, math.nan)),
-        wire.Ask(1, Offset(1, 0)),
-        wire.Ask(1, Offset(0, 0), history=-1),
-        wire.Beat(thief, 1.0, None, wire.Lore(), is_hub=True),
-        wire.Beat(Host("x", "x", "127.0.0.1", 0, (-1,)), 1.0, None, wire.Lore(), is_hub=True),
-        wire.Beat(Host("x", "x", "127.0.0.1", 0, ()), 1.0, None, wire.Lore(), is_hub=True),
-        wire.Orders(dead=((0, 2**62, 1),)),
-        wire.Orders(dead=((0, 1, 0),)),
-        wire.Orders(inspect=(99,)),
-        wire.Legacy(thief, Packer().pack([RankSnapshot(2)])),
-        wire.Legacy(thief, Packed()),
-        wire.Farewell(),
+        wire.SnapshotRequest(1, Offset(math.nan, math.nan)),
+        wire.SnapshotRequest(1, Offset(1, 0)),
+        wire.SnapshotRequest(1, Offset(0, 0), history=-1),
+        wire.Heartbeat(thief, 1.0, None, wire.ClusterState(), is_hub=True),
+        wire.Heartbeat(Host("x", "x", "127.0.0.1", 0, (-1,)), 1.0, None, wire.ClusterState(), is_hub=True),
+        wire.Heartbeat(Host("x", "x", "127.0.0.1", 0, ()), 1.0, None, wire.ClusterState(), is_hub=True),
+        wire.Commands(dead=((0, 2**62, 1),)),
+        wire.Commands(dead=((0, 1, 0),)),
+        wire.Commands(inspect=(99,)),
+        wire.FinalSnapshots(thief, Packer().pack([RankSnapshot(2)])),
+        wire.FinalSnapshots(thief, Packed()),
+        wire.JobEnded(),
         wire.News(wire.Urgency.HIGH),
-        Petition("world", (), 1.0, ()),
-        Petition("world", everyone, math.nan, ()),
-        Petition("world", everyone, 1.0, (Application(0, (2**20, 0), ()),)),
+        HostJoinRequest("world", (), 1.0, ()),
+        HostJoinRequest("world", everyone, math.nan, ()),
+        HostJoinRequest("world", everyone, 1.0, (RankJoinRequest(0, (2**20, 0), ()),)),
     ]
     malformed = [b"", b"\xc1", b"\x91" * 100_000, forged()[:-1], msgpack.encode({"type": "Ask"}), forged(99)]
     with caller(job.ports[host]) as (dealer, _):
         for data in (*map(wire.encode, absurd), *malformed):
             dealer.send(data)
         dealer.send_multipart([forged(), forged()])
-        dealer.send(wire.encode(wire.Ask(7, Offset(0, 0))))
+        dealer.send(wire.encode(wire.SnapshotRequest(7, Offset(0, 0))))
         assert wire.decode_answer(dealer.recv(), 3).round == 7
     assert_is_unharmed(job, monitors)

@@ -15,7 +15,7 @@ from jobs import LONG, all_reduce, die, monitors_of, own_monitor, store_on_rank_
 
 from hangless.monitor import _start
 from hangless.monitor._protocol import Peer
-from hangless.monitor.local._observer import Watched
+from hangless.monitor.local._observer import RankProcess
 from hangless.monitor.verdicts import _diagnoser
 from hangless.system._procfs import status_of
 
@@ -157,7 +157,7 @@ def test_a_frozen_store_does_not_hold_up_the_verdict_on_its_rank(jobs):
 
 
 def test_a_process_that_cannot_be_read_is_not_taken_for_dead():
-    watched = Watched(Peer(0, os.getpid(), status_of(os.getpid()).started))
+    watched = RankProcess(Peer(0, os.getpid(), status_of(os.getpid()).started))
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
     try:

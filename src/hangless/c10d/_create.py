@@ -16,7 +16,7 @@ from hangless._options import Options, Settings, overlay, resolve
 from hangless.c10d._process_group import ProcessGroupHangless, as_options, check_timeout, new_front
 from hangless.c10d._takeover import Taken
 from hangless.compat import _world
-from hangless.group._board import Board, SupersededError
+from hangless.group._board import RendezvousStore, SupersededError
 from hangless.group._directory import host_of
 from hangless.group._errors import ArgumentError
 from hangless.group._job import Job
@@ -65,7 +65,7 @@ def _start_job(store: _world.Store, rank: int, world_size: int, settings: Settin
     if _guest:
         _guest.job.close(_guest.job.departure("destroyed the default group"))
         _guest = None
-    board, host = Board.of_run(store, rank, world_size), host_of(settings)
+    board, host = RendezvousStore.of_run(store, rank, world_size), host_of(settings)
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
     name, secret = board.first(
         f"job {attempt} on {host}", f"{new_job_name()} {secrets.token_hex(16)}"

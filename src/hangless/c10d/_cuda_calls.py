@@ -19,14 +19,14 @@ from hangless.compat._runtime import hide_from_compiler
 from hangless.compat._world import OPTION_TYPES
 from hangless.engines.multihost._headers import balance_of
 from hangless.engines.multihost._plans import PAIRWISE
-from hangless.engines.nccl._polling import Described, StreamCall
-from hangless.group._gpu import GpuGroup
+from hangless.engines.nccl._polling import CudaCallInfo, StreamCall
+from hangless.group._gpu import CudaGroup
 from hangless.group._stream_work import StreamWork
 from hangless.group._work import wait_on_host
 from hangless.record import _layout as layout
 
 if TYPE_CHECKING:
-    from hangless._native import How
+    from hangless._native import CallOptions
 
 _DONE = Handed(FINISHED)
 _TENSOR_NAMES = (
@@ -47,11 +47,11 @@ def _gpu_of(tensors: Any) -> int | None:
     return tensors.get_device() if isinstance(tensors, Tensor) and tensors.is_cuda else None
 
 
-def _routed(name: str, call: str, describe: Callable[..., Described]) -> Any:
+def _routed(name: str, call: str, describe: Callable[..., CudaCallInfo]) -> Any:
     on_cpu, count = getattr(Collectives, name), len(inspect.signature(describe).parameters) - 3
     is_rooted = describe in (facts.reduce, facts.broadcast, facts.gather, facts.scatter)
 
-    def method(self: GpuCalls, *args: Any, **named: Any) -> Any:
+    def method(self: CudaCalls, *args: Any, **named: Any) -> Any:
         given = args[:count]
         if len(given) < count:
             given += tuple([named[key] for key in _TENSOR_NAMES if key in named])
@@ -77,18 +77,20 @@ def _routed(name: str, call: str, describe: Callable[..., Described]) -> Any:
     return method
 
 
-class GpuCalls(Collectives):
+class CudaCalls(Collectives):
     _batch: list[tuple[StreamCall, Callable[[Any], Any]]] | None = None
     _batch_device = 0
 
     @property
-    def _gpu(self) -> GpuGroup:
+    def _gpu(self) -> CudaGroup:
         assert self._group.gpu
         return self._group.gpu
 
     options = property(lambda self: self._gpu.nccl_options())
 
-    def _start(self, how: How, device: int, described: Described, run: Callable[[Any], Any]) -> Handed:
+    def _start(
+        self, how: CallOptions, device: int, described: CudaCallInfo, run: Callable[[Any], Any]
+    ) -> Handed:
         gpu = self._group.gpu
         assert gpu
         if gpu.verdict or gpu.departure or gpu.job.forked:
@@ -104,7 +106,7 @@ class GpuCalls(Collectives):
         return _DONE if blocking else Handed(work)
 
     def _launch(
-        self, gpu: GpuGroup, calls: list[StreamCall], device: int, blocking: bool, run: Callable[[Any], Any]
+        self, gpu: CudaGroup, calls: list[StreamCall], device: int, blocking: bool, run: Callable[[Any], Any]
     ) -> StreamWork | None:
         work = gpu.comm.launch(
             calls, device, blocking, run, self._compare_first if gpu.settings.strict else None
@@ -229,4 +231,4 @@ class GpuCalls(Collectives):
     all_to_all_single = alltoall_base = _routed("alltoall_base", "all_to_all", facts.all_to_all_single)
 
 
-hide_from_compiler(GpuCalls, StreamWork)
+hide_from_compiler(CudaCalls, StreamWork)

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from hangless.c10d._arguments import split_bytes
 from hangless.engines._cpu import DTYPE_CODES
-from hangless.engines._tracked import Facts
+from hangless.engines._tracked import CallMetadata
 from hangless.engines.multihost._plans import sizes_by_rank
-from hangless.engines.nccl._polling import Described
+from hangless.engines.nccl._polling import CudaCallInfo
 from hangless.record import _layout as layout
 from hangless.record._layout import NO_PEER
 
@@ -45,11 +45,11 @@ def _contents(tensors: Any) -> tuple[torch.dtype, int]:
 
 def _facts_of(
     kind: int, dtype: torch.dtype, count: int, op: int = 0, peer: int = NO_PEER, signature: int = 0
-) -> Facts:
-    return Facts(kind, DTYPE_CODES.get(dtype, 0), dtype.itemsize, op, count, peer, 0, signature)
+) -> CallMetadata:
+    return CallMetadata(kind, DTYPE_CODES.get(dtype, 0), dtype.itemsize, op, count, peer, 0, signature)
 
 
-def _facts(kind: int, tensors: Any, op: int = 0, peer: int = NO_PEER) -> Facts:
+def _facts(kind: int, tensors: Any, op: int = 0, peer: int = NO_PEER) -> CallMetadata:
     return _facts_of(kind, *_contents(tensors), op, peer)
 
 
@@ -64,86 +64,86 @@ def _blocks(size: int, by_rank: Any, own: Any) -> tuple[int, ...]:
 
 
 @functools.lru_cache(maxsize=_REMEMBERED)
-def _all_reduce_of(dtype: torch.dtype, count: int, op: int) -> Described:
+def _all_reduce_of(dtype: torch.dtype, count: int, op: int) -> CudaCallInfo:
     facts = _facts_of(layout.ALL_REDUCE, dtype, count, op)
-    return Described(facts, hash(facts))
+    return CudaCallInfo(facts, hash(facts))
 
 
-def all_reduce(size: int, rank: int, opts: Any, tensors: Any) -> Described:
+def all_reduce(size: int, rank: int, opts: Any, tensors: Any) -> CudaCallInfo:
     if type(tensors) is list and len(tensors) == 1:
         return _all_reduce_of(tensors[0].dtype, tensors[0].numel(), hash(opts.reduceOp))
     return _all_reduce_of(*_contents(tensors), hash(opts.reduceOp))
 
 
-def reduce(size: int, rank: int, opts: Any, tensors: Any) -> Described:
+def reduce(size: int, rank: int, opts: Any, tensors: Any) -> CudaCallInfo:
     facts = _facts(layout.REDUCE, tensors, hash(opts.reduceOp), opts.rootRank)
-    return Described(facts, hash(facts))
+    return CudaCallInfo(facts, hash(facts))
 
 
-def broadcast(size: int, rank: int, opts: Any, tensors: Any) -> Described:
+def broadcast(size: int, rank: int, opts: Any, tensors: Any) -> CudaCallInfo:
     facts = _facts(layout.BROADCAST, tensors, peer=opts.rootRank)
-    return Described(facts, hash((facts.kind, facts.peer, facts.elements * facts.itemsize)))
+    return CudaCallInfo(facts, hash((facts.kind, facts.peer, facts.elements * facts.itemsize)))
 
 
 @functools.lru_cache(maxsize=_REMEMBERED)
-def _all_gather_of(size: int, blocks: tuple[int, ...], dtype: torch.dtype, count: int) -> Described:
+def _all_gather_of(size: int, blocks: tuple[int, ...], dtype: torch.dtype, count: int) -> CudaCallInfo:
     facts = _facts_of(layout.ALL_GATHER, dtype, count, signature=hash(blocks))
-    return Described(facts, hash((facts.kind, blocks)), lambda: ((), blocks * (size // len(blocks))))
+    return CudaCallInfo(facts, hash((facts.kind, blocks)), lambda: ((), blocks * (size // len(blocks))))
 
 
-def all_gather(size: int, rank: int, opts: Any, outputs: Any, inputs: Any) -> Described:
+def all_gather(size: int, rank: int, opts: Any, outputs: Any, inputs: Any) -> CudaCallInfo:
     return _all_gather_of(size, _blocks(size, outputs, inputs), *_contents(inputs))
 
 
 @functools.lru_cache(maxsize=_REMEMBERED)
 def _reduce_scatter_of(
     size: int, blocks: tuple[int, ...], op: int, dtype: torch.dtype, count: int
-) -> Described:
+) -> CudaCallInfo:
     facts = _facts_of(layout.REDUCE_SCATTER, dtype, count, op, signature=hash(blocks))
     agreed = hash((facts.kind, facts.dtype, op, blocks))
-    return Described(facts, agreed, lambda: (blocks * (size // len(blocks)), ()))
+    return CudaCallInfo(facts, agreed, lambda: (blocks * (size // len(blocks)), ()))
 
 
-def reduce_scatter(size: int, rank: int, opts: Any, outputs: Any, inputs: Any) -> Described:
+def reduce_scatter(size: int, rank: int, opts: Any, outputs: Any, inputs: Any) -> CudaCallInfo:
     return _reduce_scatter_of(size, _blocks(size, inputs, outputs), hash(opts.reduceOp), *_contents(outputs))
 
 
-def _rooted(kind: int, size: int, rank: int, root: int, own: Any) -> Described:
+def _rooted(kind: int, size: int, rank: int, root: int, own: Any) -> CudaCallInfo:
     """NCCL takes only blocks of one size."""
     length = _bytes(own)
     lengths = (length, length * size * (rank == root))
     lengths = lengths if kind == layout.GATHER else lengths[::-1]
-    return Described(
+    return CudaCallInfo(
         _facts(kind, own, peer=root),
         hash((kind, root, length)),
         lambda: sizes_by_rank(kind, rank, size, root, lengths, (None, None)),
     )
 
 
-def gather(size: int, rank: int, opts: Any, outputs: Any, inputs: Any) -> Described:
+def gather(size: int, rank: int, opts: Any, outputs: Any, inputs: Any) -> CudaCallInfo:
     return _rooted(layout.GATHER, size, rank, opts.rootRank, inputs)
 
 
-def scatter(size: int, rank: int, opts: Any, outputs: Any, inputs: Any) -> Described:
+def scatter(size: int, rank: int, opts: Any, outputs: Any, inputs: Any) -> CudaCallInfo:
     return _rooted(layout.SCATTER, size, rank, opts.rootRank, outputs)
 
 
-def all_to_all(size: int, rank: int, opts: Any, outputs: Any, inputs: Any) -> Described:
+def all_to_all(size: int, rank: int, opts: Any, outputs: Any, inputs: Any) -> CudaCallInfo:
     sizes = tuple([t.nbytes for t in flat(inputs)]), tuple([t.nbytes for t in flat(outputs)])
-    return Described(_facts(layout.ALL_TO_ALL, inputs), layout.ALL_TO_ALL, lambda: sizes)
+    return CudaCallInfo(_facts(layout.ALL_TO_ALL, inputs), layout.ALL_TO_ALL, lambda: sizes)
 
 
 def all_to_all_single(
     size: int, rank: int, opts: Any, output: Tensor, input: Tensor, output_splits: Any, input_splits: Any
-) -> Described:
+) -> CudaCallInfo:
     sends = split_bytes("all_to_all", "input", input, input_splits, size)
     receives = split_bytes("all_to_all", "output", output, output_splits, size)
-    return Described(_facts(layout.ALL_TO_ALL, input), layout.ALL_TO_ALL, lambda: (sends, receives))
+    return CudaCallInfo(_facts(layout.ALL_TO_ALL, input), layout.ALL_TO_ALL, lambda: (sends, receives))
 
 
-def message(kind: int, tensors: Any, peer: int) -> Described:
+def message(kind: int, tensors: Any, peer: int) -> CudaCallInfo:
     """NCCL has no tags."""
-    return Described(_facts(kind, tensors, peer=peer), 0)
+    return CudaCallInfo(_facts(kind, tensors, peer=peer), 0)
 
 
-BARRIER = Described(Facts(layout.BARRIER), layout.BARRIER)
+BARRIER = CudaCallInfo(CallMetadata(layout.BARRIER), layout.BARRIER)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from hangless._options import Options
 from hangless.c10d import NAME
 from hangless.c10d._collectives import Collectives
-from hangless.c10d._cuda_calls import GpuCalls
+from hangless.c10d._cuda_calls import CudaCalls
 from hangless.c10d._gloo_on_gpus import GlooOnGpus
 from hangless.compat import _cuda
 from hangless.compat._nccl import NCCLS_OWN
@@ -88,7 +88,7 @@ class _Backend(_Face, BackendBase):  # type: ignore[misc]
         self._group, self._unpacking = group, {}
 
 
-class _GpuBackend(GpuCalls, _Backend):
+class _GpuBackend(CudaCalls, _Backend):
     """What only NCCL's backend has is taken from there."""
 
     supports_coalescing = True
@@ -136,7 +136,7 @@ class ProcessGroupHangless(_Face, dist.ProcessGroup):  # type: ignore[misc]
         return self._group.is_idle()
 
 
-class ProcessGroupHanglessWithGpus(GpuCalls, ProcessGroupHangless):  # type: ignore[misc]
+class ProcessGroupHanglessWithGpus(CudaCalls, ProcessGroupHangless):  # type: ignore[misc]
     """A class of its own, so that where there is no GPU no call pays for the choice."""
 
     _backend_class = _GpuBackend

@@ -17,7 +17,7 @@ from hangless.compat import _world
 from hangless.group._errors import CollectiveError
 from hangless.group._group import Group
 from hangless.group._job import Job
-from hangless.group._offer import Offer
+from hangless.group._offer import ShrinkPorts
 from hangless.group._shrink import agree_on_survivors
 from hangless.record._snapshot import SHRINKING
 from hangless.record._verdict import Cause
@@ -101,7 +101,7 @@ def _successor(
     # Leaving tells the ranks that still wait for this one, and harms no others.
     for group in reversed(job.open_groups()) if is_default else [old]:
         group.leave(SHRINKING, may_drain=may_drain and not (is_default and job.had_verdict))
-    with contextlib.closing(Offer(old, for_a_new_job=is_default)) as offer:
+    with contextlib.closing(ShrinkPorts(old, for_a_new_job=is_default)) as offer:
         admitted, memory = agree_on_survivors(old, exclude, offer.me)
         try:
             members = [peer.rank for peer in admitted.peers]

@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 from hangless._options import TAKEOVER, Options, backends_to_take_over
 from hangless.c10d import NAME
 from hangless.compat import _cuda, _world
-from hangless.group._stand_in import StandIn
+from hangless.group._stand_in import Takeover
 
 
 class Taken(NamedTuple):
     """Passed to torch as a group's options, and so back to us."""
 
     options: Any
-    stand_in: StandIn
+    stand_in: Takeover
 
 
-def _stand_in_for(backend: str) -> StandIn | None:
+def _stand_in_for(backend: str) -> Takeover | None:
     """A group is taken over whole or not at all."""
     wanted = backends_to_take_over(os.environ.get(TAKEOVER, ""))
     by_device = _world.backends_by_device(backend)
@@ -28,7 +28,7 @@ def _stand_in_for(backend: str) -> StandIn | None:
         return None
     if "nccl" in by_device.values() and (by_device.get("cuda") != "nccl" or not _cuda.has_gpus()):
         return None  # Torch has the right error for it.
-    return StandIn(backend, by_device)
+    return Takeover(backend, by_device)
 
 
 def new_group(create: Callable[..., Any], *args: Any, **named: Any) -> Any:

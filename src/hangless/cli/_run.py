@@ -63,7 +63,7 @@ def run(words: Sequence[str]) -> int:
     arguments = _parse(words)
     _configure(arguments)
     with tempfile.NamedTemporaryFile(prefix="hangless-run-") as roll:
-        os.environ[_launcher.VARIABLE] = roll.name
+        os.environ[_launcher.ARRIVALS_VARIABLE] = roll.name
         supervisor = Supervisor(Path(roll.name), keep_survivors=arguments.keep_survivors)
         try:
             status = _elastic.launch(arguments, supervisor)

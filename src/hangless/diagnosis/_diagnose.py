@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from hangless.diagnosis._finding import Finding
-from hangless.diagnosis._findings import Docket
-from hangless.diagnosis.model._grace import Credit
-from hangless.diagnosis.model._job_index import Job
-from hangless.diagnosis.model._root_cause import Origins
-from hangless.diagnosis.model._wait_graph import Graph
+from hangless.diagnosis._findings import Findings
+from hangless.diagnosis.model._grace import GraceAllowance
+from hangless.diagnosis.model._job_index import JobIndex
+from hangless.diagnosis.model._root_cause import RootCauses
+from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.diagnosis.rules._creation import find_conflicts
 from hangless.diagnosis.rules._deadlock import find_deadlocks
 from hangless.diagnosis.rules._digests import find_diverged_digests
@@ -27,13 +27,13 @@ def diagnose(job: JobSnapshot) -> list[Finding]:
     Evidence that may still change is held back for a moment, so ask again while any call is
     pending or any abort is unanswered.
     """
-    return examine(Job(job), Limit.WARNING)
+    return examine(JobIndex(job), Limit.WARNING)
 
 
-def examine(job: Job, last: Limit) -> list[Finding]:
+def examine(job: JobIndex, last: Limit) -> list[Finding]:
     """Apply the rules, the most certain first; `last` is the lowest bar for a long wait."""
-    graph, origins, credit = Graph(job), Origins(job), Credit(job)
-    docket = Docket(graph)
+    graph, origins, credit = WaitGraph(job), RootCauses(job), GraceAllowance(job)
+    docket = Findings(graph)
     for key in job.groups:
         if verdict := job.verdict(key):
             if job.untold(key):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from operator import attrgetter
 
 from hangless.diagnosis import _text as text
-from hangless.diagnosis.model._job_index import Job
+from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._needs import Wait
 from hangless.record._snapshot import REDUCTIONS, Frame, Operation, RankSnapshot, State, Thread
 
@@ -20,23 +20,23 @@ _all_that_is_shown = attrgetter(
 )
 
 
-def place(job: Job, call: Operation) -> str:
+def place(job: JobIndex, call: Operation) -> str:
     view = job.groups.get(call.group)
     return text.place(view, call) if view else "a closed group"
 
 
-def call_at(job: Job, call: Operation) -> str:
+def call_at(job: JobIndex, call: Operation) -> str:
     return f"{text.action(call)} ({place(job, call)}) at {text.line(call.site)}"
 
 
-def last_call(job: Job, rank: RankSnapshot) -> str:
+def last_call(job: JobIndex, rank: RankSnapshot) -> str:
     if not rank.operations:
         return "It had made no call." if rank.has_ledger else "It has no record of any call."
     call = rank.operations[-1]
     return f"Its last call{'' if call.state is State.DONE else ', unfinished'}: {call_at(job, call)}."
 
 
-def waiting(job: Job, waits: Iterable[Wait]) -> list[str]:
+def waiting(job: JobIndex, waits: Iterable[Wait]) -> list[str]:
     """One call of each rank in each group: the one that it is blocked on, else the oldest."""
     shown: dict[tuple[int, str], Wait] = {}
     for wait in waits:
@@ -60,7 +60,7 @@ def once_for_alike(describe: Callable[[Operation], Cells]) -> Callable[[Operatio
     return cached
 
 
-def call_cells(job: Job) -> Callable[[Operation], Cells]:
+def call_cells(job: JobIndex) -> Callable[[Operation], Cells]:
     return once_for_alike(lambda call: (text.action(call), place(job, call), text.line(call.site)))
 
 
@@ -120,7 +120,7 @@ def lines_of(calls: dict[int, Operation]) -> list[list[int]]:
     return list(text.fold((r, (s.file, s.line)) for r, s in sites if s and not s.by_torch).values())
 
 
-def divergence(job: Job, keys: Iterable[str], before: float = float("inf")) -> list[str]:
+def divergence(job: JobIndex, keys: Iterable[str], before: float = float("inf")) -> list[str]:
     """The first reduction that ranks reached from different lines, which a skipped call causes."""
     for key in sorted(keys):
         for seq, calls in sorted(job.calls[key].items()):

@@ -8,12 +8,12 @@ from collections.abc import Iterable
 from hangless.diagnosis._finding import Action, Finding
 from hangless.diagnosis.model._job_index import is_blameless
 from hangless.diagnosis.model._needs import Wait
-from hangless.diagnosis.model._wait_graph import Graph
+from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.record._verdict import Verdict
 
 
-class Docket:
-    def __init__(self, graph: Graph) -> None:
+class Findings:
+    def __init__(self, graph: WaitGraph) -> None:
         self.closed: dict[str, Verdict | None] = {}
         """Groups that have failed, with their verdict, or are about to, with None.
 

@@ -9,12 +9,12 @@ from hangless.diagnosis._finding import Action
 from hangless.diagnosis.model._job_index import (
     COUNT_FOR,
     TOGETHER,
-    Job,
+    JobIndex,
     is_blameless,
     received_at,
     shared_verdict,
 )
-from hangless.diagnosis.model._root_cause import STOP_SIGNALS, Origins, signal_times
+from hangless.diagnosis.model._root_cause import STOP_SIGNALS, RootCauses, signal_times
 from hangless.diagnosis.model._silent_hosts import with_unseen_ranks
 from hangless.diagnosis.rules import _lost_ranks
 from hangless.diagnosis.rules._stall_text import Limit
@@ -32,12 +32,12 @@ def post_mortem(job: JobSnapshot) -> Verdict | None:
     job = with_unseen_ranks(job)
     # No more ranks will arrive, so nothing is held back for them.
     last_moment = JobSnapshot(job.world_size, job.now + COUNT_FOR, _before_the_kills(job.ranks))
-    findings = examine(Job(last_moment, ended=True), Limit.ENDED)
+    findings = examine(JobIndex(last_moment, ended=True), Limit.ENDED)
     verdicts = [f.verdict for f in findings if f.action is Action.RAISE and not f.blameless]
     stalls = (Cause.DEADLOCK, Cause.ABSENT, Cause.FROZEN, Cause.UNREACHABLE, Cause.TRANSPORT)
     proven = next((verdict for verdict in verdicts if verdict.cause not in stalls), None)
     stalled = next((verdict for verdict in verdicts if verdict.cause is not Cause.TRANSPORT), None)
-    return proven or _first_failure(Job(job)) or stalled
+    return proven or _first_failure(JobIndex(job)) or stalled
 
 
 def _killed(rank: RankSnapshot) -> bool:
@@ -65,9 +65,9 @@ def _before_the_kills(ranks: tuple[RankSnapshot, ...]) -> tuple[RankSnapshot, ..
     return tuple(revived)
 
 
-def _first_failure(job: Job) -> Verdict | None:
+def _first_failure(job: JobIndex) -> Verdict | None:
     """A failure that nobody waited for, but after which a launcher ended the other ranks."""
-    first = next(iter(Origins(job).failures), None)
+    first = next(iter(RootCauses(job).failures), None)
     if first is None or first.signalled or (first.verdict and is_blameless(first.verdict)):
         return None
     failed = job.ranks[first.rank]

@@ -15,7 +15,7 @@ from hangless.record import _layout as layout
 from hangless.record._snapshot import Arguments
 
 if TYPE_CHECKING:
-    from hangless._native import How, Sizes, View
+    from hangless._native import CallOptions, Sizes, View
 
 # The code of the reduce op, and this rank's factor.
 Reduction: TypeAlias = tuple[int, float]
@@ -50,7 +50,7 @@ class CpuEngine:
 
     def _issue(
         self,
-        how: How,
+        how: CallOptions,
         kind: int,
         like: Tensor | None,
         input: View,
@@ -68,29 +68,29 @@ class CpuEngine:
         what = kind, dtype, itemsize, *reduction, peer, tag, signature
         return self.comm.issue(how, what, input, output, kept, send_sizes, receive_sizes)
 
-    def barrier(self, how: How) -> Op:
+    def barrier(self, how: CallOptions) -> Op:
         return self._issue(how, layout.BARRIER, None, None, None, ())
 
-    def agree_on_split(self, how: How, text: str) -> Op:
+    def agree_on_split(self, how: CallOptions, text: str) -> Op:
         return self._issue(
             how, layout.SPLIT, None, None, None, _Described(text, None), signature=_signature(text)
         )
 
-    def broadcast(self, how: How, tensor: Tensor, root: int) -> Op:
+    def broadcast(self, how: CallOptions, tensor: Tensor, root: int) -> Op:
         input, output = (piece(tensor), None) if root == self._rank else (None, piece(tensor))
         return self._issue(how, layout.BROADCAST, tensor, input, output, tensor, peer=root)
 
-    def all_reduce(self, how: How, tensors: Sequence[Tensor], reduction: Reduction) -> Op:
+    def all_reduce(self, how: CallOptions, tensors: Sequence[Tensor], reduction: Reduction) -> Op:
         return self._issue(
             how, layout.ALL_REDUCE, tensors[0], view(tensors), None, tensors, reduction=reduction
         )
 
-    def reduce(self, how: How, tensor: Tensor, root: int, reduction: Reduction) -> Op:
+    def reduce(self, how: CallOptions, tensor: Tensor, root: int, reduction: Reduction) -> Op:
         return self._issue(
             how, layout.REDUCE, tensor, piece(tensor), None, tensor, peer=root, reduction=reduction
         )
 
-    def gather_sparse(self, how: How, tensor: Tensor, packed: Tensor, reduction: Reduction) -> Op:
+    def gather_sparse(self, how: CallOptions, tensor: Tensor, packed: Tensor, reduction: Reduction) -> Op:
         text = f"dense shape {list(tensor.shape)}, {tensor.sparse_dim()} sparse"
         kept, signature = _Described(text, packed), _signature(text)
         return self._issue(
@@ -104,7 +104,9 @@ class CpuEngine:
             signature=signature,
         )
 
-    def all_gather(self, how: How, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor]) -> Op:
+    def all_gather(
+        self, how: CallOptions, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor]
+    ) -> Op:
         """`outputs` has a list for each rank."""
         flat = [tensor for tensors in outputs for tensor in tensors]
         expected = tuple([sum(sizes(tensors)) for tensors in outputs])
@@ -113,11 +115,11 @@ class CpuEngine:
             how, layout.ALL_GATHER, inputs[0], view(inputs), view(flat), kept, receive_sizes=expected
         )
 
-    def all_gather_into(self, how: How, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Op:
+    def all_gather_into(self, how: CallOptions, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Op:
         output = view_by_rank(outputs, self._size)
         return self._issue(how, layout.ALL_GATHER, inputs[0], view(inputs), output, (outputs, inputs))
 
-    def gather(self, how: How, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> Op:
+    def gather(self, how: CallOptions, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> Op:
         """On the root, `outputs` is a tensor for each rank or one for all."""
         expected = sizes(outputs) if len(outputs) > 1 else None
         kept = outputs, tensor
@@ -125,13 +127,15 @@ class CpuEngine:
             how, layout.GATHER, tensor, piece(tensor), view(outputs), kept, peer=root, receive_sizes=expected
         )
 
-    def scatter(self, how: How, tensor: Tensor, inputs: Sequence[Tensor], root: int) -> Op:
+    def scatter(self, how: CallOptions, tensor: Tensor, inputs: Sequence[Tensor], root: int) -> Op:
         kept, sent = (tensor, inputs), sizes(inputs) or None
         return self._issue(
             how, layout.SCATTER, tensor, view(inputs), piece(tensor), kept, peer=root, send_sizes=sent
         )
 
-    def reduce_scatter(self, how: How, output: Tensor, inputs: Sequence[Tensor], reduction: Reduction) -> Op:
+    def reduce_scatter(
+        self, how: CallOptions, output: Tensor, inputs: Sequence[Tensor], reduction: Reduction
+    ) -> Op:
         kept, sent = (output, inputs), sizes(inputs)
         return self._issue(
             how,
@@ -145,7 +149,7 @@ class CpuEngine:
         )
 
     def reduce_scatter_from(
-        self, how: How, outputs: Sequence[Tensor], inputs: Sequence[Tensor], reduction: Reduction
+        self, how: CallOptions, outputs: Sequence[Tensor], inputs: Sequence[Tensor], reduction: Reduction
     ) -> Op:
         input, kept = view_by_rank(inputs, self._size), (outputs, inputs)
         return self._issue(
@@ -154,7 +158,7 @@ class CpuEngine:
 
     def all_to_all(
         self,
-        how: How,
+        how: CallOptions,
         outputs: Sequence[Tensor],
         inputs: Sequence[Tensor],
         send_sizes: tuple[int, ...],
@@ -171,8 +175,8 @@ class CpuEngine:
             receive_sizes=receive_sizes,
         )
 
-    def send(self, how: How, tensor: Tensor, peer: int, tag: int) -> Op:
+    def send(self, how: CallOptions, tensor: Tensor, peer: int, tag: int) -> Op:
         return self._issue(how, layout.SEND, tensor, piece(tensor), None, tensor, peer=peer, tag=tag)
 
-    def recv(self, how: How, tensor: Tensor, peer: int, tag: int) -> Op:
+    def recv(self, how: CallOptions, tensor: Tensor, peer: int, tag: int) -> Op:
         return self._issue(how, layout.RECV, tensor, None, piece(tensor), tensor, peer=peer, tag=tag)

@@ -19,18 +19,18 @@ from hangless.engines._cpu import DTYPE_CODES
 from hangless.record import _layout as layout
 
 if TYPE_CHECKING:
-    from hangless._native import View, What
+    from hangless._native import CallSpec, View
 
 Plain: TypeAlias = "tuple[What, View, View, object]"
 
 _TYPES = {dtype: (code, dtype.itemsize) for dtype, code in DTYPE_CODES.items() if not dtype.is_complex}
 
 
-def _copies(kind: int) -> dict[object, What]:
+def _copies(kind: int) -> dict[object, CallSpec]:
     return {dtype: (kind, *codes, 0, 1.0, layout.NO_PEER, 0, 0) for dtype, codes in _TYPES.items()}
 
 
-def _reductions(kind: int) -> dict[tuple[object, int], What]:
+def _reductions(kind: int) -> dict[tuple[object, int], CallSpec]:
     return {
         (dtype, op): (kind, *codes, op, 1.0, layout.NO_PEER, 0, 0)
         for dtype, codes in _TYPES.items()
@@ -57,7 +57,9 @@ def all_reduce(tensor: Any, op: object) -> Plain | None:
     return None
 
 
-def _pair(what: What | None, output: Any, input: Any, output_parts: int, input_parts: int) -> Plain | None:
+def _pair(
+    what: CallSpec | None, output: Any, input: Any, output_parts: int, input_parts: int
+) -> Plain | None:
     if what and (target := flat(output)) and (source := flat(input)) and input.dtype is output.dtype:
         fit = target[1] * input_parts == source[1] * output_parts
         return (what, source, target, (output, input)) if fit else None

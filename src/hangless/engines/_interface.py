@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from hangless import _native
 
 if TYPE_CHECKING:
-    from hangless._native import How, Sizes, View, What
+    from hangless._native import CallOptions, CallSpec, Sizes, View
 
 
-class Place(NamedTuple):
+class CommContext(NamedTuple):
     """A rank's place in a group, and where its calls are recorded."""
 
     rank: int
@@ -67,8 +67,8 @@ class MemoryComm(Comm, Protocol):
 
     def issue(
         self,
-        how: How,
-        what: What,
+        how: CallOptions,
+        what: CallSpec,
         input: View,
         output: View,
         kept: object,

@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING
 
 from hangless import _native
-from hangless.engines._interface import Place
+from hangless.engines._interface import CommContext
 from hangless.record import _layout as layout
 
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 _KIB = 1024
 _VERDICT_BYTES = 64 * _KIB
-LONGEST_MESSAGE = _VERDICT_BYTES - _KIB
+MAX_VERDICT_BYTES = _VERDICT_BYTES - _KIB
 _SCRATCH_RECORDS = 256
 
 
@@ -30,7 +30,7 @@ def _one_phase_bytes(size: int) -> int:
     return 2**62 if size <= 2 else 128 * _KIB // size
 
 
-def open_shared(memory_fd: int, place: Place, geometry: Geometry | None = None) -> _native.Comm:
+def open_shared(memory_fd: int, place: CommContext, geometry: Geometry | None = None) -> _native.Comm:
     rank, size, ledger, _, group, alarm_fd, completion_fd, sites_must_agree = place
     geometry = geometry or _geometry(size)
     # Reserved by whichever rank is first, so that using the memory can never raise SIGBUS.
@@ -49,7 +49,7 @@ def open_shared(memory_fd: int, place: Place, geometry: Geometry | None = None) 
     )
 
 
-def open_unrecorded(memory_fd: int, place: Place) -> _native.Comm:
+def open_unrecorded(memory_fd: int, place: CommContext) -> _native.Comm:
     """For the steps of a call that has a record of its own. Theirs go to a ring that nobody reads."""
     geometry = place.size, 1024 * _KIB, 0, 0  # It carries no message and no verdict.
     fd = _native.memfd("hangless-steps")

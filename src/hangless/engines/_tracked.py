@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from hangless import _native
-from hangless.engines._interface import Place
+from hangless.engines._interface import CommContext
 from hangless.record import _layout as layout
 from hangless.record._layout import DONE, FAILED, NO_PEER, PENDING, RECV, SEND
 
@@ -26,11 +26,11 @@ _REMEMBERED_SITE_CONFLICTS = 64
 _NOISE = re.compile(r"^\[\S+:\d+\] |\. This is typically caused.*", re.DOTALL)
 
 
-def plainly(error: BaseException) -> str:
+def error_summary(error: BaseException) -> str:
     return _NOISE.sub("", str(error)).strip().partition("\n")[0][:300] or type(error).__name__
 
 
-class Facts(NamedTuple):
+class CallMetadata(NamedTuple):
     """What a call's record says of its arguments."""
 
     kind: int
@@ -64,7 +64,7 @@ class Call:
     receives: tuple[int, ...] = ()
     gathered = bytearray()
 
-    def __init__(self, comm: WrappingComm, facts: Facts, timeout: int, kept: Any) -> None:
+    def __init__(self, comm: TrackedComm, facts: CallMetadata, timeout: int, kept: Any) -> None:
         self.comm, self.facts, self.timeout, self.kept = comm, facts, timeout, kept
         self.kind, self.peer = facts.kind, facts.peer
         self.is_message = facts.kind in (SEND, RECV)
@@ -104,7 +104,7 @@ class Call:
             if self.running.acquire(timeout=min(left, nap)):
                 self.running.release()
             else:
-                self.comm.tend()
+                self.comm.poll()
                 nap = min(1.25 * nap, longest_nap)
         return None
 
@@ -128,18 +128,18 @@ class Call:
         return gathered
 
 
-class WrappingComm:
+class TrackedComm:
     """Keeps the books. A subclass hands the calls to its backend, and says when each is done."""
 
     naps = _NAP, _NAP
     """The first and the longest sleep of a thread that waits."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: CommContext) -> None:
         self.rank, self.size, self.lock = place.rank, place.size, place.lock
         self.verdict: bytes | None = None
         self.departed = self.issued = self.completed = 0
         self.alarmed = self.stopped = self.out_of_memory = False
-        self._place: Place | None = place
+        self._place: CommContext | None = place
         self._issued_messages = 0
         self._pending: dict[Call, None] = {}
         self._last: _native.Entry | None = None
@@ -213,15 +213,15 @@ class WrappingComm:
 
     def _attest_now(self) -> None:
         self._next_attest = 0.0
-        self.tend()
+        self.poll()
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         """Writes down which calls are stuck, and wakes the watchdog when one first needs a verdict."""
         if not self._pending or time.monotonic() < self._next_attest:
             return
         with self.lock:
             began, calls = time.thread_time(), self._stuck_calls()
-            self.alarmed = any([self._attest(call) for call in calls])  # noqa: C419 (each must be asked)
+            self.alarmed = any([self._record_blocked(call) for call in calls])  # noqa: C419 (each must be asked)
             # Thousands of pending calls must not keep the GIL from the threads that move them.
             self._next_attest = time.monotonic() + min(
                 _NAP / 2 + 20 * (time.thread_time() - began), _LONGEST_NAP
@@ -233,7 +233,7 @@ class WrappingComm:
         head = next((call for call in calls if not call.is_message), None)
         return [call for call in calls if call.is_message or call is head]
 
-    def _attest(self, call: Call) -> bool:
+    def _record_blocked(self, call: Call) -> bool:
         call.waited, wanted = call.entry.blocked()
         is_doomed = call.mismatch or call.waited >= call.timeout or (wanted and bool(call.error))
         # A rank that has left may have done its part, so that is worth a look but proves nothing.
@@ -297,8 +297,8 @@ class WrappingComm:
         return ""
 
 
-class FailedComm(WrappingComm):
+class FailedComm(TrackedComm):
     """For a group that other ranks have formed and failed before this one could join them."""
 
     def issue(self, *_: object) -> Call:
-        return Call(self, Facts(layout.CREATE), 0, None)
+        return Call(self, CallMetadata(layout.CREATE), 0, None)

@@ -39,7 +39,7 @@ class SupersededError(Exception):
     """This rank has joined a run that it had missed, and the others have begun the next."""
 
 
-class Board:
+class RendezvousStore:
     may_be_stale = False
     """Until this rank has formed a group on it."""
 
@@ -48,7 +48,7 @@ class Board:
         self.store, self.prefix, self._slowness = functools.cache(connect), prefix, max(1.0, size / _CROWD)
 
     @classmethod
-    def of_run(cls, store: Store, rank: int, size: int) -> Board:
+    def of_run(cls, store: Store, rank: int, size: int) -> RendezvousStore:
         """For one run of the default group. A store can outlive many, and hosts count restarts differently.
 
         A rank joins the latest run, or begins the next if it has been in that one.

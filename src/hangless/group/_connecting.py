@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import contextlib
 
-from hangless.engines._tracked import plainly
+from hangless.engines._tracked import error_summary
 from hangless.engines.multihost import _gloo
-from hangless.engines.multihost._transport import Wire, WireError
-from hangless.group._board import Board, Sleep
-from hangless.system._background import Errand
+from hangless.engines.multihost._transport import Transport, TransportError
+from hangless.group._board import RendezvousStore, Sleep
+from hangless.system._background import BackgroundTask
 
 NO_STORE = "ranks on several hosts need the store to create a group, and it failed"
 _NAP = 0.02
 
 
 class Connecting:
-    def __init__(self, wire: Wire, board: Board, key: str, address: str) -> None:
+    def __init__(self, wire: Transport, board: RendezvousStore, key: str, address: str) -> None:
         self._wire, self._board, self._key, self._address = wire, board, key, address
         self._has_addresses = False
 
@@ -23,8 +23,8 @@ class Connecting:
     def trouble(self) -> str:
         return "Gloo could not connect the ranks" if self._has_addresses else NO_STORE
 
-    def start(self) -> Errand[bool]:
-        return Errand(self._connect)
+    def start(self) -> BackgroundTask[bool]:
+        return BackgroundTask(self._connect)
 
     def _connect(self, sleep: Sleep) -> bool:
         def share(address: bytes) -> list[bytes]:
@@ -40,6 +40,6 @@ class Connecting:
         with contextlib.closing(self.start()) as errand:
             while not errand.result:
                 if errand.error:
-                    raise WireError(f"{self.trouble}: {plainly(errand.error)}")
+                    raise TransportError(f"{self.trouble}: {error_summary(errand.error)}")
                 self._wire.check_open()
                 errand.pause(_NAP)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable
 
 from hangless.engines.nccl._polling import StreamCall
-from hangless.group._gpu import GpuGroup
+from hangless.group._gpu import CudaGroup
 from hangless.group._group import Group
 
 _PATIENCE = 0.1
@@ -19,8 +19,8 @@ def _place_of_main_thread() -> object:
     return frame and (frame, frame.f_lasti)
 
 
-def _holding_up_streams(gpu: GpuGroup) -> set[StreamCall]:
-    gpu.comm.poll()
+def _holding_up_streams(gpu: CudaGroup) -> set[StreamCall]:
+    gpu.comm.poll_events()
     return {call for call in gpu.comm.pending_on_streams() if call.has_started and call.is_ordered}
 
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from hangless._options import Settings
 from hangless.engines.multihost._gloo import job_address
-from hangless.group._board import Board, Sleep
+from hangless.group._board import RendezvousStore, Sleep
 from hangless.monitor._hosts import Host, Network
 from hangless.record._notes import SpansHosts
 from hangless.system._addresses import family_of
@@ -91,7 +91,7 @@ class Directory:
     def address(self) -> str:
         return self.host_of_rank[self._job.rank].address
 
-    def take_census(self, board: Board, key: str, size: int, sleep: Sleep) -> bool:
+    def take_census(self, board: RendezvousStore, key: str, size: int, sleep: Sleep) -> bool:
         """Learns the hosts of a group that has several. For one that has not, it sleeps for good."""
         if board.first(f"host of {key}", self.here) != self.here:
             board.post(f"{key} spans hosts", b"yes")
@@ -112,7 +112,7 @@ class Directory:
         )
         return True
 
-    def _announce(self, board: Board, sleep: Sleep) -> None:
+    def _announce(self, board: RendezvousStore, sleep: Sleep) -> None:
         """The first rank on each host takes a port for its monitor."""
         job, address, key, listener = self._job, job_address(), f"monitor on {self.here}", None
         secret = board.secret("secret")

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.distributed import DistBackendError
 
-from hangless.record._frames import frames_of, storable
+from hangless.record._frames import frames_of, sanitize
 from hangless.record._snapshot import Failure
 from hangless.record._verdict import Verdict
 
@@ -36,7 +36,7 @@ def describe(error: BaseException, libraries: Iterable[str]) -> Failure:
     except Exception:
         text = "<its text could not be read>"
     frames = frames_of(traceback.walk_tb(error.__traceback__), libraries)
-    return Failure(type(error).__qualname__, storable(text, 2000), frames, verdict_behind(error))
+    return Failure(type(error).__qualname__, sanitize(text, 2000), frames, verdict_behind(error))
 
 
 def verdict_behind(error: BaseException | None) -> Verdict | None:

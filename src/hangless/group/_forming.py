@@ -13,18 +13,18 @@ from typing import TYPE_CHECKING
 from hangless import _native
 from hangless.engines import _shm
 from hangless.engines._cpu import CpuEngine
-from hangless.engines._interface import Place
+from hangless.engines._interface import CommContext
 from hangless.engines._meeting import Meeting
-from hangless.engines._tracked import FailedComm, plainly
-from hangless.engines.multihost._comm import StagedComm
-from hangless.engines.multihost._transport import Wire
+from hangless.engines._tracked import FailedComm, error_summary
+from hangless.engines.multihost._comm import MultihostComm
+from hangless.engines.multihost._transport import Transport
 from hangless.group._board import Sleep, SupersededError
 from hangless.group._connecting import NO_STORE, Connecting
 from hangless.group._errors import ArgumentError
-from hangless.record._frames import storable
+from hangless.record._frames import sanitize
 from hangless.record._notes import Broken
 from hangless.record._verdict import Verdict
-from hangless.system._background import Errand
+from hangless.system._background import BackgroundTask
 
 if TYPE_CHECKING:
     from hangless.group._group import Group
@@ -53,7 +53,7 @@ class Formation:
         if self._job.is_guest and self._hosts and self._hosts[1:]:
             self._hosts = None  # Other members may know less, and a census takes all.
         self._memory: int | None = None
-        self._wire: Wire | None = None
+        self._wire: Transport | None = None
         self._connect_later: Callable[[], None] | None = None
         self._meeting: Meeting | None = None
 
@@ -94,7 +94,7 @@ class Formation:
             sleep(_CENSUS_AFTER)
             return directory.take_census(group.board, group.membership.key, group.size, sleep)
 
-        with contextlib.closing(Errand(census)) as errand:
+        with contextlib.closing(BackgroundTask(census)) as errand:
             meeting = self._open_meeting("group", list(range(group.size)))
 
             def is_settled() -> bool:
@@ -119,7 +119,7 @@ class Formation:
             self._until(partial(self._has_met, meeting), meeting.pause)
         if len(hosts) == 1:
             return
-        wire = Wire(group.rank, group.membership.members)
+        wire = Transport(group.rank, group.membership.members)
         connecting = Connecting(wire, group.board, group.membership.key, self._job.directory.address)
         if group.stand_in and "cpu" not in group.stand_in.by_device:
             # NCCL's groups can be too large for a mesh, and need one only to split, shrink or be strict.
@@ -161,7 +161,7 @@ class Formation:
         """Most likely a rank has gone, which is for the diagnosis to say."""
         if not self._is_broken:
             self._is_broken = True
-            self._job.ledger.note(Broken(self._creation.id, storable(f"{what}: {plainly(error)}")))
+            self._job.ledger.note(Broken(self._creation.id, sanitize(f"{what}: {error_summary(error)}")))
             self._job.alarm()
 
     def _until(self, is_done: Callable[[], bool], pause: Callable[[float], None]) -> None:
@@ -181,7 +181,7 @@ class Formation:
             nap = min(2 * nap, _NAP)
         raise GaveUpError
 
-    def engine(self, place: Place) -> CpuEngine:
+    def engine(self, place: CommContext) -> CpuEngine:
         rank, size, memory = place.rank, place.size, self._memory
         if self._has_formed_elsewhere:
             return CpuEngine(FailedComm(place), rank, size)
@@ -193,7 +193,9 @@ class Formation:
             local = _shm.open_unrecorded(
                 memory, place._replace(rank=neighbours.index(rank), size=len(neighbours))
             )
-        return CpuEngine(StagedComm(place, self._wire, self._hosts, local, self._connect_later), rank, size)
+        return CpuEngine(
+            MultihostComm(place, self._wire, self._hosts, local, self._connect_later), rank, size
+        )
 
     def close_meeting(self) -> None:
         meeting, self._meeting = self._meeting, None

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from hangless.compat._runtime import fail_future, is_in_backward
-from hangless.group._sites import Origin
+from hangless.group._sites import CallSite
 from hangless.record import _layout as layout
 from hangless.system._threads import start_thread
 
@@ -29,7 +29,7 @@ _MOST_IDLE = 2
 class Promise:
     """The duty to complete one future, which exactly one thread takes on."""
 
-    def __init__(self, work: Work, origin: Origin) -> None:
+    def __init__(self, work: Work, origin: CallSite) -> None:
         self.op, self.group, self.site = work.op, work.group, origin.site
         self._source: torch.futures.Future[Any] = (
             _TypedFuture(self) if origin.from_python else torch.futures.Future()

@@ -18,11 +18,11 @@ from hangless._options import YES
 from hangless.compat import _cuda, _nccl, _world
 from hangless.diagnosis._text import fold, plural
 from hangless.engines._interface import Op
-from hangless.engines._tracked import Facts
+from hangless.engines._tracked import CallMetadata
 from hangless.engines.multihost._plans import PAIRWISE
 from hangless.engines.nccl._communicator import Communicator
 from hangless.engines.nccl._launching import StreamComm
-from hangless.engines.nccl._polling import Described, StreamCall
+from hangless.engines.nccl._polling import CudaCallInfo, StreamCall
 from hangless.group._group import Group
 from hangless.group._lifecycle import Event, Phase
 from hangless.record import _layout as layout
@@ -39,7 +39,7 @@ _HEAD_START = 0.1
 _SPOILS_FINISHED_CALLS = (Cause.MISMATCH, Cause.DEADLOCK)
 
 
-class GpuGroup(Group):
+class CudaGroup(Group):
     comm: StreamComm
 
     def __init__(self, whole: Group, index: int, membership: Membership) -> None:
@@ -84,7 +84,7 @@ class GpuGroup(Group):
     def _supervise(self, kind: int, device: int, run: Callable[[], Any]) -> Any:
         """Something that all ranks do on the host, with a record like any call's."""
         site = self.job.sites.here().number
-        call = StreamCall(self.comm, Described(Facts(kind), kind), site, self.whole.timeout_ns)
+        call = StreamCall(self.comm, CudaCallInfo(CallMetadata(kind), kind), site, self.whole.timeout_ns)
         try:
             result = self.comm.run_on_host(call, device, run)
         except BaseException as error:
@@ -131,7 +131,7 @@ class GpuGroup(Group):
             self._abort_backend()
 
     def _take_stock(self) -> None:
-        self.comm.poll()
+        self.comm.poll_events()
         self._unfinished = self.comm.interrupted + self.comm.pending_on_streams()
 
     def _abort_backend(self) -> None:
@@ -206,7 +206,7 @@ class GpuGroup(Group):
         )
 
     def _is_busy(self) -> bool:
-        self.comm.poll()
+        self.comm.poll_events()
         return bool(self.pending())
 
     def _log_abort(self, reason: str) -> None:

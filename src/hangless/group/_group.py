@@ -22,24 +22,24 @@ from hangless import _native
 from hangless._options import Options, Settings
 from hangless.diagnosis._abandoned import abandoned
 from hangless.engines._cpu import CpuEngine
-from hangless.engines._interface import Comm, Op, Place
-from hangless.engines._shm import LONGEST_MESSAGE
-from hangless.engines._tracked import WrappingComm
-from hangless.engines.multihost._comm import is_carrying
-from hangless.group._board import Board, SupersededError
+from hangless.engines._interface import Comm, CommContext, Op
+from hangless.engines._shm import MAX_VERDICT_BYTES
+from hangless.engines._tracked import TrackedComm
+from hangless.engines.multihost._comm import is_engine_thread
+from hangless.group._board import RendezvousStore, SupersededError
 from hangless.group._errors import CollectiveError
 from hangless.group._forming import Formation, GaveUpError
 from hangless.group._lifecycle import TRANSITIONS, Event, Phase
-from hangless.group._stand_in import StandIn
+from hangless.group._stand_in import Takeover
 from hangless.record import _layout as layout
 from hangless.record import _notes as notes
-from hangless.record._frames import storable
+from hangless.record._frames import sanitize
 from hangless.record._snapshot import Abort, Departure, Membership, Site
 from hangless.record._verdict import Cause, Verdict, headline
 
 if TYPE_CHECKING:
     from hangless.group._futures import Promise
-    from hangless.group._gpu import GpuGroup
+    from hangless.group._gpu import CudaGroup
     from hangless.group._job import Job
 
 _log = logging.getLogger("hangless")
@@ -66,7 +66,7 @@ class Group:
         timeout: timedelta,
         options: Options,
         settings: Settings,
-        board: Board,
+        board: RendezvousStore,
     ) -> None:
         self.job = job
         self.board = board
@@ -84,11 +84,11 @@ class Group:
         """The last future that got callbacks during a backward pass; see `Promise.hold_back_later_calls`."""
         self.allows_shortcut = settings.call_sites == "off"
         """Whether an all-reduce may be issued by `_native.all_reduce_again`."""
-        self.stand_in: StandIn | None = None
-        self.gpu: GpuGroup | None = None
+        self.stand_in: Takeover | None = None
+        self.gpu: CudaGroup | None = None
         self._index = index
         self._comm: Comm | None = None
-        self._wrapping: WrappingComm | None = None
+        self._wrapping: TrackedComm | None = None
         self._creation: _native.Entry | None = None
         self._formation = Formation(self)
         self._aborted = False
@@ -137,7 +137,7 @@ class Group:
             if self._comm is None:
                 raise self.error()
             for rank, group in itertools.product(list(job.dead), filter(None, (self, self.gpu))):
-                group.mourn(rank)
+                group.mark_rank_dead(rank)
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):
                 self.abort(type(error).__name__, interrupted=True)
@@ -150,9 +150,9 @@ class Group:
         creation.hold()
         return creation
 
-    def _place(self, ledger: _native.Ledger) -> Place:
+    def _place(self, ledger: _native.Ledger) -> CommContext:
         job, must_agree = self.job, self.settings.call_sites == "error"
-        return Place(
+        return CommContext(
             self.rank,
             self.size,
             ledger,
@@ -168,12 +168,12 @@ class Group:
             if self.phase is Phase.FORMING:
                 self.engine = self._formation.engine(self._place(ledger))
                 self._comm = self.engine.comm
-                self._wrapping = self._comm if isinstance(self._comm, WrappingComm) else None
+                self._wrapping = self._comm if isinstance(self._comm, TrackedComm) else None
                 self.gpu = self.job.add_gpu_part(self, ledger)
                 creation.finish(True)
                 self._move(Event.FORMED)
 
-    def mourn(self, rank: int) -> None:
+    def mark_rank_dead(self, rank: int) -> None:
         """From now on, a call that is blocked on this dead rank raises the alarm."""
         if self._comm and rank in self.membership.members:
             self._comm.depart(self.membership.members.index(rank))
@@ -186,17 +186,17 @@ class Group:
     def pending(self) -> Sequence[Op]:
         return self._comm.pending() if self._comm else []
 
-    def tend(self) -> bool:
+    def poll(self) -> bool:
         """The watchdog's round. Returns whether the group is waiting for a verdict."""
         self._adopt_latched_verdict()
         if self.phase in (Phase.FAILED, Phase.CLOSED):
             return False
         if self._wrapping:
-            self._wrapping.tend()
+            self._wrapping.poll()
             for call in self._wrapping.pending():
                 if call.error and call.id not in self._broken:
                     self._broken.add(call.id)
-                    self.job.ledger.note(notes.Broken(call.id, storable(call.error)))
+                    self.job.ledger.note(notes.Broken(call.id, sanitize(call.error)))
         for op in self.pending():
             if self._needs_describing(op) and op.id not in self._described:
                 self._described.add(op.id)
@@ -210,7 +210,7 @@ class Group:
         if self._comm and self.verdict is None and (latched := self._comm.verdict):
             self.fail(msgpack.decode(latched, type=Verdict))
 
-    def needs_tending(self) -> bool:
+    def needs_polling(self) -> bool:
         """Whether it has calls that only the watchdog may be there to look at."""
         return bool(self._wrapping and self._wrapping.pending())
 
@@ -244,11 +244,11 @@ class Group:
     def fail_undiagnosed(self, why: str) -> None:
         """The last resort, so that a fault in hangless itself cannot become a hang."""
         message = f"a call on group {self.label} cannot finish, and its cause is unknown: {why}"
-        self.fail(Verdict(Cause.TRANSPORT, (), storable(message)))
+        self.fail(Verdict(Cause.TRANSPORT, (), sanitize(message)))
 
     def abort(self, reason: str, site: Site | None = None, *, interrupted: bool = False) -> None:
         """Stops this rank's calls at once. The verdict follows through the diagnosis, like any other."""
-        if is_carrying():
+        if is_engine_thread():
             self.job.watchdog.defer(partial(self.abort, reason, site or self.job.sites.here().site))
             return
         with self.job.ledger.lock:
@@ -256,7 +256,7 @@ class Group:
                 return
             self._aborted = True
             self.job.arming.exempt_this_thread(Cause.ABORTED, (self.job.rank,))
-            abort = Abort(time.monotonic(), storable(reason), site or self.job.sites.here().site, interrupted)
+            abort = Abort(time.monotonic(), sanitize(reason), site or self.job.sites.here().site, interrupted)
             self.job.ledger.note(notes.Aborted(self._index, abort))
             if self._comm:
                 self._comm.stop()
@@ -271,7 +271,7 @@ class Group:
             self.abort(type(error).__name__, interrupted=True)
 
     def await_verdict(self) -> None:
-        if is_carrying():
+        if is_engine_thread():
             return
         self._adopt_latched_verdict()
         if self._comm and self._comm.out_of_memory:
@@ -307,7 +307,7 @@ class Group:
         if self.job.forked:
             return
         try:
-            for group in filter(None, (self.gpu, self)) if may_drain and not is_carrying() else ():
+            for group in filter(None, (self.gpu, self)) if may_drain and not is_engine_thread() else ():
                 group._drain_if_open()
         except BaseException as interruption:
             error = interruption
@@ -328,7 +328,7 @@ class Group:
 
     def close(self, departure: Departure) -> None:
         """Aborts whatever is pending. It is local, and waits for no peer."""
-        if is_carrying():
+        if is_engine_thread():
             self.job.watchdog.defer(partial(self.close, departure))
             return
         try:
@@ -387,7 +387,7 @@ class Group:
 
 def _latch(comm: Comm, verdict: Verdict) -> Verdict:
     """Fails the group on all ranks that share its memory. Returns the verdict that came first."""
-    fitting = verdict.message.encode()[:LONGEST_MESSAGE].decode(errors="ignore")
+    fitting = verdict.message.encode()[:MAX_VERDICT_BYTES].decode(errors="ignore")
     comm.latch(msgpack.encode(replace(verdict, message=fitting)))
     return verdict if comm.verdict is None else msgpack.decode(comm.verdict, type=Verdict)
 

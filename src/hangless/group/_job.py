@@ -22,21 +22,21 @@ from hangless.compat import _cuda
 from hangless.engines.nccl._polling import StreamCall
 from hangless.group import _launcher, _process
 from hangless.group._arming import Arming
-from hangless.group._board import Board
+from hangless.group._board import RendezvousStore
 from hangless.group._directory import Directory
 from hangless.group._draining import Drainer
 from hangless.group._errors import describe
 from hangless.group._futures import Completer
-from hangless.group._gpu import GpuGroup
+from hangless.group._gpu import CudaGroup
 from hangless.group._group import Group
-from hangless.group._sites import Sites
+from hangless.group._sites import CallSites
 from hangless.group._storage import open_storage
 from hangless.group._watchdog import Watchdog
 from hangless.monitor import _protocol as protocol
 from hangless.record import _folders as folders
 from hangless.record import _layout as layout
 from hangless.record import _notes as notes
-from hangless.record._frames import library_folders, storable
+from hangless.record._frames import library_folders, sanitize
 from hangless.record._snapshot import CUDA_PART, Departure, Grace, Membership
 from hangless.system._addresses import local_address
 from hangless.system._procfs import status_of
@@ -56,7 +56,7 @@ class Job:
         rank: int,
         world_size: int,
         settings: Settings,
-        board: Board,
+        board: RendezvousStore,
         peers: Sequence[protocol.Peer] = (),
     ) -> None:
         status = status_of(os.getpid())
@@ -75,7 +75,7 @@ class Job:
             quiet=not logging.getLogger("hangless").isEnabledFor(logging.WARNING),
             launcher_speaks=_launcher.is_watching(),
         )
-        _launcher.report_in(name, self.info.ledger_folder, self.info.report_folder, rank)
+        _launcher.record_arrival(name, self.info.ledger_folder, self.info.report_folder, rank)
         self.rank = rank
         self.settings = settings
         self.me = protocol.Peer(rank, identity.pid, identity.started, self.ledger.fd)
@@ -84,13 +84,13 @@ class Job:
         self.directory = Directory(self)
         self.arming = Arming()
         self.stream_holders: dict[int, StreamCall] = {}
-        self.ending_gpus: list[GpuGroup] = []
+        self.ending_gpus: list[CudaGroup] = []
         self.has_gpus = _cuda.has_gpus()
         self.drainer = Drainer()
         self.dead: set[int] = set()
         self.ends_with_last_group = True
         self.had_verdict = self.forked = self.closed = self.is_guest = False
-        self.sites = Sites(self.ledger)
+        self.sites = CallSites(self.ledger)
         self.completer = Completer()
         self.alarm_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._secret = secret
@@ -133,11 +133,11 @@ class Job:
         timeout: timedelta,
         options: Options,
         settings: Settings,
-        board: Board | None = None,
+        board: RendezvousStore | None = None,
     ) -> Group:
         membership = replace(
             self._membership(name, members),
-            description=storable(description, 200),
+            description=sanitize(description, 200),
             warn_after=_finite(settings.warn_after),
             deadlock_grace=_finite(settings.deadlock_grace),
         )
@@ -149,7 +149,7 @@ class Job:
         self.ledger.note(notes.Joined(index, membership))
         return group
 
-    def add_gpu_part(self, whole: Group, ledger: _native.Ledger) -> GpuGroup | None:
+    def add_gpu_part(self, whole: Group, ledger: _native.Ledger) -> CudaGroup | None:
         if not self.has_gpus or (whole.stand_in and whole.stand_in.name != "nccl"):
             return None
         key, name = whole.membership.key, whole.membership.name
@@ -158,7 +158,7 @@ class Job:
         )
         index = next(self._numbers)
         self.ledger.note(notes.Joined(index, membership))
-        gpu = GpuGroup(whole, index, membership)
+        gpu = CudaGroup(whole, index, membership)
         gpu.open(ledger)
         self._groups.append(gpu)
         return gpu
@@ -171,7 +171,7 @@ class Job:
 
     @contextlib.contextmanager
     def grace(self, seconds: float, reason: str) -> Iterator[None]:
-        index, grace = next(self._numbers), Grace(seconds, storable(reason, 200), time.monotonic())
+        index, grace = next(self._numbers), Grace(seconds, sanitize(reason, 200), time.monotonic())
         self.ledger.note(notes.Graced(index, grace))
         try:
             yield

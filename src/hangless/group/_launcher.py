@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-VARIABLE = "_HANGLESS_ROLL"
+ARRIVALS_VARIABLE = "_HANGLESS_ROLL"
 """Names a file, to which each rank adds a line for each job that it joins."""
 
 
@@ -22,15 +22,15 @@ class Arrival(msgspec.Struct, frozen=True):
 
 
 def is_watching() -> bool:
-    return os.access(os.environ.get(VARIABLE, ""), os.W_OK)
+    return os.access(os.environ.get(ARRIVALS_VARIABLE, ""), os.W_OK)
 
 
-def report_in(job: str, ledger_folder: str | None, report_folder: str | None, rank: int) -> None:
+def record_arrival(job: str, ledger_folder: str | None, report_folder: str | None, rank: int) -> None:
     arrival = Arrival(job, ledger_folder, report_folder, rank, os.environ.get("RANK", ""))
     if is_watching():
-        with contextlib.suppress(OSError), open(os.environ[VARIABLE], "ab", buffering=0) as roll:
+        with contextlib.suppress(OSError), open(os.environ[ARRIVALS_VARIABLE], "ab", buffering=0) as roll:
             roll.write(msgspec.json.encode(arrival) + b"\n")
 
 
-def read_roll(path: Path) -> list[Arrival]:
+def read_arrivals(path: Path) -> list[Arrival]:
     return [msgspec.json.decode(line, type=Arrival) for line in path.read_bytes().split(b"\n")[:-1]]

@@ -116,7 +116,7 @@ class Link:
 
     def ask(self, alarmed: bool) -> None:
         if self.socket:
-            unix_socket.send(self.socket, protocol.Look(alarmed))
+            unix_socket.send(self.socket, protocol.DiagnosisRequest(alarmed))
             patience = _ANSWER_WITHIN + (_ANSWER_PER_RANK * self._job.world_size if self.network else 0)
             self._answer_due = self._answer_due or time.monotonic() + patience
 

@@ -16,7 +16,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from hangless.compat import _world
-from hangless.group._board import Board
+from hangless.group._board import RendezvousStore
 from hangless.group._directory import listen, merged, port_of
 from hangless.group._group import Group
 from hangless.group._job import Job
@@ -27,7 +27,7 @@ _CONNECT_WITHIN = timedelta(seconds=10)
 _STORE_TIMEOUT = timedelta(minutes=5)
 
 
-class Offer:
+class ShrinkPorts:
     def __init__(self, old: Group, *, for_a_new_job: bool) -> None:
         job = self._job = old.job
         self._store: socket.socket | None = None
@@ -37,18 +37,20 @@ class Offer:
             self._monitor = listen(job.directory.address, job.settings.ports) if for_a_new_job else None
         self.me = replace(job.me, store_port=port_of(self._store), monitor_port=port_of(self._monitor))
 
-    def board(self, admitted: Admitted, old_store: _world.Store) -> Board:
+    def board(self, admitted: Admitted, old_store: _world.Store) -> RendezvousStore:
         """Across hosts, the first survivor serves a new store."""
         first, size = admitted.peers[0], len(admitted.peers)
         if not _spans_hosts(admitted):
-            return Board(lambda: old_store, admitted.job, size)
+            return RendezvousStore(lambda: old_store, admitted.job, size)
         address = self._job.directory.host_of_rank[first.rank].address
         if first.rank != self._job.rank or self._store is None:
-            return Board(functools.partial(_tcp_store, address, first.store_port), admitted.job, size)
+            return RendezvousStore(
+                functools.partial(_tcp_store, address, first.store_port), admitted.job, size
+            )
         store = _tcp_store(address, first.store_port, is_master=True, master_listen_fd=self._store.detach())
-        return Board(lambda: store, admitted.job, size)
+        return RendezvousStore(lambda: store, admitted.job, size)
 
-    def new_job(self, admitted: Admitted, board: Board) -> Job:
+    def new_job(self, admitted: Admitted, board: RendezvousStore) -> Job:
         """New rank numbers make a new job, with ledgers and verdicts in those numbers."""
         old, size = self._job, len(admitted.peers)
         peers = [
@@ -75,7 +77,7 @@ class Offer:
             job.directory.learn(hosts, admitted.secret, listener)
         elif job.folder:
             store = _lasting_file_store(job.folder / "store")
-            job.board = Board(lambda: store, admitted.job, size)
+            job.board = RendezvousStore(lambda: store, admitted.job, size)
         return job
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ from torch.distributed import DistBackendError
 from hangless.diagnosis._text import clean, ranks, seconds
 from hangless.group._group import Group
 from hangless.monitor import _protocol as protocol
-from hangless.monitor.local._observer import LONGEST_GAP
+from hangless.monitor.local._observer import MAX_COUNTED_GAP
 from hangless.system import _unix_socket as unix_socket
 
 _NAP = 0.05
@@ -68,7 +68,7 @@ def _ask(address: str, request: protocol.Join, patience: float) -> tuple[Any, li
                 except EOFError:
                     connection.close()
                     connection = None
-            patience -= min(time.monotonic() - began, LONGEST_GAP)
+            patience -= min(time.monotonic() - began, MAX_COUNTED_GAP)
         return None, []
     finally:
         if connection:

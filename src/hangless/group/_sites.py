@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from hangless._native import users_frame
-from hangless.record._frames import is_library, storable
+from hangless.record._frames import is_library, sanitize
 from hangless.record._notes import NewSite
 from hangless.record._snapshot import Site
 from hangless.record._writer import LedgerWriter
@@ -20,7 +20,7 @@ _USER, _PLUMBING, _API, _TORCH = 0, 1, 2, 4
 _API_FILES = ("/distributed/distributed_c10d.py", "/distributed/c10d_logger.py")
 
 
-class Origin(NamedTuple):
+class CallSite(NamedTuple):
     number: int
     hash: int
     """Equal on all ranks for the same line; 0 if torch made the call."""
@@ -48,14 +48,14 @@ class _Roles(dict[str, int]):
         )
 
 
-class Sites:
+class CallSites:
     def __init__(self, ledger: LedgerWriter) -> None:
         self._ledger = ledger
         self.roles = _Roles(ledger.identity.libraries)
-        self.origins: dict[tuple[str, int, int], Origin] = {}
+        self.origins: dict[tuple[str, int, int], CallSite] = {}
         self._numbers = itertools.count(1)
 
-    def here(self, skip: int = 1) -> Origin:
+    def here(self, skip: int = 1) -> CallSite:
         """`skip` frames are known to be ours. Each frame that is looked at has to be built first."""
         try:
             frame = sys._getframe(skip)
@@ -64,12 +64,12 @@ class Sites:
         frame, key = users_frame(frame, self.roles)
         return self.origins.get(key) or self._add(key, frame.f_code.co_name, bool(self.roles[key[0]]))
 
-    def _add(self, key: tuple[str, int, int], function: str, no_user_code: bool) -> Origin:
+    def _add(self, key: tuple[str, int, int], function: str, no_user_code: bool) -> CallSite:
         file, line, passed = key
         by_torch = no_user_code or bool(passed & _TORCH)
-        site = Site(storable(file), max(line, 0), storable(function), by_torch)
+        site = Site(sanitize(file), max(line, 0), sanitize(function), by_torch)
         # Without the folder, which may differ between ranks that run the same code.
         digest = zlib.crc32(f"{os.path.basename(site.file)}:{line}".encode()) >> 1 | 1
-        origin = Origin(next(self._numbers), 0 if by_torch else digest, bool(passed & _API), site)
+        origin = CallSite(next(self._numbers), 0 if by_torch else digest, bool(passed & _API), site)
         self._ledger.note(NewSite(origin.number, site))
         return self.origins.setdefault(key, origin)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 
-class StandIn(NamedTuple):
+class Takeover(NamedTuple):
     backend: str
     """As the program gave it."""
     by_device: dict[str, str]

@@ -9,15 +9,15 @@ import torch
 import torch.distributed as dist
 
 from hangless.compat import _cuda
-from hangless.engines._tracked import plainly
+from hangless.engines._tracked import error_summary
 from hangless.engines.nccl._polling import StreamCall
-from hangless.group._gpu import GpuGroup
+from hangless.group._gpu import CudaGroup
 from hangless.group._work import NO_LIMIT, wait_on_host
 from hangless.record._layout import BARRIER, FAILED, PENDING
 
 
 class StreamWork(dist.Work):
-    def __init__(self, group: GpuGroup, calls: list[StreamCall], work: Any) -> None:
+    def __init__(self, group: CudaGroup, calls: list[StreamCall], work: Any) -> None:
         """`work` is the backend's, unless the calls ran on the stream that they were issued on."""
         super().__init__()
         self._group, self._calls, self._work = group, calls, work
@@ -31,7 +31,7 @@ class StreamWork(dist.Work):
             except RuntimeError as error:
                 if hasattr(error, "verdict") or self._calls[-1].state != PENDING:
                     raise
-                comm.broke(self._calls[-1], plainly(error))
+                comm.broke(self._calls[-1], error_summary(error))
                 wait_on_host(self._group, self._calls[-1], None)
             for call in self._calls:
                 comm.order_after(call)
@@ -54,7 +54,7 @@ class StreamWork(dist.Work):
     block_current_stream = synchronize
 
     def is_completed(self) -> bool:
-        self._group.comm.poll()
+        self._group.comm.poll_events()
         return all([call.poll() != PENDING for call in self._calls])  # noqa: C419 (each must be asked)
 
     def is_success(self) -> bool:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 
 from hangless import _native
 from hangless.group._motion import Motion
-from hangless.record._frames import frames_of, storable
+from hangless.record._frames import frames_of, sanitize
 from hangless.record._snapshot import Frame, Stacks, Thread
 from hangless.system._procfs import catches
 from hangless.system._threads import is_helper
@@ -60,7 +60,7 @@ def _sample(
         is_our_helper = thread is not None and (is_helper(thread) or is_idle(thread))
         if ident != main and (is_our_helper or _is_library_helper(frames)):
             continue
-        threads.append(Thread(storable(thread.name if thread else f"thread {ident}", 100), frames))
+        threads.append(Thread(sanitize(thread.name if thread else f"thread {ident}", 100), frames))
         if thread and thread.native_id and thread is not threading.current_thread():
             # After a fork, Python may keep the parent's id for the main thread.
             ids.append(os.getpid() if ident == main else thread.native_id)

@@ -18,9 +18,9 @@ from hangless.group._link import Link
 from hangless.group._threads import StackDump, take_stacks
 from hangless.monitor import _protocol as protocol
 from hangless.monitor._hosts import Network
-from hangless.monitor.local._observer import LONGEST_GAP, Observer
-from hangless.monitor.verdicts._diagnoser import Judge
-from hangless.monitor.verdicts._notifier import Herald
+from hangless.monitor.local._observer import MAX_COUNTED_GAP, Observer
+from hangless.monitor.verdicts._diagnoser import Diagnoser
+from hangless.monitor.verdicts._notifier import Notifier
 from hangless.record import _layout as layout
 from hangless.record._reader import LedgerReader, read_header
 from hangless.system._threads import start_thread
@@ -44,7 +44,7 @@ class Watchdog:
         self._link = Link(job.address("monitor"), job.info, self._hello)
         self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._observer = Observer(job.info)
-        self._stand_in = Judge(job.info, Herald(self._tell_self))
+        self._stand_in = Diagnoser(job.info, Notifier(self._tell_self))
         self._alarmed_for: dict[Group, float] = {}
         self._trouble = "the diagnosis gave no verdict"
         self._asked_at = self._round_at = 0.0
@@ -95,7 +95,7 @@ class Watchdog:
         try:
             for message in self._link.messages():
                 if isinstance(message, protocol.Log):
-                    self._obey(message)
+                    self._handle_message(message)
         finally:
             self._link.close()
             self._observer.close()
@@ -117,17 +117,17 @@ class Watchdog:
         job.ledger.beat()
         job.ledger.store(layout.DUMP_SIGNAL, self._dump().number)
         for message in self._link.messages():
-            self._obey(message)
+            self._handle_message(message)
         while not self._chores.empty():
             self._chores.get()()
         if self._stopping:
             return False
         self._link.maintain()
         now = time.monotonic()
-        elapsed, self._round_at = min(now - self._round_at, LONGEST_GAP), now
+        elapsed, self._round_at = min(now - self._round_at, MAX_COUNTED_GAP), now
         before = self._alarmed_for
         alarmed = {
-            group: before.get(group, -elapsed) + elapsed for group in job.open_groups() if group.tend()
+            group: before.get(group, -elapsed) + elapsed for group in job.open_groups() if group.poll()
         }
         self._alarmed_for = alarmed
         urgent = any(seconds < _URGENT_FOR for seconds in alarmed.values())
@@ -138,7 +138,7 @@ class Watchdog:
         for group, seconds in self._alarmed_for.items():
             if seconds > _LAST_RESORT:
                 group.fail_undiagnosed("the ledger is full" if job.ledger.lost_notes else self._trouble)
-        return urgent or any(group.needs_tending() for group in job.open_groups())
+        return urgent or any(group.needs_polling() for group in job.open_groups())
 
     def _is_stalled(self) -> bool:
         return time.monotonic_ns() - read_header(self._job.ledger.fd).stalled_at < _TICK * 1e9
@@ -159,17 +159,17 @@ class Watchdog:
         self._observer.read_headers()
         self._observer.discover()
         self._stand_in.look(lambda in_full: with_unseen_ranks(self._observer.own_snapshot(in_full)))
-        self._obey(protocol.Heard(self._stand_in.may_excuse))
+        self._handle_message(protocol.Ack(self._stand_in.may_be_late))
 
     def _tell_self(self, rank: int, message: protocol.Message) -> bool:
         if rank == self._job.rank:
-            self._obey(message)
+            self._handle_message(message)
         return True
 
-    def _obey(self, message: protocol.Message) -> None:
+    def _handle_message(self, message: protocol.Message) -> None:
         job = self._job
         match message:
-            case protocol.Heard(excusing=True):
+            case protocol.Ack(may_be_late=True):
                 if not job.ledger.lost_notes:
                     self._alarmed_for = {g: min(s, _URGENT_FOR) for g, s in self._alarmed_for.items()}
             case protocol.Fail(verdict, keys, completed):
@@ -179,7 +179,7 @@ class Watchdog:
             case protocol.Gone(rank):
                 job.dead.add(rank)
                 for group in job.open_groups():
-                    group.mourn(rank)
+                    group.mark_rank_dead(rank)
             case protocol.Inspect():
                 stacks = take_stacks(job.ledger.identity.libraries, job.completer.is_idle)
                 self._link.send(protocol.Inspected(stacks))

@@ -21,7 +21,7 @@ from hangless.compat._runtime import (
 from hangless.engines._interface import Op
 from hangless.group._futures import Promise
 from hangless.group._group import Group, nanoseconds
-from hangless.group._sites import Origin
+from hangless.group._sites import CallSite
 from hangless.record import _layout as layout
 from hangless.record._snapshot import POINT_TO_POINT
 
@@ -57,7 +57,7 @@ class Work(CpuWork):
     _finish: Callable[[Op], None] | None = None
     _future: torch.futures.Future[Any] | None = None
 
-    def __init__(self, group: Group, op: Op, outputs: Sequence[torch.Tensor], origin: Origin) -> None:
+    def __init__(self, group: Group, op: Op, outputs: Sequence[torch.Tensor], origin: CallSite) -> None:
         super().__init__()
         self.group, self.op = group, op
         self._outputs, self._origin = outputs, origin

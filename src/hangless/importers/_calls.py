@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import cast
 
-from hangless.record._frames import is_library, storable
+from hangless.record._frames import is_library, sanitize
 from hangless.record._snapshot import Frame, Kind, Site
 from hangless.record._verdict import Word
 
@@ -77,7 +77,7 @@ def dtype_of(name: str) -> tuple[str, int]:
     """Our name and the size, from either spelling: `Float` or `torch.float32`."""
     plain = name.strip().lower().removeprefix("torch.")
     known = (ours for theirs, ours in DTYPES.items() if plain in (theirs.lower(), ours[0]))
-    return next(known, (storable(plain, 32), 1))
+    return next(known, (sanitize(plain, 32), 1))
 
 
 def digest(*values: object) -> int:
@@ -86,8 +86,8 @@ def digest(*values: object) -> int:
 
 
 def make_frame(file: str, line: int, function: str) -> Frame:
-    file = storable(file, 300)
-    return Frame(file, line, storable(function, 200), is_library(file, ()) or bool(_LIBRARY.search(file)))
+    file = sanitize(file, 300)
+    return Frame(file, line, sanitize(function, 200), is_library(file, ()) or bool(_LIBRARY.search(file)))
 
 
 def site_of(frames: Sequence[Frame]) -> Site | None:

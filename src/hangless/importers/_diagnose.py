@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
 from hangless.diagnosis.model._cycles import Waits, knots, stuck
-from hangless.diagnosis.model._job_index import Job
+from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._needs import Wait
 from hangless.diagnosis.model._silent_hosts import needed_by
-from hangless.diagnosis.model._wait_graph import Graph
+from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.diagnosis.rules import _deadlock as deadlock
 from hangless.importers._disagreements import find_disagreement, find_unequal_sizes
 from hangless.importers._result import Case, Certainty, Conclusion, conclude
@@ -43,11 +43,11 @@ def inquest(case: Case) -> Conclusion | None:
     )
 
 
-def _graph(snapshot: JobSnapshot) -> Graph:
-    return Graph(Job(snapshot))
+def _graph(snapshot: JobSnapshot) -> WaitGraph:
+    return WaitGraph(JobIndex(snapshot))
 
 
-def _first_waits(graph: Graph) -> Waits:
+def _first_waits(graph: WaitGraph) -> Waits:
     """Each rank's oldest call that lacks a rank. Later ones may only be queued behind it."""
     first: Waits = {}
     for wait in graph.waits:
@@ -56,14 +56,14 @@ def _first_waits(graph: Graph) -> Waits:
     return first
 
 
-def _cycle(graph: Graph, certainty: Certainty, note: str) -> Conclusion | None:
+def _cycle(graph: WaitGraph, certainty: Certainty, note: str) -> Conclusion | None:
     for knot in knots(stuck(_first_waits(graph), every=False)):
         told = [wait for (wait,) in _first_waits(graph).values()]
         return Conclusion(deadlock.word(graph, knot, told, "deadlock", [note]), certainty)
     return None
 
 
-def _absent(graph: Graph) -> Conclusion | None:
+def _absent(graph: WaitGraph) -> Conclusion | None:
     job, first = graph.job, [wait for (wait,) in _first_waits(graph).values()]
     for waits in (first, graph.waits):
         needs = {wait.need: wait for wait in reversed(waits)}
@@ -84,7 +84,7 @@ def _absent(graph: Graph) -> Conclusion | None:
     return None
 
 
-def _whereabouts(job: Job, number: int, via: Wait) -> str:
+def _whereabouts(job: JobIndex, number: int, via: Wait) -> str:
     rank = job.rank(number)
     if rank.operations:
         return f"waits for nobody. {evidence.last_call(job, rank)}"
@@ -92,7 +92,7 @@ def _whereabouts(job: Job, number: int, via: Wait) -> str:
     return "no unfinished call is known." + f" It had got to operation {issued}." * (issued > 0)
 
 
-def _waiting(job: Job, waits: list[Wait]) -> list[str]:
+def _waiting(job: JobIndex, waits: list[Wait]) -> list[str]:
     return ["Waiting:", *evidence.waiting(job, waits)]
 
 
@@ -117,7 +117,7 @@ def _up_to_first_pending(rank: RankSnapshot) -> RankSnapshot:
     )
 
 
-def _unseen(graph: Graph, case: Case) -> Conclusion | None:
+def _unseen(graph: WaitGraph, case: Case) -> Conclusion | None:
     """All that can be seen have come, so the call lacks a rank that left no record, or an unknown member."""
     job = graph.job
     waits = [wait for wait in graph.waits if wait.need.unseen]
@@ -149,7 +149,7 @@ def _unseen(graph: Graph, case: Case) -> Conclusion | None:
     return Conclusion(found.verdict, found.certainty, tuple(sorted(suspects)))
 
 
-def _why_suspected(job: Job, suspects: Collection[int], case: Case) -> list[str]:
+def _why_suspected(job: JobIndex, suspects: Collection[int], case: Case) -> list[str]:
     lines = []
     if silent := [rank for rank in suspects if rank in job.silences]:
         lines += [
@@ -163,7 +163,7 @@ def _why_suspected(job: Job, suspects: Collection[int], case: Case) -> list[str]
     return lines
 
 
-def _cycle_among_unknown_members(graph: Graph, case: Case) -> Conclusion | None:
+def _cycle_among_unknown_members(graph: WaitGraph, case: Case) -> Conclusion | None:
     """Every rank waits. That is a cycle if the groups of unknown size hold them all."""
     keys = {wait.call.group for wait in graph.waits} & case.open_groups
     if not keys or len(keys) * case.job.world_size > _MOST_WIDENED:
@@ -177,7 +177,7 @@ def _cycle_among_unknown_members(graph: Graph, case: Case) -> Conclusion | None:
     return _cycle(_graph(replace(case.job, ranks=ranks)), Certainty.POSSIBLE, note)
 
 
-def _jammed(graph: Graph, case: Case) -> Conclusion:
+def _jammed(graph: WaitGraph, case: Case) -> Conclusion:
     job, call = graph.job, graph.waits[0].call
     where = evidence.place(job, call)
     if call.group in case.open_groups or job.world_size == 1:

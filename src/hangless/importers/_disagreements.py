@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
-from hangless.diagnosis._findings import Docket
-from hangless.diagnosis.model._job_index import COUNT_FOR, Job, minority
+from hangless.diagnosis._findings import Findings
+from hangless.diagnosis.model._job_index import COUNT_FOR, JobIndex, minority
 from hangless.diagnosis.model._silent_hosts import silent_rank
-from hangless.diagnosis.model._wait_graph import Graph
+from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.diagnosis.rules._mismatch import find_mismatches
 from hangless.importers._calls import UNNAMED
 from hangless.importers._result import Certainty, Conclusion, conclude
@@ -28,7 +28,7 @@ def _what_must_agree(call: Operation) -> object:
 def find_disagreement(snapshot: JobSnapshot) -> Conclusion | None:
     """The earliest. It may have finished on some ranks or on all, with wrong results."""
     earliest: tuple[float, str, int] | None = None
-    for key, by_seq in Job(snapshot).calls.items():
+    for key, by_seq in JobIndex(snapshot).calls.items():
         for seq, calls in sorted(by_seq.items()):
             if len({_what_must_agree(call) for call in calls.values() if call.kind is not UNNAMED}) > 1:
                 found = min(call.issued_at for call in calls.values()), key, seq
@@ -38,8 +38,8 @@ def find_disagreement(snapshot: JobSnapshot) -> Conclusion | None:
         return None
     _, key, seq = earliest
     ranks = tuple(_at(rank, key, seq) for rank in snapshot.ranks)
-    graph = Graph(Job(JobSnapshot(snapshot.world_size, snapshot.now + 2 * COUNT_FOR, ranks)))
-    docket = Docket(graph)
+    graph = WaitGraph(JobIndex(JobSnapshot(snapshot.world_size, snapshot.now + 2 * COUNT_FOR, ranks)))
+    docket = Findings(graph)
     find_mismatches(graph, docket)
     verdict = docket.closed.get(key)
     return Conclusion(verdict, Certainty.CERTAIN) if verdict else None
@@ -55,7 +55,7 @@ def _at(rank: RankSnapshot, key: str, seq: int) -> RankSnapshot:
     return replace(rank, groups=views, operations=tuple(named))
 
 
-def find_unequal_sizes(graph: Graph) -> Conclusion | None:
+def find_unequal_sizes(graph: WaitGraph) -> Conclusion | None:
     """For calls that the diagnosis compares pair by pair, which needs more than is recorded."""
     for need in dict.fromkeys(wait.need for wait in graph.waits):
         wait = need.waits[0]
@@ -82,7 +82,7 @@ def find_unequal_sizes(graph: Graph) -> Conclusion | None:
     return None
 
 
-def _only_transfer(graph: Graph, calls: dict[int, Operation]) -> bool:
+def _only_transfer(graph: WaitGraph, calls: dict[int, Operation]) -> bool:
     """With several pending between two ranks, which goes with which is not known."""
     return all(
         sum((wait.call.kind, wait.call.peer) == (call.kind, call.peer) for wait in graph.of[rank]) == 1

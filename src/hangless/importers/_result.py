@@ -48,7 +48,7 @@ class Conclusion:
 
 
 @dataclass(frozen=True)
-class Account:
+class Result:
     job: JobSnapshot
     verdict: Verdict | None
     message: str
@@ -64,7 +64,7 @@ def conclude(
     return Conclusion(Verdict(cause, tuple(sorted(culprits)), text.compose(headline, *blocks)), certainty)
 
 
-def account_of(case: Case, conclusion: Conclusion | None) -> Account:
+def account_of(case: Case, conclusion: Conclusion | None) -> Result:
     """Puts the certainty and the gaps into the message too, so that they travel wherever it is pasted."""
     # These causes come from a rank's own lines, although those show no call.
     has_lines = conclusion and conclusion.verdict.cause in (Cause.RAISED, Cause.DIED, Cause.FROZEN)
@@ -80,6 +80,6 @@ def account_of(case: Case, conclusion: Conclusion | None) -> Account:
     lines = [f"Certainty: {certainty}.{' Missing evidence:' * bool(gaps)}", *(f"- {gap}" for gap in gaps)]
     message += text.compose("", lines)
     verdict = replace(conclusion.verdict, message=message) if conclusion else None
-    return Account(
+    return Result(
         case.job, verdict, message, certainty, conclusion.suspects if conclusion else (), missing, gaps
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from hangless.monitor._hosts import Network
 from hangless.record._snapshot import Stacks
@@ -53,8 +53,8 @@ class Networked(Message, frozen=True, tag="Networked"):
     network: Network
 
 
-class Look(Message, frozen=True, tag="Look"):
-    """Something here may need a verdict. The answer is `Heard`."""
+class DiagnosisRequest(Message, frozen=True, tag="Look"):
+    """Something here may need a verdict. The answer is `Ack`."""
 
     alarmed: bool = True
     """If not, a call has only been waiting for a while."""
@@ -64,8 +64,8 @@ class Inspected(Message, frozen=True, tag="Inspected"):
     stacks: Stacks
 
 
-class Heard(Message, frozen=True, tag="Heard"):
-    excusing: bool = False
+class Ack(Message, frozen=True, tag="Heard"):
+    may_be_late: bool = field(default=False, name="excusing")
     """A verdict may rightly be late: some rank has used `grace`, or a silent host may yet answer."""
 
 
@@ -125,5 +125,5 @@ class NoArbiter(Message, frozen=True, tag="NoArbiter"):
     seconds: float
 
 
-FromRank = Hello | Networked | Look | Inspected | Join
-FromMonitor = Heard | Gone | Fail | Inspect | Log
+FromRank = Hello | Networked | DiagnosisRequest | Inspected | Join
+FromMonitor = Ack | Gone | Fail | Inspect | Log

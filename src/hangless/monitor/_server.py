@@ -15,24 +15,24 @@ from hangless.diagnosis._post_mortem import post_mortem
 from hangless.diagnosis.model._silent_hosts import with_unseen_ranks
 from hangless.monitor import _protocol as protocol
 from hangless.monitor._hosts import Network
-from hangless.monitor.local._digests import Comparer
+from hangless.monitor.local._digests import DigestComparer
 from hangless.monitor.local._heartbeats import Heartbeats
-from hangless.monitor.local._observer import Observer, Watched
-from hangless.monitor.local._stack_collector import Inspector, timeout_is_near
+from hangless.monitor.local._observer import Observer, RankProcess
+from hangless.monitor.local._stack_collector import StackCollector, timeout_is_near
 from hangless.monitor.shrink._arbiter import Arbiter
-from hangless.monitor.shrink._waiters import Applicants
-from hangless.monitor.status._local import Glimpse
-from hangless.monitor.status._server import Visitors
-from hangless.monitor.verdicts._diagnoser import Judge
-from hangless.monitor.verdicts._notifier import Herald
-from hangless.monitor.verdicts._stderr import Voice
+from hangless.monitor.shrink._waiters import Waiters
+from hangless.monitor.status._local import LocalStatus
+from hangless.monitor.status._server import StatusServer
+from hangless.monitor.verdicts._diagnoser import Diagnoser
+from hangless.monitor.verdicts._notifier import Notifier
+from hangless.monitor.verdicts._stderr import StderrPrinter
 from hangless.record import _folders as folders
 from hangless.record._reader import LedgerReader
 from hangless.record._verdict import Cause
 from hangless.system import _unix_socket as unix_socket
 
 if TYPE_CHECKING:
-    from hangless.monitor.cluster._node import Star
+    from hangless.monitor.cluster._node import ClusterNode
 
 _TICK = 0.25
 # After news, looks come faster for a while: some findings hold only a moment later.
@@ -46,14 +46,14 @@ class Server:
     def __init__(self, listener: socket.socket, job: protocol.JobInfo) -> None:
         self._job = job
         self._observer = Observer(job)
-        self._inspector = Inspector(self._observer, self._tell, self._wake)
-        self._comparer = Comparer(self._observer)
-        self._voice = Voice(self._observer)
-        self._herald = Herald(self._tell, self._voice.announce)
-        self._judge = Judge(job, self._herald, self._has_stacks)
+        self._inspector = StackCollector(self._observer, self._tell, self._wake)
+        self._comparer = DigestComparer(self._observer)
+        self._voice = StderrPrinter(self._observer)
+        self._herald = Notifier(self._tell, self._voice.announce)
+        self._judge = Diagnoser(job, self._herald, self._has_stacks)
         self._heartbeats = Heartbeats(self._observer, self._inspector, self._herald.decided, self._voice.say)
-        self._applicants, self._arbiter = Applicants(self._observer), Arbiter()
-        self._star: Star | None = None
+        self._applicants, self._arbiter = Waiters(self._observer), Arbiter()
+        self._star: ClusterNode | None = None
         self._is_stirred = True
         self._connections: dict[socket.socket, int | None] = {}
         self._by_rank: dict[int, socket.socket] = {}
@@ -61,8 +61,8 @@ class Server:
         self._quick_until = 0.0
         self._wake_fd = os.eventfd(0, os.EFD_NONBLOCK)
         self._selector = selectors.DefaultSelector()
-        self._glimpse = Glimpse(self._observer, self._tell, self._wake)
-        self._visitors = Visitors(job.name, self._glimpse, self._selector)
+        self._glimpse = LocalStatus(self._observer, self._tell, self._wake)
+        self._visitors = StatusServer(job.name, self._glimpse, self._selector)
         self._on_readable(listener, partial(self._accept, listener))
         self._on_readable(self._wake_fd, partial(os.eventfd_read, self._wake_fd))
 
@@ -102,7 +102,7 @@ class Server:
             time.sleep(max(_SHORTEST_GAP, min(time.monotonic() - began, _QUICK_TICK)))
         self._arbitrate()
         self._heartbeats.check()
-        self._visitors.tend(None)
+        self._visitors.poll(None)
 
     def _arbitrate(self) -> None:
         for petition in self._applicants.changes():
@@ -113,7 +113,7 @@ class Server:
             for _, decision in self._arbiter.settle(self._observer.snapshot()):
                 self._applicants.answer(decision)
 
-    def _watch_with_others(self, star: Star) -> None:
+    def _watch_with_others(self, star: ClusterNode) -> None:
         """It stays after its ranks, as a hub or an arbiter may have to."""
         needed_at = time.monotonic()
         while star.farewell is None:
@@ -122,7 +122,7 @@ class Server:
             stirred, self._is_stirred = self._is_stirred, False
             star.step(stirred=stirred, is_over=not self._is_needed)
             self._heartbeats.check()
-            self._visitors.tend(star.canvass)
+            self._visitors.poll(star.canvass)
             if self._is_needed:
                 needed_at = time.monotonic()
             elif star.farewell is None and not self._voice.is_muted:
@@ -136,7 +136,7 @@ class Server:
             self._remove_ledgers()
         star.close()
 
-    def _more_to_say_within(self, star: Star) -> float:
+    def _more_to_say_within(self, star: ClusterNode) -> float:
         if self._herald.has_ruled:
             return 0.0
         if not self._observer.ended_well():
@@ -145,10 +145,10 @@ class Server:
 
     def _join_star(self, network: Network, fds: list[int]) -> None:
         if self._star is None:
-            from hangless.monitor.cluster._node import Star  # A job on one host never loads ZeroMQ.
+            from hangless.monitor.cluster._node import ClusterNode  # A job on one host never loads ZeroMQ.
 
             parts = self._observer, self._inspector, self._herald, self._applicants, self._arbiter
-            self._star = Star(network, *parts, self._glimpse)
+            self._star = ClusterNode(network, *parts, self._glimpse)
             for fd in self._star.fds:
                 self._on_readable(fd, lambda: None)
         self._star.learn(network, socket.socket(fileno=fds[0]) if fds else None)
@@ -171,7 +171,7 @@ class Server:
                 self._followed.add(rank)
                 self._on_readable(watched.pidfd, partial(self._on_end, watched, watched.pidfd))
 
-    def _on_end(self, watched: Watched, pidfd: int) -> None:
+    def _on_end(self, watched: RankProcess, pidfd: int) -> None:
         self._selector.unregister(pidfd)
         watched.probe()
         self._is_stirred = True
@@ -218,10 +218,10 @@ class Server:
         elif isinstance(message, protocol.Inspected) and rank is not None:
             if not self._glimpse.claim(rank, message.stacks) or self._inspector.awaits(rank):
                 self._inspector.on_answer(rank, message.stacks)
-        elif isinstance(message, protocol.Look) and message.alarmed and self._star:
+        elif isinstance(message, protocol.DiagnosisRequest) and message.alarmed and self._star:
             self._star.alarm()
-        excusing = self._star.excusing if self._star else self._judge.may_excuse
-        unix_socket.send(connection, protocol.Heard(excusing))
+        may_be_late = self._star.may_be_late if self._star else self._judge.may_be_late
+        unix_socket.send(connection, protocol.Ack(may_be_late))
 
     def _tell(self, rank: int, message: protocol.Message) -> bool:
         if rank in self._by_rank and unix_socket.send(self._by_rank[rank], message):
@@ -247,7 +247,7 @@ class Server:
             return
         job = self._observer.own_snapshot(in_full=True)
         if verdict := post_mortem(job):
-            filed = self._judge.file(job, verdict)
+            filed = self._judge.write_report(job, verdict)
             is_known = any(group.verdict for rank in job.ranks for group in rank.groups)
             # After a mismatch that was found this late, all ranks have ended well.
             is_launchers = self._job.launcher_speaks and verdict.cause is not Cause.MISMATCH

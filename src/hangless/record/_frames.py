@@ -30,14 +30,14 @@ def is_library(file: str, folders: Iterable[str]) -> bool:
     return not file.startswith(_COMMANDS) and any(not rest.startswith("site-packages/") for rest in inside)
 
 
-def storable(text: str, limit: int = 1000) -> str:
+def sanitize(text: str, limit: int = 1000) -> str:
     """Text from the user's program can be of any length, and can hold lone surrogates."""
     shortened = text if len(text) <= limit else f"{text[: limit - 3]}..."
     return shortened.encode(errors="backslashreplace").decode()
 
 
 def make_frame(file: str, line: int | None, function: str, folders: Iterable[str]) -> Frame:
-    return Frame(storable(file, 300), line or 0, storable(function, 200), is_library(file, folders))
+    return Frame(sanitize(file, 300), line or 0, sanitize(function, 200), is_library(file, folders))
 
 
 def frames_of(walk: Iterable[tuple[FrameType, int]], folders: Iterable[str]) -> tuple[Frame, ...]:

@@ -16,7 +16,7 @@ class CancelledError(Exception):
     pass
 
 
-class Errand(Generic[_T]):
+class BackgroundTask(Generic[_T]):
     def __init__(self, task: Callable[[Callable[[float], None]], _T]) -> None:
         """The task gets a function to sleep with, which raises once the result is no longer wanted."""
         self.result: _T | None = None

@@ -12,7 +12,7 @@ from msgspec import Struct, msgpack
 
 from hangless import _native
 
-LARGEST_MESSAGE = 128 * 1024
+MAX_MESSAGE_BYTES = 128 * 1024
 # Stands for a larger message, which is in the last descriptor. No MessagePack begins with this byte.
 _IN_A_FILE = b"\xc1"
 
@@ -64,7 +64,7 @@ def send(connection: socket.socket, message: Struct, fds: Sequence[int] = ()) ->
     """Never blocks. False if the other end is gone, or has long stopped reading."""
     data = msgpack.encode(message)
     try:
-        if len(data) <= LARGEST_MESSAGE:
+        if len(data) <= MAX_MESSAGE_BYTES:
             _send(connection, data, fds)
             return True
         with open(_native.memfd("hangless-message"), "wb") as file:
@@ -85,7 +85,7 @@ def receive(connection: socket.socket, expected: Any) -> tuple[Any, list[int]] |
     """The next message and its descriptors, or None for now. Raises EOFError once there will be no more."""
     try:
         data, extras, _, _ = connection.recvmsg(
-            LARGEST_MESSAGE, socket.CMSG_SPACE(16), socket.MSG_CMSG_CLOEXEC
+            MAX_MESSAGE_BYTES, socket.CMSG_SPACE(16), socket.MSG_CMSG_CLOEXEC
         )
     except BlockingIOError:
         return None

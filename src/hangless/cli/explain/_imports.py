@@ -18,7 +18,7 @@ from hangless.cli.explain._progress import progress
 from hangless.cli.explain._search import Found, reason
 from hangless.cli.explain._source import Sort, Source
 from hangless.diagnosis import _text as text
-from hangless.importers._result import Account
+from hangless.importers._result import Result
 from hangless.importers.flight_recorder._dump import Dump
 from hangless.importers.flight_recorder._job import explain_dumps, possible_owners
 from hangless.importers.flight_recorder._names import labelled_rank, ranks_by_name
@@ -40,7 +40,7 @@ _NO_OWNER = "cannot tell whose dump this is; put its rank in its name, as in tra
 class Imported:
     source: Literal["dumps", "logs"]
     files: list[str]
-    account: Account
+    account: Result
     other_jobs: int = 0
 
     @property

@@ -10,9 +10,9 @@ from msgspec import Struct
 
 from hangless.cli.status._jobs import RunningJob
 from hangless.cli.status._straggler import Straggler
-from hangless.cli.views._similar_ranks import Activity, Standing
+from hangless.cli.views._similar_ranks import Activity, RankState
 from hangless.cli.views._stack_tree import Branch
-from hangless.diagnosis.model._job_index import Job, received_at
+from hangless.diagnosis.model._job_index import JobIndex, received_at
 from hangless.diagnosis.model._needs import Need
 from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation
 from hangless.record._verdict import Cause, Verdict
@@ -80,7 +80,7 @@ def listed(job: RunningJob) -> Listed:
     return Listed(job.name, job.world_size, job.host, dict(sorted(job.pids.items())), job.command, job.folder)
 
 
-def open_verdict(job: Job) -> Verdict | None:
+def open_verdict(job: JobIndex) -> Verdict | None:
     """The first one for a group that the ranks have not left behind by a shrink."""
     views = [view for rank in job.ranks.values() for view in rank.groups]
     shrunk = {view.key for view in views if view.shrunk_to}
@@ -88,7 +88,7 @@ def open_verdict(job: Job) -> Verdict | None:
     return min(failed, key=received_at).verdict if failed else None
 
 
-def seconds_in_state(job: Job, one: Standing) -> float | None:
+def seconds_in_state(job: JobIndex, one: RankState) -> float | None:
     rank = job.rank(one.rank)
     if one.wait:
         return one.wait.waited or max(0.0, job.now - one.wait.call.issued_at)
@@ -100,7 +100,7 @@ def seconds_in_state(job: Job, one: Standing) -> float | None:
     return max(0.0, job.now - since) if since else None
 
 
-def rank_statuses(job: Job, everyone: list[Standing]) -> list[RankStatus]:
+def rank_statuses(job: JobIndex, everyone: list[RankState]) -> list[RankStatus]:
     awaited = functools.cache(_awaited)
     statuses = []
     for one in everyone:
@@ -127,7 +127,7 @@ def _awaited(need: Need) -> list[int]:
     return sorted({*need.ranks, *need.unseen})
 
 
-def _call(job: Job, call: Operation) -> Call:
+def _call(job: JobIndex, call: Operation) -> Call:
     view, site = job.groups.get(call.group), call.site
     group = view.title if view else None
     line = (site.file, site.line, site.function) if site else (None, None, None)

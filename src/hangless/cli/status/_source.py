@@ -20,7 +20,7 @@ from hangless.monitor.local._observer import Observer
 from hangless.monitor.net._clocks import Offset, translate
 from hangless.monitor.net._packing import unpack
 from hangless.monitor.status._local import history_for
-from hangless.monitor.status._server import Part, Sight, Visit, visitors_address
+from hangless.monitor.status._server import Part, StatusReply, StatusRequest, status_address
 from hangless.record._layout import UnreadableError
 from hangless.record._reader import open_ledger
 from hangless.record._report import FILE_NAME, read_report
@@ -89,15 +89,15 @@ class Source:
     def ended_well(self) -> bool:
         return self._observer.ended_well()
 
-    def _ask_monitor(self, stacks: bool) -> Sight | None:
-        connection = unix_socket.connect(visitors_address(self._job.name))
+    def _ask_monitor(self, stacks: bool) -> StatusReply | None:
+        connection = unix_socket.connect(status_address(self._job.name))
         if connection is None:
             return None
         with connection, contextlib.suppress(EOFError):
-            unix_socket.send(connection, Visit(stacks))
-            if _receive(connection, protocol.Heard, _HEARD_WITHIN + _PER_RANK * self._job.world_size):
-                sight = _receive(connection, Sight, _SIGHT_WITHIN)
-                return sight if isinstance(sight, Sight) else None
+            unix_socket.send(connection, StatusRequest(stacks))
+            if _receive(connection, protocol.Ack, _HEARD_WITHIN + _PER_RANK * self._job.world_size):
+                sight = _receive(connection, StatusReply, _SIGHT_WITHIN)
+                return sight if isinstance(sight, StatusReply) else None
         return None
 
     def _open(self, part: Part) -> Iterator[RankSnapshot]:

@@ -22,8 +22,8 @@ from hangless.cli.status._text import clear_screen, show, show_listing
 from hangless.cli.views._similar_ranks import standings
 from hangless.cli.views._stack_tree import merge_stacks
 from hangless.diagnosis import _text as text
-from hangless.diagnosis.model._job_index import Job
-from hangless.diagnosis.model._wait_graph import Graph
+from hangless.diagnosis.model._job_index import JobIndex
+from hangless.diagnosis.model._wait_graph import WaitGraph
 
 
 def status(wanted: str | None, *, every: float | None, as_json: bool, stacks: bool) -> bool:
@@ -68,10 +68,10 @@ def _follow(job: RunningJob, source: Source, every: float | None, as_json: bool,
         time.sleep(every)
 
 
-def _examine(job: RunningJob, source: Source, stacks: bool) -> tuple[JobStatus, Graph]:
+def _examine(job: RunningJob, source: Source, stacks: bool) -> tuple[JobStatus, WaitGraph]:
     reading = source.read(stacks=stacks)
-    indexed, is_over = Job(reading.job), source.is_over(reading)
-    graph = Graph(indexed)
+    indexed, is_over = JobIndex(reading.job), source.is_over(reading)
+    graph = WaitGraph(indexed)
     verdict = source.last_verdict() if is_over else open_verdict(indexed)
     straggler, compared = find_straggler(indexed, reading.clock_error)
     status = JobStatus(

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from hangless.diagnosis.model._job_index import Job
+from hangless.diagnosis.model._job_index import JobIndex
 from hangless.record._snapshot import Kind, Operation
 
 FEWEST_CALLS = 8
@@ -52,7 +52,7 @@ class _Account:
         return sorted(self.leads)[:-_HICCUPS]
 
 
-def _whole_calls(job: Job) -> Iterator[list[tuple[int, Operation]]]:
+def _whole_calls(job: JobIndex) -> Iterator[list[tuple[int, Operation]]]:
     """The collectives of which every member has a record, each in order of arrival."""
     for key, view in job.groups.items():
         for calls in job.calls[key].values():
@@ -101,7 +101,7 @@ class _Tally:
         return blamed if excess[blamed] > lead / 2 else last
 
 
-def find_straggler(job: Job, clock_error: float = 0.0) -> tuple[Straggler | None, int]:
+def find_straggler(job: JobIndex, clock_error: float = 0.0) -> tuple[Straggler | None, int]:
     """The rank that stands out, if one does, and how many collectives could be compared."""
     calls = sorted(_whole_calls(job), key=lambda arrivals: arrivals[-1][1].issued_at)
     if len(calls) < FEWEST_CALLS:

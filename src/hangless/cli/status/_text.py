@@ -10,10 +10,10 @@ from hangless.cli import _terminal as terminal
 from hangless.cli._terminal import duration, say
 from hangless.cli.status._report import JobStatus, Listing, StackBranch, seconds_in_state
 from hangless.cli.status._straggler import FEWEST_CALLS
-from hangless.cli.views._similar_ranks import Activity, Crowd, fold, name_of
+from hangless.cli.views._similar_ranks import Activity, SimilarRanks, fold, name_of
 from hangless.diagnosis import _text as text
-from hangless.diagnosis.model._job_index import Job
-from hangless.diagnosis.model._wait_graph import Graph
+from hangless.diagnosis.model._job_index import JobIndex
+from hangless.diagnosis.model._wait_graph import WaitGraph
 
 _CROWDS = 8
 _CALM = (Activity.RUNNING, Activity.WAITING, Activity.EXITED)
@@ -36,7 +36,7 @@ def show_listing(listing: Listing) -> None:
         table.row([job.job, str(job.world_size), here, pid, text.clean(job.command, 60)])
 
 
-def show(status: JobStatus, graph: Graph, command: str) -> None:
+def show(status: JobStatus, graph: WaitGraph, command: str) -> None:
     hosts = len({rank.host for rank in status.ranks if rank.host})
     size = text.plural(status.world_size, "rank") + f" on {hosts} hosts" * (hosts > 1)
     say(f"Job {status.job}, {size}" + f": {text.clean(command, 60)}" * bool(command), "bold")
@@ -51,7 +51,7 @@ def show(status: JobStatus, graph: Graph, command: str) -> None:
         _show_stacks(status.stacks)
 
 
-def _show_crowd(job: Job, crowd: Crowd, *, with_host: bool) -> None:
+def _show_crowd(job: JobIndex, crowd: SimilarRanks, *, with_host: bool) -> None:
     who, state = name_of(crowd.ranks), crowd.activity
     if len(crowd.members) == 1 and (rank := job.rank(crowd.ranks[0])).pid:
         who += f" (pid {rank.pid}{f' on {text.clean(rank.host, 40)}' * with_host})"

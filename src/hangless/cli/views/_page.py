@@ -17,8 +17,8 @@ from hangless.cli.views._page_timeline import timelines
 from hangless.cli.views._similar_ranks import fold, name_of
 from hangless.cli.views._stack_tree import merge_stacks
 from hangless.diagnosis import _text as text
-from hangless.diagnosis.model._job_index import Job
-from hangless.diagnosis.model._wait_graph import Graph
+from hangless.diagnosis.model._job_index import JobIndex
+from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.record._snapshot import JobSnapshot
 from hangless.record._verdict import Verdict
 
@@ -32,8 +32,8 @@ _REPORT_LINE = re.compile(r"\n\n  Report: .*$")
 def render_page(title: str, verdicts: Sequence[Verdict], job: JobSnapshot, notes: Sequence[str]) -> str:
     """The first verdict is the job's; with none, it was healthy. `notes` are caveats for the reader."""
     culprits = frozenset(verdicts[0].culprits if verdicts else ())
-    indexed = Job(at_the_failure(job), ended=True)
-    graph = Graph(indexed)
+    indexed = JobIndex(at_the_failure(job), ended=True)
+    graph = WaitGraph(indexed)
     tables, other_groups = timelines(indexed, culprits, failed=bool(verdicts))
     style = _resource("_page.css")
     environment = jinja2.Environment(

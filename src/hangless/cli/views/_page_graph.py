@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from hangless.cli.views._similar_ranks import Activity, Crowd, name_of
+from hangless.cli.views._similar_ranks import Activity, SimilarRanks, name_of
 from hangless.diagnosis import _text as text
-from hangless.diagnosis.model._job_index import Job
+from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._needs import Need
 from hangless.diagnosis.rules._mismatch import fingerprint
 from hangless.record._snapshot import POINT_TO_POINT
@@ -39,7 +39,7 @@ class Drawing(NamedTuple):
     height: int
 
 
-def draw(job: Job, crowds: list[Crowd], culprits: Collection[int]) -> Drawing:
+def draw(job: JobIndex, crowds: list[SimilarRanks], culprits: Collection[int]) -> Drawing:
     # Waits lead downward, and bystanders come last.
     bystanders = [crowd for crowd in crowds if not (crowd.waits or _is_awaited(crowd, crowds))]
     crowds = [crowd for crowd in reversed(crowds) if crowd not in bystanders] + bystanders
@@ -57,11 +57,11 @@ def draw(job: Job, crowds: list[Crowd], culprits: Collection[int]) -> Drawing:
     return Drawing(boxes, downward, upward, len(boxes) * _PITCH - _GAP)
 
 
-def _is_awaited(crowd: Crowd, crowds: list[Crowd]) -> bool:
+def _is_awaited(crowd: SimilarRanks, crowds: list[SimilarRanks]) -> bool:
     return any(not other.awaited.isdisjoint(crowd.ranks) for other in crowds)
 
 
-def _disagreements(crowds: list[Crowd]) -> Iterator[tuple[int, int]]:
+def _disagreements(crowds: list[SimilarRanks]) -> Iterator[tuple[int, int]]:
     """Pairs of crowds that are in one collective with calls that do not fit."""
     sides: dict[Need, set[tuple[int, object]]] = {}
     for index, crowd in enumerate(crowds):
@@ -85,7 +85,7 @@ def _path(start: int, end: int) -> str:
     return f"M{x0} {y0}C{bend} {y0} {bend} {y1} {x1} {y1}"
 
 
-def _box(job: Job, crowd: Crowd, culprits: Collection[int], disagrees: bool) -> Box:
+def _box(job: JobIndex, crowd: SimilarRanks, culprits: Collection[int], disagrees: bool) -> Box:
     where = " · ".join(filter(None, (crowd.place(job), crowd.line)))
     outcome = ""
     if crowd.waits:
@@ -103,7 +103,7 @@ def _box(job: Job, crowd: Crowd, culprits: Collection[int], disagrees: bool) -> 
     return Box(name_of(crowd.ranks), style, doing, detail, outcome)
 
 
-def _whereabouts(job: Job, crowd: Crowd) -> str:
+def _whereabouts(job: JobIndex, crowd: SimilarRanks) -> str:
     """What ranks that are in no call are doing instead."""
     ranks = [job.rank(rank) for rank in crowd.ranks]
     if crowd.activity in (Activity.RUNNING, Activity.FAILED):

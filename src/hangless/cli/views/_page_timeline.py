@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hangless.cli.views._similar_ranks import name_of
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._evidence import lines_of
-from hangless.diagnosis.model._job_index import Job
+from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.rules._mismatch import fingerprint
 from hangless.record._snapshot import POINT_TO_POINT, REDUCTIONS, Operation, State
 
@@ -49,7 +49,7 @@ class Timeline(NamedTuple):
     how: str
 
 
-def timelines(job: Job, culprits: Collection[int], *, failed: bool) -> tuple[list[Timeline], int]:
+def timelines(job: JobIndex, culprits: Collection[int], *, failed: bool) -> tuple[list[Timeline], int]:
     """Those of the groups that tell most, and how many other groups there are."""
     stuck = {call.group for calls in job.pending.values() for call in calls}
 
@@ -62,7 +62,7 @@ def timelines(job: Job, culprits: Collection[int], *, failed: bool) -> tuple[lis
     return [_timeline(job, key, culprits, failed) for key in shown], len(keys) - len(shown)
 
 
-def _timeline(job: Job, key: str, culprits: Collection[int], failed: bool) -> Timeline:
+def _timeline(job: JobIndex, key: str, culprits: Collection[int], failed: bool) -> Timeline:
     view, calls = job.groups[key], job.calls[key]
     places = sorted(calls)
     at, how = next(((seq, how) for seq in places if (how := _divergence(job, key, seq, failed))), (None, ""))
@@ -103,7 +103,7 @@ def _commonest(calls: dict[int, Operation]) -> Operation:
     return next(call for call in calls.values() if _likeness(call) == likeness)
 
 
-def _divergence(job: Job, key: str, seq: int, failed: bool) -> str:
+def _divergence(job: JobIndex, key: str, seq: int, failed: bool) -> str:
     calls = job.calls[key][seq]
     unfinished = any(call.state is not State.DONE for call in calls.values())
     if len(set(map(fingerprint, calls.values()))) > 1 or any(call.mismatch for call in calls.values()):
@@ -116,11 +116,11 @@ def _divergence(job: Job, key: str, seq: int, failed: bool) -> str:
     return f"{name_of(late)} did not make this call" if late else ""
 
 
-def _is_seen(job: Job, rank: int) -> bool:
+def _is_seen(job: JobIndex, rank: int) -> bool:
     return job.rank(rank).has_ledger and rank not in job.silences
 
 
-def _cell(job: Job, key: str, rank: int, usual: Operation) -> Cell:
+def _cell(job: JobIndex, key: str, rank: int, usual: Operation) -> Cell:
     call = job.calls[key][usual.seq].get(rank)
     if call is None:
         if job.completed(rank, key) >= usual.seq:
@@ -135,7 +135,7 @@ def _cell(job: Job, key: str, rank: int, usual: Operation) -> Cell:
     return Cell(str(call.state), "waiting" if call.state is State.PENDING else str(call.state))
 
 
-def _elsewhere(job: Job, key: str, rank: int) -> Cell:
+def _elsewhere(job: JobIndex, key: str, rank: int) -> Cell:
     """The call outside this table that the rank is in."""
     for call in job.pending.get(rank, ()):
         if call.group != key or call.kind in POINT_TO_POINT:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from hangless.diagnosis import _text as text
-from hangless.diagnosis.model._job_index import Job
+from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._needs import Need, Wait
-from hangless.diagnosis.model._wait_graph import Graph
+from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation, RankSnapshot
 from hangless.record._verdict import Word
 
@@ -30,7 +30,7 @@ class Activity(Word):
 
 
 @dataclass(slots=True)
-class Standing:
+class RankState:
     rank: int
     activity: Activity
     call: Operation | None
@@ -39,8 +39,8 @@ class Standing:
 
 
 @dataclass(eq=False)
-class Crowd:
-    members: list[Standing]
+class SimilarRanks:
+    members: list[RankState]
     awaited: set[int] = field(default_factory=set)
     """The ranks that have yet to make their side of these ranks' calls."""
 
@@ -75,7 +75,7 @@ class Crowd:
         sites = {call.site for call in self.calls if call.site}
         return text.plural(len(sites), "line") if len(sites) > 1 else text.line(sites.pop()) if sites else ""
 
-    def place(self, job: Job) -> str:
+    def place(self, job: JobIndex) -> str:
         views = {call.group: job.groups[call.group] for call in self.calls if call.group in job.groups}
         if len(views) != 1:
             return text.plural(len(views), "group") if views else ""
@@ -100,20 +100,20 @@ def _one_of(values: Iterable[str], otherwise: str) -> str:
     return otherwise if len(distinct) > 1 else distinct.pop() if distinct else ""
 
 
-def standings(graph: Graph) -> list[Standing]:
+def standings(graph: WaitGraph) -> list[RankState]:
     job = graph.job
     return [_standing(graph, job.rank(rank)) for rank in sorted({*range(job.world_size), *job.ranks})]
 
 
-def _standing(graph: Graph, rank: RankSnapshot) -> Standing:
+def _standing(graph: WaitGraph, rank: RankSnapshot) -> RankState:
     own = graph.of.get(rank.rank, ())
     # An asynchronous call that nobody awaits holds no rank up, unless it is stuck.
     held = [wait for wait in own if wait.blocking or wait.waited or wait.call.mismatch or graph.job.ended]
     wait = max(held, key=lambda wait: (wait.blocking, bool(wait.need.ranks), wait.waited), default=None)
     activity = _activity(rank, wait)
     if activity is not Activity.WAITING:
-        return Standing(rank.rank, activity, rank.operations[-1] if rank.operations else None, None)
-    return Standing(rank.rank, activity, wait.call if wait else None, wait)
+        return RankState(rank.rank, activity, rank.operations[-1] if rank.operations else None, None)
+    return RankState(rank.rank, activity, wait.call if wait else None, wait)
 
 
 def _activity(rank: RankSnapshot, wait: Wait | None) -> Activity:
@@ -134,7 +134,7 @@ def _activity(rank: RankSnapshot, wait: Wait | None) -> Activity:
     return Activity.RUNNING if rank.has_ledger else Activity.UNKNOWN
 
 
-def fold(graph: Graph, most: int, apart: Collection[int] = ()) -> list[Crowd]:
+def fold(graph: WaitGraph, most: int, apart: Collection[int] = ()) -> list[SimilarRanks]:
     """At most `most` crowds, as fine as that allows. Those that the others wait for come first."""
     everyone = standings(graph)
     distance = _distances(graph, everyone, apart)
@@ -145,7 +145,7 @@ def fold(graph: Graph, most: int, apart: Collection[int] = ()) -> list[Crowd]:
         lambda call: None,
     )
     for likeness in likenesses:
-        alike: dict[Hashable, list[Standing]] = {}
+        alike: dict[Hashable, list[RankState]] = {}
         for one in sorted(everyone, key=lambda one: distance[one.rank]):
             key = distance[one.rank], one.activity, likeness(one.call) if one.call else None
             alike.setdefault(key, []).append(one)
@@ -154,21 +154,21 @@ def fold(graph: Graph, most: int, apart: Collection[int] = ()) -> list[Crowd]:
     parts = list(alike.values())
     if len(parts) > most:
         parts[most - 1 :] = [[one for part in parts[most - 1 :] for one in part]]
-    return [Crowd(part, _awaited(part)) for part in parts]
+    return [SimilarRanks(part, _awaited(part)) for part in parts]
 
 
 def _details(call: Operation) -> Hashable:
     return text.arguments(call), call.signature, call.queued
 
 
-def _awaited(members: list[Standing]) -> set[int]:
+def _awaited(members: list[RankState]) -> set[int]:
     needs = {member.wait.need for member in members if member.wait}
     awaited = {rank for need in needs for rank in (*need.ranks, *need.unseen)}
     # A receive from anyone lists its own rank too, and so does a call that its stream has not reached.
     return awaited - {members[0].rank} if len(members) == 1 and len(awaited) > 1 else awaited
 
 
-def _distances(graph: Graph, everyone: list[Standing], apart: Collection[int]) -> dict[int, int]:
+def _distances(graph: WaitGraph, everyone: list[RankState], apart: Collection[int]) -> dict[int, int]:
     """How many waits lie between each rank and one that is set apart, or is awaited but does not wait."""
     waiting = {one.rank: one.wait.need for one in everyone if one.wait}
     users: dict[Need, list[int]] = {}

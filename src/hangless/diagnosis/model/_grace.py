@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from hangless.diagnosis.model._job_index import Job
+from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._needs import Wait
 from hangless.record._snapshot import Grace
 
 
-class Credit:
-    def __init__(self, job: Job) -> None:
+class GraceAllowance:
+    def __init__(self, job: JobIndex) -> None:
         self._job = job
         self._ended = [
             (rank.rank, grace)

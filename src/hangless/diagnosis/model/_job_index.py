@@ -25,7 +25,7 @@ COUNT_FOR = 1.5
 _SILENCE = 1.0
 
 
-class Job:
+class JobIndex:
     def __init__(self, snapshot: JobSnapshot, *, ended: bool = False) -> None:
         self.now = snapshot.now
         self.world_size = snapshot.world_size

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hangless.diagnosis import _text as text
 from hangless.diagnosis.model._job_index import (
     TOGETHER,
-    Job,
+    JobIndex,
     is_culprit,
     received_at,
     shared_verdict,
@@ -24,7 +24,7 @@ _ACROSS_HOSTS = 0.25  # How long such a signal, and the news of it, may take to 
 _AFTERMATH = 60.0  # How long a launcher's clean-up, or a handler's last checkpoint, may take.
 
 
-class Origin(NamedTuple):
+class RootCause(NamedTuple):
     cause: Cause
     rank: int
     at: float
@@ -37,11 +37,11 @@ class Origin(NamedTuple):
     """It was told to stop, at `at`."""
 
 
-def _passed_on(rank: int, verdict: Verdict, at: float) -> Origin:
-    return Origin(verdict.cause, rank, at, verdict=verdict)
+def _passed_on(rank: int, verdict: Verdict, at: float) -> RootCause:
+    return RootCause(verdict.cause, rank, at, verdict=verdict)
 
 
-def victim(rank: RankSnapshot, *, gone: bool) -> Origin | None:
+def victim(rank: RankSnapshot, *, gone: bool) -> RootCause | None:
     """The first verdict that this rank received and has not got over."""
     for view in sorted(rank.groups, key=received_at):
         verdict = shared_verdict(rank.rank, view)
@@ -70,22 +70,24 @@ def signal_times(rank: RankSnapshot) -> list[float]:
     return times
 
 
-class Origins:
+class RootCauses:
     """Methods return None while it is too early to tell whether a signal went to the whole job."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: JobIndex) -> None:
         self._job = job
         self._whole_job: dict[float, bool] = {}
 
-    def of_gone(self, rank: int, key: str) -> Origin | None:
+    def of_gone(self, rank: int, key: str) -> RootCause | None:
         view = self._job.views[key].get(rank)
         return self._resolve(_own(self._job.ranks[rank], view.left if view else None))
 
-    def of_abort(self, rank: int, abort: Abort) -> Origin | None:
-        return self._resolve(Origin(Cause.ABORTED, rank, abort.at, abort=abort, signalled=abort.interrupted))
+    def of_abort(self, rank: int, abort: Abort) -> RootCause | None:
+        return self._resolve(
+            RootCause(Cause.ABORTED, rank, abort.at, abort=abort, signalled=abort.interrupted)
+        )
 
     @cached_property
-    def failures(self) -> list[Origin]:
+    def failures(self) -> list[RootCause]:
         """The ends that a launcher reacts to, the first cause first."""
         found = []
         for rank in self._job.ranks.values():
@@ -96,7 +98,7 @@ class Origins:
                     found.append(origin)
         return sorted(found, key=_order)
 
-    def _resolve(self, origin: Origin) -> Origin | None:
+    def _resolve(self, origin: RootCause) -> RootCause | None:
         if not origin.signalled:
             return origin
         index = bisect_left(self.failures, origin.at - _AFTERMATH, key=_order)
@@ -123,12 +125,12 @@ class Origins:
         return self._whole_job[moment]
 
 
-def _order(origin: Origin) -> float:
+def _order(origin: RootCause) -> float:
     # Deaths are stamped when they are noticed, which can be after the kills that they led to.
     return origin.at - TOGETHER * (origin.cause is Cause.DIED and not origin.signalled)
 
 
-def _own(rank: RankSnapshot, left_group: Departure | None) -> Origin:
+def _own(rank: RankSnapshot, left_group: Departure | None) -> RootCause:
     """Why a gone rank went, on its own evidence."""
     ends = [end for end in (left_group, rank.left) if end]
     departure = min(ends, key=lambda end: end.at, default=None)
@@ -151,14 +153,14 @@ def _own(rank: RankSnapshot, left_group: Departure | None) -> Origin:
         at = min(signals)
         for view in rank.groups:
             if view.abort and view.abort.interrupted and view.abort.at in signals:
-                return Origin(Cause.ABORTED, rank.rank, at, abort=view.abort, signalled=True)
+                return RootCause(Cause.ABORTED, rank.rank, at, abort=view.abort, signalled=True)
     if failure:
         cause = Cause.RAISED
     elif departure or (rank.death and rank.death.status == 0):
         cause = Cause.EXITED
     else:
         cause = Cause.DIED
-    return Origin(cause, rank.rank, at, departure, failure, signalled=signalled)
+    return RootCause(cause, rank.rank, at, departure, failure, signalled=signalled)
 
 
 def _failure_in_teardown(rank: RankSnapshot) -> Failure | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 
 from hangless.diagnosis import _text as text
-from hangless.diagnosis.model._job_index import Job
+from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._needs import Wait
 from hangless.record._snapshot import JobSnapshot, RankSnapshot, Silence
 
@@ -35,7 +35,7 @@ def needed_by(waits: Iterable[Wait]) -> set[int]:
     return {rank for unseen in distinct.values() for rank in unseen}
 
 
-def longest_silence(job: Job, ranks: Iterable[int]) -> Silence | None:
+def longest_silence(job: JobIndex, ranks: Iterable[int]) -> Silence | None:
     """Among those that were once heard; the silence of the others proves nothing."""
     heard = (silence for rank in ranks if (silence := job.silences[rank]).ever_heard)
     return max(heard, key=lambda silence: silence.seconds, default=None)
@@ -54,13 +54,13 @@ def about(seconds: float) -> float:
     return max(seconds - LATE_BEAT, seconds / 2)
 
 
-def lost_with(job: Job, silence: Silence) -> tuple[int, ...]:
+def lost_with(job: JobIndex, silence: Silence) -> tuple[int, ...]:
     """All ranks that have been silent about as long, needed or not, so that all groups name the same."""
     least = about(min(silence.seconds, silence.limit or silence.seconds))
     return tuple(rank for rank, own in job.silences.items() if own.ever_heard and own.seconds >= least)
 
 
-def on_hosts(job: Job, ranks: Collection[int]) -> str:
+def on_hosts(job: JobIndex, ranks: Collection[int]) -> str:
     """As in "ranks 8-15 on node7"."""
     hosts = {job.ranks[rank].host for rank in ranks}
     if "" in hosts:
@@ -69,7 +69,7 @@ def on_hosts(job: Job, ranks: Collection[int]) -> str:
     return f"{text.ranks(ranks)} on {where}"
 
 
-def host_table(job: Job, ranks: Iterable[int]) -> list[str]:
+def host_table(job: JobIndex, ranks: Iterable[int]) -> list[str]:
     hosts = list(text.fold((rank, job.ranks[rank].host) for rank in sorted(ranks)).items())
     lines = text.table(
         (rank, (f"on {text.clean(host, 64) or 'another host'}", last_contact(job.silences[own[0]])))
@@ -86,7 +86,7 @@ def last_contact(silence: Silence) -> str:
     return f"last contact {text.seconds(silence.seconds)} ago" if silence.ever_heard else "no contact"
 
 
-def cannot_be_seen(job: Job, ranks: Collection[int]) -> list[str]:
+def cannot_be_seen(job: JobIndex, ranks: Collection[int]) -> list[str]:
     if not ranks:
         return []
     return ["These ranks cannot be seen from here, so the fault may lie with them:", *host_table(job, ranks)]

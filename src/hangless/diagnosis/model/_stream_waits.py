@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from hangless.diagnosis.model._job_index import Job
+from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._needs import Need, Wait
 from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation
 
@@ -17,7 +17,7 @@ SETTLED = 1.0
 _ByRank = dict[int, list[Operation]]
 
 
-def stream_waits(job: Job, pending: _ByRank) -> Iterator[Wait]:
+def stream_waits(job: JobIndex, pending: _ByRank) -> Iterator[Wait]:
     collectives: dict[str, _ByRank] = defaultdict(dict)
     messages: dict[str, _ByRank] = defaultdict(dict)
     for rank, calls in pending.items():
@@ -51,7 +51,7 @@ def _head(calls: list[Operation]) -> Operation:
     )
 
 
-def _collective(job: Job, key: str, seq: int, heads: dict[int, Operation]) -> Need:
+def _collective(job: JobIndex, key: str, seq: int, heads: dict[int, Operation]) -> Need:
     members = [m for m in job.groups[key].members if m not in job.silences or m in job.gone(key)]
     queued = {
         rank: head
@@ -72,7 +72,7 @@ class _Messages:
     started ones share a need, with those of the ranks that have started the other side of any.
     """
 
-    def __init__(self, job: Job, key: str, pending: _ByRank) -> None:
+    def __init__(self, job: JobIndex, key: str, pending: _ByRank) -> None:
         self._job, self._key, self._pending = job, key, pending
         self._first: dict[tuple[Kind, int | None, int | None], Operation] = {}
         for rank, calls in pending.items():
@@ -118,7 +118,7 @@ class _Messages:
         return lacking + others
 
 
-def may_have_done_its_part(job: Job, wait: Wait, rank: int) -> bool:
+def may_have_done_its_part(job: JobIndex, wait: Wait, rank: int) -> bool:
     """For a gone rank. A send can end before its receive, and a rank can leave before it sees a call end."""
     call, need, gone = wait.call, wait.need, job.gone(wait.call.group)
     if not call.on_stream or wait.broken or not job.left_cleanly(rank, call.group):

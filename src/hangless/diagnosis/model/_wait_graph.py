@@ -9,14 +9,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
-from hangless.diagnosis.model._job_index import Job
+from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._needs import Need, Wait
 from hangless.diagnosis.model._stream_waits import stream_waits
 from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation, RankSnapshot
 
 
-class Graph:
-    def __init__(self, job: Job) -> None:
+class WaitGraph:
+    def __init__(self, job: JobIndex) -> None:
         self.job = job
         self.waits: list[Wait] = []
         self.of: dict[int, list[Wait]] = defaultdict(list)

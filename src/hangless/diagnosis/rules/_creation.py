@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 
 from hangless.diagnosis import _text as text
-from hangless.diagnosis._findings import Docket
-from hangless.diagnosis.model._job_index import COUNT_FOR, Job, minority
+from hangless.diagnosis._findings import Findings
+from hangless.diagnosis.model._job_index import COUNT_FOR, JobIndex, minority
 from hangless.record._snapshot import Membership
 from hangless.record._verdict import Cause, Verdict
 
 
-def find_conflicts(job: Job, docket: Docket) -> None:
+def find_conflicts(job: JobIndex, docket: Findings) -> None:
     declared: dict[str, dict[int, Membership]] = defaultdict(dict)
     uses = Counter(view.name for view in job.groups.values())
     disputed = {name for name, count in uses.items() if count > 1 and name.isdecimal()}
@@ -34,7 +34,7 @@ def find_conflicts(job: Job, docket: Docket) -> None:
             docket.hold(keys)
 
 
-def _conflicting(job: Job, views: dict[int, Membership], sides: dict[str, list[int]]) -> list[str]:
+def _conflicting(job: JobIndex, views: dict[int, Membership], sides: dict[str, list[int]]) -> list[str]:
     """A list counts only if one of its own members declared it; `new_group([rank])` on each rank is legal."""
     real = [key for key in sides if job.views[key]]
     shared = [key for key in real if len(job.groups[key].members) > 1]
@@ -47,7 +47,7 @@ def _conflicting(job: Job, views: dict[int, Membership], sides: dict[str, list[i
     return [key for key in real if key in found]
 
 
-def _counted(job: Job, views: dict[int, Membership], keys: list[str]) -> bool:
+def _counted(job: JobIndex, views: dict[int, Membership], keys: list[str]) -> bool:
     """Whether all ranks have declared the group, or have had their time to."""
     if all(r in views or job.rank(r).left or job.rank(r).death for r in range(job.world_size)):
         return True
@@ -58,7 +58,7 @@ def _counted(job: Job, views: dict[int, Membership], keys: list[str]) -> bool:
     return not began or job.now >= began[:2][-1] + COUNT_FOR
 
 
-def _word(job: Job, views: dict[int, Membership], sides: dict[str, list[int]]) -> Verdict:
+def _word(job: JobIndex, views: dict[int, Membership], sides: dict[str, list[int]]) -> Verdict:
     ordered = sorted(sides.values(), key=len, reverse=True)
     culprits = minority(ordered, sum(rank not in views for rank in job.silences))
     rows: list[tuple[int, tuple[str, ...]]] = []

@@ -12,15 +12,15 @@ from collections.abc import Sequence
 
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
-from hangless.diagnosis._findings import Docket
+from hangless.diagnosis._findings import Findings
 from hangless.diagnosis.model._cycles import Waits, knots, stuck
-from hangless.diagnosis.model._grace import Credit
-from hangless.diagnosis.model._job_index import COUNT_FOR, Job, minority
+from hangless.diagnosis.model._grace import GraceAllowance
+from hangless.diagnosis.model._job_index import COUNT_FOR, JobIndex, minority
 from hangless.diagnosis.model._needs import Wait
-from hangless.diagnosis.model._root_cause import Origins
+from hangless.diagnosis.model._root_cause import RootCauses
 from hangless.diagnosis.model._stream_cycles import call_knots
 from hangless.diagnosis.model._stream_waits import SETTLED
-from hangless.diagnosis.model._wait_graph import Graph
+from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.diagnosis.rules._lost_ranks import lost_sender
 from hangless.record._snapshot import POINT_TO_POINT, RankSnapshot, Thread
 from hangless.record._verdict import Cause, Verdict
@@ -29,7 +29,7 @@ _SUSPECT_AFTER = 0.3
 _DOUBTS_SHOWN = 3
 
 
-def find_deadlocks(graph: Graph, origins: Origins, credit: Credit, docket: Docket) -> None:
+def find_deadlocks(graph: WaitGraph, origins: RootCauses, credit: GraceAllowance, docket: Findings) -> None:
     job = graph.job
     held = stuck(_blocked(graph, docket), every=False)
     # One warning stands for all cycles that hold up the same groups, and asks for the stacks of all.
@@ -74,7 +74,7 @@ def find_deadlocks(graph: Graph, origins: Origins, credit: Credit, docket: Docke
     docket.warned.update(warned)
 
 
-def _knots(job: Job, held: Waits) -> list[Waits]:
+def _knots(job: JobIndex, held: Waits) -> list[Waits]:
     waits = [wait for own in held.values() for wait in own] if job.cuda_parts else []
     if not any(wait.call.on_stream for wait in waits):
         return knots(held)
@@ -83,7 +83,7 @@ def _knots(job: Job, held: Waits) -> list[Waits]:
     return call_knots(settled, through_hosts=True)
 
 
-def _blocked(graph: Graph, docket: Docket) -> Waits:
+def _blocked(graph: WaitGraph, docket: Findings) -> Waits:
     """The calls that a thread is blocked on, on ranks whose records can be relied on."""
     blocked: Waits = {}
     for wait in graph.waits:
@@ -95,7 +95,7 @@ def _blocked(graph: Graph, docket: Docket) -> Waits:
     return blocked
 
 
-def _expired(job: Job, credit: Credit, knot: Waits, told: list[Wait], age: float) -> str:
+def _expired(job: JobIndex, credit: GraceAllowance, knot: Waits, told: list[Wait], age: float) -> str:
     """Why the cycle gets no more time, if so."""
     worst = max(told, key=lambda wait: wait.call.waited - (wait.call.timeout or float("inf")))
     extra = max(credit.of(rank, worst) for rank in knot)
@@ -116,7 +116,7 @@ def _threads(rank: RankSnapshot) -> list[Thread] | None:
     return list(stacks.threads)
 
 
-def _proven(graph: Graph, knot: Waits, docket: Docket) -> bool:
+def _proven(graph: WaitGraph, knot: Waits, docket: Findings) -> bool:
     helpless: Waits = {}
     for rank in knot:
         own, threads = graph.of[rank], _threads(graph.job.ranks[rank])
@@ -141,13 +141,13 @@ def _may_finish_anyway(wait: Wait) -> bool:
     return wait.call.on_stream and (bool(wait.need.queued) or wait.need.unsure or wait.waited < SETTLED)
 
 
-def _doubts(graph: Graph, knot: Waits) -> list[str]:
+def _doubts(graph: WaitGraph, knot: Waits) -> list[str]:
     doubts = text.fold((rank, _doubt(graph, rank, knot[rank])) for rank in knot)
     doubts.pop("", None)
     return [f"On {text.ranks(ranks)}, {doubt}." for doubt, ranks in doubts.items()][:_DOUBTS_SHOWN]
 
 
-def _doubt(graph: Graph, rank: int, cycle: list[Wait]) -> str:
+def _doubt(graph: WaitGraph, rank: int, cycle: list[Wait]) -> str:
     own, threads = graph.of[rank], _threads(graph.job.ranks[rank])
     if any(wait.has_own_timeout for wait in own):
         return "a wait has a timeout of its own"
@@ -166,7 +166,7 @@ def _doubt(graph: Graph, rank: int, cycle: list[Wait]) -> str:
     return ""
 
 
-def word(graph: Graph, knot: Waits, told: list[Wait], title: str, notes: Sequence[str]) -> Verdict:
+def word(graph: WaitGraph, knot: Waits, told: list[Wait], title: str, notes: Sequence[str]) -> Verdict:
     job = graph.job
     # All who wait in one group's collectives are one side; each send or receive is its own.
     sides: dict[str | int, dict[int, Wait]] = {}

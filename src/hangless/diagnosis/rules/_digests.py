@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
-from hangless.diagnosis._findings import Docket
+from hangless.diagnosis._findings import Findings
 from hangless.diagnosis.model import _silent_hosts as unseen
-from hangless.diagnosis.model._job_index import COUNT_FOR, Job, minority
+from hangless.diagnosis.model._job_index import COUNT_FOR, JobIndex, minority
 from hangless.diagnosis.rules._mismatch import Calls, side_by_side, untrusted
 from hangless.record._snapshot import State
 from hangless.record._verdict import Cause, Verdict
@@ -18,7 +18,7 @@ from hangless.record._verdict import Cause, Verdict
 _REFUSAL_TAKES = 0.1  # A call whose arguments the backend refuses is on record for a moment.
 
 
-def find_diverged_digests(job: Job, docket: Docket) -> None:
+def find_diverged_digests(job: JobIndex, docket: Findings) -> None:
     """Also when no rank is left to tell, since their results are wrong all the same."""
     for key in job.cuda_parts:
         records = job.calls[key]
@@ -51,12 +51,12 @@ def _sides(records: dict[int, Calls], seq: int) -> list[list[int]]:
     return list(text.fold(sorted(side_of.items())).values())
 
 
-def _late(job: Job, key: str, seq: int) -> list[int]:
+def _late(job: JobIndex, key: str, seq: int) -> list[int]:
     members = (m for m in job.groups[key].members if m not in job.silences and m not in job.gone(key))
     return [member for member in members if job.issued(member, key) < seq]
 
 
-def _is_counted(job: Job, key: str, seq: int) -> bool:
+def _is_counted(job: JobIndex, key: str, seq: int) -> bool:
     calls = job.calls[key][seq]
     began: dict[int, float] = {}
     for call in calls.values():
@@ -70,7 +70,7 @@ def _is_counted(job: Job, key: str, seq: int) -> bool:
     return age >= _REFUSAL_TAKES or all(call.state is State.DONE for call in calls.values())
 
 
-def _word(job: Job, key: str, seq: int, sides: list[list[int]], first: int) -> Verdict:
+def _word(job: JobIndex, key: str, seq: int, sides: list[list[int]], first: int) -> Verdict:
     view, records = job.groups[key], job.calls[key]
     side_of = {rank: index for index, side in enumerate(sides) for rank in side}
     late = _late(job, key, seq)

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
-from hangless.diagnosis._findings import Docket
-from hangless.diagnosis.model._job_index import TOGETHER, Job
+from hangless.diagnosis._findings import Findings
+from hangless.diagnosis.model._job_index import TOGETHER, JobIndex
 from hangless.diagnosis.model._needs import Need, Wait
-from hangless.diagnosis.model._root_cause import Origin, Origins
+from hangless.diagnosis.model._root_cause import RootCause, RootCauses
 from hangless.diagnosis.model._stream_waits import may_have_done_its_part
-from hangless.diagnosis.model._wait_graph import Graph
+from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.record._snapshot import POINT_TO_POINT, Death, Failure, Kind, RankSnapshot, State
 from hangless.record._verdict import Cause, Verdict
 
@@ -20,9 +20,9 @@ _EXCEPTION_LINES = 6
 _IN_FLIGHT = 1.0
 
 
-def find_aborts(graph: Graph, origins: Origins, docket: Docket) -> None:
+def find_aborts(graph: WaitGraph, origins: RootCauses, docket: Findings) -> None:
     job = graph.job
-    by_origin: dict[Origin, list[str]] = defaultdict(list)
+    by_origin: dict[RootCause, list[str]] = defaultdict(list)
     for key in job.groups:
         aborts = [(view.abort, rank) for rank, view in job.views[key].items() if view.abort]
         if not aborts or key in docket.closed:
@@ -38,7 +38,7 @@ def find_aborts(graph: Graph, origins: Origins, docket: Docket) -> None:
         docket.fail(word(job, [origin], waits, keys), keys, waits)
 
 
-def find_doomed(graph: Graph, origins: Origins, docket: Docket) -> None:
+def find_doomed(graph: WaitGraph, origins: RootCauses, docket: Findings) -> None:
     job = graph.job
     doomed: dict[str, list[Wait]] = defaultdict(list)
     lost: dict[str, set[int]] = defaultdict(set)
@@ -59,7 +59,7 @@ def find_doomed(graph: Graph, origins: Origins, docket: Docket) -> None:
             lost[key].update(ranks)
             doomed[key] += wait.need.waits
 
-    cases: dict[tuple[Cause, tuple[int, ...]], tuple[list[Origin], list[str]]] = {}
+    cases: dict[tuple[Cause, tuple[int, ...]], tuple[list[RootCause], list[str]]] = {}
     for key, waits in doomed.items():
         found = [origins.of_gone(rank, key) for rank in sorted(lost[key])]
         known = [origin for origin in found if origin]
@@ -79,7 +79,7 @@ def find_doomed(graph: Graph, origins: Origins, docket: Docket) -> None:
         docket.fail(word(job, first, waits, keys), keys, waits)
 
 
-def _lost(job: Job, wait: Wait) -> list[int]:
+def _lost(job: JobIndex, wait: Wait) -> list[int]:
     """The gone ranks without which this call cannot complete."""
     call, gone = wait.call, job.gone(wait.call.group)
     if call.kind not in POINT_TO_POINT:
@@ -104,7 +104,7 @@ def _lost(job: Job, wait: Wait) -> list[int]:
     return peers if all(call.blocked_at > gone[rank] + _lag(job, wait, rank) for rank in peers) else []
 
 
-def _lag(job: Job, wait: Wait, rank: int) -> float:
+def _lag(job: JobIndex, wait: Wait, rank: int) -> float:
     """How long the last bytes of a rank that left by its own hand may still be on their way."""
     unmatched = wait.call.kind in POINT_TO_POINT and wait.call.matched is None
     if not job.spans_hosts or unmatched or wait.broken:
@@ -113,7 +113,7 @@ def _lag(job: Job, wait: Wait, rank: int) -> float:
     return _IN_FLIGHT if job.ranks[rank].left or (view and view.left) else 0.0
 
 
-def _hung_up(job: Job, wait: Wait) -> list[int]:
+def _hung_up(job: JobIndex, wait: Wait) -> list[int]:
     """The gone ranks that broke this call. They may have done their part, and its last bytes are lost."""
     call, gone = wait.call, job.gone(wait.call.group)
     peer = call.partner
@@ -125,7 +125,7 @@ def _hung_up(job: Job, wait: Wait) -> list[int]:
     return list(gone) if not wait.need.unseen and job.all_beat_since(call.group, call.error_at) else []
 
 
-def lost_sender(job: Job, origins: Origins, waits: Sequence[Wait]) -> Verdict | None:
+def lost_sender(job: JobIndex, origins: RootCauses, waits: Sequence[Wait]) -> Verdict | None:
     """The failed rank, if any, whose message one of these receives from anyone may be missing."""
     for key in dict.fromkeys(wait.call.group for wait in waits if wait.need.any_one):
         found = (origins.of_gone(rank, key) for rank in job.gone(key))
@@ -134,11 +134,11 @@ def lost_sender(job: Job, origins: Origins, waits: Sequence[Wait]) -> Verdict | 
     return None
 
 
-def _failed(origin: Origin) -> bool:
+def _failed(origin: RootCause) -> bool:
     return origin.cause is not Cause.EXITED or origin.verdict is not None
 
 
-def _first(origins: list[Origin], *, any_one: bool) -> list[Origin]:
+def _first(origins: list[RootCause], *, any_one: bool) -> list[RootCause]:
     """The first cause, with the ranks that went in the same way at the same time."""
     if any_one:  # Those that exited may have had nothing more to send.
         origins = [origin for origin in origins if _failed(origin)] or origins
@@ -152,7 +152,9 @@ def _first(origins: list[Origin], *, any_one: bool) -> list[Origin]:
     return [alike[rank] for rank in sorted(alike)]
 
 
-def word(job: Job, origins: list[Origin], waits: Sequence[Wait] = (), keys: Sequence[str] = ()) -> Verdict:
+def word(
+    job: JobIndex, origins: list[RootCause], waits: Sequence[Wait] = (), keys: Sequence[str] = ()
+) -> Verdict:
     """The verdict on ranks that went for one cause. The first of them is described in full."""
     origin = min(origins, key=lambda origin: origin.at)
     if origin.verdict:
@@ -208,7 +210,7 @@ def _traceback(failure: Failure) -> list[str]:
     return [f"  {line}" for line in (*evidence.frames(failure.frames), *lines)]
 
 
-def _tally(job: Job, rank: RankSnapshot, keys: Sequence[str]) -> str:
+def _tally(job: JobIndex, rank: RankSnapshot, keys: Sequence[str]) -> str:
     key = next((key for key in keys if rank.rank in job.groups[key].members), None)
     if key is None:
         return ""

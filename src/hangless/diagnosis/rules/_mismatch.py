@@ -7,10 +7,10 @@ from operator import attrgetter
 
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
-from hangless.diagnosis._findings import Docket
+from hangless.diagnosis._findings import Findings
 from hangless.diagnosis.model import _silent_hosts
-from hangless.diagnosis.model._job_index import COUNT_FOR, Job, minority
-from hangless.diagnosis.model._wait_graph import Graph
+from hangless.diagnosis.model._job_index import COUNT_FOR, JobIndex, minority
+from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.diagnosis.rules._pairwise_sizes import PAIRWISE, describe_pairs, disagreeing_pairs, odd_one_out
 from hangless.record._snapshot import Kind, Operation, State
 from hangless.record._verdict import Cause, Verdict
@@ -22,7 +22,7 @@ _ARGUMENTS_TAKE = 0.1  # Where they would only improve the text, they get no lon
 _all_that_counts = attrgetter("state", "kind", "peer", "dtype", "reduce_op", "count", "itemsize", "signature")
 
 
-def find_mismatches(graph: Graph, docket: Docket) -> None:
+def find_mismatches(graph: WaitGraph, docket: Findings) -> None:
     job = graph.job
     for key in job.groups:
         if key not in job.unsettled or key in docket.closed or not job.untold(key):
@@ -50,7 +50,7 @@ def find_mismatches(graph: Graph, docket: Docket) -> None:
                 docket.fail(_too_large(job, rank.rank, call), [key], docket.waits_in([key]))
 
 
-def _misfit(job: Job, key: str, calls: Calls) -> bool:
+def _misfit(job: JobIndex, key: str, calls: Calls) -> bool:
     """On a stream no engine compares sizes, but each rank tells its own once the call stalls."""
     first = next(iter(calls.values()))
     return (
@@ -71,7 +71,7 @@ def fingerprint(call: Operation) -> tuple[Hashable, ...]:
     return call.kind, call.peer, call.signature if call.kind in _SIGNED else 0
 
 
-def _judge(job: Job, key: str, seq: int, calls: Calls) -> Verdict | None:
+def _judge(job: JobIndex, key: str, seq: int, calls: Calls) -> Verdict | None:
     """None while ranks or arguments that could change the verdict are still to come."""
     members, gone = job.groups[key].members, job.gone(key)
     late = [rank for rank in members if not (rank in calls or rank in gone or rank in job.silences)]
@@ -176,7 +176,7 @@ def _sizes(call: Operation) -> str:
     return f"bytes by rank: {', '.join(map(str, sizes[:8]))}{', ...' * (len(sizes) > 8)}"
 
 
-def _all_show_other_lines(job: Job, key: str, calls: Calls) -> bool:
+def _all_show_other_lines(job: JobIndex, key: str, calls: Calls) -> bool:
     return (
         len(calls) == len(job.groups[key].members)
         and all(call.sites_differ or (call.site and call.site.by_torch) for call in calls.values())
@@ -184,7 +184,7 @@ def _all_show_other_lines(job: Job, key: str, calls: Calls) -> bool:
     )
 
 
-def _different_lines(job: Job, calls: Calls, unseen: int = 0) -> Verdict:
+def _different_lines(job: JobIndex, calls: Calls, unseen: int = 0) -> Verdict:
     sides, call = evidence.lines_of(calls), next(iter(calls.values()))
     culprits = minority(sides, unseen)
     who, lines = (text.ranks(culprits), "a different line") if culprits else ("ranks", "different lines")
@@ -196,7 +196,7 @@ def _different_lines(job: Job, calls: Calls, unseen: int = 0) -> Verdict:
     return Verdict(Cause.MISMATCH, culprits, message)
 
 
-def _too_large(job: Job, rank: int, receive: Operation) -> Verdict:
+def _too_large(job: JobIndex, rank: int, receive: Operation) -> Verdict:
     sender = receive.partner
     sends = [
         call

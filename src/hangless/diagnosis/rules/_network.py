@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
-from hangless.diagnosis._findings import Docket
+from hangless.diagnosis._findings import Findings
 from hangless.diagnosis.model import _silent_hosts as unseen
-from hangless.diagnosis.model._job_index import Job
+from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._needs import Wait
-from hangless.diagnosis.model._wait_graph import Graph
+from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.record._snapshot import Silence
 from hangless.record._verdict import Cause, Verdict
 
@@ -18,7 +18,7 @@ _NEWS_TAKES = 1.0  # A broken connection is usually the first sign of a death, w
 _SILENCE_TAKES = 2.5  # By then a host that has sent no news since is marked as silent.
 
 
-def find_unreachable(graph: Graph, docket: Docket) -> None:
+def find_unreachable(graph: WaitGraph, docket: Findings) -> None:
     """Silence alone fails no call: only the monitors may have lost contact, while the data flows."""
     job = graph.job
     silences: dict[int, Silence | None] = {}
@@ -41,7 +41,7 @@ def find_unreachable(graph: Graph, docket: Docket) -> None:
         docket.fail(unreachable(job, silence, waits, [note]), _groups(waits), waits)
 
 
-def find_broken(graph: Graph, docket: Docket) -> None:
+def find_broken(graph: WaitGraph, docket: Findings) -> None:
     """Runs after the rules that could name a rank."""
     job = graph.job
     first: dict[str, Wait] = {}
@@ -65,7 +65,7 @@ def find_broken(graph: Graph, docket: Docket) -> None:
 
 
 def unreachable(
-    job: Job, silence: Silence, waits: Sequence[Wait], notes: Sequence[str], prefix: str = ""
+    job: JobIndex, silence: Silence, waits: Sequence[Wait], notes: Sequence[str], prefix: str = ""
 ) -> Verdict:
     culprits = unseen.lost_with(job, silence)
     call = next(wait.call for wait in waits if wait.need.unseen)
@@ -82,7 +82,7 @@ def unreachable(
     return Verdict(Cause.UNREACHABLE, culprits, message)
 
 
-def _with_those_behind(graph: Graph, docket: Docket, doomed: list[Wait]) -> list[Wait]:
+def _with_those_behind(graph: WaitGraph, docket: Findings, doomed: list[Wait]) -> list[Wait]:
     waits = [wait for need in dict.fromkeys(wait.need for wait in doomed) for wait in need.waits]
     held = [wait.rank for wait in waits if graph.holds_its_rank(wait)]
     return list(dict.fromkeys(waits + graph.behind(held, docket.closed)))

@@ -9,10 +9,10 @@ from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
 from hangless.diagnosis.model import _silent_hosts as unseen
 from hangless.diagnosis.model._cycles import Waits
-from hangless.diagnosis.model._grace import Credit
-from hangless.diagnosis.model._job_index import Job
+from hangless.diagnosis.model._grace import GraceAllowance
+from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._needs import Wait
-from hangless.diagnosis.model._wait_graph import Graph
+from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.diagnosis.rules import _deadlock as deadlock
 from hangless.diagnosis.rules._network import unreachable
 from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation
@@ -46,7 +46,7 @@ class Stall:
     knot: Waits = field(default_factory=dict)
 
 
-def word(graph: Graph, credit: Credit, stall: Stall, limit: Limit) -> Verdict:
+def word(graph: WaitGraph, credit: GraceAllowance, stall: Stall, limit: Limit) -> Verdict:
     job, call = graph.job, stall.source.call
     waited, timeout = text.seconds(call.waited), text.seconds(call.timeout)
     prefix = "slow wait: " * (limit is Limit.WARNING)
@@ -122,14 +122,14 @@ def _suspicion(call: Operation) -> str:
     return f"Check {sizes}the network, and whether another stream's kernel keeps NCCL's from running."
 
 
-def _frozen_state(job: Job, rank: int) -> str:
+def _frozen_state(job: JobIndex, rank: int) -> str:
     state = job.rank(rank)
     if not job.frozen(rank):
         return "stuck behind earlier work on the GPU"
     return "stopped" if state.stopped else "holding the GIL" if state.gil_held else "silent"
 
 
-def _roots(job: Job, stall: Stall, queued: dict[int, Operation]) -> list[list[str]]:
+def _roots(job: JobIndex, stall: Stall, queued: dict[int, Operation]) -> list[list[str]]:
     """A paragraph for each set of roots that are in the same place."""
     order = sorted(stall.roots, key=lambda rank: (not (job.frozen(rank) or rank in queued), rank))
     places = ((rank, _whereabouts(job, rank, stall.roots[rank], queued.get(rank))) for rank in order)
@@ -144,7 +144,7 @@ def _roots(job: Job, stall: Stall, queued: dict[int, Operation]) -> list[list[st
     return blocks
 
 
-def _whereabouts(job: Job, number: int, via: Wait, queued: Operation | None) -> tuple[str, ...]:
+def _whereabouts(job: JobIndex, number: int, via: Wait, queued: Operation | None) -> tuple[str, ...]:
     rank = job.rank(number)
     if number not in job.ranks:
         return ("never reached hangless, so it may not have started or not have called init_process_group.",)
@@ -181,7 +181,7 @@ def _whereabouts(job: Job, number: int, via: Wait, queued: Operation | None) -> 
     )
 
 
-def _oldest_queued(job: Job, rank: int, needed: Operation | None) -> list[str]:
+def _oldest_queued(job: JobIndex, rank: int, needed: Operation | None) -> list[str]:
     """Even if its host has not come, the reason may be that it waits for the device."""
     call = needed or next((call for call in job.pending[rank] if call.queued), None)
     return [f"Still queued: {evidence.call_at(job, call)}."] if call else []

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from hangless.diagnosis._findings import Docket
+from hangless.diagnosis._findings import Findings
 from hangless.diagnosis.model import _silent_hosts as unseen
 from hangless.diagnosis.model._cycles import Waits, knots, stuck
-from hangless.diagnosis.model._grace import Credit
+from hangless.diagnosis.model._grace import GraceAllowance
 from hangless.diagnosis.model._needs import Need, Wait
-from hangless.diagnosis.model._root_cause import Origins, victim
-from hangless.diagnosis.model._wait_graph import Graph
+from hangless.diagnosis.model._root_cause import RootCauses, victim
+from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.diagnosis.rules._lost_ranks import lost_sender
 from hangless.diagnosis.rules._stall_text import ENDED_AFTER, Limit, Stall, word
 
@@ -19,7 +19,9 @@ _SETTLE = 0.5  # A call that has waited this long is not merely the last to arri
 _AWAIT_BEAT = 0.8  # How far past its limit a call waits to learn whether a silence is only a late beat.
 
 
-def find_stalls(graph: Graph, origins: Origins, credit: Credit, docket: Docket, limit: Limit) -> None:
+def find_stalls(
+    graph: WaitGraph, origins: RootCauses, credit: GraceAllowance, docket: Findings, limit: Limit
+) -> None:
     for stall in _Search(graph, origins, credit, docket, limit).run():
         inspect = () if stall.verdict else (*stall.roots, *stall.knot)
         if limit is Limit.WARNING:
@@ -32,7 +34,9 @@ def find_stalls(graph: Graph, origins: Origins, credit: Credit, docket: Docket, 
 class _Search:
     """Takes the most overdue call first, so what it learns of a rank or need holds for the rest."""
 
-    def __init__(self, graph: Graph, origins: Origins, credit: Credit, docket: Docket, limit: Limit) -> None:
+    def __init__(
+        self, graph: WaitGraph, origins: RootCauses, credit: GraceAllowance, docket: Findings, limit: Limit
+    ) -> None:
         self._graph, self._job = graph, graph.job
         self._origins, self._credit, self._docket, self._limit = origins, credit, docket, limit
         self._known: dict[int | Need, Stall | None] = {}

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
-from hangless.diagnosis._findings import Docket
+from hangless.diagnosis._findings import Findings
 from hangless.diagnosis.model._job_index import COUNT_FOR
 from hangless.diagnosis.model._stream_cycles import call_knots
 from hangless.diagnosis.model._stream_waits import SETTLED
-from hangless.diagnosis.model._wait_graph import Graph
+from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.diagnosis.rules import _deadlock as deadlock
 
 
-def find_stream_deadlocks(graph: Graph, docket: Docket) -> None:
+def find_stream_deadlocks(graph: WaitGraph, docket: Findings) -> None:
     job = graph.job
     settled = [
         wait

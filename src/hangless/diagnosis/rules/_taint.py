@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from hangless.diagnosis._findings import Docket
-from hangless.diagnosis.model._wait_graph import Graph
+from hangless.diagnosis._findings import Findings
+from hangless.diagnosis.model._wait_graph import WaitGraph
 
 
-def find_tainted(graph: Graph, docket: Docket) -> None:
+def find_tainted(graph: WaitGraph, docket: Findings) -> None:
     job = graph.job
     failed = [key for key in job.cuda_parts if docket.closed.get(key)]
     for key in failed:

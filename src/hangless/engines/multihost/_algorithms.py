@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from hangless.engines.multihost._plans import Arithmetic
 from hangless.engines.multihost._spans import NOTHING, Span, Staging
-from hangless.engines.multihost._topology import Level
+from hangless.engines.multihost._topology import Topology
 
 Step = Iterator[None]
 
@@ -35,7 +35,7 @@ def _longest(spans: Sequence[Span]) -> int:
     return max((span.length for span in spans), default=0)
 
 
-class Steps:
+class Algorithms:
     def __init__(self, moved: Callable[[], None]) -> None:
         self._moved = moved
         self.stages = [Staging() for _ in range(_STEPS_AT_ONCE)]
@@ -57,7 +57,7 @@ class Steps:
 
     @staticmethod
     def _trade(
-        level: Level, stage: Staging, sends: Mapping[int, Span], receives: Mapping[int, int]
+        level: Topology, stage: Staging, sends: Mapping[int, Span], receives: Mapping[int, int]
     ) -> Iterator[dict[int, Span] | None]:
         """Between leaders, by host. Yields once, and then gives what has arrived."""
         if not level.leads:
@@ -80,7 +80,7 @@ class Steps:
         yield arrivals
 
     def _copy(
-        self, level: Level, stage: Staging, sends: Mapping[int, Span], targets: Mapping[int, Span]
+        self, level: Topology, stage: Staging, sends: Mapping[int, Span], targets: Mapping[int, Span]
     ) -> Step:
         trade = self._trade(level, stage, sends, {host: span.length for host, span in targets.items()})
         next(trade)
@@ -88,7 +88,9 @@ class Steps:
         for host, span in (next(trade) or {}).items():
             span.copy_to(targets[host])
 
-    def _partial(self, level: Level, stage: Staging, how: Arithmetic, source: Span, expendable: bool) -> Span:
+    def _partial(
+        self, level: Topology, stage: Staging, how: Arithmetic, source: Span, expendable: bool
+    ) -> Span:
         """On the leader, its host's share of the result."""
         if level.is_flat:
             return source
@@ -100,7 +102,9 @@ class Steps:
         level.reduce_on_leader(source, how.partial_codes)
         return source
 
-    def _reduce(self, level: Level, stage: Staging, how: Arithmetic, parts: list[Span], target: Span) -> Step:
+    def _reduce(
+        self, level: Topology, stage: Staging, how: Arithmetic, parts: list[Span], target: Span
+    ) -> Step:
         """Each leader finishes its host's part of all the hosts' shares."""
         own = parts[level.here]
         sends = {host: parts[host] for host in level.others}
@@ -111,7 +115,7 @@ class Steps:
             arrivals[level.here] = stage.flat("own", own)
             self.finish(how, [arrivals[host].address for host in sorted(arrivals)], target, level.is_flat)
 
-    def all_reduce(self, level: Level, how: Arithmetic, span: Span, root: int | None) -> None:
+    def all_reduce(self, level: Topology, how: Arithmetic, span: Span, root: int | None) -> None:
         hosts, here, growth = len(level.hosts), level.here, 1 if level.is_flat else how.growth
         at_once = hosts == 2 and growth == 1 and root is None
         stride = piece_bytes(1) // 2 if at_once else piece_bytes(hosts * growth) * hosts
@@ -134,7 +138,7 @@ class Steps:
 
         self._run(step, span.length, stride)
 
-    def reduce_scatter(self, level: Level, how: Arithmetic, blocks: list[Span], target: Span) -> None:
+    def reduce_scatter(self, level: Topology, how: Arithmetic, blocks: list[Span], target: Span) -> None:
         by_host = [Span.joined(blocks[rank] for rank in ranks) for ranks in level.hosts]
         growth = 1 if level.is_flat else how.growth
         stride = piece_bytes(len(by_host) * growth)
@@ -156,7 +160,7 @@ class Steps:
 
         self._run(step, _longest(by_host), stride)
 
-    def all_gather(self, level: Level, source: Span, blocks: list[Span]) -> None:
+    def all_gather(self, level: Topology, source: Span, blocks: list[Span]) -> None:
         if level.local:
             level.gather_locally(source, [blocks[rank] for rank in level.neighbours])
         else:
@@ -173,7 +177,7 @@ class Steps:
 
         self._run(step, _longest(by_host), stride)
 
-    def broadcast(self, level: Level, span: Span, root: int) -> None:
+    def broadcast(self, level: Topology, span: Span, root: int) -> None:
         hosts, stride = len(level.hosts), piece_bytes(2)
         first = next(host for host, ranks in enumerate(level.hosts) if root in ranks)
         place = (level.here - first) % hosts
@@ -188,7 +192,7 @@ class Steps:
 
         self._run(step, span.length, stride)
 
-    def pairwise(self, level: Level, sources: list[Span], targets: list[Span]) -> None:
+    def pairwise(self, level: Topology, sources: list[Span], targets: list[Span]) -> None:
         stride = piece_bytes(len(level.hosts))
         sources[level.here].copy_to(targets[level.here])
         sources[level.here] = targets[level.here] = NOTHING

@@ -12,30 +12,30 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from hangless import _native
-from hangless.engines._interface import Place
-from hangless.engines._tracked import Facts, WrappingComm, plainly
-from hangless.engines.multihost._algorithms import Steps
+from hangless.engines._interface import CommContext
+from hangless.engines._tracked import CallMetadata, TrackedComm, error_summary
+from hangless.engines.multihost._algorithms import Algorithms
 from hangless.engines.multihost._gate import Gate, StoppedError
-from hangless.engines.multihost._headers import Card, Table, account_of, is_balanced
+from hangless.engines.multihost._headers import CallHeader, Table, account_of, is_balanced
 from hangless.engines.multihost._p2p import Messages
 from hangless.engines.multihost._plans import (
     IN_PLACE,
     PAIRWISE,
     Arithmetic,
     Plan,
-    card_of,
+    header_of,
     signature_of,
     sizes_by_rank,
 )
 from hangless.engines.multihost._spans import Span, Staging
-from hangless.engines.multihost._topology import Level, span_of
-from hangless.engines.multihost._transport import Wire, WireError
+from hangless.engines.multihost._topology import Topology, span_of
+from hangless.engines.multihost._transport import Transport, TransportError
 from hangless.record import _layout as layout
 from hangless.record._layout import ALL_GATHER, BROADCAST, GATHER, REDUCE, REDUCE_SCATTER, SCATTER
 from hangless.system._threads import start_thread
 
 if TYPE_CHECKING:
-    from hangless._native import How, Sizes, View, What
+    from hangless._native import CallOptions, CallSpec, Sizes, View
 
 # A thread that is still there by then is in a receive that Gloo will never end.
 _THREAD_PATIENCE = 1.0
@@ -43,16 +43,16 @@ _HASTY_FLUSH = 0.1
 _thread = threading.local()
 
 
-def is_carrying() -> bool:
+def is_engine_thread() -> bool:
     """Whether this thread moves calls. The collector may run a program's finalizer on it, at any point."""
     return hasattr(_thread, "carries")
 
 
-class StagedComm(WrappingComm):
+class MultihostComm(TrackedComm):
     def __init__(
         self,
-        place: Place,
-        wire: Wire,
+        place: CommContext,
+        wire: Transport,
         hosts: Sequence[Sequence[int]],
         local: _native.Comm | None,
         connect: Callable[[], None] | None,
@@ -62,10 +62,10 @@ class StagedComm(WrappingComm):
         self.wire, self.gate, self._local = wire, Gate(), local
         self._connect, self._takes_messages = connect, connect is None
         self._sites_must_agree = place.sites_must_agree
-        self._by_host = Level(wire, hosts, local, self.gate)
-        self._by_rank = Level(wire, [(rank,) for rank in range(self.size)], None, self.gate)
+        self._by_host = Topology(wire, hosts, local, self.gate)
+        self._by_rank = Topology(wire, [(rank,) for rank in range(self.size)], None, self.gate)
         self._table = Table(self._by_host)
-        self._steps = Steps(self._moved)
+        self._steps = Algorithms(self._moved)
         self._messages = Messages(self)
         self._queue: SimpleQueue[Plan | None] = SimpleQueue()
         self._running: Plan | None = None
@@ -83,12 +83,12 @@ class StagedComm(WrappingComm):
             pass
         except Exception as error:
             for call in self.pending():
-                self.broke(call, plainly(error))
+                self.broke(call, error_summary(error))
 
     def issue(
         self,
-        how: How,
-        what: What,
+        how: CallOptions,
+        what: CallSpec,
         input: View,
         output: View,
         kept: object,
@@ -102,13 +102,15 @@ class StagedComm(WrappingComm):
         lengths = source.length, target.length
         sizes = sizes_by_rank(kind, self.rank, self.size, peer, lengths, (send_sizes, receive_sizes))
         elements = lengths[kind in (SCATTER, REDUCE_SCATTER) or input is None] // itemsize
-        facts = Facts(
+        facts = CallMetadata(
             kind, dtype, itemsize, reduce_op, elements, peer, tag, signature or signature_of(kind, *sizes)
         )
         call = Plan(self, facts, timeout, kept)
         call.input, call.output, (call.sends, call.receives) = source, target, sizes
         if not call.is_message:
-            call.card = card_of(call, self.rank, source.length, weight, site_hash, self._table.largest_rider)
+            call.card = header_of(
+                call, self.rank, source.length, weight, site_hash, self._table.largest_rider
+            )
         elif not self._takes_messages:
             raise RuntimeError("hangless: a group that stands in for NCCL cannot send or receive CPU tensors")
         call.is_under_way = False
@@ -146,13 +148,13 @@ class StagedComm(WrappingComm):
                     return
                 with self.gate:
                     self._move(call, cards)
-            except WireError as error:
+            except TransportError as error:
                 self.broke(call, str(error))
                 return
             self.finish(call)
             self._running = call = None
 
-    def _agree(self, call: Plan, cards: list[Card]) -> bool:
+    def _agree(self, call: Plan, cards: list[CallHeader]) -> bool:
         own = call.card.fingerprint
         if any(card.fingerprint != own for card in cards):
             self.refuse(call, account=account_of(cards, self.wire.members))
@@ -165,7 +167,7 @@ class StagedComm(WrappingComm):
                 self.note_site_conflict(call, tuple(card.site for card in cards))
         return not call.mismatch
 
-    def _move(self, call: Plan, cards: list[Card]) -> None:
+    def _move(self, call: Plan, cards: list[CallHeader]) -> None:
         if call.kind == layout.SPARSE_ALL_REDUCE:
             call.receives = tuple([card.balance for card in cards])
             call.gathered = bytearray(sum(call.receives))
@@ -176,7 +178,7 @@ class StagedComm(WrappingComm):
             call.entry.moved()
             self._move_in_steps(call, cards)
 
-    def _take_riders(self, call: Plan, cards: list[Card]) -> None:
+    def _take_riders(self, call: Plan, cards: list[CallHeader]) -> None:
         kind, rank, steps = call.kind, self.rank, self._steps
         if kind in IN_PLACE or kind == REDUCE_SCATTER:
             skip, target = (sum(call.sends[:rank]), call.output) if call.sends else (0, call.input)
@@ -193,7 +195,7 @@ class StagedComm(WrappingComm):
                 call.output
             )
 
-    def _move_in_steps(self, call: Plan, cards: list[Card]) -> None:
+    def _move_in_steps(self, call: Plan, cards: list[CallHeader]) -> None:
         kind, steps, spare = call.kind, self._steps, Staging()
         source, output = call.input, call.input if kind in IN_PLACE else call.output
         call.kept, target = (call.kept, spare), output
@@ -214,11 +216,11 @@ class StagedComm(WrappingComm):
             steps.all_gather(self._by_host, source, target.split(call.receives))
         target.copy_to(output)
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         if self._local and self._pending and (gone := self._local.departed):
             for index, rank in enumerate(self._by_host.neighbours):
                 self.departed |= (gone >> index & 1) << rank
-        super().tend()
+        super().poll()
 
     def flush(self, patience: float) -> None:
         if not self.stopped:

@@ -15,7 +15,7 @@ import psutil
 
 from hangless.compat._backends import new_gloo
 from hangless.compat._world import Store
-from hangless.engines.multihost._transport import Wire
+from hangless.engines.multihost._transport import Transport
 from hangless.system._addresses import family_of
 
 _INTERFACE = "GLOO_SOCKET_IFNAME"
@@ -90,7 +90,7 @@ class _Addresses(Store):
             self.get(key)
 
 
-def connect(wire: Wire, address: str, share: Callable[[bytes], list[bytes]]) -> None:
+def connect(wire: Transport, address: str, share: Callable[[bytes], list[bytes]]) -> None:
     """Blocks until all ranks are connected. `share` gives every rank what each of them passed.
 
     Call it on a thread of its own, whose scheduling Gloo's thread inherits. That one spins while another

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from hangless import _native
 from hangless.diagnosis._text import fold, ranks
 from hangless.engines.multihost._spans import Span, Staging
-from hangless.engines.multihost._topology import Level, span_of
+from hangless.engines.multihost._topology import Topology, span_of
 from hangless.record import _layout as layout
 
 _FINGERPRINT = struct.Struct("<3Bxi2Q")
@@ -24,7 +24,7 @@ _ALL_RIDERS = 256 * 1024
 _MASK = 2**64 - 1
 
 
-class Card(NamedTuple):
+class CallHeader(NamedTuple):
     fingerprint: bytes
     """Equal on all ranks."""
     balance: int
@@ -53,11 +53,11 @@ def balance_of(rank: int, sends: Sequence[int], receives: Sequence[int]) -> int:
     return sent - sum(mix(mix(by + 1, rank << 32), size) for by, size in enumerate(receives) if size) & _MASK
 
 
-def is_balanced(cards: Sequence[Card]) -> bool:
+def is_balanced(cards: Sequence[CallHeader]) -> bool:
     return not sum(card.balance for card in cards) & _MASK
 
 
-def account_of(cards: Sequence[Card], members: Sequence[int]) -> str:
+def account_of(cards: Sequence[CallHeader], members: Sequence[int]) -> str:
     """The sides of a disagreement, for when the monitors cannot show them."""
 
     def in_words(packed: bytes) -> str:
@@ -78,7 +78,7 @@ def _padded(length: int) -> int:
 class Table:
     """Where the cards are laid out, until the next collective."""
 
-    def __init__(self, level: Level) -> None:
+    def __init__(self, level: Topology) -> None:
         self._level = level
         size = len(level.wire.members)
         self.largest_rider = _ALL_RIDERS // size // _ALIGNMENT * _ALIGNMENT
@@ -87,7 +87,7 @@ class Table:
         self._address = self._room.address
         self._bytes = _native.memory(self._address, self._room.length)
 
-    def exchange(self, card: Card, input: Span) -> list[Card]:
+    def exchange(self, card: CallHeader, input: Span) -> list[CallHeader]:
         """All cards, by rank."""
         level = self._level
         _CARD.pack_into(self._bytes, 0, *card[:-1])
@@ -96,7 +96,7 @@ class Table:
         end = _CARD.size + _padded(max(card.riding, 0))
         if level.local:
             self._lay(level.concatenate_locally(Span.at(self._address, end)))
-        cards: list[Card] = []
+        cards: list[CallHeader] = []
         ends = [self._read(0, len(level.neighbours), cards)]
         if level.leads:
             self._pass_around(ends, cards)
@@ -110,14 +110,14 @@ class Table:
     def _lay(self, cards: bytearray) -> None:
         span_of(cards).copy_to(Span.at(self._address, len(cards)))
 
-    def _read(self, at: int, count: int, cards: list[Card]) -> int:
+    def _read(self, at: int, count: int, cards: list[CallHeader]) -> int:
         for _ in range(count):
-            card = Card._make((*_CARD.unpack_from(self._bytes, at), self._address + at + _CARD.size))
+            card = CallHeader._make((*_CARD.unpack_from(self._bytes, at), self._address + at + _CARD.size))
             cards.append(card)
             at += _CARD.size + _padded(max(card.riding, 0))
         return at
 
-    def _pass_around(self, ends: list[int], cards: list[Card]) -> None:
+    def _pass_around(self, ends: list[int], cards: list[CallHeader]) -> None:
         """`ends` says where the cards of this host, the next, and so on, end."""
         level, wire, hosts = self._level, self._level.wire, self._level.hosts
         for distance in level.distances():

@@ -21,7 +21,7 @@ from hangless.engines._tracked import Call
 from hangless.engines.multihost._gate import Gate
 from hangless.engines.multihost._plans import Plan
 from hangless.engines.multihost._spans import NOTHING, Span, Staging
-from hangless.engines.multihost._transport import BULK, PACKETS, Wire, WireError
+from hangless.engines.multihost._transport import BULK, PACKETS, Transport, TransportError
 from hangless.record._layout import NO_PEER, SEND
 
 _T = TypeVar("_T")
@@ -44,7 +44,7 @@ class MessageOwner(Protocol):
     rank: int
     size: int
     lock: Any
-    wire: Wire
+    wire: Transport
     gate: Gate
 
     def start_thread(self, role: str, loop: Callable[[], None]) -> None: ...
@@ -151,7 +151,7 @@ class _Channel:
         comm = self._comm
         try:
             loop()
-        except WireError as error:
+        except TransportError as error:
             self._trouble = self._trouble or str(error)
             self.chores.put(None)
         with comm.lock:

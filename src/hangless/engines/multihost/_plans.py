@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hangless import _native
 from hangless.engines._tracked import Call
-from hangless.engines.multihost._headers import Card, balance_of, fingerprint, mix
+from hangless.engines.multihost._headers import CallHeader, balance_of, fingerprint, mix
 from hangless.engines.multihost._spans import Span
 from hangless.record import _layout as layout
 from hangless.record._layout import ALL_GATHER, ALL_TO_ALL, BROADCAST, GATHER, REDUCE_SCATTER, SCATTER
@@ -23,7 +23,7 @@ _INT64, _FLOAT32, _COMPLEX64 = (layout.DTYPES.index(name) for name in ("int64", 
 class Plan(Call):
     input: Span
     output: Span
-    card: Card
+    card: CallHeader
 
 
 class Arithmetic(NamedTuple):
@@ -37,7 +37,7 @@ class Arithmetic(NamedTuple):
     partial_codes: tuple[int, int]
 
     @classmethod
-    def of(cls, plan: Plan, cards: Sequence[Card]) -> Arithmetic:
+    def of(cls, plan: Plan, cards: Sequence[CallHeader]) -> Arithmetic:
         _, dtype, itemsize, op, *_ = plan.facts
         name, wide, size = layout.DTYPES[dtype], dtype, itemsize
         if "int" in name and op == _AVG:
@@ -102,7 +102,7 @@ def signature_of(kind: int, sends: Sequence[int], receives: Sequence[int]) -> in
     return reduce(lambda hash, size: mix(hash + 1, size), sizes, 0)
 
 
-def card_of(call: Call, rank: int, length: int, weight: float, site: int, largest_rider: int) -> Card:
+def header_of(call: Call, rank: int, length: int, weight: float, site: int, largest_rider: int) -> CallHeader:
     """`length` is that of the input."""
     kind, dtype, itemsize, op, elements, root, _, signature = call.facts
     agreed = elements * itemsize if kind in IN_PLACE or kind == BROADCAST else 0
@@ -113,7 +113,7 @@ def card_of(call: Call, rank: int, length: int, weight: float, site: int, larges
         rides = rides and (kind == GATHER or len(set(call.sends)) == 1)  # Others must find their part.
     elif kind == layout.SPARSE_ALL_REDUCE:
         balance = length
-    return Card(
+    return CallHeader(
         fingerprint(kind, *codes, root, agreed, signature),
         balance,
         weight,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from hangless import _native
 from hangless.engines.multihost._gate import Gate, StoppedError
 from hangless.engines.multihost._spans import NOTHING, Span, address_of
-from hangless.engines.multihost._transport import Transfer, Wire
+from hangless.engines.multihost._transport import Transfer, Transport
 from hangless.record import _layout as layout
 
 _BLOCKING = True, 0, 0, 2**62
@@ -17,9 +17,9 @@ def span_of(buffer: bytearray) -> Span:
     return Span.at(address_of(buffer), len(buffer))
 
 
-class Level:
+class Topology:
     def __init__(
-        self, wire: Wire, hosts: Sequence[Sequence[int]], local: _native.Comm | None, gate: Gate
+        self, wire: Transport, hosts: Sequence[Sequence[int]], local: _native.Comm | None, gate: Gate
     ) -> None:
         """`hosts` has the group's own rank numbers. `local` joins this host's ranks, if there are several."""
         self.wire, self.hosts, self.local, self._gate = wire, hosts, local, gate

@@ -19,7 +19,7 @@ import torch
 
 from hangless import _native
 from hangless.compat._backends import never_destroy
-from hangless.engines._tracked import plainly
+from hangless.engines._tracked import error_summary
 from hangless.engines.multihost._spans import Span, Staging
 
 COLLECTIVES, PACKETS, BULK, _UNUSED = range(4)
@@ -28,7 +28,7 @@ _NO_LIMIT = timedelta(days=20_000)
 _MOMENT = timedelta(milliseconds=1)
 
 
-class WireError(Exception):
+class TransportError(Exception):
     pass
 
 
@@ -39,7 +39,7 @@ class Transfer:
         self.peer, self.work = peer, work
 
 
-class Wire:
+class Transport:
     def __init__(self, rank: int, members: tuple[int, ...]) -> None:
         self.rank, self.members = rank, members
         self._backend: Any = None
@@ -56,7 +56,7 @@ class Wire:
 
     def check_open(self) -> None:
         if self._is_cut:
-            raise WireError("the group was stopped")
+            raise TransportError("the group was stopped")
 
     def send(self, peer: int, span: Span, tag: int = COLLECTIVES) -> Transfer:
         return self._post("send", peer, span, tag)
@@ -84,8 +84,8 @@ class Wire:
                 raise self._failure(transfer.peer, error) from None
             self._under_way.discard(transfer)
 
-    def _failure(self, peer: int, error: Exception) -> WireError:
-        return WireError(f"the connection to rank {self.members[peer]} failed: {plainly(error)}")
+    def _failure(self, peer: int, error: Exception) -> TransportError:
+        return TransportError(f"the connection to rank {self.members[peer]} failed: {error_summary(error)}")
 
     def meet(self) -> None:
         """Returns once all ranks are here."""

@@ -27,7 +27,7 @@ class Task:
         self.is_over = threading.Event()
 
 
-class _Aide:
+class _WorkerThread:
     """Started ahead of need: at exit, some versions of Python start no more threads."""
 
     def __init__(self, role: str) -> None:
@@ -61,18 +61,18 @@ class Communicator:
         self.device: int | None = None
         self.is_connected = False
         """Whether all ranks have connected on purpose, so that all know it."""
-        self._aides: list[_Aide] = []
+        self._aides: list[_WorkerThread] = []
         self._launch: Task | None = None
         self._ending: Task | None = None
         self._ended_at: float | None = None
         self._was_aborted = False
 
-    def _hire(self) -> list[_Aide]:
+    def _hire(self) -> list[_WorkerThread]:
         with self._hiring:
             if self._ended_at is not None:
                 raise DistBackendError("hangless: the group has failed or been destroyed")
             if not self._aides:
-                self._aides = [_Aide("launcher"), _Aide("closer")]
+                self._aides = [_WorkerThread("launcher"), _WorkerThread("closer")]
             return self._aides
 
     def get(self) -> Nccl:

@@ -10,8 +10,8 @@ from typing import Any
 from torch.distributed import DistError
 
 from hangless.compat import _cuda
-from hangless.engines._interface import Place
-from hangless.engines._tracked import plainly
+from hangless.engines._interface import CommContext
+from hangless.engines._tracked import error_summary
 from hangless.engines.nccl._communicator import Communicator
 from hangless.engines.nccl._polling import PolledComm, StreamCall
 from hangless.record._layout import FAILED, ON_STREAM, PENDING
@@ -24,7 +24,9 @@ _BROKEN = re.compile(r"nccl.*(failed|error|abort)|CUDA error", re.IGNORECASE | r
 
 
 class StreamComm(PolledComm):
-    def __init__(self, place: Place, communicator: Communicator, holders: dict[int, StreamCall]) -> None:
+    def __init__(
+        self, place: CommContext, communicator: Communicator, holders: dict[int, StreamCall]
+    ) -> None:
         super().__init__(place, communicator, holders)
         self.threads: set[int] = set()
         self._digest = 0
@@ -68,7 +70,7 @@ class StreamComm(PolledComm):
             raise
         self._unseen += 1
         if self._unseen > _MOST_UNSEEN:
-            self.poll()
+            self.poll_events()
         return work
 
     def run_on_host(self, call: StreamCall, device: int, run: Callable[[], Any]) -> Any:
@@ -116,7 +118,7 @@ class StreamComm(PolledComm):
         while not task.is_over.wait(_LOOK_EVERY):
             if self.stopped:
                 raise DistError("the group was stopped")
-            self.tend()
+            self.poll()
         for call in calls:
             call.entry.add_waiter(False, -1)
         result, error, task.result, task.error = task.result, task.error, None, None
@@ -132,7 +134,7 @@ class StreamComm(PolledComm):
         if not (self.stopped or isinstance(error, DistError) or _is_broken(error)) or not calls[-1].id:
             self._withdraw(calls)
             return False
-        self.broke(calls[-1], plainly(error))
+        self.broke(calls[-1], error_summary(error))
         calls[-1].wait()
         return True
 

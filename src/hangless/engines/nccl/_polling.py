@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from hangless import _native
 from hangless.compat import _cuda, _nccl
-from hangless.engines._interface import Place
-from hangless.engines._tracked import Call, Facts, WrappingComm, plainly
+from hangless.engines._interface import CommContext
+from hangless.engines._tracked import Call, CallMetadata, TrackedComm, error_summary
 from hangless.engines.nccl._communicator import Communicator
 from hangless.record import _layout as layout
 from hangless.record._layout import DONE, NO_PEER, PENDING
@@ -28,8 +28,8 @@ _SPARE_EVENTS = 1024
 _STRIDES = (4, 16, 64, 256, 1024, 4096)
 
 
-class Described(NamedTuple):
-    facts: Facts
+class CudaCallInfo(NamedTuple):
+    facts: CallMetadata
     agreed: int
     """Stands for what must be equal on all ranks."""
     sizes: Callable[[], Sizes] | None = None
@@ -48,7 +48,7 @@ class StreamCall(Call):
     """No other call shares its events."""
     blocked_by = digest_before = 0
 
-    def __init__(self, comm: WrappingComm, described: Described, site: int, timeout: int) -> None:
+    def __init__(self, comm: TrackedComm, described: CudaCallInfo, site: int, timeout: int) -> None:
         Call.__init__(self, comm, described.facts, timeout, None)
         self.described, self.site = described, site
 
@@ -56,12 +56,14 @@ class StreamCall(Call):
         return self.described.sizes() if self.described.sizes else ((), ())
 
 
-class PolledComm(WrappingComm):
+class PolledComm(TrackedComm):
     """Follows the calls that a subclass launches."""
 
     naps = 20e-6, 1e-3
 
-    def __init__(self, place: Place, communicator: Communicator, holders: dict[int, StreamCall]) -> None:
+    def __init__(
+        self, place: CommContext, communicator: Communicator, holders: dict[int, StreamCall]
+    ) -> None:
         """`holders` is shared by the rank's groups: the last call that each stream was ordered after."""
         super().__init__(place)
         self.communicator, self._holders = communicator, holders
@@ -75,9 +77,9 @@ class PolledComm(WrappingComm):
     def pending_on_streams(self) -> list[StreamCall]:
         return self.pending()  # type: ignore[return-value]
 
-    def tend(self) -> None:
-        self.poll()
-        super().tend()
+    def poll(self) -> None:
+        self.poll_events()
+        super().poll()
 
     def _stuck_calls(self) -> list[Call]:
         """One that is only queued behind a kernel is not yet waiting for anybody."""
@@ -85,7 +87,7 @@ class PolledComm(WrappingComm):
             return []
         return [call for call in super()._stuck_calls() if isinstance(call, StreamCall) and call.has_started]
 
-    def poll(self) -> None:
+    def poll_events(self) -> None:
         if not self._pending:
             return
         with self.lock, self._captures.lock:
@@ -105,7 +107,7 @@ class PolledComm(WrappingComm):
                         self._look_at(call)
             except RuntimeError as error:  # After a fault in any kernel, every query fails.
                 for call in calls:
-                    call.error = call.error or plainly(error)
+                    call.error = call.error or error_summary(error)
                     self._start(call)
 
     def _is_done(self, call: StreamCall) -> bool:
@@ -145,7 +147,7 @@ class PolledComm(WrappingComm):
                     if call.is_alone and len(self._spare_events) < _SPARE_EVENTS:
                         self._spare_events += (call.start, call.end) if call.end else (call.start,)
                 call.start = call.end = call.work = call.blocker = None
-            WrappingComm.finish(self, call, state)
+            TrackedComm.finish(self, call, state)
 
     def _keep_as_checkpoint(self, call: Call) -> None:
         for stride, entries in zip(_STRIDES, self._checkpoints, strict=True):

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from hangless.importers import _calls as calls
 from hangless.importers.flight_recorder._format import Entry, RawDump, RawFrame, Tensors, decode_dump
-from hangless.record._frames import storable
+from hangless.record._frames import sanitize
 from hangless.record._layout import UnreadableError
 from hangless.record._snapshot import POINT_TO_POINT, Frame, Kind, Operation, State
 
@@ -73,7 +73,7 @@ class _Summary:
     def __init__(self, raw: RawDump) -> None:
         self._raw, self._entries = raw, raw.entries or []
         self._lists = {
-            name: storable(str(config.ranks), 2**24).replace(" ", "")
+            name: sanitize(str(config.ranks), 2**24).replace(" ", "")
             for name, config in (raw.pg_config or {}).items()
         }
         self._groups: dict[str, Group] = {}
@@ -106,8 +106,8 @@ class _Summary:
     def _add_group(self, name: str, description: str, backend: str, indices: list[int]) -> None:
         ranks = self._lists.get(name, "[]")
         # Groups that were split from one parent can share a name, and so can a group's two backends.
-        key = f"{storable(name)}/{backend}/{calls.digest(ranks):x}"
-        group = self._groups[key] = Group(storable(name), storable(description), ranks)
+        key = f"{sanitize(name)}/{backend}/{calls.digest(ranks):x}"
+        group = self._groups[key] = Group(sanitize(name), sanitize(description), ranks)
         ordered = self._outcomes(key, backend, indices)
         unfinished = [place for place, (_, done) in enumerate(ordered) if not done]
         first = unfinished[0] if unfinished else len(ordered)

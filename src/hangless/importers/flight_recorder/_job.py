@@ -14,7 +14,7 @@ from hangless.diagnosis import _text as text
 from hangless.diagnosis.model._silent_hosts import silent_rank
 from hangless.importers._calls import MOST_RANKS, UNNAMED
 from hangless.importers._diagnose import inquest
-from hangless.importers._result import Account, Case, Certainty, Conclusion, account_of
+from hangless.importers._result import Case, Certainty, Conclusion, Result, account_of
 from hangless.importers.flight_recorder._dump import Dump, Group
 from hangless.record._layout import UnreadableError
 from hangless.record._snapshot import (
@@ -55,7 +55,7 @@ def possible_owners(dump: Dump) -> set[int]:
     return set(shortest).intersection(*others)
 
 
-def explain_dumps(dumps: Mapping[int, Dump], damaged: Collection[int] = ()) -> Account:
+def explain_dumps(dumps: Mapping[int, Dump], damaged: Collection[int] = ()) -> Result:
     case = _Joiner(dumps, set(damaged) - dumps.keys()).case()
     conclusion = inquest(case)
     if conclusion and conclusion.certainty is not Certainty.CERTAIN:

@@ -18,7 +18,7 @@ from typing import IO
 import msgspec
 
 from hangless.importers.flight_recorder._dump import Dump, summarise
-from hangless.record._frames import storable
+from hangless.record._frames import sanitize
 from hangless.record._layout import UnreadableError
 
 _LENGTH = struct.Struct("<Q")
@@ -78,7 +78,7 @@ def _answer(data: bytes) -> bytes:
             raise MemoryError
         return answer
     except UnreadableError as error:
-        result = storable(str(error))
+        result = sanitize(str(error))
     except MemoryError:
         result = f"it unfolds past the limit of {memory_for(len(data)) // _MIB} MiB for a dump of its size"
     return msgspec.msgpack.encode(result)

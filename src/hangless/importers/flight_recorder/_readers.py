@@ -22,8 +22,10 @@ LARGEST_DUMP = 256 * 2**20
 _MOST_READERS = 8
 _DUMPS_PER_READER = 16  # Fewer are not worth the start of another.
 # Not `-m`, which would import from the current folder, where the files under examination may lie.
-_PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; "
+_PROGRAM = (
+    "import sys; sys.path[:] = sys.argv[1:]; "
     "from hangless.importers.flight_recorder._reader_process import serve; serve()"
+)
 _decode = msgspec.msgpack.Decoder(Dump | str).decode
 
 

@@ -11,7 +11,7 @@ from hangless.diagnosis import _text as text
 from hangless.diagnosis.model._silent_hosts import silent_rank
 from hangless.importers import _calls as calls
 from hangless.importers._diagnose import inquest
-from hangless.importers._result import Account, Case, Certainty, Conclusion, account_of, conclude
+from hangless.importers._result import Case, Certainty, Conclusion, Result, account_of, conclude
 from hangless.importers.logs._facts import LogFacts, RankFacts, Timeout
 from hangless.importers.logs._scan import Tag
 from hangless.record._snapshot import (
@@ -33,7 +33,7 @@ _NO_DUMPS = (
 )
 
 
-def explain_logs(facts: LogFacts) -> Account:
+def explain_logs(facts: LogFacts) -> Result:
     ranks = facts.latest_attempt()
     builder = _Builder(facts, ranks)
     case = builder.case()

@@ -6,18 +6,18 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from hangless.monitor._hosts import Host
-from hangless.monitor.cluster._stack_prefetch import WIDE, Foresight
-from hangless.monitor.local._digests import Comparer, changes, without_checkpoints
+from hangless.monitor.cluster._stack_prefetch import WIDE, StackPrefetch
+from hangless.monitor.local._digests import DigestComparer, changes, without_checkpoints
 from hangless.monitor.local._observer import Observer
-from hangless.monitor.local._stack_collector import Inspector
+from hangless.monitor.local._stack_collector import StackCollector
 from hangless.monitor.net import _messages as wire
 from hangless.monitor.net._clocks import Offset, translate
-from hangless.monitor.net._host_table import Roster
-from hangless.monitor.net._messages import HISTORY, Digests, Urgency
+from hangless.monitor.net._host_table import HostTable
+from hangless.monitor.net._messages import MAX_HISTORY, Digests, Urgency
 from hangless.monitor.net._packing import Packer
 from hangless.monitor.net._rank_ranges import from_runs, to_runs
-from hangless.monitor.net._timing import Pace
-from hangless.monitor.verdicts._notifier import Herald
+from hangless.monitor.net._timing import Timing
+from hangless.monitor.verdicts._notifier import Notifier
 from hangless.record._snapshot import RankSnapshot, State
 
 _STALLED_AFTER = 0.5  # Shorter waits are ordinary, and cost no message.
@@ -46,21 +46,21 @@ def _gravest(rank: RankSnapshot) -> tuple[Hashable, ...]:
     )
 
 
-class Spoke:
+class Agent:
     def __init__(
         self,
-        roster: Roster,
-        pace: Pace,
+        roster: HostTable,
+        pace: Timing,
         observer: Observer,
-        inspector: Inspector,
-        herald: Herald,
+        inspector: StackCollector,
+        herald: Notifier,
         answer: Callable[[bytes, wire.Answer], None],
     ) -> None:
         self.is_over = False
         self._roster, self._pace, self._answer = roster, pace, answer
         self._observer, self._inspector, self._herald = observer, inspector, herald
-        self._packer, self._comparer = Packer(), Comparer(observer)
-        self._foresight = Foresight() if observer.job.world_size >= WIDE else None
+        self._packer, self._comparer = Packer(), DigestComparer(observer)
+        self._foresight = StackPrefetch() if observer.job.world_size >= WIDE else None
         self._callers: dict[bytes, _Caller] = {}
         self._inspecting: set[int] = set()
         self._inspected: set[int] = set()
@@ -126,7 +126,7 @@ class Spoke:
         spanning = self._observer.spanning(furthest)
         return {key: digests for key, digests in furthest.items() if key in spanning}
 
-    def on_beat(self, route: bytes, beat: wire.Beat, hub: Host | None) -> None:
+    def on_beat(self, route: bytes, beat: wire.Heartbeat, hub: Host | None) -> None:
         roster, caller = self._roster, self._callers.get(route)
         if caller is None:  # What was sent on an earlier connection may be lost.
             news = Urgency.HIGH if self._grave else Urgency.SOME
@@ -136,25 +136,29 @@ class Spoke:
         kept = to_runs(sorted(rank for host in roster.finals for rank in roster.hosts[host].ranks))
         before, caller.digests = caller.digests, self.shared_digests() if beat.is_hub else {}
         now, moved = self._pace.clock(), changes(before, caller.digests) or None
-        echo = wire.Echo(roster.here, beat.sent_at, now, caller.news, self.is_over, hub, lore, kept, moved)
+        echo = wire.HeartbeatReply(
+            roster.here, beat.sent_at, now, caller.news, self.is_over, hub, lore, kept, moved
+        )
         self._answer(route, echo)
 
-    def on_ask(self, route: bytes, ask: wire.Ask) -> None:
+    def on_ask(self, route: bytes, ask: wire.SnapshotRequest) -> None:
         caller = self._callers.setdefault(route, _Caller(self._pace.now()))
         caller.offset, caller.news, caller.has_last_sample = ask.offset, Urgency.NONE, self.is_over
         self._answer(route, self._sample(ask.round, ask.offset, ask.history, ask.names))
 
-    def _sample(self, round: int | None, offset: Offset, history: int, names: frozenset[str]) -> wire.Sample:
+    def _sample(
+        self, round: int | None, offset: Offset, history: int, names: frozenset[str]
+    ) -> wire.SnapshotReply:
         if self._foresight:
             self._inspected |= self._inspector.ended_within(_FORESEEN_STACKS_LAST)
         self._observer.discover()
-        history = HISTORY // self._observer.job.world_size if self.is_over else history
+        history = MAX_HISTORY // self._observer.job.world_size if self.is_over else history
         ranks = (without_checkpoints(rank, history, names) for rank in self._observer.snapshot(history).ranks)
         packed = self._packer.pack((translate(rank, offset) for rank in ranks), names)
         inspected, self._inspected = tuple(self._inspected), set()
-        return wire.Sample(round, self._pace.clock(), packed, self.is_over, inspected)
+        return wire.SnapshotReply(round, self._pace.clock(), packed, self.is_over, inspected)
 
-    def on_orders(self, route: bytes, orders: wire.Orders) -> None:
+    def on_orders(self, route: bytes, orders: wire.Commands) -> None:
         job = self._observer.snapshot()
         self._herald.spread_deaths(job, from_runs(orders.dead))
         self._herald.deliver(job, orders.rulings)

@@ -15,14 +15,14 @@ from hangless.monitor._hosts import Host
 from hangless.monitor._protocol import JobInfo
 from hangless.monitor.cluster._gather import Round
 from hangless.monitor.cluster._stack_prefetch import WIDE, next_timeout
-from hangless.monitor.local._digests import Tally
+from hangless.monitor.local._digests import DigestTable
 from hangless.monitor.local._observer import finished_groups
 from hangless.monitor.local._stack_collector import FRESH_FOR, timeout_is_near
 from hangless.monitor.net import _messages as wire
-from hangless.monitor.net._host_table import Roster
-from hangless.monitor.net._messages import HISTORY, Digests, Ruling
+from hangless.monitor.net._host_table import HostTable
+from hangless.monitor.net._messages import MAX_HISTORY, Digests, GroupFailure
 from hangless.monitor.net._rank_ranges import Runs, to_runs
-from hangless.monitor.verdicts._diagnoser import Judge
+from hangless.monitor.verdicts._diagnoser import Diagnoser
 from hangless.record._snapshot import JobSnapshot, Kind, State
 from hangless.record._verdict import Verdict
 
@@ -38,15 +38,15 @@ def collect_garbage_less_often(world_size: int) -> None:
 
 @dataclass
 class _Draft:
-    rulings: list[Ruling] = field(default_factory=list)
+    rulings: list[GroupFailure] = field(default_factory=list)
     inspect: list[int] = field(default_factory=list)
     logs: list[tuple[int, str]] = field(default_factory=list)
     forget: set[str] = field(default_factory=set)
 
 
-class Hub:
-    def __init__(self, job: JobInfo, roster: Roster, call: Callable[[Host, wire.Call], None]) -> None:
-        self.judge = Judge(job, self, self._has_stacks, roster.here.name)
+class Coordinator:
+    def __init__(self, job: JobInfo, roster: HostTable, call: Callable[[Host, wire.Call], None]) -> None:
+        self.judge = Diagnoser(job, self, self._has_stacks, roster.here.name)
         self.history = 0
         self.names: frozenset[str] = frozenset()
         """These two are what the next round is to ask for."""
@@ -54,7 +54,7 @@ class Hub:
         self._roster, self._call, self._world_size = roster, call, job.world_size
         self._drafts: dict[str, _Draft] = defaultdict(_Draft)
         self._dead: Runs = ()
-        self._tally = Tally()
+        self._tally = DigestTable()
         self._announced: set[Verdict] = set()
         self._inspected: dict[int, tuple[int, float]] = {}
         self._round = Round(0, 0, frozenset(), 0.0, 0.0)
@@ -71,9 +71,9 @@ class Hub:
         self._round, self.awaits_stacks = round, False
         self._inspected.update(dict.fromkeys(round.inspected, (round.number, round.began_at)))
         self.names = self._disputed_names(job) | self.judge.suspicions.groups
-        history = HISTORY // self._world_size
+        history = MAX_HISTORY // self._world_size
         has_names = self.names <= round.names
-        is_judged = self.judge.weigh(job, in_full=has_names and round.history == history)
+        is_judged = self.judge.diagnose(job, in_full=has_names and round.history == history)
         self.history = 0 if is_judged else history
         self.wants_more = not is_judged or not has_names
         if finished := finished_groups(job.ranks):
@@ -129,7 +129,7 @@ class Hub:
     def spread_deaths(self, job: JobSnapshot, dead: Sequence[int]) -> None:
         self._dead = to_runs(dead)
 
-    def deliver(self, job: JobSnapshot, rulings: Sequence[Ruling]) -> None:
+    def deliver(self, job: JobSnapshot, rulings: Sequence[GroupFailure]) -> None:
         """A host gets the part that concerns it, until its snapshots show that it has, and all news."""
         untold: dict[str, set[str]] = defaultdict(set)
         for rank in job.ranks:
@@ -159,21 +159,21 @@ class Hub:
         for host in {*self._round.answered, *self._roster.finals}:
             draft = self._drafts.get(host) or _Draft()
             rulings, inspect, logs = tuple(draft.rulings), tuple(draft.inspect), tuple(draft.logs)
-            orders = wire.Orders(
+            orders = wire.Commands(
                 self._dead, rulings, inspect, logs, frozenset(draft.forget), is_near_timeout, timeout_at
             )
-            if orders != wire.Orders():
+            if orders != wire.Commands():
                 self._call(self._roster.hosts[host], orders)
         self._drafts.clear()
         self._dead = ()
 
-    def conclude(self, job: JobSnapshot) -> wire.Farewell:
+    def conclude(self, job: JobSnapshot) -> wire.JobEnded:
         """Covers the failure that nobody waited for, because the launchers killed the others first."""
         if self.judge.decided or any(view.verdict and not view.left for r in job.ranks for view in r.groups):
-            return wire.Farewell(failed=True)
+            return wire.JobEnded(failed=True)
         verdict = post_mortem(job)
         seen = {rank.rank for rank in job.ranks if rank.has_ledger and not rank.silence}
         if verdict is None or not seen.issuperset(verdict.culprits):
-            return wire.Farewell()
+            return wire.JobEnded()
         was_told = any(view.verdict for rank in job.ranks for view in rank.groups)
-        return wire.Farewell(True, "" if was_told else self.judge.file(job, verdict).message)
+        return wire.JobEnded(True, "" if was_told else self.judge.write_report(job, verdict).message)

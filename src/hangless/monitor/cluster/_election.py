@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 
 from hangless.monitor._hosts import Host
-from hangless.monitor.net._host_table import Roster
-from hangless.monitor.net._timing import Pace
+from hangless.monitor.net._host_table import HostTable
+from hangless.monitor.net._timing import Timing
 
 
 class Election:
-    def __init__(self, roster: Roster, pace: Pace) -> None:
+    def __init__(self, roster: HostTable, pace: Timing) -> None:
         self._roster, self._pace = roster, pace
         self._is_hub = False
         self._hub: Host | None = None

@@ -14,10 +14,10 @@ from msgspec.structs import replace
 from hangless.monitor._hosts import Host
 from hangless.monitor.net import _messages as wire
 from hangless.monitor.net._clocks import Offset
-from hangless.monitor.net._host_table import Roster
+from hangless.monitor.net._host_table import HostTable
 from hangless.monitor.net._packing import unpack
 from hangless.monitor.net._rank_ranges import Runs, to_runs
-from hangless.monitor.net._timing import Pace
+from hangless.monitor.net._timing import Timing
 from hangless.record._snapshot import Departure, JobSnapshot, RankSnapshot, Silence
 
 _PATIENCE = 0.5  # Counted from the last sample that came.
@@ -52,9 +52,9 @@ class Round:
     """The hosts of ranks that only their own monitor knows of so far."""
 
 
-class Survey:
+class Gather:
     def __init__(
-        self, roster: Roster, pace: Pace, world_size: int, call: Callable[[Host, wire.Call], None]
+        self, roster: HostTable, pace: Timing, world_size: int, call: Callable[[Host, wire.Call], None]
     ) -> None:
         self.contacts: dict[str, Contact] = {}
         self.round: Round | None = None
@@ -77,13 +77,13 @@ class Survey:
             self.round.moved_at = now if new else self.round.moved_at
         return list(new)
 
-    def beat(self, hosts: Collection[str], *, is_hub: bool, excusing: bool) -> None:
+    def beat(self, hosts: Collection[str], *, is_hub: bool, may_be_late: bool) -> None:
         roster = self._roster
         lost = (roster.hosts[host] for host, silence in self.silences() if silence >= self._pace.limit)
         lore = roster.lore(to_runs(sorted(rank for host in lost for rank in host.ranks)))
         for host in hosts:
             offset = self.contacts[host].offset
-            beat = wire.Beat(roster.here, self._pace.clock(), offset, lore, is_hub, excusing)
+            beat = wire.Heartbeat(roster.here, self._pace.clock(), offset, lore, is_hub, may_be_late)
             self._call(roster.hosts[host], beat)
 
     def silences(self) -> Iterator[tuple[str, float]]:
@@ -111,7 +111,7 @@ class Survey:
 
         return not any(may_answer(*pair) for pair in self.contacts.items() if not pair[1].is_over)
 
-    def on_echo(self, host: str, echo: wire.Echo) -> None:
+    def on_echo(self, host: str, echo: wire.HeartbeatReply) -> None:
         roster, contact = self._roster, self.contacts.get(host)
         if contact is None or echo.host.id != host or echo.sent_at > self._pace.clock():
             return
@@ -160,10 +160,10 @@ class Survey:
         round.awaited.add(host)
         if contact.offset:  # Otherwise its first echo brings us back.
             contact.asked_at = self._pace.clock()
-            ask = wire.Ask(round.number, contact.offset, round.history, round.names)
+            ask = wire.SnapshotRequest(round.number, contact.offset, round.history, round.names)
             self._call(self._roster.hosts[host], ask)
 
-    def on_sample(self, host: str, sample: wire.Sample) -> None:
+    def on_sample(self, host: str, sample: wire.SnapshotReply) -> None:
         roster, contact, round = self._roster, self.contacts.get(host), self.round
         is_awaited = round is not None and sample.round == round.number and host in round.awaited
         ranks = unpack(sample.packed, self._world_size)

@@ -6,18 +6,18 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 
 from hangless.monitor._hosts import Host
-from hangless.monitor.cluster._gather import Survey
+from hangless.monitor.cluster._gather import Gather
 from hangless.monitor.net import _messages as wire
 from hangless.monitor.net._clocks import translate
-from hangless.monitor.net._host_table import Roster
+from hangless.monitor.net._host_table import HostTable
 from hangless.monitor.net._packing import Packer, unpack
 from hangless.monitor.net._rank_ranges import from_runs
 
 _MOST_AT_ONCE = 64
 
 
-def bequeath(
-    finished: Iterable[str], roster: Roster, survey: Survey, call: Callable[[Host, wire.Call], None]
+def send_final_snapshots(
+    finished: Iterable[str], roster: HostTable, survey: Gather, call: Callable[[Host, wire.Call], None]
 ) -> None:
     """The heir is the first other host that still runs ranks, since that would be the next hub."""
     silent = dict(survey.silences())
@@ -37,10 +37,10 @@ def bequeath(
     lacking = (host for host in finished if kept.isdisjoint(roster.hosts[host].ranks))
     for host in islice(lacking, _MOST_AT_ONCE):
         packed = Packer().pack(translate(rank, offset) for rank in roster.finals[host])
-        call(roster.hosts[heir], wire.Legacy(roster.hosts[host], packed))
+        call(roster.hosts[heir], wire.FinalSnapshots(roster.hosts[host], packed))
 
 
-def inherit(legacy: wire.Legacy, roster: Roster, world_size: int) -> None:
+def store_final_snapshots(legacy: wire.FinalSnapshots, roster: HostTable, world_size: int) -> None:
     ranks, host = unpack(legacy.packed, world_size), legacy.host.id
     if (
         ranks is None

@@ -10,57 +10,57 @@ from collections.abc import Collection
 from hangless.diagnosis import _text as text
 from hangless.monitor._hosts import Network
 from hangless.monitor.cluster import _handover as heir
-from hangless.monitor.cluster._agent import Spoke
-from hangless.monitor.cluster._coordinator import Hub, collect_garbage_less_often
+from hangless.monitor.cluster._agent import Agent
+from hangless.monitor.cluster._coordinator import Coordinator, collect_garbage_less_often
 from hangless.monitor.cluster._election import Election
-from hangless.monitor.cluster._gather import Survey
+from hangless.monitor.cluster._gather import Gather
 from hangless.monitor.cluster._schedule import Schedule
 from hangless.monitor.local._observer import Observer
-from hangless.monitor.local._stack_collector import Inspector
+from hangless.monitor.local._stack_collector import StackCollector
 from hangless.monitor.net import _messages as wire
 from hangless.monitor.net._channel import Channel
-from hangless.monitor.net._host_table import Roster
-from hangless.monitor.net._messages import Petition, Urgency
+from hangless.monitor.net._host_table import HostTable
+from hangless.monitor.net._messages import HostJoinRequest, Urgency
 from hangless.monitor.net._rank_ranges import Runs, from_runs
-from hangless.monitor.net._timing import Pace
+from hangless.monitor.net._timing import Timing
 from hangless.monitor.shrink._arbiter import Arbiter
 from hangless.monitor.shrink._relay import Relay
-from hangless.monitor.shrink._waiters import Applicants
-from hangless.monitor.status._local import Glimpse
-from hangless.monitor.status._remote import Canvass
-from hangless.monitor.verdicts._notifier import Herald
+from hangless.monitor.shrink._waiters import Waiters
+from hangless.monitor.status._local import LocalStatus
+from hangless.monitor.status._remote import RemoteStatus
+from hangless.monitor.verdicts._notifier import Notifier
 
 _LONGEST_NAP, _BUSY_NAP = 0.25, 0.02
 _WARN_AFTER = 5.0
 
 
-class Star:
+class ClusterNode:
     def __init__(
         self,
         network: Network,
         observer: Observer,
-        inspector: Inspector,
-        herald: Herald,
-        applicants: Applicants,
+        inspector: StackCollector,
+        herald: Notifier,
+        applicants: Waiters,
         arbiter: Arbiter,
-        glimpse: Glimpse,
+        glimpse: LocalStatus,
     ) -> None:
         job = observer.job
         collect_garbage_less_often(job.world_size)
         here = next(host for host in network.hosts if host.id == network.here)
-        pace = self._pace = Pace(network.unreachable_after, job.world_size)
-        roster = self._roster = Roster(here, pace)
+        pace = self._pace = Timing(network.unreachable_after, job.world_size)
+        roster = self._roster = HostTable(here, pace)
         channel = self._channel = Channel(network.secret, here, job.world_size, pace)
         self.fds = channel.fds
-        self.farewell: wire.Farewell | None = None
+        self.farewell: wire.JobEnded | None = None
         self._observer, self._herald, self._arbiter = observer, herald, arbiter
         self._election, self._schedule = Election(roster, pace), Schedule(pace, job.world_size)
-        self._spoke = Spoke(roster, pace, observer, inspector, herald, channel.answer)
-        self._survey = Survey(roster, pace, job.world_size, channel.call)
-        self._hub = Hub(job, roster, channel.call)
+        self._spoke = Agent(roster, pace, observer, inspector, herald, channel.answer)
+        self._survey = Gather(roster, pace, job.world_size, channel.call)
+        self._hub = Coordinator(job, roster, channel.call)
         self._relay = Relay(applicants, roster, pace, channel.call)
-        self.canvass = Canvass(roster, pace, glimpse, channel.call)
-        self._is_hub = self._excusing = self._has_warned = False
+        self.canvass = RemoteStatus(roster, pace, glimpse, channel.call)
+        self._is_hub = self._may_be_late = self._has_warned = False
         self._covered: list[str] | list[Runs] = []
         self._beat_at = -math.inf
         self._work_before_round = 0.0
@@ -72,9 +72,9 @@ class Star:
             self._channel.listen(listener)
 
     @property
-    def excusing(self) -> bool:
+    def may_be_late(self) -> bool:
         """Whether a verdict may rightly be late."""
-        return self._excusing or (not self._is_hub and self._election.silence > 1.5 * self._pace.beat)
+        return self._may_be_late or (not self._is_hub and self._election.silence > 1.5 * self._pace.beat)
 
     def has_digests_to_compare(self) -> bool:
         return bool(self._spoke.shared_digests())
@@ -102,7 +102,7 @@ class Star:
             self._on_call(route, call)
         for host, answer in self._channel.answers():
             self._on_answer(host, answer)
-        self._relay.tend()
+        self._relay.poll()
         self._choose_whom_to_call()
         if self._survey.contacts:
             if self._pace.now() >= self._beat_at + self._pace.beat:
@@ -114,30 +114,30 @@ class Star:
 
     def _on_call(self, route: bytes, call: wire.Call) -> None:
         match call:
-            case wire.Beat():
+            case wire.Heartbeat():
                 if host := self._roster.add(call.host):
                     follows = call.is_hub and self._election.on_beat(host, self._spoke.is_over)
                     self._roster.learn(call.lore, from_hub=follows)
-                    self._excusing = call.excusing if follows else self._excusing
+                    self._may_be_late = call.may_be_late if follows else self._may_be_late
                     self._spoke.on_beat(route, call, self._election.hub)
-            case wire.Ask():
+            case wire.SnapshotRequest():
                 self._spoke.on_ask(route, call)
-            case wire.Orders():
+            case wire.Commands():
                 self._spoke.on_orders(route, call)
-            case wire.Legacy():
-                heir.inherit(call, self._roster, self._observer.job.world_size)
-            case wire.Farewell():
+            case wire.FinalSnapshots():
+                heir.store_final_snapshots(call, self._roster, self._observer.job.world_size)
+            case wire.JobEnded():
                 self.farewell = call if self._spoke.is_over else None
-            case wire.Peek():
+            case wire.HostStatusRequest():
                 self._channel.answer(route, self.canvass.answer_to(call))
-            case Petition():
+            case HostJoinRequest():
                 if self._arbiter.hear(route, call, self._pace.now()):
                     self._schedule.want(Urgency.HIGH)
                 self._channel.answer(route, self._arbiter.answer_to(call) or wire.Undecided(call.group))
 
     def _on_answer(self, host: str, answer: wire.Answer) -> None:
         match answer:
-            case wire.Echo():
+            case wire.HeartbeatReply():
                 self._survey.on_echo(host, answer)
                 self._schedule.want(answer.news)
                 if answer.digests and self._is_hub and self._hub.compare(answer.digests):
@@ -145,25 +145,25 @@ class Star:
             case wire.News():
                 if not answer.disputed or (self._is_hub and self._hub.compare({}, answer.disputed)):
                     self._schedule.want(answer.urgency)
-            case wire.Sample():
+            case wire.SnapshotReply():
                 self._survey.on_sample(host, answer)
                 if self._is_hub and answer.is_over and host in self._roster.finals:
                     self._on_finished(host)
-            case wire.Peeked():
+            case wire.HostStatusReply():
                 self.canvass.on_answer(host, answer)
             case _:
                 self._relay.on_answer(host, answer)
 
     def _on_finished(self, host: str) -> None:
         self._schedule.want(Urgency.HIGH)
-        heir.bequeath([host], self._roster, self._survey, self._channel.call)
+        heir.send_final_snapshots([host], self._roster, self._survey, self._channel.call)
         if host == self._roster.here.id:  # All should know before this host is taken away.
             self._beat_at = -math.inf
 
     def _choose_whom_to_call(self) -> None:
         roster = self._roster
         if first := self._election.new_first_host():  # It may not know of this one yet.
-            self._channel.call(first, wire.Beat(roster.here, self._pace.clock(), None, roster.lore()))
+            self._channel.call(first, wire.Heartbeat(roster.here, self._pace.clock(), None, roster.lore()))
         self._is_hub = self._election.is_hub(self._spoke.is_over)
         covered = roster.order() if self._is_hub else self._arbiter.groups
         if covered is self._covered or covered == self._covered:
@@ -174,18 +174,18 @@ class Star:
             members = (rank for group in self._arbiter.groups for rank in from_runs(group))
             hosts = {roster.host_of[rank] for rank in members if rank in roster.host_of}
         if new := self._survey.cover(hosts):
-            self._survey.beat(new, is_hub=self._is_hub, excusing=self._excusing)
+            self._survey.beat(new, is_hub=self._is_hub, may_be_late=self._may_be_late)
 
     def _beat(self) -> None:
         pace, survey = self._pace, self._survey
         self._beat_at = pace.now()
         if self._is_hub:
             may_answer_yet = any(seconds < pace.limit + pace.lapse for _, seconds in survey.silences())
-            self._excusing = may_answer_yet or self._hub.judge.may_excuse
+            self._may_be_late = may_answer_yet or self._hub.judge.may_be_late
             self._warn_of_unheard_hosts()
             if self._roster.finals:
-                heir.bequeath(self._roster.finals, self._roster, survey, self._channel.call)
-        survey.beat(survey.contacts, is_hub=self._is_hub, excusing=self._excusing)
+                heir.send_final_snapshots(self._roster.finals, self._roster, survey, self._channel.call)
+        survey.beat(survey.contacts, is_hub=self._is_hub, may_be_late=self._may_be_late)
 
     def _run_rounds(self) -> None:
         survey, hub, schedule = self._survey, self._hub, self._schedule
@@ -211,7 +211,7 @@ class Star:
             wants_more, awaits_stacks = self._is_hub and hub.wants_more, self._is_hub and hub.awaits_stacks
             schedule.end(cost, wants_more=wants_more, awaits_stacks=awaits_stacks)
 
-    def _say_farewell(self, farewell: wire.Farewell) -> None:
+    def _say_farewell(self, farewell: wire.JobEnded) -> None:
         self.farewell = farewell
         for host in self._survey.contacts:
             self._channel.call(self._roster.hosts[host], farewell)

@@ -6,7 +6,7 @@ import math
 
 from hangless.monitor.cluster._stack_prefetch import WIDE
 from hangless.monitor.net._messages import Urgency
-from hangless.monitor.net._timing import Pace
+from hangless.monitor.net._timing import Timing
 
 # After urgent news, rounds go on for a while: some findings hold only a moment later.
 _QUICK_REST, _QUICK_FOR = 0.015, 0.12
@@ -15,7 +15,7 @@ _STACKS_TAKE = 0.3
 
 
 class Schedule:
-    def __init__(self, pace: Pace, world_size: int) -> None:
+    def __init__(self, pace: Timing, world_size: int) -> None:
         self._pace = pace
         # In a wide job, hosts list the threads of a stalled rank unasked, and get the time to.
         self._delay = _STACKS_TAKE if world_size >= WIDE else 0.0

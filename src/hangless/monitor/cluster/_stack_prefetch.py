@@ -28,7 +28,7 @@ def _is_blocked(rank: RankSnapshot) -> bool:
     return any(call.waited >= _BLOCKED_FOR for call in calls)
 
 
-class Foresight:
+class StackPrefetch:
     def __init__(self) -> None:
         self.due_at = math.inf
         # Both map a rank to its `changed_at`.

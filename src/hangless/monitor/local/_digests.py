@@ -19,7 +19,7 @@ _COMPARE_EVERY = 0.45
 _REMEMBERED = 32  # Digests of a group; it grows to twice this between two prunings.
 
 
-class Tally:
+class DigestTable:
     """Remembers recent digests, because ranks do not all report the same operation at the same time."""
 
     def __init__(self) -> None:
@@ -43,13 +43,13 @@ class Tally:
             self._known.pop(key, None)
 
 
-class Comparer:
+class DigestComparer:
     """For the ranks of one host."""
 
     def __init__(self, observer: Observer) -> None:
         self.furthest: Digests = {}
         """For each group, the digests of the rank that has come furthest."""
-        self._observer, self._tally = observer, Tally()
+        self._observer, self._tally = observer, DigestTable()
         self._read_when: dict[int, tuple[int, int]] = {}
         self._by_rank: dict[int, Digests] = {}
         self._compared_at = -math.inf

@@ -8,8 +8,8 @@ import signal
 from collections.abc import Callable, Mapping
 
 from hangless.diagnosis._notices import silence_notice
-from hangless.monitor.local._observer import Observer, Watched
-from hangless.monitor.local._stack_collector import Inspector
+from hangless.monitor.local._observer import Observer, RankProcess
+from hangless.monitor.local._stack_collector import StackCollector
 from hangless.record import _layout as layout
 from hangless.record._verdict import Verdict
 
@@ -18,7 +18,7 @@ class Heartbeats:
     def __init__(
         self,
         observer: Observer,
-        inspector: Inspector,
+        inspector: StackCollector,
         decided: Mapping[str, Verdict],
         say: Callable[[str], None],
     ) -> None:
@@ -38,7 +38,7 @@ class Heartbeats:
                 if watched.silent_for >= max(limit, 0.5):
                     self._on_silence(watched, watched.header.heartbeat_at, limit, suspended)
 
-    def _on_silence(self, watched: Watched, last_beat: int, limit: float, job_is_suspended: bool) -> None:
+    def _on_silence(self, watched: RankProcess, last_beat: int, limit: float, job_is_suspended: bool) -> None:
         rank = watched.peer.rank
         undelivered = (g.key for g in watched.snapshot(0).groups if not g.left and not g.verdict)
         verdict = next((self._decided[key] for key in undelivered if key in self._decided), None)

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from hangless import _native
 from hangless.diagnosis._text import signal_name
 from hangless.monitor._protocol import JobInfo, Peer
-from hangless.monitor.net._messages import HISTORY
+from hangless.monitor.net._messages import MAX_HISTORY
 from hangless.record import _folders as folders
 from hangless.record._layout import UnreadableError
 from hangless.record._reader import Header, LedgerReader, open_ledger
@@ -25,7 +25,7 @@ from hangless.system import _procfs as process
 # A watchdog beats five times a second.
 _SILENT_AFTER = 0.45
 # A longer gap between two readings means that the observer was not running.
-LONGEST_GAP = 1.0
+MAX_COUNTED_GAP = 1.0
 _FORGET_GROUPS_BEYOND = 128
 
 
@@ -47,7 +47,7 @@ def _death_from(wait_status: int | None, at: float) -> Death:
     return Death(at, signal_name(number))
 
 
-class Watched:
+class RankProcess:
     """One rank."""
 
     def __init__(self, peer: Peer) -> None:
@@ -113,7 +113,7 @@ class Watched:
             return False
         before, self.header, now = self.header, self.ledger.header(), time.monotonic()
         if before and before.heartbeat_at == self.header.heartbeat_at:
-            self.silent_for += min(now - self._read_at, LONGEST_GAP)
+            self.silent_for += min(now - self._read_at, MAX_COUNTED_GAP)
         else:
             self.silent_for, self.gil_held, self._slept_at_silence = 0.0, False, None
         self._read_at = now
@@ -152,10 +152,10 @@ class Watched:
 class Observer:
     def __init__(self, job: JobInfo) -> None:
         self.job = job
-        self.ranks: dict[int, Watched] = {}
+        self.ranks: dict[int, RankProcess] = {}
 
-    def add(self, peer: Peer, ledger: LedgerReader | None = None) -> Watched:
-        watched = self.ranks.get(peer.rank) or self.ranks.setdefault(peer.rank, Watched(peer))
+    def add(self, peer: Peer, ledger: LedgerReader | None = None) -> RankProcess:
+        watched = self.ranks.get(peer.rank) or self.ranks.setdefault(peer.rank, RankProcess(peer))
         if watched.ledger is None and ledger is None and peer.ledger_fd >= 0:
             ledger = self._open(f"/proc/{peer.pid}/fd/{peer.ledger_fd}")
         if watched.ledger is None:
@@ -164,7 +164,7 @@ class Observer:
             ledger.close()
         return watched
 
-    def add_ledger(self, ledger: LedgerReader) -> Watched:
+    def add_ledger(self, ledger: LedgerReader) -> RankProcess:
         return self.add(Peer(ledger.identity.rank, ledger.identity.pid, ledger.identity.started), ledger)
 
     def _open(self, path: str | Path) -> LedgerReader | None:
@@ -208,7 +208,7 @@ class Observer:
 
     def own_snapshot(self, in_full: bool) -> JobSnapshot:
         """For a judge that has no other."""
-        return self.snapshot(HISTORY // max(1, len(self.ranks)) if in_full else 0)
+        return self.snapshot(MAX_HISTORY // max(1, len(self.ranks)) if in_full else 0)
 
     def spanning(self, keys: Collection[str]) -> set[str]:
         """Those of the groups that have a member on another host."""

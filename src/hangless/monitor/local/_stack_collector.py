@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from hangless.monitor._protocol import Inspect, Message
 from hangless.monitor.local import _stack_dump as stacks
-from hangless.monitor.local._observer import Observer, Watched
+from hangless.monitor.local._observer import Observer, RankProcess
 from hangless.record._snapshot import JobSnapshot, Operation, Stacks, State, Thread
 from hangless.system._paths import is_waiting_code
 
@@ -30,7 +30,7 @@ def timeout_is_near(job: JobSnapshot) -> bool:
     return any(c.state is State.PENDING and c.timeout - _LEAD < c.waited < c.timeout for c in calls)
 
 
-def threads_from_outside(watched: Watched, py_spy: str | None) -> list[Thread]:
+def threads_from_outside(watched: RankProcess, py_spy: str | None) -> list[Thread]:
     """For a rank whose watchdog cannot run."""
     pid, header = watched.peer.pid, watched.header
     libraries = watched.ledger.identity.libraries if watched.ledger else ()
@@ -50,7 +50,7 @@ class _Inspection:
         self.answered = threading.Event()
 
 
-class Inspector:
+class StackCollector:
     def __init__(self, observer: Observer, tell: Callable[[int, Message], bool], wake: Callable[[], None]):
         self._observer = observer
         self._tell = tell
@@ -85,7 +85,7 @@ class Inspector:
             inspection.answered.set()
         self._wake()
 
-    def _ready(self, watched: Watched) -> bool:
+    def _ready(self, watched: RankProcess) -> bool:
         if not watched.active:
             return True
         now, inspection = time.monotonic(), self._latest.get(watched.peer.rank)
@@ -96,7 +96,7 @@ class Inspector:
             threading.Thread(target=self._inspect, args=(watched, inspection, asked), daemon=True).start()
         return inspection.ended_at is not None or now - inspection.began_at > _PATIENCE
 
-    def _inspect(self, watched: Watched, inspection: _Inspection, asked: bool) -> None:
+    def _inspect(self, watched: RankProcess, inspection: _Inspection, asked: bool) -> None:
         try:
             answered = asked and inspection.answered.wait(_ANSWER_WITHIN)
             if watched.ledger:
@@ -105,7 +105,7 @@ class Inspector:
             inspection.ended_at = time.monotonic()
             self._wake()
 
-    def _inspect_from_outside(self, watched: Watched, answered: bool, libraries: tuple[str, ...]) -> None:
+    def _inspect_from_outside(self, watched: RankProcess, answered: bool, libraries: tuple[str, ...]) -> None:
         """Each stage improves on the one before, so a verdict that cannot wait takes what there is."""
         pid, py_spy = watched.peer.pid, self._py_spy
         if not answered:
@@ -134,13 +134,13 @@ class Inspector:
                 arguments = watched, self._py_spy, watched.ledger.identity.libraries
                 threading.Thread(target=self._spy_native_frames, args=arguments, daemon=True).start()
 
-    def _spy_native_frames(self, watched: Watched, py_spy: str, libraries: tuple[str, ...]) -> None:
+    def _spy_native_frames(self, watched: RankProcess, py_spy: str, libraries: tuple[str, ...]) -> None:
         with watched.tracing, self._spies:
             self._native[watched.peer.rank] = stacks.spied_threads(
                 py_spy, watched.peer.pid, libraries, native=True
             )
 
-    def _add_native_frames(self, watched: Watched) -> bool:
+    def _add_native_frames(self, watched: RankProcess) -> bool:
         """To each thread that is still at the same lines. Returns whether the main thread is."""
         known, native = watched.stacks, self._native.pop(watched.peer.rank, [])
         if known is None or not known.threads:

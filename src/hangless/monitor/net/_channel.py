@@ -16,7 +16,7 @@ from zmq.utils import z85
 
 from hangless.monitor._hosts import Host
 from hangless.monitor.net import _messages as wire
-from hangless.monitor.net._timing import Pace
+from hangless.monitor.net._timing import Timing
 from hangless.system._addresses import family_of
 
 HERE = b""
@@ -56,7 +56,7 @@ class _Line:
 class Channel:
     """Never blocks, and drops what cannot be sent."""
 
-    def __init__(self, secret: str, here: Host, world_size: int, pace: Pace) -> None:
+    def __init__(self, secret: str, here: Host, world_size: int, pace: Timing) -> None:
         self._here, self._world_size, self._pace = here, world_size, pace
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         with contextlib.suppress(OSError, ValueError):  # A hub has a connection to each host.
@@ -81,7 +81,7 @@ class Channel:
 
     def _router(self) -> zmq.Socket[bytes]:
         router = self._context.socket(zmq.ROUTER)
-        router.maxmsgsize, router.sndhwm, router.linger = wire.LARGEST_MESSAGE, _MOST_QUEUED, 0
+        router.maxmsgsize, router.sndhwm, router.linger = wire.MAX_MESSAGE_BYTES, _MOST_QUEUED, 0
         router.reconnect_ivl, router.reconnect_ivl_max = 50, 1000
         router.tcp_keepalive, router.tcp_keepalive_idle = 1, _KEEPALIVE
         return router
@@ -159,7 +159,7 @@ class Channel:
 
     @staticmethod
     def _send(router: zmq.Socket[bytes], route: bytes, message: wire.Call | wire.Answer) -> None:
-        if len(data := wire.encode(message)) < wire.LARGEST_MESSAGE - 64:  # Encryption adds a little.
+        if len(data := wire.encode(message)) < wire.MAX_MESSAGE_BYTES - 64:  # Encryption adds a little.
             with contextlib.suppress(zmq.Again):
                 router.send_multipart([route, data], zmq.DONTWAIT)
 

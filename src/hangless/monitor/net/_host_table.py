@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from hangless.monitor._hosts import Host
-from hangless.monitor.net._messages import Lore
+from hangless.monitor.net._messages import ClusterState
 from hangless.monitor.net._rank_ranges import Runs, from_runs, to_runs
-from hangless.monitor.net._timing import Pace
+from hangless.monitor.net._timing import Timing
 from hangless.record._snapshot import RankSnapshot
 
 
-class Tally:
+class RankSet:
     """A set of ranks that only grows, and is told and heard far more often than it changes."""
 
     def __init__(self) -> None:
@@ -42,15 +42,15 @@ class Tally:
         return self._runs
 
 
-class Roster:
+class HostTable:
     """Hosts are ordered by their lowest rank."""
 
-    def __init__(self, here: Host, pace: Pace) -> None:
+    def __init__(self, here: Host, pace: Timing) -> None:
         self._here, self._pace = here.id, pace
         self.hosts: dict[str, Host] = {}
         self.host_of: dict[int, str] = {}
         self.known_at: dict[str, float] = {}
-        self.heard, self.ended = Tally(), Tally()
+        self.heard, self.ended = RankSet(), RankSet()
         self.finals: dict[str, tuple[RankSnapshot, ...]] = {}
         """The last snapshots of hosts that have finished, on this host's clock."""
         self._lost: Runs = ()
@@ -90,14 +90,14 @@ class Roster:
         self.order()
         return self._position
 
-    def learn(self, lore: Lore, *, from_hub: bool) -> None:
+    def learn(self, lore: ClusterState, *, from_hub: bool) -> None:
         self.heard.merge(lore.heard)
         self.ended.merge(lore.ended)
         if from_hub:
             self._lost, self._vouched_at = lore.lost, self._pace.now()
 
-    def lore(self, lost: Runs = ()) -> Lore:
-        return Lore(self.heard.runs(), self.ended.runs(), lost)
+    def lore(self, lost: Runs = ()) -> ClusterState:
+        return ClusterState(self.heard.runs(), self.ended.runs(), lost)
 
     def last_contacts(self, hosts: Iterable[str]) -> dict[str, float]:
         """For a monitor that begins to call these: when the hub last knew them to answer."""

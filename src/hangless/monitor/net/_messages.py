@@ -20,17 +20,17 @@ from hangless.monitor.net._packing import Packed
 from hangless.monitor.net._rank_ranges import Runs, fit, from_runs
 from hangless.record._verdict import Verdict
 
-LARGEST_MESSAGE = 32 * 2**20
+MAX_MESSAGE_BYTES = 32 * 2**20
 
 
 # Past calls, over all ranks, that are read to word a verdict and kept in its report.
-HISTORY = 8192
+MAX_HISTORY = 8192
 
 Digests = dict[str, dict[int, int]]
 """By group, then place in its order."""
 
 
-class Ruling(Struct, frozen=True, array_like=True):
+class GroupFailure(Struct, frozen=True, array_like=True):
     verdict: Verdict
     completed: dict[str, int]
     """The groups that fail, each with the last collective that any member has finished."""
@@ -38,19 +38,19 @@ class Ruling(Struct, frozen=True, array_like=True):
     blameless: bool
 
 
-class Application(Struct, frozen=True, array_like=True):
+class RankJoinRequest(Struct, frozen=True, array_like=True):
     rank: int
     ports: tuple[int, int]
     exclude: Runs
 
 
-class Petition(Message, frozen=True, tag="Petition"):
+class HostJoinRequest(Message, frozen=True, tag="Petition"):
     """All ranks of one host that want to be in a group after its shrink. It replaces the one before."""
 
     group: str
     members: Runs
     timeout: float
-    applications: tuple[Application, ...]
+    applications: tuple[RankJoinRequest, ...]
 
 
 class Decision(Message, frozen=True, tag="Decision"):
@@ -72,7 +72,7 @@ class Urgency(IntEnum):
     HIGH = 2
 
 
-class Lore(Struct, frozen=True, array_like=True):
+class ClusterState(Struct, frozen=True, array_like=True):
     """What a new hub must know. Hosts are given by their ranks."""
 
     heard: Runs = ()
@@ -80,18 +80,18 @@ class Lore(Struct, frozen=True, array_like=True):
     lost: Runs = ()
 
 
-class Beat(Message, frozen=True, tag="Beat"):
+class Heartbeat(Message, frozen=True, tag="Beat"):
     host: Host
     sent_at: Time
     offset: Offset | None
     """From the clock of the host that is called to the caller's. None until that host has answered."""
-    lore: Lore
+    lore: ClusterState
     is_hub: bool = False
     """If not, it is an arbiter that needs snapshots."""
-    excusing: bool = False
+    may_be_late: bool = False
 
 
-class Echo(Message, frozen=True, tag="Echo"):
+class HeartbeatReply(Message, frozen=True, tag="Echo"):
     host: Host
     sent_at: Time
     """That of the beat."""
@@ -100,7 +100,7 @@ class Echo(Message, frozen=True, tag="Echo"):
     is_over: bool = False
     hub: Host | None = None
     """The earliest host that it hears, which the caller may not know of."""
-    lore: Lore | None = None
+    lore: ClusterState | None = None
     """Only in a first echo."""
     kept: Runs = ()
     """Ranks whose last snapshots it has inherited."""
@@ -114,10 +114,10 @@ class News(Message, frozen=True, tag="News"):
     """Groups in which this host's ranks have made different CUDA calls."""
 
 
-class Ask(Message, frozen=True, tag="Ask"):
+class SnapshotRequest(Message, frozen=True, tag="Ask"):
     round: int
     offset: Offset
-    history: Annotated[int, Meta(ge=0, le=HISTORY)] = 0
+    history: Annotated[int, Meta(ge=0, le=MAX_HISTORY)] = 0
     names: frozenset[str] = frozenset()
     """Groups of which ranks that only passed through are to tell as well.
 
@@ -125,7 +125,7 @@ class Ask(Message, frozen=True, tag="Ask"):
     """
 
 
-class Sample(Message, frozen=True, tag="Sample"):
+class SnapshotReply(Message, frozen=True, tag="Sample"):
     """A host's snapshots, on the caller's clock. Once its ranks are over, it sends the last unasked."""
 
     round: int | None
@@ -136,9 +136,9 @@ class Sample(Message, frozen=True, tag="Sample"):
     """Ranks whose stacks are as good as they will get."""
 
 
-class Orders(Message, frozen=True, tag="Orders"):
+class Commands(Message, frozen=True, tag="Orders"):
     dead: Runs = ()
-    rulings: tuple[Ruling, ...] = ()
+    rulings: tuple[GroupFailure, ...] = ()
     inspect: tuple[int, ...] = ()
     logs: tuple[tuple[int, str], ...] = ()
     forget: frozenset[str] = frozenset()
@@ -148,14 +148,14 @@ class Orders(Message, frozen=True, tag="Orders"):
     """In a wide job, when the next call will run out of time, on the hub's clock."""
 
 
-class Legacy(Message, frozen=True, tag="Legacy"):
+class FinalSnapshots(Message, frozen=True, tag="Legacy"):
     """The last snapshots of a host that has finished, for the host that would be the next hub."""
 
     host: Host
     packed: Packed
 
 
-class Farewell(Message, frozen=True, tag="Farewell"):
+class JobEnded(Message, frozen=True, tag="Farewell"):
     """The job is over on all hosts that the hub can reach."""
 
     failed: bool = False
@@ -166,7 +166,7 @@ class Undecided(Message, frozen=True, tag="Undecided"):
     group: str
 
 
-class Peek(Message, frozen=True, tag="Peek"):
+class HostStatusRequest(Message, frozen=True, tag="Peek"):
     """For `hangless status`, from any host. The first ones measure the clocks and wait for stacks."""
 
     visit: str
@@ -175,7 +175,7 @@ class Peek(Message, frozen=True, tag="Peek"):
     read: bool = False
 
 
-class Peeked(Message, frozen=True, tag="Peeked"):
+class HostStatusReply(Message, frozen=True, tag="Peeked"):
     visit: str
     sent_at: Time
     heard_at: Time
@@ -185,8 +185,10 @@ class Peeked(Message, frozen=True, tag="Peeked"):
     """On the clock of the host that answers."""
 
 
-Call = Beat | Ask | Orders | Legacy | Farewell | Petition | Peek
-Answer = Echo | News | Sample | Undecided | Decision | Peeked
+Call = (
+    Heartbeat | SnapshotRequest | Commands | FinalSnapshots | JobEnded | HostJoinRequest | HostStatusRequest
+)
+Answer = HeartbeatReply | News | SnapshotReply | Undecided | Decision | HostStatusReply
 
 encode = msgpack.Encoder().encode
 _decode_call = msgpack.Decoder(Call).decode
@@ -219,22 +221,22 @@ def _is_sound(message: Call | Answer, world_size: int) -> bool:
     def is_host(host: Host | None) -> bool:
         return host is None or (bool(host.ranks) and are_ranks(host.ranks) and 0 <= host.port < 2**16)
 
-    def is_lore(lore: Lore | None) -> bool:
+    def is_lore(lore: ClusterState | None) -> bool:
         return lore is None or all(fit(runs, world_size) for runs in (lore.heard, lore.ended, lore.lost))
 
     match message:
-        case Beat(host, _, offset, lore):
+        case Heartbeat(host, _, offset, lore):
             return is_host(host) and is_lore(lore) and (offset is None or offset.least <= offset.most)
-        case Echo(host, hub=hub, lore=known, kept=kept):
+        case HeartbeatReply(host, hub=hub, lore=known, kept=kept):
             return is_host(host) and is_host(hub) and is_lore(known) and fit(kept, world_size)
-        case Ask(offset=given):
+        case SnapshotRequest(offset=given):
             return given.least <= given.most
-        case Legacy(host):
+        case FinalSnapshots(host):
             return is_host(host)
-        case Orders(dead, rulings):
+        case Commands(dead, rulings):
             named = (rank for ruling in rulings for rank in (*ruling.verdict.culprits, *ruling.waiting))
             return fit(dead, world_size) and are_ranks(named)
-        case Petition(_, members, timeout, applications):
+        case HostJoinRequest(_, members, timeout, applications):
             return (
                 bool(members)
                 and 0 < timeout < math.inf

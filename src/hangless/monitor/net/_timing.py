@@ -10,7 +10,7 @@ _RANKS_PER_SECOND = 16384  # A hub sends no beat while it diagnoses.
 _LONGEST_STAY, _STAY_WITHOUT_LIMIT = 60.0, 15.0
 
 
-class Pace:
+class Timing:
     def __init__(
         self, unreachable_after: float, world_size: int, clock: Callable[[], float] = time.monotonic
     ) -> None:

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from hangless.diagnosis._survivors import earlier_decision, left_out
-from hangless.monitor.local._observer import LONGEST_GAP
-from hangless.monitor.net._messages import Decision, Petition
+from hangless.monitor.local._observer import MAX_COUNTED_GAP
+from hangless.monitor.net._messages import Decision, HostJoinRequest
 from hangless.monitor.net._rank_ranges import Runs, from_runs, to_runs
 from hangless.record._folders import new_job_name
 from hangless.record._snapshot import JobSnapshot
@@ -23,8 +23,8 @@ PORTS = struct.Struct("<HH")
 
 @dataclass
 class _Round:
-    request: Petition
-    petitions: dict[bytes, Petition] = field(default_factory=dict)
+    request: HostJoinRequest
+    petitions: dict[bytes, HostJoinRequest] = field(default_factory=dict)
     renewed_at: dict[bytes, float] = field(default_factory=dict)
     excluded: set[int] = field(default_factory=set)
     exclusions: set[Runs] = field(default_factory=set)
@@ -44,7 +44,7 @@ class Arbiter:
         """The members of each group that waits for a decision."""
         return [round.request.members for round in self._rounds.values()]
 
-    def hear(self, source: bytes, petition: Petition, now: float = 0.0) -> bool:
+    def hear(self, source: bytes, petition: HostJoinRequest, now: float = 0.0) -> bool:
         """Returns whether it is news."""
         if petition.group in self._decisions:
             return False
@@ -58,7 +58,7 @@ class Arbiter:
                 round.excluded.update(from_runs(application.exclude))
         return is_news
 
-    def answer_to(self, petition: Petition) -> Decision | None:
+    def answer_to(self, petition: HostJoinRequest) -> Decision | None:
         if petition.group not in self._decisions:
             return None
         decision, out = self._decisions[petition.group]
@@ -69,7 +69,7 @@ class Arbiter:
         """Older petitions count as withdrawn, since a withdrawal may be lost."""
         for key, round in list(self._rounds.items()):
             now = time.monotonic()
-            round.waited += min(now - round.checked_at, LONGEST_GAP)
+            round.waited += min(now - round.checked_at, MAX_COUNTED_GAP)
             round.checked_at = now
             round.petitions = {
                 source: petition

@@ -9,31 +9,31 @@ from dataclasses import dataclass
 from hangless.monitor._hosts import Host
 from hangless.monitor._protocol import NoArbiter
 from hangless.monitor.net import _messages as wire
-from hangless.monitor.net._host_table import Roster
-from hangless.monitor.net._messages import Decision, Petition
-from hangless.monitor.net._timing import Pace
-from hangless.monitor.shrink._waiters import Applicants
+from hangless.monitor.net._host_table import HostTable
+from hangless.monitor.net._messages import Decision, HostJoinRequest
+from hangless.monitor.net._timing import Timing
+from hangless.monitor.shrink._waiters import Waiters
 
 
 @dataclass
 class _Case:
-    petition: Petition
+    petition: HostJoinRequest
     answered_at: float
     sent_at: float = -math.inf
 
 
 class Relay:
     def __init__(
-        self, applicants: Applicants, roster: Roster, pace: Pace, call: Callable[[Host, wire.Call], None]
+        self, applicants: Waiters, roster: HostTable, pace: Timing, call: Callable[[Host, wire.Call], None]
     ) -> None:
         self._applicants, self._roster, self._pace, self._call = applicants, roster, pace, call
         self._cases: dict[str, _Case] = {}
 
-    def _arbiter_of(self, petition: Petition) -> Host | None:
+    def _arbiter_of(self, petition: HostJoinRequest) -> Host | None:
         first_member = petition.members[0][0]
         return self._roster.hosts.get(self._roster.host_of.get(first_member, ""))
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         now = self._pace.now()
         for petition in self._applicants.changes():
             earlier = self._cases.get(petition.group)

@@ -11,13 +11,13 @@ from hangless import _native
 from hangless.diagnosis._survivors import earlier_decision
 from hangless.monitor import _protocol as protocol
 from hangless.monitor.local._observer import Observer
-from hangless.monitor.net._messages import Application, Decision, Petition
+from hangless.monitor.net._messages import Decision, HostJoinRequest, RankJoinRequest
 from hangless.monitor.net._rank_ranges import from_runs, to_runs
 from hangless.monitor.shrink._arbiter import PORTS
 from hangless.system import _unix_socket as unix_socket
 
 
-class Applicants:
+class Waiters:
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
         self._joined: dict[str, dict[socket.socket, protocol.Join]] = {}
@@ -35,17 +35,17 @@ class Applicants:
             if not joined:
                 del self._joined[group]
 
-    def changes(self) -> list[Petition]:
+    def changes(self) -> list[HostJoinRequest]:
         """The petitions that differ from when this was last called."""
         changed, self._changed = self._changed, {}
         return [
-            Petition(group, to_runs(request.members), request.timeout, self._applications(group))
+            HostJoinRequest(group, to_runs(request.members), request.timeout, self._applications(group))
             for group, request in changed.items()
         ]
 
-    def _applications(self, group: str) -> tuple[Application, ...]:
+    def _applications(self, group: str) -> tuple[RankJoinRequest, ...]:
         return tuple(
-            Application(
+            RankJoinRequest(
                 join.rank, (join.me.store_port, join.me.monitor_port), to_runs(sorted({*join.exclude}))
             )
             for join in self._joined.get(group, {}).values()

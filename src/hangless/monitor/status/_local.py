@@ -11,10 +11,10 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from hangless.monitor._protocol import Inspect, Message
-from hangless.monitor.local._observer import Observer, Watched
+from hangless.monitor.local._observer import Observer, RankProcess
 from hangless.monitor.local._stack_collector import threads_from_outside
 from hangless.monitor.local._stack_dump import find_py_spy
-from hangless.monitor.net._messages import HISTORY
+from hangless.monitor.net._messages import MAX_HISTORY
 from hangless.monitor.net._packing import Packed, Packer
 from hangless.record._snapshot import Stacks
 
@@ -26,10 +26,10 @@ _MOST_CALLS, _FEWEST_CALLS, _CALLS_IN_JOB = 1024, 16, 2**17
 def history_for(observer: Observer) -> int:
     """Past calls for each rank: no more work for a monitor than the wording of a verdict."""
     in_job = max(_FEWEST_CALLS, _CALLS_IN_JOB // observer.job.world_size)
-    return min(_MOST_CALLS, in_job, HISTORY // max(1, len(observer.ranks)))
+    return min(_MOST_CALLS, in_job, MAX_HISTORY // max(1, len(observer.ranks)))
 
 
-class Glimpse:
+class LocalStatus:
     def __init__(self, observer: Observer, tell: Callable[[int, Message], bool], wake: Callable[[], None]):
         self._observer, self._tell, self._wake = observer, tell, wake
         self._stacks: dict[int, Stacks] = {}
@@ -64,7 +64,7 @@ class Glimpse:
             elif rank not in self._asked and self._tell(rank, Inspect()):
                 self._asked.add(rank)
 
-    def _spy(self, watched: Watched) -> None:
+    def _spy(self, watched: RankProcess) -> None:
         try:
             if threads := threads_from_outside(watched, find_py_spy()):
                 self._stacks[watched.peer.rank] = Stacks(time.monotonic(), tuple(threads))

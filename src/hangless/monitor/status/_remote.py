@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from hangless.monitor._hosts import Host
 from hangless.monitor.net import _messages as wire
 from hangless.monitor.net._clocks import Offset
-from hangless.monitor.net._host_table import Roster
+from hangless.monitor.net._host_table import HostTable
 from hangless.monitor.net._packing import Packed
-from hangless.monitor.net._timing import Pace
-from hangless.monitor.status._local import Glimpse
+from hangless.monitor.net._timing import Timing
+from hangless.monitor.status._local import LocalStatus
 from hangless.monitor.status._server import Part
 
 _TRIPS = 4  # The first also pays for the connection; the quickest bound the offset of the clocks.
@@ -31,9 +31,9 @@ class _Peer:
     packed: Packed | None = None
 
 
-class Canvass:
+class RemoteStatus:
     def __init__(
-        self, roster: Roster, pace: Pace, glimpse: Glimpse, call: Callable[[Host, wire.Call], None]
+        self, roster: HostTable, pace: Timing, glimpse: LocalStatus, call: Callable[[Host, wire.Call], None]
     ) -> None:
         self._roster, self._pace, self._glimpse, self._call = roster, pace, glimpse, call
         self._peers: dict[str, _Peer] = {}
@@ -44,11 +44,11 @@ class Canvass:
     def is_busy(self) -> bool:
         return bool(self._peers)
 
-    def answer_to(self, peek: wire.Peek) -> wire.Peeked:
+    def answer_to(self, peek: wire.HostStatusRequest) -> wire.HostStatusReply:
         heard_at = self._pace.clock()
         packed = self._glimpse.read(with_stacks=peek.stacks) if peek.read else None
         is_ready = peek.read or not peek.stacks or self._glimpse.has_stacks(peek.visit)
-        return wire.Peeked(peek.visit, peek.sent_at, heard_at, self._pace.clock(), is_ready, packed)
+        return wire.HostStatusReply(peek.visit, peek.sent_at, heard_at, self._pace.clock(), is_ready, packed)
 
     def begin(self, visit: str, *, stacks: bool) -> None:
         roster = self._roster
@@ -89,9 +89,11 @@ class Canvass:
     def _ask(self, peer: _Peer) -> None:
         # A line that is not used for three beats is hung up.
         peer.due_at = self._pace.now() + min(_REPEAT_AFTER, 2 * self._pace.beat)
-        self._call(peer.host, wire.Peek(self._visit, self._pace.clock(), self._stacks, self._is_reading))
+        self._call(
+            peer.host, wire.HostStatusRequest(self._visit, self._pace.clock(), self._stacks, self._is_reading)
+        )
 
-    def on_answer(self, host: str, answer: wire.Peeked) -> None:
+    def on_answer(self, host: str, answer: wire.HostStatusReply) -> None:
         peer = self._peers.get(host)
         if peer is None or answer.visit != self._visit:
             return

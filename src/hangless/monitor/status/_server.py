@@ -16,13 +16,13 @@ from msgspec import Struct
 from hangless.monitor import _protocol as protocol
 from hangless.monitor.net._clocks import Offset
 from hangless.monitor.net._packing import Packed
-from hangless.monitor.status._local import Glimpse
+from hangless.monitor.status._local import LocalStatus
 from hangless.system import _unix_socket as unix_socket
 from hangless.system._addresses import local_address
 
 
-class Visit(protocol.Message, frozen=True, tag="Visit"):
-    """The answers are `Heard` at once, then `Sight`."""
+class StatusRequest(protocol.Message, frozen=True, tag="Visit"):
+    """The answers are `Heard` at once, then `StatusReply`."""
 
     stacks: bool = False
 
@@ -39,7 +39,7 @@ class Part(Struct, frozen=True):
     has_finished: bool = False
 
 
-class Sight(protocol.Message, frozen=True, tag="Sight"):
+class StatusReply(protocol.Message, frozen=True, tag="Sight"):
     now: float
     parts: tuple[Part, ...]
 
@@ -51,22 +51,22 @@ class OtherHosts(Protocol):
     def parts(self) -> list[Part] | None: ...
 
 
-def visitors_address(job: str) -> str:
+def status_address(job: str) -> str:
     """Not made from the job's secret, which a visitor lacks. Each end still checks the other's user."""
     return local_address(job, "status")
 
 
-class Visitors:
+class StatusServer:
     """All who have asked by the time a visit begins share it, so that many cost no more than one."""
 
-    def __init__(self, job: str, glimpse: Glimpse, selector: selectors.BaseSelector) -> None:
+    def __init__(self, job: str, glimpse: LocalStatus, selector: selectors.BaseSelector) -> None:
         self._glimpse, self._selector = glimpse, selector
-        self._queue: dict[socket.socket, Visit] = {}
+        self._queue: dict[socket.socket, StatusRequest] = {}
         self._served: list[socket.socket] = []
         self._visit, self._stacks = "", False
         self._own: Part | None = None
         with contextlib.suppress(OSError):  # Visitors then read the ledgers themselves.
-            listener = unix_socket.listen(visitors_address(job))
+            listener = unix_socket.listen(status_address(job))
             self._on_readable(listener, partial(self._accept, listener))
 
     def _on_readable(self, source: socket.socket, action: Callable[[], object]) -> None:
@@ -78,17 +78,17 @@ class Visitors:
 
     def _read(self, connection: socket.socket) -> None:
         try:
-            while received := unix_socket.receive(connection, Visit):
+            while received := unix_socket.receive(connection, StatusRequest):
                 self._queue[connection], fds = received
                 for fd in fds:
                     os.close(fd)
-                unix_socket.send(connection, protocol.Heard())
+                unix_socket.send(connection, protocol.Ack())
         except EOFError:
             self._queue.pop(connection, None)
             self._selector.unregister(connection)
             connection.close()
 
-    def tend(self, others: OtherHosts | None) -> None:
+    def poll(self, others: OtherHosts | None) -> None:
         """Stacks come first. Then all hosts are read at once, so that their histories overlap."""
         if not self._visit:
             if not self._queue:
@@ -105,7 +105,7 @@ class Visitors:
                 others.read()
             self._own = Part(self._glimpse.read(with_stacks=self._stacks))
         if (parts := others.parts() if others else []) is not None:
-            sight = Sight(time.monotonic(), (self._own, *parts))
+            sight = StatusReply(time.monotonic(), (self._own, *parts))
             for connection in self._served:
                 unix_socket.send(connection, sight)
             self._visit, self._served, self._own = "", [], None

@@ -17,9 +17,9 @@ from hangless.diagnosis._finding import Action, Finding
 from hangless.diagnosis._text import clean
 from hangless.diagnosis.model._job_index import is_blameless
 from hangless.monitor._protocol import JobInfo
-from hangless.monitor.net._messages import Ruling
+from hangless.monitor.net._messages import GroupFailure
 from hangless.monitor.verdicts._suspicions import Suspicions
-from hangless.monitor.verdicts._warnings import Warner
+from hangless.monitor.verdicts._warnings import Warnings
 from hangless.record._report import FILE_NAME, add_to_report
 from hangless.record._snapshot import JobSnapshot
 from hangless.record._verdict import Verdict
@@ -30,19 +30,19 @@ _MOST_RANKS_FILED_AT_ONCE = 1024
 _REPORT_LINE = "\n\n  Report: "
 
 
-class Audience(Protocol):
+class VerdictSink(Protocol):
     """Hears the same again for as long as snapshots show that it holds."""
 
     def spread_deaths(self, job: JobSnapshot, dead: Sequence[int]) -> None: ...
-    def deliver(self, job: JobSnapshot, rulings: Sequence[Ruling]) -> None: ...
+    def deliver(self, job: JobSnapshot, rulings: Sequence[GroupFailure]) -> None: ...
     def log(self, rank: int, text: str) -> None: ...
 
 
-class Judge:
+class Diagnoser:
     def __init__(
         self,
         job: JobInfo,
-        audience: Audience,
+        audience: VerdictSink,
         has_stacks: Callable[[Collection[int]], bool] = lambda ranks: True,
         host: str = "",
     ) -> None:
@@ -51,13 +51,13 @@ class Judge:
         `host` is where the report lies, for a job in which that is not obvious.
         """
         self.decided: dict[str, Verdict] = {}
-        self.may_excuse = False
+        self.may_be_late = False
         self.suspicions = Suspicions()
         self._folder = job.report_folder
         self._audience = audience
         self._has_stacks = has_stacks
         self._host = host
-        self._warner = Warner(audience.log, has_stacks)
+        self._warner = Warnings(audience.log, has_stacks)
         self._unfiled: list[tuple[JobSnapshot, Verdict]] = []
         self._warned_of_disk = False
 
@@ -67,12 +67,12 @@ class Judge:
 
     def look(self, snapshot: Callable[[bool], JobSnapshot]) -> JobSnapshot:
         """For a job that can be read at once. `snapshot` is told whether to add the history."""
-        if not self.weigh(job := snapshot(False), in_full=False):
-            self.weigh(job := snapshot(True), in_full=True)
+        if not self.diagnose(job := snapshot(False), in_full=False):
+            self.diagnose(job := snapshot(True), in_full=True)
         self.catch_up()
         return job
 
-    def weigh(self, job: JobSnapshot, *, in_full: bool) -> bool:
+    def diagnose(self, job: JobSnapshot, *, in_full: bool) -> bool:
         """Returns False if there is a suspicion or a new verdict. Both need a snapshot in full."""
         if dead := [rank.rank for rank in job.ranks if rank.death and not rank.left]:
             self._audience.spread_deaths(job, dead)
@@ -88,7 +88,7 @@ class Judge:
         if failures := [f for f in findings if f.action is Action.RAISE and not self._is_new(f)]:
             self._audience.deliver(job, self._rulings(job, failures))
         self._warner.warn(job, (f for f in findings if f.action is Action.WARN), self.decided)
-        self.may_excuse = any(rank.graces for rank in job.ranks)
+        self.may_be_late = any(rank.graces for rank in job.ranks)
         return True
 
     def _is_new(self, finding: Finding) -> bool:
@@ -99,12 +99,12 @@ class Judge:
         for finding in findings:
             verdict = finding.verdict
             if not finding.blameless and ranks_filed < _MOST_RANKS_FILED_AT_ONCE:
-                verdict = self.file(job, verdict, later=len(job.ranks) > _MOST_RANKS_FILED_AT_ONCE)
+                verdict = self.write_report(job, verdict, later=len(job.ranks) > _MOST_RANKS_FILED_AT_ONCE)
                 ranks_filed += len(job.ranks)
             for key in finding.groups:
                 self.decided.setdefault(key, verdict)
 
-    def _rulings(self, job: JobSnapshot, failures: Sequence[Finding]) -> list[Ruling]:
+    def _rulings(self, job: JobSnapshot, failures: Sequence[Finding]) -> list[GroupFailure]:
         completed = {key: -1 for finding in failures for key in finding.groups}
         for rank in job.ranks:
             for view in rank.groups:
@@ -115,10 +115,12 @@ class Judge:
             by_verdict: dict[Verdict, dict[str, int]] = {}
             for key in finding.groups:
                 by_verdict.setdefault(self.decided[key], {})[key] = completed[key]
-            rulings += [Ruling(*pair, finding.waiting, is_blameless(pair[0])) for pair in by_verdict.items()]
+            rulings += [
+                GroupFailure(*pair, finding.waiting, is_blameless(pair[0])) for pair in by_verdict.items()
+            ]
         return rulings
 
-    def file(self, job: JobSnapshot, verdict: Verdict, *, later: bool = False) -> Verdict:
+    def write_report(self, job: JobSnapshot, verdict: Verdict, *, later: bool = False) -> Verdict:
         """Writes the report. Returns the verdict with a line that says where."""
         if self._folder is None or _REPORT_LINE in verdict.message:
             return verdict

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from hangless.monitor._protocol import Fail, Gone, Log, Message
-from hangless.monitor.net._messages import Ruling
+from hangless.monitor.net._messages import GroupFailure
 from hangless.record._snapshot import JobSnapshot
 from hangless.record._verdict import Verdict
 
 
-class Herald:
+class Notifier:
     def __init__(
         self,
         tell: Callable[[int, Message], bool],
-        announce: Callable[[JobSnapshot, Ruling], None] = lambda job, ruling: None,
+        announce: Callable[[JobSnapshot, GroupFailure], None] = lambda job, ruling: None,
     ) -> None:
         self.decided: dict[str, Verdict] = {}
         self.has_ruled = False
@@ -29,7 +29,7 @@ class Herald:
                 for gone in dead:
                     self._tell_once(rank.rank, gone, Gone(gone))
 
-    def deliver(self, job: JobSnapshot, rulings: Sequence[Ruling]) -> None:
+    def deliver(self, job: JobSnapshot, rulings: Sequence[GroupFailure]) -> None:
         for ruling in rulings:
             self.has_ruled = True
             # For a moment there may be two hubs, each with its own words for the same failure.

@@ -8,11 +8,11 @@ import os
 from hangless.diagnosis._finding import Action, Finding
 from hangless.diagnosis._notices import failure_notices
 from hangless.monitor.local._observer import Observer
-from hangless.monitor.net._messages import Ruling
+from hangless.monitor.net._messages import GroupFailure
 from hangless.record._snapshot import JobSnapshot
 
 
-class Voice:
+class StderrPrinter:
     def __init__(self, observer: Observer) -> None:
         self.is_muted = False
         self._observer = observer
@@ -22,7 +22,7 @@ class Voice:
         with contextlib.suppress(OSError):
             os.write(2, "".join(f"hangless monitor: {text}\n" for text in texts).encode(errors="replace"))
 
-    def announce(self, job: JobSnapshot, ruling: Ruling) -> None:
+    def announce(self, job: JobSnapshot, ruling: GroupFailure) -> None:
         """Said from here as well, since a launcher may kill the ranks before any prints its error."""
         ledgers = {rank: watched.ledger for rank, watched in self._observer.ranks.items()}
         limits = {rank: ledger.identity.heartbeat_timeout for rank, ledger in ledgers.items() if ledger}

@@ -53,7 +53,7 @@ class _Index:
         return {v.key for v in views if v.abort or v.verdict or (v.left and v.completed < v.issued)}
 
 
-class Warner:
+class Warnings:
     def __init__(
         self, log: Callable[[int, str], None], has_stacks: Callable[[Collection[int]], bool]
     ) -> None:
