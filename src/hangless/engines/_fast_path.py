@@ -21,7 +21,7 @@ from hangless.record import _layout as layout
 if TYPE_CHECKING:
     from hangless._native import CallSpec, View
 
-Plain: TypeAlias = "tuple[What, View, View, object]"
+Plain: TypeAlias = "tuple[CallSpec, View, View, object]"
 
 _TYPES = {dtype: (code, dtype.itemsize) for dtype, code in DTYPE_CODES.items() if not dtype.is_complex}
 
