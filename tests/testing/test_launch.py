@@ -118,6 +118,25 @@ def test_survivors_live_until_the_block_ends() -> None:
     assert not ranks.folder.exists()
 
 
+def _sleep(*_: object) -> None:
+    time.sleep(LIMIT)
+
+
+def test_signals_reach_a_rank_only_while_it_runs() -> None:
+    with launch(_sleep, 2) as ranks:
+        first, second = ranks.processes
+        first.send_signal(signal.SIGTERM)
+        assert ranks.wait(LIMIT, [0])[0].exit_code == -signal.SIGTERM
+        first.send_signal(signal.SIGKILL)  # `os.kill` would raise, and so end the server and its ranks.
+        with pytest.raises(ValueError, match="1000 is not a signal"):
+            second.send_signal(1000)
+        second.send_signal(signal.SIGUSR1, to_main_thread=True)
+        assert ranks.wait(LIMIT, [1])[0].exit_code == -signal.SIGUSR1
+        second.kill()
+        second.send_signal(signal.SIGKILL)
+    second.send_signal(signal.SIGKILL)
+
+
 _CALLER = """
 import os, signal, sys, threading, time
 from hangless.testing.processes._launch import launch, preload

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 import os
 import signal
@@ -154,8 +153,9 @@ class Stepper:
     def _dump(self, statuses: list[Status]) -> None:
         """Get stacks from ranks that run no Python: they are stopped, or something holds the GIL."""
         for status in statuses:
-            _signal_main_thread(self._job.pids[status.rank], DUMP_SIGNAL)
-            _signal_main_thread(self._job.pids[status.rank], signal.SIGCONT)
+            process = self._job.processes[status.rank]
+            process.send_signal(DUMP_SIGNAL, to_main_thread=True)  # The dump is of the thread that takes it.
+            process.send_signal(signal.SIGCONT)
         if statuses:
             time.sleep(_STACK_LIMIT * self.scale)  # A dump has no end mark to wait for.
         for status in statuses:
@@ -168,15 +168,6 @@ class Stepper:
             data = file.read()
         self._links[rank].output_taken += len(data)
         return data.decode(errors="replace")
-
-
-def _signal_main_thread(pid: int, number: int) -> None:
-    """`os.kill` would let any thread take the signal, and the dump is of the thread that does."""
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "tgkill"):
-        libc.tgkill(pid, pid, number)
-    else:
-        libc.kill(pid, number)
 
 
 def _note(status: Status, news: object) -> None:

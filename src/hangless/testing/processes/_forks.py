@@ -8,6 +8,7 @@ import json
 import os
 import select
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -77,6 +78,24 @@ class Process:
         if self._exit_code is None and self.fileno() >= 0 and readable([self], deadline):
             self._exit_code = _receive(self._line).get("exit_code", -9)  # It dies with the server.
         return self._exit_code
+
+    def send_signal(self, number: int, *, to_main_thread: bool = False) -> None:
+        """Send a signal to the process, unless it has ended. Returns once the signal has been sent.
+
+        The server sends it, since only a parent knows that a pid has not been given to another process.
+        """
+        if number not in signal.valid_signals():
+            raise ValueError(f"{number} is not a signal")
+        if self.fileno() < 0:
+            return
+        request = json.dumps({"signal": number, "to_main_thread": to_main_thread})
+        receipt, theirs = socket.socketpair()
+        with receipt:
+            with theirs, contextlib.suppress(ConnectionError):  # It was killed, or the server is gone.
+                socket.send_fds(self._line, [request.encode()], [theirs.fileno()])
+            # The server closes its end when it has sent the signal.
+            if not readable([receipt], time.monotonic() + _START_LIMIT):
+                raise TimeoutError(f"the fork server did not answer within {_START_LIMIT:g} s")
 
     def kill(self) -> None:
         if self.fileno() >= 0:

@@ -53,6 +53,15 @@ class _Child:
                 self.reaped = True
                 _reply(self.line, exit_code=os.waitstatus_to_exitcode(status))
 
+    def send_signal(self, number: int, *, to_main_thread: bool) -> None:
+        if self.reaped:  # The pid may be another process's by now.
+            return
+        libc = ctypes.CDLL(None)
+        if to_main_thread and hasattr(libc, "tgkill"):
+            libc.tgkill(self.pid, self.pid, number)
+        else:
+            os.kill(self.pid, number)
+
     def kill(self) -> None:
         if not self.reaped:
             os.kill(self.pid, signal.SIGKILL)
@@ -92,7 +101,7 @@ class _Server:
                     if self._handle(request, socket.socket(fileno=descriptors[0])):
                         return request
                 else:
-                    self._dismiss([key.data])
+                    self._read_from_caller(key.data)
         return None
 
     def stop(self) -> None:
@@ -134,6 +143,20 @@ class _Server:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for end in (self._requests, self._wakeups, self._waker, *(child.line for child in self._children)):
             end.close()
+
+    def _read_from_caller(self, child: _Child) -> None:
+        """Send the signal that the caller asks for, or kill the rank if the caller has hung up."""
+        try:
+            data, receipts, _, _ = socket.recv_fds(child.line, MAX_MESSAGE, 1)
+        except ConnectionError:  # It hung up without reading the exit code.
+            data = b""
+        if not data:
+            self._dismiss([child])
+            return
+        request = json.loads(data)
+        child.send_signal(request["signal"], to_main_thread=request["to_main_thread"])
+        for receipt in receipts:
+            os.close(receipt)
 
     def _reap(self) -> None:
         for child in self._children:
