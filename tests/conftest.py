@@ -1,3 +1,6 @@
+"""What all tests share: a clean start, the `--hosts` option and the `jobs` fixture."""
+
+import inherited
 import pytest
 
 pytest.register_assert_rewrite("jobs", "never_alarms", "random_programs")
@@ -7,6 +10,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--hosts", default="", help='spreads the ranks of every job over hosts, as in "ab" or "aab"'
     )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionstart():
+    """By now pytest has chosen its own colours, and has not yet started a worker or imported a test."""
+    inherited.drop_all()
 
 
 @pytest.fixture

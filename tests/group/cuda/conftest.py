@@ -1,11 +1,14 @@
+"""The `gpus` fixture, which runs jobs on the doubles of CUDA and NCCL."""
+
 import pytest
-import torch
 
 pytest.register_assert_rewrite("gpu_jobs")
 
 
 @pytest.fixture
 def generation():
+    import torch
+
     return "rewritten" if torch.__version__ >= "2.16" else "older"
 
 
