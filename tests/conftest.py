@@ -24,9 +24,15 @@ def hosts(request):
 
 
 @pytest.fixture
-def jobs(tmp_path, hosts):
+def full_exit(request):
+    return request.node.get_closest_marker("full_exit") is not None
+
+
+@pytest.fixture
+def jobs(tmp_path, hosts, full_exit):
     from jobs import Jobs
 
     jobs = Jobs(tmp_path / "jobs", hosts)
+    jobs.full_exit = full_exit
     yield jobs
     jobs.close()

@@ -1,54 +1,65 @@
 """Runs a scenario as a real job, and looks at what became of it."""
 
+import contextlib
 import ctypes
 import inspect
+import json
 import os
 import re
 import signal
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import psutil
 import torch
 import torch.distributed as dist
+from quick_exit import quick_exit
 from waiting import LIMIT, until
 
 import hangless
 from hangless.record._reader import open_ledger
-from hangless.testing.processes._launch import launch
+from hangless.testing.processes._launch import launch, preload
 
 LONG = 600
 
 
-def _main(rank, world_size, init_method, scenario, timeout, hosts, args):
-    if hosts:
-        os.environ["HANGLESS_HOST_ID"] = f"host-{hosts[rank]}"
-    if timeout is None:
-        return scenario(rank, world_size, init_method, *args)
-    dist.init_process_group("hangless", init_method=init_method, rank=rank, world_size=world_size)
-    dist.barrier()  # Starting takes as long as it takes; only then does a short timeout apply.
-    dist.group.WORLD.set_timeout(timedelta(seconds=timeout))
-    result = scenario(rank, *args)
-    if dist.is_initialized():
-        dist.destroy_process_group()
-    return result
+def _main(rank, world_size, init_method, scenario, timeout, hosts, full_exit, args):
+    with contextlib.nullcontext() if full_exit else quick_exit():
+        if hosts:
+            os.environ["HANGLESS_HOST_ID"] = f"host-{hosts[rank]}"
+        if timeout is None:
+            return scenario(rank, world_size, init_method, *args)
+        dist.init_process_group("hangless", init_method=init_method, rank=rank, world_size=world_size)
+        dist.barrier()  # Starting takes as long as it takes; only then does a short timeout apply.
+        dist.group.WORLD.set_timeout(timedelta(seconds=timeout))
+        result = scenario(rank, *args)
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        return result
 
 
 class Jobs:
-    """With `timeout=None` the scenario gets `(rank, world_size, init_method)` and makes its own group."""
+    """Starts jobs whose ranks each call `scenario(rank, *args)` with the default group ready.
+
+    With `timeout=None` the scenario gets `(rank, world_size, init_method, *args)` and makes its own group.
+    Unless `full_exit` is set, ranks skip the interpreter's teardown, as `quick_exit.py` explains.
+    """
 
     def __init__(self, folder, hosts=""):
         self.folder = folder
+        self.full_exit = False
         self._hosts = hosts
         self._started = []
 
-    def start(self, scenario, size, *args, timeout=LONG, hosts="", **settings):
+    def start(self, scenario, size, *args, timeout=LONG, hosts="", full_exit=False, **settings):
         """`hosts` has a letter for each rank; ranks with different letters behave as on separate hosts."""
+        preload(__name__, "hangless.c10d._api", "hangless.c10d._create")
         env = {"HANGLESS_DIR": str(self.folder), "GLOO_SOCKET_IFNAME": "lo"}
         env |= {f"HANGLESS_{name.upper()}": str(value) for name, value in settings.items()}
-        self._started.append(
-            launch(_main, size, scenario, timeout, hosts or self._hosts * size, args, env=env)
-        )
+        hosts = hosts or self._hosts * size
+        full_exit = full_exit or self.full_exit
+        self._started.append(launch(_main, size, scenario, timeout, hosts, full_exit, args, env=env))
         return self._started[-1]
 
     def run(self, scenario, size, *args, ranks=None, **settings):
@@ -80,9 +91,34 @@ class Jobs:
 
 
 def monitors_of(marker):
-    """The monitors whose job has this folder or name."""
-    lines = ((p, " ".join(p.info["cmdline"] or ())) for p in psutil.process_iter(["cmdline"]))
-    return [p for p, line in lines if "hangless.monitor._start" in line and str(marker) in line]
+    """The monitors whose job has exactly this name, or keeps its files under this folder.
+
+    Tests signal what this returns, so it must find no monitor of another test, and no process that only
+    mentions one. A job's name is random, and each test has a folder of its own.
+    """
+    monitors = []
+    for pid in psutil.pids():
+        if _is_monitor_of(pid, marker):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                # It notes its start time, and so signals no later process with the same pid.
+                process = psutil.Process(pid)
+                if _is_monitor_of(pid, marker):  # The pid may have changed hands before that.
+                    monitors.append(process)
+    return monitors
+
+
+def _is_monitor_of(pid, marker):
+    """A monitor's command line is `python -S -c PROGRAM DESCRIPTOR JOB ...`, with the job as JSON."""
+    try:
+        with open(f"/proc/{pid}/cmdline", "rb", buffering=0) as file:  # Tests poll, and psutil is slower.
+            _, _, option, program, _, description, *_ = file.read().split(b"\0")
+        if option != b"-c" or b"hangless.monitor._start" not in program:
+            return False
+        job = json.loads(description)
+    except (OSError, ValueError):
+        return False
+    folders = filter(None, [job["ledger_folder"], job["report_folder"]])
+    return job["name"] == marker or any(Path(folder).is_relative_to(marker) for folder in folders)
 
 
 def own_monitor():

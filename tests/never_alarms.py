@@ -207,10 +207,12 @@ PROGRAMS = [
 ]
 # A cycle that might yet be broken is logged, though not raised.
 MAY_LOG = {late_second_thread, wait_with_its_own_timeout}
+# In these, processes exit while others go on.
+NEED_THE_FULL_EXIT = {early_exit, messages_after_a_rank_has_left, loader_workers_come_and_go}
 
 
 def check(jobs, program, size):
-    outcomes = jobs.run(program, size, timeout=TIMEOUT, call_sites="error")
+    outcomes = jobs.run(program, size, timeout=TIMEOUT, call_sites="error", full_exit=program in NEED_THE_FULL_EXIT)
     output = jobs.output()
     assert [outcome.exit_code for outcome in outcomes] == [0] * size, output
     assert "aborted" not in output if program in MAY_LOG else output == ""

@@ -33,6 +33,8 @@ FAULTS = {
     "frozen": 0.5,
 }
 TIMEOUT = timedelta(seconds=2)
+# One seed in this many has ranks that go through the whole exit, to show a hang or a crash there.
+FULL_EXIT_EVERY = 8
 
 
 class Program(NamedTuple):
@@ -161,7 +163,8 @@ def check(jobs, seed, hosts):
     is_lost = program.fault in ("died", "died in a transfer", "exited", "raised", "absent", "frozen")
     others = [rank for rank in range(program.size) if not (is_lost and rank == program.culprit)]
     places = "".join(itertools.islice(itertools.cycle(hosts), seed % 3, seed % 3 + program.size))
-    with jobs.start(_rank, program.size, program, hosts=places) as ranks:
+    full_exit = seed % FULL_EXIT_EVERY == 0
+    with jobs.start(_rank, program.size, program, hosts=places, full_exit=full_exit) as ranks:
         outcomes = ranks.wait(2 * LIMIT, others)
         about = f"{program} on {places!r}:\n" + "".join(ranks.output(rank) for rank in range(program.size))
         assert [outcome.exit_code for outcome in outcomes] == [0] * len(others), about

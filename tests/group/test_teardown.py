@@ -19,6 +19,8 @@ from jobs import LIMIT, LONG, all_reduce, caught, own_monitor, until, verdict_of
 
 import hangless
 
+pytestmark = pytest.mark.full_exit
+
 
 def clean(rank):
     all_reduce(dist.new_group())

@@ -98,6 +98,7 @@ def killed_in_a_transfer(rank, kind):
 
 
 @pytest.mark.parametrize("kind", ["collective", "receive", "any source"])
+@pytest.mark.full_exit
 def test_a_death_in_the_middle_of_a_transfer(jobs, kind):
     verdict_of(jobs.run(killed_in_a_transfer, 2, kind, ranks=[0]), "died", (1,))
 
@@ -115,6 +116,7 @@ def leaves(rank, how):
 
 
 @pytest.mark.parametrize("how", ["destroy", 0, 3])
+@pytest.mark.full_exit
 def test_a_rank_that_leaves_while_needed(jobs, how):
     message = verdict_of(jobs.run(leaves, 3, how, ranks=[0, 1]), "exited", (2,))
     assert "7 operations" in message
@@ -136,6 +138,7 @@ def raises(rank, how):
 
 @pytest.mark.integration
 @pytest.mark.parametrize("how", ["plain", "finally", "thread", "hook"])
+@pytest.mark.full_exit
 def test_an_uncaught_exception_reaches_the_peers(jobs, how):
     message = verdict_of(jobs.run(raises, 3, how, ranks=[0, 2]), "raised", (1,))
     assert "KeyError" in message
@@ -151,6 +154,7 @@ def hooks_before(rank, world_size, init_method):
     all_reduce()
 
 
+@pytest.mark.full_exit
 def test_the_users_exception_hook_still_runs(jobs):
     outcomes = jobs.run(hooks_before, 2, timeout=None)
     verdict_of(outcomes[:1], "raised", (1,))
@@ -210,6 +214,7 @@ def waits(rank, how):
 
 @pytest.mark.integration
 @pytest.mark.parametrize("how", ["call", "work", "future in C++", "backward"])
+@pytest.mark.full_exit
 def test_ctrl_c_in_a_wait(jobs, how):
     ranks = jobs.start(waits, 3, how)
     until(
@@ -248,6 +253,7 @@ def runs_until_signalled(rank):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.full_exit
 def test_a_signal_to_the_whole_job_blames_nobody(jobs, number):
     ranks = jobs.start(runs_until_signalled, 3)
     until(lambda: jobs.output_so_far().count("running") == 3)
@@ -269,6 +275,7 @@ def victim_leaves(rank):
     return caught(all_reduce, far)
 
 
+@pytest.mark.full_exit
 def test_a_victim_is_not_blamed_after_it_has_left(jobs):
     verdict_of(jobs.run(victim_leaves, 3, ranks=[0, 1]), "died", (2,))
 

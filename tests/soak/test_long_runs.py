@@ -13,7 +13,10 @@ from churn import churn
 
 from hangless.testing.processes._launch import preload
 
-ROUNDS, OVERLOAD_SECONDS = 1000, 600
+pytestmark = pytest.mark.full_exit
+
+ROUNDS = 1000
+OVERLOAD_SECONDS = 600
 
 
 @pytest.mark.timeout(900)

@@ -13,9 +13,10 @@ def generation():
 
 
 @pytest.fixture
-def gpus(tmp_path, generation):
+def gpus(tmp_path, generation, full_exit):
     from gpu_jobs import GpuJobs
 
     jobs = GpuJobs(tmp_path, generation)
+    jobs.full_exit = full_exit
     yield jobs
     jobs.close()

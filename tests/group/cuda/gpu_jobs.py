@@ -76,6 +76,7 @@ class GpuJobs(Jobs):
         """`generation` is the double's, or None for real."""
         super().__init__(folder / "jobs")
         self.generation = generation
+        self.full_exit = generation is None  # The real CUDA and NCCL have a teardown that can hang.
         self.abort_timeout = 0.5 if generation else 4
         """Short, but enough for a real abort."""
         self._env = {"NCCL_DOUBLE_DIR": str(folder)} if generation else {}

@@ -37,6 +37,7 @@ def last_rank_goes(rank, how):
 
 
 @pytest.mark.parametrize("how", [pytest.param("died", marks=pytest.mark.integration), "exited", "raised"])
+@pytest.mark.full_exit
 def test_a_script_that_reads_a_result_gets_the_verdict_instead(gpus, how):
     outcomes = gpus.run(last_rank_goes, 3, how, ranks=[0, 1])
     verdict_of(outcomes, how, (2,))
@@ -53,6 +54,7 @@ def test_a_rank_whose_host_never_calls_is_named_at_the_timeout(gpus, how):
 
 
 @pytest.mark.parametrize("how", ["died", "absent"])
+@pytest.mark.full_exit
 def test_a_rank_that_is_missing_at_the_first_call_is_named(gpus, how):
     outcomes = gpus.run(last_rank_goes, 2, how, ranks=[0], warm=False, timeout=1 if how == "absent" else LONG)
     verdict_of(outcomes, how, (1,))
@@ -154,6 +156,7 @@ def told_once(rank):
 
 
 @pytest.mark.integration
+@pytest.mark.full_exit
 def test_each_thread_that_issued_work_is_told_once(gpus):
     [outcome] = gpus.run(told_once, 2, ranks=[0])
     verdict_of([outcome], "absent", (1,))
@@ -186,6 +189,7 @@ def interrupted(rank):
     return read_a_sum() if rank == 1 else time.sleep(LONG)
 
 
+@pytest.mark.full_exit
 def test_ctrl_c_ends_a_wait_for_the_stream(gpus):
     ranks = gpus.start(interrupted, 3)
     until(lambda: "reading" in ranks.output(0) and is_waiting(ranks.pids[0], gpus.folder, "all_reduce"))
@@ -211,6 +215,7 @@ def abandons_calls(rank):
 
 
 @pytest.mark.integration
+@pytest.mark.full_exit
 def test_a_kernel_runs_after_destroy_and_the_log_names_the_streams(gpus):
     [outcome] = gpus.run(abandons_calls, 2, ranks=[0], abort_timeout=gpus.abort_timeout)
     assert outcome.exit_code == 0, outcome.output

@@ -16,6 +16,8 @@ from jobs import LIMIT, LONG, caught, die, until, verdict_of
 
 import hangless
 
+pytestmark = pytest.mark.full_exit
+
 
 def out_of_reach(rank, seconds):
     if rank == 1:
