@@ -54,7 +54,8 @@ class Jobs:
 
     def start(self, scenario, size, *args, timeout=LONG, hosts="", full_exit=False, **settings):
         """`hosts` has a letter for each rank; ranks with different letters behave as on separate hosts."""
-        preload(__name__, "hangless.c10d._api", "hangless.c10d._create")
+        # Each rank would import these. So importing a file of scenarios must start no thread.
+        preload(__name__, scenario.__module__, "hangless.c10d._api", "hangless.c10d._create")
         env = {"HANGLESS_DIR": str(self.folder), "GLOO_SOCKET_IFNAME": "lo"}
         env |= {f"HANGLESS_{name.upper()}": str(value) for name, value in settings.items()}
         hosts = hosts or self._hosts * size

@@ -83,7 +83,7 @@ class GpuJobs(Jobs):
 
     def start(self, scenario, size, *args, warm=True, timeout=LONG, env=(), init=(), **settings):
         """With `init=None` the scenario gets `(rank, world_size, init_method)` and makes its own group."""
-        preload("hangless.c10d._api", "numpy", "pytest")
+        preload(scenario.__module__, *(["nccl_double"] if self.generation else []))
         how = self.generation, warm, timeout, self._env | dict(env), None if init is None else dict(init)
         return super().start(_main, size, scenario, *how, args, timeout=None, **settings)
 
