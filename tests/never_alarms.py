@@ -18,14 +18,24 @@ from torch.distributed.algorithms.join import Join
 import hangless
 
 
-def _resume_later(pids, seconds):
-    """From another process, which is neither a rank nor stopped."""
-    program = (
-        "import os, signal, sys, time; pids = list(map(int, sys.argv[2:]));"
-        "[os.kill(pid, signal.SIGSTOP) for pid in pids]; time.sleep(float(sys.argv[1]));"
-        "[os.kill(pid, signal.SIGCONT) for pid in pids]"
-    )
-    subprocess.run([sys.executable, "-S", "-c", program, str(seconds), *map(str, pids)], check=True)
+_PAUSE_PROGRAM = """
+import signal, sys, time
+seconds, *pidfds = sys.argv[1:]
+for pidfd in pidfds:
+    signal.pidfd_send_signal(int(pidfd), signal.SIGSTOP)
+time.sleep(float(seconds))
+for pidfd in pidfds:
+    signal.pidfd_send_signal(int(pidfd), signal.SIGCONT)
+"""
+
+
+def _pause(pids, seconds):
+    """Stops these ranks and later resumes them, from a process that is neither a rank nor stopped."""
+    pidfds = [os.pidfd_open(pid) for pid in pids]
+    command = [sys.executable, "-S", "-c", _PAUSE_PROGRAM, str(seconds), *map(str, pidfds)]
+    subprocess.run(command, pass_fds=pidfds, check=True)
+    for pidfd in pidfds:
+        os.close(pidfd)
 
 
 def _shorten_timeout(seconds):
@@ -47,7 +57,7 @@ def grace_outlasts_the_timeout(rank):
 
 def paused_rank(rank):
     if rank == 1:
-        _resume_later([os.getpid()], 1.2)
+        _pause([os.getpid()], 1.2)
     all_reduce()
 
 
@@ -173,7 +183,7 @@ def whole_job_suspended(rank):
     _shorten_timeout(2.5)
     if rank == 1:
         time.sleep(0.2)
-        _resume_later(pids, 3)
+        _pause(pids, 3)
     all_reduce()
 
 

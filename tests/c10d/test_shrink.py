@@ -133,7 +133,7 @@ def test_a_rank_that_wakes_up_later_is_refused(jobs, tmp_path, how):
     ranks = jobs.start(wakes_up_later, 3, how, tmp_path / "wake", timeout=1.5)
     until(lambda: jobs.output_so_far().count("shrunk\n") == 2)
     (tmp_path / "wake").touch()
-    os.kill(ranks.pids[1], signal.SIGCONT)
+    ranks.processes[1].send_signal(signal.SIGCONT)
     assert values(ranks.wait(LIMIT, [1])) == [None]
     (tmp_path / "done").touch()
     assert values(ranks.wait(LIMIT, [0, 2])) == [[0, 2]] * 2

@@ -212,8 +212,8 @@ def test_killing_every_rank_leaves_no_process_and_no_shared_memory(jobs):
     until(lambda: jobs.output_so_far().count("running") == 3)
     assert len(jobs.monitors()) == 1
     for number in (signal.SIGSTOP, signal.SIGKILL):
-        for pid in ranks.pids:
-            os.kill(pid, number)
+        for process in ranks.processes:
+            process.send_signal(number)
     ranks.wait(LIMIT)
     until(lambda: not jobs.monitors())
     assert not [name for name in set(os.listdir("/dev/shm")) - before if "hangless" in name]

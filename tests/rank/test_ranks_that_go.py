@@ -223,7 +223,7 @@ def test_ctrl_c_in_a_wait(jobs, how):
             and is_waiting(ranks.pids[1], jobs.folder, "all_reduce")
         )
     )
-    os.kill(ranks.pids[0], signal.SIGINT)
+    ranks.processes[0].send_signal(signal.SIGINT)
     interrupted, peer = ranks.wait(LIMIT, [0, 1])
     assert isinstance(interrupted.error, KeyboardInterrupt), interrupted.traceback
     verdict_of([peer], "aborted", (0,))
@@ -257,8 +257,8 @@ def runs_until_signalled(rank):
 def test_a_signal_to_the_whole_job_blames_nobody(jobs, number):
     ranks = jobs.start(runs_until_signalled, 3)
     until(lambda: jobs.output_so_far().count("running") == 3)
-    for pid in ranks.pids:
-        os.kill(pid, number)
+    for process in ranks.processes:
+        process.send_signal(number)
     for outcome in ranks.wait(LIMIT):
         assert not isinstance(outcome.error, hangless.CollectiveError) or not outcome.error.verdict.culprits
     assert "hangless monitor" not in jobs.output()

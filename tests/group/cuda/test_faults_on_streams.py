@@ -193,7 +193,7 @@ def interrupted(rank):
 def test_ctrl_c_ends_a_wait_for_the_stream(gpus):
     ranks = gpus.start(interrupted, 3)
     until(lambda: "reading" in ranks.output(0) and is_waiting(ranks.pids[0], gpus.folder, "all_reduce"))
-    os.kill(ranks.pids[0], signal.SIGINT)
+    ranks.processes[0].send_signal(signal.SIGINT)
     first, second = ranks.wait(LIMIT, [0, 1])
     assert first.value == "interrupted", first.output
     verdict_of([second], "aborted", (0,))
