@@ -1,3 +1,5 @@
+"""`Options` and the variables that set them: precedence, bad values, and what reaches a group."""
+
 import dataclasses
 import math
 from datetime import timedelta

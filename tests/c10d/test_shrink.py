@@ -1,3 +1,5 @@
+"""`hangless.shrink`: who is in the new group after a failure, and who is refused."""
+
 import os
 import shutil
 import signal

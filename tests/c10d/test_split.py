@@ -1,3 +1,5 @@
+"""`split_group`: the members, names and settings of child groups, and their independence."""
+
 import copy
 from datetime import timedelta
 

@@ -1,3 +1,5 @@
+"""Healthy programs that look like faults get no verdict. The programs are in `never_alarms.py`."""
+
 import never_alarms
 import pytest
 

@@ -1,3 +1,5 @@
+"""2,000 random jobs, each of which must end with the verdict on its planted fault, or in silence."""
+
 import pytest
 import random_programs
 

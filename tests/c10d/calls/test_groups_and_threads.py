@@ -1,3 +1,5 @@
+"""Calls on subgroups, on a hangless group in a Gloo world, and from several threads at once."""
+
 import inspect
 from concurrent.futures import ThreadPoolExecutor
 

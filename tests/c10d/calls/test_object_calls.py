@@ -1,3 +1,5 @@
+"""The collectives, sends and receives that carry Python objects."""
+
 import random
 
 import pytest

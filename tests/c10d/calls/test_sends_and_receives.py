@@ -1,3 +1,5 @@
+"""Sends and receives: order, tags, any source, and batches."""
+
 import random
 
 import pytest

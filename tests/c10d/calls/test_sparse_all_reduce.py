@@ -1,3 +1,5 @@
+"""`all_reduce` of sparse tensors."""
+
 import pytest
 import torch
 import torch.distributed as dist

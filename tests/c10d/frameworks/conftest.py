@@ -1,3 +1,5 @@
+"""Has the fork server import the parts of torch that these tests use."""
+
 import pytest
 
 from hangless.testing.processes._preload import preload

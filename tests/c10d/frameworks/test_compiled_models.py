@@ -1,3 +1,5 @@
+"""Models and collectives under `torch.compile` give the results that they give on Gloo."""
+
 import pytest
 import torch
 import torch.distributed as dist

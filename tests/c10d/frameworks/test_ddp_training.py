@@ -1,3 +1,5 @@
+"""DDP, with its options, hooks and ZeRO, trains as it does on Gloo."""
+
 import pytest
 import torch
 import torch.distributed as dist

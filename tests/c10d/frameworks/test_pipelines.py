@@ -1,3 +1,5 @@
+"""Pipeline schedules give the gradients that Gloo and a single process give."""
+
 import pytest
 import torch
 import torch.distributed as dist

@@ -1,3 +1,5 @@
+"""A training script for accelerate that knows nothing of hangless."""
+
 import torch
 from accelerate import Accelerator
 from common import Model, report, samples

@@ -1,3 +1,5 @@
+"""A training script for Lightning that knows nothing of hangless."""
+
 import lightning
 import torch
 from common import Model, report, samples

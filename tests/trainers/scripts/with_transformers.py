@@ -1,3 +1,5 @@
+"""A training script for the Trainer of transformers that knows nothing of hangless."""
+
 from common import Model, report, samples
 from transformers import Trainer, TrainingArguments
 
