@@ -17,7 +17,6 @@ from torch.distributed.algorithms.join import Join
 
 import hangless
 
-
 _PAUSE_PROGRAM = """
 import signal, sys, time
 seconds, *pidfds = sys.argv[1:]
@@ -222,7 +221,9 @@ NEED_THE_FULL_EXIT = {early_exit, messages_after_a_rank_has_left, loader_workers
 
 
 def check(jobs, program, size):
-    outcomes = jobs.run(program, size, timeout=TIMEOUT, call_sites="error", full_exit=program in NEED_THE_FULL_EXIT)
+    outcomes = jobs.run(
+        program, size, timeout=TIMEOUT, call_sites="error", full_exit=program in NEED_THE_FULL_EXIT
+    )
     output = jobs.output()
     assert [outcome.exit_code for outcome in outcomes] == [0] * size, output
     assert "aborted" not in output if program in MAY_LOG else output == ""

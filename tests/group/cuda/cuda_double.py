@@ -34,9 +34,9 @@ class Stream:
         self.graph = None
         self._kernels = SimpleQueue()
         _streams.append(self)
-        start_thread(
-            "double-stream", self._run_kernels
-        )  # A real stream is no thread, and breaks no deadlock.
+        # A real stream is no thread and breaks no deadlock, so this one is started as a helper of hangless.
+        thread = start_thread("double-stream", self._run_kernels)
+        thread.name = "double-stream"  # Tests look for threads that hangless has left behind by their name.
 
     def _run_kernels(self):
         while True:
