@@ -1,7 +1,5 @@
 """Links that are cut, hosts that vanish, and outages that heal. No two hosts have the same clock."""
 
-import os
-import signal
 import time
 
 import pytest
@@ -41,7 +39,7 @@ def test_an_outage_that_heals_raises_no_alarm(network, jobs):
 def test_a_death_on_another_host_is_named_whatever_the_clocks_say(network, jobs):
     first, second, third = network.build(3)
     job = SpreadJob(jobs, [first, second, third, third], unreachable_after=600).await_contact()
-    os.kill(job.ranks.pids[2], signal.SIGKILL)
+    job.ranks.processes[2].kill()
     assert "on node2" in verdict_of(job.outcomes([0, 1, 3]), "died", (2,))
 
 

@@ -1,8 +1,5 @@
 """Where monitors listen, and what a job does when a firewall keeps them apart."""
 
-import os
-import signal
-
 from jobs import until, verdict_of
 from spread_jobs import PORTS, SpreadJob
 
@@ -35,7 +32,7 @@ def test_behind_a_firewall_the_job_runs_and_a_death_blames_no_innocent(network, 
     assert "firewall" in warning
     assert all(process.poll() is None for process in job.ranks.processes)
 
-    os.kill(job.ranks.pids[3], signal.SIGKILL)
+    job.ranks.processes[3].kill()
     verdict_of(job.outcomes([2]), "died", (3,))
     message = verdict_of(job.outcomes([0, 1]), "transport", ())
     assert "cannot be seen" in message
