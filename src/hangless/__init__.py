@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from hangless.c10d._api import abort, get_options, grace
     from hangless.c10d._shrink import shrink
     from hangless.c10d._split import split_group
-    from hangless.group._errors import CollectiveError
+    from hangless.rank._errors import CollectiveError
     from hangless.record._verdict import Cause, Verdict
 
 __all__ = [
@@ -32,7 +32,7 @@ __all__ = [
 
 _HOMES = {
     "Cause": "record._verdict",
-    "CollectiveError": "group._errors",
+    "CollectiveError": "rank._errors",
     "Options": "_options",
     "Verdict": "record._verdict",
     "abort": "c10d._api",

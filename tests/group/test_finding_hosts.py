@@ -13,8 +13,8 @@ from jobs import all_reduce, caught, die, own_monitor, store_on_rank_0, until
 
 from hangless.c10d import _takeover
 from hangless.engines.multihost._gloo import job_address
-from hangless.group._forming import Formation
-from hangless.group._stand_in import Takeover
+from hangless.group._takeover import Takeover
+from hangless.group.rendezvous._formation import Formation
 
 
 class CountingStore(dist.Store):

@@ -12,9 +12,9 @@ from pathlib import Path
 import msgspec
 
 from hangless import _native
-from hangless.group._link import Link
 from hangless.monitor import _protocol as protocol
 from hangless.monitor._hosts import Network
+from hangless.rank._monitor_client import Link
 from hangless.record import _folders as folders
 from hangless.record import _layout as layout
 from hangless.record import _notes as notes

@@ -27,7 +27,7 @@ from jobs import (
 )
 
 import hangless
-from hangless.engines._meeting import Meeting
+from hangless.group.rendezvous._local import Meeting
 
 
 def killed(rank, culprit, number):

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 
-from hangless.group._threads import take_stacks
+from hangless.rank.process._stacks import take_stacks
 
 HOG = "import os; parent = os.getppid(); print(flush=True)\nwhile os.getppid() == parent: pass"
 

@@ -59,7 +59,7 @@ def test_network_file_systems_are_recognised(tmp_path, path, expected):
 
 
 def test_live_ledgers_stay_local_when_the_folder_is_on_a_network(tmp_path, monkeypatch):
-    from hangless.group._storage import open_storage
+    from hangless.rank._storage import open_storage
     from hangless.record._notes import Identity
 
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))

@@ -3,7 +3,7 @@
 import threading
 from pathlib import Path
 
-from hangless.group._threads import take_stacks
+from hangless.rank.process._stacks import take_stacks
 from hangless.system._paths import PACKAGE_ROOT
 from hangless.system._threads import start_thread
 

@@ -13,9 +13,9 @@ import torch.distributed as dist
 from hangless._options import Options, check_seconds
 from hangless.c10d._create import current_job
 from hangless.c10d._process_group import front_of
-from hangless.group import _process
-from hangless.group._gpu import CudaGroup
 from hangless.group._group import Group
+from hangless.group.cuda._group import CudaGroup
+from hangless.rank.process import _hooks
 from hangless.record._folders import default_root
 
 
@@ -38,7 +38,7 @@ def get_options(group: dist.ProcessGroup | None = None) -> Options:
 
 def abort(group: dist.ProcessGroup | None = None, reason: str = "") -> None:
     """Fails a group on all its ranks; with none given, every group of this rank. Any thread may call it."""
-    everything = (ours for job in list(_process.jobs) for ours in job.open_groups())
+    everything = (ours for job in list(_hooks.jobs) for ours in job.open_groups())
     groups: list[Group] = [ours for ours in everything if not isinstance(ours, CudaGroup)]
     if group is not None:
         groups = [front_of(group, "abort")._group]

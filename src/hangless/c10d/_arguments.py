@@ -17,7 +17,7 @@ from hangless.compat._runtime import premul_factor, unwrap
 from hangless.compat._world import UNSET_TIMEOUT
 from hangless.engines._cpu import DTYPE_CODES, Reduction
 from hangless.engines._views import LOW_ADDRESS, lacks_memory
-from hangless.group._errors import ArgumentError
+from hangless.rank._errors import ArgumentError
 from hangless.record import _layout as layout
 
 _STRIDED = torch.strided

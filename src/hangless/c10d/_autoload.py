@@ -30,7 +30,7 @@ def _create(backend_options: Any, pg_options: Any) -> Any:
 
 
 def _at_exit() -> None:
-    if process := sys.modules.get("hangless.group._process"):
+    if process := sys.modules.get("hangless.rank.process._hooks"):
         process.at_exit()
 
 

@@ -16,10 +16,10 @@ from hangless._options import Options, Settings, overlay, resolve
 from hangless.c10d._process_group import ProcessGroupHangless, as_options, check_timeout, new_front
 from hangless.c10d._takeover import Taken
 from hangless.compat import _world
-from hangless.group._board import RendezvousStore, SupersededError
-from hangless.group._directory import host_of
-from hangless.group._errors import ArgumentError
-from hangless.group._job import Job
+from hangless.group.rendezvous._hosts import host_of
+from hangless.group.rendezvous._store import RendezvousStore, SupersededError
+from hangless.rank._errors import ArgumentError
+from hangless.rank._job import Job
 from hangless.record._folders import new_job_name
 
 

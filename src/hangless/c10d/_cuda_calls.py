@@ -20,9 +20,9 @@ from hangless.compat._world import OPTION_TYPES
 from hangless.engines.multihost._headers import balance_of
 from hangless.engines.multihost._plans import PAIRWISE
 from hangless.engines.nccl._polling import CudaCallInfo, StreamCall
-from hangless.group._gpu import CudaGroup
-from hangless.group._stream_work import StreamWork
 from hangless.group._work import wait_on_host
+from hangless.group.cuda._group import CudaGroup
+from hangless.group.cuda._work import StreamWork
 from hangless.record import _layout as layout
 
 if TYPE_CHECKING:

@@ -28,8 +28,8 @@ from hangless.compat._world import (
     is_destroying_all,
     refusing_backend,
 )
-from hangless.group._errors import ArgumentError, CollectiveError
 from hangless.group._group import Group
+from hangless.rank._errors import ArgumentError, CollectiveError
 
 
 def check_timeout(timeout: object) -> timedelta:

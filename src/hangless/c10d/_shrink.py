@@ -14,11 +14,11 @@ from hangless.c10d._arguments import bad
 from hangless.c10d._process_group import ProcessGroupHangless, as_options, front_of, new_front
 from hangless.c10d._split import register
 from hangless.compat import _world
-from hangless.group._errors import CollectiveError
 from hangless.group._group import Group
-from hangless.group._job import Job
-from hangless.group._offer import ShrinkPorts
-from hangless.group._shrink import agree_on_survivors
+from hangless.group.rendezvous._shrink import agree_on_survivors
+from hangless.group.rendezvous._shrink_ports import ShrinkPorts
+from hangless.rank._errors import CollectiveError
+from hangless.rank._job import Job
 from hangless.record._snapshot import SHRINKING
 from hangless.record._verdict import Cause
 

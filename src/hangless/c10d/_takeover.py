@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from hangless._options import TAKEOVER, Options, backends_to_take_over
 from hangless.c10d import NAME
 from hangless.compat import _cuda, _world
-from hangless.group._stand_in import Takeover
+from hangless.group._takeover import Takeover
 
 
 class Taken(NamedTuple):

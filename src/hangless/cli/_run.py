@@ -12,7 +12,7 @@ from hangless._options import TAKEOVER, Options, backends_to_take_over, resolve
 from hangless.cli._run_supervisor import Supervisor
 from hangless.cli._terminal import CommandError, complain
 from hangless.compat import _elastic
-from hangless.group import _launcher
+from hangless.rank import _launcher
 
 _DESCRIPTION = """\
 Run a script on torchrun's launcher, with its Gloo groups served by hangless. The script needs no change.

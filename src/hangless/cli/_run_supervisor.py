@@ -16,7 +16,7 @@ from hangless.diagnosis._post_mortem import post_mortem
 from hangless.diagnosis._text import ranks, signal_name
 from hangless.diagnosis.model._job_index import is_blameless, received_at, shared_verdict
 from hangless.diagnosis.model._silent_hosts import with_unseen_ranks
-from hangless.group._launcher import Arrival, read_arrivals
+from hangless.rank._launcher import Arrival, read_arrivals
 from hangless.record._folders import ledgers_in
 from hangless.record._layout import UnreadableError
 from hangless.record._reader import open_ledger

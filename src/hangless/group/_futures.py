@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from hangless.compat._runtime import fail_future, is_in_backward
-from hangless.group._sites import CallSite
+from hangless.rank._call_sites import CallSite
 from hangless.record import _layout as layout
 from hangless.system._threads import start_thread
 

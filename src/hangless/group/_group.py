@@ -26,11 +26,11 @@ from hangless.engines._interface import Comm, CommContext, Op
 from hangless.engines._shm import MAX_VERDICT_BYTES
 from hangless.engines._tracked import TrackedComm
 from hangless.engines.multihost._comm import is_engine_thread
-from hangless.group._board import RendezvousStore, SupersededError
-from hangless.group._errors import CollectiveError
-from hangless.group._forming import Formation, GaveUpError
-from hangless.group._lifecycle import TRANSITIONS, Event, Phase
-from hangless.group._stand_in import Takeover
+from hangless.group._takeover import Takeover
+from hangless.group.rendezvous._formation import Formation, GaveUpError
+from hangless.group.rendezvous._store import RendezvousStore, SupersededError
+from hangless.rank._errors import CollectiveError
+from hangless.rank._lifecycle import TRANSITIONS, Event, Phase
 from hangless.record import _layout as layout
 from hangless.record import _notes as notes
 from hangless.record._frames import sanitize
@@ -39,8 +39,8 @@ from hangless.record._verdict import Cause, Verdict, headline
 
 if TYPE_CHECKING:
     from hangless.group._futures import Promise
-    from hangless.group._gpu import CudaGroup
-    from hangless.group._job import Job
+    from hangless.group.cuda._group import CudaGroup
+    from hangless.rank._job import Job
 
 _log = logging.getLogger("hangless")
 _FOREVER = 2**62

@@ -21,7 +21,7 @@ from hangless.compat._runtime import (
 from hangless.engines._interface import Op
 from hangless.group._futures import Promise
 from hangless.group._group import Group, nanoseconds
-from hangless.group._sites import CallSite
+from hangless.rank._call_sites import CallSite
 from hangless.record import _layout as layout
 from hangless.record._snapshot import POINT_TO_POINT
 

@@ -9,7 +9,12 @@ PACKAGE_ROOT = os.path.dirname(os.path.dirname(__file__))
 
 # A thread that waits for a call is in native code, so its innermost Python frame is the one that
 # entered the wait. These are the places that do.
-_WAITING_PATHS = ("/hangless/engines/", "/hangless/group/", "/hangless/c10d/_collectives.py")
+_WAITING_PATHS = (
+    "/hangless/engines/",
+    "/hangless/group/",
+    "/hangless/rank/",
+    "/hangless/c10d/_collectives.py",
+)
 
 
 def is_waiting_code(file: str) -> bool:

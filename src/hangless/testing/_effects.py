@@ -20,9 +20,9 @@ import torch
 
 from hangless.c10d._api import abort
 from hangless.c10d._arguments import LooseOptions
-from hangless.group import _process
-from hangless.group._errors import CollectiveError
-from hangless.group._lifecycle import Phase
+from hangless.rank._errors import CollectiveError
+from hangless.rank._lifecycle import Phase
+from hangless.rank.process import _hooks
 from hangless.record._reader import LedgerReader
 from hangless.system._threads import start_thread
 from hangless.testing._stacks import is_machinery
@@ -44,7 +44,7 @@ class PlantedError(Exception):
 def _depart(error: BaseException | None) -> NoReturn:
     """Ends the process from here: unwinding would let the program's `except` undo the fault."""
     try:
-        for job in list(_process.jobs):
+        for job in list(_hooks.jobs):
             job.close(job.departure("exited", error))
         flush_output()
     finally:

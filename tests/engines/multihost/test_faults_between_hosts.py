@@ -19,7 +19,7 @@ from rank import test_stalls as stalls
 
 import hangless
 from hangless.engines.multihost import _algorithms
-from hangless.group import _watchdog
+from hangless.rank import _watchdog
 
 
 @pytest.fixture

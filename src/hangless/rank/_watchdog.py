@@ -14,20 +14,20 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from hangless.diagnosis.model._silent_hosts import with_unseen_ranks
-from hangless.group._link import Link
-from hangless.group._threads import StackDump, take_stacks
 from hangless.monitor import _protocol as protocol
 from hangless.monitor._hosts import Network
 from hangless.monitor.local._observer import MAX_COUNTED_GAP, Observer
 from hangless.monitor.verdicts._diagnoser import Diagnoser
 from hangless.monitor.verdicts._notifier import Notifier
+from hangless.rank._monitor_client import Link
+from hangless.rank.process._stacks import StackDump, take_stacks
 from hangless.record import _layout as layout
 from hangless.record._reader import LedgerReader, read_header
 from hangless.system._threads import start_thread
 
 if TYPE_CHECKING:
     from hangless.group._group import Group
-    from hangless.group._job import Job
+    from hangless.rank._job import Job
 
 _log = logging.getLogger("hangless")
 _TICK, _ALARMED_TICK = 0.2, 0.05

@@ -15,17 +15,17 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from hangless.group import _launcher
-from hangless.group._ctrl_c import release_main_thread
-from hangless.group._errors import verdict_behind
-from hangless.group._signals import SignalListener
-from hangless.group._threads import StackDump
+from hangless.group.cuda._ctrl_c import release_main_thread
+from hangless.rank import _launcher
+from hangless.rank._errors import verdict_behind
+from hangless.rank.process._signals import SignalListener
+from hangless.rank.process._stacks import StackDump
 from hangless.record import _layout as layout
 from hangless.record._notes import Signalled
 from hangless.record._snapshot import Signal
 
 if TYPE_CHECKING:
-    from hangless.group._job import Job
+    from hangless.rank._job import Job
 
 # Time for a main thread that can hear Ctrl-C to deal with it itself.
 _INTERRUPT_PATIENCE = 0.05

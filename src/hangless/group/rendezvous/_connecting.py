@@ -7,7 +7,7 @@ import contextlib
 from hangless.engines._tracked import error_summary
 from hangless.engines.multihost import _gloo
 from hangless.engines.multihost._transport import Transport, TransportError
-from hangless.group._board import RendezvousStore, Sleep
+from hangless.group.rendezvous._store import RendezvousStore, Sleep
 from hangless.system._background import BackgroundTask
 
 NO_STORE = "ranks on several hosts need the store to create a group, and it failed"

@@ -15,13 +15,13 @@ from msgspec.structs import replace
 
 from hangless._options import Settings
 from hangless.engines.multihost._gloo import job_address
-from hangless.group._board import RendezvousStore, Sleep
+from hangless.group.rendezvous._store import RendezvousStore, Sleep
 from hangless.monitor._hosts import Host, Network
 from hangless.record._notes import SpansHosts
 from hangless.system._addresses import family_of
 
 if TYPE_CHECKING:
-    from hangless.group._job import Job
+    from hangless.rank._job import Job
 
 _BACKLOG = 1024
 

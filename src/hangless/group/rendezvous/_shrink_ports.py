@@ -16,11 +16,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from hangless.compat import _world
-from hangless.group._board import RendezvousStore
-from hangless.group._directory import listen, merged, port_of
 from hangless.group._group import Group
-from hangless.group._job import Job
+from hangless.group.rendezvous._hosts import listen, merged, port_of
+from hangless.group.rendezvous._store import RendezvousStore
 from hangless.monitor._protocol import Admitted
+from hangless.rank._job import Job
 
 # The port has been open since before the answer.
 _CONNECT_WITHIN = timedelta(seconds=10)

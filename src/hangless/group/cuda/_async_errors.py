@@ -13,7 +13,7 @@ import threading
 from collections.abc import Iterable, Iterator
 
 from hangless.compat._runtime import is_waiting_for_backward
-from hangless.group._errors import CollectiveError
+from hangless.rank._errors import CollectiveError
 from hangless.record._verdict import Cause, Verdict
 from hangless.system._paths import is_waiting_code
 from hangless.system._threads import is_ours

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from hangless.compat import _cuda
 from hangless.engines._tracked import error_summary
 from hangless.engines.nccl._polling import StreamCall
-from hangless.group._gpu import CudaGroup
 from hangless.group._work import NO_LIMIT, wait_on_host
+from hangless.group.cuda._group import CudaGroup
 from hangless.record._layout import BARRIER, FAILED, PENDING
 
 

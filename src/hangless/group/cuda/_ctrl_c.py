@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterable
 
 from hangless.engines.nccl._polling import StreamCall
-from hangless.group._gpu import CudaGroup
 from hangless.group._group import Group
+from hangless.group.cuda._group import CudaGroup
 
 _PATIENCE = 0.1
 

@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable, Sequence
 
 from hangless import _native
-from hangless.group._motion import Motion
+from hangless.rank.process._thread_activity import Motion
 from hangless.record._frames import frames_of, sanitize
 from hangless.record._snapshot import Frame, Stacks, Thread
 from hangless.system._procfs import catches

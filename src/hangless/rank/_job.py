@@ -20,19 +20,20 @@ from hangless import _native
 from hangless._options import Options, Settings
 from hangless.compat import _cuda
 from hangless.engines.nccl._polling import StreamCall
-from hangless.group import _launcher, _process
-from hangless.group._arming import Arming
-from hangless.group._board import RendezvousStore
-from hangless.group._directory import Directory
 from hangless.group._draining import Drainer
-from hangless.group._errors import describe
 from hangless.group._futures import Completer
-from hangless.group._gpu import CudaGroup
 from hangless.group._group import Group
-from hangless.group._sites import CallSites
-from hangless.group._storage import open_storage
-from hangless.group._watchdog import Watchdog
+from hangless.group.cuda._async_errors import Arming
+from hangless.group.cuda._group import CudaGroup
+from hangless.group.rendezvous._hosts import Directory
+from hangless.group.rendezvous._store import RendezvousStore
 from hangless.monitor import _protocol as protocol
+from hangless.rank import _launcher
+from hangless.rank._call_sites import CallSites
+from hangless.rank._errors import describe
+from hangless.rank._storage import open_storage
+from hangless.rank._watchdog import Watchdog
+from hangless.rank.process import _hooks
 from hangless.record import _folders as folders
 from hangless.record import _layout as layout
 from hangless.record import _notes as notes
@@ -97,8 +98,8 @@ class Job:
         self._groups: list[Group] = []
         self._numbers = itertools.count(1)
         self._uses: Counter[tuple[str, tuple[int, ...]]] = Counter()
-        self.watchdog = Watchdog(self, _process.stack_dump)
-        _process.enter(self)
+        self.watchdog = Watchdog(self, _hooks.stack_dump)
+        _hooks.enter(self)
         self.watchdog.start()
 
     def address(self, purpose: str) -> str:
@@ -202,7 +203,7 @@ class Job:
                 return
             self.closed = True
         with contextlib.ExitStack() as steps:  # In reverse, and each even if Ctrl-C cuts another short.
-            steps.callback(_process.leave, self)
+            steps.callback(_hooks.leave, self)
             steps.callback(self.watchdog.stop, _THREAD_PATIENCE, self._release)
             steps.callback(self.completer.close, _THREAD_PATIENCE)
             steps.callback(self._await_gpus)

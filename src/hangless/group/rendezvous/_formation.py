@@ -14,13 +14,13 @@ from hangless import _native
 from hangless.engines import _shm
 from hangless.engines._cpu import CpuEngine
 from hangless.engines._interface import CommContext
-from hangless.engines._meeting import Meeting
 from hangless.engines._tracked import FailedComm, error_summary
 from hangless.engines.multihost._comm import MultihostComm
 from hangless.engines.multihost._transport import Transport
-from hangless.group._board import Sleep, SupersededError
-from hangless.group._connecting import NO_STORE, Connecting
-from hangless.group._errors import ArgumentError
+from hangless.group.rendezvous._connecting import NO_STORE, Connecting
+from hangless.group.rendezvous._local import Meeting
+from hangless.group.rendezvous._store import Sleep, SupersededError
+from hangless.rank._errors import ArgumentError
 from hangless.record._frames import sanitize
 from hangless.record._notes import Broken
 from hangless.record._verdict import Verdict

@@ -24,7 +24,7 @@ from hangless.engines.nccl._communicator import Communicator
 from hangless.engines.nccl._launching import StreamComm
 from hangless.engines.nccl._polling import CudaCallInfo, StreamCall
 from hangless.group._group import Group
-from hangless.group._lifecycle import Event, Phase
+from hangless.rank._lifecycle import Event, Phase
 from hangless.record import _layout as layout
 from hangless.record._snapshot import Departure, Membership
 from hangless.record._verdict import Cause, Verdict
