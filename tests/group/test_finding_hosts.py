@@ -149,7 +149,7 @@ def stands_in_for_nccl(rank, world_size, init_method):
     def count():
         return len([each for each in psutil.Process().net_connections("tcp") if each.raddr])
 
-    _takeover._stand_in_for = lambda backend: Takeover(backend, {"cuda": "nccl"})
+    _takeover._takeover_of = lambda backend: Takeover(backend, {"cuda": "nccl"})
     dist.init_process_group("nccl", init_method, timedelta(minutes=10), world_size, rank)
     store = dist.group.WORLD.get_group_store()
     connections = [count()]

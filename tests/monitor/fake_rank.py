@@ -14,7 +14,7 @@ import msgspec
 from hangless import _native
 from hangless.monitor import _protocol as protocol
 from hangless.monitor._hosts import Network
-from hangless.rank._monitor_client import Link
+from hangless.rank._monitor_client import MonitorClient
 from hangless.record import _folders as folders
 from hangless.record import _layout as layout
 from hangless.record import _notes as notes
@@ -39,7 +39,9 @@ class Rank:
         self.ledger = LedgerWriter(folders.create_ledger_file(Path(folder), rank), identity)
         self.address, dump = local_address(folder, "monitor"), _native.memfd("dump")
         job = protocol.JobInfo(name, size, folder, folder)
-        self.link = Link(self.address, job, lambda: (protocol.Hello(rank, ()), [self.ledger.fd, dump]))
+        self.link = MonitorClient(
+            self.address, job, lambda: (protocol.Hello(rank, ()), [self.ledger.fd, dump])
+        )
         self.link.maintain()
         self.groups, self.last, self.pending, self.shrinking = {}, {}, {}, None
         self.is_busy = self.is_alarmed = False

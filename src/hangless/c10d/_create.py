@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from hangless._options import Options, Settings, overlay, resolve
-from hangless.c10d._process_group import ProcessGroupHangless, as_options, check_timeout, new_front
+from hangless.c10d._process_group import ProcessGroupHangless, as_options, check_timeout, new_process_group
 from hangless.c10d._takeover import Taken
 from hangless.compat import _world
 from hangless.group.rendezvous._hosts import host_of
@@ -92,7 +92,7 @@ def _join(request: Any, settings: Settings) -> Job:
 
 
 def create_process_group(request: Any, pg_options: Options | Taken | None) -> ProcessGroupHangless:
-    pg_options, stand_in = pg_options if isinstance(pg_options, Taken) else (pg_options, None)
+    pg_options, takeover = pg_options if isinstance(pg_options, Taken) else (pg_options, None)
     world = dist.group.WORLD
     options = overlay(
         as_options(pg_options), world._group.options if isinstance(world, ProcessGroupHangless) else None
@@ -109,7 +109,7 @@ def create_process_group(request: Any, pg_options: Options | Taken | None) -> Pr
         group = job.add_group(
             request.group_id, members, _world.description_of(request), timeout, options, settings
         )
-        group.stand_in = stand_in
+        group.takeover = takeover
         try:
             group.form()
         except SupersededError:
@@ -117,4 +117,4 @@ def create_process_group(request: Any, pg_options: Options | Taken | None) -> Pr
         else:
             break
     job.board.may_be_stale = False
-    return new_front(group, request.store, _world.device_of_new_group())
+    return new_process_group(group, request.store, _world.device_of_new_group())

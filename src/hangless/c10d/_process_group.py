@@ -48,7 +48,7 @@ class _Face(Collectives):
         return NAME
 
     def name(self) -> str:
-        return self._group.stand_in.name if self._group.stand_in else NAME
+        return self._group.takeover.name if self._group.takeover else NAME
 
     _get_backend_name = name
 
@@ -148,12 +148,12 @@ class ProcessGroupHanglessAsGloo(GlooOnGpus, ProcessGroupHangless):  # type: ign
 
 def _devices_of(group: Group) -> tuple[str, ...]:
     """Torch picks among them for barriers and objects, so a stand-in has those of its stock backend."""
-    if group.stand_in:
-        return tuple(group.stand_in.by_device)
+    if group.takeover:
+        return tuple(group.takeover.by_device)
     return ("cpu", "cuda") if group.gpu else ("cpu",)
 
 
-def new_front(group: Group, store: Store, device: torch.device | None = None) -> ProcessGroupHangless:
+def new_process_group(group: Group, store: Store, device: torch.device | None = None) -> ProcessGroupHangless:
     """With a GPU as `device`, NCCL connects now."""
     kind: type[ProcessGroupHangless] = ProcessGroupHangless
     if group.job.has_gpus:

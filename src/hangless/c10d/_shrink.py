@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from hangless._options import Options, inherit, overlay
 from hangless.c10d._arguments import bad
-from hangless.c10d._process_group import ProcessGroupHangless, as_options, front_of, new_front
+from hangless.c10d._process_group import ProcessGroupHangless, as_options, front_of, new_process_group
 from hangless.c10d._split import register
 from hangless.compat import _world
 from hangless.group._group import Group
@@ -116,7 +116,7 @@ def _successor(
                 )
                 board = job.board
             new = job.add_group(name, members, description, old.timeout, merged, settings, board)
-            new.stand_in = old.stand_in
+            new.takeover = old.takeover
             return new, memory
         except BaseException:
             if memory is not None:
@@ -134,7 +134,7 @@ def _open(group: Group, memory: int | None, is_default: bool) -> ProcessGroupHan
         if is_default and not isinstance(error, CollectiveError):
             _close(job)
         raise
-    front = register(new_front(group, _world.PrefixStore(group.board.prefix, group.board.store())))
+    front = register(new_process_group(group, _world.PrefixStore(group.board.prefix, group.board.store())))
     if is_default:
         job.ends_with_last_group = True
         _world.make_default(front)

@@ -11,7 +11,13 @@ import torch.distributed as dist
 
 from hangless._options import Options, inherit, overlay
 from hangless.c10d._arguments import LooseOptions, bad
-from hangless.c10d._process_group import ProcessGroupHangless, as_options, check_timeout, front_of, new_front
+from hangless.c10d._process_group import (
+    ProcessGroupHangless,
+    as_options,
+    check_timeout,
+    front_of,
+    new_process_group,
+)
 from hangless.compat import _world
 
 _CALL = "split_group"
@@ -73,17 +79,17 @@ def split_group(
     members = [group.membership.members[rank] for rank in mine]
     description = f"{group.title}:split:{place}" if description is None else str(description)
     child = group.job.add_group(name, members, description, timeout, merged, settings, group.board)
-    child.stand_in = group.stand_in
+    child.takeover = group.takeover
     child.form()
     if nccl and child.gpu and group.gpu:
         child.gpu.communicator.adopt(nccl, group.gpu.communicator.device)
     store = _world.PrefixStore(name, front.get_group_store())
-    return register(new_front(child, store, front.bound_device_id))
+    return register(new_process_group(child, store, front.bound_device_id))
 
 
 def register(front: ProcessGroupHangless) -> ProcessGroupHangless:
     membership = front._group.membership
     _world.register(front, membership.name, membership.description, membership.members)
-    if stand_in := front._group.stand_in:
-        _world.name_backends(front, *stand_in)
+    if takeover := front._group.takeover:
+        _world.name_backends(front, *takeover)
     return front

@@ -17,10 +17,10 @@ class Taken(NamedTuple):
     """Passed to torch as a group's options, and so back to us."""
 
     options: Any
-    stand_in: Takeover
+    takeover: Takeover
 
 
-def _stand_in_for(backend: str) -> Takeover | None:
+def _takeover_of(backend: str) -> Takeover | None:
     """A group is taken over whole or not at all."""
     wanted = backends_to_take_over(os.environ.get(TAKEOVER, ""))
     by_device = _world.backends_by_device(backend)
@@ -34,13 +34,13 @@ def _stand_in_for(backend: str) -> Takeover | None:
 def new_group(create: Callable[..., Any], *args: Any, **named: Any) -> Any:
     """Stands in for torch's `create`, through which every group is made."""
     call = inspect.signature(create).bind(*args, **named)
-    stand_in = _stand_in_for(call.arguments["backend"])
-    if stand_in is None:
+    takeover = _takeover_of(call.arguments["backend"])
+    if takeover is None:
         return create(*args, **named)
     options = call.arguments.get("backend_options")
     options = options if isinstance(options, Options) or _cuda.is_nccl_options(options) else None
-    call.arguments.update(backend=NAME, backend_options=Taken(options, stand_in))
+    call.arguments.update(backend=NAME, backend_options=Taken(options, takeover))
     group, store = create(*call.args, **call.kwargs)
     if hasattr(type(group), "_is_hangless"):
-        _world.name_backends(group, stand_in.backend, stand_in.by_device)
+        _world.name_backends(group, takeover.backend, takeover.by_device)
     return group, store

@@ -84,7 +84,7 @@ class Group:
         """The last future that got callbacks during a backward pass; see `Promise.hold_back_later_calls`."""
         self.allows_shortcut = settings.call_sites == "off"
         """Whether an all-reduce may be issued by `_native.all_reduce_again`."""
-        self.stand_in: Takeover | None = None
+        self.takeover: Takeover | None = None
         self.gpu: CudaGroup | None = None
         self._index = index
         self._comm: Comm | None = None

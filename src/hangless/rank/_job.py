@@ -23,9 +23,9 @@ from hangless.engines.nccl._polling import StreamCall
 from hangless.group._draining import Drainer
 from hangless.group._futures import Completer
 from hangless.group._group import Group
-from hangless.group.cuda._async_errors import Arming
+from hangless.group.cuda._async_errors import AsyncErrors
 from hangless.group.cuda._group import CudaGroup
-from hangless.group.rendezvous._hosts import Directory
+from hangless.group.rendezvous._hosts import HostDirectory
 from hangless.group.rendezvous._store import RendezvousStore
 from hangless.monitor import _protocol as protocol
 from hangless.rank import _launcher
@@ -82,8 +82,8 @@ class Job:
         self.me = protocol.Peer(rank, identity.pid, identity.started, self.ledger.fd)
         self.peers = {peer.rank: peer for peer in (*peers, self.me)}
         self.board = board
-        self.directory = Directory(self)
-        self.arming = Arming()
+        self.directory = HostDirectory(self)
+        self.arming = AsyncErrors()
         self.stream_holders: dict[int, StreamCall] = {}
         self.ending_gpus: list[CudaGroup] = []
         self.has_gpus = _cuda.has_gpus()

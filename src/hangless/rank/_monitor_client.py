@@ -27,7 +27,7 @@ _SOUND_AFTER = 5.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 60.0
 
 
-class Link:
+class MonitorClient:
     def __init__(
         self, address: str, job: protocol.JobInfo, hello: Callable[[], tuple[protocol.Hello, list[int]]]
     ) -> None:

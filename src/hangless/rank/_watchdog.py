@@ -19,7 +19,7 @@ from hangless.monitor._hosts import Network
 from hangless.monitor.local._observer import MAX_COUNTED_GAP, Observer
 from hangless.monitor.verdicts._diagnoser import Diagnoser
 from hangless.monitor.verdicts._notifier import Notifier
-from hangless.rank._monitor_client import Link
+from hangless.rank._monitor_client import MonitorClient
 from hangless.rank.process._stacks import StackDump, take_stacks
 from hangless.record import _layout as layout
 from hangless.record._reader import LedgerReader, read_header
@@ -41,7 +41,7 @@ class Watchdog:
     def __init__(self, job: Job, dump: Callable[[], StackDump]) -> None:
         self._job = job
         self._dump = dump
-        self._link = Link(job.address("monitor"), job.info, self._hello)
+        self._link = MonitorClient(job.address("monitor"), job.info, self._hello)
         self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._observer = Observer(job.info)
         self._stand_in = Diagnoser(job.info, Notifier(self._tell_self))

@@ -25,7 +25,7 @@ def _own_threads() -> set[int]:
     return {t.ident for t in threads if t.ident and t.is_alive() and not is_ours(t)}
 
 
-class Arming:
+class AsyncErrors:
     """A thread hears of one failure once, however many groups it takes down. Hold the ledger's lock."""
 
     def __init__(self) -> None:

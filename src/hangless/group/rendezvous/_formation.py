@@ -92,7 +92,7 @@ class Formation:
 
         def census(sleep: Sleep) -> bool:
             sleep(_CENSUS_AFTER)
-            return directory.take_census(group.board, group.membership.key, group.size, sleep)
+            return directory.discover(group.board, group.membership.key, group.size, sleep)
 
         with contextlib.closing(BackgroundTask(census)) as errand:
             meeting = self._open_meeting("group", list(range(group.size)))
@@ -121,7 +121,7 @@ class Formation:
             return
         wire = Transport(group.rank, group.membership.members)
         connecting = Connecting(wire, group.board, group.membership.key, self._job.directory.address)
-        if group.stand_in and "cpu" not in group.stand_in.by_device:
+        if group.takeover and "cpu" not in group.takeover.by_device:
             # NCCL's groups can be too large for a mesh, and need one only to split, shrink or be strict.
             self._wire, self._connect_later = wire, connecting.finish_within_a_call
             return

@@ -69,7 +69,7 @@ def _decoded(entries: list[bytes]) -> list[Host]:
     return [msgpack.decode(entry, type=Host) for entry in entries]
 
 
-class Directory:
+class HostDirectory:
     def __init__(self, job: Job) -> None:
         self._job = job
         self.here = host_of(job.settings)
@@ -91,7 +91,7 @@ class Directory:
     def address(self) -> str:
         return self.host_of_rank[self._job.rank].address
 
-    def take_census(self, board: RendezvousStore, key: str, size: int, sleep: Sleep) -> bool:
+    def discover(self, board: RendezvousStore, key: str, size: int, sleep: Sleep) -> bool:
         """Learns the hosts of a group that has several. For one that has not, it sleeps for good."""
         if board.first(f"host of {key}", self.here) != self.here:
             board.post(f"{key} spans hosts", b"yes")
