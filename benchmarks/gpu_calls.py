@@ -53,7 +53,7 @@ def time_calls(
         settle()
         if group is dist.group.WORLD:  # The watchdog's share, since it holds the GIL.
             began = time.perf_counter()
-            group._group.gpu.comm.poll_events()
+            group._group.cuda.comm.poll_events()
             spent += time.perf_counter() - began
         return spent / CALLS
 

@@ -126,8 +126,8 @@ def own_monitor():
     """Waits until this rank's monitor is up."""
 
     def find():
-        found = monitors_of(dist.group.WORLD._group.job.info.name)
-        link = dist.group.WORLD._group.job.watchdog._link
+        found = monitors_of(dist.group.WORLD._group.context.info.name)
+        link = dist.group.WORLD._factory.job.watchdog._monitor
         return len(found) == 1 and link.socket and link._answer_due is None and found[0]
 
     return until(find)

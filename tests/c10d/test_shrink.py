@@ -98,7 +98,7 @@ def loses_another(rank, when):
     if rank == 0 and when == "after it joined":
         threading.Timer(0.2, die).start()
     if rank == 0 and when == "after it was admitted":
-        dist.group.WORLD._group.note_successors = lambda members: die()
+        dist.group.WORLD._group.supervised.note_successors = lambda members: die()
     time.sleep(0.6 * (rank == 2))
     hangless.shrink()
     return first_ranks(rank)
@@ -195,7 +195,7 @@ def test_the_default_group_shrinks_after_a_failure_in_a_subgroup(jobs):
 
 
 def mismatch_then_monitor_loss(rank):
-    monitor, name = own_monitor(), dist.group.WORLD._group.job.info.name
+    monitor, name = own_monitor(), dist.group.WORLD._group.context.info.name
     caught(dist.barrier) if rank == 2 else caught(all_reduce)
     if rank == 2:
         time.sleep(0.3)

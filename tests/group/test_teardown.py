@@ -68,7 +68,7 @@ def abandons(rank, during_exception):
     work = all_reduce(async_op=True)
     waiter = threading.Thread(target=lambda: errors.append(caught(dist.recv, torch.ones(1), 1)))
     waiter.start()
-    until(lambda: len(dist.group.WORLD._group.pending()) == 2)
+    until(lambda: len(dist.group.WORLD._group.engine.comm.pending()) == 2)
     future = work.get_future()
     try:
         if during_exception:

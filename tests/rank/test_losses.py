@@ -22,7 +22,7 @@ from hangless.system._procfs import status_of
 
 def loses_its_monitor(rank, number, fault):
     monitor = own_monitor()
-    name = dist.group.WORLD._group.job.info.name
+    name = dist.group.WORLD._group.context.info.name
     dist.barrier()
     if rank == 0:
         monitor.send_signal(number)

@@ -311,7 +311,7 @@ def aborts_before_a_peer_has_the_group(rank):
 
         def slow_poll(meeting):
             met = poll(meeting)
-            until(lambda: not met or dist.group.WORLD._group.job.open_groups()[-1]._formation.verdict)
+            until(lambda: not met or dist.group.WORLD._factory.job.registry.open_groups()[-1].early_verdict)
             return met
 
         Meeting.poll = slow_poll

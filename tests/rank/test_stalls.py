@@ -225,7 +225,7 @@ def test_monitored_barrier_names_all_who_did_not_come(jobs):
 
 def comes_too_late(rank):
     if rank == 1:
-        until(lambda: dist.group.WORLD._group.verdict)
+        until(lambda: dist.group.WORLD._group.supervised.verdict)
     return caught(all_reduce)
 
 

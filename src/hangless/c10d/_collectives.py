@@ -25,7 +25,8 @@ from hangless.compat._world import OPTION_TYPES, UNSET_TIMEOUT
 from hangless.engines import _fast_path, _sparse
 from hangless.engines._interface import Op
 from hangless.engines._views import sizes
-from hangless.group._group import Group, nanoseconds
+from hangless.group._config import nanoseconds
+from hangless.group._group import Group
 from hangless.group._work import Batch, CpuWork, Work
 from hangless.record._layout import BROADCAST, DONE, FAILED, NO_PEER, PENDING, RECV, REDUCE_OPS, SEND
 
@@ -61,7 +62,7 @@ class Collectives:
             raise bad(
                 call, "make_fx cannot record it; trace torch.distributed's functional collectives instead"
             )
-        origin = group.job.sites.here(3)
+        origin = group.sites.here(3)
         limit, blocking = opts.timeout, not opts.asyncOp
         timeout = group.timeout_ns if limit <= UNSET_TIMEOUT else nanoseconds(limit)
         compares_sites = group.settings.call_sites != "off" and call in _REDUCTIONS
@@ -116,7 +117,7 @@ class Collectives:
         opts = options_of(call, opts, more, named)
         tensor, root = only(call, "tensors", tensors), opts.rootRank
         if plain := _fast_path.one_way(BROADCAST, tensor, root, 0, group.size, root == group.rank):
-            return self._run(call, opts, (tensor,), group.engine.comm.issue, *plain)
+            return self._run(call, opts, (tensor,), group.issue, *plain)
         root = check.rank_in(call, "source", root, group.size)
         tensor = dense(call, "tensor", tensor, root != group.rank)
         return self._run(call, opts, [tensor], group.engine.broadcast, tensor, root)
@@ -124,9 +125,11 @@ class Collectives:
     def allreduce(self, tensors: Any = None, opts: Any = None, *more: Any, **named: Any) -> Any:
         call, group = "all_reduce", self._group
         if group.allows_shortcut and not group.hook:
-            issue, sites = group.engine.comm.issue, group.job.sites
+            sites = group.sites
             try:
-                op = all_reduce_again(tensors, opts, group.timeout_ns, issue, sites.roles, sites.origins)
+                op = all_reduce_again(
+                    tensors, opts, group.timeout_ns, group.issue, sites.roles, sites.origins
+                )
             except BaseException as error:
                 group.on_exception(error)
                 raise
@@ -137,7 +140,7 @@ class Collectives:
         if type(opts) in OPTION_TYPES and type(tensors) is list and len(tensors) == 1:
             tensor = tensors[0]
             if plain := _fast_path.all_reduce(tensor, opts.reduceOp):
-                return self._run(call, opts, (tensor,), group.engine.comm.issue, *plain)
+                return self._run(call, opts, (tensor,), group.issue, *plain)
         else:
             tensor = only(call, "tensors", named.pop("tensor", tensors))
             opts = options_of(call, opts, more, named)
@@ -258,7 +261,7 @@ class Collectives:
     def all_gather_single(self, output: Any, input: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
         group = self._group
         if type(opts) in OPTION_TYPES and (plain := _fast_path.all_gather(output, input, group.size)):
-            return self._run("all_gather", opts, (output,), group.engine.comm.issue, *plain)
+            return self._run("all_gather", opts, (output,), group.issue, *plain)
         return self.all_gather_single_coalesced([output], [input], opts, *more, **named)
 
     def gather(
@@ -330,7 +333,7 @@ class Collectives:
         if type(opts) in OPTION_TYPES and (
             plain := _fast_path.reduce_scatter(output, input, opts.reduceOp, group.size)
         ):
-            return self._run("reduce_scatter", opts, (output,), group.engine.comm.issue, *plain)
+            return self._run("reduce_scatter", opts, (output,), group.issue, *plain)
         output, input = named.pop("outputTensor", output), named.pop("inputTensor", input)
         return self.reduce_scatter_single_coalesced([output], [input], opts, *more, **named)
 
@@ -374,7 +377,7 @@ class Collectives:
             output_split_sizes or input_split_sizes
         )
         if is_even and (plain := _fast_path.all_to_all(output, input, size)):
-            return self._run(call, opts, (output,), self._group.engine.comm.issue, *plain)
+            return self._run(call, opts, (output,), self._group.issue, *plain)
         output, input = dense(call, "output", output), dense(call, "input", input, False)
         check.same_dtype(call, "output", [output], input)
         sent = check.split_bytes(call, "input", input, input_split_sizes, size)
@@ -385,7 +388,7 @@ class Collectives:
         call, group = "send", self._group
         tensor = only(call, "tensors", tensors)
         if plain := _fast_path.one_way(SEND, tensor, dstRank, tag, group.size, True):
-            return self._run(call, ASYNC, (tensor,), group.engine.comm.issue, *plain)
+            return self._run(call, ASYNC, (tensor,), group.issue, *plain)
         tensor = dense(call, "tensor", tensor, False)
         peer = check.rank_in(call, "destination", dstRank, group.size)
         return self._run(call, ASYNC, [tensor], group.engine.send, tensor, peer, check.valid_tag(call, tag))
@@ -394,7 +397,7 @@ class Collectives:
         call, group = "recv", self._group
         tensor = only(call, "tensors", tensors)
         if plain := _fast_path.one_way(RECV, tensor, srcRank, tag, group.size, False):
-            return self._run(call, ASYNC, (tensor,), group.engine.comm.issue, *plain)
+            return self._run(call, ASYNC, (tensor,), group.issue, *plain)
         return self._recv(tensors, check.rank_in(call, "source", srcRank, group.size), tag)
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Any:

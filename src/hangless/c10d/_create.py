@@ -16,10 +16,12 @@ from hangless._options import Options, Settings, overlay, resolve
 from hangless.c10d._process_group import ProcessGroupHangless, as_options, check_timeout, new_process_group
 from hangless.c10d._takeover import Taken
 from hangless.compat import _world
+from hangless.group._config import GroupConfig
+from hangless.group._factory import GroupFactory
 from hangless.group.rendezvous._hosts import host_of
 from hangless.group.rendezvous._store import RendezvousStore, SupersededError
 from hangless.rank._errors import ArgumentError
-from hangless.rank._job import Job
+from hangless.rank._job import JobMember
 from hangless.record._folders import new_job_name
 
 
@@ -27,29 +29,28 @@ class _Guest(NamedTuple):
     """A job whose default group belongs to another backend. It lasts as long as that group."""
 
     world: weakref.ref[dist.ProcessGroup]
-    job: Job
+    factory: GroupFactory
 
 
 _guest: _Guest | None = None
 
 
-def current_job() -> Job | None:
+def current_factory() -> GroupFactory | None:
+    """The factory of the job that the default group belongs to, if hangless has any group in it."""
     world = dist.group.WORLD
     if isinstance(world, ProcessGroupHangless):
-        return world._group.job
-    is_current = (
-        _guest
-        and world is not None
-        and _guest.world() is world
-        and not (_guest.job.closed and _guest.job.board.may_be_stale)
-    )
-    return _guest.job if _guest and is_current else None
+        return world._factory
+    guest = _guest
+    if guest is None or world is None or guest.world() is not world:
+        return None
+    has_left_outdated_run = guest.factory.job.closed and guest.factory.rendezvous.store.may_be_stale
+    return None if has_left_outdated_run else guest.factory
 
 
 def _on_group_named(name: str, ranks: Sequence[int]) -> None:
-    job = current_job()
-    if job and not job.closed and job.rank not in ranks:
-        job.pass_through(name, [int(rank) for rank in ranks])
+    factory = current_factory()
+    if factory and not factory.job.closed and factory.job.context.rank not in ranks:
+        factory.job.registry.note_group_of_others(name, [int(rank) for rank in ranks])
 
 
 @functools.cache
@@ -60,35 +61,38 @@ def _adapt_torch() -> object:
     return _world.route_all_gather_out(lambda group: isinstance(group, ProcessGroupHangless))
 
 
-def _start_job(store: _world.Store, rank: int, world_size: int, settings: Settings) -> Job:
+def _start_job(store: _world.Store, rank: int, world_size: int, settings: Settings) -> GroupFactory:
     global _guest
     if _guest:
-        _guest.job.close(_guest.job.departure("destroyed the default group"))
+        _guest.factory.job.leave("destroyed the default group")
         _guest = None
     board, host = RendezvousStore.of_run(store, rank, world_size), host_of(settings)
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
     name, secret = board.first(
         f"job {attempt} on {host}", f"{new_job_name()} {secrets.token_hex(16)}"
     ).split()
-    job = Job(name, secret, rank, world_size, settings, board)
+    factory = GroupFactory(JobMember(name, secret, rank, world_size), settings, board)
+    job = factory.job
     if job.storage_warning and board.count(f"warnings of the disk on {host}") == 1:
         logging.getLogger("hangless").warning(f"hangless: {job.storage_warning}")
-    return job
+    return factory
 
 
-def _join(request: Any, settings: Settings) -> Job:
+def _join(request: Any, settings: Settings) -> GroupFactory:
     """The job that a new group belongs to."""
     global _guest
-    world, job = dist.group.WORLD, current_job()
+    world = dist.group.WORLD
+    factory = current_factory()
     if world is None:
         return _start_job(request.store, request.group_rank, request.group_size, settings)
-    if job and job.forked:
+    if factory and factory.job.context.forked:
         raise dist.DistBackendError("hangless: a forked child cannot create a group in its parent's job")
-    if job is None:
-        job = _start_job(_world.default_store(), world.rank(), world.size(), settings)
-        job.ends_with_last_group, job.is_guest = False, True
-        _guest = _Guest(weakref.ref(world), job)
-    return job
+    if factory is None:
+        factory = _start_job(_world.default_store(), world.rank(), world.size(), settings)
+        factory.job.ends_with_last_group = False
+        factory.rendezvous.is_guest = True
+        _guest = _Guest(weakref.ref(world), factory)
+    return factory
 
 
 def create_process_group(request: Any, pg_options: Options | Taken | None) -> ProcessGroupHangless:
@@ -104,17 +108,15 @@ def create_process_group(request: Any, pg_options: Options | Taken | None) -> Pr
         )
     _adapt_torch()
     members = (world is not None and request.global_ranks_in_group) or range(request.group_size)
+    config = GroupConfig(timeout, options, settings, takeover)
     while True:
-        job = _join(request, settings)
-        group = job.add_group(
-            request.group_id, members, _world.description_of(request), timeout, options, settings
-        )
-        group.takeover = takeover
+        factory = _join(request, settings)
+        group = factory.add_group(request.group_id, members, _world.description_of(request), config)
         try:
             group.form()
         except SupersededError:
-            job.close(job.departure("joined a later run"))
+            factory.job.leave("joined a later run")
         else:
             break
-    job.board.may_be_stale = False
-    return new_process_group(group, request.store, _world.device_of_new_group())
+    factory.rendezvous.store.may_be_stale = False
+    return new_process_group(factory, group, request.store, _world.device_of_new_group())

@@ -20,7 +20,7 @@ from hangless.compat._world import OPTION_TYPES
 from hangless.engines.multihost._headers import balance_of
 from hangless.engines.multihost._plans import PAIRWISE
 from hangless.engines.nccl._polling import CudaCallInfo, StreamCall
-from hangless.group._work import wait_on_host
+from hangless.group._waiting import wait_on_host
 from hangless.group.cuda._group import CudaGroup
 from hangless.group.cuda._work import StreamWork
 from hangless.record import _layout as layout
@@ -83,18 +83,19 @@ class CudaCalls(Collectives):
 
     @property
     def _gpu(self) -> CudaGroup:
-        assert self._group.gpu
-        return self._group.gpu
+        assert self._group.cuda
+        return self._group.cuda
 
     options = property(lambda self: self._gpu.nccl_options())
 
     def _start(
         self, how: CallOptions, device: int, described: CudaCallInfo, run: Callable[[Any], Any]
     ) -> Handed:
-        gpu = self._group.gpu
+        gpu = self._group.cuda
         assert gpu
-        if gpu.verdict or gpu.departure or gpu.job.forked:
-            raise gpu.error()
+        supervised = gpu.supervised
+        if supervised.verdict or supervised.departure or gpu.context.forked:
+            raise gpu.supervised.error()
         blocking, site, _, timeout = how
         call = StreamCall(gpu.comm, described, site, timeout)
         if self._batch is not None:
@@ -112,13 +113,13 @@ class CudaCalls(Collectives):
             calls, device, blocking, run, self._compare_first if gpu.settings.strict else None
         )
         if calls[-1].state == layout.FAILED:
-            raise gpu.error()
-        if gpu.job.had_verdict:
-            gpu.job.arming.start_afresh()
+            raise gpu.supervised.error()
+        if gpu.context.had_verdict:
+            gpu.async_errors.start_afresh()
         if not blocking:
             return StreamWork(gpu, calls, work)
         if gpu.blocking_wait or calls[-1].kind == layout.BARRIER:
-            wait_on_host(gpu, calls[-1], None)
+            wait_on_host(gpu.supervised, calls[-1], None)
         return None
 
     def _compare_first(self, call: StreamCall) -> bool:

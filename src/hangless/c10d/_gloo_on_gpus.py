@@ -23,7 +23,7 @@ class GlooOnGpus(Collectives):
     @functools.cached_property
     def _stock(self) -> Any:
         group = self._group
-        store = _world.PrefixStore(f"{group.board.prefix}/gloo/{group.membership.key}", group.board.store())
+        store = _world.PrefixStore(f"{group.store.prefix}/gloo/{group.membership.key}", group.store.store())
         return _backends.stock_gloo_group(store, group.rank, group.size, group.timeout)
 
 

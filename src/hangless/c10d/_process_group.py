@@ -28,6 +28,7 @@ from hangless.compat._world import (
     is_destroying_all,
     refusing_backend,
 )
+from hangless.group._factory import GroupFactory
 from hangless.group._group import Group
 from hangless.rank._errors import ArgumentError, CollectiveError
 
@@ -42,6 +43,8 @@ def check_timeout(timeout: object) -> timedelta:
 
 class _Face(Collectives):
     """What a group and the backend inside it both answer to."""
+
+    _factory: GroupFactory
 
     def getBackendName(self) -> str:
         """For C++, which would take a group named "gloo" to hold a real one."""
@@ -65,16 +68,17 @@ class _Face(Collectives):
 
     def shutdown(self) -> None:
         self._group.destroy()
-        owed = self._group.job.arming.owed.pop(threading.get_ident(), None)
+        cuda = self._factory.cuda
+        owed = cuda.async_errors.owed.pop(threading.get_ident(), None)
         if owed and not is_destroying_all():  # Another group has left garbage, and the program goes on.
             raise CollectiveError(owed)
 
     def abort(self) -> None:
         group = self._group
-        if not group.job.forked:
+        if not group.context.forked:
             group.abort("the process group was aborted")
-            group.await_verdict()
-            group.close(group.job.departure("aborted the group"))
+            group.supervised.await_verdict()
+            group.close(group.context.departure("aborted the group"))
 
 
 class _Backend(_Face, BackendBase):  # type: ignore[misc]
@@ -82,9 +86,10 @@ class _Backend(_Face, BackendBase):  # type: ignore[misc]
 
     supports_splitting = supports_coalescing = supports_time_estimate = supports_shrinking = False
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, factory: GroupFactory, group: Group) -> None:
         if HAS_PYTHON_BACKENDS:
             BackendBase.__init__(self, group.rank, group.size)
+        self._factory = factory
         self._group, self._unpacking = group, {}
 
 
@@ -100,7 +105,7 @@ class _GpuBackend(CudaCalls, _Backend):
 
     def eager_connect_single_device(self, device: torch.device) -> None:
         if not self._gpu.communicator.is_connected:
-            self._gpu.connect(device.index)
+            self._gpu.connect(device.index, self._group.timeout_ns)
 
 
 # From torch 2.14 a Python `Backend` has these itself, which would hide NCCL's.
@@ -112,16 +117,17 @@ class ProcessGroupHangless(_Face, dist.ProcessGroup):  # type: ignore[misc]
     _is_hangless = True
     _backend_class = _Backend
 
-    def __init__(self, group: Group, store: Store) -> None:
+    def __init__(self, factory: GroupFactory, group: Group, store: Store) -> None:
         dist.ProcessGroup.__init__(self, group.rank, group.size)  # type: ignore[call-arg]
+        self._factory = factory
         self._group, self._store = group, store
-        self._backend = self._backend_class(group)
+        self._backend = self._backend_class(factory, group)
         self._unpacking = self._backend._unpacking
         self._devices = _devices_of(group)
         inner = self._backend if HAS_PYTHON_BACKENDS else refusing_backend(group.rank, group.size)
         install_backend(self, inner, self._devices)
         # A finalizer can run inside any lock, so it leaves the work to the watchdog.
-        dropped = weakref.finalize(self, group.job.watchdog.defer, partial(_drop, group))
+        dropped = weakref.finalize(self, group.context.defer, partial(_drop, group))
         dropped.atexit = False
 
     def _get_backend(self, device: torch.device) -> Any:
@@ -150,21 +156,23 @@ def _devices_of(group: Group) -> tuple[str, ...]:
     """Torch picks among them for barriers and objects, so a stand-in has those of its stock backend."""
     if group.takeover:
         return tuple(group.takeover.by_device)
-    return ("cpu", "cuda") if group.gpu else ("cpu",)
+    return ("cpu", "cuda") if group.cuda else ("cpu",)
 
 
-def new_process_group(group: Group, store: Store, device: torch.device | None = None) -> ProcessGroupHangless:
+def new_process_group(
+    factory: GroupFactory, group: Group, store: Store, device: torch.device | None = None
+) -> ProcessGroupHangless:
     """With a GPU as `device`, NCCL connects now."""
     kind: type[ProcessGroupHangless] = ProcessGroupHangless
-    if group.job.has_gpus:
-        kind = ProcessGroupHanglessWithGpus if group.gpu else ProcessGroupHanglessAsGloo
-    front = kind(group, store)
-    if device is not None and device.type == "cuda" and group.gpu:
+    if factory.cuda.has_gpus:
+        kind = ProcessGroupHanglessWithGpus if group.cuda else ProcessGroupHanglessAsGloo
+    front = kind(factory, group, store)
+    if device is not None and device.type == "cuda" and group.cuda:
         front.bound_device_id = device
         try:
             front._backend.eager_connect_single_device(device)
         except BaseException as error:
-            group.close(group.job.departure("gave up creating the group", error))
+            group.close(group.context.departure("gave up creating the group", error))
             raise
     return front
 
@@ -185,7 +193,7 @@ def front_of(group: dist.ProcessGroup | None, function: str) -> ProcessGroupHang
 
 
 def _drop(group: Group) -> None:
-    group.close(group.job.departure("dropped the group"))
+    group.close(group.context.departure("dropped the group"))
 
 
 hide_from_compiler(_Face)

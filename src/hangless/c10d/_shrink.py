@@ -14,6 +14,8 @@ from hangless.c10d._arguments import bad
 from hangless.c10d._process_group import ProcessGroupHangless, as_options, front_of, new_process_group
 from hangless.c10d._split import register
 from hangless.compat import _world
+from hangless.group._config import GroupConfig
+from hangless.group._factory import GroupFactory
 from hangless.group._group import Group
 from hangless.group.rendezvous._shrink import agree_on_survivors
 from hangless.group.rendezvous._shrink_ports import ShrinkPorts
@@ -49,92 +51,106 @@ def shrink(group: dist.ProcessGroup | None = None, *, exclude: Iterable[int] = (
 def shrink_with(
     front: ProcessGroupHangless, exclude: Iterable[int], options: Options | None, *, may_drain: bool = True
 ) -> ProcessGroupHangless:
-    group, store, is_default = front._group, front.get_group_store(), front is dist.group.WORLD
+    """Shrinks the group, again and again if further ranks are lost meanwhile."""
+    factory = front._factory
+    group = front._group
+    store = front.get_group_store()
+    device = front.bound_device_id
+    is_default = front is dist.group.WORLD
     exclude = _checked_exclusions(exclude, group.membership.members)
-    options, device = as_options(options), front.bound_device_id
+    options = as_options(options)
     while True:
-        _check_can_shrink(group)
+        _check_can_shrink(factory.job, group)
         with contextlib.ExitStack() as stack:
             if is_default:  # The job outlives its groups until the arbiter has answered.
-                group.job.ends_with_last_group = False
-                stack.callback(_close, group.job)
-            group, memory = _successor(group, exclude, options, is_default, may_drain, store)
+                factory.job.ends_with_last_group = False
+                stack.callback(factory.job.leave, SHRINKING)
+            config = GroupConfig(
+                group.timeout,
+                overlay(options, group.options),
+                inherit(options, group.settings),
+                group.takeover,
+            )
+            _leave(factory.job, group, is_default, may_drain)
+            factory, group, memory = _successor(factory, group, exclude, config, is_default, store)
         try:
-            front = _open(group, memory, is_default)
+            front = _open(factory, group, memory, is_default)
             front.barrier().wait()
-            if device is not None and group.gpu:
+            if device is not None and group.cuda:
                 front.bound_device_id = device
                 front._backend.eager_connect_single_device(device)
         except CollectiveError as error:
             # A rank was lost after it had been counted in. Any that got through comes back with this verdict.
             if error.verdict.cause in (Cause.ABORTED, Cause.TRANSPORT):
                 if is_default and not dist.is_initialized():
-                    _close(group.job)
+                    factory.job.leave(SHRINKING)
                 raise
             exclude = error.verdict.culprits
         else:
             return front
 
 
-def _check_can_shrink(group: Group) -> None:
-    if group.job.forked:
+def _check_can_shrink(job: Job, group: Group) -> None:
+    if group.context.forked:
         raise group.error()
-    if group.job.closed or (group.departure and group.departure.how != SHRINKING) or group.has_shrunk:
+    departure = group.supervised.departure
+    was_destroyed = departure is not None and departure.how != SHRINKING
+    if job.closed or was_destroyed or group.supervised.has_shrunk:
         raise dist.DistBackendError(f"hangless: group {group.label} has been destroyed or has shrunk already")
 
 
-def _close(job: Job) -> None:
-    job.close(job.departure(SHRINKING))
+def _leave(job: Job, old: Group, is_default: bool, may_drain: bool) -> None:
+    """Leaves the group, or for the default group all groups. That tells the ranks that wait in them."""
+    if not is_default:
+        old.supervised.leave(SHRINKING, may_drain=may_drain)
+        return
+    for group in reversed(job.registry.open_groups()):
+        group.leave(SHRINKING, may_drain=may_drain and not job.context.had_verdict)
 
 
 def _successor(
+    factory: GroupFactory,
     old: Group,
     exclude: Sequence[int],
-    options: Options | None,
+    config: GroupConfig,
     is_default: bool,
-    may_drain: bool,
-    store: _world.Store,
-) -> tuple[Group, int | None]:
-    """The group of the survivors, yet to be formed, and its memory if they share a host."""
-    job = old.job
-    merged, settings = overlay(options, old.options), inherit(options, old.settings)
-    # Leaving tells the ranks that still wait for this one, and harms no others.
-    for group in reversed(job.open_groups()) if is_default else [old]:
-        group.leave(SHRINKING, may_drain=may_drain and not (is_default and job.had_verdict))
-    with contextlib.closing(ShrinkPorts(old, for_a_new_job=is_default)) as offer:
-        admitted, memory = agree_on_survivors(old, exclude, offer.me)
+    old_store: _world.Store,
+) -> tuple[GroupFactory, Group, int | None]:
+    """The survivors' group, yet to be formed, with its factory, and its memory if they share a host."""
+    ports = ShrinkPorts(old.supervised, factory.rendezvous.directory, for_a_new_job=is_default)
+    with contextlib.closing(ports):
+        admitted, memory = agree_on_survivors(old.supervised, old.timeout_ns / 1e9, exclude, ports.me)
         try:
-            members = [peer.rank for peer in admitted.peers]
-            board = offer.board(admitted, store)
-            name, description = old.name_for("shrunk"), f"{old.title}:shrunk"
+            store = ports.new_store(admitted, old_store)
             if is_default:
-                job = offer.new_job(admitted, board)
-                name, description, members = (
-                    _world.forget_all_groups(),
-                    "default_pg",
-                    list(range(len(members))),
-                )
-                board = job.board
-            new = job.add_group(name, members, description, old.timeout, merged, settings, board)
-            new.takeover = old.takeover
-            return new, memory
+                member = ports.member_of_new_job(admitted)
+                factory = GroupFactory(member, old.context.settings, store)
+                ports.hand_over(admitted, factory.rendezvous, member.rank, factory.job.folder)
+                name = _world.forget_all_groups()
+                new = factory.add_group(name, range(member.world_size), "default_pg", config)
+            else:
+                members = [peer.rank for peer in admitted.peers]
+                description = f"{old.membership.title}:shrunk"
+                new = factory.add_group(old.name_for("shrunk"), members, description, config, store)
+            return factory, new, memory
         except BaseException:
             if memory is not None:
                 os.close(memory)
             raise
 
 
-def _open(group: Group, memory: int | None, is_default: bool) -> ProcessGroupHangless:
-    job = group.job
+def _open(factory: GroupFactory, group: Group, memory: int | None, is_default: bool) -> ProcessGroupHangless:
+    job = factory.job
     if is_default:  # If a member is lost meanwhile, the job is needed for another shrink.
         job.ends_with_last_group = False
     try:
         group.form(memory, failing_as=SHRINKING)
     except BaseException as error:
         if is_default and not isinstance(error, CollectiveError):
-            _close(job)
+            job.leave(SHRINKING)
         raise
-    front = register(new_process_group(group, _world.PrefixStore(group.board.prefix, group.board.store())))
+    store = _world.PrefixStore(group.store.prefix, group.store.store())
+    front = register(new_process_group(factory, group, store))
     if is_default:
         job.ends_with_last_group = True
         _world.make_default(front)

@@ -19,6 +19,7 @@ from hangless.c10d._process_group import (
     new_process_group,
 )
 from hangless.compat import _world
+from hangless.group._config import GroupConfig
 
 _CALL = "split_group"
 
@@ -73,18 +74,20 @@ def split_group(
     # The split's place in the parent's order is the same on every rank, whatever each has created.
     place = f"{work.op.seq}.{lists.index(mine) if mine else 'none'}"
     name = group.name_for(f"split-{place}")
-    nccl = group.gpu.split(mine or (), name, settings.backend_options) if group.gpu else None
+    nccl = (
+        group.cuda.split(mine or (), name, settings.backend_options, group.timeout_ns) if group.cuda else None
+    )
     if mine is None:
         return None
     members = [group.membership.members[rank] for rank in mine]
-    description = f"{group.title}:split:{place}" if description is None else str(description)
-    child = group.job.add_group(name, members, description, timeout, merged, settings, group.board)
-    child.takeover = group.takeover
+    description = f"{group.membership.title}:split:{place}" if description is None else str(description)
+    config = GroupConfig(timeout, merged, settings, group.takeover)
+    child = front._factory.add_group(name, members, description, config, group.store)
     child.form()
-    if nccl and child.gpu and group.gpu:
-        child.gpu.communicator.adopt(nccl, group.gpu.communicator.device)
+    if nccl and child.cuda and group.cuda:
+        child.cuda.communicator.adopt(nccl, group.cuda.communicator.device)
     store = _world.PrefixStore(name, front.get_group_store())
-    return register(new_process_group(child, store, front.bound_device_id))
+    return register(new_process_group(front._factory, child, store, front.bound_device_id))
 
 
 def register(front: ProcessGroupHangless) -> ProcessGroupHangless:

@@ -29,7 +29,7 @@ def batch_isend_irecv(ours: ProcessGroupHangless, p2p_op_list: list[Any]) -> lis
     """Torch before 2.14 launches them one by one for a group like ours, which can deadlock on NCCL."""
     one_by_one = dist.batch_isend_irecv.__wrapped__  # type: ignore[attr-defined]
     tensor = getattr(p2p_op_list[0], "tensor", None) if p2p_op_list else None
-    if tensor is None or not tensor.is_cuda or ours._group.gpu is None:
+    if tensor is None or not tensor.is_cuda or ours._group.cuda is None:
         return one_by_one(p2p_op_list)  # type: ignore[no-any-return]
     ours._start_coalescing(torch.device("cuda", tensor.get_device()))
     try:

@@ -11,30 +11,48 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from hangless.compat._runtime import fail_future, is_in_backward
+from hangless.engines._interface import Op
 from hangless.rank._call_sites import CallSite
+from hangless.rank._context import RankContext
 from hangless.record import _layout as layout
+from hangless.record._snapshot import Site
 from hangless.system._threads import start_thread
 
-if TYPE_CHECKING:
-    from hangless.group._work import Work
-
 _MOST_IDLE = 2
+# After this, closing the job leaves behind the threads whose callbacks are still running.
+_JOIN_TIMEOUT = 3.0
+# After Ctrl-C, a main thread that can hear it gets this long to deal with it, before calls are aborted.
+_INTERRUPT_DELAY = 0.05
+
+
+class PromiseGroup(Protocol):
+    """What a future needs of its call's group. `Group` describes the members."""
+
+    hook: Promise | None
+    context: RankContext
+    completer: Completer
+
+    def abort(self, reason: str, site: Site | None = None, *, interrupted: bool = False) -> None: ...
+    def on_exception(self, error: BaseException) -> None: ...
+    def error(self) -> Exception: ...
 
 
 class Promise:
     """The duty to complete one future, which exactly one thread takes on."""
 
-    def __init__(self, work: Work, origin: CallSite) -> None:
-        self.op, self.group, self.site = work.op, work.group, origin.site
+    def __init__(self, op: Op, group: PromiseGroup, origin: CallSite, get_result: Callable[[], Any]) -> None:
+        self.op = op
+        self.group = group
+        self.site = origin.site
         self._source: torch.futures.Future[Any] = (
             _TypedFuture(self) if origin.from_python else torch.futures.Future()
         )
-        self._work: Work | None = work
+        self._get_result: Callable[[], Any] | None = get_result
         self._taker = threading.Lock()
         self._taken_by: int | None = None
         self._fulfilled = threading.Event()
@@ -48,22 +66,22 @@ class Promise:
 
     def fulfil(self) -> None:
         """Runs the callbacks, once the call is over."""
-        work = self._work
-        if work is None or not self._taker.acquire(blocking=False):
+        get_result = self._get_result
+        if get_result is None or not self._taker.acquire(blocking=False):
             return
         self._taken_by = threading.get_ident()
         source = self._source
         try:
             try:
-                result = work.result()
+                result = get_result()
             except Exception as error:
                 fail_future(source, error)
             else:
                 source.set_result(result)
         finally:
-            self._work = None
+            self._get_result = None
             del self._source  # It refers to this promise, and holds the tensors.
-            self.group.job.completer.discard(self)
+            self.group.completer.discard(self)
             self._fulfilled.set()
 
     def wait(self) -> None:
@@ -73,7 +91,7 @@ class Promise:
         except BaseException as error:
             self.group.on_exception(error)
             raise
-        if self.group.job.forked:
+        if self.group.context.forked:
             raise self.group.error()
         self.fulfil()
         if self._taken_by != threading.get_ident():
@@ -143,6 +161,18 @@ class Completer:
     def discard(self, promise: Promise) -> None:
         self._promises.pop(promise, None)
 
+    def interrupt(self) -> None:
+        """On Ctrl-C, aborts the groups of pending futures.
+
+        A wait for a future happens in C++, and only the end of that future lets KeyboardInterrupt through.
+        """
+        promises = self.promises()
+        if promises:
+            time.sleep(_INTERRUPT_DELAY)
+        for promise in promises:
+            if promise.op.state == layout.PENDING:
+                promise.group.abort("KeyboardInterrupt", promise.site, interrupted=True)
+
     def _keep_one_idle(self) -> None:
         if not self._idle and self.fd >= 0:
             thread = start_thread("futures", self._serve, may_run_user_code=True)
@@ -178,20 +208,20 @@ class Completer:
 
     def _close_if_unused(self) -> None:
         if self._closed and not self._threads:
-            self.forget()
+            self.close_descriptor()
 
-    def close(self, patience: float) -> None:
+    def close(self) -> None:
         """All calls are over by now. Gives their callbacks time to run."""
         with self._lock:
             self._closed = True
             threads = self._threads - {threading.current_thread()}
             os.eventfd_write(self.fd, len(threads) + 1)
             self._close_if_unused()
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + _JOIN_TIMEOUT
         for thread in threads:
             thread.join(max(0.0, deadline - time.monotonic()))
 
-    def forget(self) -> None:
+    def close_descriptor(self) -> None:
         fd, self.fd = self.fd, -1
         if fd >= 0:
             os.close(fd)

@@ -20,29 +20,13 @@ from hangless.compat._runtime import (
 )
 from hangless.engines._interface import Op
 from hangless.group._futures import Promise
-from hangless.group._group import Group, nanoseconds
+from hangless.group._group import Group
+from hangless.group._waiting import NO_LIMIT, wait_on_host
 from hangless.rank._call_sites import CallSite
 from hangless.record import _layout as layout
 from hangless.record._snapshot import POINT_TO_POINT
 
-NO_LIMIT = timedelta(0)
 _first_use = threading.RLock()
-
-
-def wait_on_host(group: Group, op: Op, timeout: timedelta | None) -> None:
-    limit = nanoseconds(timeout) if timeout and timeout > NO_LIMIT else -1
-    try:
-        state = op.wait(limit)
-    except BaseException as error:
-        group.on_exception(error)
-        raise
-    if state == layout.FAILED:
-        raise group.error()
-    if state == layout.PENDING:
-        raise dist.DistBackendError(
-            f"hangless: waiting for {layout.KINDS[op.kind]} on group {group.label} timed out "
-            f"after {limit / 1e9:g} s. The call is still pending, and can be waited for again."
-        )
 
 
 class CpuWork(dist.Work):
@@ -106,24 +90,23 @@ class Work(CpuWork):
         with _first_use:
             if self._future is not None:
                 return self._future
-            promise = Promise(self, self._origin)
+            promise = Promise(self.op, self.group, self._origin, self.result)
             future = self._future = promise.future()
-        self.group.job.completer.add(promise)
+        self.group.completer.add(promise)
         # DDP waits for this future in C++, which knows neither our exception's type nor Ctrl-C.
         if is_in_backward() and layout.KINDS[self.op.kind] not in POINT_TO_POINT:
             if is_finishing_backward():
-                _wait_in_python(promise)
+                _wait_in_python(self.group, promise)
             else:
-                run_after_backward(partial(_wait_in_python, promise))
+                run_after_backward(partial(_wait_in_python, self.group, promise))
         return future
 
 
-def _wait_in_python(promise: Promise) -> None:
+def _wait_in_python(group: Group, promise: Promise) -> None:
     promise.wait()
-    group = promise.group
     # A call that one of its callbacks made may be the one that failed.
     if promise.op.state == layout.FAILED or (
-        group.verdict and group.engine.comm.completed < group.engine.comm.issued
+        group.supervised.verdict and group.engine.comm.completed < group.engine.comm.issued
     ):
         raise group.error()
 

@@ -1,4 +1,4 @@
-"""The thread in each rank that beats, asks for verdicts, and carries them out."""
+"""The thread in each rank that writes heartbeats, asks the monitor for verdicts, and applies them."""
 
 from __future__ import annotations
 
@@ -10,8 +10,6 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from queue import SimpleQueue
-from typing import TYPE_CHECKING
 
 from hangless.diagnosis.model._silent_hosts import with_unseen_ranks
 from hangless.monitor import _protocol as protocol
@@ -19,169 +17,210 @@ from hangless.monitor._hosts import Network
 from hangless.monitor.local._observer import MAX_COUNTED_GAP, Observer
 from hangless.monitor.verdicts._diagnoser import Diagnoser
 from hangless.monitor.verdicts._notifier import Notifier
+from hangless.rank._context import RankContext
 from hangless.rank._monitor_client import MonitorClient
+from hangless.rank._registry import GroupRegistry
+from hangless.rank._supervised import SupervisedGroup
 from hangless.rank.process._stacks import StackDump, take_stacks
 from hangless.record import _layout as layout
 from hangless.record._reader import LedgerReader, read_header
 from hangless.system._threads import start_thread
 
-if TYPE_CHECKING:
-    from hangless.group._group import Group
-    from hangless.rank._job import Job
-
 _log = logging.getLogger("hangless")
-_TICK, _ALARMED_TICK = 0.2, 0.05
-# An alarm is repeated quickly at first. After that, and during a stall, the monitor is only checked on.
-_URGENT_FOR, _SLOW_ASKING = 2.0, 1.0
-# No diagnosis takes this long, so a group that is still alarmed fails without one.
-_LAST_RESORT = 8.0
+# Between two rounds, and so between two heartbeats. The monitor's limit for silence builds on it.
+_ROUND_INTERVAL = 0.2
+# Between two rounds, and two requests, while a group has only just begun to wait for its verdict.
+_URGENT_INTERVAL = 0.05
+# After this, a group's wait is no longer urgent: a verdict that can be proved has come by then.
+_URGENT_TIMEOUT = 2.0
+# Between two requests after that, and while a call is only slow. They check that the monitor answers.
+_REQUEST_INTERVAL = 1.0
+# After this, a group that still waits for its verdict fails without one. No diagnosis takes so long.
+_DIAGNOSIS_TIMEOUT = 8.0
 
 
 class Watchdog:
-    def __init__(self, job: Job, dump: Callable[[], StackDump]) -> None:
-        self._job = job
-        self._dump = dump
-        self._link = MonitorClient(job.address("monitor"), job.info, self._hello)
-        self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._observer = Observer(job.info)
-        self._stand_in = Diagnoser(job.info, Notifier(self._tell_self))
-        self._alarmed_for: dict[Group, float] = {}
-        self._trouble = "the diagnosis gave no verdict"
-        self._asked_at = self._round_at = 0.0
+    """Enforces the deadlines of a rank's groups.
+
+    Verdicts come from the host's monitor. While that is silent, the watchdog runs the same diagnosis
+    itself, on the ledgers that it can read.
+    """
+
+    def __init__(
+        self,
+        context: RankContext,
+        registry: GroupRegistry,
+        stack_dump: Callable[[], StackDump],
+        is_idle: Callable[[threading.Thread], bool],
+    ) -> None:
+        """`is_idle` says whether a thread can be left out of the stacks, since it has nothing to run."""
+        self._context = context
+        self._registry = registry
+        self._stack_dump = stack_dump
+        self._is_idle = is_idle
+        self._monitor = MonitorClient(context.address("monitor"), context.info, self._hello)
+        self._fallback_observer = Observer(context.info)
+        self._fallback_diagnoser = Diagnoser(context.info, Notifier(self._tell_self))
+        self._waited_for_verdict: dict[SupervisedGroup, float] = {}
+        """For each group that needs a verdict, the seconds since it first did."""
+        self._why_undiagnosed = "the diagnosis gave no verdict"
+        self._last_request_at = 0.0
+        self._last_round_at = 0.0
         self._stopping = False
         self._release: Callable[[], None] = lambda: None
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
-        self._link.maintain()  # Here, since the caller may go on to hold the GIL for good.
+        # On the caller's thread, which may go on to hold the GIL for good. The monitor must exist by then.
+        self._monitor.maintain()
         self._thread = start_thread("watchdog", self._run)
-        self._job.ledger.store(layout.WATCHDOG_THREAD, self._thread.native_id or 0)
-        self._job.ledger.store(layout.DUMP_SIGNAL, self._dump().number)
-
-    def defer(self, chore: Callable[[], None]) -> None:
-        """Takes no lock, so a finalizer may call it. The chore waits for the next tick."""
-        self._chores.put(chore)
+        self._context.ledger.store(layout.WATCHDOG_THREAD, self._thread.native_id or 0)
+        self._context.ledger.store(layout.DUMP_SIGNAL, self._stack_dump().number)
 
     def tell_network(self, network: Network, listener: socket.socket | None) -> None:
-        """From any thread. Takes over `listener`, on which this host's monitor is to answer the others."""
-        self._link.tell_network(network, listener)
+        """Passes what is known of the job's hosts on to the monitor. Any thread may call it.
 
-    def stop(self, patience: float, release: Callable[[], None]) -> None:
-        """The thread calls `release` as it ends, so that nothing is closed under it."""
-        self._release, self._stopping = release, True
-        self._job.alarm()
+        It takes over `listener`, on which this host's monitor is to answer the others.
+        """
+        self._monitor.tell_network(network, listener)
+
+    def stop(self, timeout: float, release: Callable[[], None]) -> None:
+        """Ends the thread. That calls `release` as its last step, so that nothing is closed under it."""
+        self._release = release
+        self._stopping = True  # Last: the thread calls `_release` once it sees this.
+        self._context.alarm()
         if self._thread and self._thread is not threading.current_thread():
-            self._thread.join(patience)
+            self._thread.join(timeout)
 
-    def forget(self) -> None:
-        self._link.forget()
-        self._observer.close()
+    def close_after_fork(self) -> None:
+        self._monitor.forget()
+        self._fallback_observer.close()
 
     def _hello(self) -> tuple[protocol.Hello, list[int]]:
-        job = self._job
-        return protocol.Hello(job.rank, tuple(job.peers.values())), [job.ledger.fd, self._dump().fd]
+        """The first message to a monitor, and the descriptors that go with it."""
+        context = self._context
+        hello = protocol.Hello(context.rank, tuple(context.peers.values()))
+        return hello, [context.ledger.fd, self._stack_dump().fd]
 
     def _run(self) -> None:
-        urgent = False
+        is_urgent = False
         while True:
-            rung = self._sleep(_ALARMED_TICK if urgent else _TICK)
+            was_woken = self._sleep(_URGENT_INTERVAL if is_urgent else _ROUND_INTERVAL)
             if self._stopping:
                 break
             try:
-                urgent = self._round(rung)
+                is_urgent = self._round(was_woken)
             except Exception:  # Without this thread no deadline would be enforced.
                 _log.exception("hangless: the watchdog met an error, and goes on")
-                time.sleep(_TICK)
+                time.sleep(_ROUND_INTERVAL)
         try:
-            for message in self._link.messages():
-                if isinstance(message, protocol.Log):
+            for message in self._monitor.messages():
+                if isinstance(message, protocol.Log):  # A warning that is on its way must not be lost.
                     self._handle_message(message)
         finally:
-            self._link.close()
-            self._observer.close()
+            self._monitor.close()
+            self._fallback_observer.close()
             self._release()
 
     def _sleep(self, seconds: float) -> bool:
-        """Returns whether the alarm rang."""
+        """Sleeps until an alarm or a message comes. Returns whether there was an alarm."""
         sources = select.poll()
-        sources.register(self._job.alarm_fd, select.POLLIN)
-        if self._link.socket:
-            sources.register(self._link.socket, select.POLLIN)
+        sources.register(self._context.alarm_fd, select.POLLIN)
+        if self._monitor.socket:
+            sources.register(self._monitor.socket, select.POLLIN)
         sources.poll(seconds * 1000)
         with contextlib.suppress(BlockingIOError):
-            return bool(os.eventfd_read(self._job.alarm_fd))
+            return bool(os.eventfd_read(self._context.alarm_fd))
         return False
 
-    def _round(self, rung: bool) -> bool:
-        job = self._job
-        job.ledger.beat()
-        job.ledger.store(layout.DUMP_SIGNAL, self._dump().number)
-        for message in self._link.messages():
+    def _round(self, was_woken: bool) -> bool:
+        """Does all that is due. Returns whether the next round should come soon."""
+        ledger = self._context.ledger
+        ledger.beat()
+        ledger.store(layout.DUMP_SIGNAL, self._stack_dump().number)  # The program may have taken the signal.
+        for message in self._monitor.messages():
             self._handle_message(message)
-        while not self._chores.empty():
-            self._chores.get()()
-        if self._stopping:
+        while not self._context.deferred.empty():
+            self._context.deferred.get()()
+        if self._stopping:  # A deferred task has closed the last group.
             return False
-        self._link.maintain()
+        self._monitor.maintain()
+
         now = time.monotonic()
-        elapsed, self._round_at = min(now - self._round_at, MAX_COUNTED_GAP), now
-        before = self._alarmed_for
-        alarmed = {
-            group: before.get(group, -elapsed) + elapsed for group in job.open_groups() if group.poll()
+        self._poll_groups(now)
+        needs_verdict = bool(self._waited_for_verdict)
+        is_urgent = any(seconds < _URGENT_TIMEOUT for seconds in self._waited_for_verdict.values())
+        is_due = now - self._last_request_at > (_URGENT_INTERVAL if is_urgent else _REQUEST_INTERVAL)
+        if was_woken or (is_due and (needs_verdict or self._has_blocked_call())):
+            self._last_request_at = now
+            self._request_diagnosis(was_woken or needs_verdict)
+
+        for group, seconds in self._waited_for_verdict.items():
+            if seconds > _DIAGNOSIS_TIMEOUT:
+                group.fail_undiagnosed("the ledger is full" if ledger.lost_notes else self._why_undiagnosed)
+        return is_urgent or any(group.needs_polling() for group in self._registry.open_groups())
+
+    def _poll_groups(self, now: float) -> None:
+        """Finds the groups that need a verdict, and counts how long each has."""
+        # A long gap means that this process was suspended, which counts toward no deadline.
+        elapsed = min(now - self._last_round_at, MAX_COUNTED_GAP)
+        self._last_round_at = now
+        before = self._waited_for_verdict
+        self._waited_for_verdict = {
+            group: before[group] + elapsed if group in before else 0.0
+            for group in self._registry.open_groups()
+            if group.poll()
         }
-        self._alarmed_for = alarmed
-        urgent = any(seconds < _URGENT_FOR for seconds in alarmed.values())
-        is_due = now - self._asked_at > (_ALARMED_TICK if urgent else _SLOW_ASKING)
-        if rung or (is_due and (alarmed or self._is_stalled())):
-            self._asked_at = now
-            self._seek_verdict(rung or bool(alarmed))
-        for group, seconds in self._alarmed_for.items():
-            if seconds > _LAST_RESORT:
-                group.fail_undiagnosed("the ledger is full" if job.ledger.lost_notes else self._trouble)
-        return urgent or any(group.needs_polling() for group in job.open_groups())
 
-    def _is_stalled(self) -> bool:
-        return time.monotonic_ns() - read_header(self._job.ledger.fd).stalled_at < _TICK * 1e9
+    def _has_blocked_call(self) -> bool:
+        """Whether a call has noted, since about the last round, that it is still blocked."""
+        stalled_at = read_header(self._context.ledger.fd).stalled_at
+        return time.monotonic_ns() - stalled_at < _ROUND_INTERVAL * 1e9
 
-    def _seek_verdict(self, alarmed: bool) -> None:
-        self._link.ask(alarmed)
-        if self._link.is_silent:
+    def _request_diagnosis(self, is_alarmed: bool) -> None:
+        self._monitor.ask(is_alarmed)
+        if self._monitor.is_silent:
             try:
-                self._stand_in_for_monitor()
+                self._diagnose_without_monitor()
             except Exception as error:
-                self._trouble = f"the diagnosis failed with {error!r}"
+                self._why_undiagnosed = f"the diagnosis failed with {error!r}"
 
-    def _stand_in_for_monitor(self) -> None:
-        if self._job.rank not in self._observer.ranks:
-            self._observer.add_ledger(LedgerReader(os.dup(self._job.ledger.fd)))
-        for peer in list(self._job.peers.values()):
-            self._observer.add(peer)
-        self._observer.read_headers()
-        self._observer.discover()
-        self._stand_in.look(lambda in_full: with_unseen_ranks(self._observer.own_snapshot(in_full)))
-        self._handle_message(protocol.Ack(self._stand_in.may_be_late))
+    def _diagnose_without_monitor(self) -> None:
+        """Runs the monitor's diagnosis here. It has no stacks, and its verdicts reach only this rank."""
+        observer = self._fallback_observer
+        if self._context.rank not in observer.ranks:
+            observer.add_ledger(LedgerReader(os.dup(self._context.ledger.fd)))
+        for peer in list(self._context.peers.values()):
+            observer.add(peer)
+        observer.read_headers()
+        observer.discover()
+        self._fallback_diagnoser.look(lambda in_full: with_unseen_ranks(observer.own_snapshot(in_full)))
+        self._handle_message(protocol.Ack(self._fallback_diagnoser.may_be_late))
 
     def _tell_self(self, rank: int, message: protocol.Message) -> bool:
-        if rank == self._job.rank:
+        if rank == self._context.rank:
             self._handle_message(message)
         return True
 
     def _handle_message(self, message: protocol.Message) -> None:
-        job = self._job
+        ledger = self._context.ledger
         match message:
             case protocol.Ack(may_be_late=True):
-                if not job.ledger.lost_notes:
-                    self._alarmed_for = {g: min(s, _URGENT_FOR) for g, s in self._alarmed_for.items()}
+                # The diagnosis works and has a reason to wait, so `_DIAGNOSIS_TIMEOUT` must not run out.
+                # It cannot be trusted on that if this rank's ledger lacks notes.
+                if not ledger.lost_notes:
+                    self._waited_for_verdict = {
+                        group: min(seconds, _URGENT_TIMEOUT)
+                        for group, seconds in self._waited_for_verdict.items()
+                    }
             case protocol.Fail(verdict, keys, completed):
-                for group in job.open_groups():
+                for group in self._registry.open_groups():
                     if group.membership.key in keys:
                         group.fail(verdict, completed)
             case protocol.Gone(rank):
-                job.dead.add(rank)
-                for group in job.open_groups():
-                    group.mark_rank_dead(rank)
+                self._registry.mark_rank_dead(rank)
             case protocol.Inspect():
-                stacks = take_stacks(job.ledger.identity.libraries, job.completer.is_idle)
-                self._link.send(protocol.Inspected(stacks))
+                stacks = take_stacks(ledger.identity.libraries, self._is_idle)
+                self._monitor.send(protocol.Inspected(stacks))
             case protocol.Log(text):
                 _log.warning(f"hangless: {text}")

@@ -21,8 +21,8 @@ import torch
 from hangless.c10d._api import abort
 from hangless.c10d._arguments import LooseOptions
 from hangless.rank._errors import CollectiveError
+from hangless.rank._job import running_jobs
 from hangless.rank._lifecycle import Phase
-from hangless.rank.process import _hooks
 from hangless.record._reader import LedgerReader
 from hangless.system._threads import start_thread
 from hangless.testing._stacks import is_machinery
@@ -44,8 +44,8 @@ class PlantedError(Exception):
 def _depart(error: BaseException | None) -> NoReturn:
     """Ends the process from here: unwinding would let the program's `except` undo the fault."""
     try:
-        for job in list(_hooks.jobs):
-            job.close(job.departure("exited", error))
+        for job in running_jobs():
+            job.leave("exited", error)
         flush_output()
     finally:
         os._exit(1 if error else 0)
@@ -84,7 +84,7 @@ def _wait_for_itself(front: ProcessGroupHangless, call: str) -> None:
 def _stay_away(front: ProcessGroupHangless, call: str) -> None:
     group = front._group
     # Once the peers have all left, nobody will miss this rank.
-    while group.phase is Phase.OPEN and group.engine.comm.departed.bit_count() < group.size - 1:
+    while group.supervised.phase is Phase.OPEN and group.engine.comm.departed.bit_count() < group.size - 1:
         time.sleep(_NAP)
 
 
@@ -92,9 +92,9 @@ def _interrupt(front: ProcessGroupHangless, call: str) -> None:
     group = front._group
 
     def press_once_it_waits() -> None:
-        ledger = LedgerReader(os.dup(group.job.ledger.fd))
+        ledger = LedgerReader(os.dup(group.context.ledger.fd))
         with contextlib.closing(ledger):
-            while group.phase is Phase.OPEN:
+            while group.supervised.phase is Phase.OPEN:
                 if any(op.tag == _UNUSED_TAG and op.waiters for op in ledger.snapshot().operations):
                     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
                     break

@@ -44,10 +44,10 @@ def plant(
         raise _bad(f"operation counts from 1, the next call, so it cannot be {operation}")
     if name in _NEED_PEERS and ours.size == 1:
         raise _bad(f"{name!r} takes a group of at least two ranks")
-    is_here = rank == ours.job.rank
+    is_here = rank == ours.context.rank
     if is_here and name == INTERRUPTED and signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         raise _bad(f"{name!r} needs Python's own handler for SIGINT, and this process has another or none")
-    planted = Plant(name, rank, operation, ours.label, f"{ours.job.info.name}/{ours.membership.key}")
+    planted = Plant(name, rank, operation, ours.label, f"{ours.context.info.name}/{ours.membership.key}")
     if is_here:
         _Trap.on(front).add(planted)
     if worker := current_worker():
@@ -115,7 +115,7 @@ class _Trap:
 
     def _run(self, face: Any, call: str, *args: Any) -> Any:
         group = self.front._group
-        if not group.job.forked and (due := self._count(call)):
+        if not group.context.forked and (due := self._count(call)):
             if worker := current_worker():
                 delay = group.timeout_ns / 1e9 if due.fault in _FOUND_BY_TIMEOUT else 0
                 worker.announce_fault(Fired(due, due.fault in _FATAL, delay))

@@ -134,7 +134,7 @@ def test_a_forked_child_is_refused_and_exits(jobs):
 
 
 def outlasts_a_finished_peer(rank):
-    _watchdog._LAST_RESORT = 0.5
+    _watchdog._DIAGNOSIS_TIMEOUT = 0.5
     if rank == 2:
         steps = dist.group.WORLD._group.engine.comm._steps
         moved, steps._moved = steps._moved, lambda: (time.sleep(0.2), moved())
@@ -151,7 +151,7 @@ def test_a_slow_call_goes_on_after_a_peer_has_done_its_part_and_left(jobs):
 
 def calls_from_a_handler(rank):
     signal.signal(signal.SIGUSR1, lambda *_: dist.barrier())
-    with dist.group.WORLD._group.job.ledger.lock:  # As for a moment in every call.
+    with dist.group.WORLD._group.context.ledger.lock:  # As for a moment in every call.
         signal.raise_signal(signal.SIGUSR1)
     dist.barrier()
 
@@ -166,7 +166,7 @@ def destroys_on_the_engines_thread(rank):
         group._group.engine.comm._steps._moved = group.shutdown
     with contextlib.suppress(hangless.CollectiveError):
         dist.all_reduce(torch.ones(2**18), group=group)
-    until(lambda: rank or group._group.departure)
+    until(lambda: rank or group._group.supervised.departure)
     dist.barrier()
 
 

@@ -98,7 +98,7 @@ def engines(rank):
     groups = [group for group in groups if isinstance(group, dist.ProcessGroup)]
     for group in groups:
         Case(1, 100, torch.int32, group=group).start(calls.all_reduce).verify()
-    return [group._group._formation.engine_name for group in groups]
+    return [group._group.cpu.formation.engine_name for group in groups]
 
 
 def test_the_engine_is_chosen_for_each_group(jobs):

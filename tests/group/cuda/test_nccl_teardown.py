@@ -139,7 +139,7 @@ def test_a_dropped_group_is_aborted(gpus):
 def destroys_while_a_peer_dies(rank):
     if rank == 0:
         all_reduce()
-        arming = dist.group.WORLD._group.job.arming
+        arming = dist.group.WORLD._factory.cuda.async_errors
         threading.Thread(
             target=lambda: until(lambda: arming.leaving) and print("draining", flush=True)
         ).start()
@@ -193,7 +193,7 @@ def destroys_one_while_another_fails(rank):
         time.sleep(LONG)
     all_reduce(group, async_op=True)
     all_reduce(async_op=True)
-    arming = dist.group.WORLD._group.job.arming
+    arming = dist.group.WORLD._factory.cuda.async_errors
     threading.Thread(
         target=lambda: until(lambda: arming.leaving) and hangless.abort(dist.group.WORLD)
     ).start()
@@ -208,7 +208,7 @@ def fails_on_autograds_thread(rank):
     if rank == 1:
         meet_on_cpu()
         die()
-    arming, results = dist.group.WORLD._group.job.arming, SimpleQueue()
+    arming, results = dist.group.WORLD._factory.cuda.async_errors, SimpleQueue()
 
     def serve():
         all_reduce(async_op=True)
@@ -246,7 +246,7 @@ def waits_on_a_healthy_group(rank, is_repeated):
         threading.Timer(0.2, dist.send, (torch.empty(1), 2)).start()
         error = caught(lambda: (reduce_in_pair(), until(lambda: False)))
     else:
-        until(lambda: dist.group.WORLD._group.verdict)
+        until(lambda: dist.group.WORLD._group.supervised.verdict)
         time.sleep(1)
         error = reduce_in_pair()
     reduce_in_pair()

@@ -51,10 +51,17 @@ class AsyncErrors:
         self.told.clear()
         self.spared.discard(threading.get_ident())
 
-    def exempt_this_thread(self, cause: Cause, culprits: tuple[int, ...]) -> None:
+    def _exempt_this_thread(self, cause: Cause, culprits: tuple[int, ...]) -> None:
         self.told.add((threading.get_ident(), cause, culprits))
 
-    def leave_to_autograd(self) -> None:
+    def on_abort(self, global_rank: int) -> None:
+        self._exempt_this_thread(Cause.ABORTED, (global_rank,))
+
+    def on_raise(self, verdict: Verdict) -> None:
+        self._exempt_this_thread(verdict.cause, verdict.culprits)
+        self._leave_to_autograd()
+
+    def _leave_to_autograd(self) -> None:
         """An error that its thread raises reaches whoever called `backward`, who must not get two."""
         if self.undelivered and threading.get_ident() not in _own_threads():
             frames = sys._current_frames()
@@ -73,7 +80,7 @@ class AsyncErrors:
                 return CollectiveError(verdict)
 
         Armed.__name__ = CollectiveError.__name__  # C++ may quote it.
-        self.exempt_this_thread(verdict.cause, verdict.culprits)
+        self._exempt_this_thread(verdict.cause, verdict.culprits)
         for thread in _own_threads().intersection([threading.main_thread().ident, *threads]) - self.spared:
             if (thread, verdict.cause, verdict.culprits) in self.told:
                 continue

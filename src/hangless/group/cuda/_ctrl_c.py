@@ -5,31 +5,37 @@ from __future__ import annotations
 import sys
 import threading
 import time
-from collections.abc import Iterable
 
+from hangless.engines.nccl._launching import StreamComm
 from hangless.engines.nccl._polling import StreamCall
-from hangless.group._group import Group
-from hangless.group.cuda._group import CudaGroup
+from hangless.group.cuda._state import CudaState
 
-_PATIENCE = 0.1
+# A call that is only slow, or a main thread that is not waiting, moves on within this long.
+_PROGRESS_CHECK_DELAY = 0.1
 
 
-def _place_of_main_thread() -> object:
+def _main_thread_position() -> object:
+    """Something that compares equal for as long as the main thread stays at one instruction."""
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     return frame and (frame, frame.f_lasti)
 
 
-def _holding_up_streams(gpu: CudaGroup) -> set[StreamCall]:
-    gpu.comm.poll_events()
-    return {call for call in gpu.comm.pending_on_streams() if call.has_started and call.is_ordered}
+def _calls_blocking_streams(comm: StreamComm) -> set[StreamCall]:
+    comm.poll_events()
+    return {call for call in comm.pending_on_streams() if call.has_started and call.is_ordered}
 
 
-def release_main_thread(groups: Iterable[Group]) -> None:
-    """Aborts the groups that it may be waiting for, unless it or their calls move on by themselves."""
-    held = {group.gpu: calls for group in groups if group.gpu and (calls := _holding_up_streams(group.gpu))}
-    place = _place_of_main_thread()
-    time.sleep(_PATIENCE * bool(held))
-    for gpu, calls in held.items():
-        if calls & _holding_up_streams(gpu) and _place_of_main_thread() == place:
-            gpu.job.arming.spared.add(threading.main_thread().ident)  # It has KeyboardInterrupt coming.
-            gpu.abort("KeyboardInterrupt", interrupted=True)
+def release_main_thread(state: CudaState) -> None:
+    """Aborts the groups that the main thread may be waiting for, unless it or their calls move on."""
+    suspects = []
+    for group, comm in list(state.open_groups.items()):
+        if calls := _calls_blocking_streams(comm):
+            suspects.append((group, comm, calls))
+    if not suspects:
+        return
+    position = _main_thread_position()
+    time.sleep(_PROGRESS_CHECK_DELAY)
+    for group, comm, calls in suspects:
+        if calls & _calls_blocking_streams(comm) and _main_thread_position() == position:
+            state.async_errors.spared.add(threading.main_thread().ident)  # It has KeyboardInterrupt coming.
+            group.abort("KeyboardInterrupt", interrupted=True)

@@ -1,7 +1,4 @@
-"""The part of a group that serves CUDA tensors. It lives and fails with the rest.
-
-In the ledger it is a group of its own, since CPU and CUDA calls need not come in one order.
-"""
+"""The half of a group that serves CUDA tensors: it connects NCCL, and ends it."""
 
 from __future__ import annotations
 
@@ -13,212 +10,249 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hangless import _native
-from hangless._options import YES
+from hangless._options import YES, Settings
 from hangless.compat import _cuda, _nccl, _world
 from hangless.diagnosis._text import fold, plural
-from hangless.engines._interface import Op
+from hangless.engines._interface import CommContext, Op
 from hangless.engines._tracked import CallMetadata
 from hangless.engines.multihost._plans import PAIRWISE
 from hangless.engines.nccl._communicator import Communicator
 from hangless.engines.nccl._launching import StreamComm
 from hangless.engines.nccl._polling import CudaCallInfo, StreamCall
-from hangless.group._group import Group
-from hangless.rank._lifecycle import Event, Phase
+from hangless.group._draining import Drainer
+from hangless.group._engine_calls import TrackedCalls
+from hangless.group.cuda._state import CudaState, NcclShutdown
+from hangless.group.rendezvous._store import RendezvousStore
+from hangless.rank._lifecycle import Phase
+from hangless.rank._supervised import SupervisedGroup
 from hangless.record import _layout as layout
-from hangless.record._snapshot import Departure, Membership
-from hangless.record._verdict import Cause, Verdict
+from hangless.record._snapshot import Departure
+from hangless.record._verdict import Cause, Verdict, headline
 from hangless.system._threads import start_thread
 
 _log = logging.getLogger("hangless")
+# The values of TORCH_NCCL_ASYNC_ERROR_HANDLING with which stock torch ends the process after an error.
 _MODES_THAT_KILL = ("", "1", "3")
-_INTERNAL = " (NCCL ran that on an internal stream)"
-_STALLED_NS = 200_000_000
+# A call that has waited this long gets its sizes noted, in case they are what the ranks disagree on.
+_DESCRIBE_DELAY_NS = 200_000_000
 # An abort can let a peer's call finish with garbage, so the peers get this long to hear the verdict first.
-_HEAD_START = 0.1
-_SPOILS_FINISHED_CALLS = (Cause.MISMATCH, Cause.DEADLOCK)
+_ABORT_DELAY = 0.1
+# Between two checks of whether the main thread has raised its error.
+_DELIVERY_CHECK_INTERVAL = 0.01
+# After these, even calls that have finished may have been paired with the wrong calls of other ranks.
+_CAUSES_THAT_SPOIL_FINISHED_CALLS = (Cause.MISMATCH, Cause.DEADLOCK)
 
 
-class CudaGroup(Group):
-    comm: StreamComm
+class _StreamCalls(TrackedCalls):
+    """The CUDA half's calls. NCCL compares no sizes, so the diagnosis does that for a call that stalls."""
 
-    def __init__(self, whole: Group, index: int, membership: Membership) -> None:
-        super().__init__(
-            whole.job, index, membership, whole.timeout, whole.options, whole.settings, whole.board
-        )
-        self.whole = whole
-        self.blocking_wait = _nccl.environment.users_value("TORCH_NCCL_BLOCKING_WAIT") in YES
-        mode = _nccl.environment.users_value("TORCH_NCCL_ASYNC_ERROR_HANDLING")
-        self._may_kill = mode in _MODES_THAT_KILL and not self.blocking_wait
+    def _needs_describing(self, op: Op) -> bool:
+        is_stalled = isinstance(op, StreamCall) and op.kind in PAIRWISE and op.waited >= _DESCRIBE_DELAY_NS
+        return is_stalled or op.mismatch
+
+
+class CudaGroup:
+    """Holds a group's NCCL backend, which is made only when a CUDA call or a `device_id` needs it."""
+
+    comm: StreamComm  # Set by `open`.
+
+    def __init__(
+        self,
+        supervised: SupervisedGroup,
+        group_name: str,
+        settings: Settings,
+        store: RendezvousStore,
+        state: CudaState,
+        drainer: Drainer,
+        fail_both_halves: Callable[[Verdict], None],
+    ) -> None:
+        self.supervised = supervised
+        self.context = supervised.context
+        self.settings = settings
+        self.async_errors = state.async_errors
         self.communicator = Communicator(self._new_nccl)
+        self.blocking_wait = _nccl.environment.users_value("TORCH_NCCL_BLOCKING_WAIT") in YES
+        error_mode = _nccl.environment.users_value("TORCH_NCCL_ASYNC_ERROR_HANDLING")
+        self._may_kill = error_mode in _MODES_THAT_KILL and not self.blocking_wait
+        self._names = _nccl.Names(group_name, supervised.membership.title, supervised.membership.members)
+        self._store = store
+        self._state = state
+        self._drainer = drainer
+        self._fail_both_halves = fail_both_halves
+        self._shutdown = NcclShutdown(supervised, self.communicator, settings.abort_timeout)
         self._unfinished: list[StreamCall] = []
-        self._has_said_stuck = False
+        """The calls that were still on the GPU when the group failed or was closed."""
+        supervised.owner = self
 
-    def open(self, ledger: _native.Ledger) -> None:
-        """Hold the lock. NCCL itself is made only once it is needed."""
-        self._creation = self._record_creation(ledger)
-        self._creation.finish(True)
-        self.comm = StreamComm(self._place(ledger), self.communicator, self.job.stream_holders)
-        self._comm = self._wrapping = self.comm
-        self._move(Event.FORMED)
+    @property
+    def was_used(self) -> bool:
+        """Whether any call or connection has reached a GPU."""
+        return self.communicator.device is not None
 
-    def _store(self, key: str) -> _world.Store:
-        store = _nccl.own_connection(self.board.store())
-        return _world.PrefixStore(f"{self.board.prefix}/nccl/{key}", store)  # type: ignore[no-any-return]
+    def open(self, comm_context: CommContext, timeout_ns: int) -> None:
+        """Opens this half, which waits for no peer. The caller holds the job lock."""
+        creation = self.supervised.record_creation(comm_context.ledger, timeout_ns)
+        self.comm = StreamComm(comm_context, self.communicator, self._state.stream_holders)
+        self.supervised.calls = _StreamCalls(self.comm, self.context.ledger)
+        self.supervised.mark_formed(creation)
+        self._state.open_groups[self.supervised] = self.comm
 
-    def _names(self) -> _nccl.Names:
-        return _nccl.Names(self.whole.membership.name, self.title, self.membership.members)
+    # Connecting
+
+    def _nccl_store(self, key: str) -> _world.Store:
+        store = _nccl.own_connection(self._store.store())
+        return _world.PrefixStore(f"{self._store.prefix}/nccl/{key}", store)  # type: ignore[no-any-return]
 
     def nccl_options(self) -> Any:
-        """Torch 2.16 asks every new group for them, which must not bring CUDA up."""
-        nccl = self.communicator.nccl
-        return (
-            nccl.backend.options if nccl else _nccl.options_for(self.settings.backend_options, self._names())
-        )
+        """The backend's `Options`. Torch 2.16 asks every new group for them, so this must not start CUDA."""
+        if nccl := self.communicator.nccl:
+            return nccl.backend.options
+        return _nccl.options_for(self.settings.backend_options, self._names)
 
     def _new_nccl(self) -> _nccl.Nccl:
         device = _cuda.current_device() if self.communicator.device is None else self.communicator.device
-        store = self._store(self.membership.key)
-        return _nccl.new_nccl(store, self.rank, self._names(), self.settings.backend_options, device)
+        store = self._nccl_store(self.supervised.membership.key)
+        return _nccl.new_nccl(store, self.supervised.rank, self._names, self.settings.backend_options, device)
 
-    def _supervise(self, kind: int, device: int, run: Callable[[], Any]) -> Any:
-        """Something that all ranks do on the host, with a record like any call's."""
-        site = self.job.sites.here().number
-        call = StreamCall(self.comm, CudaCallInfo(CallMetadata(kind), kind), site, self.whole.timeout_ns)
+    def _run_on_host(self, kind: int, device: int, timeout_ns: int, run: Callable[[], Any]) -> Any:
+        """Runs a step in which all ranks wait for each other on the host, with a record like any call's."""
+        site = self.context.sites.here().number
+        call = StreamCall(self.comm, CudaCallInfo(CallMetadata(kind), kind), site, timeout_ns)
         try:
             result = self.comm.run_on_host(call, device, run)
         except BaseException as error:
-            self.on_exception(error)
+            self.supervised.on_exception(error)
             raise
         if call.state != layout.DONE:
-            raise self.error()
+            raise self.supervised.error()
         return result
 
-    def connect(self, device: int) -> None:
+    def connect(self, device: int, timeout_ns: int) -> None:
+        """Connects NCCL now and not at the first call, unless its options ask for the latter."""
         if not _nccl.is_lazy(self.settings.backend_options):
-            self._supervise(layout.CREATE, device, lambda: _nccl.connect(self.communicator.get(), device))
+            self._run_on_host(
+                layout.CREATE, device, timeout_ns, lambda: _nccl.connect(self.communicator.get(), device)
+            )
             self.communicator.is_connected = True
 
-    def split(self, ranks: Sequence[int], name: str, options: Any) -> _nccl.Nccl | None:
-        """NCCL's own split, if the parent is connected. Otherwise children connect by themselves."""
-        parent, device = self.communicator.nccl, self.communicator.device
+    def split(self, ranks: Sequence[int], name: str, options: Any, timeout_ns: int) -> _nccl.Nccl | None:
+        """This rank's backend from NCCL's own split. All of the group's ranks call it.
+
+        None if `ranks` is empty, or if this group is not connected. Then children connect by themselves.
+        """
+        parent = self.communicator.nccl
+        device = self.communicator.device
         if parent is None or device is None or not self.communicator.is_connected:
             return None
-        names = _nccl.Names(name, f"{self.title}:split", [self.membership.members[rank] for rank in ranks])
+        members = [self._names.members[rank] for rank in ranks]
+        names = _nccl.Names(name, f"{self._names.description}:split", members)
+
+        def split() -> _nccl.Nccl | None:
+            return _nccl.split_nccl(parent, device, self._nccl_store(name), ranks, names, options)
+
         with _nccl.environment.disarmed():
-            return self._supervise(  # type: ignore[no-any-return]
-                layout.SPLIT,
-                device,
-                lambda: _nccl.split_nccl(parent, device, self._store(name), ranks, names, options),
-            )
+            return self._run_on_host(layout.SPLIT, device, timeout_ns, split)  # type: ignore[no-any-return]
 
-    def _needs_describing(self, op: Op) -> bool:
-        stalled = isinstance(op, StreamCall) and op.kind in PAIRWISE and op.waited >= _STALLED_NS
-        return stalled or op.mismatch
+    # Failing. `Group.apply_verdict` has the order of these steps, and holds the job lock for them.
 
-    def _fail(self, verdict: Verdict) -> None:
-        self.whole._fail(verdict)
+    def apply_verdict(self, verdict: Verdict) -> None:
+        self._fail_both_halves(verdict)
 
-    def go_down(self, verdict: Verdict) -> None:
-        """An abort lets the streams go on with garbage. So first the verdict, then the threads, then that."""
-        with self.job.ledger.lock:
-            if self.phase not in (Phase.OPEN, Phase.DRAINING):
-                return
-            self._take_stock()
-            super()._fail(verdict)
-            if self._unfinished or (verdict.cause in _SPOILS_FINISHED_CALLS and self.comm.issued):
-                self.job.arming.arm(verdict, self.comm.threads, self)
-            self._abort_backend()
+    def mark_failed(self, verdict: Verdict) -> None:
+        self._find_unfinished_calls()  # First: afterwards all calls count as failed, and none is polled.
+        if standing := self.supervised.mark_failed(verdict):
+            self.log_abort(headline(standing))
 
-    def _take_stock(self) -> None:
+    def _find_unfinished_calls(self) -> None:
         self.comm.poll_events()
         self._unfinished = self.comm.interrupted + self.comm.pending_on_streams()
 
-    def _abort_backend(self) -> None:
-        self.communicator.end(abort=True, after=_HEAD_START * bool(self._unfinished))
-        if not self.communicator.has_ended() or self.job.arming.undelivered:
-            with contextlib.suppress(RuntimeError):  # At exit. Then the job waits for the abort itself.
-                start_thread("abort", self._see_it_through)
+    def interrupt_threads(self, verdict: Verdict) -> None:
+        """Raises the verdict in the threads that have issued calls, if any output could be garbage."""
+        if self._unfinished or (verdict.cause in _CAUSES_THAT_SPOIL_FINISHED_CALLS and self.comm.issued):
+            self.async_errors.arm(verdict, self.comm.threads, self)
 
-    def _see_it_through(self) -> None:
-        patience = self.settings.abort_timeout
-        deadline = time.monotonic() + _HEAD_START + patience
-        self.await_end()
-        while self.job.arming.is_main_thread_unaware() and self._may_kill:
-            if self.job.arming.is_main_thread_in_our_wait():
-                deadline = time.monotonic() + patience
+    def abort_nccl(self) -> None:
+        """Begins the abort, and returns at once."""
+        self.communicator.end(abort=True, after=_ABORT_DELAY if self._unfinished else 0.0)
+        if not self.communicator.has_ended() or self.async_errors.undelivered:
+            # At exit no thread may start. Then the job waits for the abort itself.
+            with contextlib.suppress(RuntimeError):
+                start_thread("abort", self._enforce_abort)
+
+    def _enforce_abort(self) -> None:
+        """Waits for the abort. Ends the process if its main thread stays stuck, as stock torch would."""
+        timeout = self.settings.abort_timeout
+        deadline = time.monotonic() + _ABORT_DELAY + timeout
+        self._shutdown.wait()
+        while self.async_errors.is_main_thread_unaware() and self._may_kill:
+            if self.async_errors.is_main_thread_in_our_wait():
+                deadline = time.monotonic() + timeout
             if time.monotonic() > deadline:
                 _log.error(
-                    f"hangless: ending rank {self.job.rank}, whose main thread has not come back to Python "
-                    f"to get its error within {patience:g} s (abort_timeout). "
-                    f"TORCH_NCCL_ASYNC_ERROR_HANDLING=2 lets it live. The error: {self.verdict}"
+                    f"hangless: ending rank {self.context.rank}, whose main thread has not come back to "
+                    f"Python to get its error within {timeout:g} s (abort_timeout). "
+                    f"TORCH_NCCL_ASYNC_ERROR_HANDLING=2 lets it live. The error: {self.supervised.verdict}"
                 )
                 with contextlib.suppress(Exception):
                     sys.stderr.flush()
                 os._exit(1)
-            time.sleep(0.01)
+            time.sleep(_DELIVERY_CHECK_INTERVAL)
 
-    def await_end(self) -> None:
-        patience = self.settings.abort_timeout
-        if not self.communicator.await_end(patience) and not self._has_said_stuck:
-            self._has_said_stuck = True
-            if reason := self.communicator.why_stuck(patience):
-                _log.warning(f"hangless: group {self.label} on rank {self.job.rank}: {reason}")
+    def log_abort(self, reason: str) -> None:
+        if not self.was_used:
+            return
+        streams = fold((call.id, (call.stream.cuda_stream, call.is_internal)) for call in self._unfinished)
+        pending = []
+        for (stream, is_internal), ids in streams.items():
+            remark = " (NCCL ran that on an internal stream)" if is_internal else ""
+            pending.append(f"{plural(len(ids), 'call')} issued on stream {stream:#x}{remark}")
+        calls = ", ".join(pending) or "no call pending"
+        self.supervised.log_abort(f"engine nccl, device cuda:{self.communicator.device}, {calls}", reason)
 
-    def _drain_if_open(self) -> None:
-        with self.job.arming.while_leaving(self):  # Destroying a group returns, whatever became of it.
-            super()._drain_if_open()
-            with self.job.ledger.lock:  # A verdict that has ended the wait is still arming threads.
+    # Ending
+
+    def drain(self) -> None:
+        with self.async_errors.while_leaving(self):  # Destroying a group returns, whatever became of it.
+            self._drainer.drain(self.supervised, self.comm, self.settings.abort_timeout)
+            # A verdict that has ended the wait may still be interrupting threads, with the lock held.
+            # This thread must count as leaving until that is over.
+            with self.context.ledger.lock:
                 pass
 
     def close(self, departure: Departure) -> None:
-        if self.job.forked or self.phase is Phase.CLOSED:
+        """Shuts NCCL down gracefully if nothing is amiss, and otherwise aborts it."""
+        if self.context.forked or self.supervised.phase is Phase.CLOSED:
             return
-        is_exit = departure.how == "exited"
         try:
-            if is_exit and not departure.failure:  # Even a script's synchronous calls may still be running.
-                self._drain_if_open()
+            # On a GPU, even a script's synchronous calls may still be running when it ends.
+            if departure.how == "exited" and not departure.failure:
+                self.drain()
         finally:
-            self._close_streams(departure, is_exit)
+            self._close(departure)
 
-    def _close_streams(self, departure: Departure, is_exit: bool) -> None:
-        with self.job.ledger.lock:
-            is_sound = self.phase in (Phase.OPEN, Phase.DRAINING)
-            if is_sound:
-                self._take_stock()
-            self.job.ending_gpus[:] = [g for g in self.job.ending_gpus if not g.communicator.has_ended()]
-            self.job.ending_gpus.append(self)
-            is_clean = is_sound and not (self._unfinished or departure.failure or is_exit)
+    def _close(self, departure: Departure) -> None:
+        with self.context.ledger.lock:
+            was_running = self.supervised.is_running
+            if was_running:
+                self._find_unfinished_calls()
+            self._state.open_groups.pop(self.supervised, None)
+            self._state.add_shutdown(self._shutdown)
+            must_abort = self._unfinished or departure.failure or departure.how == "exited"
+            is_graceful = was_running and not must_abort
             try:
-                self._close(departure)
-                if is_sound and self._unfinished and self.verdict:
-                    self.job.arming.arm(self.verdict, self.comm.threads, self)
+                self.supervised.mark_closed(departure, self.settings.abort_timeout)
+                # As after a failure, the threads hear of the unfinished calls before the abort frees them.
+                if was_running and self._unfinished and self.supervised.verdict:
+                    self.async_errors.arm(self.supervised.verdict, self.comm.threads, self)
             finally:
-                self.communicator.end(abort=False) if is_clean else self._abort_backend()
-        if is_clean and not self._may_be_held_up():
-            self.await_end()
+                if is_graceful:
+                    self.communicator.end(abort=False)
+                else:
+                    self.abort_nccl()
+        # If other groups could hold it up, the job waits for all of them together when it ends.
+        if is_graceful and not self._state.may_hold_up_shutdown():
+            self._shutdown.wait()
 
-    def _may_be_held_up(self) -> bool:
-        """NCCL's shutdown waits for the whole device. Then the job waits for all groups together."""
-        others = [group.gpu for group in self.job.open_groups() if group.gpu and group.gpu is not self]
-        return any(gpu._has_said_stuck for gpu in self.job.ending_gpus) or any(
-            gpu._is_busy() for gpu in others
-        )
-
-    def _is_busy(self) -> bool:
-        self.comm.poll_events()
-        return bool(self.pending())
-
-    def _log_abort(self, reason: str) -> None:
-        if self.communicator.device is not None:
-            super()._log_abort(reason)
-
-    def _whereabouts(self) -> str:
-        streams = fold((call.id, (call.stream.cuda_stream, call.is_internal)) for call in self._unfinished)
-        pending = [
-            f"{plural(len(ids), 'call')} issued on stream {stream:#x}{_INTERNAL * internal}"
-            for (stream, internal), ids in streams.items()
-        ]
-        return (
-            f"engine nccl, device cuda:{self.communicator.device}, {', '.join(pending) or 'no call pending'}"
-        )
+    def close_after_fork(self) -> None:
+        self.comm.close_after_fork()

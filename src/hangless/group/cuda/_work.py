@@ -11,7 +11,7 @@ import torch.distributed as dist
 from hangless.compat import _cuda
 from hangless.engines._tracked import error_summary
 from hangless.engines.nccl._polling import StreamCall
-from hangless.group._work import NO_LIMIT, wait_on_host
+from hangless.group._waiting import NO_LIMIT, wait_on_host
 from hangless.group.cuda._group import CudaGroup
 from hangless.record._layout import BARRIER, FAILED, PENDING
 
@@ -32,11 +32,11 @@ class StreamWork(dist.Work):
                 if hasattr(error, "verdict") or self._calls[-1].state != PENDING:
                     raise
                 comm.broke(self._calls[-1], error_summary(error))
-                wait_on_host(self._group, self._calls[-1], None)
+                wait_on_host(self._group.supervised, self._calls[-1], None)
             for call in self._calls:
                 comm.order_after(call)
         if comm.stopped and not self.is_success():
-            raise self._group.error()
+            raise self._group.supervised.error()
         return result
 
     def wait(self, timeout: timedelta | None = NO_LIMIT) -> bool:
@@ -45,7 +45,7 @@ class StreamWork(dist.Work):
             for call in self._calls:
                 if call.state == PENDING and _cuda.is_capturing():  # Its end could never be seen.
                     raise RuntimeError("hangless: the host cannot wait for a call while it captures a graph")
-                wait_on_host(self._group, call, timeout)
+                wait_on_host(self._group.supervised, call, timeout)
         return True
 
     def synchronize(self) -> None:
@@ -61,7 +61,7 @@ class StreamWork(dist.Work):
         return all(call.state != FAILED for call in self._calls)
 
     def exception(self) -> Exception | None:
-        return None if self.is_success() else self._group.error()
+        return None if self.is_success() else self._group.supervised.error()
 
     def result(self) -> list[torch.Tensor]:
         return [] if self._work is None else list(self._work.result())
@@ -70,8 +70,8 @@ class StreamWork(dist.Work):
         """NCCL's own, which is complete at once and orders the streams of those who use it."""
         future = self._order("get_future")
         if future is None:
-            if self._group.verdict:
-                raise self._group.error()
+            if self._group.supervised.verdict:
+                raise self._group.supervised.error()
             future = torch.futures.Future()
             future.set_result(self.result())
         return future

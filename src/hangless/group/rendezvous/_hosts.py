@@ -6,9 +6,8 @@ import contextlib
 import hashlib
 import os
 import socket
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -17,11 +16,9 @@ from hangless._options import Settings
 from hangless.engines.multihost._gloo import job_address
 from hangless.group.rendezvous._store import RendezvousStore, Sleep
 from hangless.monitor._hosts import Host, Network
+from hangless.rank._context import RankContext
 from hangless.record._notes import SpansHosts
 from hangless.system._addresses import family_of
-
-if TYPE_CHECKING:
-    from hangless.rank._job import Job
 
 _BACKLOG = 1024
 
@@ -70,15 +67,18 @@ def _decoded(entries: list[bytes]) -> list[Host]:
 
 
 class HostDirectory:
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self.here = host_of(job.settings)
+    def __init__(
+        self, context: RankContext, tell_monitor: Callable[[Network, socket.socket | None], None]
+    ) -> None:
+        self._context = context
+        self._tell_monitor = tell_monitor
+        self.here = host_of(context.settings)
         self.host_of_rank: dict[int, Host] = {}
         self._secret = ""
 
     def hosts_of(self, members: Sequence[int]) -> list[list[int]] | None:
         """A group's own rank numbers, by host. None if that takes a census."""
-        if self._job.peers.keys() >= set(members):
+        if self._context.peers.keys() >= set(members):
             return [list(range(len(members)))]
         if not self.host_of_rank.keys() >= set(members):
             return None
@@ -89,16 +89,16 @@ class HostDirectory:
 
     @property
     def address(self) -> str:
-        return self.host_of_rank[self._job.rank].address
+        return self.host_of_rank[self._context.rank].address
 
     def discover(self, board: RendezvousStore, key: str, size: int, sleep: Sleep) -> bool:
         """Learns the hosts of a group that has several. For one that has not, it sleeps for good."""
         if board.first(f"host of {key}", self.here) != self.here:
             board.post(f"{key} spans hosts", b"yes")
         board.read(f"{key} spans hosts", sleep)
-        if self._job.rank not in self.host_of_rank:
+        if self._context.rank not in self.host_of_rank:
             self._announce(board, sleep)
-        own = replace(self.host_of_rank[self._job.rank], ranks=(self._job.rank,))
+        own = replace(self.host_of_rank[self._context.rank], ranks=(self._context.rank,))
 
         def learn(entries: list[bytes]) -> None:
             self.learn(_decoded(entries))
@@ -114,32 +114,34 @@ class HostDirectory:
 
     def _announce(self, board: RendezvousStore, sleep: Sleep) -> None:
         """The first rank on each host takes a port for its monitor."""
-        job, address, key, listener = self._job, job_address(), f"monitor on {self.here}", None
+        context, address, key, listener = self._context, job_address(), f"monitor on {self.here}", None
         secret = board.secret("secret")
         try:
             if board.count(f"ranks on {self.here}") == 1:
-                listener = listen(address, job.settings.ports)
+                listener = listen(address, context.settings.ports)
                 board.post(
                     key,
-                    msgpack.encode(Host(self.here, job.ledger.identity.host, address, port_of(listener), ())),
+                    msgpack.encode(
+                        Host(self.here, context.ledger.identity.host, address, port_of(listener), ())
+                    ),
                 )
             own = msgpack.decode(board.read(key, sleep), type=Host)
         except BaseException:
             if listener:
                 listener.close()
             raise
-        self.learn([replace(own, ranks=(job.rank,))], secret, listener)
+        self.learn([replace(own, ranks=(context.rank,))], secret, listener)
 
     def learn(self, hosts: Sequence[Host], secret: str = "", listener: socket.socket | None = None) -> None:
-        job, known = self._job, {host.id: host for host in self.host_of_rank.values()}
+        context, known = self._context, {host.id: host for host in self.host_of_rank.values()}
         if not known:
-            job.ledger.note(SpansHosts())
+            context.ledger.note(SpansHosts())
         self._secret = secret or self._secret
         all_hosts = merged([*known.values(), *hosts])
         if all_hosts != sorted(known.values(), key=_lowest_rank):
             self.host_of_rank = {rank: host for host in all_hosts for rank in host.ranks}
-            network = Network(self._secret, self.here, tuple(all_hosts), job.settings.unreachable_after)
-            job.watchdog.tell_network(network, listener)
+            network = Network(self._secret, self.here, tuple(all_hosts), context.settings.unreachable_after)
+            self._tell_monitor(network, listener)
 
 
 def _condensed(entries: list[bytes]) -> list[bytes]:

@@ -11,9 +11,9 @@ from typing import Any
 from torch.distributed import DistBackendError
 
 from hangless.diagnosis._text import clean, ranks, seconds
-from hangless.group._group import Group
 from hangless.monitor import _protocol as protocol
 from hangless.monitor.local._observer import MAX_COUNTED_GAP
+from hangless.rank._supervised import SupervisedGroup
 from hangless.system import _unix_socket as unix_socket
 
 _NAP = 0.05
@@ -23,20 +23,21 @@ _Answer = protocol.Admitted | protocol.LeftOut | protocol.NoArbiter
 
 
 def agree_on_survivors(
-    group: Group, exclude: Sequence[int], me: protocol.Peer
+    group: SupervisedGroup, timeout: float, exclude: Sequence[int], me: protocol.Peer
 ) -> tuple[protocol.Admitted, int | None]:
     """Returns the new group's members, and its memory if they share a host. Raises if this rank is not one.
 
     `me` is this rank with the ports that it offers, in case the survivors are on several hosts.
     """
-    job, membership = group.job, group.membership
-    timeout = group.timeout_ns / 1e9
+    context = group.context
+    membership = group.membership
     request = protocol.Join(membership.key, membership.members, me, tuple(exclude), timeout)
-    answer, fds = _ask(job.address("monitor"), request, timeout + _ARBITER_PATIENCE)
+    answer, fds = _ask(context.address("monitor"), request, timeout + _ARBITER_PATIENCE)
     if isinstance(answer, protocol.LeftOut):
         rest = f"The group went on with {ranks(answer.members)}." if answer.members else "No rank is left."
         raise DistBackendError(
-            f"hangless: rank {job.rank} was left out when group {group.label} shrank: {answer.reason}. {rest}"
+            f"hangless: rank {context.rank} was left out when group {group.label} shrank: "
+            f"{answer.reason}. {rest}"
         )
     if isinstance(answer, protocol.NoArbiter):
         host = f"{clean(answer.host, 64)}, the host" if answer.host else "the host"

@@ -16,11 +16,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from hangless.compat import _world
-from hangless.group._group import Group
-from hangless.group.rendezvous._hosts import listen, merged, port_of
+from hangless.group.rendezvous._formation import Rendezvous
+from hangless.group.rendezvous._hosts import HostDirectory, listen, merged, port_of
 from hangless.group.rendezvous._store import RendezvousStore
 from hangless.monitor._protocol import Admitted
-from hangless.rank._job import Job
+from hangless.rank._job import JobMember
+from hangless.rank._supervised import SupervisedGroup
 
 # The port has been open since before the answer.
 _CONNECT_WITHIN = timedelta(seconds=10)
@@ -28,57 +29,67 @@ _STORE_TIMEOUT = timedelta(minutes=5)
 
 
 class ShrinkPorts:
-    def __init__(self, old: Group, *, for_a_new_job: bool) -> None:
-        job = self._job = old.job
+    """The listening sockets that one rank offers for the survivors' store and monitor."""
+
+    def __init__(self, old: SupervisedGroup, directory: HostDirectory, *, for_a_new_job: bool) -> None:
+        self._context = old.context
+        self._directory = directory
         self._store: socket.socket | None = None
         self._monitor: socket.socket | None = None
-        if len(job.directory.hosts_of(old.membership.members) or ()) > 1:
-            self._store = listen(job.directory.address, None)
-            self._monitor = listen(job.directory.address, job.settings.ports) if for_a_new_job else None
-        self.me = replace(job.me, store_port=port_of(self._store), monitor_port=port_of(self._monitor))
+        if len(directory.hosts_of(old.membership.members) or ()) > 1:
+            self._store = listen(directory.address, None)
+            if for_a_new_job:
+                self._monitor = listen(directory.address, old.context.settings.ports)
+        self.me = replace(
+            old.context.me, store_port=port_of(self._store), monitor_port=port_of(self._monitor)
+        )
+        """This rank with its ports, as it introduces itself to the arbiter."""
 
-    def board(self, admitted: Admitted, old_store: _world.Store) -> RendezvousStore:
-        """Across hosts, the first survivor serves a new store."""
-        first, size = admitted.peers[0], len(admitted.peers)
+    def new_store(self, admitted: Admitted, old_store: _world.Store) -> RendezvousStore:
+        """Where the survivors meet. Across hosts, the first of them serves a new store."""
+        first = admitted.peers[0]
+        size = len(admitted.peers)
         if not _spans_hosts(admitted):
             return RendezvousStore(lambda: old_store, admitted.job, size)
-        address = self._job.directory.host_of_rank[first.rank].address
-        if first.rank != self._job.rank or self._store is None:
+        address = self._directory.host_of_rank[first.rank].address
+        if first.rank != self._context.rank or self._store is None:
             return RendezvousStore(
                 functools.partial(_tcp_store, address, first.store_port), admitted.job, size
             )
         store = _tcp_store(address, first.store_port, is_master=True, master_listen_fd=self._store.detach())
         return RendezvousStore(lambda: store, admitted.job, size)
 
-    def new_job(self, admitted: Admitted, board: RendezvousStore) -> Job:
-        """New rank numbers make a new job, with ledgers and verdicts in those numbers."""
-        old, size = self._job, len(admitted.peers)
-        peers = [
+    def member_of_new_job(self, admitted: Admitted) -> JobMember:
+        """This rank's place after a shrink of the default group.
+
+        New rank numbers make a new job, with ledgers and verdicts in those numbers.
+        """
+        local_peers = [
             replace(peer, rank=rank, ledger_fd=-1) for rank, peer in enumerate(admitted.peers) if peer.pid
         ]
-        rank = [peer.rank for peer in admitted.peers].index(old.rank)
-        here = hashlib.blake2b(f"{admitted.job} {old.directory.here}".encode(), digest_size=4).hexdigest()
-        job = Job(
-            admitted.job[: -len(here)] + here, admitted.secret + here, rank, size, old.settings, board, peers
-        )
+        rank = [peer.rank for peer in admitted.peers].index(self._context.rank)
+        # As in the first job, each host has a name and a secret of its own.
+        here = hashlib.blake2b(f"{admitted.job} {self._directory.here}".encode(), digest_size=4).hexdigest()
+        name = admitted.job[: -len(here)] + here
+        return JobMember(name, admitted.secret + here, rank, len(admitted.peers), local_peers)
+
+    def hand_over(self, admitted: Admitted, new: Rendezvous, rank: int, folder: Path | None) -> None:
+        """Gives the new job its hosts, or on one host a store in its `folder`. `rank` is the new number."""
         if _spans_hosts(admitted):
             # A host's monitor gets the port of the first of its ranks that found one.
+            ports_first = sorted(enumerate(admitted.peers), key=lambda pair: not pair[1].monitor_port)
             hosts = merged(
-                replace(old.directory.host_of_rank[peer.rank], port=peer.monitor_port, ranks=(number,))
-                for number, peer in sorted(
-                    enumerate(admitted.peers), key=lambda pair: not pair[1].monitor_port
-                )
+                replace(self._directory.host_of_rank[peer.rank], port=peer.monitor_port, ranks=(number,))
+                for number, peer in ports_first
             )
+            is_port_used = any(rank in host.ranks and host.port == self.me.monitor_port for host in hosts)
             listener = None
-            if self._monitor and any(
-                rank in host.ranks and host.port == self.me.monitor_port for host in hosts
-            ):
+            if is_port_used:
                 listener, self._monitor = self._monitor, None
-            job.directory.learn(hosts, admitted.secret, listener)
-        elif job.folder:
-            store = _lasting_file_store(job.folder / "store")
-            job.board = RendezvousStore(lambda: store, admitted.job, size)
-        return job
+            new.directory.learn(hosts, admitted.secret, listener)
+        elif folder:
+            store = _lasting_file_store(folder / "store")
+            new.store = RendezvousStore(lambda: store, admitted.job, len(admitted.peers))
 
     def close(self) -> None:
         for listener in filter(None, (self._store, self._monitor)):

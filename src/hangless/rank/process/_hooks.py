@@ -13,27 +13,28 @@ import time
 import traceback
 from collections.abc import Callable
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from hangless.group.cuda._ctrl_c import release_main_thread
 from hangless.rank import _launcher
 from hangless.rank._errors import verdict_behind
 from hangless.rank.process._signals import SignalListener
 from hangless.rank.process._stacks import StackDump
-from hangless.record import _layout as layout
-from hangless.record._notes import Signalled
 from hangless.record._snapshot import Signal
 
-if TYPE_CHECKING:
-    from hangless.rank._job import Job
-
-# Time for a main thread that can hear Ctrl-C to deal with it itself.
-_INTERRUPT_PATIENCE = 0.05
 # The functions that catch a child process's exception, so that `sys.excepthook` never sees it.
 _CATCHERS = (("/multiprocessing/process.py", "_bootstrap"), ("/torch/multiprocessing/spawn.py", "_wrap"))
 
-jobs: list[Job] = []
-"""Those that this process is in, oldest first. There are two only while one replaces the other."""
+
+class HookedJob(Protocol):
+    """What the hooks call. `Job` describes the members."""
+
+    def on_signal(self, signal: Signal) -> None: ...
+    def on_interrupt(self) -> None: ...
+    def leave(self, how: str, error: BaseException | None = None) -> None: ...
+    def close_after_fork(self) -> None: ...
+
+
+_jobs: list[HookedJob] = []
 _dump: StackDump | None = None
 _signals: SignalListener | None = None
 _hooked_in: int | None = None
@@ -47,20 +48,24 @@ def stack_dump() -> StackDump:
         return _dump
 
 
-def enter(job: Job) -> None:
+def registered() -> list[HookedJob]:
+    return list(_jobs)
+
+
+def register(job: HookedJob) -> None:
     global _signals
     with _lock:
-        jobs.append(job)
+        _jobs.append(job)
         _install_hooks()
         if _signals is None and _is_main_thread():
             _signals = SignalListener(_on_signal)
 
 
-def leave(job: Job) -> None:
+def unregister(job: HookedJob) -> None:
     global _dump, _signals
     with _lock:
-        jobs.remove(job)
-        if jobs:
+        _jobs.remove(job)
+        if _jobs:
             return
         if _dump:
             _dump.close()
@@ -76,21 +81,16 @@ def _is_main_thread() -> bool:
 def _on_signal(number: int) -> None:
     if number not in (signal.SIGINT, signal.SIGTERM):
         return
-    for job in list(jobs):
-        job.ledger.note(Signalled(Signal(signal.Signals(number).name, time.monotonic())))
-    # A wait for a future happens in C++, and only the end of that future lets KeyboardInterrupt through.
-    if signal.getsignal(number) is signal.default_int_handler:
-        release_main_thread([group for job in list(jobs) for group in job.open_groups()])
-        promises = [promise for job in list(jobs) for promise in job.completer.promises()]
-        time.sleep(_INTERRUPT_PATIENCE * bool(promises))
-        for promise in promises:
-            if promise.op.state == layout.PENDING:
-                promise.group.abort("KeyboardInterrupt", promise.site, interrupted=True)
+    for job in registered():
+        job.on_signal(Signal(signal.Signals(number).name, time.monotonic()))
+    if signal.getsignal(number) is signal.default_int_handler:  # So a KeyboardInterrupt is on its way.
+        for job in registered():
+            job.on_interrupt()
 
 
 def _close_all(error: BaseException | None) -> None:
-    for job in list(jobs):
-        job.close(job.departure("exited", error))
+    for job in registered():
+        job.leave("exited", error)
 
 
 def at_exit() -> None:
@@ -153,8 +153,8 @@ def _at_forked_exit() -> None:
 def _after_fork() -> None:
     global _dump, _signals, _lock
     _lock = threading.RLock()
-    while jobs:
-        jobs.pop().close_after_fork()
+    while _jobs:
+        _jobs.pop().close_after_fork()
     if _dump:
         _dump.close()
     if _signals:

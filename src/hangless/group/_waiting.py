@@ -1,0 +1,41 @@
+"""A thread's wait for one call, on the CPU or on a GPU."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+from typing import Protocol
+
+import torch.distributed as dist
+
+from hangless.engines._interface import Op
+from hangless.group._config import nanoseconds
+from hangless.record import _layout as layout
+
+NO_LIMIT = timedelta(0)
+"""What torch passes to `Work.wait` when the caller gives no timeout."""
+
+
+class AwaitedGroup(Protocol):
+    """What a wait needs of the call's group. `SupervisedGroup` describes the members."""
+
+    @property
+    def label(self) -> str: ...
+    def on_exception(self, error: BaseException) -> None: ...
+    def error(self) -> Exception: ...
+
+
+def wait_on_host(group: AwaitedGroup, op: Op, timeout: timedelta | None) -> None:
+    """Blocks until the call is done. Raises the group's error if it fails, or once `timeout` runs out."""
+    limit = nanoseconds(timeout) if timeout and timeout > NO_LIMIT else -1
+    try:
+        state = op.wait(limit)
+    except BaseException as error:
+        group.on_exception(error)
+        raise
+    if state == layout.FAILED:
+        raise group.error()
+    if state == layout.PENDING:
+        raise dist.DistBackendError(
+            f"hangless: waiting for {layout.KINDS[op.kind]} on group {group.label} timed out "
+            f"after {limit / 1e9:g} s. The call is still pending, and can be waited for again."
+        )
