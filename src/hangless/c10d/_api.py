@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from hangless._options import Options, check_seconds
 from hangless.c10d._create import current_factory
-from hangless.c10d._process_group import front_of
+from hangless.c10d._process_group import our_process_group
 from hangless.rank._job import running_jobs
 from hangless.record._folders import default_root
 from hangless.record._snapshot import CUDA_PART
@@ -20,7 +20,7 @@ from hangless.record._snapshot import CUDA_PART
 
 def get_options(group: dist.ProcessGroup | None = None) -> Options:
     """The settings in force for a group, by default the default one."""
-    ours = front_of(group, "get_options")._group
+    ours = our_process_group(group, "get_options")._group
     job = ours.context.settings  # These belong to the rank, and come from its first group.
     in_force = dataclasses.replace(
         ours.settings,
@@ -41,7 +41,7 @@ def abort(group: dist.ProcessGroup | None = None, reason: str = "") -> None:
         halves = [half for job in running_jobs() for half in job.registry.open_groups()]
         groups = [half for half in halves if not half.membership.key.endswith(CUDA_PART)]
     else:
-        groups = [front_of(group, "abort")._group.supervised]
+        groups = [our_process_group(group, "abort")._group.supervised]
     for ours in groups:
         if ours.context.forked:
             raise ours.error()

@@ -182,7 +182,7 @@ def as_options(options: Any) -> Any:
     return Options(backend_options=options) if _cuda.is_nccl_options(options) else options
 
 
-def front_of(group: dist.ProcessGroup | None, function: str) -> ProcessGroupHangless:
+def our_process_group(group: dist.ProcessGroup | None, function: str) -> ProcessGroupHangless:
     if group is None and not dist.is_initialized():
         raise ValueError(f"hangless.{function}: the default group has not been initialized")
     chosen = dist.group.WORLD if group is None else group

@@ -11,7 +11,12 @@ import torch.distributed as dist
 
 from hangless._options import Options, inherit, overlay
 from hangless.c10d._arguments import bad
-from hangless.c10d._process_group import ProcessGroupHangless, as_options, front_of, new_process_group
+from hangless.c10d._process_group import (
+    ProcessGroupHangless,
+    as_options,
+    new_process_group,
+    our_process_group,
+)
 from hangless.c10d._split import register
 from hangless.compat import _world
 from hangless.group._config import GroupConfig
@@ -45,7 +50,7 @@ def shrink(group: dist.ProcessGroup | None = None, *, exclude: Iterable[int] = (
     With no group, the default one is replaced, ranks are numbered anew, and all other groups are
     destroyed. `exclude` takes global ranks. A rank that is left out gets a DistBackendError.
     """
-    return shrink_with(front_of(group, "shrink"), exclude, None)
+    return shrink_with(our_process_group(group, "shrink"), exclude, None)
 
 
 def shrink_with(

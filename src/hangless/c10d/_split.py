@@ -15,8 +15,8 @@ from hangless.c10d._process_group import (
     ProcessGroupHangless,
     as_options,
     check_timeout,
-    front_of,
     new_process_group,
+    our_process_group,
 )
 from hangless.compat import _world
 from hangless.group._config import GroupConfig
@@ -55,7 +55,7 @@ def split_group(
 
     Ranks are relative to the parent and keep the order given. What is not given is the parent's.
     """
-    front = front_of(parent, _CALL)
+    front = our_process_group(parent, _CALL)
     group = front._group
     lists = _checked_lists(split_ranks, group.size)
     inherited, settings = group.options, group.settings

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from hangless.c10d._process_group import ProcessGroupHangless, front_of
+from hangless.c10d._process_group import ProcessGroupHangless, our_process_group
 from hangless.compat._runtime import hide_from_compiler
 from hangless.record._snapshot import POINT_TO_POINT
 from hangless.record._verdict import Cause
@@ -35,7 +35,7 @@ def plant(
     """
     name = _checked_fault(fault)
     rank, operation = _whole_number("rank", rank), _whole_number("operation", operation)
-    front = front_of(group, "testing.plant")
+    front = our_process_group(group, "testing.plant")
     ours = front._group
     if rank not in ours.membership.members:
         members = list(ours.membership.members)
