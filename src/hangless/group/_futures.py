@@ -23,7 +23,7 @@ from hangless.record import _layout as layout
 from hangless.record._snapshot import Site
 from hangless.system._threads import start_thread
 
-_MOST_IDLE = 2
+_MAX_IDLE_THREADS = 2
 # After this, closing the job leaves behind the threads whose callbacks are still running.
 _JOIN_TIMEOUT = 3.0
 # After Ctrl-C, a main thread that can hear it gets this long to deal with it, before calls are aborted.
@@ -45,18 +45,20 @@ class PromiseGroup(Protocol):
 class Promise:
     """The duty to complete one future, which exactly one thread takes on."""
 
-    def __init__(self, op: Op, group: PromiseGroup, origin: CallSite, get_result: Callable[[], Any]) -> None:
+    def __init__(
+        self, op: Op, group: PromiseGroup, call_site: CallSite, get_result: Callable[[], Any]
+    ) -> None:
         self.op = op
         self.group = group
-        self.site = origin.site
+        self.site = call_site.site
         self._source: torch.futures.Future[Any] = (
-            _TypedFuture(self) if origin.from_python else torch.futures.Future()
+            _TypedFuture(self) if call_site.from_python else torch.futures.Future()
         )
         self._get_result: Callable[[], Any] | None = get_result
-        self._taker = threading.Lock()
-        self._taken_by: int | None = None
+        self._claim = threading.Lock()
+        self._claimed_by: int | None = None
         self._fulfilled = threading.Event()
-        self._asker = threading.get_ident()
+        self._callback_thread = threading.get_ident()
 
     def future(self) -> torch.futures.Future[Any]:
         if isinstance(self._source, _TypedFuture):
@@ -67,9 +69,9 @@ class Promise:
     def fulfil(self) -> None:
         """Runs the callbacks, once the call is over."""
         get_result = self._get_result
-        if get_result is None or not self._taker.acquire(blocking=False):
+        if get_result is None or not self._claim.acquire(blocking=False):
             return
-        self._taken_by = threading.get_ident()
+        self._claimed_by = threading.get_ident()
         source = self._source
         try:
             try:
@@ -94,7 +96,7 @@ class Promise:
         if self.group.context.forked:
             raise self.group.error()
         self.fulfil()
-        if self._taken_by != threading.get_ident():
+        if self._claimed_by != threading.get_ident():
             self._fulfilled.wait()
 
     def hold_back_later_calls(self) -> None:
@@ -104,11 +106,11 @@ class Promise:
         call first lets the callbacks finish, which gives the order that NCCL's futures give.
         """
         if is_in_backward():
-            self._asker = threading.get_ident()
+            self._callback_thread = threading.get_ident()
             self.group.hook = self
 
     def let_callbacks_go_first(self) -> None:
-        if self._asker == threading.get_ident():
+        if self._callback_thread == threading.get_ident():
             self.group.hook = None
             self.wait()
 
@@ -198,7 +200,7 @@ class Completer:
             if promise:
                 promise.fulfil()
             with self._lock:
-                if not promise if self._closed else len(self._idle - {me}) >= _MOST_IDLE:
+                if not promise if self._closed else len(self._idle - {me}) >= _MAX_IDLE_THREADS:
                     self._idle.discard(me)
                     self._threads.discard(me)
                     self._close_if_unused()

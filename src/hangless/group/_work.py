@@ -26,7 +26,7 @@ from hangless.rank._call_sites import CallSite
 from hangless.record import _layout as layout
 from hangless.record._snapshot import POINT_TO_POINT
 
-_first_use = threading.RLock()
+_first_use_lock = threading.RLock()
 
 
 class CpuWork(dist.Work):
@@ -41,17 +41,17 @@ class Work(CpuWork):
     _finish: Callable[[Op], None] | None = None
     _future: torch.futures.Future[Any] | None = None
 
-    def __init__(self, group: Group, op: Op, outputs: Sequence[torch.Tensor], origin: CallSite) -> None:
+    def __init__(self, group: Group, op: Op, outputs: Sequence[torch.Tensor], call_site: CallSite) -> None:
         super().__init__()
         self.group, self.op = group, op
-        self._outputs, self._origin = outputs, origin
+        self._outputs, self._call_site = outputs, call_site
 
     def finish_with(self, finish: Callable[[Op], None]) -> None:
         """For a result that Python must put together. It runs once, before anyone learns of the end."""
         self._finish = finish
 
     def _run_finish(self) -> None:
-        with _first_use:
+        with _first_use_lock:
             if self._finish:
                 self._finish(self.op)
                 self._finish = None
@@ -87,10 +87,10 @@ class Work(CpuWork):
     _source_rank = source_rank
 
     def get_future(self) -> torch.futures.Future[Any]:
-        with _first_use:
+        with _first_use_lock:
             if self._future is not None:
                 return self._future
-            promise = Promise(self.op, self.group, self._origin, self.result)
+            promise = Promise(self.op, self.group, self._call_site, self.result)
             future = self._future = promise.future()
         self.group.completer.add(promise)
         # DDP waits for this future in C++, which knows neither our exception's type nor Ctrl-C.

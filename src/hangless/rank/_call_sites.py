@@ -16,7 +16,7 @@ from hangless.record._notes import NewSite
 from hangless.record._snapshot import Site
 from hangless.record._writer import LedgerWriter
 
-_USER, _PLUMBING, _API, _TORCH = 0, 1, 2, 4
+_USER, _OTHER_LIBRARY, _API, _TORCH = 0, 1, 2, 4
 _API_FILES = ("/distributed/distributed_c10d.py", "/distributed/c10d_logger.py")
 
 
@@ -29,7 +29,7 @@ class CallSite(NamedTuple):
     site: Site
 
 
-class _Roles(dict[str, int]):
+class _FileRoles(dict[str, int]):
     """By file."""
 
     def __init__(self, libraries: tuple[str, ...]) -> None:
@@ -44,14 +44,16 @@ class _Roles(dict[str, int]):
         if file.endswith(_API_FILES):
             return _API
         return (
-            _TORCH if file.startswith((*torch.__path__, "<eval")) or "/torchinductor_" in file else _PLUMBING
+            _TORCH
+            if file.startswith((*torch.__path__, "<eval")) or "/torchinductor_" in file
+            else _OTHER_LIBRARY
         )
 
 
 class CallSites:
     def __init__(self, ledger: LedgerWriter) -> None:
         self._ledger = ledger
-        self.roles = _Roles(ledger.identity.libraries)
+        self.roles = _FileRoles(ledger.identity.libraries)
         self.origins: dict[tuple[str, int, int], CallSite] = {}
         self._numbers = itertools.count(1)
 
@@ -70,6 +72,6 @@ class CallSites:
         site = Site(sanitize(file), max(line, 0), sanitize(function), by_torch)
         # Without the folder, which may differ between ranks that run the same code.
         digest = zlib.crc32(f"{os.path.basename(site.file)}:{line}".encode()) >> 1 | 1
-        origin = CallSite(next(self._numbers), 0 if by_torch else digest, bool(passed & _API), site)
-        self._ledger.note(NewSite(origin.number, site))
-        return self.origins.setdefault(key, origin)
+        call_site = CallSite(next(self._numbers), 0 if by_torch else digest, bool(passed & _API), site)
+        self._ledger.note(NewSite(call_site.number, site))
+        return self.origins.setdefault(key, call_site)

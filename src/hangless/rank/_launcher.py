@@ -28,8 +28,8 @@ def is_watching() -> bool:
 def record_arrival(job: str, ledger_folder: str | None, report_folder: str | None, rank: int) -> None:
     arrival = Arrival(job, ledger_folder, report_folder, rank, os.environ.get("RANK", ""))
     if is_watching():
-        with contextlib.suppress(OSError), open(os.environ[ARRIVALS_VARIABLE], "ab", buffering=0) as roll:
-            roll.write(msgspec.json.encode(arrival) + b"\n")
+        with contextlib.suppress(OSError), open(os.environ[ARRIVALS_VARIABLE], "ab", buffering=0) as arrivals:
+            arrivals.write(msgspec.json.encode(arrival) + b"\n")
 
 
 def read_arrivals(path: Path) -> list[Arrival]:

@@ -19,12 +19,12 @@ from hangless.monitor._start import start_monitor
 from hangless.system import _unix_socket as unix_socket
 
 _log = logging.getLogger("hangless")
-_ANSWER_WITHIN = 0.5
-_ANSWER_PER_RANK = 2.5e-4  # A monitor may be busy with the diagnosis of all hosts.
-_START_WITHIN = 2.0
+_ANSWER_TIMEOUT = 0.5
+_ANSWER_TIMEOUT_PER_RANK = 2.5e-4  # A monitor may be busy with the diagnosis of all hosts.
+_START_TIMEOUT = 2.0
 # A monitor that is lost sooner than this may be crashing, and is restarted ever more slowly.
-_SOUND_AFTER = 5.0
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 60.0
+_MIN_HEALTHY_LIFETIME = 5.0
+_MIN_RETRY_DELAY, _MAX_RETRY_DELAY = 0.25, 60.0
 
 
 class MonitorClient:
@@ -35,12 +35,12 @@ class MonitorClient:
         self._address, self._job, self._hello = address, job, hello
         self._starter: subprocess.Popen[bytes] | None = None
         self._answer_due: float | None = None
-        self._next_try = self._pause = self._connected_at = 0.0
+        self._next_try_at = self._retry_delay = self._connected_at = 0.0
         self._was_lost = self._has_warned = False
         self.network: Network | None = None
-        self._network_is_told = False
+        self._has_sent_network = False
         self._listener: socket.socket | None = None
-        self._telling = threading.RLock()
+        self._network_lock = threading.RLock()
 
     @property
     def is_silent(self) -> bool:
@@ -50,33 +50,33 @@ class MonitorClient:
     def maintain(self) -> None:
         if self._starter and self._starter.poll() is not None:
             self._starter = None
-        self._pass_on_network()
-        if self.socket or time.monotonic() < self._next_try:
+        self._send_network()
+        if self.socket or time.monotonic() < self._next_try_at:
             return
-        self._next_try = time.monotonic() + self._pause
-        self._pause = min(max(2 * self._pause, _FIRST_PAUSE), _LONGEST_PAUSE)
+        self._next_try_at = time.monotonic() + self._retry_delay
+        self._retry_delay = min(max(2 * self._retry_delay, _MIN_RETRY_DELAY), _MAX_RETRY_DELAY)
         try:
             self.socket = unix_socket.connect(self._address) or self._start()
         except OSError as error:
             self._warn_once(f"the monitor could not be started ({error}); verdicts will have less detail")
         if self.socket:
             self._connected_at = time.monotonic()
-            self._pass_on_network()  # First, or a new monitor would take its host for the whole job.
-            self._greet(self.socket)
-            self._answer_due = self._answer_due or time.monotonic() + _START_WITHIN
+            self._send_network()  # First, or a new monitor would take its host for the whole job.
+            self._send_hello(self.socket)
+            self._answer_due = self._answer_due or time.monotonic() + _START_TIMEOUT
 
     def tell_network(self, network: Network, listener: socket.socket | None) -> None:
-        with self._telling:
-            self.network, self._network_is_told = network, False
+        with self._network_lock:
+            self.network, self._has_sent_network = network, False
             self._listener = listener or self._listener
-            self._pass_on_network()
+            self._send_network()
 
-    def _pass_on_network(self) -> None:
-        with self._telling:
-            if self.socket and self.network and not self._network_is_told:
+    def _send_network(self) -> None:
+        with self._network_lock:
+            if self.socket and self.network and not self._has_sent_network:
                 fds = [self._listener.fileno()] if self._listener else []
-                self._network_is_told = unix_socket.send(self.socket, protocol.Networked(self.network), fds)
-                if self._network_is_told:
+                self._has_sent_network = unix_socket.send(self.socket, protocol.Networked(self.network), fds)
+                if self._has_sent_network:
                     self._close_listener()
 
     def _close_listener(self) -> None:
@@ -84,7 +84,7 @@ class MonitorClient:
         if listener:
             listener.close()
 
-    def _greet(self, connection: socket.socket) -> None:
+    def _send_hello(self, connection: socket.socket) -> None:
         hello, fds = self._hello()
         try:
             own = [_native.pidfd(os.getpid())]
@@ -103,7 +103,7 @@ class MonitorClient:
             time.sleep(0.002)  # Another rank was first, and may be between its bind and its listen.
             return unix_socket.connect(self._address)
         with listener:
-            self._collect_starter()
+            self._reap_starter()
             self._starter = start_monitor(listener, self._job)
             if self._was_lost:
                 self._warn_once("the monitor was lost and has been started again; the job is not affected")
@@ -117,8 +117,10 @@ class MonitorClient:
     def ask(self, alarmed: bool) -> None:
         if self.socket:
             unix_socket.send(self.socket, protocol.DiagnosisRequest(alarmed))
-            patience = _ANSWER_WITHIN + (_ANSWER_PER_RANK * self._job.world_size if self.network else 0)
-            self._answer_due = self._answer_due or time.monotonic() + patience
+            timeout = _ANSWER_TIMEOUT + (
+                _ANSWER_TIMEOUT_PER_RANK * self._job.world_size if self.network else 0
+            )
+            self._answer_due = self._answer_due or time.monotonic() + timeout
 
     def send(self, message: protocol.Message) -> None:
         if self.socket:
@@ -131,29 +133,29 @@ class MonitorClient:
                 yield received[0]
         except EOFError:
             self._was_lost = True
-            if time.monotonic() - self._connected_at > _SOUND_AFTER:
-                self._next_try, self._pause = 0.0, 0.0
-            self._hang_up()
+            if time.monotonic() - self._connected_at > _MIN_HEALTHY_LIFETIME:
+                self._next_try_at, self._retry_delay = 0.0, 0.0
+            self._disconnect()
 
-    def _collect_starter(self) -> None:
+    def _reap_starter(self) -> None:
         if self._starter:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._starter.wait(_START_WITHIN)
+                self._starter.wait(_START_TIMEOUT)
 
     def close(self) -> None:
-        self._hang_up()
-        self._collect_starter()
-        with self._telling:
+        self._disconnect()
+        self._reap_starter()
+        with self._network_lock:
             self._close_listener()
 
-    def forget(self) -> None:
+    def close_after_fork(self) -> None:
         """In a forked child, where the lock's holder may not exist."""
-        self._telling = threading.RLock()
-        self._hang_up()
+        self._network_lock = threading.RLock()
+        self._disconnect()
         self._close_listener()
 
-    def _hang_up(self) -> None:
-        with self._telling:
-            connection, self.socket, self._network_is_told = self.socket, None, False
+    def _disconnect(self) -> None:
+        with self._network_lock:
+            connection, self.socket, self._has_sent_network = self.socket, None, False
             if connection:
                 connection.close()

@@ -39,15 +39,15 @@ def open_storage(chosen: str | None, identity: Identity) -> Storage:
     local = folders.local_root() / identity.job
     # A mapped file on a network file system could stall every call.
     places = [(local, wanted)] if folders.is_on_network(wanted) else [(wanted, wanted), (local, local)]
-    trouble = None
+    problem = None
     for ledger_folder, report_folder in dict.fromkeys(places):
         try:
             ledger = _open_in(ledger_folder, identity)
         except OSError as error:
-            trouble = trouble or f"cannot write to {ledger_folder.parent} ({error.strerror or error})"
+            problem = problem or f"cannot write to {ledger_folder.parent} ({error.strerror or error})"
         else:
             return Storage(
-                ledger, ledger_folder, report_folder, trouble and f"{trouble}; using {local.parent}"
+                ledger, ledger_folder, report_folder, problem and f"{trouble}; using {local.parent}"
             )
     ledger = LedgerWriter(_native.memfd("hangless-ledger"), identity)
     return Storage(ledger, None, None, f"{trouble}; the job runs, but will leave no ledger and no report")

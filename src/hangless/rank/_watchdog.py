@@ -93,7 +93,7 @@ class Watchdog:
             self._thread.join(timeout)
 
     def close_after_fork(self) -> None:
-        self._monitor.forget()
+        self._monitor.close_after_fork()
         self._fallback_observer.close()
 
     def _hello(self) -> tuple[protocol.Hello, list[int]]:

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 from hangless.system._threads import start_thread
 
 _T = TypeVar("_T")
-_PATIENCE = 0.25
+_JOIN_TIMEOUT = 0.25
 
 
 class CancelledError(Exception):
@@ -45,4 +45,4 @@ class BackgroundTask(Generic[_T]):
 
     def close(self) -> None:
         self._cancelled.set()
-        self._thread.join(_PATIENCE)
+        self._thread.join(_JOIN_TIMEOUT)

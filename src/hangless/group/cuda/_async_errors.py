@@ -19,7 +19,7 @@ from hangless.system._paths import is_waiting_code
 from hangless.system._threads import is_ours
 
 
-def _own_threads() -> set[int]:
+def _interruptible_threads() -> set[int]:
     """Not those that C++ runs, such as autograd's, where the exception would wait for some later step."""
     threads = (t for t in threading.enumerate() if not isinstance(t, threading._DummyThread))
     return {t.ident for t in threads if t.ident and t.is_alive() and not is_ours(t)}
@@ -63,7 +63,7 @@ class AsyncErrors:
 
     def _leave_to_autograd(self) -> None:
         """An error that its thread raises reaches whoever called `backward`, who must not get two."""
-        if self.undelivered and threading.get_ident() not in _own_threads():
+        if self.undelivered and threading.get_ident() not in _interruptible_threads():
             frames = sys._current_frames()
             for thread in list(self.undelivered):
                 if is_waiting_for_backward(frames.get(thread)):
@@ -81,7 +81,9 @@ class AsyncErrors:
 
         Armed.__name__ = CollectiveError.__name__  # C++ may quote it.
         self._exempt_this_thread(verdict.cause, verdict.culprits)
-        for thread in _own_threads().intersection([threading.main_thread().ident, *threads]) - self.spared:
+        for thread in (
+            _interruptible_threads().intersection([threading.main_thread().ident, *threads]) - self.spared
+        ):
             if (thread, verdict.cause, verdict.culprits) in self.told:
                 continue
             if thread in self.leaving:

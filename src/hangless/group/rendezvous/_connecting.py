@@ -11,16 +11,16 @@ from hangless.group.rendezvous._store import RendezvousStore, Sleep
 from hangless.system._background import BackgroundTask
 
 NO_STORE = "ranks on several hosts need the store to create a group, and it failed"
-_NAP = 0.02
+_CHECK_INTERVAL = 0.02
 
 
 class Connecting:
-    def __init__(self, wire: Transport, board: RendezvousStore, key: str, address: str) -> None:
-        self._wire, self._board, self._key, self._address = wire, board, key, address
+    def __init__(self, transport: Transport, store: RendezvousStore, key: str, address: str) -> None:
+        self._transport, self._store, self._key, self._address = transport, store, key, address
         self._has_addresses = False
 
     @property
-    def trouble(self) -> str:
+    def failed_step(self) -> str:
         return "Gloo could not connect the ranks" if self._has_addresses else NO_STORE
 
     def start(self) -> BackgroundTask[bool]:
@@ -28,18 +28,20 @@ class Connecting:
 
     def _connect(self, sleep: Sleep) -> bool:
         def share(address: bytes) -> list[bytes]:
-            addresses = self._board.share(f"Gloo of {self._key}", address, len(self._wire.members), sleep)
+            addresses = self._store.share(
+                f"Gloo of {self._key}", address, len(self._transport.members), sleep
+            )
             self._has_addresses = True
             return addresses
 
-        _gloo.connect(self._wire, self._address, share)
-        self._wire.meet()  # A rank that left now would break the connecting of the others.
+        _gloo.connect(self._transport, self._address, share)
+        self._transport.meet()  # A rank that left now would break the connecting of the others.
         return True
 
     def finish_within_a_call(self) -> None:
-        with contextlib.closing(self.start()) as errand:
-            while not errand.result:
-                if errand.error:
-                    raise TransportError(f"{self.trouble}: {error_summary(errand.error)}")
-                self._wire.check_open()
-                errand.pause(_NAP)
+        with contextlib.closing(self.start()) as task:
+            while not task.result:
+                if task.error:
+                    raise TransportError(f"{self.trouble}: {error_summary(task.error)}")
+                self._transport.check_open()
+                task.pause(_CHECK_INTERVAL)

@@ -175,7 +175,7 @@ class Formation:
             if isinstance(task.error, SupersededError):
                 raise task.error
             if task.error:
-                self._note_error(connecting.trouble, task.error)
+                self._note_error(connecting.failed_step, task.error)
             return bool(task.result)
 
         with contextlib.closing(connecting.start()) as task:

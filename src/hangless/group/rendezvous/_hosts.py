@@ -91,41 +91,41 @@ class HostDirectory:
     def address(self) -> str:
         return self.host_of_rank[self._context.rank].address
 
-    def discover(self, board: RendezvousStore, key: str, size: int, sleep: Sleep) -> bool:
+    def discover(self, store: RendezvousStore, key: str, size: int, sleep: Sleep) -> bool:
         """Learns the hosts of a group that has several. For one that has not, it sleeps for good."""
-        if board.first(f"host of {key}", self.here) != self.here:
-            board.post(f"{key} spans hosts", b"yes")
-        board.read(f"{key} spans hosts", sleep)
+        if store.first(f"host of {key}", self.here) != self.here:
+            store.post(f"{key} spans hosts", b"yes")
+        store.read(f"{key} spans hosts", sleep)
         if self._context.rank not in self.host_of_rank:
-            self._announce(board, sleep)
+            self._announce(store, sleep)
         own = replace(self.host_of_rank[self._context.rank], ranks=(self._context.rank,))
 
         def learn(entries: list[bytes]) -> None:
             self.learn(_decoded(entries))
 
         # So that a rank which never comes can be named, one on each host follows who has come.
-        follows = board.count(f"followers of {key} on {self.here}") == 1
+        follows = store.count(f"followers of {key} on {self.here}") == 1
         learn(
-            board.share(
+            store.share(
                 f"hosts of {key}", msgpack.encode(own), size, sleep, _condensed, learn if follows else None
             )
         )
         return True
 
-    def _announce(self, board: RendezvousStore, sleep: Sleep) -> None:
+    def _announce(self, store: RendezvousStore, sleep: Sleep) -> None:
         """The first rank on each host takes a port for its monitor."""
         context, address, key, listener = self._context, job_address(), f"monitor on {self.here}", None
-        secret = board.secret("secret")
+        secret = store.secret("secret")
         try:
-            if board.count(f"ranks on {self.here}") == 1:
+            if store.count(f"ranks on {self.here}") == 1:
                 listener = listen(address, context.settings.ports)
-                board.post(
+                store.post(
                     key,
                     msgpack.encode(
                         Host(self.here, context.ledger.identity.host, address, port_of(listener), ())
                     ),
                 )
-            own = msgpack.decode(board.read(key, sleep), type=Host)
+            own = msgpack.decode(store.read(key, sleep), type=Host)
         except BaseException:
             if listener:
                 listener.close()

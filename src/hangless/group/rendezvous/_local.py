@@ -14,7 +14,7 @@ from hangless.monitor._protocol import Message, Peer
 from hangless.system import _unix_socket as unix_socket
 
 
-class _Roster(Message, frozen=True, tag="_Roster"):
+class _Members(Message, frozen=True, tag="_Roster"):
     peers: tuple[Peer, ...]
 
 
@@ -26,7 +26,7 @@ class Meeting:
 
     def poll(self) -> tuple[int, tuple[Peer, ...]] | None:
         """The group's memory and its members, once all are here."""
-        return self._host(self._listener) if self._listener else self._attend()
+        return self._gather_members(self._listener) if self._listener else self._join()
 
     def pause(self, seconds: float) -> None:
         sockets = select.poll()
@@ -46,7 +46,7 @@ class Meeting:
             connection.close()
             return None
 
-    def _host(self, listener: socket.socket) -> tuple[int, tuple[Peer, ...]] | None:
+    def _gather_members(self, listener: socket.socket) -> tuple[int, tuple[Peer, ...]] | None:
         while connection := unix_socket.accept(listener):
             self._connections[connection] = None
         for connection in list(self._connections):
@@ -57,15 +57,15 @@ class Meeting:
             return None
         memory = _native.memfd("hangless")
         for connection in self._connections:
-            unix_socket.send(connection, _Roster(peers), [memory])
+            unix_socket.send(connection, _Members(peers), [memory])
         return memory, peers
 
-    def _attend(self) -> tuple[int, tuple[Peer, ...]] | None:
+    def _join(self) -> tuple[int, tuple[Peer, ...]] | None:
         if not self._connections and (connection := unix_socket.connect(self._address)):
             self._connections[connection] = None
             unix_socket.send(connection, self._me)
         for connection in list(self._connections):
-            if (received := self._read(connection, _Roster)) and isinstance(received[0], _Roster):
+            if (received := self._read(connection, _Members)) and isinstance(received[0], _Members):
                 if not received[1]:
                     raise OSError(f"hangless: process {os.getpid()} has no file descriptor left for a group")
                 return received[1][0], received[0].peers

@@ -16,9 +16,9 @@ from hangless.monitor.local._observer import MAX_COUNTED_GAP
 from hangless.rank._supervised import SupervisedGroup
 from hangless.system import _unix_socket as unix_socket
 
-_NAP = 0.05
+_RECONNECT_INTERVAL = 0.05
 # Beyond the group's timeout, which the arbiter itself keeps.
-_ARBITER_PATIENCE = 5.0
+_ARBITER_TIMEOUT = 5.0
 _Answer = protocol.Admitted | protocol.LeftOut | protocol.NoArbiter
 
 
@@ -32,7 +32,7 @@ def agree_on_survivors(
     context = group.context
     membership = group.membership
     request = protocol.Join(membership.key, membership.members, me, tuple(exclude), timeout)
-    answer, fds = _ask(context.address("monitor"), request, timeout + _ARBITER_PATIENCE)
+    answer, fds = _ask(context.address("monitor"), request, timeout + _ARBITER_TIMEOUT)
     if isinstance(answer, protocol.LeftOut):
         rest = f"The group went on with {ranks(answer.members)}." if answer.members else "No rank is left."
         raise DistBackendError(
@@ -52,24 +52,24 @@ def agree_on_survivors(
     return answer, fds[0] if fds else None
 
 
-def _ask(address: str, request: protocol.Join, patience: float) -> tuple[Any, list[int]]:
+def _ask(address: str, request: protocol.Join, time_left: float) -> tuple[Any, list[int]]:
     """To hang up is to withdraw. If the monitor is lost, the watchdog starts one, which is asked again."""
     connection: socket.socket | None = None
     try:
-        while patience > 0:
+        while time_left > 0:
             began, sources = time.monotonic(), select.poll()
             if connection is None and (connection := unix_socket.connect(address)):
                 unix_socket.send(connection, request)
             if connection:
                 sources.register(connection, select.POLLIN)
-            if sources.poll(_NAP * 1000) and connection:
+            if sources.poll(_RECONNECT_INTERVAL * 1000) and connection:
                 try:
                     if received := unix_socket.receive(connection, _Answer):
                         return received
                 except EOFError:
                     connection.close()
                     connection = None
-            patience -= min(time.monotonic() - began, MAX_COUNTED_GAP)
+            time_left -= min(time.monotonic() - began, MAX_COUNTED_GAP)
         return None, []
     finally:
         if connection:

@@ -24,7 +24,7 @@ from hangless.rank._job import JobMember
 from hangless.rank._supervised import SupervisedGroup
 
 # The port has been open since before the answer.
-_CONNECT_WITHIN = timedelta(seconds=10)
+_CONNECT_TIMEOUT = timedelta(seconds=10)
 _STORE_TIMEOUT = timedelta(minutes=5)
 
 
@@ -112,7 +112,7 @@ def _lasting_file_store(path: Path) -> _world.Store:
 
 def _tcp_store(address: str, port: int, **role: Any) -> _world.Store:
     store: _world.Store = _world.TCPStore(
-        address, port, timeout=_CONNECT_WITHIN, wait_for_workers=False, **role
+        address, port, timeout=_CONNECT_TIMEOUT, wait_for_workers=False, **role
     )
     store.set_timeout(_STORE_TIMEOUT)
     return store

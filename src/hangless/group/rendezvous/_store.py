@@ -20,11 +20,11 @@ from hangless.compat._world import Store
 Sleep: TypeAlias = Callable[[float], None]
 
 _LENGTH = struct.Struct("<I")
-_FIRST_NAP, _LONGEST_NAP = 0.001, 0.05
+_MIN_CHECK_INTERVAL, _MAX_CHECK_INTERVAL = 0.001, 0.05
 # Beyond this many ranks, each looks less often, so that the store's load stays the same.
-_CROWD = 256
+_MAX_RANKS_AT_FULL_RATE = 256
 _OVER = "over"
-_FIRST_PEEK, _LONGEST_PEEK = 0.2, 1.0
+_MIN_PROGRESS_INTERVAL, _MAX_PROGRESS_INTERVAL = 0.2, 1.0
 
 
 def _entries(log: bytes) -> Iterator[bytes]:
@@ -45,7 +45,11 @@ class RendezvousStore:
 
     def __init__(self, connect: Callable[[], Store], prefix: str, size: int) -> None:
         """`connect` gives the store, and may block."""
-        self.store, self.prefix, self._slowness = functools.cache(connect), prefix, max(1.0, size / _CROWD)
+        self.store, self.prefix, self._slowdown = (
+            functools.cache(connect),
+            prefix,
+            max(1.0, size / _MAX_RANKS_AT_FULL_RATE),
+        )
 
     @classmethod
     def of_run(cls, store: Store, rank: int, size: int) -> RendezvousStore:
@@ -59,9 +63,9 @@ class RendezvousStore:
             if store.add(f"{runs}/{run}/{_OVER}", 1) == 1:
                 store.add(f"{runs}/latest", 1)
             run += 1
-        board = cls(lambda: store, f"{runs}/{run}", size)
-        board.may_be_stale = True
-        return board
+        rendezvous_store = cls(lambda: store, f"{runs}/{run}", size)
+        rendezvous_store.may_be_stale = True
+        return rendezvous_store
 
     def first(self, key: str, proposal: str) -> str:
         return bytes(self.store().compare_set(f"{self.prefix}/{key}", "", proposal)).decode()
@@ -78,12 +82,16 @@ class RendezvousStore:
 
     def read(self, key: str, sleep: Sleep) -> bytes:
         """Waits for the key. A wait in the store would hold up the program's own requests."""
-        store, nap = self.store(), _FIRST_NAP
+        store, interval = self.store(), _MIN_CHECK_INTERVAL
         while not store.check([f"{self.prefix}/{key}"]):
-            sleep(nap * self._slowness)
-            if self.may_be_stale and nap == _LONGEST_NAP and store.check([f"{self.prefix}/{_OVER}"]):
+            sleep(interval * self._slowdown)
+            if (
+                self.may_be_stale
+                and interval == _MAX_CHECK_INTERVAL
+                and store.check([f"{self.prefix}/{_OVER}"])
+            ):
                 raise SupersededError
-            nap = min(1.5 * nap, _LONGEST_NAP)
+            interval = min(1.5 * interval, _MAX_CHECK_INTERVAL)
         return bytes(store.get(f"{self.prefix}/{key}"))
 
     def share(
@@ -93,7 +101,7 @@ class RendezvousStore:
         size: int,
         sleep: Sleep,
         condense: Callable[[list[bytes]], list[bytes]] = list,
-        so_far: Callable[[list[bytes]], None] | None = None,
+        on_progress: Callable[[list[bytes]], None] | None = None,
     ) -> list[bytes]:
         """The entries of `size` ranks. The last to come puts them together for all."""
         store: Store = self.store()
@@ -106,13 +114,13 @@ class RendezvousStore:
         if self.count(f"{key}: count") == size:
             self.post(key, zlib.compress(msgpack.encode(all_entries := entries()), 1))
             return all_entries
-        began, gap = time.monotonic(), _FIRST_PEEK
+        began, interval = time.monotonic(), _MIN_PROGRESS_INTERVAL
 
-        def sleep_and_peek(seconds: float) -> None:
-            nonlocal began, gap
+        def sleep_and_report(seconds: float) -> None:
+            nonlocal began, interval
             sleep(seconds)
-            if so_far and time.monotonic() > began + gap * self._slowness:
-                so_far(entries())
-                began, gap = time.monotonic(), min(1.5 * gap, _LONGEST_PEEK)
+            if on_progress and time.monotonic() > began + interval * self._slowdown:
+                on_progress(entries())
+                began, interval = time.monotonic(), min(1.5 * interval, _MAX_PROGRESS_INTERVAL)
 
-        return msgpack.decode(zlib.decompress(self.read(key, sleep_and_peek)), type=list[bytes])
+        return msgpack.decode(zlib.decompress(self.read(key, sleep_and_report)), type=list[bytes])

@@ -37,7 +37,7 @@ class HookedJob(Protocol):
 _jobs: list[HookedJob] = []
 _dump: StackDump | None = None
 _signals: SignalListener | None = None
-_hooked_in: int | None = None
+_hooked_pid: int | None = None
 _lock = threading.RLock()
 
 
@@ -103,16 +103,16 @@ def _is_interactive() -> bool:
 
 
 def _install_hooks() -> None:
-    global _hooked_in
-    if _hooked_in is None:
+    global _hooked_pid
+    if _hooked_pid is None:
         os.register_at_fork(after_in_child=_after_fork)
         sys.excepthook = functools.partial(_on_uncaught, sys.excepthook)
-    if _hooked_in != os.getpid() and multiprocessing.parent_process():
-        traceback.format_exc = _reporting(traceback.format_exc)
-        traceback.print_exc = _reporting(traceback.print_exc)
+    if _hooked_pid != os.getpid() and multiprocessing.parent_process():
+        traceback.format_exc = _closing_jobs_after(traceback.format_exc)
+        traceback.print_exc = _closing_jobs_after(traceback.print_exc)
         if multiprocessing.get_start_method(allow_none=True) != "spawn":  # Those skip `atexit`.
             multiprocessing.util.Finalize(None, _at_forked_exit, exitpriority=-100)
-    _hooked_in = os.getpid()
+    _hooked_pid = os.getpid()
 
 
 def _on_uncaught(
@@ -128,11 +128,11 @@ def _on_uncaught(
             _close_all(error)
 
 
-def _reporting(format: Callable[..., Any]) -> Callable[..., Any]:
+def _closing_jobs_after(format: Callable[..., Any]) -> Callable[..., Any]:
     """Both catchers format the exception, on every version of Python, and before any thread is joined."""
 
     @functools.wraps(format)
-    def format_and_report(*args: Any, **named: Any) -> Any:
+    def format_and_close(*args: Any, **named: Any) -> Any:
         caller = sys._getframe(1).f_code
         try:
             return format(*args, **named)
@@ -140,7 +140,7 @@ def _reporting(format: Callable[..., Any]) -> Callable[..., Any]:
             if any(caller.co_name == name and caller.co_filename.endswith(file) for file, name in _CATCHERS):
                 _close_all(sys.exc_info()[1])
 
-    return format_and_report
+    return format_and_close
 
 
 def _at_forked_exit() -> None:

@@ -12,16 +12,16 @@ import traceback
 from collections.abc import Callable, Sequence
 
 from hangless import _native
-from hangless.rank.process._thread_activity import Motion
+from hangless.rank.process._thread_activity import ThreadActivity
 from hangless.record._frames import frames_of, sanitize
 from hangless.record._snapshot import Frame, Stacks, Thread
 from hangless.system._procfs import catches
 from hangless.system._threads import is_helper
 
-_SAMPLES, _BETWEEN_SAMPLES, _LONGEST = 4, 0.025, 0.22
-_MOST_FRAMES = 400
+_MIN_SAMPLES, _SAMPLE_INTERVAL, _SAMPLING_TIMEOUT = 4, 0.025, 0.22
+_MAX_FRAMES = 400
 # Other libraries' threads that issue no collectives, by the file and function that they run.
-_HELPERS = (
+_LIBRARY_HELPERS = (
     ("/tqdm/_monitor.py", "run"),
     ("/utils/data/_utils/pin_memory.py", "_pin_memory_loop"),
     ("/multiprocessing/queues.py", "_feed"),
@@ -41,7 +41,7 @@ def _is_at(frame: Frame, place: tuple[str, str]) -> bool:
 def _is_library_helper(frames: Sequence[Frame]) -> bool:
     if frames and _is_at(frames[-1], _IDLE_EXECUTOR):
         return True
-    return any(_is_at(frame, place) for frame in frames[:5] for place in _HELPERS)
+    return any(_is_at(frame, place) for frame in frames[:5] for place in _LIBRARY_HELPERS)
 
 
 def _sample(
@@ -71,19 +71,21 @@ def take_stacks(libraries: Sequence[str], is_idle: Callable[[threading.Thread], 
     """Samples for a moment, and for longer while it is unclear whether the threads move."""
     began_at = taken_at = time.monotonic()
     first, ids = _sample(libraries, is_idle)
-    samples, motion = [first], Motion(first, ids)
-    while len(samples) < _SAMPLES or (motion.moving is None and taken_at - began_at < _LONGEST):
-        time.sleep(_BETWEEN_SAMPLES)
+    samples, activity = [first], ThreadActivity(first, ids)
+    while len(samples) < _MIN_SAMPLES or (
+        activity.moving is None and taken_at - began_at < _SAMPLING_TIMEOUT
+    ):
+        time.sleep(_SAMPLE_INTERVAL)
         taken_at = time.monotonic()
         samples.append(_sample(libraries, is_idle)[0])
-        motion.look(samples[-1])
+        activity.add_sample(samples[-1])
     # A helper that was at work in any sample may be again.
     threads = max(reversed(samples), key=len)
-    kept, room = [], _MOST_FRAMES
-    for thread in threads[:_MOST_FRAMES]:
+    kept, room = [], _MAX_FRAMES
+    for thread in threads[:_MAX_FRAMES]:
         kept.append(Thread(thread.name, thread.frames if len(thread.frames) <= room else ()))
         room -= len(kept[-1].frames)
-    return Stacks(taken_at, tuple(kept), complete=len(kept) == len(threads), moving=motion.moving)
+    return Stacks(taken_at, tuple(kept), complete=len(kept) == len(threads), moving=activity.moving)
 
 
 class StackDump:

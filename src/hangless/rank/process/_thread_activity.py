@@ -9,8 +9,8 @@ from collections.abc import Collection
 
 from hangless.system._procfs import status_of
 
-_BUSY = 0.002  # CPU seconds that a thread uses meanwhile.
-_LOOKS_ASLEEP = 3
+_MAX_IDLE_CPU_SECONDS = 0.002  # CPU seconds that a thread uses meanwhile.
+_MIN_SAMPLES_ASLEEP = 3
 
 
 def _cpu_times(threads: Collection[int]) -> dict[int, float]:
@@ -30,20 +30,20 @@ def _is_asleep(thread: int) -> bool:
     return status is not None and status.state in "SD"
 
 
-class Motion:
+class ThreadActivity:
     def __init__(self, stacks: object, threads: Collection[int]) -> None:
         """`threads` are the kernel's ids."""
         self.moving: bool | None = None
         self._stacks, self._threads, self._cpu_times = stacks, threads, _cpu_times(threads)
-        self._looks_asleep = 0
+        self._samples_asleep = 0
 
-    def look(self, stacks: object) -> None:
+    def add_sample(self, stacks: object) -> None:
         if self.moving:
             return
         # A loop tends to give up the GIL at one place, so its stacks can all look alike.
         used = [now - self._cpu_times[thread] for thread, now in _cpu_times(self._cpu_times).items()]
-        if stacks != self._stacks or max(used, default=0.0) > _BUSY:
+        if stacks != self._stacks or max(used, default=0.0) > _MAX_IDLE_CPU_SECONDS:
             self.moving = True
         else:
-            self._looks_asleep += all(map(_is_asleep, self._threads))
-            self.moving = False if self._looks_asleep >= _LOOKS_ASLEEP else None
+            self._samples_asleep += all(map(_is_asleep, self._threads))
+            self.moving = False if self._samples_asleep >= _MIN_SAMPLES_ASLEEP else None
