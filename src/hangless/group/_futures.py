@@ -23,6 +23,7 @@ from hangless.record import _layout as layout
 from hangless.record._snapshot import Site
 from hangless.system._threads import start_thread
 
+# A thread that finds this many others idle ends.
 _MAX_IDLE_THREADS = 2
 # After this, closing the job leaves behind the threads whose callbacks are still running.
 _JOIN_TIMEOUT = 3.0
@@ -43,7 +44,10 @@ class PromiseGroup(Protocol):
 
 
 class Promise:
-    """The duty to complete one future, which exactly one thread takes on."""
+    """The duty to complete one call's future. Exactly one thread takes it on.
+
+    The future must be torch's own, since DDP waits for it in C++, so `concurrent.futures` has no part here.
+    """
 
     def __init__(
         self, op: Op, group: PromiseGroup, call_site: CallSite, get_result: Callable[[], Any]
@@ -56,18 +60,21 @@ class Promise:
         )
         self._get_result: Callable[[], Any] | None = get_result
         self._claim = threading.Lock()
+        """Never released: the one thread that acquires it completes the future."""
         self._claimed_by: int | None = None
         self._fulfilled = threading.Event()
         self._callback_thread = threading.get_ident()
+        """The thread that added callbacks during a backward pass."""
 
     def future(self) -> torch.futures.Future[Any]:
+        """The future to hand to the caller."""
         if isinstance(self._source, _TypedFuture):
             return self._source
         # To C++ an exception set from Python is a value, on which it crashes. This makes it an error.
         return self._source.then(lambda source: source.wait())
 
     def fulfil(self) -> None:
-        """Runs the callbacks, once the call is over."""
+        """Completes the future, which runs its callbacks. The call is over. Only the first caller does it."""
         get_result = self._get_result
         if get_result is None or not self._claim.acquire(blocking=False):
             return
@@ -87,7 +94,7 @@ class Promise:
             self._fulfilled.set()
 
     def wait(self) -> None:
-        """Until the callbacks have run. Unlike a wait in C++, it hears Ctrl-C and shows in the ledger."""
+        """Waits until the callbacks have run. Unlike a wait in C++, it hears Ctrl-C and shows in the ledger."""
         try:
             self.op.wait()
         except BaseException as error:
@@ -96,27 +103,29 @@ class Promise:
         if self.group.context.forked:
             raise self.group.error()
         self.fulfil()
-        if self._claimed_by != threading.get_ident():
+        if self._claimed_by != threading.get_ident():  # A callback must not wait for itself.
             self._fulfilled.wait()
 
     def hold_back_later_calls(self) -> None:
-        """A DDP hook's callbacks may issue collectives while backward issues the next bucket's.
+        """Makes the next call of this backward pass wait for the future's callbacks.
 
-        The two would race, and reach the group in a different order on each rank. So backward's next
-        call first lets the callbacks finish, which gives the order that NCCL's futures give.
+        A DDP hook's callbacks may issue collectives while backward issues the next bucket's. The two would
+        race, and reach the group in a different order on each rank. Waiting gives the order that NCCL's
+        futures give.
         """
         if is_in_backward():
             self._callback_thread = threading.get_ident()
             self.group.hook = self
 
     def let_callbacks_go_first(self) -> None:
+        """The wait that `hold_back_later_calls` asked for. Other threads, such as a callback's, pass."""
         if self._callback_thread == threading.get_ident():
             self.group.hook = None
             self.wait()
 
 
 class _TypedFuture(torch.futures.Future[Any]):
-    """For Python code only. Its `wait` raises the CollectiveError itself."""
+    """A future for Python code only. Its `wait` raises the CollectiveError itself."""
 
     def __init__(self, promise: Promise) -> None:
         super().__init__()
@@ -137,24 +146,36 @@ class _TypedFuture(torch.futures.Future[Any]):
 
 
 class Completer:
+    """A job's pool of threads that fulfil the promises for which nobody waits.
+
+    While a promise is pending, one thread is always idle. So a callback that blocks holds up no other. A
+    `ThreadPoolExecutor` does not fit: engines wake the pool through a descriptor, without the GIL, and
+    Python would join its threads at exit, however long a callback blocks.
+    """
+
     def __init__(self) -> None:
         self.fd = os.eventfd(0, os.EFD_SEMAPHORE | os.EFD_CLOEXEC)
-        """The engine counts here each end of a call that has a future."""
+        """An engine adds 1 for each call that ends and has a future. Each 1 wakes one thread."""
         self._promises: dict[Promise, None] = {}
         self._threads: set[threading.Thread] = set()
         self._idle: set[threading.Thread] = set()
         self._closed = False
         self._lock = threading.RLock()
+        """Guards the two sets of threads, and keeps two threads from taking one promise."""
 
     def promises(self) -> list[Promise]:
+        """The promises that no thread has taken yet. It is a copy, so no lock is needed."""
         return list(self._promises)
 
     def is_idle(self, thread: threading.Thread) -> bool:
+        """Whether this is a thread of the pool that has no callback to run, and none is ready for it."""
         return thread in self._idle and all(promise.op.state == layout.PENDING for promise in self.promises())
 
     def add(self, promise: Promise) -> None:
+        """Sees to it that the promise is fulfilled once its call is over."""
+        # First, so that the thread which the call's end wakes finds the promise.
         self._promises[promise] = None
-        if not promise.op.notify():
+        if not promise.op.notify():  # The call is over already.
             promise.fulfil()
             return
         with self._lock:
@@ -176,12 +197,14 @@ class Completer:
                 promise.group.abort("KeyboardInterrupt", promise.site, interrupted=True)
 
     def _keep_one_idle(self) -> None:
+        """Starts a thread if none is idle. The caller holds the lock."""
         if not self._idle and self.fd >= 0:
             thread = start_thread("futures", self._serve, may_run_user_code=True)
             self._threads.add(thread)
             self._idle.add(thread)
 
     def _take(self, me: threading.Thread) -> Promise | None:
+        """Takes a promise whose call is over, if there is one, for this thread of the pool."""
         with self._lock:
             promise = next((p for p in self.promises() if p.op.state != layout.PENDING), None)
             if promise:
@@ -200,24 +223,29 @@ class Completer:
             if promise:
                 promise.fulfil()
             with self._lock:
-                if not promise if self._closed else len(self._idle - {me}) >= _MAX_IDLE_THREADS:
+                if self._closed:  # noqa: SIM108
+                    should_exit = promise is None  # Every callback has been taken.
+                else:
+                    should_exit = len(self._idle - {me}) >= _MAX_IDLE_THREADS
+                if should_exit:
                     self._idle.discard(me)
                     self._threads.discard(me)
                     self._close_if_unused()
                     return
                 self._idle.add(me)
-            del promise
+            del promise  # Or this thread would keep the group while it sleeps.
 
     def _close_if_unused(self) -> None:
+        """Closes the descriptor once no thread can still read it. The caller holds the lock."""
         if self._closed and not self._threads:
             self.close_descriptor()
 
     def close(self) -> None:
-        """All calls are over by now. Gives their callbacks time to run."""
+        """Ends the pool. All calls are over by now, and their callbacks get some time to run."""
         with self._lock:
             self._closed = True
             threads = self._threads - {threading.current_thread()}
-            os.eventfd_write(self.fd, len(threads) + 1)
+            os.eventfd_write(self.fd, len(threads) + 1)  # Wakes them all. The count must not be 0.
             self._close_if_unused()
         deadline = time.monotonic() + _JOIN_TIMEOUT
         for thread in threads:

@@ -1,4 +1,4 @@
-"""The handle of an asynchronous call."""
+"""The handles of asynchronous calls on CPU tensors."""
 
 from __future__ import annotations
 
@@ -27,9 +27,12 @@ from hangless.record import _layout as layout
 from hangless.record._snapshot import POINT_TO_POINT
 
 _first_use_lock = threading.RLock()
+"""Keeps two threads from both making a handle's future, or both running its last step."""
 
 
 class CpuWork(dist.Work):
+    """What all handles on the CPU have in common."""
+
     def synchronize(self) -> None:
         """There is no stream to order on the CPU."""
 
@@ -38,16 +41,23 @@ class CpuWork(dist.Work):
 
 
 class Work(CpuWork):
+    """The handle of one call."""
+
     _finish: Callable[[Op], None] | None = None
     _future: torch.futures.Future[Any] | None = None
 
     def __init__(self, group: Group, op: Op, outputs: Sequence[torch.Tensor], call_site: CallSite) -> None:
         super().__init__()
-        self.group, self.op = group, op
-        self._outputs, self._call_site = outputs, call_site
+        self.group = group
+        self.op = op
+        self._outputs = outputs
+        self._call_site = call_site
 
     def finish_with(self, finish: Callable[[Op], None]) -> None:
-        """For a result that Python must put together. It runs once, before anyone learns of the end."""
+        """Sets a last step, for a result that Python must put together.
+
+        It runs once, before anyone learns that the call is over.
+        """
         self._finish = finish
 
     def _run_finish(self) -> None:
@@ -92,7 +102,7 @@ class Work(CpuWork):
                 return self._future
             promise = Promise(self.op, self.group, self._call_site, self.result)
             future = self._future = promise.future()
-        self.group.completer.add(promise)
+        self.group.completer.add(promise)  # Outside the lock, since it may run callbacks.
         # DDP waits for this future in C++, which knows neither our exception's type nor Ctrl-C.
         if is_in_backward() and layout.KINDS[self.op.kind] not in POINT_TO_POINT:
             if is_finishing_backward():
@@ -103,11 +113,12 @@ class Work(CpuWork):
 
 
 def _wait_in_python(group: Group, promise: Promise) -> None:
+    """Waits for a future of the backward pass, and raises the group's error with its own type."""
     promise.wait()
+    comm = group.engine.comm
     # A call that one of its callbacks made may be the one that failed.
-    if promise.op.state == layout.FAILED or (
-        group.supervised.verdict and group.engine.comm.completed < group.engine.comm.issued
-    ):
+    has_later_call_failed = group.supervised.verdict is not None and comm.completed < comm.issued
+    if promise.op.state == layout.FAILED or has_later_call_failed:
         raise group.error()
 
 

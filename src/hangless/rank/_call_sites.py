@@ -16,12 +16,24 @@ from hangless.record._notes import NewSite
 from hangless.record._snapshot import Site
 from hangless.record._writer import LedgerWriter
 
-_USER, _OTHER_LIBRARY, _API, _TORCH = 0, 1, 2, 4
+# The role of a file. `_native.users_frame` walks outward to the first frame whose role is 0, and ORs
+# together the roles that it passes.
+_USER = 0
+_OTHER_LIBRARY = 1
+_API = 2
+_TORCH = 4
+# The files of torch.distributed's own functions, such as `all_reduce`.
 _API_FILES = ("/distributed/distributed_c10d.py", "/distributed/c10d_logger.py")
 
 
 class CallSite(NamedTuple):
+    """The line of the user's code that made a call.
+
+    The native module reads `number` by its position, so that must stay the first field.
+    """
+
     number: int
+    """By which the ledger's records refer to the site."""
     hash: int
     """Equal on all ranks for the same line; 0 if torch made the call."""
     from_python: bool
@@ -30,7 +42,7 @@ class CallSite(NamedTuple):
 
 
 class _FileRoles(dict[str, int]):
-    """By file."""
+    """The role of each file, worked out when the file is first seen."""
 
     def __init__(self, libraries: tuple[str, ...]) -> None:
         self._libraries = libraries
@@ -51,27 +63,38 @@ class _FileRoles(dict[str, int]):
 
 
 class CallSites:
+    """The call sites that one rank has used. Each is written to the ledger once."""
+
     def __init__(self, ledger: LedgerWriter) -> None:
         self._ledger = ledger
         self.roles = _FileRoles(ledger.identity.libraries)
         self.origins: dict[tuple[str, int, int], CallSite] = {}
+        """By file, line and the roles passed on the way there. The native repeat path reads it too."""
         self._numbers = itertools.count(1)
 
     def here(self, skip: int = 1) -> CallSite:
-        """`skip` frames are known to be ours. Each frame that is looked at has to be built first."""
+        """The user's line on this thread's stack.
+
+        `skip` frames are known to be ours. That saves time, since Python must first build each
+        frame that is looked at.
+        """
         try:
             frame = sys._getframe(skip)
         except ValueError:  # Called from C++, on a thread of its own.
             frame = sys._getframe()
         frame, key = users_frame(frame, self.roles)
-        return self.origins.get(key) or self._add(key, frame.f_code.co_name, bool(self.roles[key[0]]))
+        return self.origins.get(key) or self._add(key, frame.f_code.co_name)
 
-    def _add(self, key: tuple[str, int, int], function: str, no_user_code: bool) -> CallSite:
+    def _add(self, key: tuple[str, int, int], function: str) -> CallSite:
         file, line, passed = key
-        by_torch = no_user_code or bool(passed & _TORCH)
+        has_no_user_frame = self.roles[file] != _USER
+        by_torch = has_no_user_frame or bool(passed & _TORCH)
         site = Site(sanitize(file), max(line, 0), sanitize(function), by_torch)
         # Without the folder, which may differ between ranks that run the same code.
+        # It has 31 bits and is never 0, which stands for "not compared".
         digest = zlib.crc32(f"{os.path.basename(site.file)}:{line}".encode()) >> 1 | 1
         call_site = CallSite(next(self._numbers), 0 if by_torch else digest, bool(passed & _API), site)
         self._ledger.note(NewSite(call_site.number, site))
+        # After the note, so that no record can refer to a site that the ledger lacks. If two threads
+        # add the same line, both use the first.
         return self.origins.setdefault(key, call_site)

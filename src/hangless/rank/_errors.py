@@ -16,7 +16,7 @@ from hangless.record._verdict import Verdict
 class CollectiveError(DistBackendError):
     """A group has failed. Every rank that waits for it gets the same `verdict`."""
 
-    __module__ = "hangless"
+    __module__ = "hangless"  # Pickles and tracebacks name it by its public path.
 
     def __init__(self, verdict: Verdict) -> None:
         super().__init__(verdict.message)
@@ -27,10 +27,14 @@ class CollectiveError(DistBackendError):
 
 
 class ArgumentError(ValueError, RuntimeError):
-    """Nothing was sent and the group is unharmed. Torch's own backends raise either base, by version."""
+    """A call or setting was refused. Nothing was sent, and the group is unharmed.
+
+    It has both bases because torch's own backends raise either, depending on the version.
+    """
 
 
 def describe(error: BaseException, libraries: Iterable[str]) -> Failure:
+    """An exception of the user's program, as the ledger stores it."""
     try:
         text = str(error)
     except Exception:
@@ -40,7 +44,8 @@ def describe(error: BaseException, libraries: Iterable[str]) -> Failure:
 
 
 def verdict_behind(error: BaseException | None) -> Verdict | None:
-    seen = set()
+    """The verdict of the CollectiveError that is this exception, or that led to it."""
+    seen = set()  # A program can make the chain of causes a loop.
     while error is not None and id(error) not in seen:
         if isinstance(error, CollectiveError):
             return error.verdict

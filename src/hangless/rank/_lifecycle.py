@@ -1,4 +1,8 @@
-"""A group's states. An event that the table does not list for a state changes nothing."""
+"""The phases of a group, and the events that lead from one to the next.
+
+An event that the table does not list for a phase changes nothing. So the first verdict stands, and
+closing twice is harmless.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,8 @@ from enum import Enum, auto
 
 
 class Phase(Enum):
+    """Where a group is in its life, on this rank."""
+
     FORMING = auto()
     """Waiting for the other members."""
     OPEN = auto()
@@ -18,6 +24,8 @@ class Phase(Enum):
 
 
 class Event(Enum):
+    """What can happen to a group."""
+
     FORMED = auto()
     DRAIN = auto()
     FAIL = auto()

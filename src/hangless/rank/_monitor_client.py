@@ -1,4 +1,4 @@
-"""A rank's connection to its host's monitor, which whichever rank finds none starts."""
+"""A rank's connection to its host's monitor. Whichever rank finds no monitor starts one."""
 
 from __future__ import annotations
 
@@ -19,35 +19,60 @@ from hangless.monitor._start import start_monitor
 from hangless.system import _unix_socket as unix_socket
 
 _log = logging.getLogger("hangless")
+# After this long without an answer, the watchdog diagnoses by itself. A monitor needs milliseconds.
 _ANSWER_TIMEOUT = 0.5
-_ANSWER_TIMEOUT_PER_RANK = 2.5e-4  # A monitor may be busy with the diagnosis of all hosts.
+# Added for each rank of a job on several hosts, whose monitor may be busy with the diagnosis of all.
+_ANSWER_TIMEOUT_PER_RANK = 2.5e-4
+# The same for the first answer, since a new monitor must first start Python.
 _START_TIMEOUT = 2.0
-# A monitor that is lost sooner than this may be crashing, and is restarted ever more slowly.
+# A monitor that is lost sooner than this may be crashing, so it is restarted ever more slowly.
 _MIN_HEALTHY_LIFETIME = 5.0
-_MIN_RETRY_DELAY, _MAX_RETRY_DELAY = 0.25, 60.0
+# The delay between two tries to connect doubles, from the first of these to the second.
+_MIN_RETRY_DELAY = 0.25
+_MAX_RETRY_DELAY = 60.0
+# Time for another rank to get from its `bind` to its `listen`.
+_LISTEN_DELAY = 0.002
 
 
 class MonitorClient:
+    """Keeps a rank connected to a monitor, without ever blocking on it.
+
+    Once the watchdog runs, only its thread uses this, apart from `tell_network`.
+    """
+
     def __init__(
         self, address: str, job: protocol.JobInfo, hello: Callable[[], tuple[protocol.Hello, list[int]]]
     ) -> None:
         self.socket: socket.socket | None = None
-        self._address, self._job, self._hello = address, job, hello
+        self._address = address
+        self._job = job
+        self._hello = hello
         self._starter: subprocess.Popen[bytes] | None = None
+        """The child that forks the monitor and exits at once. It must still be reaped."""
         self._answer_due: float | None = None
-        self._next_try_at = self._retry_delay = self._connected_at = 0.0
-        self._was_lost = self._has_warned = False
+        """When the oldest request without an answer counts as unanswered."""
+        self._next_try_at = 0.0
+        self._retry_delay = 0.0
+        self._connected_at = 0.0
+        self._was_lost = False
+        self._has_warned = False
         self.network: Network | None = None
         self._has_sent_network = False
         self._listener: socket.socket | None = None
+        """The port for other hosts' monitors, until it has been handed to this host's."""
         self._network_lock = threading.RLock()
+        """Keeps the socket and the listener open while any thread sends the network.
+
+        No other lock is taken while it is held.
+        """
 
     @property
     def is_silent(self) -> bool:
-        """A monitor that does not answer is as good as none."""
+        """Whether there is no monitor, or its answer is overdue."""
         return self.socket is None or (self._answer_due is not None and time.monotonic() > self._answer_due)
 
     def maintain(self) -> None:
+        """Connects if there is no connection and a try is due. It starts a monitor if none listens."""
         if self._starter and self._starter.poll() is not None:
             self._starter = None
         self._send_network()
@@ -66,8 +91,10 @@ class MonitorClient:
             self._answer_due = self._answer_due or time.monotonic() + _START_TIMEOUT
 
     def tell_network(self, network: Network, listener: socket.socket | None) -> None:
+        """Sends the monitor what is known of the hosts, now or once connected. It takes over `listener`."""
         with self._network_lock:
-            self.network, self._has_sent_network = network, False
+            self.network = network
+            self._has_sent_network = False
             self._listener = listener or self._listener
             self._send_network()
 
@@ -89,18 +116,19 @@ class MonitorClient:
         try:
             own = [_native.pidfd(os.getpid())]
         except OSError:
-            own = []
+            own = []  # The monitor then finds the process by its pid and start time.
         unix_socket.send(connection, hello, fds + own)
         for fd in own:
             os.close(fd)
 
     def _start(self) -> socket.socket | None:
+        """Starts a monitor and connects to it. Only one rank can bind the address, so only one starts it."""
         try:
             listener = unix_socket.listen(self._address)
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
-            time.sleep(0.002)  # Another rank was first, and may be between its bind and its listen.
+            time.sleep(_LISTEN_DELAY)  # Another rank was first.
             return unix_socket.connect(self._address)
         with listener:
             self._reap_starter()
@@ -115,6 +143,7 @@ class MonitorClient:
             _log.warning(f"hangless: {text}")
 
     def ask(self, alarmed: bool) -> None:
+        """Asks for a diagnosis. `alarmed` says that a group needs a verdict, and is not only slow."""
         if self.socket:
             unix_socket.send(self.socket, protocol.DiagnosisRequest(alarmed))
             timeout = _ANSWER_TIMEOUT + (
@@ -127,6 +156,7 @@ class MonitorClient:
             unix_socket.send(self.socket, message)
 
     def messages(self) -> Iterator[protocol.Message]:
+        """The messages that have come. It also notices that the monitor is lost."""
         try:
             while self.socket and (received := unix_socket.receive(self.socket, protocol.FromMonitor)):
                 self._answer_due = None
@@ -134,7 +164,8 @@ class MonitorClient:
         except EOFError:
             self._was_lost = True
             if time.monotonic() - self._connected_at > _MIN_HEALTHY_LIFETIME:
-                self._next_try_at, self._retry_delay = 0.0, 0.0
+                self._next_try_at = 0.0
+                self._retry_delay = 0.0
             self._disconnect()
 
     def _reap_starter(self) -> None:
@@ -149,13 +180,14 @@ class MonitorClient:
             self._close_listener()
 
     def close_after_fork(self) -> None:
-        """In a forked child, where the lock's holder may not exist."""
+        """Closes the parent's sockets in a forked child. The lock is replaced, since its holder may be gone."""
         self._network_lock = threading.RLock()
         self._disconnect()
         self._close_listener()
 
     def _disconnect(self) -> None:
         with self._network_lock:
-            connection, self.socket, self._has_sent_network = self.socket, None, False
+            connection, self.socket = self.socket, None
+            self._has_sent_network = False  # The next monitor must be told again.
             if connection:
                 connection.close()

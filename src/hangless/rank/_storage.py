@@ -14,6 +14,8 @@ from hangless.record._writer import LedgerWriter
 
 
 class Storage(NamedTuple):
+    """A rank's open ledger, and where the job's files go. The folders are None if no disk could be used."""
+
     ledger: LedgerWriter
     ledger_folder: Path | None
     report_folder: Path | None
@@ -21,6 +23,7 @@ class Storage(NamedTuple):
 
 
 def _open_in(folder: Path, identity: Identity) -> LedgerWriter:
+    """Creates the ledger in this folder, or raises and leaves nothing behind."""
     fd = -1
     try:
         fd = folders.create_ledger_file(folder, identity.rank)
@@ -30,14 +33,16 @@ def _open_in(folder: Path, identity: Identity) -> LedgerWriter:
             if fd >= 0:
                 os.close(fd)
                 folders.ledger_path(folder, identity.rank).unlink()
-            folder.rmdir()
+            folder.rmdir()  # It fails, as it should, if another rank has a ledger there.
         raise
 
 
 def open_storage(chosen: str | None, identity: Identity) -> Storage:
+    """Opens the ledger in the `chosen` folder, failing that in a local one, and failing that in memory."""
     wanted = (Path(chosen).expanduser().absolute() if chosen else folders.default_root()) / identity.job
     local = folders.local_root() / identity.job
-    # A mapped file on a network file system could stall every call.
+    # Each place is a folder for ledgers and one for the report. A ledger is a mapped file, and on a
+    # network file system it could stall every call.
     places = [(local, wanted)] if folders.is_on_network(wanted) else [(wanted, wanted), (local, local)]
     problem = None
     for ledger_folder, report_folder in dict.fromkeys(places):

@@ -1,4 +1,4 @@
-"""Runs something that may block for good, such as a call to the store, where it can be walked away from."""
+"""Runs something that may block for good, such as a call to the store, on a thread that can be left behind."""
 
 from __future__ import annotations
 
@@ -9,14 +9,21 @@ from typing import Generic, TypeVar
 from hangless.system._threads import start_thread
 
 _T = TypeVar("_T")
+# After this, `close` leaves the thread behind. One that only sleeps or polls has ended by then.
 _JOIN_TIMEOUT = 0.25
 
 
 class CancelledError(Exception):
-    pass
+    """Raised by a task's `sleep` once its result is no longer wanted."""
 
 
 class BackgroundTask(Generic[_T]):
+    """One task on a thread of its own. Its caller polls `result` and `error`.
+
+    `concurrent.futures` does not fit. Python joins an executor's threads at exit, so a task that never
+    returns would keep the process from ending, and a running `Future` cannot be cancelled.
+    """
+
     def __init__(self, task: Callable[[Callable[[float], None]], _T]) -> None:
         """The task gets a function to sleep with, which raises once the result is no longer wanted."""
         self.result: _T | None = None
@@ -44,5 +51,6 @@ class BackgroundTask(Generic[_T]):
             self._cancelled.wait(seconds)
 
     def close(self) -> None:
+        """Cancels the task, and waits a moment for its thread."""
         self._cancelled.set()
         self._thread.join(_JOIN_TIMEOUT)

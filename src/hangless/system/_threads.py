@@ -2,6 +2,31 @@
 
 A deadlock is proved only if no other thread of a waiting rank could still issue a collective. So
 the stacks that a rank reports leave out our own threads, unless they may run the user's code.
+
+These are the threads. Each name begins with `hangless-`.
+
+    watchdog       one for the job        writes heartbeats and applies verdicts
+    signals        one for the process    hears Ctrl-C and SIGTERM
+    futures        one a busy callback    runs the USER'S CODE
+    shm            one a group (native)   moves calls on one host
+    collectives    one a group            moves calls between hosts
+    reader         one a remote peer      moves receives
+    writer         one a remote peer      moves sends
+    nccl-launcher  one a CUDA group       makes the launches that may never return
+    nccl-closer    one a CUDA group       aborts or shuts down NCCL
+    abort          one a CUDA failure     ends the process if its main thread stays stuck
+    errand         one a task             blocks on the store, or on Gloo while it connects
+    discard        one a shrink           drops stock groups, whose destructors may block
+
+Locks are taken from left to right. The job lock is `LedgerWriter.lock`.
+
+    process hooks > job > NCCL worker threads, Gate, CUDA captures, NCCL environment
+                    job > native drive > native books > native ledger
+                    NCCL creation > NCCL environment
+
+The monitor client's lock, the `Completer`'s and the first-use lock of `Work` are leaves: no other
+lock is taken while one is held. `Call.running` and a `Promise`'s claim are one-shot flags.
+There is one job lock, and it is reentrant, because a signal handler could take two in either order.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Raises a verdict in threads that are in no call of ours, but may be about to read what a GPU left.
 
 Python lets one thread give another an exception's class, which that thread raises as soon as it runs
-Python code again: when `.item()` returns, before its value is stored.
+Python code again: when `.item()` returns, before its value is stored. To arm a thread is to do that.
 """
 
 from __future__ import annotations
@@ -20,26 +20,35 @@ from hangless.system._threads import is_ours
 
 
 def _interruptible_threads() -> set[int]:
-    """Not those that C++ runs, such as autograd's, where the exception would wait for some later step."""
+    """The ids of the program's own Python threads.
+
+    In a thread that C++ runs, such as autograd's, the exception would wait for some later step.
+    """
     threads = (t for t in threading.enumerate() if not isinstance(t, threading._DummyThread))
     return {t.ident for t in threads if t.ident and t.is_alive() and not is_ours(t)}
 
 
 class AsyncErrors:
-    """A thread hears of one failure once, however many groups it takes down. Hold the ledger's lock."""
+    """Sees to it that a thread gets the error of one failure once, however many groups that takes down.
+
+    Callers that arm or exempt a thread hold the job lock.
+    """
 
     def __init__(self) -> None:
         self.told: set[tuple[int, Cause, tuple[int, ...]]] = set()
         """Which thread has had which error, or will, since the last call that was launched."""
         self.undelivered: set[int] = set()
+        """The threads that are armed, and have not raised yet."""
         self.spared: set[int | None] = set()
+        """The threads that have KeyboardInterrupt coming, which must not be replaced."""
         self.leaving: dict[int, object] = {}
-        """The group that a thread is destroying."""
+        """For each thread that is destroying a group, that group."""
         self.owed: dict[int, Verdict] = {}
-        """What became of other groups meanwhile."""
+        """For such a thread, the verdict on another group, which it raises once it is done."""
 
     @contextlib.contextmanager
     def while_leaving(self, group: object) -> Iterator[None]:
+        """Keeps this thread from being armed while it destroys the group."""
         self.leaving[threading.get_ident()] = group
         try:
             yield
@@ -47,7 +56,7 @@ class AsyncErrors:
             self.leaving.pop(threading.get_ident(), None)
 
     def start_afresh(self) -> None:
-        """The program has dealt with what it was told, and goes on."""
+        """Forgets who was told what. The program has dealt with its error, and goes on with new calls."""
         self.told.clear()
         self.spared.discard(threading.get_ident())
 
@@ -62,7 +71,7 @@ class AsyncErrors:
         self._leave_to_autograd()
 
     def _leave_to_autograd(self) -> None:
-        """An error that its thread raises reaches whoever called `backward`, who must not get two."""
+        """On autograd's thread, disarms whoever waits in `backward`: the error raised here will reach them."""
         if self.undelivered and threading.get_ident() not in _interruptible_threads():
             frames = sys._current_frames()
             for thread in list(self.undelivered):
@@ -71,9 +80,12 @@ class AsyncErrors:
                     self.undelivered.discard(thread)
 
     def arm(self, verdict: Verdict, threads: Iterable[int], group: object) -> None:
+        """Raises the verdict on `group` in these threads and in the main thread, unless they know of it."""
         undelivered = self.undelivered
 
         class Armed(CollectiveError):
+            """Python can be given only a class. Calling this one yields the error with its verdict."""
+
             # While another exception is being handled, Python calls this again with the first result.
             def __new__(cls, *_: object) -> CollectiveError:  # type: ignore[misc]
                 undelivered.discard(threading.get_ident())
@@ -95,10 +107,11 @@ class AsyncErrors:
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Armed))
 
     def is_main_thread_unaware(self) -> bool:
+        """Whether the main thread is armed, and has not yet come back to Python."""
         main = threading.main_thread()
         return main.is_alive() and main.ident in self.undelivered
 
     def is_main_thread_in_our_wait(self) -> bool:
-        """Such a wait has a deadline, and the error follows it."""
+        """Whether the main thread is in a wait of ours. That has a deadline, and the error follows it."""
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         return frame is not None and is_waiting_code(frame.f_code.co_filename)

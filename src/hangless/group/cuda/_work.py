@@ -17,20 +17,27 @@ from hangless.record._layout import BARRIER, FAILED, PENDING
 
 
 class StreamWork(dist.Work):
+    """The handle of one call, or of one batch, that NCCL has enqueued."""
+
     def __init__(self, group: CudaGroup, calls: list[StreamCall], work: Any) -> None:
         """`work` is the backend's, unless the calls ran on the stream that they were issued on."""
         super().__init__()
-        self._group, self._calls, self._work = group, calls, work
+        self._group = group
+        self._calls = calls
+        self._work = work
         self._nccl = group.communicator.nccl  # The rewritten backend's work points to it without owning it.
 
     def _order(self, method: str) -> Any:
-        comm, result = self._group.comm, None
+        """Orders the current stream after the calls, by this method of NCCL's handle."""
+        comm = self._group.comm
+        result = None
         if self._work is not None and not comm.stopped:
             try:
                 result = getattr(self._work, method)()
             except RuntimeError as error:
                 if hasattr(error, "verdict") or self._calls[-1].state != PENDING:
                     raise
+                # NCCL's error is only evidence. The verdict, which this waits for, names who caused it.
                 comm.broke(self._calls[-1], error_summary(error))
                 wait_on_host(self._group.supervised, self._calls[-1], None)
             for call in self._calls:
@@ -40,6 +47,7 @@ class StreamWork(dist.Work):
         return result
 
     def wait(self, timeout: timedelta | None = NO_LIMIT) -> bool:
+        """Orders the current stream. With a timeout, blocking waits or a barrier, the host waits too."""
         self._order("wait")
         if timeout or self._group.blocking_wait or self._calls[-1].kind == BARRIER:
             for call in self._calls:
@@ -67,7 +75,7 @@ class StreamWork(dist.Work):
         return [] if self._work is None else list(self._work.result())
 
     def get_future(self) -> Any:
-        """NCCL's own, which is complete at once and orders the streams of those who use it."""
+        """NCCL's own future, which is complete at once and orders the streams of those who use it."""
         future = self._order("get_future")
         if future is None:
             if self._group.supervised.verdict:

@@ -20,11 +20,12 @@ from hangless.rank._context import RankContext
 from hangless.record._notes import SpansHosts
 from hangless.system._addresses import family_of
 
+# Many monitors may connect before this host's monitor has got the socket.
 _BACKLOG = 1024
 
 
 def host_of(settings: Settings) -> str:
-    """Equal for processes that can reach each other's sockets and see each other's pids."""
+    """This host's id. It is equal for processes that can reach each other's sockets and see each other's pids."""
     marks: list[object] = [settings.host_id or socket.gethostname(), os.geteuid()]
     with contextlib.suppress(OSError):
         marks.append(Path("/proc/sys/kernel/random/boot_id").read_text())
@@ -35,7 +36,7 @@ def host_of(settings: Settings) -> str:
 
 
 def listen(address: str, ports: range | None) -> socket.socket | None:
-    """On the first port that is free."""
+    """A socket on the first of these ports that is free, or on any port if none are given. None if all fail."""
     for port in ports or (0,):
         with contextlib.suppress(OSError):
             return socket.create_server((address, port), family=family_of(address), backlog=_BACKLOG)
@@ -47,7 +48,7 @@ def port_of(listener: socket.socket | None) -> int:
 
 
 def merged(hosts: Iterable[Host]) -> list[Host]:
-    """One for each id, by their lowest ranks."""
+    """One entry for each host, with all of its ranks. They are sorted by their lowest ranks."""
     first: dict[str, Host] = {}
     ranks: dict[str, set[int]] = {}
     for host in hosts:
@@ -67,6 +68,8 @@ def _decoded(entries: list[bytes]) -> list[Host]:
 
 
 class HostDirectory:
+    """What this rank has learned of the job's hosts. It passes each piece of news on to the monitor."""
+
     def __init__(
         self, context: RankContext, tell_monitor: Callable[[Network, socket.socket | None], None]
     ) -> None:
@@ -74,10 +77,12 @@ class HostDirectory:
         self._tell_monitor = tell_monitor
         self.here = host_of(context.settings)
         self.host_of_rank: dict[int, Host] = {}
+        """Empty while the job seems to have one host. Other threads read it, so it is replaced whole."""
         self._secret = ""
+        """The same on all hosts. Monitors derive their keys from it."""
 
     def hosts_of(self, members: Sequence[int]) -> list[list[int]] | None:
-        """A group's own rank numbers, by host. None if that takes a census."""
+        """A group's own rank numbers, in a list for each host. None if that needs `discover` first."""
         if self._context.peers.keys() >= set(members):
             return [list(range(len(members)))]
         if not self.host_of_rank.keys() >= set(members):
@@ -89,10 +94,12 @@ class HostDirectory:
 
     @property
     def address(self) -> str:
+        """Where other hosts reach this one."""
         return self.host_of_rank[self._context.rank].address
 
     def discover(self, store: RendezvousStore, key: str, size: int, sleep: Sleep) -> bool:
-        """Learns the hosts of a group that has several. For one that has not, it sleeps for good."""
+        """Learns the hosts of a group that has several. For a group on one host it waits until cancelled."""
+        # A rank that finds another host's id there knows that the group has several, and tells the rest.
         if store.first(f"host of {key}", self.here) != self.here:
             store.post(f"{key} spans hosts", b"yes")
         store.read(f"{key} spans hosts", sleep)
@@ -113,8 +120,11 @@ class HostDirectory:
         return True
 
     def _announce(self, store: RendezvousStore, sleep: Sleep) -> None:
-        """The first rank on each host takes a port for its monitor."""
-        context, address, key, listener = self._context, job_address(), f"monitor on {self.here}", None
+        """Learns this host's own entry. The first rank on each host takes a port for its monitor."""
+        context = self._context
+        address = job_address()
+        key = f"monitor on {self.here}"
+        listener = None
         secret = store.secret("secret")
         try:
             if store.count(f"ranks on {self.here}") == 1:
@@ -133,7 +143,9 @@ class HostDirectory:
         self.learn([replace(own, ranks=(context.rank,))], secret, listener)
 
     def learn(self, hosts: Sequence[Host], secret: str = "", listener: socket.socket | None = None) -> None:
-        context, known = self._context, {host.id: host for host in self.host_of_rank.values()}
+        """Adds hosts and ranks to what is known. It takes over `listener`, the monitor's port."""
+        context = self._context
+        known = {host.id: host for host in self.host_of_rank.values()}
         if not known:
             context.ledger.note(SpansHosts())
         self._secret = secret or self._secret

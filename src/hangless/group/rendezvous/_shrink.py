@@ -1,4 +1,4 @@
-"""A rank's side of a shrink: it joins at the arbiter, and waits to hear who else did."""
+"""A rank's side of a shrink: it asks the arbiter to be in the new group, and waits to hear who else is."""
 
 from __future__ import annotations
 
@@ -16,8 +16,9 @@ from hangless.monitor.local._observer import MAX_COUNTED_GAP
 from hangless.rank._supervised import SupervisedGroup
 from hangless.system import _unix_socket as unix_socket
 
+# Between two tries to reach a monitor that is being restarted.
 _RECONNECT_INTERVAL = 0.05
-# Beyond the group's timeout, which the arbiter itself keeps.
+# The arbiter decides by the group's timeout. This long after that, the rank gives the shrink up.
 _ARBITER_TIMEOUT = 5.0
 _Answer = protocol.Admitted | protocol.LeftOut | protocol.NoArbiter
 
@@ -46,6 +47,7 @@ def agree_on_survivors(
             f"rank ({membership.members[0]}), which has not answered for {seconds(answer.seconds)}. "
             "No other may decide, or each side of a partition could go on alone."
         )
+    # Survivors that are all on this host, and so have pids, must also have got their memory.
     if answer is None or (not fds and all(peer.pid for peer in answer.peers)):
         raise DistBackendError(f"hangless: group {group.label} cannot shrink: the monitor does not answer")
     group.note_successors(tuple(peer.rank for peer in answer.peers))
@@ -53,11 +55,16 @@ def agree_on_survivors(
 
 
 def _ask(address: str, request: protocol.Join, time_left: float) -> tuple[Any, list[int]]:
-    """To hang up is to withdraw. If the monitor is lost, the watchdog starts one, which is asked again."""
+    """Sends the request to this host's monitor. Returns the answer, if any, and its descriptors.
+
+    Closing the connection withdraws the request. If the monitor is lost, the watchdog starts another, which
+    is asked again.
+    """
     connection: socket.socket | None = None
     try:
         while time_left > 0:
-            began, sources = time.monotonic(), select.poll()
+            began = time.monotonic()
+            sources = select.poll()
             if connection is None and (connection := unix_socket.connect(address)):
                 unix_socket.send(connection, request)
             if connection:
@@ -69,6 +76,7 @@ def _ask(address: str, request: protocol.Join, time_left: float) -> tuple[Any, l
                 except EOFError:
                     connection.close()
                     connection = None
+            # A long gap means that this process was suspended, which counts toward no deadline.
             time_left -= min(time.monotonic() - began, MAX_COUNTED_GAP)
         return None, []
     finally:

@@ -1,6 +1,7 @@
-"""What survivors need in order to start anew, taken before the arbiter says who they are.
+"""The ports that the survivors of a shrink need, opened before the arbiter says who they are.
 
-Its answer is then all that any of them must hear: the old store may have gone with its host.
+The arbiter's answer is then all that any survivor must hear. That matters because the old store may have
+gone with its host.
 """
 
 from __future__ import annotations
@@ -23,8 +24,9 @@ from hangless.monitor._protocol import Admitted
 from hangless.rank._job import JobMember
 from hangless.rank._supervised import SupervisedGroup
 
-# The port has been open since before the answer.
+# After this, connecting to the new store fails. It can be short: the port was open before the answer.
 _CONNECT_TIMEOUT = timedelta(seconds=10)
+# After this, a request to the new store fails. It is the default of torch's own stores.
 _STORE_TIMEOUT = timedelta(minutes=5)
 
 
@@ -97,13 +99,15 @@ class ShrinkPorts:
 
 
 def _spans_hosts(admitted: Admitted) -> bool:
+    """Whether any survivor is on another host. Those come without a pid."""
     return not all(peer.pid for peer in admitted.peers)
 
 
 def _lasting_file_store(path: Path) -> _world.Store:
-    """Whose folder may be removed: by name, any use of it, its destructor too, would then wait for minutes.
+    """A FileStore that still works after its folder is removed.
 
-    The descriptor is never closed, since C++ may keep the store for any time.
+    Opened by name, any use of it, its destructor too, would then wait for minutes. So it is opened through
+    a descriptor. That is never closed, since C++ may keep the store for any time.
     """
     fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     store: _world.Store = _world.FileStore(f"/proc/self/fd/{fd}")

@@ -1,6 +1,7 @@
-"""A corner of the job's store, where ranks on different hosts find each other.
+"""Our part of the job's store, where ranks on different hosts find each other.
 
-Each rank makes a few requests, and looks again for as long as it waits. None asks for another's key.
+Each rank makes a few requests, and then polls one key for as long as it waits. No rank reads a key for
+each other rank, so the load on the store grows only linearly with the job.
 """
 
 from __future__ import annotations
@@ -20,14 +21,20 @@ from hangless.compat._world import Store
 Sleep: TypeAlias = Callable[[float], None]
 
 _LENGTH = struct.Struct("<I")
-_MIN_CHECK_INTERVAL, _MAX_CHECK_INTERVAL = 0.001, 0.05
-# Beyond this many ranks, each looks less often, so that the store's load stays the same.
+# A rank that waits for a key checks at growing intervals between these.
+_MIN_CHECK_INTERVAL = 0.001
+_MAX_CHECK_INTERVAL = 0.05
+# Beyond this many ranks, each checks less often, so that the store's load stays the same.
 _MAX_RANKS_AT_FULL_RATE = 256
+# The key that marks a run after which another has begun.
 _OVER = "over"
-_MIN_PROGRESS_INTERVAL, _MAX_PROGRESS_INTERVAL = 0.2, 1.0
+# Reading all entries so far costs the store more, so it happens at growing intervals between these.
+_MIN_PROGRESS_INTERVAL = 0.2
+_MAX_PROGRESS_INTERVAL = 1.0
 
 
 def _entries(log: bytes) -> Iterator[bytes]:
+    """The entries of a value that ranks have appended to, each after its length."""
     at = 0
     while at < len(log):
         (length,) = _LENGTH.unpack_from(log, at)
@@ -40,27 +47,28 @@ class SupersededError(Exception):
 
 
 class RendezvousStore:
+    """The keys under one prefix of a torch store. Any method may block for good if the store is lost."""
+
     may_be_stale = False
-    """Until this rank has formed a group on it."""
+    """Whether this could be an outdated run. It is not, once this rank has formed a group in it."""
 
     def __init__(self, connect: Callable[[], Store], prefix: str, size: int) -> None:
-        """`connect` gives the store, and may block."""
-        self.store, self.prefix, self._slowdown = (
-            functools.cache(connect),
-            prefix,
-            max(1.0, size / _MAX_RANKS_AT_FULL_RATE),
-        )
+        """`connect` gives the store. It may block, and is called only when the store is first needed."""
+        self.store = functools.cache(connect)
+        self.prefix = prefix
+        self._slowdown = max(1.0, size / _MAX_RANKS_AT_FULL_RATE)
 
     @classmethod
     def of_run(cls, store: Store, rank: int, size: int) -> RendezvousStore:
-        """For one run of the default group. A store can outlive many, and hosts count restarts differently.
+        """The keys of one run of the default group.
 
+        A store can outlive many runs, and hosts count restarts differently, so the ranks count runs here.
         A rank joins the latest run, or begins the next if it has been in that one.
         """
         runs = f"hangless/{size}"
         run = store.add(f"{runs}/latest", 0)
         while store.add(f"{runs}/{run}/rank {rank}", 1) > 1:
-            if store.add(f"{runs}/{run}/{_OVER}", 1) == 1:
+            if store.add(f"{runs}/{run}/{_OVER}", 1) == 1:  # Only one rank moves the counter on.
                 store.add(f"{runs}/latest", 1)
             run += 1
         rendezvous_store = cls(lambda: store, f"{runs}/{run}", size)
@@ -68,28 +76,31 @@ class RendezvousStore:
         return rendezvous_store
 
     def first(self, key: str, proposal: str) -> str:
+        """Proposes a value for the key. Returns the proposal that came first."""
         return bytes(self.store().compare_set(f"{self.prefix}/{key}", "", proposal)).decode()
 
     def secret(self, key: str) -> str:
+        """A random text that is the same for all ranks."""
         return self.first(key, secrets.token_hex(16))
 
     def count(self, key: str) -> int:
-        """Counts this rank, and returns its place from 1."""
+        """Counts this rank under the key, and returns its place, from 1."""
         return self.store().add(f"{self.prefix}/{key}", 1)
 
     def post(self, key: str, value: bytes) -> None:
         self.store().set(f"{self.prefix}/{key}", value)  # type: ignore[arg-type]
 
     def read(self, key: str, sleep: Sleep) -> bytes:
-        """Waits for the key. A wait in the store would hold up the program's own requests."""
-        store, interval = self.store(), _MIN_CHECK_INTERVAL
+        """Waits for the key and returns its value.
+
+        It polls, because a wait in the store would hold up the program's own requests.
+        """
+        store = self.store()
+        interval = _MIN_CHECK_INTERVAL
         while not store.check([f"{self.prefix}/{key}"]):
             sleep(interval * self._slowdown)
-            if (
-                self.may_be_stale
-                and interval == _MAX_CHECK_INTERVAL
-                and store.check([f"{self.prefix}/{_OVER}"])
-            ):
+            has_waited_long = interval == _MAX_CHECK_INTERVAL
+            if self.may_be_stale and has_waited_long and store.check([f"{self.prefix}/{_OVER}"]):
                 raise SupersededError
             interval = min(1.5 * interval, _MAX_CHECK_INTERVAL)
         return bytes(store.get(f"{self.prefix}/{key}"))
@@ -103,24 +114,32 @@ class RendezvousStore:
         condense: Callable[[list[bytes]], list[bytes]] = list,
         on_progress: Callable[[list[bytes]], None] | None = None,
     ) -> list[bytes]:
-        """The entries of `size` ranks. The last to come puts them together for all."""
+        """Exchanges one entry among `size` ranks. The last to come puts the entries together for all.
+
+        `condense` shortens the list before it is stored. While this rank waits, `on_progress` gets the
+        entries so far now and then.
+        """
         store: Store = self.store()
         log = f"{self.prefix}/{key}: entries"
+        # Before the count, so that the rank which counts last finds all entries.
         store.append(log, _LENGTH.pack(len(entry)) + entry)  # type: ignore[attr-defined]
 
         def entries() -> list[bytes]:
             return condense(list(_entries(bytes(store.get(log)))))
 
         if self.count(f"{key}: count") == size:
-            self.post(key, zlib.compress(msgpack.encode(all_entries := entries()), 1))
+            all_entries = entries()
+            self.post(key, zlib.compress(msgpack.encode(all_entries), 1))
             return all_entries
-        began, interval = time.monotonic(), _MIN_PROGRESS_INTERVAL
+        began = time.monotonic()
+        interval = _MIN_PROGRESS_INTERVAL
 
         def sleep_and_report(seconds: float) -> None:
             nonlocal began, interval
             sleep(seconds)
             if on_progress and time.monotonic() > began + interval * self._slowdown:
                 on_progress(entries())
-                began, interval = time.monotonic(), min(1.5 * interval, _MAX_PROGRESS_INTERVAL)
+                began = time.monotonic()
+                interval = min(1.5 * interval, _MAX_PROGRESS_INTERVAL)
 
         return msgpack.decode(zlib.decompress(self.read(key, sleep_and_report)), type=list[bytes])

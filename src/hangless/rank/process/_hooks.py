@@ -1,4 +1,8 @@
-"""What happens to the process as a whole: signals, uncaught exceptions, exit and fork."""
+"""Hooks that tell a rank's jobs of signals, uncaught exceptions, exit and fork.
+
+A rank's peers must learn why it left. So however the process ends, its jobs are closed first, with the
+exception that ended it.
+"""
 
 from __future__ import annotations
 
@@ -38,10 +42,13 @@ _jobs: list[HookedJob] = []
 _dump: StackDump | None = None
 _signals: SignalListener | None = None
 _hooked_pid: int | None = None
+"""The process in which hooks were last installed. A forked child inherits only some of them."""
 _lock = threading.RLock()
+"""Guards the variables above. It comes before the job lock."""
 
 
 def stack_dump() -> StackDump:
+    """The process's one stack dump, which is set up at its first use."""
     global _dump
     with _lock:
         _dump = _dump or StackDump()
@@ -49,19 +56,22 @@ def stack_dump() -> StackDump:
 
 
 def registered() -> list[HookedJob]:
+    """The jobs that are hooked in, oldest first. It is a copy, so no lock is needed."""
     return list(_jobs)
 
 
 def register(job: HookedJob) -> None:
+    """Has the hooks call this job. The first job installs them."""
     global _signals
     with _lock:
         _jobs.append(job)
         _install_hooks()
-        if _signals is None and _is_main_thread():
+        if _signals is None and _is_main_thread():  # Python lets no other thread set the wakeup descriptor.
             _signals = SignalListener(_on_signal)
 
 
 def unregister(job: HookedJob) -> None:
+    """Takes a job out. After the last, the signals are given back to the program."""
     global _dump, _signals
     with _lock:
         _jobs.remove(job)
@@ -79,6 +89,7 @@ def _is_main_thread() -> bool:
 
 
 def _on_signal(number: int) -> None:
+    """Runs on the signal listener's thread, whatever the main thread is doing."""
     if number not in (signal.SIGINT, signal.SIGTERM):
         return
     for job in registered():
@@ -94,6 +105,7 @@ def _close_all(error: BaseException | None) -> None:
 
 
 def at_exit() -> None:
+    """Closes the jobs that the program has left open. `c10d/_autoload.py` calls this by its name."""
     # Set by the interpreter even if the program has replaced our hook.
     _close_all(None if _is_interactive() else getattr(sys, "last_value", None))
 
@@ -103,6 +115,7 @@ def _is_interactive() -> bool:
 
 
 def _install_hooks() -> None:
+    """Installs the hooks that this process still lacks. The caller holds the lock."""
     global _hooked_pid
     if _hooked_pid is None:
         os.register_at_fork(after_in_child=_after_fork)
@@ -118,10 +131,12 @@ def _install_hooks() -> None:
 def _on_uncaught(
     previous: Callable[..., Any], kind: type[BaseException], error: BaseException, trace: TracebackType | None
 ) -> None:
+    """Our `sys.excepthook`. Under `hangless run` it prints no verdict, since the launcher prints it once."""
     # The hook may also be called by hand, only to print an exception that was caught.
     is_the_end = getattr(sys, "last_value", None) is error and not _is_interactive()
     try:
-        if not (is_the_end and _launcher.is_watching() and verdict_behind(error)):
+        launcher_prints_it = is_the_end and _launcher.is_watching() and verdict_behind(error)
+        if not launcher_prints_it:
             previous(kind, error, trace)
     finally:
         if is_the_end:
@@ -129,21 +144,28 @@ def _on_uncaught(
 
 
 def _closing_jobs_after(format: Callable[..., Any]) -> Callable[..., Any]:
-    """Both catchers format the exception, on every version of Python, and before any thread is joined."""
+    """Wraps a function of `traceback`, so that the jobs are closed when one of `_CATCHERS` calls it.
+
+    Both catchers format the exception, on every version of Python, and before any thread is joined.
+    """
 
     @functools.wraps(format)
     def format_and_close(*args: Any, **named: Any) -> Any:
         caller = sys._getframe(1).f_code
+        is_catcher = any(
+            caller.co_name == function and caller.co_filename.endswith(file) for file, function in _CATCHERS
+        )
         try:
             return format(*args, **named)
         finally:
-            if any(caller.co_name == name and caller.co_filename.endswith(file) for file, name in _CATCHERS):
+            if is_catcher:
                 _close_all(sys.exc_info()[1])
 
     return format_and_close
 
 
 def _at_forked_exit() -> None:
+    """Stands in for `at_exit` in a process that `multiprocessing` has forked."""
     others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
     # Any but a daemon is still to be joined, and may need the groups.
     if all(thread.daemon for thread in others):
@@ -151,12 +173,14 @@ def _at_forked_exit() -> None:
 
 
 def _after_fork() -> None:
+    """Runs in every forked child, such as a DataLoader worker. The child is in no job."""
     global _dump, _signals, _lock
-    _lock = threading.RLock()
+    _lock = threading.RLock()  # The thread that held it may not exist here.
     while _jobs:
         _jobs.pop().close_after_fork()
     if _dump:
         _dump.close()
     if _signals:
         _signals.close(forked=True)
-    _dump = _signals = None
+    _dump = None
+    _signals = None

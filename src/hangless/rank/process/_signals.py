@@ -9,14 +9,18 @@ from collections.abc import Callable
 
 from hangless.system._threads import start_thread
 
-_END = b"\0"  # No signal has this number.
+_END = b"\0"  # Tells the thread to end. No signal has this number.
 
 
 class SignalListener:
-    """Takes Python's wakeup descriptor, and passes every byte on to the one that was set before."""
+    """A thread that hears each signal for which Python has a handler.
+
+    Python writes a signal's number to its wakeup descriptor at once, but runs the handler only when the main
+    thread is back in Python. This takes that descriptor, and passes every byte on to the one set before.
+    """
 
     def __init__(self, on_signal: Callable[[int], None]) -> None:
-        """Only on the main thread."""
+        """Only the main thread may call this."""
         self._on_signal = on_signal
         self._read_end, self._write_end = os.pipe()
         os.set_blocking(self._write_end, False)
@@ -35,13 +39,17 @@ class SignalListener:
             self._on_signal(number[0])
 
     def close(self, *, forked: bool = False) -> bool:
-        """Only on the main thread. False if it must stay, since whoever took over may put it back."""
-        current = signal.set_wakeup_fd(-1)
+        """Gives the wakeup descriptor back. Only the main thread may call this.
+
+        Returns False if the listener must stay: other code has taken the descriptor since, and may put
+        ours back.
+        """
+        current = signal.set_wakeup_fd(-1)  # To set it is the only way to read it.
         with contextlib.suppress(OSError, ValueError):
             signal.set_wakeup_fd(self._previous if current == self._write_end else current)
         if current not in (self._write_end, -1) and not forked:
             return False
-        if not forked:
+        if not forked:  # In a child the thread does not exist, and the byte would end the parent's.
             os.write(self._write_end, _END)
             self._thread.join()
         for fd in (self._write_end, self._read_end, self._chained):

@@ -1,4 +1,4 @@
-"""This rank's threads: what they are doing, and how to find out when the GIL is held."""
+"""The stacks of this rank's threads: taken by the watchdog, or dumped on a signal while the GIL is held."""
 
 from __future__ import annotations
 
@@ -18,7 +18,12 @@ from hangless.record._snapshot import Frame, Stacks, Thread
 from hangless.system._procfs import catches
 from hangless.system._threads import is_helper
 
-_MIN_SAMPLES, _SAMPLE_INTERVAL, _SAMPLING_TIMEOUT = 4, 0.025, 0.22
+# Threads are sampled several times, to tell whether they move.
+_MIN_SAMPLES = 4
+_SAMPLE_INTERVAL = 0.025
+# After this, whether they move is reported as unknown. The monitor waits only a little longer for an answer.
+_SAMPLING_TIMEOUT = 0.22
+# Over all threads. It bounds the size of the answer.
 _MAX_FRAMES = 400
 # Other libraries' threads that issue no collectives, by the file and function that they run.
 _LIBRARY_HELPERS = (
@@ -35,10 +40,12 @@ _IDLE_EXECUTOR = ("/concurrent/futures/thread.py", "_worker")
 
 
 def _is_at(frame: Frame, place: tuple[str, str]) -> bool:
+    """Whether the frame is in that file and function."""
     return frame.function == place[1] and frame.file.endswith(place[0])
 
 
 def _is_library_helper(frames: Sequence[Frame]) -> bool:
+    """Whether this is the stack of another library's thread that cannot issue a collective."""
     if frames and _is_at(frames[-1], _IDLE_EXECUTOR):
         return True
     return any(_is_at(frame, place) for frame in frames[:5] for place in _LIBRARY_HELPERS)
@@ -47,13 +54,14 @@ def _is_library_helper(frames: Sequence[Frame]) -> bool:
 def _sample(
     libraries: Sequence[str], is_idle: Callable[[threading.Thread], bool]
 ) -> tuple[list[Thread], list[int]]:
-    """The threads that are no helpers, and the kernel's ids of those that Python knows."""
+    """The threads that could issue a collective, and the kernel's ids of those that Python knows."""
     # Listed before and after, so that a helper that starts or ends meanwhile is still known as one.
     before = threading.enumerate()
     tops = sys._current_frames()
     known = {thread.ident: thread for thread in (*before, *threading.enumerate())}
     main = threading.main_thread().ident
-    threads, ids = [], []
+    threads = []
+    ids = []
     for ident, top in sorted(tops.items(), key=lambda item: item[0] != main):
         frames = frames_of(reversed(list(traceback.walk_stack(top))), libraries)
         thread = known.get(ident)
@@ -68,10 +76,15 @@ def _sample(
 
 
 def take_stacks(libraries: Sequence[str], is_idle: Callable[[threading.Thread], bool]) -> Stacks:
-    """Samples for a moment, and for longer while it is unclear whether the threads move."""
-    began_at = taken_at = time.monotonic()
+    """The stacks of the threads that could issue a collective, and whether they move.
+
+    It samples for a moment, and for longer while that is unclear.
+    """
+    began_at = time.monotonic()
+    taken_at = began_at
     first, ids = _sample(libraries, is_idle)
-    samples, activity = [first], ThreadActivity(first, ids)
+    samples = [first]
+    activity = ThreadActivity(first, ids)
     while len(samples) < _MIN_SAMPLES or (
         activity.moving is None and taken_at - began_at < _SAMPLING_TIMEOUT
     ):
@@ -81,7 +94,8 @@ def take_stacks(libraries: Sequence[str], is_idle: Callable[[threading.Thread], 
         activity.add_sample(samples[-1])
     # A helper that was at work in any sample may be again.
     threads = max(reversed(samples), key=len)
-    kept, room = [], _MAX_FRAMES
+    kept = []
+    room = _MAX_FRAMES
     for thread in threads[:_MAX_FRAMES]:
         kept.append(Thread(thread.name, thread.frames if len(thread.frames) <= room else ()))
         room -= len(kept[-1].frames)
@@ -89,7 +103,10 @@ def take_stacks(libraries: Sequence[str], is_idle: Callable[[threading.Thread], 
 
 
 class StackDump:
-    """A signal on which one thread writes its own stack to a file in memory, with or without the GIL."""
+    """A signal on which a thread writes its own stack to a file in memory, with or without the GIL.
+
+    The monitor sends it when the watchdog cannot answer. It must be one that the program does not use.
+    """
 
     def __init__(self) -> None:
         self.fd = _native.memfd("hangless-stack")
@@ -97,6 +114,7 @@ class StackDump:
         free = (number for number in (signal.SIGURG, signal.SIGRTMAX - 3) if self._is_free(number))
         self._number = next(free, 0)
         if self._number:
+            # One thread only: dumping the others from a signal handler crashes if they come and go.
             faulthandler.register(self._number, self.fd, all_threads=False)
 
     @staticmethod
@@ -105,15 +123,16 @@ class StackDump:
 
     @property
     def number(self) -> int:
-        """0 if there is none, or the program has taken it since."""
+        """The signal's number. 0 if none was free, or if the program has taken it since."""
         return self._number if self._number and signal.getsignal(self._number) == signal.SIG_DFL else 0
 
     def close(self) -> None:
+        """Gives the signal back, and keeps any handler that the program has set for it meanwhile."""
         if self._number:
             theirs = signal.getsignal(self._number)
             if theirs == signal.SIG_DFL:
                 faulthandler.unregister(self._number)
             elif threading.current_thread() is threading.main_thread():
                 faulthandler.unregister(self._number)
-                signal.signal(self._number, theirs)
+                signal.signal(self._number, theirs)  # Unregistering has removed it.
         os.close(self.fd)

@@ -1,4 +1,4 @@
-"""Tells threads that are stuck from threads that are busy, over a series of looks at them."""
+"""Tells threads that are stuck from threads that are busy, over a series of samples."""
 
 from __future__ import annotations
 
@@ -9,20 +9,28 @@ from collections.abc import Collection
 
 from hangless.system._procfs import status_of
 
-_MAX_IDLE_CPU_SECONDS = 0.002  # CPU seconds that a thread uses meanwhile.
+# A thread that uses more than this since the first sample is moving, even if its stack stays the same.
+_MAX_IDLE_CPU_SECONDS = 0.002
+# Threads are stuck only if all were asleep in this many samples.
 _MIN_SAMPLES_ASLEEP = 3
 
 
 def _cpu_times(threads: Collection[int]) -> dict[int, float]:
+    """The CPU seconds that each of these threads has used, for those that still exist."""
     times = {}
     for thread in threads:
-        with contextlib.suppress(OSError):  # Linux's clock of one thread. Safe even if that has ended.
+        # This is how Linux numbers the CPU clock of a thread. Unlike `time.pthread_getcpuclockid`, it is
+        # safe for one that has ended.
+        with contextlib.suppress(OSError):
             times[thread] = time.clock_gettime(~thread << 3 | 6)
     return times
 
 
 def _is_asleep(thread: int) -> bool:
-    """One that waits for a processor, or is paused by a tracer, uses no time either and is not stuck."""
+    """Whether the kernel shows the thread as sleeping.
+
+    One that waits for a processor, or is paused by a tracer, uses no time either and is not stuck.
+    """
     try:
         status = status_of(os.getpid(), thread)
     except OSError:
@@ -31,10 +39,15 @@ def _is_asleep(thread: int) -> bool:
 
 
 class ThreadActivity:
+    """Whether any of some threads is moving, as far as the samples so far show."""
+
     def __init__(self, stacks: object, threads: Collection[int]) -> None:
-        """`threads` are the kernel's ids."""
+        """`stacks` is the first sample, and `threads` are the kernel's ids."""
         self.moving: bool | None = None
-        self._stacks, self._threads, self._cpu_times = stacks, threads, _cpu_times(threads)
+        """None while it is not known."""
+        self._stacks = stacks
+        self._threads = threads
+        self._cpu_times = _cpu_times(threads)
         self._samples_asleep = 0
 
     def add_sample(self, stacks: object) -> None:
@@ -45,5 +58,6 @@ class ThreadActivity:
         if stacks != self._stacks or max(used, default=0.0) > _MAX_IDLE_CPU_SECONDS:
             self.moving = True
         else:
-            self._samples_asleep += all(map(_is_asleep, self._threads))
+            if all(map(_is_asleep, self._threads)):
+                self._samples_asleep += 1
             self.moving = False if self._samples_asleep >= _MIN_SAMPLES_ASLEEP else None
