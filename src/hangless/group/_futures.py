@@ -94,7 +94,7 @@ class Promise:
             self._fulfilled.set()
 
     def wait(self) -> None:
-        """Waits until the callbacks have run. Unlike a wait in C++, it hears Ctrl-C and shows in the ledger."""
+        """Waits for the callbacks to end. Unlike a wait in C++, it hears Ctrl-C and shows in the ledger."""
         try:
             self.op.wait()
         except BaseException as error:

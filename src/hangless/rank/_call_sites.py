@@ -55,11 +55,8 @@ class _FileRoles(dict[str, int]):
             return _USER
         if file.endswith(_API_FILES):
             return _API
-        return (
-            _TORCH
-            if file.startswith((*torch.__path__, "<eval")) or "/torchinductor_" in file
-            else _OTHER_LIBRARY
-        )
+        is_compiled = file.startswith("<eval") or "/torchinductor_" in file
+        return _TORCH if is_compiled or file.startswith(tuple(torch.__path__)) else _OTHER_LIBRARY
 
 
 class CallSites:

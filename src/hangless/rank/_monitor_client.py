@@ -146,9 +146,9 @@ class MonitorClient:
         """Asks for a diagnosis. `alarmed` says that a group needs a verdict, and is not only slow."""
         if self.socket:
             unix_socket.send(self.socket, protocol.DiagnosisRequest(alarmed))
-            timeout = _ANSWER_TIMEOUT + (
-                _ANSWER_TIMEOUT_PER_RANK * self._job.world_size if self.network else 0
-            )
+            timeout = _ANSWER_TIMEOUT
+            if self.network:
+                timeout += _ANSWER_TIMEOUT_PER_RANK * self._job.world_size
             self._answer_due = self._answer_due or time.monotonic() + timeout
 
     def send(self, message: protocol.Message) -> None:
@@ -180,7 +180,7 @@ class MonitorClient:
             self._close_listener()
 
     def close_after_fork(self) -> None:
-        """Closes the parent's sockets in a forked child. The lock is replaced, since its holder may be gone."""
+        """Closes the parent's sockets in a forked child. The lock's holder may not exist there."""
         self._network_lock = threading.RLock()
         self._disconnect()
         self._close_listener()

@@ -51,8 +51,7 @@ def open_storage(chosen: str | None, identity: Identity) -> Storage:
         except OSError as error:
             problem = problem or f"cannot write to {ledger_folder.parent} ({error.strerror or error})"
         else:
-            return Storage(
-                ledger, ledger_folder, report_folder, problem and f"{trouble}; using {local.parent}"
-            )
+            warning = f"{problem}; using {local.parent}" if problem else None
+            return Storage(ledger, ledger_folder, report_folder, warning)
     ledger = LedgerWriter(_native.memfd("hangless-ledger"), identity)
-    return Storage(ledger, None, None, f"{trouble}; the job runs, but will leave no ledger and no report")
+    return Storage(ledger, None, None, f"{problem}; the job runs, but will leave no ledger and no report")

@@ -1,4 +1,4 @@
-"""Runs something that may block for good, such as a call to the store, on a thread that can be left behind."""
+"""Runs something that may block for good, such as a store request, on a thread that can be left behind."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class BackgroundTask(Generic[_T]):
         self.result: _T | None = None
         self.error: Exception | None = None
         self._cancelled = threading.Event()
-        self._thread = start_thread("errand", self._run, task)
+        self._thread = start_thread("background", self._run, task)
 
     def _run(self, task: Callable[[Callable[[float], None]], _T]) -> None:
         try:

@@ -5,18 +5,19 @@ the stacks that a rank reports leave out our own threads, unless they may run th
 
 These are the threads. Each name begins with `hangless-`.
 
-    watchdog       one for the job        writes heartbeats and applies verdicts
-    signals        one for the process    hears Ctrl-C and SIGTERM
-    futures        one a busy callback    runs the USER'S CODE
-    shm            one a group (native)   moves calls on one host
-    collectives    one a group            moves calls between hosts
-    reader         one a remote peer      moves receives
-    writer         one a remote peer      moves sends
-    nccl-launcher  one a CUDA group       makes the launches that may never return
-    nccl-closer    one a CUDA group       aborts or shuts down NCCL
-    abort          one a CUDA failure     ends the process if its main thread stays stuck
-    errand         one a task             blocks on the store, or on Gloo while it connects
-    discard        one a shrink           drops stock groups, whose destructors may block
+    Thread         One for each    What it does
+    watchdog       job             writes heartbeats and applies verdicts
+    signals        process         hears Ctrl-C and SIGTERM
+    futures        busy callback   runs the user's code
+    shm            group           moves calls on one host; it is native
+    collectives    group           moves calls between hosts
+    reader         remote peer     moves receives
+    writer         remote peer     moves sends
+    nccl-launcher  CUDA group      makes the launches that may never return
+    nccl-closer    CUDA group      aborts or shuts down NCCL
+    abort          CUDA failure    ends the process if its main thread stays stuck
+    background     task            blocks on the store, or on Gloo while it connects
+    discard        shrink          drops stock groups, whose destructors may block
 
 Locks are taken from left to right. The job lock is `LedgerWriter.lock`.
 

@@ -71,7 +71,7 @@ class AsyncErrors:
         self._leave_to_autograd()
 
     def _leave_to_autograd(self) -> None:
-        """On autograd's thread, disarms whoever waits in `backward`: the error raised here will reach them."""
+        """On autograd's thread, disarms whoever waits in `backward`: the error raised here reaches them."""
         if self.undelivered and threading.get_ident() not in _interruptible_threads():
             frames = sys._current_frames()
             for thread in list(self.undelivered):

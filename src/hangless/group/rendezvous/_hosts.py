@@ -25,7 +25,7 @@ _BACKLOG = 1024
 
 
 def host_of(settings: Settings) -> str:
-    """This host's id. It is equal for processes that can reach each other's sockets and see each other's pids."""
+    """This host's id. It is equal for processes that can use each other's local sockets and pids."""
     marks: list[object] = [settings.host_id or socket.gethostname(), os.geteuid()]
     with contextlib.suppress(OSError):
         marks.append(Path("/proc/sys/kernel/random/boot_id").read_text())
@@ -36,7 +36,7 @@ def host_of(settings: Settings) -> str:
 
 
 def listen(address: str, ports: range | None) -> socket.socket | None:
-    """A socket on the first of these ports that is free, or on any port if none are given. None if all fail."""
+    """A socket on the first of these ports that is free, or on any port if none is given. None on failure."""
     for port in ports or (0,):
         with contextlib.suppress(OSError):
             return socket.create_server((address, port), family=family_of(address), backlog=_BACKLOG)
