@@ -50,6 +50,6 @@ class Connecting:
         with contextlib.closing(self.start()) as task:
             while not task.result:
                 if task.error:
-                    raise TransportError(f"{self.trouble}: {error_summary(task.error)}")
+                    raise TransportError(f"{self.failed_step}: {error_summary(task.error)}")
                 self._transport.check_open()
                 task.pause(_CHECK_INTERVAL)
