@@ -1,6 +1,7 @@
 """Runs the same code on a hangless group and on a Gloo group of the same ranks."""
 
-import functools
+import contextlib
+import itertools
 
 import torch
 import torch.distributed as dist
@@ -9,19 +10,34 @@ from torch.distributed.device_mesh import DeviceMesh
 
 WIDTH = 16
 
+_unused_group_numbers = itertools.count(1000)
 
-@functools.cache
-def _gloo():
-    return dist.new_group(backend="gloo")
+
+@contextlib.contextmanager
+def _gloo_group():
+    """A Gloo group of all ranks that leaves no trace in torch, so that the next test gets the same ranks.
+
+    The harness replaces its ranks when torch's count of groups has changed, and that takes longer than these
+    tests do. Torch names a group by that count, and a name that came twice would find old keys in the store.
+    """
+    world = dist.distributed_c10d._world
+    count = world.group_count
+    world.group_count = next(_unused_group_numbers)
+    group = dist.new_group(backend="gloo")
+    world.group_count = count
+    yield group
+    dist.barrier()  # No rank closes its connections while another still reads from them.
+    dist.destroy_process_group(group)
 
 
 def same_as_on_gloo(run, **tolerances):
     """`run(group)` returns tensors, in any nesting."""
     results = []
-    for group in (dist.group.WORLD, _gloo()):
-        torch.manual_seed(dist.get_rank())
-        results.append(run(group))
-    torch.testing.assert_close(*results, **tolerances)
+    with _gloo_group() as gloo:
+        for group in (dist.group.WORLD, gloo):
+            torch.manual_seed(dist.get_rank())
+            results.append(run(group))
+        torch.testing.assert_close(*results, **tolerances)
     return results[0]
 
 
