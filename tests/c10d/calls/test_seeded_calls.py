@@ -93,12 +93,17 @@ def test_strided_tensors_over_several_steps():
         Case(seed, count, torch.float64, strided=True).start(call).verify()
 
 
-@pytest.mark.ranks(64, timeout=100)
-def test_the_largest_group():
+def makes_a_few_calls(rank):
     for seed, call in enumerate([calls.all_gather_tensor, calls.all_to_all_uneven, calls.reduce_scatter]):
         Case(seed, 9, torch.int32).start(call).verify()
     Case(3, 2000, op="AVG").start(calls.all_reduce).verify()
     Case(4, 9000).start(calls.ring).verify()
+
+
+def test_the_largest_group(jobs):
+    """Not on a pool, each of whose ranks would start a pytest of its own."""
+    outcomes = jobs.start(makes_a_few_calls, 64).wait(100)
+    assert [outcome.exit_code for outcome in outcomes] == [0] * 64, jobs.output_so_far()
 
 
 def test_shared_memory_is_at_most_4_mib_a_rank():
