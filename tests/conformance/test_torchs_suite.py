@@ -15,8 +15,9 @@ EXCEPTIONS = {}
 
 def run_suite(backend, hosts="", names=()):
     env = os.environ | {"BACKEND": backend, "WORLD_SIZE": "3", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-c", "import torchs_suite; torchs_suite.main()", hosts, *names]
-    lines = subprocess.check_output(command, env=env, cwd=Path(__file__).parent, text=True).splitlines()
+    program = "from conformance import torchs_suite; torchs_suite.main()"
+    command = [sys.executable, "-c", program, hosts, *names]
+    lines = subprocess.check_output(command, env=env, cwd=Path(__file__).parents[1], text=True).splitlines()
     return dict(map(json.loads, lines))
 
 
