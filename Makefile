@@ -27,9 +27,9 @@ $(VENV)/installed: pyproject.toml setup.py $(wildcard csrc/*) | $(UV)
 demo: setup
 	$(BIN)/hangless demo
 
-# Much of the suite waits for timeouts, so there is one worker more than two cores could keep busy.
+# Much of the suite waits for timeouts, so it takes more workers than cores to keep two cores busy.
 test: setup
-	$(BIN)/pytest --numprocesses 3 --dist loadfile $(TESTS)
+	$(BIN)/pytest --numprocesses 4 --dist loadfile $(TESTS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -51,8 +51,10 @@ bench: setup
 	$(BIN)/python benchmarks/explain.py
 	$(BIN)/python benchmarks/gpu_calls.py
 
+# The long runs set their own load, so they run alone. Pytest's status 5 says that TESTS selected nothing there.
 soak: setup
-	$(BIN)/pytest --capture no tests/soak $(TESTS)
+	$(BIN)/pytest --numprocesses 3 tests/soak/test_random_faults.py $(TESTS) || test $$? = 5
+	$(BIN)/pytest --capture no tests/soak/test_long_runs.py $(TESTS) || test $$? = 5
 
 conformance: setup
 	$(BIN)/pytest --capture no tests/conformance $(TESTS)
