@@ -1,7 +1,11 @@
 """What all tests share: a clean start, the `--hosts` option and the `jobs` fixture."""
 
+from importlib.util import find_spec
+
 import inherited
 import pytest
+
+from hangless.testing.processes._preload import preload
 
 pytest.register_assert_rewrite("jobs", "never_alarms", "random_programs")
 
@@ -16,6 +20,18 @@ def pytest_addoption(parser):
 def pytest_sessionstart():
     """By now pytest has chosen its own colours, and has not yet started a worker or imported a test."""
     inherited.drop_all()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Has the fork server import what each rank would spend seconds on. Not sooner: it slows down forks.
+
+    The ranks of a pool serve many tests, and one of those nearly always needs these.
+    """
+    if item.get_closest_marker("uses_dynamo") or item.get_closest_marker("ranks"):
+        preload("torch._dynamo", "torch.distributed.tensor")  # `assert_close` imports the second.
+        if find_spec("tabulate"):  # Dynamo imports it at exit. `make test-gpu` runs without it.
+            preload("tabulate")
 
 
 @pytest.fixture

@@ -19,6 +19,9 @@ class SaysWhenReleased:
 
 
 def ends(rank, world_size, init_method, how):
+    # If the fork server has dynamo, its handler imports, which makes Python forget that Ctrl-C ended it.
+    if dynamo := sys.modules.get("torch._dynamo.utils"):
+        atexit.unregister(dynamo.dump_compile_times)
     sys.released_in_the_teardown = SaysWhenReleased()
     atexit.register(print, "handler")
     threading.Thread(target=lambda: (threading.main_thread().join(), print("thread"))).start()

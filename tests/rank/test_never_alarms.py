@@ -5,6 +5,7 @@ import pytest
 
 
 @pytest.mark.parametrize("program", never_alarms.PROGRAMS)
+@pytest.mark.uses_dynamo
 def test_no_alarm(jobs, program):
     never_alarms.check(jobs, program, 3)
 

@@ -213,7 +213,9 @@ def waits(rank, how):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("how", ["call", "work", "future in C++", "backward"])
+@pytest.mark.parametrize(
+    "how", ["call", "work", "future in C++", pytest.param("backward", marks=pytest.mark.uses_dynamo)]
+)
 @pytest.mark.full_exit
 def test_ctrl_c_in_a_wait(jobs, how):
     ranks = jobs.start(waits, 3, how)

@@ -80,6 +80,7 @@ def ddp_against_barrier(rank):
     model(torch.ones(4)).sum().backward()
 
 
+@pytest.mark.uses_dynamo
 def test_a_cycle_through_ddps_backward(jobs):
     message = verdict_of(jobs.run(ddp_against_barrier, 3), "deadlock", (1,))
     assert line_of(ddp_against_barrier, "backward()") in message

@@ -11,8 +11,6 @@ import never_alarms
 import pytest
 from churn import churn
 
-from hangless.testing.processes._launch import preload
-
 pytestmark = pytest.mark.full_exit
 
 ROUNDS = 1000
@@ -40,9 +38,9 @@ def overload():
         hog.wait()
 
 
+@pytest.mark.uses_dynamo
 @pytest.mark.timeout(OVERLOAD_SECONDS + 180)
 def test_ten_minutes_of_healthy_jobs_under_overload_raise_no_alarm(jobs, overload):
-    preload("torch._dynamo")  # DDP imports it, which would take each rank longer than a job may.
     sizes, end = random.Random(0), time.monotonic() + OVERLOAD_SECONDS
     for count, program in enumerate(itertools.cycle(never_alarms.PROGRAMS)):
         if time.monotonic() > end:

@@ -7,7 +7,7 @@ from hangless.testing.processes._preload import preload
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup():
-    """These tests create groups, so each gets new ranks, which would spend seconds on imports."""
+    """Each new rank would spend seconds on these imports."""
     packages = [
         "algorithms.ddp_comm_hooks",
         "checkpoint.state_dict",
@@ -16,4 +16,4 @@ def pytest_runtest_setup():
         "pipelining",
         "tensor.parallel",
     ]
-    preload("torch._dynamo", *(f"torch.distributed.{package}" for package in packages))
+    preload(*(f"torch.distributed.{package}" for package in packages))

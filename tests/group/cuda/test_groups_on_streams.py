@@ -12,7 +12,6 @@ from torch.distributed import _functional_collectives as functional
 from torch.nn.parallel import DistributedDataParallel
 
 import hangless
-from hangless.testing.processes._preload import preload
 
 
 def splits(rank):
@@ -67,8 +66,8 @@ def trains(rank):
 
 
 @pytest.mark.integration
+@pytest.mark.uses_dynamo
 def test_ddp_trains_as_one_process_would_and_never_goes_on_with_garbage(gpus):
-    preload("torch._dynamo")  # DDP would import it in each rank.
     [outcome] = gpus.run(trains, 2, ranks=[0])
     verdict_of([outcome], "died", (1,))
     assert "step 3 is right" in outcome.output and "step 4" not in outcome.output
