@@ -1,5 +1,6 @@
 """Every call against the local reference, bit for bit."""
 
+import fcntl
 import os
 import random
 
@@ -93,16 +94,25 @@ def test_strided_tensors_over_several_steps():
         Case(seed, count, torch.float64, strided=True).start(call).verify()
 
 
-def makes_a_few_calls(rank):
+def makes_a_few_calls(rank, world_size, init_method, gate):
+    with gate.open() as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+    dist.init_process_group("hangless", init_method, rank=rank, world_size=world_size)
     for seed, call in enumerate([calls.all_gather_tensor, calls.all_to_all_uneven, calls.reduce_scatter]):
         Case(seed, 9, torch.int32).start(call).verify()
     Case(3, 2000, op="AVG").start(calls.all_reduce).verify()
     Case(4, 9000).start(calls.ring).verify()
+    dist.destroy_process_group()
 
 
-def test_the_largest_group(jobs):
+def test_the_largest_group(jobs, tmp_path):
     """Not on a pool, each of whose ranks would start a pytest of its own."""
-    outcomes = jobs.start(makes_a_few_calls, 64).wait(100)
+    gate = tmp_path / "gate"
+    with gate.open("w") as file:
+        # Ranks sleep until all are forked. Looking for their peers, they would starve the fork server.
+        fcntl.flock(file, fcntl.LOCK_EX)
+        ranks = jobs.start(makes_a_few_calls, 64, gate, timeout=None)
+    outcomes = ranks.wait(100)
     assert [outcome.exit_code for outcome in outcomes] == [0] * 64, jobs.output_so_far()
 
 
