@@ -15,6 +15,7 @@ import psutil
 import pytest
 from harness_runs import all_gone
 
+from hangless.testing.processes._forks import fork_server
 from hangless.testing.processes._launch import UnpicklableError, launch
 
 LIMIT = 60
@@ -116,6 +117,21 @@ def test_survivors_live_until_the_block_ends() -> None:
     assert not any(map(psutil.pid_exists, ranks.pids))
     assert all_gone(left)
     assert not ranks.folder.exists()
+
+
+def _leave_a_child(*_: object) -> int:
+    return os.posix_spawnp("sleep", ["sleep", str(LIMIT)], os.environ)
+
+
+def test_a_process_group_keeps_its_id_until_it_is_killed() -> None:
+    with launch(_leave_a_child, 1) as ranks:
+        (outcome,) = ranks.wait(LIMIT)
+        orphan = psutil.Process(outcome.value)
+        orphan.kill()
+        assert all_gone([orphan])
+        server = psutil.Process(fork_server()._process.pid)
+        (placeholder,) = [child for child in server.children() if os.getpgid(child.pid) == ranks.pids[0]]
+    assert not placeholder.is_running()
 
 
 def _sleep(*_: object) -> None:

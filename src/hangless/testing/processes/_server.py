@@ -45,13 +45,26 @@ class _Child:
     pid: int
     line: socket.socket
     reaped: bool = False
+    placeholder: int | None = None  # An unreaped child in the rank's process group. See `_reserve_group`.
 
-    def reap(self, flags: int) -> None:
+    def reap(self, *, killed: bool = False) -> None:
         if not self.reaped:
-            pid, status = os.waitpid(self.pid, flags)
+            pid, status = os.waitpid(self.pid, 0 if killed else os.WNOHANG)
             if pid:
                 self.reaped = True
+                if not killed:
+                    self._reserve_group()
                 _reply(self.line, exit_code=os.waitstatus_to_exitcode(status))
+
+    def _reserve_group(self) -> None:
+        """Keep the id of the rank's process group from being reused, if the rank left processes in it.
+
+        The id is the rank's pid, which the kernel may give out again once the group is empty. So a child of
+        ours joins the group and exits. It stays a member until `release` reaps it.
+        """
+        # Joining fails if the group is empty, and no group outside the server's session can be joined.
+        with contextlib.suppress(OSError):
+            self.placeholder = os.posix_spawn("/bin/sh", ["sh", "-c", ""], {}, setpgroup=self.pid)
 
     def send_signal(self, number: int, *, to_main_thread: bool) -> None:
         if self.reaped:  # The pid may be another process's by now.
@@ -65,10 +78,16 @@ class _Child:
     def kill(self) -> None:
         if not self.reaped:
             os.kill(self.pid, signal.SIGKILL)
-        elif os.path.exists(f"/proc/{self.pid}"):
-            return  # The number was given out again, so our group is empty.
+        elif self.placeholder is None:
+            return  # The group was empty when the rank ended, and its id may have been reused.
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
+
+    def release(self) -> None:
+        """Wait for the killed rank, and give up its pid and its group's id."""
+        self.reap(killed=True)
+        if self.placeholder is not None:
+            os.waitpid(self.placeholder, 0)
 
 
 class _Server:
@@ -160,13 +179,13 @@ class _Server:
 
     def _reap(self) -> None:
         for child in self._children:
-            child.reap(os.WNOHANG)
+            child.reap()
 
     def _dismiss(self, children: list[_Child]) -> None:
         for child in children:
             child.kill()
         for child in children:
-            child.reap(0)
+            child.release()
             self._selector.unregister(child.line)
             child.line.close()
             self._children.remove(child)
