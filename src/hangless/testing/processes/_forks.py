@@ -6,7 +6,6 @@ import atexit
 import contextlib
 import json
 import os
-import select
 import shutil
 import signal
 import socket
@@ -16,6 +15,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterable
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -39,15 +39,12 @@ _Source = TypeVar("_Source", bound=_HasDescriptor)
 
 def readable(sources: Iterable[_Source], deadline: float) -> list[_Source]:
     """Wait until some of `sources` can be read, or until `deadline` on the monotonic clock."""
-    by_descriptor = {source.fileno(): source for source in sources}
-    poller = select.poll()
-    for descriptor in by_descriptor:
-        poller.register(descriptor, select.POLLIN)
+    watched: list[Any] = list(sources)
     while True:
         left = max(deadline - time.monotonic(), 0)
-        events = poller.poll(min(left, 3600) * 1000)
-        if events or not left:
-            return [by_descriptor[descriptor] for descriptor, _ in events]
+        ready: list[Any] = wait(watched, min(left, 3600))  # `poll` overflows on a very long timeout.
+        if ready or not left:
+            return ready
 
 
 def _receive(line: socket.socket) -> dict[str, Any]:
