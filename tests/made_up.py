@@ -92,12 +92,12 @@ def _prefix(rank, time):
     return f"[rank{rank}]:[E314 {time}.589793238 ProcessGroupNCCL.cpp:632]"
 
 
-def timed_out(rank, seq=77, op="ALLREDUCE", size=64, group="0(default_pg)", place=None, time="09:26:53"):
-    prefix, place = _prefix(rank, time), rank if place is None else place
+def timed_out(rank, seq=77, op="ALLREDUCE", size=64, group="0(default_pg)", group_rank=None, time="09:26:53"):
+    prefix, group_rank = _prefix(rank, time), rank if group_rank is None else group_rank
     return (
-        f"{prefix} [Rank {place}] Watchdog caught collective operation timeout: WorkNCCL(SeqNum={seq}, "
+        f"{prefix} [Rank {group_rank}] Watchdog caught collective operation timeout: WorkNCCL(SeqNum={seq}, "
         f"OpType={op}, NumelIn={size}, NumelOut={size}, Timeout(ms)=600000) ran for 600012 milliseconds\n"
-        f"{prefix} [PG ID 0 PG GUID {group} Rank {place}]  failure detected by watchdog at work sequence id: "
+        f"{prefix} [PG ID 0 PG GUID {group} Rank {group_rank}]  failure detected by watchdog at work sequence id: "
         f"{seq} PG status: last enqueued work: {seq + 2}, last completed work: {seq - 1}\n"
     )
 

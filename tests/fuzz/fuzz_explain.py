@@ -29,7 +29,7 @@ from hangless.cli.explain._explain import explain
 from hangless.importers.flight_recorder._readers import Reader
 
 SAMPLES = Path(__file__).parents[1] / "record" / "samples" / "v1"
-SLOWEST = 20.0  # Seconds of this process's CPU time.
+MAX_CPU_SECONDS = 20.0  # Seconds of this process's CPU time.
 NUMBERS = [-1, 0, 1, 2, 3, 7, 77, 300, 2**31, 2**63 - 1, 2**64, 10**30]
 VALUES = [
     *NUMBERS,
@@ -64,9 +64,9 @@ CALLS = ["all_reduce", "broadcast", "gather", "all_to_all", "_all_gather_base", 
 CALLS += ["send 0->1", "recv 1<-0", "send 1->0", "recv 0<-1"]
 LINES = [
     *RANK_2_IS_BEHIND.splitlines(keepends=True),
-    *timed_out(2, 5, "SEND", group="3(pp)", place=0).splitlines(keepends=True),
+    *timed_out(2, 5, "SEND", group="3(pp)", group_rank=0).splitlines(keepends=True),
     timed_out(1, op="ALLTOALL_BASE", time="23:59:59"),
-    timed_out(3, op="_ALLGATHER_BASE", group="4(tp)", place=1).replace("[rank3]:", ""),
+    timed_out(3, op="_ALLGATHER_BASE", group="4(tp)", group_rank=1).replace("[rank3]:", ""),
     signalled(1, 79),
     "[rank2]: ValueError: \x1b[31mbad\n",
     "[rank1]: RuntimeError: [gloo/pair.cc:1] Connection closed by peer\n",
@@ -165,7 +165,7 @@ def run_case(seed, folder):
             output.write(ascii(error))
     assert output.getvalue().replace("\n", "").isprintable()
     assert "the process that decodes it ended" not in output.getvalue()
-    assert time.process_time() - began < SLOWEST
+    assert time.process_time() - began < MAX_CPU_SECONDS
 
 
 @contextlib.contextmanager

@@ -152,7 +152,7 @@ def test_text_in_a_dump_stays_text(tmp_path):
     assert "<script>" not in page
 
 
-def test_ranks_with_one_story_are_shown_together(tmp_path):
+def test_ranks_in_the_same_state_are_shown_together(tmp_path):
     verdicts, in_full = invoke(JOB.write(tmp_path)).stdout.split("\nIn full\n")
     assert verdicts.startswith("likely: rank 2 did not come to all_reduce (the default group, operation 4)")
     assert "ranks 0-1, 3: all_reduce is unfinished" in in_full

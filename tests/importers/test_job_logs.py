@@ -19,7 +19,7 @@ RANK_2 = ("absent", [2], "likely")
 WAITING = timed_out(0) + timed_out(1) + timed_out(3)
 
 
-def of(log):
+def log_verdict(log):
     return verdict("-", input=log)
 
 
@@ -72,33 +72,43 @@ def test_silence_is_only_a_hint():
 
 
 def test_a_scrap_of_a_log_blames_nobody():
-    assert of(timed_out(5)) == ("transport", [], "unknown")
-    assert of(timed_out(0)) == ("transport", [], "unknown")
-    assert of(signalled(0) + signalled(1)) == ("transport", [], "unknown")
-    assert of("[pair.cc:1] Timed out waiting 1800000ms for recv operation to complete") == of(timed_out(5))
+    assert log_verdict(timed_out(5)) == ("transport", [], "unknown")
+    assert log_verdict(timed_out(0)) == ("transport", [], "unknown")
+    assert log_verdict(signalled(0) + signalled(1)) == ("transport", [], "unknown")
+    assert log_verdict(
+        "[pair.cc:1] Timed out waiting 1800000ms for recv operation to complete"
+    ) == log_verdict(timed_out(5))
 
 
 def test_the_last_rank_is_missed_only_if_the_size_is_logged():
     log = timed_out(0) + timed_out(1) + timed_out(2)
-    assert of(log) == ("transport", [], "possible")
-    assert of(f"NCCL INFO comm 0x1 rank 0 nranks 4 cudaDev 0\n{log}") == ("absent", [3], "possible")
+    assert log_verdict(log) == ("transport", [], "possible")
+    assert log_verdict(f"NCCL INFO comm 0x1 rank 0 nranks 4 cudaDev 0\n{log}") == ("absent", [3], "possible")
 
 
 def test_different_calls_are_a_mismatch():
-    assert of(WAITING + timed_out(2, op="BROADCAST")) == ("mismatch", [2], "certain")
-    assert of(WAITING + timed_out(2, size=1)) == ("mismatch", [2], "certain")
+    assert log_verdict(WAITING + timed_out(2, op="BROADCAST")) == ("mismatch", [2], "certain")
+    assert log_verdict(WAITING + timed_out(2, size=1)) == ("mismatch", [2], "certain")
 
 
 def test_calls_in_different_groups_are_not_compared():
     log = timed_out(0, group="4(tp)") + timed_out(1, group="4(tp)")
-    log += timed_out(2, size=8, group="5(tp)", place=0) + timed_out(3, size=8, group="5(tp)", place=1)
-    assert of(log)[0] != "mismatch"
-    assert of(re.sub(r"PG ID 0 PG GUID \d\(tp\)", "PG 1", log))[0] != "mismatch"
+    log += timed_out(2, size=8, group="5(tp)", group_rank=0) + timed_out(
+        3, size=8, group="5(tp)", group_rank=1
+    )
+    assert log_verdict(log)[0] != "mismatch"
+    assert log_verdict(re.sub(r"PG ID 0 PG GUID \d\(tp\)", "PG 1", log))[0] != "mismatch"
 
 
 def test_a_rank_that_waits_in_another_group_is_a_victim():
-    log = timed_out(0) + timed_out(1) + signalled(2) + signalled(3) + timed_out(3, 5, group="4(tp)", place=1)
-    assert of(log) == RANK_2
+    log = (
+        timed_out(0)
+        + timed_out(1)
+        + signalled(2)
+        + signalled(3)
+        + timed_out(3, 5, group="4(tp)", group_rank=1)
+    )
+    assert log_verdict(log) == RANK_2
 
 
 def test_old_lines_give_a_less_certain_verdict():
@@ -106,23 +116,26 @@ def test_old_lines_give_a_less_certain_verdict():
         "[E ProcessGroupNCCL.cpp:821] [Rank {}] Watchdog caught it: WorkNCCL({}Timeout(ms)=9) ran for 9 ms\n"
     )
     calls = ["SeqNum=7, OpType=ALLREDUCE, "] * 2 + ["SeqNum=7, OpType=BROADCAST, "]
-    assert of("".join(map(line.format, range(3), calls))) == ("mismatch", [2], "likely")
-    assert of("".join(line.format(rank, "OpType=ALLREDUCE, ") for rank in (0, 1, 3)))[1:] == ([2], "possible")
+    assert log_verdict("".join(map(line.format, range(3), calls))) == ("mismatch", [2], "likely")
+    assert log_verdict("".join(line.format(rank, "OpType=ALLREDUCE, ") for rank in (0, 1, 3)))[1:] == (
+        [2],
+        "possible",
+    )
 
 
 def test_a_ranks_own_exception_or_death_is_the_cause():
     victim = "[rank0]: RuntimeError: [gloo/transport/tcp/pair.cc:1] Connection closed by peer [192.0.2.1]:1\n"
     raised = "[rank2]: Traceback (most recent call last):\n[rank2]: torch.OutOfMemoryError: CUDA is full\n"
-    assert of(raised + WAITING) == of(victim + raised) == ("raised", [2], "likely")
+    assert log_verdict(raised + WAITING) == log_verdict(victim + raised) == ("raised", [2], "likely")
     ending = "  rank      : {0} (local_rank: {0})\n  exitcode  : {1} (pid: 12)\n".format
-    assert of(WAITING + ending(2, -9) + "Root Cause:\n" + ending(0, -6)) == ("died", [2], "likely")
-    assert of(RANK_2_IS_BEHIND + ending(2, -15) + ending(0, -9)) == RANK_2
+    assert log_verdict(WAITING + ending(2, -9) + "Root Cause:\n" + ending(0, -6)) == ("died", [2], "likely")
+    assert log_verdict(RANK_2_IS_BEHIND + ending(2, -15) + ending(0, -9)) == RANK_2
 
 
 def test_only_the_last_attempt_counts():
     later = "".join(timed_out(rank, 9, time="11:00:00") for rank in (0, 2, 3))
     for log in (RANK_2_IS_BEHIND + later, later + RANK_2_IS_BEHIND):
-        assert of(log) == ("absent", [1], "possible")
+        assert log_verdict(log) == ("absent", [1], "possible")
 
 
 def test_a_log_without_a_failure_proves_nothing(tmp_path):
@@ -151,8 +164,8 @@ def test_what_is_piped_in_is_read_without_a_path_and_without_torch():
 
 
 def test_lines_may_straddle_blocks(monkeypatch):
-    monkeypatch.setattr(_scan, "_BLOCK", 1000)
-    monkeypatch.setattr(_scan, "_MARGIN", 400)
+    monkeypatch.setattr(_scan, "_BLOCK_SIZE", 1000)
+    monkeypatch.setattr(_scan, "_MARGIN_SIZE", 400)
     log = SAVED["colour"](RANK_2_IS_BEHIND).decode()
     for size in range(1, 1500, 37):
         facts = LogFacts()

@@ -7,15 +7,15 @@ from hangless.importers.flight_recorder._dump import summarise
 from hangless.importers.flight_recorder._job import explain_dumps
 
 
-def judge(job, without=(), damaged=()):
+def explain_job(job, without=(), damaged=()):
     ranks = set(range(len(job.entries))) - {*without, *damaged}
     return explain_dumps({rank: summarise(job.pickled(rank)) for rank in ranks}, damaged)
 
 
 def verdict(job, **missing):
-    account = judge(job, **missing)
-    found = account.verdict
-    return found and found.cause, list(found.culprits if found else ()), account.certainty
+    result = explain_job(job, **missing)
+    found = result.verdict
+    return found and found.cause, list(found.culprits if found else ()), result.certainty
 
 
 def test_a_healthy_job_has_no_fault():
@@ -35,7 +35,7 @@ def test_the_odd_rank_is_blamed_wherever_it_stands(odd, change):
     job = Recorder(4).warm_up().call("all_reduce", {0, 1, 2, 3} - {odd}, done=False)
     job.call(**{"name": "all_reduce"} | change, ranks=[odd], done=False, line=17)
     assert verdict(job) == ("mismatch", [odd], "certain")
-    assert "train.py:17 in step" in judge(job).message
+    assert "train.py:17 in step" in explain_job(job).message
 
 
 def test_an_odd_call_that_finished_is_still_a_mismatch():
@@ -71,7 +71,7 @@ def test_missing_dumps_are_suspects_only_where_nothing_else_explains_it():
     assert verdict(job, without=[4, 5]) == ("absent", [4, 5], "possible")
     assert verdict(job, damaged=[5]) == ("absent", [5], "possible")
     assert verdict(job, without=range(1, 6)) == ("transport", [], "unknown")
-    assert judge(job, without=range(1, 6)).suspects == (1, 2, 3, 4, 5)
+    assert explain_job(job, without=range(1, 6)).suspects == (1, 2, 3, 4, 5)
 
 
 def test_a_cycle_across_groups():
@@ -111,11 +111,11 @@ def test_groups_of_one_name_are_told_apart():
     left, right = Recorder(4, tp=[0, 1]).warm_up(), Recorder(4, tp=[2, 3]).warm_up()
     left.call("broadcast", group="tp")
     right.call("all_reduce", [2], group="tp", done=False)
-    account = explain_dumps({r: summarise((left if r < 2 else right).pickled(r)) for r in range(4)})
-    assert (account.verdict.cause, account.verdict.culprits) == ("absent", (3,))
+    result = explain_dumps({r: summarise((left if r < 2 else right).pickled(r)) for r in range(4)})
+    assert (result.verdict.cause, result.verdict.culprits) == ("absent", (3,))
 
 
-def test_peers_are_places_in_the_group():
+def test_peers_are_ranks_within_the_group():
     job = Recorder(4, pp=[1, 3]).warm_up().call("recv 0<-1", [1], group="pp", done=False)
     assert verdict(job)[:2] == ("absent", [3])
 

@@ -16,7 +16,7 @@ import hangless
 from hangless.cli.bench._monitors import MARK, await_monitor, see_off_monitors
 from hangless.testing.processes._launch import launch
 
-LIMIT = 60
+TIMEOUT = 60
 FAULTS = {
     "healthy": (None, []),
     "absent": ("absent", [2]),
@@ -74,7 +74,7 @@ def play_on_gloo(rank, world_size, init_method, fault, folder):
 def test_gloos_dumps(fault, tmp_path):
     env = {"TORCH_FR_BUFFER_SIZE": "25", "GLOO_SOCKET_IFNAME": "lo"}
     with launch(play_on_gloo, 3, fault, tmp_path, env=env) as ranks:
-        assert [outcome.output for outcome in ranks.wait(LIMIT) if outcome.exit_code] == []
+        assert [outcome.output for outcome in ranks.wait(TIMEOUT) if outcome.exit_code] == []
     for pattern in ("trace_?", "*.json"):
         found = explain(*tmp_path.glob(pattern))
         assert (found["cause"], found["culprits"]) == FAULTS[fault], found["message"]
@@ -102,12 +102,12 @@ def play_on_hangless(rank, world_size, init_method):
 
 
 @pytest.fixture(scope="module")
-def ours(tmp_path_factory):
+def hangless_job(tmp_path_factory):
     root = tmp_path_factory.mktemp("ours")
     env = {"HANGLESS_DIR": str(root), MARK: str(root), "HANGLESS_BUFFER_SIZE": "25"}
     try:
         with launch(play_on_hangless, 3, env=env) as ranks:
-            ranks.wait(LIMIT)
+            ranks.wait(TIMEOUT)
     finally:
         see_off_monitors(str(root))
     (folder,) = root.iterdir()
@@ -115,11 +115,11 @@ def ours(tmp_path_factory):
 
 
 @pytest.mark.integration
-def test_torchfrtrace_reads_what_we_export(ours, tmp_path):
+def test_torchfrtrace_reads_what_we_export(hangless_job, tmp_path):
     pytest.importorskip("tabulate")
-    assert invoke(ours, "--export-dumps", tmp_path).exit_code == 1
+    assert invoke(hangless_job, "--export-dumps", tmp_path).exit_code == 1
     command = [sys.executable, "-m", "torch.distributed.flight_recorder.fr_trace", tmp_path]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=LIMIT)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("sequence number") == 1, result.stderr
     assert "Collective sequence number: 37 has errors" in result.stderr
@@ -127,15 +127,17 @@ def test_torchfrtrace_reads_what_we_export(ours, tmp_path):
 
 
 @pytest.mark.parametrize("files", ["report.json", "*.ledger"])
-def test_an_export_gives_the_same_verdict(ours, tmp_path, files):
-    explain(*ours.glob(files), "--export-dumps", tmp_path)
+def test_an_export_gives_the_same_verdict(hangless_job, tmp_path, files):
+    explain(*hangless_job.glob(files), "--export-dumps", tmp_path)
     found = explain(tmp_path)
     assert (found["source"], found["cause"], found["culprits"]) == ("dumps", "mismatch", [1])
-    assert "not empty" in refusal(ours, "--export-dumps", tmp_path)
+    assert "not empty" in refusal(hangless_job, "--export-dumps", tmp_path)
 
 
 @pytest.mark.parametrize("name", ["report.json", "rank-0.ledger"])
-def test_our_own_files_may_be_gzipped_and_piped_and_make_a_page(ours, tmp_path, name):
-    found = explain("-", "--html", tmp_path / "page.html", input=gzip.compress((ours / name).read_bytes()))
+def test_our_own_files_may_be_gzipped_and_piped_and_make_a_page(hangless_job, tmp_path, name):
+    found = explain(
+        "-", "--html", tmp_path / "page.html", input=gzip.compress((hangless_job / name).read_bytes())
+    )
     assert (found["culprits"], found["files"]) == ([1], ["standard input"])
     assert "rank 1 called all_reduce with different arguments" in (tmp_path / "page.html").read_text()

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-LIMIT = 100
+TIMEOUT = 100
 BACKENDS = ["gloo", "hangless"]
 _SCENARIOS = Path(__file__).parent / "scenarios"
 
@@ -58,7 +58,7 @@ def start(folder: Path, *args: str, backend: str = "gloo") -> subprocess.Popen[s
 def run(folder: Path, *args: str, backend: str = "gloo") -> Run:
     with start(folder, *args, backend=backend) as process:
         try:
-            output, _ = process.communicate(timeout=LIMIT)
+            output, _ = process.communicate(timeout=TIMEOUT)
         finally:
             process.kill()
     return Run(folder, process.returncode, output)
@@ -68,7 +68,7 @@ def run_pytest(folder: Path, *args: str, backend: str = "gloo") -> Run:
     return run(folder, "-m", "pytest", f"--basetemp={folder / 'temp'}", *args, backend=backend)
 
 
-def all_gone(processes: list[psutil.Process], limit: float = 10) -> bool:
+def all_gone(processes: list[psutil.Process], timeout: float = 10) -> bool:
     """Zombies count as gone: in a container, nobody may reap an orphan."""
 
     def lives(process: psutil.Process) -> bool:
@@ -77,7 +77,7 @@ def all_gone(processes: list[psutil.Process], limit: float = 10) -> bool:
         except psutil.NoSuchProcess:
             return False
 
-    deadline = time.monotonic() + limit
+    deadline = time.monotonic() + timeout
     while any(map(lives, processes)) and time.monotonic() < deadline:
         time.sleep(0.01)
     return not any(map(lives, processes))

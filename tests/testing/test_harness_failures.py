@@ -18,9 +18,9 @@ def run(backend: str, tmp_path_factory: pytest.TempPathFactory) -> Run:
 
 def test_the_failed_ranks_assertion_leads(run: Run) -> None:
     call = run.phase("test_assertion")
-    own, _, roll_call = call.text.partition("rank 1 of 3 failed")
+    own, _, rank_summary = call.text.partition("rank 1 of 3 failed")
     assert "E       assert [1] != [1]" in own
-    assert roll_call.splitlines()[1:] == [
+    assert rank_summary.splitlines()[1:] == [
         "ranks 0, 2: still at failing.py:35 in test_assertion: dist.barrier()",
         "rank 1: AssertionError: assert [1] != [1]",
     ]

@@ -9,7 +9,7 @@ from pathlib import Path
 import coverage
 import psutil
 import pytest
-from harness_runs import LIMIT, Run, all_gone, run, run_pytest, start
+from harness_runs import TIMEOUT, Run, all_gone, run, run_pytest, start
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +97,7 @@ def test_ending_pytest_leaves_no_process(tmp_path: Path, number: int) -> None:
     script = "import pytest, signal; signal.signal(2, signal.default_int_handler); pytest.console_main()"
     with start(tmp_path, "-c", script, "features.py::test_deselected", "--basetemp=temp") as process:
         try:
-            deadline = time.monotonic() + LIMIT
+            deadline = time.monotonic() + TIMEOUT
             while not (tmp_path / "notes").exists():
                 assert time.monotonic() < deadline
                 assert process.poll() is None

@@ -18,10 +18,10 @@ from harness_runs import all_gone
 from hangless.testing.processes._forks import fork_server
 from hangless.testing.processes._launch import UnpicklableError, launch
 
-LIMIT = 60
+TIMEOUT = 60
 
 
-def _surroundings(rank: int, world_size: int, init_method: str, offset: int) -> dict[str, object]:
+def _describe_rank(rank: int, world_size: int, init_method: str, offset: int) -> dict[str, object]:
     import torch
     import torch.distributed as dist
 
@@ -41,11 +41,11 @@ def _surroundings(rank: int, world_size: int, init_method: str, offset: int) -> 
     return {**facts, "total": total.item()}
 
 
-def test_ranks_adopt_the_callers_surroundings(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+def test_ranks_get_the_callers_folder_and_variables(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("FROM_CALLER", "a")
-    with launch(_surroundings, 2, 10, env={"FROM_ARGUMENT": "b"}) as ranks:
-        outcomes = ranks.wait(LIMIT)
+    with launch(_describe_rank, 2, 10, env={"FROM_ARGUMENT": "b"}) as ranks:
+        outcomes = ranks.wait(TIMEOUT)
     assert [(outcome.exit_code, outcome.error) for outcome in outcomes] == [(0, None)] * 2
     assert outcomes[0].value.pop("random") != outcomes[1].value.pop("random")
     expected = {"threads": (1, 1), "initialised": False, "cwd": str(tmp_path), "env": ("a", "b"), "total": 21}
@@ -84,7 +84,7 @@ def _end(rank: int, world_size: int, init_method: str) -> object:
 
 def test_ranks_end_like_programs() -> None:
     with launch(_end, 6) as ranks:
-        raised, exited, unpicklable, interrupted, terminated, bad_value = ranks.wait(LIMIT)
+        raised, exited, unpicklable, interrupted, terminated, bad_value = ranks.wait(TIMEOUT)
     assert (raised.exit_code, raised.output) == (1, "hook ValueError\nthread\natexit\n")
     assert isinstance(raised.error, ValueError)
     assert 'raise ValueError("plain")' in raised.traceback
@@ -100,16 +100,16 @@ def test_ranks_end_like_programs() -> None:
 def _linger(rank: int, world_size: int, init_method: str) -> int | None:
     print(f"here is {rank}")
     if rank == 0:
-        return os.posix_spawnp("sleep", ["sleep", str(LIMIT)], os.environ)
+        return os.posix_spawnp("sleep", ["sleep", str(TIMEOUT)], os.environ)
     if rank == 1:
         signal.raise_signal(signal.SIGSTOP)
-    time.sleep(LIMIT)
+    time.sleep(TIMEOUT)
     return None
 
 
 def test_survivors_live_until_the_block_ends() -> None:
     with launch(_linger, 3) as ranks:
-        (first,) = ranks.wait(LIMIT, [0])
+        (first,) = ranks.wait(TIMEOUT, [0])
         left = [psutil.Process(pid) for pid in (first.value, *ranks.pids[1:])]
         with pytest.raises(TimeoutError, match=r"(?s)ranks \[1, 2\] were still running.*here is 0"):
             ranks.wait(0.05)
@@ -120,12 +120,12 @@ def test_survivors_live_until_the_block_ends() -> None:
 
 
 def _leave_a_child(*_: object) -> int:
-    return os.posix_spawnp("sleep", ["sleep", str(LIMIT)], os.environ)
+    return os.posix_spawnp("sleep", ["sleep", str(TIMEOUT)], os.environ)
 
 
 def test_a_process_group_keeps_its_id_until_it_is_killed() -> None:
     with launch(_leave_a_child, 1) as ranks:
-        (outcome,) = ranks.wait(LIMIT)
+        (outcome,) = ranks.wait(TIMEOUT)
         orphan = psutil.Process(outcome.value)
         orphan.kill()
         assert all_gone([orphan])
@@ -135,19 +135,19 @@ def test_a_process_group_keeps_its_id_until_it_is_killed() -> None:
 
 
 def _sleep(*_: object) -> None:
-    time.sleep(LIMIT)
+    time.sleep(TIMEOUT)
 
 
 def test_signals_reach_a_rank_only_while_it_runs() -> None:
     with launch(_sleep, 2) as ranks:
         first, second = ranks.processes
         first.send_signal(signal.SIGTERM)
-        assert ranks.wait(LIMIT, [0])[0].exit_code == -signal.SIGTERM
+        assert ranks.wait(TIMEOUT, [0])[0].exit_code == -signal.SIGTERM
         first.send_signal(signal.SIGKILL)  # `os.kill` would raise, and so end the server and its ranks.
         with pytest.raises(ValueError, match="1000 is not a signal"):
             second.send_signal(1000)
         second.send_signal(signal.SIGUSR1, to_main_thread=True)
-        assert ranks.wait(LIMIT, [1])[0].exit_code == -signal.SIGUSR1
+        assert ranks.wait(TIMEOUT, [1])[0].exit_code == -signal.SIGUSR1
         second.kill()
         second.send_signal(signal.SIGKILL)
     second.send_signal(signal.SIGKILL)
@@ -190,7 +190,7 @@ def test_killing_the_caller_leaves_nothing(tmp_path: Path) -> None:
     with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, env=environment) as caller:
         try:
             stopped = psutil.Process(int(caller.stdout.readline()))
-            deadline = time.monotonic() + LIMIT
+            deadline = time.monotonic() + TIMEOUT
             while stopped.status() != psutil.STATUS_STOPPED:
                 assert time.monotonic() < deadline
                 time.sleep(0.01)

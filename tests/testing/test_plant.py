@@ -16,7 +16,7 @@ from hangless import Cause
 from hangless.testing import plant
 from hangless.testing.processes._launch import launch
 
-_NO_RANKS_DOING = (Cause.UNREACHABLE, Cause.TRANSPORT)
+_CANNOT_BE_PLANTED = (Cause.UNREACHABLE, Cause.TRANSPORT)
 
 
 def _verdict(call, *args, **named) -> hangless.Verdict:
@@ -26,7 +26,7 @@ def _verdict(call, *args, **named) -> hangless.Verdict:
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("fault", [cause for cause in Cause if cause not in _NO_RANKS_DOING], ids=str)
+@pytest.mark.parametrize("fault", [cause for cause in Cause if cause not in _CANNOT_BE_PLANTED], ids=str)
 def test_peers_get_the_verdict(fault: Cause) -> None:
     dist.barrier()
     plant(fault, rank=0, operation=2)

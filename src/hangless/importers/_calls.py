@@ -12,15 +12,15 @@ from hangless.record._frames import is_library, sanitize
 from hangless.record._snapshot import Frame, Kind, Site
 from hangless.record._verdict import Word
 
-MOST_RANKS = 2**18
-DEEPEST_STACK = 48
+MAX_RANKS = 2**18
+MAX_STACK_DEPTH = 48
 
 
-class _Other(Word):
+class _UnknownKind(Word):
     CALL = "a call"
 
 
-UNNAMED = cast(Kind, _Other.CALL)
+UNNAMED = cast(Kind, _UnknownKind.CALL)
 """A call of which the input gives no kind that we know. It is compared with no other."""
 
 # The first that is part of the name counts.
@@ -61,23 +61,23 @@ DTYPES = {
 """With their sizes. The others are the types of one byte, and ours are their names in lower case."""
 
 # The job ran on another machine, so its libraries are known by their paths' shape alone.
-_LIBRARY = re.compile(
+_LIBRARY_PATH = re.compile(
     r"(?:^|/)torch/|/lib/python3\.\d+t?/(?!(?:site|dist)-packages/)|\.(?:cpp|h|c|cc|so)$|^\?*$"
 )
 
 
 def kind_of(name: str) -> Kind:
     """From a name such as `_reduce_scatter_base` or `ALLREDUCE`."""
-    plain = name.lower().replace("_", "")
-    return next((kind for part, kind in _KINDS.items() if part in plain), UNNAMED)
+    normalized = name.lower().replace("_", "")
+    return next((kind for part, kind in _KINDS.items() if part in normalized), UNNAMED)
 
 
 @lru_cache(maxsize=64)
 def dtype_of(name: str) -> tuple[str, int]:
     """Our name and the size, from either spelling: `Float` or `torch.float32`."""
-    plain = name.strip().lower().removeprefix("torch.")
-    known = (ours for theirs, ours in DTYPES.items() if plain in (theirs.lower(), ours[0]))
-    return next(known, (sanitize(plain, 32), 1))
+    normalized = name.strip().lower().removeprefix("torch.")
+    known = (ours for theirs, ours in DTYPES.items() if normalized in (theirs.lower(), ours[0]))
+    return next(known, (sanitize(normalized, 32), 1))
 
 
 def digest(*values: object) -> int:
@@ -87,14 +87,16 @@ def digest(*values: object) -> int:
 
 def make_frame(file: str, line: int, function: str) -> Frame:
     file = sanitize(file, 300)
-    return Frame(file, line, sanitize(function, 200), is_library(file, ()) or bool(_LIBRARY.search(file)))
+    return Frame(
+        file, line, sanitize(function, 200), is_library(file, ()) or bool(_LIBRARY_PATH.search(file))
+    )
 
 
 def site_of(frames: Sequence[Frame]) -> Site | None:
     """The innermost of the user's lines. Frames are outermost first."""
-    own = [index for index, frame in enumerate(frames) if not frame.library]
-    if not own:
+    user_indices = [index for index, frame in enumerate(frames) if not frame.library]
+    if not user_indices:
         return None
-    frame, called = frames[own[-1]], frames[own[-1] + 1 :]
+    frame, called = frames[user_indices[-1]], frames[user_indices[-1] + 1 :]
     by_torch = any("c10d" not in inner.file and "typing_extensions" not in inner.file for inner in called)
     return Site(frame.file, frame.line, frame.function, by_torch)

@@ -19,16 +19,16 @@ from hangless.diagnosis.model._silent_hosts import needed_by
 from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.diagnosis.rules import _deadlock as deadlock
 from hangless.importers._disagreements import find_disagreement, find_unequal_sizes
-from hangless.importers._result import Case, Certainty, Conclusion, conclude
+from hangless.importers._result import Certainty, Conclusion, ImportedJob, conclude
 from hangless.record._snapshot import POINT_TO_POINT, JobSnapshot, RankSnapshot, State
 from hangless.record._verdict import Cause
 
-_MOST_WIDENED = 2**22  # Groups times ranks.
+_MAX_ASSUMED_MEMBERS = 2**22  # Groups times ranks.
 
 
-def inquest(case: Case) -> Conclusion | None:
-    graph = _graph(case.job)
-    if mismatch := find_disagreement(case.job):
+def diagnose_imported(imported: ImportedJob) -> Conclusion | None:
+    graph = _graph(imported.job)
+    if mismatch := find_disagreement(imported.job):
         return mismatch
     if not graph.waits:
         return None
@@ -36,10 +36,10 @@ def inquest(case: Case) -> Conclusion | None:
         _cycle(graph, Certainty.LIKELY, "The records do not show whether another thread could have ended it.")
         or _absent(graph)
         or find_unequal_sizes(graph)
-        or _crossed(case)
-        or _unseen(graph, case)
-        or _cycle_among_unknown_members(graph, case)
-        or _jammed(graph, case)
+        or _cycle_from_issue_order(imported)
+        or _absent_without_records(graph, imported)
+        or _cycle_among_unknown_members(graph, imported)
+        or _stuck_without_culprit(graph, imported)
     )
 
 
@@ -57,9 +57,9 @@ def _first_waits(graph: WaitGraph) -> Waits:
 
 
 def _cycle(graph: WaitGraph, certainty: Certainty, note: str) -> Conclusion | None:
-    for knot in knots(stuck(_first_waits(graph), every=False)):
-        told = [wait for (wait,) in _first_waits(graph).values()]
-        return Conclusion(deadlock.word(graph, knot, told, "deadlock", [note]), certainty)
+    for cycle in knots(stuck(_first_waits(graph), every=False)):
+        waits = [wait for (wait,) in _first_waits(graph).values()]
+        return Conclusion(deadlock.word(graph, cycle, waits, "deadlock", [note]), certainty)
     return None
 
 
@@ -70,38 +70,40 @@ def _absent(graph: WaitGraph) -> Conclusion | None:
         roots = {rank: wait for need, wait in needs.items() for rank in need.ranks if not graph.of[rank]}
         if roots:
             call = roots[min(roots)].call
-            whereabouts = text.fold((rank, _whereabouts(job, rank, roots[rank])) for rank in sorted(roots))
+            descriptions = text.fold(
+                (rank, _describe_absent_rank(job, rank, roots[rank])) for rank in sorted(roots)
+            )
             return conclude(
                 Cause.ABSENT,
                 roots,
                 Certainty.POSSIBLE if all(wait.need.any_one for wait in roots.values()) else Certainty.LIKELY,
                 f"{text.ranks(roots)} did not come to {text.other_side(call.kind)} "
                 f"({evidence.place(job, call)})",
-                [f"{text.ranks(who).capitalize()}: {what}" for what, who in list(whereabouts.items())[:4]],
-                _waiting(job, waits),
+                [f"{text.ranks(who).capitalize()}: {what}" for what, who in list(descriptions.items())[:4]],
+                _waiting_lines(job, waits),
                 evidence.divergence(job, {wait.call.group for wait in waits}),
             )
     return None
 
 
-def _whereabouts(job: JobIndex, number: int, via: Wait) -> str:
+def _describe_absent_rank(job: JobIndex, number: int, wait_for_it: Wait) -> str:
     rank = job.rank(number)
     if rank.operations:
         return f"waits for nobody. {evidence.last_call(job, rank)}"
-    issued = job.issued(number, via.call.group)
+    issued = job.issued(number, wait_for_it.call.group)
     return "no unfinished call is known." + f" It had got to operation {issued}." * (issued > 0)
 
 
-def _waiting(job: JobIndex, waits: list[Wait]) -> list[str]:
+def _waiting_lines(job: JobIndex, waits: list[Wait]) -> list[str]:
     return ["Waiting:", *evidence.waiting(job, waits)]
 
 
-def _crossed(case: Case) -> Conclusion | None:
+def _cycle_from_issue_order(imported: ImportedJob) -> Conclusion | None:
     """Ranks that have all issued the same calls, but in different orders, and finished none of them."""
-    snapshot = replace(case.job, ranks=tuple(map(_up_to_first_pending, case.job.ranks)))
-    whole = not any(rank.silence for rank in snapshot.ranks)
+    snapshot = replace(imported.job, ranks=tuple(map(_up_to_first_pending, imported.job.ranks)))
+    has_every_rank = not any(rank.silence for rank in snapshot.ranks)
     note = "They issued calls on these groups in different orders, and a GPU may run only the first."
-    return _cycle(_graph(snapshot), Certainty.LIKELY if whole else Certainty.POSSIBLE, note)
+    return _cycle(_graph(snapshot), Certainty.LIKELY if has_every_rank else Certainty.POSSIBLE, note)
 
 
 def _up_to_first_pending(rank: RankSnapshot) -> RankSnapshot:
@@ -117,43 +119,54 @@ def _up_to_first_pending(rank: RankSnapshot) -> RankSnapshot:
     )
 
 
-def _unseen(graph: WaitGraph, case: Case) -> Conclusion | None:
+def _absent_without_records(graph: WaitGraph, imported: ImportedJob) -> Conclusion | None:
     """All that can be seen have come, so the call lacks a rank that left no record, or an unknown member."""
     job = graph.job
     waits = [wait for wait in graph.waits if wait.need.unseen]
     suspects = needed_by(waits)
-    vague = [wait for wait in graph.waits if wait.call.group in case.open_groups]
-    if vague and not suspects:
-        known = set.intersection(*(set(job.groups[key].members) for key in {w.call.group for w in vague}))
-        waits, suspects = vague, {rank for rank in job.ranks if not (graph.of[rank] or rank in known)}
+    in_incomplete_groups = [wait for wait in graph.waits if wait.call.group in imported.incomplete_groups]
+    if in_incomplete_groups and not suspects:
+        known = set.intersection(
+            *(set(job.groups[key].members) for key in {w.call.group for w in in_incomplete_groups})
+        )
+        waits, suspects = (
+            in_incomplete_groups,
+            {rank for rank in job.ranks if not (graph.of[rank] or rank in known)},
+        )
     if not suspects:
         return None
-    suspects = suspects - case.damaged or suspects
+    suspects = suspects - imported.damaged or suspects
     waiting = {wait.rank for wait in graph.waits}
     call, who = waits[0].call, text.ranks(suspects)
     where = evidence.place(job, call)
-    reason = _why_suspected(job, suspects, case)
+    reason = _why_suspected(job, suspects, imported)
     if len(suspects) > 1 and len(suspects) >= len(waiting):  # Too much is missing for silence to stand out.
         headline = f"{call.kind} did not finish, and too little is known of {who} to say why ({where})"
-        found = conclude(Cause.TRANSPORT, (), Certainty.UNKNOWN, headline, reason, _waiting(job, graph.waits))
+        found = conclude(
+            Cause.TRANSPORT, (), Certainty.UNKNOWN, headline, reason, _waiting_lines(job, graph.waits)
+        )
     else:
-        firm = case.record == "dump" and waits is not vague and not suspects & case.damaged
+        is_well_founded = (
+            imported.source_name == "dump"
+            and waits is not in_incomplete_groups
+            and not suspects & imported.damaged
+        )
         found = conclude(
             Cause.ABSENT,
             suspects,
-            Certainty.LIKELY if firm and len(suspects) == 1 else Certainty.POSSIBLE,
+            Certainty.LIKELY if is_well_founded and len(suspects) == 1 else Certainty.POSSIBLE,
             f"{who} did not come to {text.other_side(call.kind)} ({where})",
             reason,
-            _waiting(job, graph.waits),
+            _waiting_lines(job, graph.waits),
         )
     return Conclusion(found.verdict, found.certainty, tuple(sorted(suspects)))
 
 
-def _why_suspected(job: JobIndex, suspects: Collection[int], case: Case) -> list[str]:
+def _why_suspected(job: JobIndex, suspects: Collection[int], imported: ImportedJob) -> list[str]:
     lines = []
     if silent := [rank for rank in suspects if rank in job.silences]:
         lines += [
-            f"There is no usable {case.record} from {text.ranks(silent)}; the other members had come.",
+            f"There is no usable {imported.source_name} from {text.ranks(silent)}; the other members had come.",
             "A rank that dies or hangs often leaves none, but it may as well have been lost or left out.",
         ]
     if idle := [rank for rank in suspects if rank not in job.silences]:
@@ -163,24 +176,24 @@ def _why_suspected(job: JobIndex, suspects: Collection[int], case: Case) -> list
     return lines
 
 
-def _cycle_among_unknown_members(graph: WaitGraph, case: Case) -> Conclusion | None:
+def _cycle_among_unknown_members(graph: WaitGraph, imported: ImportedJob) -> Conclusion | None:
     """Every rank waits. That is a cycle if the groups of unknown size hold them all."""
-    keys = {wait.call.group for wait in graph.waits} & case.open_groups
-    if not keys or len(keys) * case.job.world_size > _MOST_WIDENED:
+    keys = {wait.call.group for wait in graph.waits} & imported.incomplete_groups
+    if not keys or len(keys) * imported.job.world_size > _MAX_ASSUMED_MEMBERS:
         return None
-    everyone = tuple(range(case.job.world_size))
+    everyone = tuple(range(imported.job.world_size))
     ranks = tuple(
         replace(rank, groups=tuple(replace(v, members=everyone) if v.key in keys else v for v in rank.groups))
-        for rank in case.job.ranks
+        for rank in imported.job.ranks
     )
     note = "This assumes that the groups hold all ranks: their members are not recorded."
-    return _cycle(_graph(replace(case.job, ranks=ranks)), Certainty.POSSIBLE, note)
+    return _cycle(_graph(replace(imported.job, ranks=ranks)), Certainty.POSSIBLE, note)
 
 
-def _jammed(graph: WaitGraph, case: Case) -> Conclusion:
+def _stuck_without_culprit(graph: WaitGraph, imported: ImportedJob) -> Conclusion:
     job, call = graph.job, graph.waits[0].call
     where = evidence.place(job, call)
-    if call.group in case.open_groups or job.world_size == 1:
+    if call.group in imported.incomplete_groups or job.world_size == 1:
         certainty, what = Certainty.UNKNOWN, f"{call.kind} did not finish, and no record shows why"
     else:
         certainty, what = Certainty.POSSIBLE, f"all ranks entered {call.kind}, but it did not finish"
@@ -192,7 +205,7 @@ def _jammed(graph: WaitGraph, case: Case) -> Conclusion:
         (),
         certainty,
         f"{what} ({where})",
-        _waiting(job, graph.waits),
+        _waiting_lines(job, graph.waits),
         [f"It did finish on {text.ranks(finished)}."] if finished and call.kind not in POINT_TO_POINT else [],
         evidence.divergence(job, [call.group]),
         ["Look at the network and the GPUs, and at what is not recorded: each call's root and reduce op."],

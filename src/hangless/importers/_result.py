@@ -23,16 +23,16 @@ class Certainty(Word):
     """Something failed, and the records do not show why."""
 
 
-_HEDGES = {Certainty.LIKELY: "likely: ", Certainty.POSSIBLE: "possible: "}
+_MESSAGE_PREFIXES = {Certainty.LIKELY: "likely: ", Certainty.POSSIBLE: "possible: "}
 
 
 @dataclass
-class Case:
+class ImportedJob:
     job: JobSnapshot
     """With every rank; those that left nothing are silent."""
-    record: str
+    source_name: str
     """What a rank leaves: "dump" or "watchdog line"."""
-    open_groups: set[str] = field(default_factory=set)
+    incomplete_groups: set[str] = field(default_factory=set)
     """Groups that may have more members than are known."""
     damaged: set[int] = field(default_factory=set)
     """Silent ranks that did leave a file, and so were alive to write it."""
@@ -64,22 +64,22 @@ def conclude(
     return Conclusion(Verdict(cause, tuple(sorted(culprits)), text.compose(headline, *blocks)), certainty)
 
 
-def account_of(case: Case, conclusion: Conclusion | None) -> Result:
+def build_result(imported: ImportedJob, conclusion: Conclusion | None) -> Result:
     """Puts the certainty and the gaps into the message too, so that they travel wherever it is pasted."""
     # These causes come from a rank's own lines, although those show no call.
-    has_lines = conclusion and conclusion.verdict.cause in (Cause.RAISED, Cause.DIED, Cause.FROZEN)
-    heard = set(conclusion.verdict.culprits if conclusion and has_lines else ())
-    missing = [rank.rank for rank in case.job.ranks if rank.silence and rank.rank not in heard]
-    gaps = [f"No usable {case.record} from {text.ranks(missing)}."] * bool(missing) + case.gaps
+    is_from_own_lines = conclusion and conclusion.verdict.cause in (Cause.RAISED, Cause.DIED, Cause.FROZEN)
+    logged = set(conclusion.verdict.culprits if conclusion and is_from_own_lines else ())
+    missing = [rank.rank for rank in imported.job.ranks if rank.silence and rank.rank not in logged]
+    gaps = [f"No usable {imported.source_name} from {text.ranks(missing)}."] * bool(missing) + imported.gaps
     if conclusion:
         certainty = conclusion.certainty
-        message = _HEDGES.get(certainty, "") + conclusion.verdict.message
+        message = _MESSAGE_PREFIXES.get(certainty, "") + conclusion.verdict.message
     else:
         certainty = Certainty.POSSIBLE if missing else Certainty.LIKELY if gaps else Certainty.CERTAIN
-        message = f"no fault seen: in these {case.record}s the ranks' calls agree, and none is left waiting"
+        message = f"no fault seen: in these {imported.source_name}s the ranks' calls agree, and none is left waiting"
     lines = [f"Certainty: {certainty}.{' Missing evidence:' * bool(gaps)}", *(f"- {gap}" for gap in gaps)]
     message += text.compose("", lines)
     verdict = replace(conclusion.verdict, message=message) if conclusion else None
     return Result(
-        case.job, verdict, message, certainty, conclusion.suspects if conclusion else (), missing, gaps
+        imported.job, verdict, message, certainty, conclusion.suspects if conclusion else (), missing, gaps
     )

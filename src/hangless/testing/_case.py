@@ -12,12 +12,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
-from hangless.testing._messages import Result, failure
+from hangless.testing._messages import Result, failure_result
 from hangless.testing._spec import DEFAULT_BACKEND, DEFAULT_TIMEOUT, Spec
 from hangless.testing._this_process import current_worker
-from hangless.testing.pool._pool import LOAD_LIMIT, Pool
+from hangless.testing.pool._pool import LOAD_TIMEOUT, Pool
 from hangless.testing.pool._pools import Pools
-from hangless.testing.pool._report import judge, prefixed_output
+from hangless.testing.pool._report import prefixed_output, report_of
 from hangless.testing.processes._forks import fork_server, import_path
 from hangless.testing.processes._launch import main_module
 
@@ -51,11 +51,11 @@ class RanksTestCase(unittest.TestCase):
 
     def run(self, result: unittest.TestResult | None = None) -> unittest.TestResult | None:
         method = getattr(self, self._testMethodName)
-        if current_worker() or _has_flag("skip", self, method):
+        if current_worker() or _has_unittest_flag("skip", self, method):
             return super().run(result)
         # unittest does its own bookkeeping, around a stand-in that has no fixtures and runs the ranks.
-        stand_in = functools.wraps(method)(lambda: _run_on_ranks(self))
-        replaced = {self._testMethodName: stand_in, "setUp": lambda: None, "tearDown": lambda: None}
+        run_on_ranks = functools.wraps(method)(lambda: _run_on_ranks(self))
+        replaced = {self._testMethodName: run_on_ranks, "setUp": lambda: None, "tearDown": lambda: None}
         before = vars(self).copy()
         vars(self).update(replaced)
         try:
@@ -72,24 +72,24 @@ class RanksTestCase(unittest.TestCase):
             if (
                 worker := current_worker()
             ):  # Now, because `tearDown` comes next and may wait for the other ranks.
-                result = failure(error)
+                result = failure_result(error)
                 if isinstance(error, unittest.SkipTest):
                     result = Result("skipped", str(error))
-                elif _has_flag("expecting_failure", self, method):
+                elif _has_unittest_flag("expecting_failure", self, method):
                     result.kind = "xfailed"
-                worker.announce(result, may_hang=True)
+                worker.send_early_result(result, may_hang=True)
             raise
 
 
-def _has_flag(name: str, *holders: object) -> bool:
+def _has_unittest_flag(name: str, *holders: object) -> bool:
     return any(getattr(holder, f"__unittest_{name}__", False) for holder in holders)
 
 
 @dataclass(frozen=True)
-class _Load:
+class _LoadTest:
     case: bytes  # Pickled apart: loading it imports the test's module, which needs the surroundings first.
     name: str
-    surroundings: dict[str, Any]
+    preparation: dict[str, Any]
 
 
 @functools.cache
@@ -101,28 +101,28 @@ def _pools() -> Pools:
 
 
 def _run_on_ranks(case: RanksTestCase) -> None:
-    spec = Spec.of_case(case)
+    spec = Spec.from_test_case(case)
     main = main_module() if type(case).__module__ == "__main__" else {}
-    load = _Load(pickle.dumps(type(case)), case._testMethodName, {"sys_path": import_path(), **main})
+    load = _LoadTest(pickle.dumps(type(case)), case._testMethodName, {"sys_path": import_path(), **main})
     pool, is_new = _pools().get(spec, lambda: Pool(spec, __name__, None))
     try:
         step = pool.wait_until_ready() if is_new else None
         if step is None or step.all_are("passed"):
-            step = pool.run(load, LOAD_LIMIT)
+            step = pool.run(load, LOAD_TIMEOUT)
         if step.all_are("passed"):
             step = pool.run("run", spec.timeout)
         sys.stdout.write(prefixed_output(step))
     finally:
-        pool.tidy()
-    report = judge(step)
+        pool.close_unless_reusable()
+    report = report_of(step)
     if report.kind == "skipped":
         raise unittest.SkipTest(report.headline)
     if report.kind != "passed":
-        is_error = report.lead is not None and report.lead.details == "error"
+        is_error = report.deciding_result is not None and report.deciding_result.details == "error"
         raise (RuntimeError if is_error else case.failureException)(str(report))
 
 
-class _Results(unittest.TestResult):
+class _RecordingResult(unittest.TestResult):
     """Boils one test down to its first failure."""
 
     def __init__(self) -> None:
@@ -133,12 +133,12 @@ class _Results(unittest.TestResult):
         self.errors_seen.append(info[1])
         return str(super()._exc_info_to_string(info, test))  # type: ignore[misc]
 
-    def boil_down(self, case: unittest.TestCase) -> Result:
+    def to_result(self, case: unittest.TestCase) -> Result:
         if self.errors_seen:
             first = self.errors_seen[0]
             is_error = not isinstance(first, case.failureException)
             test, text = (self.expectedFailures or (self.errors if is_error else self.failures))[0]
-            result = failure(first)
+            result = failure_result(first)
             result.text, result.details = f"{test}\n{text}", "error" if is_error else None
             return result
         return Result("skipped", self.skipped[0][1]) if self.skipped else Result()
@@ -151,16 +151,16 @@ def serve(worker: Worker, _: None) -> NoReturn:
         worker.reply(result)
         request = worker.next_request()
         try:
-            if isinstance(request, _Load):
-                multiprocessing.spawn.prepare(request.surroundings)
+            if isinstance(request, _LoadTest):
+                multiprocessing.spawn.prepare(request.preparation)
                 case = pickle.loads(request.case)(request.name)
                 result = Result()
             elif case is not None:
                 worker.groups.set_timeout(case.timeout)
-                results = _Results()
+                results = _RecordingResult()
                 with worker.interruptible():
                     unittest.TestSuite([case]).run(results)
-                result = results.boil_down(case)
+                result = results.to_result(case)
                 result.plants = worker.remove_plants()
         except BaseException as error:
-            result = failure(error)
+            result = failure_result(error)

@@ -25,7 +25,7 @@ from hangless.rank._job import running_jobs
 from hangless.rank._lifecycle import Phase
 from hangless.record._reader import LedgerReader
 from hangless.system._threads import start_thread
-from hangless.testing._stacks import is_machinery
+from hangless.testing._stacks import is_harness_code
 from hangless.testing._this_process import flush_output
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def _depart(error: BaseException | None) -> NoReturn:
 def _raise(front: ProcessGroupHangless, call: str) -> NoReturn:
     trace = None
     for frame, line in traceback.walk_stack(sys._getframe()):
-        if not is_machinery(frame.f_code.co_filename):
+        if not is_harness_code(frame.f_code.co_filename):
             trace = TracebackType(trace, frame, frame.f_lasti, line)
     error = PlantedError(_REASON).with_traceback(trace)
     try:

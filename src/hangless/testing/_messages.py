@@ -22,7 +22,7 @@ Kind = Literal["passed", "skipped", "xfailed", "failed"]
 class Probe:
     """Pass a barrier. If all ranks do, they have issued equally many collectives and none is pending."""
 
-    limit: float
+    timeout: float
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Control(Enum):
     ABORT = auto()
 
 
-class Health(IntEnum):
+class GroupHealth(IntEnum):
     """What a test left of the rank's groups, from best to worst."""
 
     UNTOUCHED = auto()
@@ -44,7 +44,7 @@ class Health(IntEnum):
 
 
 @dataclass(frozen=True)
-class Plant:
+class PlantedFault:
     """A planted fault. It is equal on all ranks that planted it."""
 
     fault: str
@@ -55,10 +55,10 @@ class Plant:
 
 
 @dataclass(frozen=True)
-class Fired:
+class FaultFired:
     """Sent just before a planted fault happens."""
 
-    plant: Plant
+    plant: PlantedFault
     is_fatal: bool
     delay: float  # The seconds that the peers may have to wait for their verdict.
 
@@ -69,13 +69,13 @@ class Result:
     summary: str = ""  # One line; for a skip, the reason.
     text: str = ""
     verdict: str = ""  # Set if the rank raised `CollectiveError`.
-    health: Health = Health.UNTOUCHED
+    health: GroupHealth = GroupHealth.UNTOUCHED
     details: Any = None  # The test framework's own.
-    plants: tuple[Plant, ...] = ()  # Those that should have fired by now, on whichever rank.
+    plants: tuple[PlantedFault, ...] = ()  # Those that should have fired by now, on whichever rank.
 
 
 @dataclass(frozen=True)
-class Raised:
+class EarlyResult:
     """Says at once that the step will not pass, and stands in for its result if that never comes."""
 
     result: Result
@@ -84,23 +84,23 @@ class Raised:
 
 @dataclass(frozen=True)
 class Stack:
-    place: str  # The user's innermost line.
+    location: str  # The user's innermost line.
     text: str
     in_collective: bool = False  # On a group that gives verdicts.
 
 
 @dataclass
-class Status:
+class RankStatus:
     """All that the pool learnt about one rank in one step."""
 
     rank: int
     result: Result | None = None
-    raised: Raised | None = None
+    early_result: EarlyResult | None = None
     exit_code: int | None = None
     stack: Stack | None = None
     output: str = ""
     trouble_time: float | None = None
-    lost_to: Plant | None = None
+    lost_to: PlantedFault | None = None
 
     @property
     def is_done(self) -> bool:
@@ -108,19 +108,19 @@ class Status:
 
     @property
     def best_result(self) -> Result | None:
-        return self.result or (self.raised.result if self.raised else None)
+        return self.result or (self.early_result.result if self.early_result else None)
 
 
 @dataclass
 class Step:
-    everyone: list[Status] = field(default_factory=list)
+    all_statuses: list[RankStatus] = field(default_factory=list)
     timeout: float | None = None  # Set if the step ran out of time.
-    unfired: list[Plant] = field(default_factory=list)
+    unfired: list[PlantedFault] = field(default_factory=list)
 
     @property
-    def statuses(self) -> list[Status]:
+    def statuses(self) -> list[RankStatus]:
         """Those that count: a rank that was lost to a planted fault has no say."""
-        return [status for status in self.everyone if status.lost_to is None]
+        return [status for status in self.all_statuses if status.lost_to is None]
 
     def all_are(self, *kinds: Kind) -> bool:
         statuses = self.statuses
@@ -134,7 +134,7 @@ def summarize(error: BaseException) -> str:
     return first_line if len(first_line) <= 200 else first_line[:197] + "..."
 
 
-def failure(error: BaseException) -> Result:
+def failure_result(error: BaseException) -> Result:
     is_verdict = type(error).__name__ == "CollectiveError" and hasattr(error, "verdict")
     text = "".join(traceback.format_exception(error))
     return Result("failed", summarize(error), text, verdict=str(error) if is_verdict else "")

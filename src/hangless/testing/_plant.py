@@ -16,7 +16,7 @@ from hangless.compat._runtime import hide_from_compiler
 from hangless.record._snapshot import POINT_TO_POINT
 from hangless.record._verdict import Cause
 from hangless.testing._effects import EFFECTS, INTERRUPTED
-from hangless.testing._messages import Fired, Plant
+from hangless.testing._messages import FaultFired, PlantedFault
 from hangless.testing._this_process import current_worker
 
 _FATAL = (Cause.DIED, Cause.EXITED, Cause.RAISED, Cause.FROZEN)
@@ -47,7 +47,7 @@ def plant(
     is_here = rank == ours.context.rank
     if is_here and name == INTERRUPTED and signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         raise _bad(f"{name!r} needs Python's own handler for SIGINT, and this process has another or none")
-    planted = Plant(name, rank, operation, ours.label, f"{ours.context.info.name}/{ours.membership.key}")
+    planted = PlantedFault(name, rank, operation, ours.label, f"{ours.context.info.name}/{ours.membership.key}")
     if is_here:
         _Trap.on(front).add(planted)
     if worker := current_worker():
@@ -84,25 +84,25 @@ class _Trap:
     """Shadows `_run` on one group's objects while it has plants, so that no other call pays for them."""
 
     front: ProcessGroupHangless
-    calls_left: dict[Plant, int]
+    calls_left: dict[PlantedFault, int]
 
     @classmethod
     def on(cls, front: ProcessGroupHangless) -> _Trap:
         shadow = vars(front).get("_run")
         return shadow.args[0] if shadow else cls(front, {})
 
-    def add(self, planted: Plant) -> None:
+    def add(self, planted: PlantedFault) -> None:
         with _lock:
             self.calls_left[planted] = planted.operation
             self.front._group.allows_shortcut = False
             for face in self._faces():
                 vars(face)["_run"] = functools.partial(_Trap._run, self, face)
 
-    def remove(self, planted: Plant) -> None:
+    def remove(self, planted: PlantedFault) -> None:
         with _lock:
             self._remove(planted)
 
-    def _remove(self, planted: Plant) -> None:
+    def _remove(self, planted: PlantedFault) -> None:
         self.calls_left.pop(planted, None)
         if not self.calls_left:
             group = self.front._group
@@ -118,11 +118,11 @@ class _Trap:
         if not group.context.forked and (due := self._count(call)):
             if worker := current_worker():
                 delay = group.timeout_ns / 1e9 if due.fault in _FOUND_BY_TIMEOUT else 0
-                worker.announce_fault(Fired(due, due.fault in _FATAL, delay))
+                worker.send_fault_fired(FaultFired(due, due.fault in _FATAL, delay))
             EFFECTS[due.fault](self.front, call)
         return type(face)._run(face, call, *args)
 
-    def _count(self, call: str) -> Plant | None:
+    def _count(self, call: str) -> PlantedFault | None:
         with _lock:
             self.calls_left = {planted: left - 1 for planted, left in self.calls_left.items()}
             for planted, left in self.calls_left.items():

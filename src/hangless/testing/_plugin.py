@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from hangless.testing.pytest_support._caller import Caller
 
 _USAGE = f'ranks(n, ..., backend="{DEFAULT_BACKEND}", timeout={DEFAULT_TIMEOUT:g})'
-_SIZE = "_hangless_world_size"
+_SIZE_FIXTURE = "_hangless_world_size"
 _CALLER = pytest.StashKey["Caller"]()
 
 
@@ -39,7 +39,7 @@ def _caller(config: pytest.Config) -> Caller:
     return config.stash[_CALLER]
 
 
-def _specs(mark: pytest.Mark) -> list[Spec]:
+def _specs_of_mark(mark: pytest.Mark) -> list[Spec]:
     if unknown := sorted(mark.kwargs.keys() - {"backend", "timeout"}):
         raise ValueError(f"there is no argument {unknown[0]!r}")
     if not mark.args:
@@ -61,26 +61,30 @@ def pytest_make_collect_report(
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     mark = metafunc.definition.get_closest_marker("ranks")
     try:
-        sizes = [spec.world_size for spec in _specs(mark)] if mark else []
+        sizes = [spec.world_size for spec in _specs_of_mark(mark)] if mark else []
     except ValueError:
         return  # Its setup reports this, without keeping other tests from running.
     if len(sizes) > 1:
-        metafunc.fixturenames.append(_SIZE)
-        metafunc.parametrize(_SIZE, sizes, ids=[f"{size}ranks" for size in sizes])
+        metafunc.fixturenames.append(_SIZE_FIXTURE)
+        metafunc.parametrize(_SIZE_FIXTURE, sizes, ids=[f"{size}ranks" for size in sizes])
 
 
-def _spec(item: pytest.Function) -> Spec | None:
+def _spec_of_item(item: pytest.Function) -> Spec | None:
     callspec = getattr(item, "callspec", None)
-    of_case = [mark for mark in callspec.marks if mark.name == "ranks"] if callspec else []
-    mark = of_case[0] if of_case else item.get_closest_marker("ranks")
+    param_marks = [mark for mark in callspec.marks if mark.name == "ranks"] if callspec else []
+    mark = param_marks[0] if param_marks else item.get_closest_marker("ranks")
     if mark is None:
-        case = sys.modules.get("hangless.testing._case")  # If it is not loaded, it has no subclass.
-        is_case = case is not None and item.cls is not None and issubclass(item.cls, case.RanksTestCase)
-        return Spec.of_case(item.cls) if is_case else None
-    specs = _specs(mark)
+        case_module = sys.modules.get("hangless.testing._case")  # If it is not loaded, it has no subclass.
+        is_ranks_test_case = (
+            case_module is not None
+            and item.cls is not None
+            and issubclass(item.cls, case_module.RanksTestCase)
+        )
+        return Spec.from_test_case(item.cls) if is_ranks_test_case else None
+    specs = _specs_of_mark(mark)
     if len(specs) == 1:
         return specs[0]
-    size = callspec.params.get(_SIZE) if callspec and not of_case else None
+    size = callspec.params.get(_SIZE_FIXTURE) if callspec and not param_marks else None
     if size is None:
         raise ValueError("a pytest.param, a unittest test or a mark added late takes one number of ranks")
     return Spec(size, **mark.kwargs)
@@ -91,16 +95,16 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     if IN_RANK in item.config.stash or not isinstance(item, pytest.Function):
         return
     try:
-        spec = _spec(item)
+        spec = _spec_of_item(item)
     except ValueError as error:
         raise pytest.fail.Exception(f"{error}. Usage: @pytest.mark.{_USAGE}", pytrace=False) from None
     if spec is not None:
-        _caller(item.config).take_over(item, spec)
+        _caller(item.config).run_on_ranks(item, spec)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
     if _CALLER in item.config.stash:
-        item.config.stash[_CALLER].amend(item, report)
+        item.config.stash[_CALLER].amend_report(item, report)
     return report

@@ -17,17 +17,17 @@ class Spec:
     timeout: float = DEFAULT_TIMEOUT
 
     def __post_init__(self) -> None:
-        if not _is(self.world_size, int) or self.world_size < 1:
+        if not _has_type(self.world_size, int) or self.world_size < 1:
             raise ValueError(f"the number of ranks must be a positive integer, not {self.world_size!r}")
-        if not _is(self.backend, str) or not self.backend:
+        if not _has_type(self.backend, str) or not self.backend:
             raise ValueError(f"backend must be a name such as 'hangless' or 'gloo', not {self.backend!r}")
-        if not _is(self.timeout, int, float) or not 0 < self.timeout < math.inf:
+        if not _has_type(self.timeout, int, float) or not 0 < self.timeout < math.inf:
             raise ValueError(f"timeout must be a positive number of seconds, not {self.timeout!r}")
 
     @classmethod
-    def of_case(cls, case: Any) -> Spec:
+    def from_test_case(cls, case: Any) -> Spec:
         return cls(case.world_size, case.backend, case.timeout)
 
 
-def _is(value: object, *types: type) -> bool:
+def _has_type(value: object, *types: type) -> bool:
     return isinstance(value, types) and not isinstance(value, bool)

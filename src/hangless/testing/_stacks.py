@@ -11,8 +11,8 @@ from collections.abc import Iterable
 
 from hangless.system._paths import PACKAGE_ROOT
 
-_MACHINERY = (os.path.join(PACKAGE_ROOT, "testing"), "/_pytest/", "/pluggy/", "/unittest/")
-_LIBRARIES = (
+_HARNESS_PATHS = (os.path.join(PACKAGE_ROOT, "testing"), "/_pytest/", "/pluggy/", "/unittest/")
+_LIBRARY_PATHS = (
     PACKAGE_ROOT + "/",
     "/site-packages/",
     "/dist-packages/",
@@ -21,31 +21,35 @@ _LIBRARIES = (
 )
 
 
-def is_machinery(text: str) -> bool:
-    return any(part in text for part in _MACHINERY)
+def is_harness_code(text: str) -> bool:
+    return any(part in text for part in _HARNESS_PATHS)
 
 
-def users_place(frames: Iterable[traceback.FrameSummary]) -> str:
+def user_location(frames: Iterable[traceback.FrameSummary]) -> str:
     """The innermost frame of the user's own code, or failing that of any code, on one line."""
-    shown = [frame for frame in frames if not is_machinery(frame.filename)]
-    own = [frame for frame in shown if not any(part in frame.filename for part in _LIBRARIES)]
+    shown = [frame for frame in frames if not is_harness_code(frame.filename)]
+    user_frames = [frame for frame in shown if not any(part in frame.filename for part in _LIBRARY_PATHS)]
     if not shown:
         return "no line of the test"
-    frame = (own or shown)[-1]
+    frame = (user_frames or shown)[-1]
     return f"{os.path.basename(frame.filename)}:{frame.lineno} in {frame.name}: {frame.line}"
 
 
 def take_stacks() -> tuple[str, str]:
     """The main thread's place, and the stacks of all threads but this package's."""
-    tops = sys._current_frames()
-    place, parts = "", []
+    innermost_frames = sys._current_frames()
+    location, parts = "", []
     for thread in threading.enumerate():
-        if thread.ident not in tops or thread.name.startswith("hangless"):
+        if thread.ident not in innermost_frames or thread.name.startswith("hangless"):
             continue
-        frames = [f for f in traceback.extract_stack(tops[thread.ident]) if not is_machinery(f.filename)]
+        frames = [
+            f
+            for f in traceback.extract_stack(innermost_frames[thread.ident])
+            if not is_harness_code(f.filename)
+        ]
         if thread is threading.main_thread():
-            place = users_place(frames)
+            location = user_location(frames)
         else:
             parts.append(f"  Thread {thread.name}:\n")
         parts.extend(traceback.format_list(frames))
-    return place, "".join(parts)
+    return location, "".join(parts)

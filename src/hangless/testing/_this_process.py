@@ -8,16 +8,16 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
-    from hangless.testing._messages import Fired, Plant, Result
+    from hangless.testing._messages import FaultFired, PlantedFault, Result
 
 
 class RankWorker(Protocol):
     """What a test's code uses of the worker in a warm rank. The worker's own module imports torch."""
 
-    plants: dict[Plant, Callable[[], None]]
+    plants: dict[PlantedFault, Callable[[], None]]
 
-    def announce(self, result: Result, *, may_hang: bool = False) -> None: ...
-    def announce_fault(self, fired: Fired) -> None: ...
+    def send_early_result(self, result: Result, *, may_hang: bool = False) -> None: ...
+    def send_fault_fired(self, fired: FaultFired) -> None: ...
 
 
 _worker: RankWorker | None = None

@@ -10,7 +10,7 @@ import pytest
 
 BACKEND = os.environ["SCENARIO_BACKEND"]
 pytestmark = pytest.mark.ranks(2, backend=BACKEND)
-impatient = pytest.mark.ranks(2, backend=BACKEND, timeout=1)
+short_timeout = pytest.mark.ranks(2, backend=BACKEND, timeout=1)
 
 
 @pytest.fixture
@@ -35,14 +35,14 @@ def test_assertion(dist, resource):
     dist.barrier()
 
 
-@impatient
+@short_timeout
 def test_hang(dist):
     group = dist.new_group()
     time.sleep(100 * dist.get_rank())
     dist.barrier(group)
 
 
-@impatient
+@short_timeout
 def test_frozen(dist):
     if dist.get_rank() == 0:
         signal.raise_signal(signal.SIGSTOP)

@@ -16,10 +16,10 @@ from hangless.record._frames import sanitize
 from hangless.record._layout import UnreadableError
 from hangless.record._snapshot import POINT_TO_POINT, Frame, Kind, Operation, State
 
-_HISTORY = 64
-_AROUND = 12  # Calls kept of each group: at its end, and on both sides of its first unfinished one.
-_MOST_GROUPS = 4096
-_NAME = re.compile(r"(?:(\w+):)?(\S*)(?: (\d{1,9})(?:->|<-)(\d{1,9}))?")
+_RECENT_CALLS = 64
+_CONTEXT_CALLS = 12  # Calls kept of each group: at its end, and on both sides of its first unfinished one.
+_MAX_GROUPS = 4096
+_PROFILING_NAME = re.compile(r"(?:(\w+):)?(\S*)(?: (\d{1,9})(?:->|<-)(\d{1,9}))?")
 _ENDS_OF_BATCHES = ("coalesced", "ALLGATHER_coalesced", "REDUCE_SCATTER_coalesced")
 
 
@@ -42,7 +42,7 @@ class Dump(Struct):
     """The ids of calls of an unknown kind. They are stored as barriers."""
     member_lists: list[str]
     """All that `pg_config` holds, used or not."""
-    own_places: dict[str, int]
+    own_group_ranks: dict[str, int]
     """This rank's place in the groups where it sent or received."""
     frames: tuple[Frame, ...]
     """Of the oldest unfinished call, or else of the last call."""
@@ -54,39 +54,39 @@ def summarise(data: bytes) -> Dump:
     """Raises UnreadableError, or MemoryError."""
     raw = decode_dump(data)
     try:
-        return _Summary(raw).dump()
+        return _Summariser(raw).dump()
     except (msgspec.ValidationError, UnicodeError) as error:
         raise UnreadableError(f"a damaged dump ({str(error)[:200]})") from None
 
 
 @lru_cache(maxsize=4096)
-def _parse(profiling_name: str) -> tuple[str, Kind | None, int | None, int | None]:
+def _parse_name(profiling_name: str) -> tuple[str, Kind | None, int | None, int | None]:
     """Backend, kind (none for the end of a batch), and for a transfer this rank's place and the peer's."""
-    found = _NAME.match(profiling_name)
+    found = _PROFILING_NAME.match(profiling_name)
     assert found
     backend, name, own, peer = found.groups()
     kind = None if name in _ENDS_OF_BATCHES else calls.kind_of(name)
     return backend or "", kind, int(own) if own else None, int(peer) if peer else None
 
 
-class _Summary:
+class _Summariser:
     def __init__(self, raw: RawDump) -> None:
         self._raw, self._entries = raw, raw.entries or []
-        self._lists = {
+        self._member_lists = {
             name: sanitize(str(config.ranks), 2**24).replace(" ", "")
             for name, config in (raw.pg_config or {}).items()
         }
         self._groups: dict[str, Group] = {}
-        self._places: dict[str, int] = {}
+        self._group_ranks: dict[str, int] = {}
         self._kept: dict[int, tuple[str, bool]] = {}
         """By index of the entry: its group's key, and whether it finished."""
 
     def dump(self) -> Dump:
         by_group: dict[tuple[tuple[str, str] | str, str], list[int]] = {}
         for index, entry in enumerate(self._entries):
-            by_group.setdefault((entry.process_group, _parse(entry.profiling_name)[0]), []).append(index)
-        if max(len(by_group), len(self._lists)) > _MOST_GROUPS:
-            raise UnreadableError(f"more groups on one rank than the limit of {_MOST_GROUPS}")
+            by_group.setdefault((entry.process_group, _parse_name(entry.profiling_name)[0]), []).append(index)
+        if max(len(by_group), len(self._member_lists)) > _MAX_GROUPS:
+            raise UnreadableError(f"more groups on one rank than the limit of {_MAX_GROUPS}")
         for (names, backend), indices in by_group.items():
             name, description = (names, "") if isinstance(names, str) else names
             self._add_group(name, description, backend, indices)
@@ -95,57 +95,61 @@ class _Summary:
         return Dump(
             groups=self._groups,
             operations=[self._operation(index) for index in kept],
-            unnamed=[i + 1 for i in kept if _parse(self._entries[i].profiling_name)[1] is calls.UNNAMED],
-            member_lists=list(dict.fromkeys(self._lists.values())),
-            own_places=self._places,
+            unnamed=[i + 1 for i in kept if _parse_name(self._entries[i].profiling_name)[1] is calls.UNNAMED],
+            member_lists=list(dict.fromkeys(self._member_lists.values())),
+            own_group_ranks=self._group_ranks,
             frames=() if shown is None else _frames(self._entries[shown]),
             wrapped=bool(self._entries) and self._entries[0].record_id > 0,
             recording=bool(self._entries or self._raw.pg_status),
         )
 
     def _add_group(self, name: str, description: str, backend: str, indices: list[int]) -> None:
-        ranks = self._lists.get(name, "[]")
+        ranks = self._member_lists.get(name, "[]")
         # Groups that were split from one parent can share a name, and so can a group's two backends.
         key = f"{sanitize(name)}/{backend}/{calls.digest(ranks):x}"
         group = self._groups[key] = Group(sanitize(name), sanitize(description), ranks)
         ordered = self._outcomes(key, backend, indices)
-        unfinished = [place for place, (_, done) in enumerate(ordered) if not done]
+        unfinished = [position for position, (_, done) in enumerate(ordered) if not done]
         first = unfinished[0] if unfinished else len(ordered)
-        near = ordered[max(0, first - _AROUND) : first + _AROUND] + ordered[-_AROUND:]
-        near += [ordered[place] for place in unfinished[:_HISTORY]]
-        recent = len(self._entries) - _HISTORY
-        near += [pair for pair in ordered[-_HISTORY:] if pair[0] >= recent]
-        self._kept.update((index, (key, done)) for index, done in near)
-        group.outcomes_known = backend != "gloo" or name in self._lists
+        kept = ordered[max(0, first - _CONTEXT_CALLS) : first + _CONTEXT_CALLS] + ordered[-_CONTEXT_CALLS:]
+        kept += [ordered[position] for position in unfinished[:_RECENT_CALLS]]
+        recent = len(self._entries) - _RECENT_CALLS
+        kept += [pair for pair in ordered[-_RECENT_CALLS:] if pair[0] >= recent]
+        self._kept.update((index, (key, done)) for index, done in kept)
+        group.outcomes_known = backend != "gloo" or name in self._member_lists
 
     def _outcomes(self, key: str, backend: str, indices: list[int]) -> list[tuple[int, bool]]:
         """Each call of a group, and whether it finished. Later entries settle earlier ones."""
         group, is_gloo = self._groups[key], backend == "gloo"
         found: list[tuple[int, bool]] = []
         transfers: Counter[tuple[int, Kind]] = Counter()
-        batch: Entry | None = None
-        last_seq, overtaken = None, False
+        batch_end: Entry | None = None
+        last_seq, later_call_done = None, False
         for index in reversed(indices):
             entry = self._entries[index]
-            _, kind, own, peer = _parse(entry.profiling_name)
+            _, kind, own, peer = _parse_name(entry.profiling_name)
             seq = entry.collective_seq_id or entry.seq_id
             done = entry.state == "completed" or (is_gloo and entry.retired)
             if kind is None:
-                batch = entry
+                batch_end = entry
                 continue
             # The calls of a batch have no state of their own: the entry that ends it has.
-            if batch and not (done or entry.retired) and seq == (batch.collective_seq_id or batch.seq_id):
-                done = batch.state == "completed"
+            if (
+                batch_end
+                and not (done or entry.retired)
+                and seq == (batch_end.collective_seq_id or batch_end.seq_id)
+            ):
+                done = batch_end.state == "completed"
             else:
-                batch = None
+                batch_end = None
             if kind in POINT_TO_POINT:
                 if own is not None and peer is not None:
-                    self._places[key] = own
+                    self._group_ranks[key] = own
                     transfers[peer, kind] += 1
             else:
                 # A stream runs in order. Calls that a CUDA graph captured are never marked.
-                done = overtaken = done or (overtaken and not is_gloo)
-                if seq == last_seq and _parse(self._entries[found[-1][0]].profiling_name)[1] is kind:
+                done = later_call_done = done or (later_call_done and not is_gloo)
+                if seq == last_seq and _parse_name(self._entries[found[-1][0]].profiling_name)[1] is kind:
                     found.pop()  # The first call of a batch stands for it.
                 last_seq = seq
                 group.issued = max(group.issued, seq)
@@ -155,11 +159,11 @@ class _Summary:
 
     def _operation(self, index: int) -> Operation:
         entry, (key, done) = self._entries[index], self._kept[index]
-        _, kind, _, peer = _parse(entry.profiling_name)
+        _, kind, _, peer = _parse_name(entry.profiling_name)
         if kind is None or kind is calls.UNNAMED:
             kind = Kind.BARRIER
         tensors = msgspec.convert(entry, Tensors, from_attributes=True, strict=False)
-        inputs, outputs = _elements(tensors.input_sizes), _elements(tensors.output_sizes)
+        inputs, outputs = _count_elements(tensors.input_sizes), _count_elements(tensors.output_sizes)
         takes_output = kind in (Kind.RECV, Kind.SCATTER, Kind.REDUCE_SCATTER) or not tensors.input_sizes
         count = outputs if takes_output and tensors.output_sizes else inputs
         name = next(iter(tensors.input_dtypes or tensors.output_dtypes), "")
@@ -169,7 +173,7 @@ class _Summary:
         elif not name and (tensors.input_sizes or tensors.output_sizes):
             dtype = "numel"
         # The pieces of a list may be uneven; then only the whole must agree.
-        whole = {Kind.ALL_GATHER: outputs * itemsize, Kind.REDUCE_SCATTER: inputs}.get(kind)
+        total = {Kind.ALL_GATHER: outputs * itemsize, Kind.REDUCE_SCATTER: inputs}.get(kind)
         return Operation(
             id=index + 1,
             group=key,
@@ -181,7 +185,7 @@ class _Summary:
             count=count,
             itemsize=itemsize,
             peer=peer if kind in POINT_TO_POINT else None,
-            signature=0 if whole is None else calls.digest(whole),
+            signature=0 if total is None else calls.digest(total),
             offered=outputs if kind is Kind.ALL_TO_ALL else 0,
             issued_at=entry.time_created_ns / 1e9,
             finished_at=(entry.time_discovered_completed_ns or 0) / 1e9 if done else 0.0,
@@ -190,12 +194,12 @@ class _Summary:
         )
 
 
-def _elements(sizes: list[list[int]]) -> int:
+def _count_elements(sizes: list[list[int]]) -> int:
     return min(abs(sum(map(math.prod, sizes))), 2**56)
 
 
 def _frames(entry: Entry) -> tuple[Frame, ...]:
-    innermost_first = msgspec.convert(entry.frames or (), list[RawFrame])[: calls.DEEPEST_STACK]
+    innermost_first = msgspec.convert(entry.frames or (), list[RawFrame])[: calls.MAX_STACK_DEPTH]
     return tuple(map(_frame, reversed(innermost_first)))
 
 

@@ -16,8 +16,8 @@ from hangless.record._snapshot import (
     State,
 )
 
-_VERSION = "2.10"
-_NAMES = {
+_FORMAT_VERSION = "2.10"
+_TORCH_NAMES = {
     Kind.BARRIER: "all_reduce_barrier",
     Kind.SPLIT: "all_reduce_barrier",
     Kind.SPARSE_ALL_REDUCE: "all_reduce",
@@ -36,8 +36,8 @@ def export_dumps(job: JobSnapshot) -> Iterator[tuple[int, bytes]]:
         taken.add(names[key])
     starts = _common_starts(ranks)
     for rank in ranks:
-        own = {view.key: view for view in rank.groups if rank.rank in view.members}
-        yield rank.rank, pickle.dumps(_dump(rank, own, views, names, starts), protocol=2)
+        own_views = {view.key: view for view in rank.groups if rank.rank in view.members}
+        yield rank.rank, pickle.dumps(_dump(rank, own_views, views, names, starts), protocol=2)
 
 
 def _common_starts(ranks: list[RankSnapshot]) -> dict[str, int]:
@@ -55,22 +55,22 @@ def _common_starts(ranks: list[RankSnapshot]) -> dict[str, int]:
 
 def _dump(
     rank: RankSnapshot,
-    own: dict[str, Membership],
+    own_views: dict[str, Membership],
     views: dict[str, Membership],
     names: dict[str, str],
     starts: dict[str, int],
 ) -> dict[str, object]:
-    ids = {key: number for number, key in enumerate(own)}
+    ids = {key: number for number, key in enumerate(own_views)}
     entries: list[dict[str, object]] = []
-    seqs = dict.fromkeys(own, 0)
+    seqs = dict.fromkeys(own_views, 0)
     for call in rank.operations:
-        if call.group not in own or call.kind is Kind.CREATE:
+        if call.group not in own_views or call.kind is Kind.CREATE:
             continue
-        view, is_transfer = own[call.group], call.kind in POINT_TO_POINT
+        view, is_transfer = own_views[call.group], call.kind in POINT_TO_POINT
         if not is_transfer:
             seqs[call.group] = call.seq
-        if (is_transfer or call.seq >= starts[call.group]) and (name := _name(rank.rank, view, call)):
-            place = {
+        if (is_transfer or call.seq >= starts[call.group]) and (name := _call_name(rank.rank, view, call)):
+            identity = {
                 "record_id": len(entries),
                 "pg_id": ids[call.group],
                 "process_group": (names[call.group], views[call.group].description),
@@ -79,12 +79,12 @@ def _dump(
                 "profiling_name": f"nccl:{name}",
                 "is_p2p": is_transfer,
             }
-            entries.append(place | _details(call, len(view.members)))
+            entries.append(identity | _details(call, len(view.members)))
     return {
-        "version": _VERSION,
+        "version": _FORMAT_VERSION,
         "pg_config": {
             names[key]: {"name": names[key], "desc": views[key].description, "ranks": str(list(view.members))}
-            for key, view in own.items()
+            for key, view in own_views.items()
         },
         "pg_status": {
             str(ids[key]): {
@@ -92,16 +92,16 @@ def _dump(
                 "last_started_collective": view.issued,
                 "last_completed_collective": view.completed,
             }
-            for key, view in own.items()
+            for key, view in own_views.items()
         },
         "entries": entries,
     }
 
 
-def _name(rank: int, view: Membership, call: Operation) -> str | None:
+def _call_name(rank: int, view: Membership, call: Operation) -> str | None:
     """None for a receive from anyone that was never matched, which the format cannot express."""
     if call.kind not in POINT_TO_POINT:
-        return _NAMES.get(call.kind, str(call.kind))
+        return _TORCH_NAMES.get(call.kind, str(call.kind))
     peer = call.matched if call.peer is None else call.peer
     if peer is None or peer not in view.members:
         return None
@@ -111,7 +111,7 @@ def _name(rank: int, view: Membership, call: Operation) -> str | None:
 
 def _details(call: Operation, size: int) -> dict[str, object]:
     count, dtype = call.count, _TORCH_DTYPES.get(call.dtype, call.dtype.capitalize() or "Float")
-    if call.kind in _NAMES:
+    if call.kind in _TORCH_NAMES:
         count = 1
     inputs = count * size if call.kind in (Kind.REDUCE_SCATTER, Kind.SCATTER) else count
     outputs = count * size if call.kind in (Kind.ALL_GATHER, Kind.GATHER) else count

@@ -66,7 +66,7 @@ class RawDump(Struct):
     entries: list[Entry] | None = None
 
 
-class _PlainData(pickle.Unpickler):
+class _DataOnlyUnpickler(pickle.Unpickler):
     """Without a name to look up, a pickle can get hold of nothing to call."""
 
     def find_class(self, module: str, name: str) -> NoReturn:
@@ -105,7 +105,7 @@ def as_text(data: bytes) -> str:
 def _unpickle(data: bytes) -> object:
     try:
         # A stream that can be peeked at is read ahead, which is several times faster.
-        return _PlainData(io.BufferedReader(io.BytesIO(data), 2**20)).load()
+        return _DataOnlyUnpickler(io.BufferedReader(io.BytesIO(data), 2**20)).load()
     except (UnreadableError, MemoryError):
         raise
     except Exception as error:  # Bad opcodes raise nearly anything.

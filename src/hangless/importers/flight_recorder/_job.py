@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from hangless.diagnosis import _text as text
 from hangless.diagnosis.model._silent_hosts import silent_rank
-from hangless.importers._calls import MOST_RANKS, UNNAMED
-from hangless.importers._diagnose import inquest
-from hangless.importers._result import Case, Certainty, Conclusion, Result, account_of
+from hangless.importers._calls import MAX_RANKS, UNNAMED
+from hangless.importers._diagnose import diagnose_imported
+from hangless.importers._result import Certainty, Conclusion, ImportedJob, Result, build_result
 from hangless.importers.flight_recorder._dump import Dump, Group
 from hangless.record._layout import UnreadableError
 from hangless.record._snapshot import (
@@ -29,10 +29,12 @@ from hangless.record._snapshot import (
     Thread,
 )
 
-_LONGEST_LEAD = 12  # How many more calls a rank may issue after one that is bound to fail.
-_NO_TIME = "Dumps do not say how long a call had waited. If the job was still running, it may have gone on."
+_MAX_LEAD = 12  # How many more calls a rank may issue after one that is bound to fail.
+_NO_WAIT_TIMES = (
+    "Dumps do not say how long a call had waited. If the job was still running, it may have gone on."
+)
 _NO_OUTCOMES = "Gloo before torch 2.16 records no sends or receives, and marks a failed call as finished."
-_decode_members = msgspec.json.Decoder(tuple[Annotated[int, msgspec.Meta(ge=0, lt=MOST_RANKS)], ...]).decode
+_decode_members = msgspec.json.Decoder(tuple[Annotated[int, msgspec.Meta(ge=0, lt=MAX_RANKS)], ...]).decode
 
 
 @lru_cache(maxsize=1024)
@@ -40,7 +42,7 @@ def members_in(ranks: str) -> tuple[int, ...]:
     try:
         return tuple(dict.fromkeys(_decode_members(ranks)))
     except msgspec.DecodeError:
-        raise UnreadableError(f"a group's members are not a list of ranks below {MOST_RANKS}") from None
+        raise UnreadableError(f"a group's members are not a list of ranks below {MAX_RANKS}") from None
 
 
 def possible_owners(dump: Dump) -> set[int]:
@@ -48,21 +50,21 @@ def possible_owners(dump: Dump) -> set[int]:
     for ranks in dump.member_lists:
         members_in(ranks)
     lists = {key: members for key, group in dump.groups.items() if (members := members_in(group.ranks))}
-    for key, place in dump.own_places.items():
+    for key, group_rank in dump.own_group_ranks.items():
         if key in lists:
-            lists[key] = lists[key][place : place + 1]
+            lists[key] = lists[key][group_rank : group_rank + 1]
     shortest, *others = sorted(lists.values(), key=len) or [()]
     return set(shortest).intersection(*others)
 
 
 def explain_dumps(dumps: Mapping[int, Dump], damaged: Collection[int] = ()) -> Result:
-    case = _Joiner(dumps, set(damaged) - dumps.keys()).case()
-    conclusion = inquest(case)
+    imported = _JobBuilder(dumps, set(damaged) - dumps.keys()).build()
+    conclusion = diagnose_imported(imported)
     if conclusion and conclusion.certainty is not Certainty.CERTAIN:
-        case.gaps.append(_NO_TIME)
+        imported.gaps.append(_NO_WAIT_TIMES)
     if conclusion and not any(_is_pending(call) for dump in dumps.values() for call in dump.operations):
         conclusion = _without_waits(conclusion)
-    return account_of(case, conclusion)
+    return build_result(imported, conclusion)
 
 
 def _is_pending(call: Operation) -> bool:
@@ -78,7 +80,7 @@ def _without_waits(conclusion: Conclusion) -> Conclusion | None:
     return conclusion
 
 
-class _Joiner:
+class _JobBuilder:
     def __init__(self, dumps: Mapping[int, Dump], damaged: set[int]) -> None:
         self._dumps, self._damaged = dumps, damaged
         lists = {ranks for dump in dumps.values() for ranks in dump.member_lists}
@@ -87,45 +89,48 @@ class _Joiner:
         for rank, dump in sorted(dumps.items()):
             for key, group in dump.groups.items():
                 self._views[key][rank] = group
-        self._open: set[str] = set()
+        self._incomplete_groups: set[str] = set()
         self._gaps: dict[str, None] = {}
         self._members = {key: self._members_of(key) for key in self._views}
-        self._places = {key: {rank: i for i, rank in enumerate(own)} for key, own in self._members.items()}
+        self._group_ranks = {
+            key: {rank: i for i, rank in enumerate(own)} for key, own in self._members.items()
+        }
         self._failed_from = {key: seq for key in self._views if (seq := self._first_failed(key))}
         self._failed_from |= dict.fromkeys(self._failed_at_first_use(), 1)
-        self._over = self._calls_that_are_over()
+        self._finished_calls = self._find_finished_calls()
         self._now = max((call.issued_at for dump in dumps.values() for call in dump.operations), default=0.0)
 
-    def case(self) -> Case:
+    def build(self) -> ImportedJob:
         ranks = (self._rank(r) if r in self._dumps else silent_rank(r) for r in range(self._world_size))
         job = JobSnapshot(self._world_size, self._now, tuple(ranks))
-        return Case(job, "dump", self._open, self._damaged, list(self._gaps))
+        return ImportedJob(job, "dump", self._incomplete_groups, self._damaged, list(self._gaps))
 
     def _members_of(self, key: str) -> tuple[int, ...]:
         views = self._views[key]
         group = next(iter(views.values()))
         if members := members_in(group.ranks):
-            if strangers := views.keys() - set(members):
+            if non_members := views.keys() - set(members):
                 raise UnreadableError(
-                    f"the dump of {text.ranks(strangers)} has calls in a group of {text.ranks(members)}. "
+                    f"the dump of {text.ranks(non_members)} has calls in a group of {text.ranks(members)}. "
                     "Name each file after its global rank, as in trace_7"
                 )
             return members
         everyone = tuple(range(self._world_size))
         if group.description == "default_pg" or group.name == "0":
             if not any(
-                ranks != "[]" and len(members_in(ranks)) == len(everyone) for ranks in self._lists(views)
+                ranks != "[]" and len(members_in(ranks)) == len(everyone)
+                for ranks in self._member_lists(views)
             ):
                 self._gaps[f"The number of ranks is not recorded; it is at least {len(everyone)}."] = None
             return everyone
         if len(views) < self._world_size:
-            self._open.add(key)
+            self._incomplete_groups.add(key)
             self._gaps["Groups' members are not recorded; a rank counts as one once it has used a group."] = (
                 None
             )
         return tuple(views)
 
-    def _lists(self, ranks: Collection[int]) -> set[str]:
+    def _member_lists(self, ranks: Collection[int]) -> set[str]:
         return {members for rank in ranks for members in self._dumps[rank].member_lists}
 
     def _first_failed(self, key: str) -> int | None:
@@ -137,31 +142,31 @@ class _Joiner:
         counts = [group.issued for group in views.values()]
         others = [rank for rank in self._members[key] if rank not in views]
         counts += [0 for rank in others if rank in self._dumps and not self._dumps[rank].wrapped]
-        if max(counts) > min(counts) + _LONGEST_LEAD:
+        if max(counts) > min(counts) + _MAX_LEAD:
             self._gaps["The ranks' counts lie far apart, so the dumps were taken at different times."] = None
         elif max(counts) > min(counts):
             return min(counts) + 1
         elif any(rank not in self._dumps and rank not in self._damaged for rank in others):
             # The last call of all may have failed for want of that rank.
-            return max(counts) if self._ends_in(key) else None
+            return max(counts) if self._is_last_used(key) else None
         return None
 
-    def _ends_in(self, key: str) -> bool:
+    def _is_last_used(self, key: str) -> bool:
         return all(
             call.group == key for rank in self._views[key] for call in self._dumps[rank].operations[-1:]
         )
 
     def _failed_at_first_use(self) -> list[str]:
         """A rank's last call, in a group that nobody else has used, probably found no partner."""
-        fresh = [
+        used_once = [
             key
-            for key in self._open
+            for key in self._incomplete_groups
             if all(not g.outcomes_known and g.issued == 1 for g in self._views[key].values())
-            and self._ends_in(key)
+            and self._is_last_used(key)
         ]
-        return fresh if any(len(self._views[key]) == 1 for key in fresh) else []
+        return used_once if any(len(self._views[key]) == 1 for key in used_once) else []
 
-    def _calls_that_are_over(self) -> set[tuple[str, int]]:
+    def _find_finished_calls(self) -> set[tuple[str, int]]:
         """Gloo marks a call a moment after it has woken the caller, so a dump taken then lags behind."""
         made_by_all = {
             key: min(group.issued for group in views.values())
@@ -175,7 +180,7 @@ class _Joiner:
         dump = self._dumps[rank]
         unnamed = set(dump.unnamed)
         calls = [replace(call, kind=UNNAMED) if call.id in unnamed else call for call in dump.operations]
-        calls = [self._settled(rank, call) for call in calls]
+        calls = [self._corrected(rank, call) for call in calls]
         unfinished = {c.group: c.seq for c in calls[::-1] if _is_pending(c) and c.kind not in POINT_TO_POINT}
         views = tuple(
             Membership(
@@ -194,16 +199,20 @@ class _Joiner:
         stacks = Stacks(self._now, (Thread(title, dump.frames),)) if dump.frames else None
         return RankSnapshot(rank, groups=views, operations=tuple(calls), stacks=stacks)
 
-    def _settled(self, rank: int, call: Operation) -> Operation:
+    def _corrected(self, rank: int, call: Operation) -> Operation:
         if call.kind in POINT_TO_POINT:
-            return self._transfer(rank, call)
+            return self._resolve_peer(rank, call)
         if call.group in self._failed_from and call.seq >= self._failed_from[call.group]:
             return replace(call, state=State.PENDING, waiters=1)
-        return replace(call, state=State.DONE, waiters=0) if (call.group, call.seq) in self._over else call
+        return (
+            replace(call, state=State.DONE, waiters=0)
+            if (call.group, call.seq) in self._finished_calls
+            else call
+        )
 
-    def _transfer(self, rank: int, call: Operation) -> Operation:
+    def _resolve_peer(self, rank: int, call: Operation) -> Operation:
         key, members = call.group, self._members[call.group]
-        if call.peer is None or call.peer >= len(members) or key in self._open:
+        if call.peer is None or call.peer >= len(members) or key in self._incomplete_groups:
             return replace(call, peer=None)
         peer, views = members[call.peer], self._views[key]
         if (
@@ -213,7 +222,7 @@ class _Joiner:
         ):
             # If the peer has made as many, its side is over and nothing is missing.
             side = int(call.kind is Kind.RECV)
-            theirs = views[peer].transfers.get(self._places[key][rank], (0, 0))[1 - side]
+            theirs = views[peer].transfers.get(self._group_ranks[key][rank], (0, 0))[1 - side]
             if theirs >= views[rank].transfers[call.peer][side]:
                 return replace(call, peer=peer, matched=peer)
         return replace(call, peer=peer)

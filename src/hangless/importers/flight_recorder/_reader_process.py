@@ -23,14 +23,14 @@ from hangless.record._layout import UnreadableError
 
 _LENGTH = struct.Struct("<Q")
 _MIB = 2**20
-_LARGEST_ANSWER = 32 * _MIB
+_MAX_ANSWER_SIZE = 32 * _MIB
 
 
-def memory_for(size: int) -> int:
+def memory_limit(size: int) -> int:
     return 128 * _MIB + 32 * size
 
 
-def seconds_for(size: int) -> float:
+def cpu_time_limit(size: int) -> float:
     """Of processor time, which a busy machine does not use up."""
     return 1.0 + 0.25 * size / _MIB
 
@@ -54,19 +54,19 @@ def receive(pipe: IO[bytes]) -> bytes | None:
 def serve() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    usual, most = resource.getrlimit(resource.RLIMIT_AS)
+    soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_AS)
     gc.freeze()
     gc.disable()  # Its passes over a dump's many containers take longer than the decoding.
     while (data := receive(sys.stdin.buffer)) is not None:
         pages = int(Path("/proc/self/statm").read_text().split()[0])
-        limit = pages * resource.getpagesize() + memory_for(len(data))
-        if usual == resource.RLIM_INFINITY or limit < usual:
-            resource.setrlimit(resource.RLIMIT_AS, (limit, most))
-        signal.setitimer(signal.ITIMER_PROF, seconds_for(len(data)))
+        limit = pages * resource.getpagesize() + memory_limit(len(data))
+        if soft_limit == resource.RLIM_INFINITY or limit < soft_limit:
+            resource.setrlimit(resource.RLIMIT_AS, (limit, hard_limit))
+        signal.setitimer(signal.ITIMER_PROF, cpu_time_limit(len(data)))
         answer = _answer(data)
         gc.collect()
         signal.setitimer(signal.ITIMER_PROF, 0)
-        resource.setrlimit(resource.RLIMIT_AS, (usual, most))
+        resource.setrlimit(resource.RLIMIT_AS, (soft_limit, hard_limit))
         send(sys.stdout.buffer, answer)
 
 
@@ -74,11 +74,11 @@ def _answer(data: bytes) -> bytes:
     result: Dump | str
     try:
         result = summarise(data)
-        if len(answer := msgspec.msgpack.encode(result)) > _LARGEST_ANSWER:
+        if len(answer := msgspec.msgpack.encode(result)) > _MAX_ANSWER_SIZE:
             raise MemoryError
         return answer
     except UnreadableError as error:
         result = sanitize(str(error))
     except MemoryError:
-        result = f"it unfolds past the limit of {memory_for(len(data)) // _MIB} MiB for a dump of its size"
+        result = f"it unfolds past the limit of {memory_limit(len(data)) // _MIB} MiB for a dump of its size"
     return msgspec.msgpack.encode(result)

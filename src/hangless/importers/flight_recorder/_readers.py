@@ -14,12 +14,12 @@ from typing import TypeVar
 import msgspec
 
 from hangless.importers.flight_recorder._dump import Dump
-from hangless.importers.flight_recorder._reader_process import receive, seconds_for, send
+from hangless.importers.flight_recorder._reader_process import cpu_time_limit, receive, send
 
 _Label = TypeVar("_Label")
 
 LARGEST_DUMP = 256 * 2**20
-_MOST_READERS = 8
+_MAX_READERS = 8
 _DUMPS_PER_READER = 16  # Fewer are not worth the start of another.
 # Not `-m`, which would import from the current folder, where the files under examination may lie.
 _PROGRAM = (
@@ -58,7 +58,7 @@ class Reader:
         status = self._process.wait()
         self.close()
         if status == -signal.SIGPROF:
-            return f"decoding takes longer than the limit of {seconds_for(self._size):.0f} s for its size"
+            return f"decoding takes longer than the limit of {cpu_time_limit(self._size):.0f} s for its size"
         if status == -signal.SIGSEGV:
             return "nested far deeper than any dump"
         return f"the process that decodes it ended with status {status}"
@@ -72,7 +72,7 @@ class Reader:
 
 def read_dumps(files: Iterable[tuple[_Label, bytes]], count: int) -> Iterator[tuple[_Label, Dump | str]]:
     """In the order given. `count` is about how many there are."""
-    wanted = min(_MOST_READERS, len(os.sched_getaffinity(0)), 1 + count // _DUMPS_PER_READER)
+    wanted = min(_MAX_READERS, len(os.sched_getaffinity(0)), 1 + count // _DUMPS_PER_READER)
     readers = [Reader() for _ in range(wanted)]
     idle, busy = list(readers), deque[tuple[_Label, Reader]]()
     try:

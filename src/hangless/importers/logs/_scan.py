@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_BLOCK = 2**20
-_CONTEXT = 600  # How far a line's prefixes may lie before its message, and how long that may be.
-_MARGIN = 2**14  # Room for a stack.
+_BLOCK_SIZE = 2**20
+_CONTEXT_SIZE = 600  # How far a line's prefixes may lie before its message, and how long that may be.
+_MARGIN_SIZE = 2**14  # Room for a stack.
 _COLOUR = re.compile(r"(?:\x1b|\\u001b|\\x1b|\\033|\^\[|#033)\[[0-9;?]{0,40}[A-Za-z]")
 _RANK = re.compile(r"\[rank(\d{1,6})\]")
 _TAG = re.compile(
@@ -20,18 +20,18 @@ _TAG = re.compile(
 _TIME = re.compile(r"\[[EWIF](\d\d?)(\d\d) (\d\d):(\d\d):(\d\d)")
 _FRAME = re.compile(r"#(\d{1,3}) (\S{1,200}) from ([^\r\n]{1,300}?):(\d{1,9})")
 
-_N = r"-?\d{1,18}"
+_INTEGER = r"-?\d{1,18}"
 # Each begins with a literal, which is many times faster to search for than an alternation. A space stands
 # for any white space, as terminals and tickets wrap lines.
 _MESSAGES = {
-    "timeout": rf"WorkNCCL\((?:SeqNum=(?P<seq>{_N}), )?OpType=(?P<op>\w{{1,64}}), "
-    rf"(?:NumelIn=(?P<inputs>{_N}), NumelOut=(?P<outputs>{_N}), )?(?:TensorShape=[^T]{{0,200}})?"
-    rf"Timeout\(ms\)=(?P<timeout>{_N})\) ran for (?P<waited>{_N})",
-    "status": rf"enqueued (?:NCCL )?work: (?P<issued>{_N}), "
-    rf"last completed (?:NCCL )?work: (?P<completed>{_N})",
+    "timeout": rf"WorkNCCL\((?:SeqNum=(?P<seq>{_INTEGER}), )?OpType=(?P<op>\w{{1,64}}), "
+    rf"(?:NumelIn=(?P<inputs>{_INTEGER}), NumelOut=(?P<outputs>{_INTEGER}), )?(?:TensorShape=[^T]{{0,200}})?"
+    rf"Timeout\(ms\)=(?P<timeout>{_INTEGER})\) ran for (?P<waited>{_INTEGER})",
+    "status": rf"enqueued (?:NCCL )?work: (?P<issued>{_INTEGER}), "
+    rf"last completed (?:NCCL )?work: (?P<completed>{_INTEGER})",
     "stuck": r"watchdog got stuck for",
     "stack": r"Stack trace of the failed collective:",
-    "gloo timeout": rf"Timed out waiting (?P<timeout>{_N})ms for (?:recv|send) operation",
+    "gloo timeout": rf"Timed out waiting (?P<timeout>{_INTEGER})ms for (?:recv|send) operation",
     "gloo broken": r"Connection (?:closed|reset) by peer",
     "error": r"Error(?:: (?P<text>[^\r\n]{0,300})|(?=[\r\n]))",
     "exception": r"Exception(?:: (?P<text>[^\r\n]{0,300})|(?=[\r\n]))",
@@ -46,16 +46,16 @@ _PATTERNS = {
 }
 
 
-class Tag(NamedTuple):
+class GroupTag(NamedTuple):
     group: str | None
     """None in a bare `[Rank 3]`."""
     description: str
-    place: int
+    group_rank: int
     """The rank within the group."""
 
 
 @dataclass(frozen=True, slots=True)
-class Line:
+class LogMessage:
     kind: str
     found: re.Match[str]
 
@@ -63,16 +63,16 @@ class Line:
     def before(self) -> str:
         """What precedes the message, over several lines."""
         start = self.found.start()
-        return self.found.string[max(0, start - _CONTEXT) : start]
+        return self.found.string[max(0, start - _CONTEXT_SIZE) : start]
 
     @property
     def prefix(self) -> str:
         """What precedes it in its own line. In lines that stuck together, from the last global rank on."""
         before = self.before
-        own = before[max(before.rfind("\n"), before.rfind("\r")) + 1 :]
-        if self.kind in ("timeout", "status") and not _TAG.search(own):
-            own = before  # The line was wrapped.
-        return own[max(0, own.rfind("[rank")) :]
+        same_line = before[max(before.rfind("\n"), before.rfind("\r")) + 1 :]
+        if self.kind in ("timeout", "status") and not _TAG.search(same_line):
+            same_line = before  # The line was wrapped.
+        return same_line[max(0, same_line.rfind("[rank")) :]
 
     def number(self, name: str) -> int | None:
         digits = self.found[name]
@@ -82,7 +82,9 @@ class Line:
         """File, line and function of the stack that follows, innermost first."""
         frames: list[tuple[str, int, str]] = []
         at = self.found.end()
-        while (frame := _FRAME.search(self.found.string, at, at + _CONTEXT)) and int(frame[1]) == len(frames):
+        while (frame := _FRAME.search(self.found.string, at, at + _CONTEXT_SIZE)) and int(frame[1]) == len(
+            frames
+        ):
             frames.append((frame[3], int(frame[4]), frame[2]))
             at = frame.end()
         return frames
@@ -94,9 +96,9 @@ def global_rank(prefix: str) -> int | None:
     return int(found[-1]) if found else None
 
 
-def tag_of(prefix: str) -> Tag | None:
+def tag_of(prefix: str) -> GroupTag | None:
     for found in reversed(list(_TAG.finditer(prefix))):
-        return Tag(found["guid"] or found["id"], found["description"] or "", int(found["place"]))
+        return GroupTag(found["guid"] or found["id"], found["description"] or "", int(found["place"]))
     return None
 
 
@@ -108,17 +110,17 @@ def time_of(prefix: str) -> float | None:
     return None
 
 
-def scan(pieces: Iterable[str], ranks: set[int]) -> Iterator[Line]:
+def scan(pieces: Iterable[str], ranks: set[int]) -> Iterator[LogMessage]:
     """The messages, in order. Adds to `ranks` all that begin any line."""
     pending, start = "", 0
     for piece in pieces:
         pending += piece.replace("\xa0", " ")  # From a web page or a chat.
-        if len(pending) > _BLOCK:
+        if len(pending) > _BLOCK_SIZE:
             # A colour code that was cut in two is left in the margin, and removed with the next block.
             text = _COLOUR.sub("", pending) if _is_coloured(pending) else pending
-            end = max(start, len(text) - _MARGIN)
+            end = max(start, len(text) - _MARGIN_SIZE)
             yield from _messages(text, start, end, ranks)
-            start = min(end, _CONTEXT)
+            start = min(end, _CONTEXT_SIZE)
             pending = text[end - start :]
     text = _COLOUR.sub("", pending) + "\n"
     yield from _messages(text, start, len(text), ranks)
@@ -128,12 +130,12 @@ def _is_coloured(text: str) -> bool:
     return "\x1b" in text or "\\" in text or "^" in text or "#033" in text
 
 
-def _messages(text: str, start: int, end: int, ranks: set[int]) -> list[Line]:
+def _messages(text: str, start: int, end: int, ranks: set[int]) -> list[LogMessage]:
     ranks.update(map(int, set(_RANK.findall(text))))
     lines = [
-        Line(kind, found)
-        for kind, (word, pattern) in _PATTERNS.items()
-        if (first := text.find(word, start)) >= 0
+        LogMessage(kind, found)
+        for kind, (literal, pattern) in _PATTERNS.items()
+        if (first := text.find(literal, start)) >= 0
         for found in pattern.finditer(text, first)
         if found.start() < end
     ]

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from hangless.compat import _test_state as torch_state
-from hangless.testing._messages import Health
+from hangless.testing._messages import GroupHealth
 
-_PATIENT = timedelta(minutes=30)
+_LONG_TIMEOUT = timedelta(minutes=30)
 
 
 def _is_ours(group: Any) -> bool:
@@ -23,7 +23,7 @@ def _is_busy(group: Any) -> bool:
     return _is_ours(group) and not group._is_idle()
 
 
-class Groups:
+class RankGroups:
     def __init__(self, backend: str, rank: int, world_size: int, init_method: str) -> None:
         if "nccl" in backend and torch.cuda.is_available():
             torch.cuda.set_device(rank % torch.cuda.device_count())
@@ -43,29 +43,29 @@ class Groups:
             self._default.set_timeout(timedelta(seconds=seconds))
             torch_state.set_timeout_of_new_groups(timedelta(seconds=seconds))
         else:
-            torch_state.set_stock_timeout(self._default, _PATIENT + timedelta(seconds=seconds))
+            torch_state.set_stock_timeout(self._default, _LONG_TIMEOUT + timedelta(seconds=seconds))
 
-    def health(self) -> Health:
+    def health(self) -> GroupHealth:
         groups = torch_state.live_groups()
         if any(map(_is_busy, groups)) or torch_state.is_coalescing():
-            return Health.BROKEN
+            return GroupHealth.BROKEN
         if (
             dist.group.WORLD is not self._default
             or len(groups) != 1
             or torch_state.groups_created() != self._created
             or self._used_point_to_point
         ):
-            return Health.CHANGED
-        return Health.UNTOUCHED
+            return GroupHealth.CHANGED
+        return GroupHealth.UNTOUCHED
 
     def is_in_collective(self) -> bool:
         return any(map(_is_busy, torch_state.live_groups()))
 
-    def probe(self, limit: float) -> None:
-        self.set_timeout(_PATIENT.total_seconds())
+    def probe(self, timeout: float) -> None:
+        self.set_timeout(_LONG_TIMEOUT.total_seconds())
         # Not a plain barrier: a rank stuck in a stock one could not tear down its fixtures.
         barrier: Any = dist.barrier(async_op=True)
-        barrier.wait(timedelta(seconds=limit))
+        barrier.wait(timedelta(seconds=timeout))
 
     def abort(self) -> None:
         # A stock group has no abort that frees its waiters; they raise when their peers exit.

@@ -12,76 +12,80 @@ from pathlib import Path
 
 from hangless.testing._messages import (
     Control,
-    Health,
+    GroupHealth,
     Step,
     Stop,
 )
 from hangless.testing._spec import Spec
-from hangless.testing.pool._stepper import Link, Stepper
+from hangless.testing.pool._stepper import RankChannels, Stepper
 from hangless.testing.processes._forks import fork_server, readable
 from hangless.testing.processes._launch import launch
 from hangless.testing.processes._preload import preload
 
 # All in seconds.
-LOAD_LIMIT = 300.0  # For starting up and for importing a test module, which the test's timeout leaves out.
-_ABORT_LIMIT = 2.0
-_DESTROY_LIMIT = 10.0
+LOAD_TIMEOUT = 300.0  # For starting up and for importing a test module, which the test's timeout leaves out.
+_ABORT_TIMEOUT = 2.0
+_DESTROY_TIMEOUT = 10.0
 
 
 def _serve(
-    rank: int, world_size: int, init_method: str, backend: str, folder: Path, face: str, args: object
+    rank: int, world_size: int, init_method: str, backend: str, folder: Path, adapter: str, args: object
 ) -> None:
     from hangless.testing.pool._worker import Worker
 
     worker = Worker(rank, world_size, init_method, backend, folder)
-    importlib.import_module(face).serve(worker, args)
+    importlib.import_module(adapter).serve(worker, args)
 
 
 class Pool:
-    """Each rank runs `serve(worker, args)` of the module `face`, which replies once when it is ready."""
+    """Each rank runs `serve(worker, args)` of the module `adapter`, which replies once when it is ready."""
 
-    def __init__(self, spec: Spec, face: str, args: object) -> None:
-        preload("hangless.testing.pool._worker", face)
+    def __init__(self, spec: Spec, adapter: str, args: object) -> None:
+        preload("hangless.testing.pool._worker", adapter)
         if "hangless" in spec.backend:
             preload("hangless.c10d._create", "hangless.c10d._api")
-        self.health = Health.UNTOUCHED
+        self.health = GroupHealth.UNTOUCHED
         self.is_closed = False
         with contextlib.ExitStack() as resources:
             folder = Path(tempfile.mkdtemp(prefix="pool-", dir=fork_server().folder))
             resources.callback(shutil.rmtree, folder, ignore_errors=True)
-            self._links = [
-                resources.enter_context(contextlib.closing(Link(folder, rank)))
+            self._channels = [
+                resources.enter_context(contextlib.closing(RankChannels(folder, rank)))
                 for rank in range(spec.world_size)
             ]
-            self._job = resources.enter_context(
-                launch(_serve, spec.world_size, spec.backend, folder, face, args)
+            self._ranks = resources.enter_context(
+                launch(_serve, spec.world_size, spec.backend, folder, adapter, args)
             )
             self._resources = resources.pop_all()
-        self._stepper = Stepper(self._job, self._links)
+        self._stepper = Stepper(self._ranks, self._channels)
 
     def is_usable(self) -> bool:
-        return not self.is_closed and self.health is Health.UNTOUCHED and not readable(self._job.processes, 0)
+        return (
+            not self.is_closed
+            and self.health is GroupHealth.UNTOUCHED
+            and not readable(self._ranks.processes, 0)
+        )
 
     def wait_until_ready(self) -> Step:
-        return self.run(None, LOAD_LIMIT)
+        return self.run(None, LOAD_TIMEOUT)
 
     def run(self, request: object, timeout: float) -> Step:
         """Do one step. It ends when all ranks are through, or soon after the first of them has trouble."""
         with self._killed_if_interrupted():
             step = self._stepper.run(request, timeout)
-        self.health = Health.BROKEN
+        self.health = GroupHealth.BROKEN
         if step.all_are("passed", "skipped"):
-            least = Health.CHANGED if self._stepper.lost else Health.UNTOUCHED
-            self.health = max(least, *(status.result.health for status in step.statuses if status.result))
+            at_best = GroupHealth.CHANGED if self._stepper.lost else GroupHealth.UNTOUCHED
+            self.health = max(at_best, *(status.result.health for status in step.statuses if status.result))
         return step
 
-    def tidy(self) -> None:
+    def close_unless_reusable(self) -> None:
         """Keep the pool only if it is provably as good as new."""
         if self.is_usable():
             with self._killed_if_interrupted():
                 if self._stepper.probe():
                     return
-            self.health = Health.BROKEN
+            self.health = GroupHealth.BROKEN
         self.close()
 
     def close(self) -> None:
@@ -89,13 +93,16 @@ class Pool:
             return
         try:
             lost = self._stepper.lost
-            survivors = [process for rank, process in enumerate(self._job.processes) if rank not in lost]
-            clean = self.health is not Health.BROKEN and not lost and not readable(survivors, 0)
-            for link in self._links:
+            survivors = [process for rank, process in enumerate(self._ranks.processes) if rank not in lost]
+            clean = self.health is not GroupHealth.BROKEN and not lost and not readable(survivors, 0)
+            for channels in self._channels:
                 if not clean:
-                    link.control.send(Control.ABORT)
-                link.requests.send(Stop(clean))
-            deadline = time.monotonic() + (_DESTROY_LIMIT if clean else _ABORT_LIMIT) * self._stepper.scale
+                    channels.control.send(Control.ABORT)
+                channels.requests.send(Stop(clean))
+            deadline = (
+                time.monotonic()
+                + (_DESTROY_TIMEOUT if clean else _ABORT_TIMEOUT) * self._stepper.timeout_scale
+            )
             for process in survivors:
                 process.poll(deadline)
         finally:

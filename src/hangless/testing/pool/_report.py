@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from hangless.diagnosis._text import signal_name
-from hangless.testing._messages import Kind, Plant, Result, Status, Step
+from hangless.testing._messages import Kind, PlantedFault, RankStatus, Result, Step
 
 _SEVERITY = {"failed": 0, "xfailed": 1, "skipped": 2}
 
@@ -18,39 +18,46 @@ class Report:
     kind: Kind
     headline: str = ""  # For a skip, the reason.
     body: str = ""
-    roll_call: str = ""  # A line for each rank.
-    lead: Result | None = None  # The result that decided, unless a hang or a crash did.
+    rank_summary: str = ""  # A line for each rank.
+    deciding_result: Result | None = None  # The result that decided, unless a hang or a crash did.
 
     def __str__(self) -> str:
-        return "\n\n".join(part.strip("\n") for part in (self.headline, self.body, self.roll_call) if part)
+        return "\n\n".join(part.strip("\n") for part in (self.headline, self.body, self.rank_summary) if part)
 
 
-def judge(step: Step) -> Report:
+def report_of(step: Step) -> Report:
     if step.all_are("passed"):
         return (
             Report("failed", "\n".join(map(_never_fired, step.unfired))) if step.unfired else Report("passed")
         )
     if not step.statuses:
-        return Report("failed", "no rank survived the planted faults", roll_call=_roll_call(step))
+        return Report("failed", "no rank survived the planted faults", rank_summary=_rank_summary(step))
     if step.timeout is not None:
-        return _hang(step)
+        return _timeout_report(step)
     # A peer's error may come before the news of the death that caused it, so a death always leads.
     if crashed := [status for status in step.statuses if status.exit_code is not None]:
-        return _crash(step, crashed)
+        return _crash_report(step, crashed)
     results = [
         (status, result)
         for status in sorted(step.statuses, key=lambda status: status.trouble_time or 0)
         if (result := status.best_result) and result.kind != "passed"
     ]
     # A verdict is about another rank's doing, so any rank's own ending explains more.
-    status, lead = min(results, key=lambda pair: (_is_victim(pair[1], results), _SEVERITY[pair[1].kind]))
-    if lead.kind != "failed":
-        return Report(lead.kind, lead.summary, lead.text, lead=lead)
-    headline = f"rank {status.rank} of {len(step.everyone)} failed: {lead.summary}"
-    return Report("failed", headline, lead.text, _roll_call(step), lead)
+    status, deciding_result = min(
+        results, key=lambda pair: (_is_victim(pair[1], results), _SEVERITY[pair[1].kind])
+    )
+    if deciding_result.kind != "failed":
+        return Report(
+            deciding_result.kind,
+            deciding_result.summary,
+            deciding_result.text,
+            deciding_result=deciding_result,
+        )
+    headline = f"rank {status.rank} of {len(step.all_statuses)} failed: {deciding_result.summary}"
+    return Report("failed", headline, deciding_result.text, _rank_summary(step), deciding_result)
 
 
-def _never_fired(plant: Plant) -> str:
+def _never_fired(plant: PlantedFault) -> str:
     return (
         f"the planted fault {plant.fault!r} never fired, so nothing had to recover from it: "
         f"rank {plant.rank} did not reach operation {plant.operation} on group {plant.group_label}, "
@@ -58,36 +65,36 @@ def _never_fired(plant: Plant) -> str:
     )
 
 
-def _is_victim(result: Result, results: list[tuple[Status, Result]]) -> bool:
+def _is_victim(result: Result, results: list[tuple[RankStatus, Result]]) -> bool:
     return bool(result.verdict) and any(other.kind == "failed" and not other.verdict for _, other in results)
 
 
-def _verdict(step: Step) -> str:
+def _verdict_text(step: Step) -> str:
     results = (status.best_result for status in step.statuses)
     return next((f"{result.verdict}\n\n" for result in results if result and result.verdict), "")
 
 
-def _stacks(statuses: list[Status]) -> str:
-    stacks = _merge(statuses, lambda status: status.stack.text if status.stack else "")
+def _stacks_text(statuses: list[RankStatus]) -> str:
+    stacks = _group_by_text(statuses, lambda status: status.stack.text if status.stack else "")
     return "".join(f"Stack of {who}:\n{text}\n" for who, text in stacks if text)
 
 
-def _hang(step: Step) -> Report:
+def _timeout_report(step: Step) -> Report:
     headline = f"timed out after {step.timeout:g} s"
-    return Report("failed", headline, _verdict(step) + _stacks(step.statuses), _roll_call(step))
+    return Report("failed", headline, _verdict_text(step) + _stacks_text(step.statuses), _rank_summary(step))
 
 
-def _crash(step: Step, crashed: list[Status]) -> Report:
+def _crash_report(step: Step, crashed: list[RankStatus]) -> Report:
     first = min(crashed, key=lambda status: status.trouble_time or 0)
-    headline = f"rank {first.rank} of {len(step.everyone)} {_describe(first)}"
-    return Report("failed", headline, _verdict(step) + _stacks(crashed), _roll_call(step))
+    headline = f"rank {first.rank} of {len(step.all_statuses)} {_describe(first)}"
+    return Report("failed", headline, _verdict_text(step) + _stacks_text(crashed), _rank_summary(step))
 
 
-def _roll_call(step: Step) -> str:
-    return "\n".join(f"{who}: {text}" for who, text in _merge(step.everyone, _describe))
+def _rank_summary(step: Step) -> str:
+    return "\n".join(f"{who}: {text}" for who, text in _group_by_text(step.all_statuses, _describe))
 
 
-def _describe(status: Status) -> str:
+def _describe(status: RankStatus) -> str:
     if status.lost_to:
         return f"lost to the planted fault {status.lost_to.fault!r}"
     if status.exit_code is not None:
@@ -99,17 +106,19 @@ def _describe(status: Status) -> str:
         return result.summary if result.kind == "failed" else f"{result.kind}: {result.summary}"
     if result:
         return "finished"
-    return f"still at {status.stack.place}" if status.stack and status.stack.place else "did not answer"
+    return f"still at {status.stack.location}" if status.stack and status.stack.location else "did not answer"
 
 
-def _merge(statuses: Iterable[Status], text_of: Callable[[Status], str]) -> list[tuple[str, str]]:
+def _group_by_text(
+    statuses: Iterable[RankStatus], text_of: Callable[[RankStatus], str]
+) -> list[tuple[str, str]]:
     ranks = defaultdict(list)
     for status in statuses:
         ranks[text_of(status)].append(status.rank)
-    return [(_name(alike), text) for text, alike in ranks.items()]
+    return [(_format_ranks(same_ranks), text) for text, same_ranks in ranks.items()]
 
 
-def _name(ranks: Iterable[int]) -> str:
+def _format_ranks(ranks: Iterable[int]) -> str:
     """Such as "rank 2" or "ranks 0-1, 3"."""
     ordered = sorted(ranks)
     runs = [
@@ -121,5 +130,7 @@ def _name(ranks: Iterable[int]) -> str:
 
 def prefixed_output(step: Step) -> str:
     return "".join(
-        f"[rank {status.rank}] {line}\n" for status in step.everyone for line in status.output.splitlines()
+        f"[rank {status.rank}] {line}\n"
+        for status in step.all_statuses
+        for line in status.output.splitlines()
     )

@@ -12,44 +12,46 @@ from pathlib import Path
 from hangless.testing._messages import (
     DUMP_SIGNAL,
     Control,
-    Fired,
-    Plant,
+    EarlyResult,
+    FaultFired,
+    PlantedFault,
     Probe,
-    Raised,
+    RankStatus,
     Result,
     Stack,
-    Status,
     Step,
 )
-from hangless.testing._stacks import is_machinery
+from hangless.testing._stacks import is_harness_code
 from hangless.testing.pool._channel import Channel
 from hangless.testing.processes._forks import Process, readable
 from hangless.testing.processes._launch import Ranks
 from hangless.testing.processes._program import output_file
 
 # All in seconds.
-_GRACE = 0.25  # After one rank's trouble, for the others to end the step by themselves.
-_STACK_LIMIT = 0.4
-_VERDICT_LIMIT = 2.0
-_REPORT_LIMIT = 20.0  # For a rank to render its failure.
-_PROBE_LIMIT = 1.0  # Running out of it costs only a new pool.
+_SETTLE_TIMEOUT = 0.25  # After one rank's trouble, for the others to end the step by themselves.
+_STACK_TIMEOUT = 0.4
+_VERDICT_TIMEOUT = 2.0
+_REPORT_TIMEOUT = 20.0  # For a rank to render its failure.
+_PROBE_TIMEOUT = 1.0  # Running out of it costs only a new pool.
 
 
-class Link:
+class RankChannels:
     """The pool's end of the channels to one rank."""
 
     def __init__(self, folder: Path, rank: int) -> None:
         self.requests = Channel.create(folder / f"{rank}.requests")
         self.control = Channel.create(folder / f"{rank}.control")
         self.replies = Channel.create(folder / f"{rank}.replies")
-        self.dump = folder / f"{rank}.dump"
-        self.dump.touch()
-        self.output_taken = 0
+        self.dump_file = folder / f"{rank}.dump"
+        self.dump_file.touch()
+        self.output_offset = 0
 
     def dumped_stack(self) -> str:
         """What faulthandler wrote, in the order of a traceback."""
-        lines = self.dump.read_text(errors="replace").splitlines(keepends=True)
-        return "".join(line for line in lines[::-1] if line.startswith("  File") and not is_machinery(line))
+        lines = self.dump_file.read_text(errors="replace").splitlines(keepends=True)
+        return "".join(
+            line for line in lines[::-1] if line.startswith("  File") and not is_harness_code(line)
+        )
 
     def close(self) -> None:
         for channel in (self.requests, self.control, self.replies):
@@ -57,131 +59,134 @@ class Link:
 
 
 class Stepper:
-    def __init__(self, job: Ranks, links: list[Link]) -> None:
-        self._job = job
-        self._links = links
-        self._fired: set[Plant] = set()
-        self.lost: dict[int, Plant] = {}
+    def __init__(self, ranks: Ranks, channels: list[RankChannels]) -> None:
+        self._ranks = ranks
+        self._channels = channels
+        self._fired: set[PlantedFault] = set()
+        self.lost: dict[int, PlantedFault] = {}
         # Ranks that far outnumber the cores take longer to answer.
-        self.scale = max(1.0, len(links) / (4 * len(os.sched_getaffinity(0))))
+        self.timeout_scale = max(1.0, len(channels) / (4 * len(os.sched_getaffinity(0))))
 
     def run(self, request: object, timeout: float) -> Step:
         step = self._send(request)
-        if not self._listen(step, timeout, lambda: _all_done(step) or _any_trouble(step)):
+        if not self._receive_until(step, timeout, lambda: _all_done(step) or _any_trouble(step)):
             step.timeout = timeout
         if not _all_done(step):
-            self._investigate(step)
+            self._collect_evidence(step)
         plants = (plant for status in step.statuses if status.result for plant in status.result.plants)
         step.unfired = [plant for plant in dict.fromkeys(plants) if plant not in self._fired]
-        for status in step.everyone:
+        for status in step.all_statuses:
             status.output = self._take_output(status.rank)
-            if status.exit_code is not None and (dumped := self._links[status.rank].dumped_stack()):
+            if status.exit_code is not None and (dumped := self._channels[status.rank].dumped_stack()):
                 status.stack = Stack("", dumped)
         return step
 
     def probe(self) -> bool:
-        limit = _PROBE_LIMIT * self.scale
-        step = self._send(Probe(limit))
-        self._listen(step, limit, lambda: _all_done(step) or _any_trouble(step))
+        wait_timeout = _PROBE_TIMEOUT * self.timeout_scale
+        step = self._send(Probe(wait_timeout))
+        self._receive_until(step, wait_timeout, lambda: _all_done(step) or _any_trouble(step))
         return step.all_are("passed")
 
     def _send(self, request: object) -> Step:
-        step = Step([Status(rank, lost_to=self.lost.get(rank)) for rank in range(len(self._links))])
+        step = Step([RankStatus(rank, lost_to=self.lost.get(rank)) for rank in range(len(self._channels))])
         if request is not None:
             for status in step.statuses:
-                self._links[status.rank].requests.send(request)
+                self._channels[status.rank].requests.send(request)
         return step
 
-    def _listen(self, step: Step, limit: float, enough: Callable[[], bool]) -> bool:
-        """Take in what the ranks say until it is `enough`, which is returned, or `limit` has passed."""
-        deadline = time.monotonic() + limit
-        is_the_test = step.timeout is None and not _any_trouble(step)
-        while not enough():
-            sources: dict[Channel | Process, Status] = {}
+    def _receive_until(self, step: Step, wait_timeout: float, is_finished: Callable[[], bool]) -> bool:
+        """Take in what the ranks say until it is `is_finished`, which is returned, or `wait_timeout` has passed."""
+        deadline = time.monotonic() + wait_timeout
+        is_test_running = step.timeout is None and not _any_trouble(step)
+        while not is_finished():
+            sources: dict[Channel | Process, RankStatus] = {}
             for status in step.statuses:
                 if status.exit_code is None:
-                    sources[self._links[status.rank].replies] = status
-                    sources[self._job.processes[status.rank]] = status
+                    sources[self._channels[status.rank].replies] = status
+                    sources[self._ranks.processes[status.rank]] = status
             ready = readable(sources, deadline)
             if not ready:
                 return False
             for source in ready:
-                for news in self._read(source, sources[source].rank):
-                    if not isinstance(news, Fired):
-                        _note(sources[source], news)
+                for message in self._read(source, sources[source].rank):
+                    if not isinstance(message, FaultFired):
+                        _record(sources[source], message)
                         continue
-                    self._note_fault(sources[source], news)
-                    if news.delay and is_the_test:  # The wait for the verdict is not the test's doing.
-                        deadline += news.delay + _VERDICT_LIMIT * self.scale
+                    self._record_fault(sources[source], message)
+                    if message.delay and is_test_running:  # The wait for the verdict is not the test's doing.
+                        deadline += message.delay + _VERDICT_TIMEOUT * self.timeout_scale
         return True
 
     def _read(self, source: Channel | Process, rank: int) -> list[object]:
         """A rank's last words come before its end, since they may explain it."""
-        replies, news = self._links[rank].replies, []
+        replies, message = self._channels[rank].replies, []
         while readable([replies], 0):
-            news += replies.read()
-        return news if isinstance(source, Channel) else [*news, source.poll()]
+            message += replies.read()
+        return message if isinstance(source, Channel) else [*message, source.poll()]
 
-    def _note_fault(self, status: Status, fired: Fired) -> None:
+    def _record_fault(self, status: RankStatus, fired: FaultFired) -> None:
         self._fired.add(fired.plant)
         if fired.is_fatal:
             status.lost_to = self.lost[status.rank] = fired.plant
 
-    def _investigate(self, step: Step) -> None:
+    def _collect_evidence(self, step: Step) -> None:
         """Find out where the ranks are that have not ended the step."""
 
-        def silent() -> list[Status]:
-            return [s for s in step.statuses if not (s.is_done or s.raised or s.stack)]
+        def silent() -> list[RankStatus]:
+            return [s for s in step.statuses if not (s.is_done or s.early_result or s.stack)]
 
         def reporting(may_hang: bool) -> bool:
-            return any(s.raised and s.raised.may_hang == may_hang and not s.is_done for s in step.statuses)
+            return any(
+                s.early_result and s.early_result.may_hang == may_hang and not s.is_done
+                for s in step.statuses
+            )
 
         if step.timeout is None:
-            self._listen(step, _GRACE * self.scale, lambda: not silent())
+            self._receive_until(step, _SETTLE_TIMEOUT * self.timeout_scale, lambda: not silent())
         for status in silent():
-            self._links[status.rank].control.send(Control.STACK)
-        self._listen(step, _STACK_LIMIT * self.scale, lambda: not silent())
+            self._channels[status.rank].control.send(Control.STACK)
+        self._receive_until(step, _STACK_TIMEOUT * self.timeout_scale, lambda: not silent())
         if step.timeout is not None:
             if any(status.stack and status.stack.in_collective for status in step.statuses):
                 # A collective has the test's timeout too, but began later. Its verdict is worth the wait.
-                limit = step.timeout + _VERDICT_LIMIT * self.scale
-                self._listen(step, limit, lambda: _all_done(step) or _any_trouble(step))
-            self._dump(silent())
-        self._listen(step, _GRACE * self.scale, lambda: not reporting(may_hang=True))
-        self._listen(step, _REPORT_LIMIT, lambda: not reporting(may_hang=False))
+                wait_timeout = step.timeout + _VERDICT_TIMEOUT * self.timeout_scale
+                self._receive_until(step, wait_timeout, lambda: _all_done(step) or _any_trouble(step))
+            self._dump_stacks_by_signal(silent())
+        self._receive_until(step, _SETTLE_TIMEOUT * self.timeout_scale, lambda: not reporting(may_hang=True))
+        self._receive_until(step, _REPORT_TIMEOUT, lambda: not reporting(may_hang=False))
 
-    def _dump(self, statuses: list[Status]) -> None:
+    def _dump_stacks_by_signal(self, statuses: list[RankStatus]) -> None:
         """Get stacks from ranks that run no Python: they are stopped, or something holds the GIL."""
         for status in statuses:
-            process = self._job.processes[status.rank]
+            process = self._ranks.processes[status.rank]
             process.send_signal(DUMP_SIGNAL, to_main_thread=True)  # The dump is of the thread that takes it.
             process.send_signal(signal.SIGCONT)
         if statuses:
-            time.sleep(_STACK_LIMIT * self.scale)  # A dump has no end mark to wait for.
+            time.sleep(_STACK_TIMEOUT * self.timeout_scale)  # A dump has no end mark to wait for.
         for status in statuses:
             remark = "  It did not answer: it was stopped, or holds the GIL.\n"
-            status.stack = Stack("", remark + self._links[status.rank].dumped_stack())
+            status.stack = Stack("", remark + self._channels[status.rank].dumped_stack())
 
     def _take_output(self, rank: int) -> str:
-        with output_file(self._job.folder, rank).open("rb") as file:
-            file.seek(self._links[rank].output_taken)
+        with output_file(self._ranks.folder, rank).open("rb") as file:
+            file.seek(self._channels[rank].output_offset)
             data = file.read()
-        self._links[rank].output_taken += len(data)
+        self._channels[rank].output_offset += len(data)
         return data.decode(errors="replace")
 
 
-def _note(status: Status, news: object) -> None:
-    if isinstance(news, Stack):
-        status.stack = news
+def _record(status: RankStatus, message: object) -> None:
+    if isinstance(message, Stack):
+        status.stack = message
         return
-    if isinstance(news, Result):
-        status.result = news
-        if news.kind == "passed":
+    if isinstance(message, Result):
+        status.result = message
+        if message.kind == "passed":
             return
-    elif isinstance(news, Raised):
-        status.raised = news
-    elif isinstance(news, int):
-        status.exit_code = news
+    elif isinstance(message, EarlyResult):
+        status.early_result = message
+    elif isinstance(message, int):
+        status.exit_code = message
     status.trouble_time = min(status.trouble_time or math.inf, time.monotonic())
 
 

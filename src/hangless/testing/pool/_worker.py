@@ -17,19 +17,19 @@ from hangless.testing._messages import (
     DUMP_SIGNAL,
     INTERRUPT_SIGNAL,
     Control,
-    Fired,
-    Plant,
+    EarlyResult,
+    FaultFired,
+    PlantedFault,
     Probe,
-    Raised,
     Result,
     Stack,
     Stop,
-    failure,
+    failure_result,
 )
 from hangless.testing._stacks import take_stacks
 from hangless.testing._this_process import flush_output, register_worker
 from hangless.testing.pool._channel import Channel
-from hangless.testing.pool._groups import Groups
+from hangless.testing.pool._groups import RankGroups
 from hangless.testing.processes._coverage import save_coverage
 
 
@@ -38,25 +38,25 @@ class Worker:
         register_worker(self)
         self.rank = rank
         self.tear_down: Callable[[], None] = lambda: None  # The framework's last words.
-        self.plants: dict[Plant, Callable[[], None]] = {}  # Each with what removes it.
+        self.plants: dict[PlantedFault, Callable[[], None]] = {}  # Each with what removes it.
         self._pid = os.getpid()
         self._requests = Channel(folder / f"{rank}.requests")
         self._replies = Channel(folder / f"{rank}.replies")
-        self._inbox: deque[object] = deque()
-        self._sending = threading.Lock()
+        self._unread_requests: deque[object] = deque()
+        self._send_lock = threading.Lock()
         self._interruptible = False
 
         self._dump = os.open(folder / f"{rank}.dump", os.O_WRONLY | os.O_APPEND)
         self.dump_on_faults()
         signal.signal(INTERRUPT_SIGNAL, self._interrupt)
         try:
-            self.groups = Groups(backend, rank, world_size, init_method)
+            self.groups = RankGroups(backend, rank, world_size, init_method)
         except Exception as error:
-            self._send(failure(error))
+            self._send(failure_result(error))
             self._requests.read()  # Wait to be stopped: an exit would be reported in place of the error.
             os._exit(1)
         control = Channel(folder / f"{rank}.control")
-        start_thread("harness", self._listen, control)
+        start_thread("harness", self._serve_control, control)
 
     def dump_on_faults(self) -> None:
         # One thread only: dumping others from a signal handler crashes if they come and go.
@@ -66,13 +66,13 @@ class Worker:
     def next_request(self) -> object:
         """The next request that is meant for the test framework."""
         while True:
-            while not self._inbox:
-                self._inbox.extend(self._requests.read())
-            request = self._inbox.popleft()
+            while not self._unread_requests:
+                self._unread_requests.extend(self._requests.read())
+            request = self._unread_requests.popleft()
             if isinstance(request, Stop):
                 self._stop(request.clean)
             elif isinstance(request, Probe):
-                self.reply(self._probe(request.limit))
+                self.reply(self._probe(request.timeout))
             else:
                 return request
 
@@ -80,17 +80,17 @@ class Worker:
         result.health = self.groups.health()
         self._send(result)
 
-    def announce(self, result: Result, *, may_hang: bool = False) -> None:
+    def send_early_result(self, result: Result, *, may_hang: bool = False) -> None:
         self._interruptible = may_hang
         self.remove_plants()  # One that fired during the teardown would take this rank's failure with it.
-        self._send(Raised(result, may_hang))
+        self._send(EarlyResult(result, may_hang))
 
-    def announce_fault(self, fired: Fired) -> None:
+    def send_fault_fired(self, fired: FaultFired) -> None:
         if fired.is_fatal:
             save_coverage()
         self._send(fired)
 
-    def remove_plants(self) -> tuple[Plant, ...]:
+    def remove_plants(self) -> tuple[PlantedFault, ...]:
         """Returns all that were planted since the last time, fired or not."""
         plants, self.plants = self.plants, {}
         for remove in plants.values():
@@ -110,9 +110,9 @@ class Worker:
         if self._interruptible:
             raise KeyboardInterrupt
 
-    def _probe(self, limit: float) -> Result:
+    def _probe(self, timeout: float) -> Result:
         try:
-            self.groups.probe(limit)
+            self.groups.probe(timeout)
         except Exception:
             return Result("failed")
         save_coverage()
@@ -122,19 +122,19 @@ class Worker:
         if os.getpid() != self._pid:  # The test forked, and its child has run off the end.
             os._exit(0 if isinstance(message, Result) and message.kind == "passed" else 1)
         flush_output()
-        with self._sending:
+        with self._send_lock:
             self._replies.send(message)
 
-    def _listen(self, control: Channel) -> None:
+    def _serve_control(self, control: Channel) -> None:
         """Answers the test's requests for stacks and aborts, while the main thread may be stuck."""
         while True:
-            for word in control.read():
+            for command in control.read():
                 with contextlib.suppress(Exception):  # The main thread may be destroying what we look at.
-                    if word is Control.STACK:
+                    if command is Control.STACK:
                         self._send(Stack(*take_stacks(), self.groups.is_in_collective()))
                     else:
                         self.groups.abort()
-                if word is Control.ABORT:
+                if command is Control.ABORT:
                     signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT_SIGNAL)
 
     def _stop(self, clean: bool) -> NoReturn:

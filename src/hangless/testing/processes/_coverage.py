@@ -8,21 +8,21 @@ import os
 import sys
 from typing import Any
 
-_OPTIONS = ("branch", "source", "source_pkgs", "include", "omit")
+_COPIED_OPTIONS = ("branch", "source", "source_pkgs", "include", "omit")
 _IMPORT_WARNINGS = ("module-not-imported", "module-not-measured", "already-imported")
 
 
-def _current() -> Any:
+def _current_measurement() -> Any:
     coverage = sys.modules.get("coverage")
     return coverage.Coverage.current() if hasattr(coverage, "Coverage") and coverage else None
 
 
 def coverage_settings() -> str | None:
     """What `start_coverage` needs to measure like this process, or None if it is not measured."""
-    current = _current()
+    current = _current_measurement()
     if current is None:
         return None
-    settings = {name: current.get_option(f"run:{name}") or None for name in _OPTIONS}
+    settings = {name: current.get_option(f"run:{name}") or None for name in _COPIED_OPTIONS}
     if settings["source"]:  # Each is a folder or a module's name, and a rank may run in another folder.
         settings["source"] = [os.path.abspath(s) if os.path.isdir(s) else s for s in settings["source"]]
     settings["data_file"] = os.path.abspath(current.get_option("run:data_file"))
@@ -35,7 +35,9 @@ def start_coverage(settings: str | None) -> None:
         return
     import coverage
 
-    if inherited := _current():  # Coverage's own subprocess support started it in the fork server.
+    if (
+        inherited := _current_measurement()
+    ):  # Coverage's own subprocess support started it in the fork server.
         inherited.stop()
     measurement = coverage.Coverage(data_suffix=True, **json.loads(settings))
     measurement.set_option("run:disable_warnings", ["no-data-collected", *_IMPORT_WARNINGS])
@@ -44,5 +46,5 @@ def start_coverage(settings: str | None) -> None:
 
 
 def save_coverage() -> None:
-    if current := _current():
+    if current := _current_measurement():
         current.save()

@@ -20,11 +20,11 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from hangless.testing.processes._preload import preloaded
-from hangless.testing.processes._server import MAX_MESSAGE
+from hangless.testing.processes._server import MAX_MESSAGE_SIZE
 
-_START_LIMIT = 300.0  # Importing torch from a cold network disk takes minutes.
-_KILL_LIMIT = 30.0
-_BOOT = str(Path(__file__).with_name("_boot.py"))
+_SERVER_TIMEOUT = 300.0  # Importing torch from a cold network disk takes minutes.
+_KILL_TIMEOUT = 30.0
+_BOOT_SCRIPT = str(Path(__file__).with_name("_boot.py"))
 
 _lock = threading.Lock()
 _server: ForkServer | None = None
@@ -41,16 +41,16 @@ def readable(sources: Iterable[_Source], deadline: float) -> list[_Source]:
     """Wait until some of `sources` can be read, or until `deadline` on the monotonic clock."""
     watched: list[Any] = list(sources)
     while True:
-        left = max(deadline - time.monotonic(), 0)
-        ready: list[Any] = wait(watched, min(left, 3600))  # `poll` overflows on a very long timeout.
-        if ready or not left:
+        remaining = max(deadline - time.monotonic(), 0)
+        ready: list[Any] = wait(watched, min(remaining, 3600))  # `poll` overflows on a very long timeout.
+        if ready or not remaining:
             return ready
 
 
-def _receive(line: socket.socket) -> dict[str, Any]:
+def _receive(connection: socket.socket) -> dict[str, Any]:
     """The server's next message, or an empty one if it is gone."""
     with contextlib.suppress(ConnectionError):
-        message: dict[str, Any] = json.loads(line.recv(MAX_MESSAGE) or "{}")
+        message: dict[str, Any] = json.loads(connection.recv(MAX_MESSAGE_SIZE) or "{}")
         return message
     return {}
 
@@ -62,18 +62,18 @@ def import_path() -> list[str]:
 class Process:
     """A process that the server forked. It is readable once it has ended."""
 
-    def __init__(self, pid: int, line: socket.socket) -> None:
+    def __init__(self, pid: int, connection: socket.socket) -> None:
         self.pid = pid
-        self._line = line
+        self._connection = connection
         self._exit_code: int | None = None
 
     def fileno(self) -> int:
-        return self._line.fileno()
+        return self._connection.fileno()
 
     def poll(self, deadline: float = 0) -> int | None:
         """The exit code, or None if the process still runs at `deadline`."""
         if self._exit_code is None and self.fileno() >= 0 and readable([self], deadline):
-            self._exit_code = _receive(self._line).get("exit_code", -9)  # It dies with the server.
+            self._exit_code = _receive(self._connection).get("exit_code", -9)  # It dies with the server.
         return self._exit_code
 
     def send_signal(self, number: int, *, to_main_thread: bool = False) -> None:
@@ -89,22 +89,22 @@ class Process:
         receipt, theirs = socket.socketpair()
         with receipt:
             with theirs, contextlib.suppress(ConnectionError):  # It was killed, or the server is gone.
-                socket.send_fds(self._line, [request.encode()], [theirs.fileno()])
+                socket.send_fds(self._connection, [request.encode()], [theirs.fileno()])
             # The server closes its end when it has sent the signal.
-            if not readable([receipt], time.monotonic() + _START_LIMIT):
-                raise TimeoutError(f"the fork server did not answer within {_START_LIMIT:g} s")
+            if not readable([receipt], time.monotonic() + _SERVER_TIMEOUT):
+                raise TimeoutError(f"the fork server did not answer within {_SERVER_TIMEOUT:g} s")
 
     def kill(self) -> None:
         if self.fileno() >= 0:
-            self._line.shutdown(socket.SHUT_WR)
+            self._connection.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
         """Kill the process and its process group, and wait until that is done."""
         self.kill()
-        deadline = time.monotonic() + _KILL_LIMIT
+        deadline = time.monotonic() + _KILL_TIMEOUT
         if self.poll(deadline) is not None and self.fileno() >= 0:
             readable([self], deadline)  # The server hangs up last.
-        self._line.close()
+        self._connection.close()
 
 
 class ForkServer:
@@ -116,7 +116,7 @@ class ForkServer:
         arguments = [theirs.fileno(), self._owner, str(self.folder), preloaded()]
         with theirs, self._log.open("ab") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", _BOOT, json.dumps([import_path(), arguments])],
+                [sys.executable, "-u", _BOOT_SCRIPT, json.dumps([import_path(), arguments])],
                 # Thread pools that start on import would not survive the fork.
                 env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
                 stdin=subprocess.DEVNULL,
@@ -132,20 +132,20 @@ class ForkServer:
 
     def fork(self, folder: Path, rank: int) -> Process:
         request = {"preload": preloaded(), "path": import_path(), "folder": str(folder), "rank": rank}
-        line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        connection, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         try:
             with theirs, contextlib.suppress(ConnectionError):
                 socket.send_fds(self._requests, [json.dumps(request).encode()], [theirs.fileno()])
-            if not readable([line], time.monotonic() + _START_LIMIT):
-                raise TimeoutError(f"the fork server did not answer within {_START_LIMIT:g} s")
-            reply = _receive(line)
+            if not readable([connection], time.monotonic() + _SERVER_TIMEOUT):
+                raise TimeoutError(f"the fork server did not answer within {_SERVER_TIMEOUT:g} s")
+            reply = _receive(connection)
             if "pid" not in reply:
                 reason = reply.get("error") or f"it ended. {self._log.read_text(errors='replace')}"
                 raise RuntimeError(f"the fork server could not start a rank: {reason}")
         except BaseException:
-            line.close()
+            connection.close()
             raise
-        return Process(reply["pid"], line)
+        return Process(reply["pid"], connection)
 
     def _stop(self) -> None:
         if self._owner != os.getpid():

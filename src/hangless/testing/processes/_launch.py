@@ -17,7 +17,7 @@ from typing import Any
 from hangless.testing.processes._coverage import coverage_settings
 from hangless.testing.processes._forks import Process, fork_server, import_path
 from hangless.testing.processes._preload import preload
-from hangless.testing.processes._program import Ending, Program, ending_file, output_file, program_file
+from hangless.testing.processes._program import Program, SavedResult, output_file, program_file, result_file
 
 __all__ = ["Outcome", "Ranks", "UnpicklableError", "launch", "preload"]
 
@@ -58,12 +58,12 @@ class Ranks:
 
     def wait(self, timeout: float, ranks: Iterable[int] | None = None) -> list[Outcome]:
         """Wait for `ranks` (by default all) to end, and return their outcomes in that order."""
-        everyone = range(len(self.processes))
-        chosen = list(everyone if ranks is None else ranks)
+        all_ranks = range(len(self.processes))
+        chosen = list(all_ranks if ranks is None else ranks)
         deadline = time.monotonic() + timeout
         codes = {rank: code for rank in chosen if (code := self.processes[rank].poll(deadline)) is not None}
         if running := [rank for rank in chosen if rank not in codes]:
-            outputs = "".join(f"\n--- output of rank {rank} ---\n{self.output(rank)}" for rank in everyone)
+            outputs = "".join(f"\n--- output of rank {rank} ---\n{self.output(rank)}" for rank in all_ranks)
             raise TimeoutError(f"ranks {running} were still running after {timeout:g} s{outputs}")
         return [self._outcome(rank, codes[rank]) for rank in chosen]
 
@@ -75,14 +75,14 @@ class Ranks:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _outcome(self, rank: int, exit_code: int) -> Outcome:
-        path = ending_file(self.folder, rank)
-        ending: Ending = pickle.loads(path.read_bytes()) if path.exists() else Ending()
-        error: BaseException | None = UnpicklableError(ending.summary) if ending.traceback else None
-        if ending.error is not None:
+        path = result_file(self.folder, rank)
+        saved: SavedResult = pickle.loads(path.read_bytes()) if path.exists() else SavedResult()
+        error: BaseException | None = UnpicklableError(saved.summary) if saved.traceback else None
+        if saved.error is not None:
             with contextlib.suppress(Exception):
-                error = pickle.loads(ending.error)
-        value = None if ending.value is None else pickle.loads(ending.value)
-        return Outcome(value, error, ending.traceback, exit_code, self.output(rank))
+                error = pickle.loads(saved.error)
+        value = None if saved.value is None else pickle.loads(saved.value)
+        return Outcome(value, error, saved.traceback, exit_code, self.output(rank))
 
 
 def main_module() -> dict[str, str]:
@@ -105,12 +105,12 @@ def launch(
     """
     if world_size < 1:
         raise ValueError(f"world_size must be at least 1, not {world_size}")
-    surroundings: dict[str, Any] = {"sys_path": import_path(), "sys_argv": sys.argv, "dir": os.getcwd()}
+    preparation: dict[str, Any] = {"sys_path": import_path(), "sys_argv": sys.argv, "dir": os.getcwd()}
     if getattr(function, "__module__", None) == "__main__":
-        surroundings.update(main_module())
+        preparation.update(main_module())
     environment = {**os.environ, **(env or {})}
     call = pickle.dumps((function, args))
-    program = Program(call, world_size, environment, surroundings, coverage_settings())
+    program = Program(call, world_size, environment, preparation, coverage_settings())
 
     server = fork_server()
     ranks = Ranks(Path(tempfile.mkdtemp(prefix="job-", dir=server.folder)))

@@ -20,12 +20,12 @@ class Program:
     call: bytes  # Pickled apart: loading it imports modules, which needs the surroundings first.
     world_size: int
     environment: dict[str, str]
-    surroundings: dict[str, Any]  # For `multiprocessing.spawn.prepare`.
+    preparation: dict[str, Any]  # For `multiprocessing.spawn.prepare`.
     coverage: str | None
 
 
 @dataclass(frozen=True)
-class Ending:
+class SavedResult:
     """The payloads are pickled apart, so that the text survives when one cannot be loaded."""
 
     value: bytes | None = None
@@ -42,7 +42,7 @@ def output_file(folder: Path, rank: int) -> Path:
     return folder / f"{rank}.output"
 
 
-def ending_file(folder: Path, rank: int) -> Path:
+def result_file(folder: Path, rank: int) -> Path:
     return folder / f"{rank}.ending"
 
 
@@ -53,7 +53,7 @@ def _redirect_output(path: Path) -> None:
     os.close(descriptor)
 
 
-def _adopt(program: Program) -> None:
+def _copy_callers_state(program: Program) -> None:
     import torch
 
     os.environ.clear()
@@ -65,36 +65,36 @@ def _adopt(program: Program) -> None:
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
     start_coverage(program.coverage)
-    multiprocessing.spawn.prepare(program.surroundings)
+    multiprocessing.spawn.prepare(program.preparation)
 
 
-def _describe(error: BaseException) -> Ending:
+def _result_of_error(error: BaseException) -> SavedResult:
     try:
         pickled = pickle.dumps(error)
     except Exception:
         pickled = None
     summary = "".join(traceback.format_exception_only(error)).strip()
-    return Ending(error=pickled, summary=summary, traceback="".join(traceback.format_exception(error)))
+    return SavedResult(error=pickled, summary=summary, traceback="".join(traceback.format_exception(error)))
 
 
 def run_program(folder: Path, rank: int) -> None:
     pid = os.getpid()
 
-    def save(ending: Ending) -> None:
+    def save(saved: SavedResult) -> None:
         if os.getpid() == pid:  # A child that the function forked may come back through here too.
-            draft = folder / f"{rank}.draft"
-            draft.write_bytes(pickle.dumps(ending))
-            draft.replace(ending_file(folder, rank))
+            partial = folder / f"{rank}.draft"
+            partial.write_bytes(pickle.dumps(saved))
+            partial.replace(result_file(folder, rank))
 
     _redirect_output(output_file(folder, rank))
     try:
         program: Program = pickle.loads(program_file(folder).read_bytes())
-        _adopt(program)
+        _copy_callers_state(program)
         function, args = pickle.loads(program.call)
         value = function(rank, program.world_size, f"file://{folder / 'store'}", *args)
-        save(Ending(value=pickle.dumps(value)))
+        save(SavedResult(value=pickle.dumps(value)))
     except SystemExit:
         raise
     except BaseException as error:
-        save(_describe(error))
+        save(_result_of_error(error))
         raise

@@ -26,7 +26,7 @@ from typing import Any
 
 from hangless.testing.processes._program import run_program
 
-MAX_MESSAGE = 1 << 16
+MAX_MESSAGE_SIZE = 1 << 16
 _PR_SET_PDEATHSIG = 1
 
 
@@ -35,15 +35,15 @@ def _signal_on_parent_death(number: int) -> None:
         raise OSError(ctypes.get_errno(), "prctl(PR_SET_PDEATHSIG) failed")
 
 
-def _reply(line: socket.socket, **message: object) -> None:
+def _reply(connection: socket.socket, **message: object) -> None:
     with contextlib.suppress(OSError):  # The caller may have hung up.
-        line.send(json.dumps(message).encode())
+        connection.send(json.dumps(message).encode())
 
 
 @dataclass
 class _Child:
     pid: int
-    line: socket.socket
+    connection: socket.socket
     reaped: bool = False
     placeholder: int | None = None  # An unreaped child in the rank's process group. See `_reserve_group`.
 
@@ -54,7 +54,7 @@ class _Child:
                 self.reaped = True
                 if not killed:
                     self._reserve_group()
-                _reply(self.line, exit_code=os.waitstatus_to_exitcode(status))
+                _reply(self.connection, exit_code=os.waitstatus_to_exitcode(status))
 
     def _reserve_group(self) -> None:
         """Keep the id of the rank's process group from being reused, if the rank left processes in it.
@@ -95,13 +95,13 @@ class _Server:
         self._requests = requests
         self._parent = parent
         self._children: list[_Child] = []
-        self._wakeups, self._waker = socket.socketpair()
-        self._waker.setblocking(False)
+        self._wakeup_reader, self._wakeup_writer = socket.socketpair()
+        self._wakeup_writer.setblocking(False)
         self._selector = selectors.PollSelector()  # Unlike epoll, it shares no state with a forked child.
         self._selector.register(requests, selectors.EVENT_READ)
-        self._selector.register(self._wakeups, selectors.EVENT_READ)
+        self._selector.register(self._wakeup_reader, selectors.EVENT_READ)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
+        signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
         # Only a wake-up: the kernel also sends it when just the thread that started us ends.
         _signal_on_parent_death(signal.SIGCHLD)
 
@@ -109,40 +109,40 @@ class _Server:
         """Return its request in each forked child, and None in the server once it is no longer needed."""
         while os.getppid() == self._parent:
             for key, _ in self._selector.select():
-                if key.fileobj is self._wakeups:
-                    self._wakeups.recv(MAX_MESSAGE)
+                if key.fileobj is self._wakeup_reader:
+                    self._wakeup_reader.recv(MAX_MESSAGE_SIZE)
                     self._reap()
                 elif key.fileobj is self._requests:
-                    data, descriptors, _, _ = socket.recv_fds(self._requests, MAX_MESSAGE, 1)
+                    data, descriptors, _, _ = socket.recv_fds(self._requests, MAX_MESSAGE_SIZE, 1)
                     if not data:
                         return None
                     request: dict[str, Any] = json.loads(data)
-                    if self._handle(request, socket.socket(fileno=descriptors[0])):
+                    if self._fork_rank(request, socket.socket(fileno=descriptors[0])):
                         return request
                 else:
                     self._read_from_caller(key.data)
         return None
 
     def stop(self) -> None:
-        self._dismiss(list(self._children))
+        self._kill_and_remove(list(self._children))
 
-    def _handle(self, request: dict[str, Any], line: socket.socket) -> bool:
+    def _fork_rank(self, request: dict[str, Any], connection: socket.socket) -> bool:
         server = os.getpid()
         try:
             self.preload(request["preload"], request["path"])
             pid = os.fork()
         except Exception:
-            _reply(line, error=traceback.format_exc()[-4000:])
-            line.close()
+            _reply(connection, error=traceback.format_exc()[-4000:])
+            connection.close()
             return False
         if pid == 0:
-            line.close()
+            connection.close()
             self._become_rank(server)
             return True
-        child = _Child(pid, line)
+        child = _Child(pid, connection)
         self._children.append(child)
-        self._selector.register(line, selectors.EVENT_READ, child)
-        _reply(line, pid=pid)
+        self._selector.register(connection, selectors.EVENT_READ, child)
+        _reply(connection, pid=pid)
         return False
 
     def preload(self, modules: list[str], path: list[str]) -> None:
@@ -160,17 +160,22 @@ class _Server:
         os.setpgid(0, 0)
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        for end in (self._requests, self._wakeups, self._waker, *(child.line for child in self._children)):
+        for end in (
+            self._requests,
+            self._wakeup_reader,
+            self._wakeup_writer,
+            *(child.connection for child in self._children),
+        ):
             end.close()
 
     def _read_from_caller(self, child: _Child) -> None:
         """Send the signal that the caller asks for, or kill the rank if the caller has hung up."""
         try:
-            data, receipts, _, _ = socket.recv_fds(child.line, MAX_MESSAGE, 1)
+            data, receipts, _, _ = socket.recv_fds(child.connection, MAX_MESSAGE_SIZE, 1)
         except ConnectionError:  # It hung up without reading the exit code.
             data = b""
         if not data:
-            self._dismiss([child])
+            self._kill_and_remove([child])
             return
         request = json.loads(data)
         child.send_signal(request["signal"], to_main_thread=request["to_main_thread"])
@@ -181,13 +186,13 @@ class _Server:
         for child in self._children:
             child.reap()
 
-    def _dismiss(self, children: list[_Child]) -> None:
+    def _kill_and_remove(self, children: list[_Child]) -> None:
         for child in children:
             child.kill()
         for child in children:
             child.release()
-            self._selector.unregister(child.line)
-            child.line.close()
+            self._selector.unregister(child.connection)
+            child.connection.close()
             self._children.remove(child)
 
 

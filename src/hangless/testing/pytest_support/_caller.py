@@ -15,13 +15,13 @@ from typing import Any
 
 import pytest
 
-from hangless.testing._messages import Health, Step
+from hangless.testing._messages import GroupHealth, Step
 from hangless.testing._spec import Spec
-from hangless.testing.pool._pool import LOAD_LIMIT, Pool
+from hangless.testing.pool._pool import LOAD_TIMEOUT, Pool
 from hangless.testing.pool._pools import Pools
-from hangless.testing.pool._report import Report, judge, prefixed_output
+from hangless.testing.pool._report import Report, prefixed_output, report_of
 from hangless.testing.processes._preload import preload
-from hangless.testing.pytest_support._rank import Begin, Details, Invocation, Leave, When
+from hangless.testing.pytest_support._rank import BeginTest, Invocation, LeaveScopes, PhaseDetails, When
 from hangless.testing.pytest_support._tree import address_of
 
 _REPORT = pytest.StashKey[Report]()
@@ -32,18 +32,18 @@ class Caller:
         self._config = config
         self._pools = Pools()
         self._numbers = itertools.count()
-        self._entered: set[tuple[Pool, object]] = set()
+        self._entered_scopes: set[tuple[Pool, object]] = set()
 
     def close(self) -> None:
         self._pools.close()
 
-    def take_over(self, item: pytest.Function, spec: Spec) -> None:
-        test = _Test(self, item, spec)
+    def run_on_ranks(self, item: pytest.Function, spec: Spec) -> None:
+        test = _MarkedTest(self, item, spec)
         vars(item).update(setup=test.setup, runtest=test.call, teardown=test.teardown)
 
-    def amend(self, item: pytest.Item, report: pytest.TestReport) -> None:
+    def amend_report(self, item: pytest.Item, report: pytest.TestReport) -> None:
         if _REPORT in item.stash:
-            _amend(item.stash[_REPORT], report)
+            _amend_report(item.stash[_REPORT], report)
             del item.stash[_REPORT]
 
     def pool(self, spec: Spec) -> tuple[Pool, bool]:
@@ -57,14 +57,14 @@ class Caller:
     def enter_scopes(self, pool: Pool, item: pytest.Item, timeout: float) -> None:
         """Have the ranks leave a class, module or session when this process does, whichever test is next."""
         for depth, node in enumerate(item.listchain()[:-1]):
-            if (pool, node) not in self._entered:
-                self._entered.add((pool, node))
-                node.addfinalizer(functools.partial(self._leave_scope, pool, node, depth, timeout))
+            if (pool, node) not in self._entered_scopes:
+                self._entered_scopes.add((pool, node))
+                node.addfinalizer(functools.partial(self._on_scope_end, pool, node, depth, timeout))
 
-    def _leave_scope(self, pool: Pool, node: object, depth: int, timeout: float) -> None:
-        self._entered.remove((pool, node))
+    def _on_scope_end(self, pool: Pool, node: object, depth: int, timeout: float) -> None:
+        self._entered_scopes.remove((pool, node))
         if pool.is_usable():
-            _leave(pool, depth, timeout)
+            _leave_scopes(pool, depth, timeout)
 
     def _start(self, spec: Spec) -> Pool:
         config = self._config
@@ -79,62 +79,64 @@ class Caller:
         return Pool(spec, Invocation.__module__, invocation)
 
 
-def _leave(pool: Pool, depth: int, timeout: float) -> None:
-    step = pool.run(Leave(depth), timeout)
+def _leave_scopes(pool: Pool, depth: int, timeout: float) -> None:
+    step = pool.run(LeaveScopes(depth), timeout)
     sys.stdout.write(prefixed_output(step))
-    pool.tidy()
+    pool.close_unless_reusable()
     if not step.all_are("passed"):
-        pytest.fail(str(judge(step)), pytrace=False)
+        pytest.fail(str(report_of(step)), pytrace=False)
 
 
-class _Test:
+class _MarkedTest:
     def __init__(self, caller: Caller, item: pytest.Function, spec: Spec) -> None:
         self._caller = caller
         self._item = item
         self._spec = spec
         self._pool: Pool | None = None
-        self._can_go_on = False
+        self._ranks_await_next_phase = False
 
     def setup(self) -> None:
         pool, is_new = self._caller.pool(self._spec)
         self._pool = pool
         if is_new:
-            self._load(pool.wait_until_ready())
+            self._fail_unless_loaded(pool.wait_until_ready())
         self._caller.enter_scopes(pool, self._item, self._spec.timeout)
-        begin = Begin(address_of(self._item), self._caller.temp_path(self._item.name), self._spec.timeout)
-        self._load(pool.run(begin, LOAD_LIMIT))
-        self._phase("setup")
+        begin = BeginTest(address_of(self._item), self._caller.temp_path(self._item.name), self._spec.timeout)
+        self._fail_unless_loaded(pool.run(begin, LOAD_TIMEOUT))
+        self._run_phase("setup")
 
     def call(self) -> None:
-        self._phase("call")
+        self._run_phase("call")
 
     def teardown(self) -> None:
         pool = self._pool
         if pool is None or pool.is_closed:
             return
         try:
-            if self._can_go_on:
-                self._phase("teardown")
-                if pool.health is Health.CHANGED:  # It is about to go, so this is the end of every scope.
-                    _leave(pool, 0, self._spec.timeout)
+            if self._ranks_await_next_phase:
+                self._run_phase("teardown")
+                if (
+                    pool.health is GroupHealth.CHANGED
+                ):  # It is about to go, so this is the end of every scope.
+                    _leave_scopes(pool, 0, self._spec.timeout)
         finally:
-            pool.tidy()  # After a failure, the ranks tear down what they can while they abort.
+            pool.close_unless_reusable()  # After a failure, the ranks tear down what they can while they abort.
 
-    def _load(self, step: Step) -> None:
+    def _fail_unless_loaded(self, step: Step) -> None:
         if not step.all_are("passed"):
-            self._pass_on("setup", step, {})
-            pytest.fail(str(judge(step)), pytrace=False)
+            self._forward_output("setup", step, {})
+            pytest.fail(str(report_of(step)), pytrace=False)
 
-    def _phase(self, when: When) -> None:
+    def _run_phase(self, when: When) -> None:
         assert self._pool is not None
         step = self._pool.run(when, self._spec.timeout)
-        self._can_go_on = step.all_are("passed", "skipped")
+        self._ranks_await_next_phase = step.all_are("passed", "skipped")
         details = {s.rank: s.result.details for s in step.statuses if s.result and s.result.details}
-        self._pass_on(when, step, details)
-        report = judge(step)
+        self._forward_output(when, step, details)
+        report = report_of(step)
         if report.kind == "passed":
             # Any rank knows of an unexpected pass even if the test marked itself while it ran.
-            report = Report("passed", lead=step.statuses[0].result)
+            report = Report("passed", deciding_result=step.statuses[0].result)
         self._item.stash[_REPORT] = report
         if report.kind == "skipped":
             pytest.skip(report.headline)
@@ -143,12 +145,12 @@ class _Test:
         if report.kind == "failed":
             pytest.fail(str(report), pytrace=False)
 
-    def _pass_on(self, when: When, step: Step, details: dict[int, Details]) -> None:
+    def _forward_output(self, when: When, step: Step, details: dict[int, PhaseDetails]) -> None:
         item = self._item
         if item.config.getoption("capture", "no") == "no":
             sys.stdout.write(prefixed_output(step))
         else:
-            for status in step.everyone:
+            for status in step.all_statuses:
                 item.add_report_section(when, f"stdout and stderr of rank {status.rank},", status.output)
         for rank, detail in details.items():
             for key, text in detail.logs:
@@ -166,9 +168,9 @@ class _Test:
             item.ihook.pytest_warning_recorded.call_historic(kwargs=arguments)
 
 
-def _amend(report: Report, target: pytest.TestReport) -> None:
+def _amend_report(report: Report, target: pytest.TestReport) -> None:
     """Show the deciding rank's own traceback, and take its word on xfail, since it saw the real exception."""
-    details: Details | None = report.lead.details if report.lead else None
+    details: PhaseDetails | None = report.deciding_result.details if report.deciding_result else None
     if details is None or (
         report.kind == "passed" and details.outcome == "passed" and details.wasxfail is None
     ):
@@ -183,7 +185,7 @@ def _amend(report: Report, target: pytest.TestReport) -> None:
             longrepr = str(report)
         else:
             who = report.headline.partition(":")[0]
-            longrepr.addsection(who, report.roll_call)
+            longrepr.addsection(who, report.rank_summary)
             if longrepr.reprcrash is not None:
                 longrepr.reprcrash.message = f"{who}: {longrepr.reprcrash.message}"
     target.longrepr = longrepr

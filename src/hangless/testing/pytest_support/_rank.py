@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, cast
 
 import pytest
 
-from hangless.testing._messages import Result, failure
+from hangless.testing._messages import Result, failure_result
 from hangless.testing._pytest_stash import IN_RANK
-from hangless.testing.pytest_support._tree import Address, Tree
+from hangless.testing.pytest_support._tree import CollectionTree, ItemAddress
 
 if TYPE_CHECKING:
     from hangless.testing.pool._worker import Worker
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 When = Literal["setup", "call", "teardown"]
 
 # What only the caller may do: distribute tests, capture, report coverage, debug, filter and write logs.
-_OPTIONS: dict[str, object] = {
+_OPTION_OVERRIDES: dict[str, object] = {
     **dict.fromkeys(["numprocesses", "maxprocesses", "debug"]),
     **dict.fromkeys(["distload", "looponfail", "usepdb", "trace", "lf", "failedfirst", "cacheclear"], False),
     "dist": "no",
@@ -47,23 +47,23 @@ class Invocation:
 
 
 @dataclass(frozen=True)
-class Begin:
+class BeginTest:
     """Find a test. Its setup, call and teardown follow as requests of their own."""
 
-    address: Address
+    address: ItemAddress
     tmp_path: Path
     timeout: float
 
 
 @dataclass(frozen=True)
-class Leave:
+class LeaveScopes:
     """Tear down all fixtures but those of the `depth` outermost scopes."""
 
     depth: int
 
 
 @dataclass
-class Details:
+class PhaseDetails:
     outcome: Literal["passed", "failed", "skipped"]
     longrepr: Any
     wasxfail: str | None
@@ -79,7 +79,7 @@ def serve(worker: Worker, invocation: Invocation) -> None:
     args.insert(
         args.index("--") if "--" in args else len(args), "-Wignore::pytest.PytestAssertRewriteWarning"
     )
-    sys.exit(pytest.main(args, [*invocation.plugins, _Rank(worker, invocation)]))
+    sys.exit(pytest.main(args, [*invocation.plugins, _RankPlugin(worker, invocation)]))
 
 
 def _can_pickle(value: object) -> bool:
@@ -90,24 +90,24 @@ def _can_pickle(value: object) -> bool:
     return True
 
 
-class _Rank:
+class _RankPlugin:
     def __init__(self, worker: Worker, invocation: Invocation) -> None:
         self._worker = worker
         self._invocation = invocation
         self._scopes: list[Any] = []  # From the session down to the latest test.
         self._tmp_path = invocation.temp
-        self._last = Result()
+        self._phase_result = Result()
         self._warnings: list[warnings.WarningMessage] = []
         self._failed_subtests: list[pytest.TestReport] = []
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None, object, object]:
-        vars(early_config.known_args_namespace).update(_OPTIONS)
+        vars(early_config.known_args_namespace).update(_OPTION_OVERRIDES)
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
-        vars(config.option).update(_OPTIONS, basetemp=self._invocation.temp / str(self._worker.rank))
+        vars(config.option).update(_OPTION_OVERRIDES, basetemp=self._invocation.temp / str(self._worker.rank))
         config.stash[IN_RANK] = True
         if self._invocation.workerinput is not None:
             vars(config)["workerinput"] = self._invocation.workerinput
@@ -142,33 +142,33 @@ class _Rank:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
         self._worker.dump_on_faults()  # Again, since pytest has pointed faulthandler elsewhere.
-        tree = Tree(session)
-        self._worker.tear_down = lambda: self._leave(session, 0)
+        tree = CollectionTree(session)
+        self._worker.tear_down = lambda: self._leave_scopes(session, 0)
         result = Result()
         while True:
             self._worker.reply(result)
             request = self._worker.next_request()
             try:
-                if isinstance(request, Begin):
-                    result = self._test(tree.find(request.address), request)
-                elif isinstance(request, Leave):
-                    self._leave(session, request.depth)
+                if isinstance(request, BeginTest):
+                    result = self._run_test(tree.find(request.address), request)
+                elif isinstance(request, LeaveScopes):
+                    self._leave_scopes(session, request.depth)
                     self._worker.remove_plants()
                     result = Result()
             except BaseException as error:
-                result = failure(error)
+                result = failure_result(error)
 
-    def _leave(self, session: pytest.Session, depth: int) -> None:
+    def _leave_scopes(self, session: pytest.Session, depth: int) -> None:
         # pytest keeps the scopes that it shares with the next test; given a collector, it keeps that one's.
         session._setupstate.teardown_exact(self._scopes[depth - 1] if depth else None)
 
-    def _test(self, item: pytest.Item, request: Begin) -> Result:
+    def _run_test(self, item: pytest.Item, request: BeginTest) -> Result:
         self._scopes, self._tmp_path, self._warnings = item.listchain(), request.tmp_path, []
         self._worker.groups.set_timeout(request.timeout)
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
-        self._last.details.warnings = self._warnings
-        self._last.details.properties = [pair for pair in item.user_properties if _can_pickle(pair)]
-        return self._last
+        self._phase_result.details.warnings = self._warnings
+        self._phase_result.details.properties = [pair for pair in item.user_properties if _can_pickle(pair)]
+        return self._phase_result
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
@@ -180,29 +180,31 @@ class _Rank:
         function = cast(Any, item)
         if not function._request:
             function._initrequest()
-        self._last, when = Result(), None
+        self._phase_result, when = Result(), None
         while when != "teardown":
-            self._worker.reply(self._last)
+            self._worker.reply(self._phase_result)
             when = cast(When, self._worker.next_request())
-            self._last = self._phase(item, when, phases[when])
+            self._phase_result = self._run_phase(item, when, phases[when])
         function._request, function.funcargs = False, None  # As pytest does, to free the fixtures' values.
         return True
 
-    def _phase(self, item: pytest.Item, when: When, body: Callable[[], object]) -> Result:
+    def _run_phase(self, item: pytest.Item, when: When, body: Callable[[], object]) -> Result:
         self._failed_subtests = []
         if when == "teardown":
             self._worker.remove_plants()  # Any that are left were for a body that was skipped.
         with self._worker.interruptible():
             call = pytest.CallInfo.from_call(body, when)
         if call.excinfo is not None:
-            self._worker.announce(failure(call.excinfo.value))  # Rendering it nicely takes a while.
+            self._worker.send_early_result(
+                failure_result(call.excinfo.value)
+            )  # Rendering it nicely takes a while.
         report = item.ihook.pytest_runtest_makereport(item=item, call=call)
         logs = [(key, text) for phase, key, text in item._report_sections if phase == when]
         result = Result()
         if str(report.longrepr).startswith(("[XPASS", "Unexpected success", "Failed: Unexpected success")):
             pass  # It is unexpected only if every rank passes, which the caller finds out.
         elif call.excinfo is not None:
-            result = failure(call.excinfo.value)
+            result = failure_result(call.excinfo.value)
         elif self._failed_subtests:
             report = self._failed_subtests[0]
             result = Result("failed", f"subtest {report.head_line}")
@@ -214,9 +216,9 @@ class _Rank:
             result = Result("skipped" if wasxfail is None else "xfailed", reason or "")
         if result.kind != "passed":
             result.text = report.longreprtext
-        keeps_form = isinstance(report.longrepr, tuple) or hasattr(report.longrepr, "addsection")
-        longrepr = report.longrepr if keeps_form or report.longrepr is None else report.longreprtext
+        is_structured = isinstance(report.longrepr, tuple) or hasattr(report.longrepr, "addsection")
+        longrepr = report.longrepr if is_structured or report.longrepr is None else report.longreprtext
         if when != "setup":  # A fixture may plant for the test's body.
             result.plants = self._worker.remove_plants()
-        result.details = Details(report.outcome, longrepr, wasxfail, logs)
+        result.details = PhaseDetails(report.outcome, longrepr, wasxfail, logs)
         return result

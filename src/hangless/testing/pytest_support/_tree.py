@@ -11,7 +11,7 @@ import pytest
 
 
 @dataclass(frozen=True)
-class Address:
+class ItemAddress:
     """Not the node id, which plugins rewrite, and which for a file outside the root folder is no path."""
 
     folders: tuple[Path, ...]
@@ -20,16 +20,16 @@ class Address:
     names: tuple[str, ...]  # Of the classes, then the test.
 
 
-def address_of(item: pytest.Function) -> Address:
+def address_of(item: pytest.Function) -> ItemAddress:
     chain = item.listchain()
     index = next(index for index, node in enumerate(chain) if isinstance(node, pytest.Module))
     folders = tuple(node.path for node in chain[1:index])
-    return Address(
+    return ItemAddress(
         folders, chain[index].path, item.module.__name__, tuple(n.name for n in chain[index + 1 :])
     )
 
 
-class Tree:
+class CollectionTree:
     """Each node is made once: fixtures and their cached values belong to node objects."""
 
     def __init__(self, session: pytest.Session) -> None:
@@ -37,7 +37,7 @@ class Tree:
         self._folders: dict[Path, pytest.Collector] = {}
         self._modules: dict[Path, dict[tuple[str, ...], pytest.Item]] = {}
 
-    def find(self, address: Address) -> pytest.Item:
+    def find(self, address: ItemAddress) -> pytest.Item:
         if address.file not in self._modules:
             self._modules[address.file] = self._load(address)
         try:
@@ -48,7 +48,7 @@ class Tree:
                 "the ids of parameters must be the same in every process"
             ) from None
 
-    def _load(self, address: Address) -> dict[tuple[str, ...], pytest.Item]:
+    def _load(self, address: ItemAddress) -> dict[tuple[str, ...], pytest.Item]:
         session = self._session
         parent: pytest.Collector = session
         for path in address.folders:
