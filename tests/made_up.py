@@ -93,12 +93,15 @@ def _prefix(rank, time):
 
 
 def timed_out(rank, seq=77, op="ALLREDUCE", size=64, group="0(default_pg)", group_rank=None, time="09:26:53"):
-    prefix, group_rank = _prefix(rank, time), rank if group_rank is None else group_rank
+    prefix = _prefix(rank, time)
+    if group_rank is None:
+        group_rank = rank
     return (
         f"{prefix} [Rank {group_rank}] Watchdog caught collective operation timeout: WorkNCCL(SeqNum={seq}, "
         f"OpType={op}, NumelIn={size}, NumelOut={size}, Timeout(ms)=600000) ran for 600012 milliseconds\n"
-        f"{prefix} [PG ID 0 PG GUID {group} Rank {group_rank}]  failure detected by watchdog at work sequence id: "
-        f"{seq} PG status: last enqueued work: {seq + 2}, last completed work: {seq - 1}\n"
+        f"{prefix} [PG ID 0 PG GUID {group} Rank {group_rank}]  failure detected by watchdog "
+        f"at work sequence id: {seq} PG status: last enqueued work: {seq + 2}, "
+        f"last completed work: {seq - 1}\n"
     )
 
 

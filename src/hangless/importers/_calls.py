@@ -1,4 +1,4 @@
-"""Torch's names for calls, types and lines, as ours."""
+"""Translates the names of calls, dtypes and stack frames in torch's dumps and logs into those of hangless."""
 
 from __future__ import annotations
 
@@ -12,18 +12,20 @@ from hangless.record._frames import is_library, sanitize
 from hangless.record._snapshot import Frame, Kind, Site
 from hangless.record._verdict import Word
 
-MAX_RANKS = 2**18
-MAX_STACK_DEPTH = 48
+MAX_RANKS = 2**18  # A rank number must be below this, so that a bad one cannot make us build a huge job.
+MAX_STACK_DEPTH = 48  # How many of a stack's innermost frames are kept.
 
 
 class _UnknownKind(Word):
+    """Holds `UNNAMED`, which cannot be a member of `Kind` because that enum is part of the formats."""
+
     CALL = "a call"
 
 
 UNNAMED = cast(Kind, _UnknownKind.CALL)
 """A call of which the input gives no kind that we know. It is compared with no other."""
 
-# The first that is part of the name counts.
+# The first key that occurs in a call's name gives its kind, so "allreduce" must come before "reduce".
 _KINDS = {
     "barrier": Kind.BARRIER,
     "sparse": Kind.SPARSE_ALL_REDUCE,
@@ -40,6 +42,8 @@ _KINDS = {
     "recv": Kind.RECV,
 }
 
+# Torch's name for each dtype, with our name and its size in bytes. The dtypes that are left out have one
+# byte, and our name for them is torch's in lower case.
 DTYPES = {
     "Bool": ("bool", 1),
     "Byte": ("uint8", 1),
@@ -58,7 +62,6 @@ DTYPES = {
     "ComplexFloat": ("complex64", 8),
     "ComplexDouble": ("complex128", 16),
 }
-"""With their sizes. The others are the types of one byte, and ours are their names in lower case."""
 
 # The job ran on another machine, so its libraries are known by their paths' shape alone.
 _LIBRARY_PATH = re.compile(
@@ -67,7 +70,7 @@ _LIBRARY_PATH = re.compile(
 
 
 def kind_of(name: str) -> Kind:
-    """From a name such as `_reduce_scatter_base` or `ALLREDUCE`."""
+    """The kind of a call with a name such as `_reduce_scatter_base` or `ALLREDUCE`, or else `UNNAMED`."""
     normalized = name.lower().replace("_", "")
     return next((kind for part, kind in _KINDS.items() if part in normalized), UNNAMED)
 
@@ -81,11 +84,12 @@ def dtype_of(name: str) -> tuple[str, int]:
 
 
 def digest(*values: object) -> int:
-    """Equal in every process, as `hash` is not."""
+    """A hash of the values that, unlike `hash`, is the same in every process."""
     return zlib.crc32(ascii(values).encode())
 
 
 def make_frame(file: str, line: int, function: str) -> Frame:
+    """A stack frame from untrusted text, marked if it is a library's."""
     file = sanitize(file, 300)
     return Frame(
         file, line, sanitize(function, 200), is_library(file, ()) or bool(_LIBRARY_PATH.search(file))
@@ -93,10 +97,12 @@ def make_frame(file: str, line: int, function: str) -> Frame:
 
 
 def site_of(frames: Sequence[Frame]) -> Site | None:
-    """The innermost of the user's lines. Frames are outermost first."""
+    """The call site: the innermost frame of the user's own code. `frames` are outermost first."""
     user_indices = [index for index, frame in enumerate(frames) if not frame.library]
     if not user_indices:
         return None
-    frame, called = frames[user_indices[-1]], frames[user_indices[-1] + 1 :]
+    frame = frames[user_indices[-1]]
+    called = frames[user_indices[-1] + 1 :]
+    # Anything between the user's line and c10d, such as DDP, means that torch made the call.
     by_torch = any("c10d" not in inner.file and "typing_extensions" not in inner.file for inner in called)
     return Site(frame.file, frame.line, frame.function, by_torch)

@@ -1,7 +1,8 @@
-"""The verdict on imported records.
+"""Finds the verdict on an imported job.
 
-The diagnosis finds mismatches, who waits for whom, and cycles. Its rules for long waits need heartbeats and
-waiting times, which no dump or log has, so the ends of chains are judged here, each with its certainty.
+`hangless.diagnosis` supplies the mismatches, who waits for whom, and the cycles. Its rules for long waits
+need heartbeats and waiting times, which no dump or log has. So the rules here decide whom to blame at the end
+of a chain of waits, and each says how certain it is.
 """
 
 from __future__ import annotations
@@ -23,10 +24,12 @@ from hangless.importers._result import Certainty, Conclusion, ImportedJob, concl
 from hangless.record._snapshot import POINT_TO_POINT, JobSnapshot, RankSnapshot, State
 from hangless.record._verdict import Cause
 
-_MAX_ASSUMED_MEMBERS = 2**22  # Groups times ranks.
+# Limits groups times ranks in `_cycle_among_unknown_members`, and so its memory.
+_MAX_ASSUMED_MEMBERS = 2**22
 
 
 def diagnose_imported(imported: ImportedJob) -> Conclusion | None:
+    """Try the rules, those with the best evidence first. Returns None if no fault is seen."""
     graph = _graph(imported.job)
     if mismatch := find_disagreement(imported.job):
         return mismatch
@@ -48,7 +51,7 @@ def _graph(snapshot: JobSnapshot) -> WaitGraph:
 
 
 def _first_waits(graph: WaitGraph) -> Waits:
-    """Each rank's oldest call that lacks a rank. Later ones may only be queued behind it."""
+    """Each rank's oldest call that another rank has not joined. Later calls may only be queued behind it."""
     first: Waits = {}
     for wait in graph.waits:
         if wait.need.ranks or wait.need.unseen:
@@ -57,6 +60,7 @@ def _first_waits(graph: WaitGraph) -> Waits:
 
 
 def _cycle(graph: WaitGraph, certainty: Certainty, note: str) -> Conclusion | None:
+    """A deadlock, if the ranks' oldest waits form a cycle. `note` says what the records leave open."""
     for cycle in knots(stuck(_first_waits(graph), every=False)):
         waits = [wait for (wait,) in _first_waits(graph).values()]
         return Conclusion(deadlock.word(graph, cycle, waits, "deadlock", [note]), certainty)
@@ -64,9 +68,11 @@ def _cycle(graph: WaitGraph, certainty: Certainty, note: str) -> Conclusion | No
 
 
 def _absent(graph: WaitGraph) -> Conclusion | None:
-    job, first = graph.job, [wait for (wait,) in _first_waits(graph).values()]
+    """Blame the ranks that others wait for, and whose own records show that they wait for nobody."""
+    job = graph.job
+    first = [wait for (wait,) in _first_waits(graph).values()]
     for waits in (first, graph.waits):
-        needs = {wait.need: wait for wait in reversed(waits)}
+        needs = {wait.need: wait for wait in reversed(waits)}  # Reversed, so that the first wait is kept.
         roots = {rank: wait for need, wait in needs.items() for rank in need.ranks if not graph.of[rank]}
         if roots:
             call = roots[min(roots)].call
@@ -87,11 +93,14 @@ def _absent(graph: WaitGraph) -> Conclusion | None:
 
 
 def _describe_absent_rank(job: JobIndex, number: int, wait_for_it: Wait) -> str:
+    """What the records show of the absent rank `number`."""
     rank = job.rank(number)
     if rank.operations:
         return f"waits for nobody. {evidence.last_call(job, rank)}"
     issued = job.issued(number, wait_for_it.call.group)
-    return "no unfinished call is known." + f" It had got to operation {issued}." * (issued > 0)
+    if issued > 0:
+        return f"no unfinished call is known. It had got to operation {issued}."
+    return "no unfinished call is known."
 
 
 def _waiting_lines(job: JobIndex, waits: list[Wait]) -> list[str]:
@@ -99,7 +108,7 @@ def _waiting_lines(job: JobIndex, waits: list[Wait]) -> list[str]:
 
 
 def _cycle_from_issue_order(imported: ImportedJob) -> Conclusion | None:
-    """Ranks that have all issued the same calls, but in different orders, and finished none of them."""
+    """A deadlock of ranks that issued the same calls in different orders, and finished none."""
     snapshot = replace(imported.job, ranks=tuple(map(_up_to_first_pending, imported.job.ranks)))
     has_every_rank = not any(rank.silence for rank in snapshot.ranks)
     note = "They issued calls on these groups in different orders, and a GPU may run only the first."
@@ -107,6 +116,7 @@ def _cycle_from_issue_order(imported: ImportedJob) -> Conclusion | None:
 
 
 def _up_to_first_pending(rank: RankSnapshot) -> RankSnapshot:
+    """The rank as if it had issued nothing after its first unfinished call."""
     pending = [call for call in rank.operations if call.state is State.PENDING]
     # Sends and receives that follow each other may be one batch.
     later = [call for call in pending[1:] if not {call.kind, pending[0].kind} <= POINT_TO_POINT]
@@ -120,24 +130,26 @@ def _up_to_first_pending(rank: RankSnapshot) -> RankSnapshot:
 
 
 def _absent_without_records(graph: WaitGraph, imported: ImportedJob) -> Conclusion | None:
-    """All that can be seen have come, so the call lacks a rank that left no record, or an unknown member."""
+    """Suspect the ranks that left no record, or that may be unrecorded members of the group.
+
+    The earlier rules have shown that every member with a record has made the call.
+    """
     job = graph.job
     waits = [wait for wait in graph.waits if wait.need.unseen]
     suspects = needed_by(waits)
     in_incomplete_groups = [wait for wait in graph.waits if wait.call.group in imported.incomplete_groups]
     if in_incomplete_groups and not suspects:
-        known = set.intersection(
-            *(set(job.groups[key].members) for key in {w.call.group for w in in_incomplete_groups})
-        )
-        waits, suspects = (
-            in_incomplete_groups,
-            {rank for rank in job.ranks if not (graph.of[rank] or rank in known)},
-        )
+        waits = in_incomplete_groups
+        keys = {wait.call.group for wait in waits}
+        in_all_of_them = set.intersection(*(set(job.groups[key].members) for key in keys))
+        suspects = {rank for rank in job.ranks if not graph.of[rank] and rank not in in_all_of_them}
     if not suspects:
         return None
-    suspects = suspects - imported.damaged or suspects
+    # A rank that wrote a file, even a damaged one, is suspected only if no other is.
+    suspects = (suspects - imported.damaged) or suspects
     waiting = {wait.rank for wait in graph.waits}
-    call, who = waits[0].call, text.ranks(suspects)
+    call = waits[0].call
+    who = text.ranks(suspects)
     where = evidence.place(job, call)
     reason = _why_suspected(job, suspects, imported)
     if len(suspects) > 1 and len(suspects) >= len(waiting):  # Too much is missing for silence to stand out.
@@ -163,10 +175,12 @@ def _absent_without_records(graph: WaitGraph, imported: ImportedJob) -> Conclusi
 
 
 def _why_suspected(job: JobIndex, suspects: Collection[int], imported: ImportedJob) -> list[str]:
+    """The lines that say why these ranks are suspected without direct evidence."""
     lines = []
     if silent := [rank for rank in suspects if rank in job.silences]:
         lines += [
-            f"There is no usable {imported.source_name} from {text.ranks(silent)}; the other members had come.",
+            f"There is no usable {imported.source_name} from {text.ranks(silent)}; "
+            "the other members had come.",
             "A rank that dies or hangs often leaves none, but it may as well have been lost or left out.",
         ]
     if idle := [rank for rank in suspects if rank not in job.silences]:
@@ -177,7 +191,7 @@ def _why_suspected(job: JobIndex, suspects: Collection[int], imported: ImportedJ
 
 
 def _cycle_among_unknown_members(graph: WaitGraph, imported: ImportedJob) -> Conclusion | None:
-    """Every rank waits. That is a cycle if the groups of unknown size hold them all."""
+    """A deadlock, on the assumption that the groups with unknown members hold all ranks."""
     keys = {wait.call.group for wait in graph.waits} & imported.incomplete_groups
     if not keys or len(keys) * imported.job.world_size > _MAX_ASSUMED_MEMBERS:
         return None
@@ -191,12 +205,16 @@ def _cycle_among_unknown_members(graph: WaitGraph, imported: ImportedJob) -> Con
 
 
 def _stuck_without_culprit(graph: WaitGraph, imported: ImportedJob) -> Conclusion:
-    job, call = graph.job, graph.waits[0].call
+    """The last rule: a call did not finish, and the records point at no rank."""
+    job = graph.job
+    call = graph.waits[0].call
     where = evidence.place(job, call)
     if call.group in imported.incomplete_groups or job.world_size == 1:
-        certainty, what = Certainty.UNKNOWN, f"{call.kind} did not finish, and no record shows why"
+        certainty = Certainty.UNKNOWN
+        what = f"{call.kind} did not finish, and no record shows why"
     else:
-        certainty, what = Certainty.POSSIBLE, f"all ranks entered {call.kind}, but it did not finish"
+        certainty = Certainty.POSSIBLE
+        what = f"all ranks entered {call.kind}, but it did not finish"
     finished = [
         rank for rank in job.groups[call.group].members if job.completed(rank, call.group) >= call.seq
     ]

@@ -1,6 +1,10 @@
 """Multi-rank tests on warm processes: `RanksTestCase` for unittest, `@pytest.mark.ranks` for pytest.
 
 `plant` makes a rank fail, there or in any script, to test the code that recovers.
+
+To see how it works, read `_messages.py` first, then `_plugin.py` or `_case.py`. The process that the user
+started is the *caller*. It never runs a test's body or fixtures; it has a pool of ranks run them, and reports
+the result. Every pytest run imports this package, so importing it must not import torch.
 """
 
 from typing import TYPE_CHECKING

@@ -1,4 +1,8 @@
-"""The unittest face: a base class whose tests run on every rank of a pool."""
+"""`RanksTestCase`: a unittest base class whose tests run on every rank of a pool.
+
+The caller uses `_run_on_ranks`, and each rank runs `serve`. Under pytest, the plugin runs these tests
+instead.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +32,8 @@ __unittest = True  # Keeps this module's frames out of tracebacks.
 
 
 def _in_ranks_only(method: Any) -> Any:
+    """Wrap a class method so that it does nothing in the caller."""
+
     @functools.wraps(method.__func__)
     def guarded(cls: type) -> None:
         if current_worker():
@@ -50,10 +56,11 @@ class RanksTestCase(unittest.TestCase):
             setattr(cls, name, _in_ranks_only(getattr(cls, name)))
 
     def run(self, result: unittest.TestResult | None = None) -> unittest.TestResult | None:
+        """In a rank, run the test as usual. In the caller, have a pool run it."""
         method = getattr(self, self._testMethodName)
         if current_worker() or _has_unittest_flag("skip", self, method):
             return super().run(result)
-        # unittest does its own bookkeeping, around a stand-in that has no fixtures and runs the ranks.
+        # unittest still counts and reports the test, but its method and fixtures are replaced meanwhile.
         run_on_ranks = functools.wraps(method)(lambda: _run_on_ranks(self))
         replaced = {self._testMethodName: run_on_ranks, "setUp": lambda: None, "tearDown": lambda: None}
         before = vars(self).copy()
@@ -66,12 +73,11 @@ class RanksTestCase(unittest.TestCase):
             vars(self).update({name: before[name] for name in replaced.keys() & before.keys()})
 
     def _callTestMethod(self, method: Callable[[], object]) -> None:
+        """Tell the pool of an exception at once, since `tearDown` may wait for the other ranks."""
         try:
             super()._callTestMethod(method)  # type: ignore[misc]
         except BaseException as error:
-            if (
-                worker := current_worker()
-            ):  # Now, because `tearDown` comes next and may wait for the other ranks.
+            if worker := current_worker():
                 result = failure_result(error)
                 if isinstance(error, unittest.SkipTest):
                     result = Result("skipped", str(error))
@@ -82,18 +88,27 @@ class RanksTestCase(unittest.TestCase):
 
 
 def _has_unittest_flag(name: str, *holders: object) -> bool:
+    """Whether a decorator such as `unittest.skip` has marked the class or the method."""
     return any(getattr(holder, f"__unittest_{name}__", False) for holder in holders)
 
 
 @dataclass(frozen=True)
 class _LoadTest:
-    case: bytes  # Pickled apart: loading it imports the test's module, which needs the surroundings first.
+    """A request to import a test.
+
+    The next request runs it, so the import does not count toward its timeout.
+    """
+
+    # The class. It is pickled separately, because unpickling it imports the test's module, which needs the
+    # caller's `sys.path` first.
+    case: bytes
     name: str
     preparation: dict[str, Any]
 
 
 @functools.cache
 def _pools() -> Pools:
+    """The caller's pools, which are closed at exit."""
     pools = Pools()
     fork_server()  # First, so that at exit it stops last.
     atexit.register(pools.close)
@@ -101,6 +116,7 @@ def _pools() -> Pools:
 
 
 def _run_on_ranks(case: RanksTestCase) -> None:
+    """Run one test on a pool, and raise what unittest expects for its outcome."""
     spec = Spec.from_test_case(case)
     main = main_module() if type(case).__module__ == "__main__" else {}
     load = _LoadTest(pickle.dumps(type(case)), case._testMethodName, {"sys_path": import_path(), **main})
@@ -119,11 +135,12 @@ def _run_on_ranks(case: RanksTestCase) -> None:
         raise unittest.SkipTest(report.headline)
     if report.kind != "passed":
         is_error = report.deciding_result is not None and report.deciding_result.details == "error"
-        raise (RuntimeError if is_error else case.failureException)(str(report))
+        exception_type = RuntimeError if is_error else case.failureException
+        raise exception_type(str(report))
 
 
 class _RecordingResult(unittest.TestResult):
-    """Boils one test down to its first failure."""
+    """A `TestResult` that keeps the exceptions themselves, and not only their text."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -134,17 +151,21 @@ class _RecordingResult(unittest.TestResult):
         return str(super()._exc_info_to_string(info, test))  # type: ignore[misc]
 
     def to_result(self, case: unittest.TestCase) -> Result:
+        """The test's first failure, or else its skip or pass."""
         if self.errors_seen:
             first = self.errors_seen[0]
             is_error = not isinstance(first, case.failureException)
-            test, text = (self.expectedFailures or (self.errors if is_error else self.failures))[0]
+            unexpected = self.errors if is_error else self.failures
+            test, text = (self.expectedFailures or unexpected)[0]
             result = failure_result(first)
-            result.text, result.details = f"{test}\n{text}", "error" if is_error else None
+            result.text = f"{test}\n{text}"
+            result.details = "error" if is_error else None  # unittest counts errors and failures separately.
             return result
         return Result("skipped", self.skipped[0][1]) if self.skipped else Result()
 
 
 def serve(worker: Worker, _: None) -> NoReturn:
+    """A rank's main loop under unittest: load a test, run it, and reply after each."""
     case: RanksTestCase | None = None
     result = Result()
     while True:

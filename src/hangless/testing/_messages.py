@@ -1,7 +1,8 @@
-"""What a pool and its ranks say to each other.
+"""The messages between a pool and its ranks, and the pool's record of them.
 
 The pool sends every rank the same request and waits for a `Result` from each: that is one *step*. Each rank
-also has a control thread, which takes `Control` words and answers even while the main thread is stuck.
+also has a control thread, which takes `Control` commands and answers even while the main thread is stuck. A
+rank has *trouble* when it reports anything but a pass, or when its process ends.
 """
 
 from __future__ import annotations
@@ -12,27 +13,36 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from typing import Any, Literal
 
-DUMP_SIGNAL = signal.SIGRTMIN + 5  # Tests are free to use SIGUSR1 and SIGUSR2.
-INTERRUPT_SIGNAL = signal.SIGRTMIN + 6
+# Makes faulthandler write a rank's stack. Both signals are real-time ones, so that tests are free to use
+# SIGUSR1 and SIGUSR2.
+DUMP_SIGNAL = signal.SIGRTMIN + 5
+INTERRUPT_SIGNAL = signal.SIGRTMIN + 6  # Raises KeyboardInterrupt in a rank whose test is being aborted.
 
 Kind = Literal["passed", "skipped", "xfailed", "failed"]
 
 
 @dataclass(frozen=True)
 class Probe:
-    """Pass a barrier. If all ranks do, they have issued equally many collectives and none is pending."""
+    """A request to pass a barrier, which shows whether the ranks can be reused.
+
+    If all ranks pass it, they have issued equally many collectives and none is pending.
+    """
 
     timeout: float
 
 
 @dataclass(frozen=True)
 class Stop:
-    clean: bool
+    """A request to tear down the fixtures and exit."""
+
+    clean: bool  # Whether the groups are sound, so that destroying them will not hang.
 
 
 class Control(Enum):
-    STACK = auto()
-    ABORT = auto()
+    """A command for a rank's control thread."""
+
+    STACK = auto()  # Reply with a `Stack`.
+    ABORT = auto()  # Abort the groups and interrupt the test.
 
 
 class GroupHealth(IntEnum):
@@ -45,7 +55,7 @@ class GroupHealth(IntEnum):
 
 @dataclass(frozen=True)
 class PlantedFault:
-    """A planted fault. It is equal on all ranks that planted it."""
+    """What one call of `plant` asked for. It compares equal on all ranks that made that call."""
 
     fault: str
     rank: int
@@ -56,7 +66,7 @@ class PlantedFault:
 
 @dataclass(frozen=True)
 class FaultFired:
-    """Sent just before a planted fault happens."""
+    """A rank's notice that a planted fault is about to happen to it."""
 
     plant: PlantedFault
     is_fatal: bool
@@ -65,18 +75,23 @@ class FaultFired:
 
 @dataclass
 class Result:
+    """How one step ended on one rank."""
+
     kind: Kind = "passed"
     summary: str = ""  # One line; for a skip, the reason.
     text: str = ""
     verdict: str = ""  # Set if the rank raised `CollectiveError`.
     health: GroupHealth = GroupHealth.UNTOUCHED
-    details: Any = None  # The test framework's own.
+    details: Any = None  # Whatever else the test framework's side in the caller needs.
     plants: tuple[PlantedFault, ...] = ()  # Those that should have fired by now, on whichever rank.
 
 
 @dataclass(frozen=True)
 class EarlyResult:
-    """Says at once that the step will not pass, and stands in for its result if that never comes."""
+    """A rank's notice that the step will not pass, sent as soon as the test raises.
+
+    It is used in place of the `Result` if that never comes.
+    """
 
     result: Result
     may_hang: bool  # More of the user's code runs before the result is sent.
@@ -84,9 +99,12 @@ class EarlyResult:
 
 @dataclass(frozen=True)
 class Stack:
+    """Where a rank is that has not finished its step."""
+
     location: str  # The user's innermost line.
     text: str
-    in_collective: bool = False  # On a group that gives verdicts.
+    # Whether it has a call pending on a hangless group, which will get a verdict.
+    in_collective: bool = False
 
 
 @dataclass
@@ -99,8 +117,8 @@ class RankStatus:
     exit_code: int | None = None
     stack: Stack | None = None
     output: str = ""
-    trouble_time: float | None = None
-    lost_to: PlantedFault | None = None
+    trouble_time: float | None = None  # When the pool first heard of trouble, on the monotonic clock.
+    lost_to: PlantedFault | None = None  # The planted fault that has killed or frozen this rank.
 
     @property
     def is_done(self) -> bool:
@@ -113,16 +131,19 @@ class RankStatus:
 
 @dataclass
 class Step:
+    """What happened on all ranks in one step."""
+
     all_statuses: list[RankStatus] = field(default_factory=list)
     timeout: float | None = None  # Set if the step ran out of time.
     unfired: list[PlantedFault] = field(default_factory=list)
 
     @property
     def statuses(self) -> list[RankStatus]:
-        """Those that count: a rank that was lost to a planted fault has no say."""
+        """The ranks that decide the outcome: all but those that were lost to a planted fault."""
         return [status for status in self.all_statuses if status.lost_to is None]
 
     def all_are(self, *kinds: Kind) -> bool:
+        """Whether the step ended in time, on at least one rank, with one of these results on each."""
         statuses = self.statuses
         results = [status.result for status in statuses if status.exit_code is None]
         complete = self.timeout is None and len(results) == len(statuses) > 0
@@ -130,11 +151,14 @@ class Step:
 
 
 def summarize(error: BaseException) -> str:
+    """The error's type and message, on one short line."""
     first_line = "".join(traceback.format_exception_only(error)).strip().partition("\n")[0]
     return first_line if len(first_line) <= 200 else first_line[:197] + "..."
 
 
 def failure_result(error: BaseException) -> Result:
+    """The `Result` of a step that raised `error`."""
+    # Known by its name, since importing the class would import torch.
     is_verdict = type(error).__name__ == "CollectiveError" and hasattr(error, "verdict")
     text = "".join(traceback.format_exception(error))
     return Result("failed", summarize(error), text, verdict=str(error) if is_verdict else "")

@@ -1,4 +1,8 @@
-"""The pytest plugin: `@pytest.mark.ranks`. Every pytest run loads it, so it imports little."""
+"""The pytest plugin: `@pytest.mark.ranks`.
+
+Every pytest run loads it, so it imports little, and leaves the work to `pytest_support/`. The pytest session
+inside each rank loads it too; `IN_RANK` keeps that one from starting ranks of its own.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +21,7 @@ if TYPE_CHECKING:
     from hangless.testing.pytest_support._caller import Caller
 
 _USAGE = f'ranks(n, ..., backend="{DEFAULT_BACKEND}", timeout={DEFAULT_TIMEOUT:g})'
+# The hidden parameter of a test that is marked with several numbers of ranks.
 _SIZE_FIXTURE = "_hangless_world_size"
 _CALLER = pytest.StashKey["Caller"]()
 
@@ -31,6 +36,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _caller(config: pytest.Config) -> Caller:
+    """This run's `Caller`, made when the first multi-rank test needs it."""
     if _CALLER not in config.stash:
         from hangless.testing.pytest_support._caller import Caller
 
@@ -40,6 +46,7 @@ def _caller(config: pytest.Config) -> Caller:
 
 
 def _specs_of_mark(mark: pytest.Mark) -> list[Spec]:
+    """One `Spec` for each number of ranks in the mark. Raises ValueError for bad arguments."""
     if unknown := sorted(mark.kwargs.keys() - {"backend", "timeout"}):
         raise ValueError(f"there is no argument {unknown[0]!r}")
     if not mark.args:
@@ -51,6 +58,7 @@ def _specs_of_mark(mark: pytest.Mark) -> list[Spec]:
 def pytest_make_collect_report(
     collector: pytest.Collector,
 ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    """Let the fork server start while pytest imports a test file."""
     config = collector.config
     if not isinstance(collector, pytest.Module) or IN_RANK in config.stash or config.option.collectonly:
         return (yield)
@@ -59,6 +67,7 @@ def pytest_make_collect_report(
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """Turn `ranks(2, 4)` into one test for each number."""
     mark = metafunc.definition.get_closest_marker("ranks")
     try:
         sizes = [spec.world_size for spec in _specs_of_mark(mark)] if mark else []
@@ -70,6 +79,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def _spec_of_item(item: pytest.Function) -> Spec | None:
+    """What the test asks for, or None if it is an ordinary test. Raises ValueError for a bad mark."""
     callspec = getattr(item, "callspec", None)
     param_marks = [mark for mark in callspec.marks if mark.name == "ranks"] if callspec else []
     mark = param_marks[0] if param_marks else item.get_closest_marker("ranks")
@@ -92,6 +102,7 @@ def _spec_of_item(item: pytest.Function) -> Spec | None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
+    """Hand a multi-rank test over to a pool, before pytest sets up its fixtures here."""
     if IN_RANK in item.config.stash or not isinstance(item, pytest.Function):
         return
     try:
@@ -104,6 +115,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """Put the ranks' outcome into pytest's report, after all other plugins have had their turn."""
     report = yield
     if _CALLER in item.config.stash:
         item.config.stash[_CALLER].amend_report(item, report)

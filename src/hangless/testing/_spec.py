@@ -12,6 +12,8 @@ DEFAULT_TIMEOUT = 60.0
 
 @dataclass(frozen=True)
 class Spec:
+    """The checked arguments of the `ranks` marker, or the attributes of a `RanksTestCase`."""
+
     world_size: int
     backend: str = DEFAULT_BACKEND
     timeout: float = DEFAULT_TIMEOUT
@@ -30,4 +32,5 @@ class Spec:
 
 
 def _has_type(value: object, *types: type) -> bool:
+    """Like `isinstance`, except that True and False are not numbers."""
     return isinstance(value, types) and not isinstance(value, bool)

@@ -1,4 +1,4 @@
-"""A rank's stacks as text, without the frames of the test machinery."""
+"""A rank's stacks as text, without the frames of this harness, pytest and unittest."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ _LIBRARY_PATHS = (
 
 
 def is_harness_code(text: str) -> bool:
+    """Whether this path, or line of a stack, belongs to this harness or to a test framework."""
     return any(part in text for part in _HARNESS_PATHS)
 
 
@@ -36,9 +37,10 @@ def user_location(frames: Iterable[traceback.FrameSummary]) -> str:
 
 
 def take_stacks() -> tuple[str, str]:
-    """The main thread's place, and the stacks of all threads but this package's."""
+    """The main thread's location, and the stacks of all threads but those of hangless."""
     innermost_frames = sys._current_frames()
-    location, parts = "", []
+    location = ""
+    parts = []
     for thread in threading.enumerate():
         if thread.ident not in innermost_frames or thread.name.startswith("hangless"):
             continue

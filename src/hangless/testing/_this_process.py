@@ -1,4 +1,4 @@
-"""What a test's code needs of its own process, whether or not that is a warm rank."""
+"""Lets code that runs in a test find out whether its process is a rank of a pool, without importing torch."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ def current_worker() -> RankWorker | None:
 
 
 def flush_output() -> None:
+    """Flush standard output and error, even if a test has closed or replaced them."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()

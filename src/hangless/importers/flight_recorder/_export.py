@@ -17,6 +17,7 @@ from hangless.record._snapshot import (
 )
 
 _FORMAT_VERSION = "2.10"
+# The calls that NCCL records under another name than ours.
 _TORCH_NAMES = {
     Kind.BARRIER: "all_reduce_barrier",
     Kind.SPLIT: "all_reduce_barrier",
@@ -26,7 +27,7 @@ _TORCH_DTYPES = {ours: theirs for theirs, (ours, _) in DTYPES.items()}
 
 
 def export_dumps(job: JobSnapshot) -> Iterator[tuple[int, bytes]]:
-    """A pickle for each rank of which anything is known."""
+    """Yield each rank of which anything is known, with its dump as a pickle."""
     ranks = [rank for rank in job.ranks if rank.groups]
     views = {view.key: view for rank in ranks for view in rank.groups}
     names: dict[str, str] = {}
@@ -41,7 +42,10 @@ def export_dumps(job: JobSnapshot) -> Iterator[tuple[int, bytes]]:
 
 
 def _common_starts(ranks: list[RankSnapshot]) -> dict[str, int]:
-    """By group, the first collective that no rank has forgotten. `torchfrtrace` pairs calls by position."""
+    """For each group, the first collective from which every rank's records have no gap.
+
+    The dumps must begin there, because `torchfrtrace` pairs the ranks' calls by position.
+    """
     starts: dict[str, int] = {}
     for rank in ranks:
         first: dict[str, int] = {}
@@ -60,16 +64,19 @@ def _dump(
     names: dict[str, str],
     starts: dict[str, int],
 ) -> dict[str, object]:
+    """One rank's dump. `own_views` are its own groups, and `views` has one view of every group."""
     ids = {key: number for number, key in enumerate(own_views)}
     entries: list[dict[str, object]] = []
     seqs = dict.fromkeys(own_views, 0)
     for call in rank.operations:
         if call.group not in own_views or call.kind is Kind.CREATE:
             continue
-        view, is_transfer = own_views[call.group], call.kind in POINT_TO_POINT
+        view = own_views[call.group]
+        is_transfer = call.kind in POINT_TO_POINT
         if not is_transfer:
             seqs[call.group] = call.seq
-        if (is_transfer or call.seq >= starts[call.group]) and (name := _call_name(rank.rank, view, call)):
+        name = _call_name(rank.rank, view, call)
+        if name and (is_transfer or call.seq >= starts[call.group]):
             identity = {
                 "record_id": len(entries),
                 "pg_id": ids[call.group],
@@ -99,7 +106,10 @@ def _dump(
 
 
 def _call_name(rank: int, view: Membership, call: Operation) -> str | None:
-    """None for a receive from anyone that was never matched, which the format cannot express."""
+    """The call's name in a dump.
+
+    It is None for a receive from any rank that was never matched, which the format cannot express.
+    """
     if call.kind not in POINT_TO_POINT:
         return _TORCH_NAMES.get(call.kind, str(call.kind))
     peer = call.matched if call.peer is None else call.peer
@@ -110,12 +120,15 @@ def _call_name(rank: int, view: Membership, call: Operation) -> str | None:
 
 
 def _details(call: Operation, size: int) -> dict[str, object]:
-    count, dtype = call.count, _TORCH_DTYPES.get(call.dtype, call.dtype.capitalize() or "Float")
+    """The fields of an entry that give its sizes, state and times, in a group of `size` ranks."""
+    count = call.count
+    dtype = _TORCH_DTYPES.get(call.dtype, call.dtype.capitalize() or "Float")
     if call.kind in _TORCH_NAMES:
         count = 1
     inputs = count * size if call.kind in (Kind.REDUCE_SCATTER, Kind.SCATTER) else count
     outputs = count * size if call.kind in (Kind.ALL_GATHER, Kind.GATHER) else count
-    done, site = call.state is State.DONE, call.site
+    done = call.state is State.DONE
+    site = call.site
     return {
         "op_id": call.id,
         "thread_id": "",

@@ -1,4 +1,7 @@
-"""Decodes a Flight Recorder dump, as far as we use it. Only a reader process calls this (see `_readers`)."""
+"""The fields of a Flight Recorder dump that we use, and how to decode them from a pickle or JSON.
+
+Only a reader process may call `decode_dump`, since a hostile pickle can exhaust memory or time.
+"""
 
 from __future__ import annotations
 
@@ -19,12 +22,16 @@ _Sizes = list[Annotated[list[_Number], Meta(max_length=64)]]
 
 
 class RawFrame(Struct, frozen=True):
+    """One frame of an entry's stack."""
+
     name: str = ""
     filename: str = ""
     line: _Number = 0
 
 
 class Tensors(Struct):
+    """The shapes and dtypes of an entry's tensors."""
+
     input_sizes: _Sizes = []
     output_sizes: _Sizes = []
     input_dtypes: list[_Name] = []
@@ -32,15 +39,17 @@ class Tensors(Struct):
 
 
 class Entry(Struct, gc=False):
-    """The fields of type `Any` are the bulk of a dump, so they are checked only in entries that are kept."""
+    """One recorded call.
+
+    The fields of type `Any` are the bulk of a dump, so they are validated only in the entries that are kept.
+    """
 
     profiling_name: _Name
+    # The group's name and description. Do not limit their length: in this union, that crashes msgspec 0.23.
     process_group: tuple[str, str] | str = ("0", "default_pg")
-    """With a length limit in this union, msgspec 0.23 crashes."""
     record_id: _Number = 0
     collective_seq_id: _Number = 0
-    seq_id: _Number = 0
-    """Its name before torch 2.4."""
+    seq_id: _Number = 0  # The name of `collective_seq_id` before torch 2.4.
     p2p_seq_id: _Number = 0
     state: _Name = "scheduled"
     retired: bool = False
@@ -55,11 +64,15 @@ class Entry(Struct, gc=False):
 
 
 class Config(Struct):
+    """One process group in `pg_config`."""
+
     desc: _Name = ""
     ranks: str | list[_Number] = "[]"
 
 
 class RawDump(Struct):
+    """A whole dump of one rank."""
+
     version: _Name = ""
     pg_config: dict[_Name, Config] | None = None
     pg_status: dict[Any, Any] | None = None
@@ -67,7 +80,7 @@ class RawDump(Struct):
 
 
 class _DataOnlyUnpickler(pickle.Unpickler):
-    """Without a name to look up, a pickle can get hold of nothing to call."""
+    """Refuses every class and function, so that a pickle has nothing that it could call."""
 
     def find_class(self, module: str, name: str) -> NoReturn:
         raise UnreadableError(
@@ -76,6 +89,7 @@ class _DataOnlyUnpickler(pickle.Unpickler):
 
 
 def decode_dump(data: bytes) -> RawDump:
+    """Decode a pickle or JSON. Raises UnreadableError, with a reason for the user, or MemoryError."""
     try:
         if is_pickle(data):
             dump = msgspec.convert(_unpickle(data), RawDump)
@@ -93,12 +107,13 @@ def decode_dump(data: bytes) -> RawDump:
 
 
 def is_pickle(head: bytes) -> bool:
-    """The last two begin a dict in the protocols that have no header."""
+    """Whether a file that begins with `head` is a pickle."""
+    # Protocols 0 and 1 have no header, so the last two are how they begin a dict.
     return head.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"(dp0\n", b"}q\x00"))
 
 
 def as_text(data: bytes) -> str:
-    """On its way to a ticket, a file may be saved again with a BOM, as UTF-16 or in a code page."""
+    """Decode text that someone may have saved again with a BOM, as UTF-16 or in a code page."""
     return data.decode(json.detect_encoding(data), errors="replace")
 
 

@@ -29,16 +29,20 @@ from hangless.record._snapshot import (
     Thread,
 )
 
-_MAX_LEAD = 12  # How many more calls a rank may issue after one that is bound to fail.
+# How many more calls a rank may issue after one that is bound to fail. Where ranks are further apart, their
+# dumps are taken to be from different moments.
+_MAX_LEAD = 12
 _NO_WAIT_TIMES = (
     "Dumps do not say how long a call had waited. If the job was still running, it may have gone on."
 )
+_NO_MEMBERS = "Groups' members are not recorded; a rank counts as one once it has used a group."
 _NO_OUTCOMES = "Gloo before torch 2.16 records no sends or receives, and marks a failed call as finished."
 _decode_members = msgspec.json.Decoder(tuple[Annotated[int, msgspec.Meta(ge=0, lt=MAX_RANKS)], ...]).decode
 
 
 @lru_cache(maxsize=1024)
 def members_in(ranks: str) -> tuple[int, ...]:
+    """The ranks in a JSON list from a dump. Raises UnreadableError."""
     try:
         return tuple(dict.fromkeys(_decode_members(ranks)))
     except msgspec.DecodeError:
@@ -46,7 +50,11 @@ def members_in(ranks: str) -> tuple[int, ...]:
 
 
 def possible_owners(dump: Dump) -> set[int]:
-    """Which ranks the content allows. Raises UnreadableError, so call it before the dump is used."""
+    """The ranks that could have written this dump, by the groups that it has calls in.
+
+    This also validates the dump's lists of members and raises UnreadableError, so call it before the dump is
+    used.
+    """
     for ranks in dump.member_lists:
         members_in(ranks)
     lists = {key: members for key, group in dump.groups.items() if (members := members_in(group.ranks))}
@@ -58,6 +66,7 @@ def possible_owners(dump: Dump) -> set[int]:
 
 
 def explain_dumps(dumps: Mapping[int, Dump], damaged: Collection[int] = ()) -> Result:
+    """Explain a job from each rank's dump. `damaged` are the ranks whose files were unreadable."""
     imported = _JobBuilder(dumps, set(damaged) - dumps.keys()).build()
     conclusion = diagnose_imported(imported)
     if conclusion and conclusion.certainty is not Certainty.CERTAIN:
@@ -72,7 +81,11 @@ def _is_pending(call: Operation) -> bool:
 
 
 def _without_waits(conclusion: Conclusion) -> Conclusion | None:
-    """No dump shows a call unfinished, so one that is missing is all that speaks of a failure."""
+    """Weaken a conclusion for which no dump shows an unfinished call.
+
+    If it rests only on a missing dump, it is at most possible. If it explains nothing, there is no fault to
+    report.
+    """
     if conclusion.certainty is Certainty.UNKNOWN:
         return None
     if conclusion.suspects:
@@ -81,20 +94,29 @@ def _without_waits(conclusion: Conclusion) -> Conclusion | None:
 
 
 class _JobBuilder:
+    """Builds an `ImportedJob` from the ranks' dumps.
+
+    Much of it makes up for Gloo before torch 2.16, whose dumps list no members and do not show which calls
+    failed.
+    """
+
     def __init__(self, dumps: Mapping[int, Dump], damaged: set[int]) -> None:
-        self._dumps, self._damaged = dumps, damaged
+        self._dumps = dumps
+        self._damaged = damaged
         lists = {ranks for dump in dumps.values() for ranks in dump.member_lists}
         self._world_size = 1 + max([*dumps, *damaged, *(max(members_in(r), default=0) for r in lists)])
+        # For each group, what each rank's dump says of it.
         self._views: dict[str, dict[int, Group]] = defaultdict(dict)
         for rank, dump in sorted(dumps.items()):
             for key, group in dump.groups.items():
                 self._views[key][rank] = group
         self._incomplete_groups: set[str] = set()
-        self._gaps: dict[str, None] = {}
+        self._gaps: dict[str, None] = {}  # An ordered set.
         self._members = {key: self._members_of(key) for key in self._views}
         self._group_ranks = {
             key: {rank: i for i, rank in enumerate(own)} for key, own in self._members.items()
         }
+        # For each group with unknown outcomes, the number of the first call that is taken to have failed.
         self._failed_from = {key: seq for key in self._views if (seq := self._first_failed(key))}
         self._failed_from |= dict.fromkeys(self._failed_at_first_use(), 1)
         self._finished_calls = self._find_finished_calls()
@@ -106,6 +128,7 @@ class _JobBuilder:
         return ImportedJob(job, "dump", self._incomplete_groups, self._damaged, list(self._gaps))
 
     def _members_of(self, key: str) -> tuple[int, ...]:
+        """The group's global ranks: as recorded, or else as far as they can be inferred."""
         views = self._views[key]
         group = next(iter(views.values()))
         if members := members_in(group.ranks):
@@ -117,47 +140,51 @@ class _JobBuilder:
             return members
         everyone = tuple(range(self._world_size))
         if group.description == "default_pg" or group.name == "0":
-            if not any(
-                ranks != "[]" and len(members_in(ranks)) == len(everyone)
-                for ranks in self._member_lists(views)
-            ):
+            recorded_sizes = (len(members_in(ranks)) for ranks in self._member_lists(views))
+            if len(everyone) not in recorded_sizes:
                 self._gaps[f"The number of ranks is not recorded; it is at least {len(everyone)}."] = None
             return everyone
         if len(views) < self._world_size:
             self._incomplete_groups.add(key)
-            self._gaps["Groups' members are not recorded; a rank counts as one once it has used a group."] = (
-                None
-            )
+            self._gaps[_NO_MEMBERS] = None
         return tuple(views)
 
     def _member_lists(self, ranks: Collection[int]) -> set[str]:
         return {members for rank in ranks for members in self._dumps[rank].member_lists}
 
     def _first_failed(self, key: str) -> int | None:
-        """Where outcomes are not recorded: a call cannot have succeeded if a member never made it."""
+        """The number of the group's first call that must have failed, if its dumps record no outcomes.
+
+        A call cannot have succeeded if a member never made it.
+        """
         views = self._views[key]
         if all(group.outcomes_known for group in views.values()):
             return None
         self._gaps[_NO_OUTCOMES] = None
         counts = [group.issued for group in views.values()]
         others = [rank for rank in self._members[key] if rank not in views]
+        # A complete dump without the group shows that its rank made no call there.
         counts += [0 for rank in others if rank in self._dumps and not self._dumps[rank].wrapped]
         if max(counts) > min(counts) + _MAX_LEAD:
             self._gaps["The ranks' counts lie far apart, so the dumps were taken at different times."] = None
         elif max(counts) > min(counts):
             return min(counts) + 1
         elif any(rank not in self._dumps and rank not in self._damaged for rank in others):
-            # The last call of all may have failed for want of that rank.
+            # A member left no dump, so the group's last call may have failed without it.
             return max(counts) if self._is_last_used(key) else None
         return None
 
     def _is_last_used(self, key: str) -> bool:
+        """Whether every rank that used the group made its last call there."""
         return all(
             call.group == key for rank in self._views[key] for call in self._dumps[rank].operations[-1:]
         )
 
     def _failed_at_first_use(self) -> list[str]:
-        """A rank's last call, in a group that nobody else has used, probably found no partner."""
+        """The groups with unknown members and outcomes whose first call probably failed.
+
+        A rank's last call, in a group that nobody else has used, probably found no partner.
+        """
         used_once = [
             key
             for key in self._incomplete_groups
@@ -167,7 +194,11 @@ class _JobBuilder:
         return used_once if any(len(self._views[key]) == 1 for key in used_once) else []
 
     def _find_finished_calls(self) -> set[tuple[str, int]]:
-        """Gloo marks a call a moment after it has woken the caller, so a dump taken then lags behind."""
+        """The Gloo calls, as group and number, that all members made and one of them finished.
+
+        They count as finished everywhere. Gloo marks a call a moment after it has woken the caller, so a dump
+        taken in that moment shows it as unfinished.
+        """
         made_by_all = {
             key: min(group.issued for group in views.values())
             for key, views in self._views.items()
@@ -177,6 +208,7 @@ class _JobBuilder:
         return {(call.group, call.seq) for call in calls if call.seq <= made_by_all.get(call.group, 0)}
 
     def _rank(self, rank: int) -> RankSnapshot:
+        """The snapshot of a rank that has a dump."""
         dump = self._dumps[rank]
         unnamed = set(dump.unnamed)
         calls = [replace(call, kind=UNNAMED) if call.id in unnamed else call for call in dump.operations]
@@ -187,42 +219,40 @@ class _JobBuilder:
                 key,
                 group.name,
                 self._members[key],
-                group.description or "default_pg" * (group.name == "0"),
+                group.description or ("default_pg" if group.name == "0" else ""),
                 issued=group.issued,
                 completed=unfinished.get(key, group.issued + 1) - 1,
             )
             for key, group in dump.groups.items()
         )
-        title = (
-            "at its oldest unfinished call" if any(map(_is_pending, dump.operations)) else "at its last call"
-        )
+        has_unfinished = any(map(_is_pending, dump.operations))
+        title = "at its oldest unfinished call" if has_unfinished else "at its last call"
         stacks = Stacks(self._now, (Thread(title, dump.frames),)) if dump.frames else None
         return RankSnapshot(rank, groups=views, operations=tuple(calls), stacks=stacks)
 
     def _corrected(self, rank: int, call: Operation) -> Operation:
+        """The call, with the state that all dumps together imply."""
         if call.kind in POINT_TO_POINT:
             return self._resolve_peer(rank, call)
         if call.group in self._failed_from and call.seq >= self._failed_from[call.group]:
             return replace(call, state=State.PENDING, waiters=1)
-        return (
-            replace(call, state=State.DONE, waiters=0)
-            if (call.group, call.seq) in self._finished_calls
-            else call
-        )
+        if (call.group, call.seq) in self._finished_calls:
+            return replace(call, state=State.DONE, waiters=0)
+        return call
 
     def _resolve_peer(self, rank: int, call: Operation) -> Operation:
-        key, members = call.group, self._members[call.group]
+        """A send or receive with its peer as a global rank, marked if the peer has made its side."""
+        key = call.group
+        members = self._members[key]
         if call.peer is None or call.peer >= len(members) or key in self._incomplete_groups:
             return replace(call, peer=None)
-        peer, views = members[call.peer], self._views[key]
-        if (
-            _is_pending(call)
-            and peer in views
-            and not (self._dumps[rank].wrapped or self._dumps[peer].wrapped)
-        ):
-            # If the peer has made as many, its side is over and nothing is missing.
-            side = int(call.kind is Kind.RECV)
-            theirs = views[peer].transfers.get(self._group_ranks[key][rank], (0, 0))[1 - side]
-            if theirs >= views[rank].transfers[call.peer][side]:
-                return replace(call, peer=peer, matched=peer)
-        return replace(call, peer=peer)
+        peer = members[call.peer]
+        views = self._views[key]
+        if not _is_pending(call) or peer not in views:
+            return replace(call, peer=peer)
+        if self._dumps[rank].wrapped or self._dumps[peer].wrapped:  # Then the counts are incomplete.
+            return replace(call, peer=peer)
+        sends, receives = views[rank].transfers[call.peer]
+        peer_sends, peer_receives = views[peer].transfers.get(self._group_ranks[key][rank], (0, 0))
+        is_matched = peer_sends >= receives if call.kind is Kind.RECV else peer_receives >= sends
+        return replace(call, peer=peer, matched=peer) if is_matched else replace(call, peer=peer)

@@ -1,4 +1,4 @@
-"""A dump does not say whose it is. Its path does."""
+"""Works out from its path which rank wrote a dump, since the dump itself does not say."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from pathlib import PurePath
 
 from hangless.importers._calls import MAX_RANKS
 
+# Matches "rank_3" and the like, but not "local_rank3" or "node_rank3".
 _LABELLED_RANK = re.compile(r"(?<!local.)(?<!local)(?<!node.)rank[ _=.-]?0*(\d{1,6})(?!\d)", re.IGNORECASE)
+# What browsers and file managers add to the name of a copy.
 _COPY_SUFFIX = re.compile(r" ?\(\d+\)| - Copy| copy(?: \d+)?")
 _NUMBER = re.compile(r"\d+")
 
@@ -20,8 +22,15 @@ def labelled_rank(path: str) -> int | None:
 
 
 def ranks_by_name(paths: Sequence[str]) -> dict[str, int]:
-    """The number after "rank"; otherwise the one that tells most of the paths apart, the last if in doubt."""
-    ranks, numbers, max_numbers_in_name = {}, {}, 0
+    """The rank of each path, where one can be found.
+
+    It is the number after "rank" in the file's name. For the other paths, every position of a number is
+    tried, counted from the end. The position that tells most paths apart wins, and in a tie the one nearest
+    the end.
+    """
+    ranks = {}
+    numbers = {}
+    max_numbers_in_name = 0
     for path in paths:
         name = _COPY_SUFFIX.sub("", PurePath(path).name)
         if (rank := labelled_rank(name)) is not None:
@@ -36,9 +45,10 @@ def ranks_by_name(paths: Sequence[str]) -> dict[str, int]:
         choice = {
             path: path_numbers[position]
             for path, path_numbers in numbers.items()
-            if path_numbers[position:] and path_numbers[position] < MAX_RANKS
+            if position < len(path_numbers) and path_numbers[position] < MAX_RANKS
         }
-        # A folder's number that all paths share is no rank, nor is one that only a nameless file leads to.
+        # While some files have a number at this position in their names, the others' folders do not count.
+        # Beyond that, a folder's number is a rank only if the paths differ in it.
         if position < max_numbers_in_name:
             choice = {p: n for p, n in choice.items() if len(_NUMBER.findall(PurePath(p).name)) > position}
         elif len(set(choice.values())) < 2:
@@ -49,6 +59,9 @@ def ranks_by_name(paths: Sequence[str]) -> dict[str, int]:
 
 
 def _score(choice: dict[str, int]) -> tuple[int, int]:
-    """Process ids tell files apart as well as ranks do, but are larger."""
+    """How much these numbers look like ranks: first by how many differ, then by how small they are.
+
+    Process ids tell files apart as well as ranks do, but are larger.
+    """
     distinct = set(choice.values())
     return len(distinct), -max(distinct) if len(distinct) > 1 else 0

@@ -1,8 +1,12 @@
-"""The process that decodes dumps, within a budget of memory and time for each.
+"""The process that decodes dumps, within a limit of memory and time for each.
 
 A pickle of plain data runs no code, but a few bytes of one can still ask for all memory, take for ever to
 hash, or overflow the C stack. Looking for each such trick would cost more than the decoding and might miss
 one, so the kernel sets the bounds.
+
+`send` and `receive` do what `multiprocessing.connection.Connection` does. That took about twice the processor
+time to move dumps of 16 and 128 MiB, three times for 1 MiB, and importing it added 20 ms to each reader's
+start.
 """
 
 from __future__ import annotations
@@ -23,26 +27,31 @@ from hangless.record._layout import UnreadableError
 
 _LENGTH = struct.Struct("<Q")
 _MIB = 2**20
-_MAX_ANSWER_SIZE = 32 * _MIB
+_MAX_ANSWER_SIZE = 32 * _MIB  # Protects the parent, which has no limit on its memory.
 
 
 def memory_limit(size: int) -> int:
+    """The bytes of memory that decoding a dump of `size` bytes may take."""
     return 128 * _MIB + 32 * size
 
 
 def cpu_time_limit(size: int) -> float:
-    """Of processor time, which a busy machine does not use up."""
+    """The seconds until decoding a dump of `size` bytes ends this process.
+
+    They are processor time, so that a busy machine does not make a good dump fail.
+    """
     return 1.0 + 0.25 * size / _MIB
 
 
 def send(pipe: IO[bytes], message: bytes) -> None:
+    """Write one message, with its length first."""
     pipe.write(_LENGTH.pack(len(message)))
     pipe.write(message)
     pipe.flush()
 
 
 def receive(pipe: IO[bytes]) -> bytes | None:
-    """None if the other side is gone."""
+    """Read one message, or return None if the other side is gone."""
     header = pipe.read(_LENGTH.size)
     if len(header) < _LENGTH.size:
         return None
@@ -52,8 +61,9 @@ def receive(pipe: IO[bytes]) -> bytes | None:
 
 
 def serve() -> None:
+    """Read dumps from standard input and answer each on standard output, until the input ends."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # So the timer ends the process, even inside C code.
     soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_AS)
     gc.freeze()
     gc.disable()  # Its passes over a dump's many containers take longer than the decoding.
@@ -66,15 +76,17 @@ def serve() -> None:
         answer = _answer(data)
         gc.collect()
         signal.setitimer(signal.ITIMER_PROF, 0)
-        resource.setrlimit(resource.RLIMIT_AS, (soft_limit, hard_limit))
+        resource.setrlimit(resource.RLIMIT_AS, (soft_limit, hard_limit))  # The next dump may be larger.
         send(sys.stdout.buffer, answer)
 
 
 def _answer(data: bytes) -> bytes:
+    """The encoded `Dump`, or else the encoded reason why it is refused."""
     result: Dump | str
     try:
         result = summarise(data)
-        if len(answer := msgspec.msgpack.encode(result)) > _MAX_ANSWER_SIZE:
+        answer = msgspec.msgpack.encode(result)
+        if len(answer) > _MAX_ANSWER_SIZE:
             raise MemoryError
         return answer
     except UnreadableError as error:

@@ -8,21 +8,26 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_BLOCK_SIZE = 2**20
-_CONTEXT_SIZE = 600  # How far a line's prefixes may lie before its message, and how long that may be.
-_MARGIN_SIZE = 2**14  # Room for a stack.
+_BLOCK_SIZE = 2**20  # How many characters are gathered before they are searched.
+# How many characters before a message may hold its prefixes, or lie between two frames of a stack.
+_CONTEXT_SIZE = 600
+# The end of a block, which is searched with the next one so that no message or stack is cut in two.
+_MARGIN_SIZE = 2**14
+# A terminal's escape code, raw or as JSON, a pager or syslog spells it.
 _COLOUR = re.compile(r"(?:\x1b|\\u001b|\\x1b|\\033|\^\[|#033)\[[0-9;?]{0,40}[A-Za-z]")
-_RANK = re.compile(r"\[rank(\d{1,6})\]")
+_RANK = re.compile(r"\[rank(\d{1,6})\]")  # The prefix by which torch gives the global rank.
+# Matches "[PG ID 0 PG GUID 0(default_pg) Rank 3]", and the shorter forms of older releases.
 _TAG = re.compile(
     r"\[(?:PG (?:ID )?(?P<id>\w{1,64})(?: PG GUID (?P<guid>[^\s(\]]{1,200}))? ?"
     r"(?:\((?P<description>[^\]\n]{0,200})\))? )?Rank (?P<place>\d{1,6})\]"
 )
+# Matches the start of "[E314 09:26:53.58 ...]": month, day and time.
 _TIME = re.compile(r"\[[EWIF](\d\d?)(\d\d) (\d\d):(\d\d):(\d\d)")
 _FRAME = re.compile(r"#(\d{1,3}) (\S{1,200}) from ([^\r\n]{1,300}?):(\d{1,9})")
 
 _INTEGER = r"-?\d{1,18}"
-# Each begins with a literal, which is many times faster to search for than an alternation. A space stands
-# for any white space, as terminals and tickets wrap lines.
+# The pattern for each kind of message. Each begins with a literal, which is many times faster to search for
+# than an alternation. A space stands for any white space, since terminals and tickets wrap lines.
 _MESSAGES = {
     "timeout": rf"WorkNCCL\((?:SeqNum=(?P<seq>{_INTEGER}), )?OpType=(?P<op>\w{{1,64}}), "
     rf"(?:NumelIn=(?P<inputs>{_INTEGER}), NumelOut=(?P<outputs>{_INTEGER}), )?(?:TensorShape=[^T]{{0,200}})?"
@@ -40,6 +45,7 @@ _MESSAGES = {
     "world": r"world_size\W{1,4}(?P<size>\d{1,6})\b",
     "WORLD": r"WORLD_SIZE\W{1,4}(?P<size>\d{1,6})\b",
 }
+# For each kind of message, its leading literal and its compiled pattern.
 _PATTERNS = {
     name: (re.split(r"[ \\(]", pattern)[0], re.compile(pattern.replace(" ?", r"\s*").replace(" ", r"\s+")))
     for name, pattern in _MESSAGES.items()
@@ -47,6 +53,8 @@ _PATTERNS = {
 
 
 class GroupTag(NamedTuple):
+    """The group and rank that NCCL's watchdog puts in brackets before a message."""
+
     group: str | None
     """None in a bare `[Rank 3]`."""
     description: str
@@ -56,6 +64,8 @@ class GroupTag(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class LogMessage:
+    """One match of a pattern in `_MESSAGES`, with access to the text around it."""
+
     kind: str
     found: re.Match[str]
 
@@ -67,7 +77,10 @@ class LogMessage:
 
     @property
     def prefix(self) -> str:
-        """What precedes it in its own line. In lines that stuck together, from the last global rank on."""
+        """What precedes the message in its own line.
+
+        Where the lines of several ranks have run together, it begins at the last global rank.
+        """
         before = self.before
         same_line = before[max(before.rfind("\n"), before.rfind("\r")) + 1 :]
         if self.kind in ("timeout", "status") and not _TAG.search(same_line):
@@ -75,6 +88,7 @@ class LogMessage:
         return same_line[max(0, same_line.rfind("[rank")) :]
 
     def number(self, name: str) -> int | None:
+        """The integer that the pattern's group `name` matched, or None."""
         digits = self.found[name]
         return None if digits is None else int(digits)
 
@@ -82,28 +96,29 @@ class LogMessage:
         """File, line and function of the stack that follows, innermost first."""
         frames: list[tuple[str, int, str]] = []
         at = self.found.end()
-        while (frame := _FRAME.search(self.found.string, at, at + _CONTEXT_SIZE)) and int(frame[1]) == len(
-            frames
-        ):
+        while frame := _FRAME.search(self.found.string, at, at + _CONTEXT_SIZE):
+            if int(frame[1]) != len(frames):  # It belongs to another stack.
+                break
             frames.append((frame[3], int(frame[4]), frame[2]))
             at = frame.end()
         return frames
 
 
 def global_rank(prefix: str) -> int | None:
-    """The last, since a launcher's own prefix can look the same and holds a local rank."""
+    """The rank in the last `[rank3]`. An earlier one may be a launcher's, which gives a local rank."""
     found = _RANK.findall(prefix)
     return int(found[-1]) if found else None
 
 
 def tag_of(prefix: str) -> GroupTag | None:
+    """The last group tag in the prefix, or None."""
     for found in reversed(list(_TAG.finditer(prefix))):
         return GroupTag(found["guid"] or found["id"], found["description"] or "", int(found["place"]))
     return None
 
 
 def time_of(prefix: str) -> float | None:
-    """Seconds into a leap year, as the year is not logged."""
+    """The line's time in seconds, or None. The year is not logged, so a leap year is assumed."""
     for month, *rest in _TIME.findall(prefix)[-1:]:
         if 1 <= int(month) <= 12:
             return float(calendar.timegm((1972, int(month), *map(int, rest))))
@@ -111,8 +126,12 @@ def time_of(prefix: str) -> float | None:
 
 
 def scan(pieces: Iterable[str], ranks: set[int]) -> Iterator[LogMessage]:
-    """The messages, in order. Adds to `ranks` all that begin any line."""
-    pending, start = "", 0
+    """Yield the messages in a log that comes in pieces, in order.
+
+    Every global rank that a prefix names is added to `ranks`, whether or not its line is a message.
+    """
+    pending = ""
+    start = 0  # What lies before this in `pending` has been searched, and is kept only as context.
     for piece in pieces:
         pending += piece.replace("\xa0", " ")  # From a web page or a chat.
         if len(pending) > _BLOCK_SIZE:
@@ -127,16 +146,17 @@ def scan(pieces: Iterable[str], ranks: set[int]) -> Iterator[LogMessage]:
 
 
 def _is_coloured(text: str) -> bool:
+    """A cheap test of whether `_COLOUR` could match."""
     return "\x1b" in text or "\\" in text or "^" in text or "#033" in text
 
 
 def _messages(text: str, start: int, end: int, ranks: set[int]) -> list[LogMessage]:
+    """The messages that begin between `start` and `end`, in order."""
     ranks.update(map(int, set(_RANK.findall(text))))
-    lines = [
-        LogMessage(kind, found)
-        for kind, (literal, pattern) in _PATTERNS.items()
-        if (first := text.find(literal, start)) >= 0
-        for found in pattern.finditer(text, first)
-        if found.start() < end
-    ]
-    return sorted(lines, key=lambda line: line.found.start())
+    messages: list[LogMessage] = []
+    for kind, (literal, pattern) in _PATTERNS.items():
+        first = text.find(literal, start)
+        if first >= 0:
+            matches = pattern.finditer(text, first)
+            messages.extend(LogMessage(kind, found) for found in matches if found.start() < end)
+    return sorted(messages, key=lambda message: message.found.start())

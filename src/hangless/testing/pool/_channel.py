@@ -14,6 +14,10 @@ class Channel:
     """Pickled messages over a named pipe in a private folder.
 
     Both sides open it for reading and writing, so opening never blocks and a write never meets SIGPIPE.
+
+    `multiprocessing.connection.Connection` cannot be used: its `recv` blocks until a message is whole. A rank
+    that is stopped or killed in the middle of a long reply would hang the caller, and tests do stop and kill
+    ranks.
     """
 
     def __init__(self, path: Path) -> None:
@@ -22,6 +26,7 @@ class Channel:
 
     @classmethod
     def create(cls, path: Path) -> Channel:
+        """Make the pipe and open it. The other side only opens it."""
         os.mkfifo(path, 0o600)
         return cls(path)
 
@@ -32,13 +37,14 @@ class Channel:
         os.close(self._descriptor)
 
     def send(self, message: object) -> None:
+        """Write one message. Threads that share a channel must take turns, or long messages would mix."""
         body = pickle.dumps(message)
         left = memoryview(_LENGTH.pack(len(body)) + body)
         while left:
             left = left[os.write(self._descriptor, left) :]
 
     def read(self) -> list[object]:
-        """Read once, and return the messages this completes: a sender that dies midway blocks nobody."""
+        """Read once, and return the messages that are now whole. This blocks only if the pipe is empty."""
         self._buffer += os.read(self._descriptor, 1 << 16)
         messages = []
         while len(self._buffer) >= _LENGTH.size:

@@ -1,4 +1,4 @@
-"""A warm rank's default group, and whether a test has left it as it found it."""
+"""The process groups of a rank in a pool, and whether a test has left them as it found them."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ import torch.distributed as dist
 from hangless.compat import _test_state as torch_state
 from hangless.testing._messages import GroupHealth
 
+# A group timeout that is meant never to run out: the pool's own timeouts come first.
 _LONG_TIMEOUT = timedelta(minutes=30)
 
 
 def _is_ours(group: Any) -> bool:
+    """Whether this is a hangless group. It does not import the backend, which a stock pool need not load."""
     return hasattr(group, "_is_idle")
 
 
@@ -24,6 +26,8 @@ def _is_busy(group: Any) -> bool:
 
 
 class RankGroups:
+    """Creates a rank's default group, and inspects, aborts and destroys its groups between tests."""
+
     def __init__(self, backend: str, rank: int, world_size: int, init_method: str) -> None:
         if "nccl" in backend and torch.cuda.is_available():
             torch.cuda.set_device(rank % torch.cuda.device_count())
@@ -38,7 +42,11 @@ class RankGroups:
         self._used_point_to_point = True
 
     def set_timeout(self, seconds: float) -> None:
-        """Our timeout brings a verdict. A stock one would only end the waits before we take their stacks."""
+        """Give the groups the timeout that suits a test of `seconds`.
+
+        A hangless group gets the same, since its timeout brings a verdict. A stock group gets a far longer
+        one: its timeout would only end the waits before their stacks are taken.
+        """
         if _is_ours(self._default):
             self._default.set_timeout(timedelta(seconds=seconds))
             torch_state.set_timeout_of_new_groups(timedelta(seconds=seconds))
@@ -46,6 +54,7 @@ class RankGroups:
             torch_state.set_stock_timeout(self._default, _LONG_TIMEOUT + timedelta(seconds=seconds))
 
     def health(self) -> GroupHealth:
+        """Whether the groups can serve another test, can only be destroyed, or must be aborted."""
         groups = torch_state.live_groups()
         if any(map(_is_busy, groups)) or torch_state.is_coalescing():
             return GroupHealth.BROKEN
@@ -62,12 +71,14 @@ class RankGroups:
         return any(map(_is_busy, torch_state.live_groups()))
 
     def probe(self, timeout: float) -> None:
+        """Pass a barrier within `timeout` seconds, or raise."""
         self.set_timeout(_LONG_TIMEOUT.total_seconds())
         # Not a plain barrier: a rank stuck in a stock one could not tear down its fixtures.
         barrier: Any = dist.barrier(async_op=True)
         barrier.wait(timedelta(seconds=timeout))
 
     def abort(self) -> None:
+        """Make every call that waits on a hangless group raise."""
         # A stock group has no abort that frees its waiters; they raise when their peers exit.
         if any(map(_is_ours, torch_state.live_groups())):
             importlib.import_module("hangless").abort(reason="the test has ended")

@@ -1,4 +1,4 @@
-"""A pool: warm ranks that share a default group and do each step of a test together."""
+"""`Pool`: the caller's handle on ranks that share a default group and do each step of a test together."""
 
 from __future__ import annotations
 
@@ -22,23 +22,32 @@ from hangless.testing.processes._forks import fork_server, readable
 from hangless.testing.processes._launch import launch
 from hangless.testing.processes._preload import preload
 
-# All in seconds.
-LOAD_TIMEOUT = 300.0  # For starting up and for importing a test module, which the test's timeout leaves out.
+# Seconds until starting the ranks, or importing a test module in them, fails the test. The test's own timeout
+# leaves both out, since imports can take minutes on a network disk.
+LOAD_TIMEOUT = 300.0
+# Seconds until ranks are killed that tear down after a failure. It is short, because a fixture may be waiting
+# for a rank that is gone.
 _ABORT_TIMEOUT = 2.0
+# Seconds until ranks are killed that tear down after a pass, when nothing should hang.
 _DESTROY_TIMEOUT = 10.0
 
 
 def _serve(
     rank: int, world_size: int, init_method: str, backend: str, folder: Path, adapter: str, args: object
 ) -> None:
-    from hangless.testing.pool._worker import Worker
+    """The function that each rank is launched with."""
+    from hangless.testing.pool._worker import Worker  # It imports torch, so not in the caller.
 
     worker = Worker(rank, world_size, init_method, backend, folder)
     importlib.import_module(adapter).serve(worker, args)
 
 
 class Pool:
-    """Each rank runs `serve(worker, args)` of the module `adapter`, which replies once when it is ready."""
+    """A set of ranks that runs one test after another, until one leaves its groups changed.
+
+    `adapter` names the module that connects a test framework. Each rank runs its `serve(worker, args)`, which
+    replies once when it is ready and then once for each request.
+    """
 
     def __init__(self, spec: Spec, adapter: str, args: object) -> None:
         preload("hangless.testing.pool._worker", adapter)
@@ -60,17 +69,17 @@ class Pool:
         self._stepper = Stepper(self._ranks, self._channels)
 
     def is_usable(self) -> bool:
-        return (
-            not self.is_closed
-            and self.health is GroupHealth.UNTOUCHED
-            and not readable(self._ranks.processes, 0)
-        )
+        """Whether the last step left the groups untouched, and all ranks still run."""
+        if self.is_closed or self.health is not GroupHealth.UNTOUCHED:
+            return False
+        return not readable(self._ranks.processes, 0)
 
     def wait_until_ready(self) -> Step:
+        """Wait for the first reply of a new pool's ranks."""
         return self.run(None, LOAD_TIMEOUT)
 
     def run(self, request: object, timeout: float) -> Step:
-        """Do one step. It ends when all ranks are through, or soon after the first of them has trouble."""
+        """Do one step. It ends when all ranks have finished, or soon after the first of them has trouble."""
         with self._killed_if_interrupted():
             step = self._stepper.run(request, timeout)
         self.health = GroupHealth.BROKEN
@@ -80,7 +89,7 @@ class Pool:
         return step
 
     def close_unless_reusable(self) -> None:
-        """Keep the pool only if it is provably as good as new."""
+        """After a test, keep the pool only if it is usable and its ranks pass a barrier together."""
         if self.is_usable():
             with self._killed_if_interrupted():
                 if self._stepper.probe():
@@ -89,6 +98,7 @@ class Pool:
         self.close()
 
     def close(self) -> None:
+        """Let the ranks tear down their fixtures and exit, and kill those that do not in time."""
         if self.is_closed:
             return
         try:
@@ -99,10 +109,8 @@ class Pool:
                 if not clean:
                     channels.control.send(Control.ABORT)
                 channels.requests.send(Stop(clean))
-            deadline = (
-                time.monotonic()
-                + (_DESTROY_TIMEOUT if clean else _ABORT_TIMEOUT) * self._stepper.timeout_scale
-            )
+            timeout = _DESTROY_TIMEOUT if clean else _ABORT_TIMEOUT
+            deadline = time.monotonic() + timeout * self._stepper.timeout_scale
             for process in survivors:
                 process.poll(deadline)
         finally:
@@ -114,6 +122,7 @@ class Pool:
 
     @contextlib.contextmanager
     def _killed_if_interrupted(self) -> Iterator[None]:
+        """Kill the ranks if the block raises, as on Ctrl-C: their replies would reach the wrong step."""
         try:
             yield
         except BaseException:

@@ -1,4 +1,4 @@
-"""Keeps pools warm between tests, within a budget of processes."""
+"""Keeps pools alive between tests, up to a limit on the number of processes."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ _MAX_RANKS = 24  # In all pools together, unless one alone needs more.
 
 
 class Pools:
+    """A cache of one pool for each number of ranks and backend. The least recently used is closed first."""
+
     def __init__(self) -> None:
         self._pools: dict[tuple[int, str], Pool] = {}  # The least recently used comes first.
 
     def get(self, spec: Spec, start: Callable[[], Pool]) -> tuple[Pool, bool]:
-        """A pool for `spec`, and whether it is new."""
+        """A usable pool for `spec`, and whether `start` had to make it."""
         key = (spec.world_size, spec.backend)
         for stale in [key for key, pool in self._pools.items() if not pool.is_usable()]:
             self._pools.pop(stale).close()

@@ -1,4 +1,4 @@
-"""Decides what a step's statuses add up to, and words it. No I/O."""
+"""Turns what happened on the ranks in one step into one outcome and its message. It does no I/O."""
 
 from __future__ import annotations
 
@@ -10,11 +10,14 @@ from dataclasses import dataclass
 from hangless.diagnosis._text import signal_name
 from hangless.testing._messages import Kind, PlantedFault, RankStatus, Result, Step
 
+# Where ranks differ, the result with the lowest number decides.
 _SEVERITY = {"failed": 0, "xfailed": 1, "skipped": 2}
 
 
 @dataclass(frozen=True)
 class Report:
+    """The outcome of a step on all ranks together, and the text that explains it."""
+
     kind: Kind
     headline: str = ""  # For a skip, the reason.
     body: str = ""
@@ -26,15 +29,16 @@ class Report:
 
 
 def report_of(step: Step) -> Report:
+    """Decide the step's outcome: by a timeout if there was one, else by a crash, else by the results."""
     if step.all_are("passed"):
-        return (
-            Report("failed", "\n".join(map(_never_fired, step.unfired))) if step.unfired else Report("passed")
-        )
+        if step.unfired:
+            return Report("failed", "\n".join(map(_never_fired, step.unfired)))
+        return Report("passed")
     if not step.statuses:
         return Report("failed", "no rank survived the planted faults", rank_summary=_rank_summary(step))
     if step.timeout is not None:
         return _timeout_report(step)
-    # A peer's error may come before the news of the death that caused it, so a death always leads.
+    # A peer's error may come before the news of the death that caused it, so a death always decides.
     if crashed := [status for status in step.statuses if status.exit_code is not None]:
         return _crash_report(step, crashed)
     results = [
@@ -42,19 +46,12 @@ def report_of(step: Step) -> Report:
         for status in sorted(step.statuses, key=lambda status: status.trouble_time or 0)
         if (result := status.best_result) and result.kind != "passed"
     ]
-    # A verdict is about another rank's doing, so any rank's own ending explains more.
-    status, deciding_result = min(
-        results, key=lambda pair: (_is_victim(pair[1], results), _SEVERITY[pair[1].kind])
-    )
-    if deciding_result.kind != "failed":
-        return Report(
-            deciding_result.kind,
-            deciding_result.summary,
-            deciding_result.text,
-            deciding_result=deciding_result,
-        )
-    headline = f"rank {status.rank} of {len(step.all_statuses)} failed: {deciding_result.summary}"
-    return Report("failed", headline, deciding_result.text, _rank_summary(step), deciding_result)
+    # A verdict is about another rank's doing, so any rank's own error explains more. The earliest wins a tie.
+    status, result = min(results, key=lambda pair: (_is_victim(pair[1], results), _SEVERITY[pair[1].kind]))
+    if result.kind != "failed":
+        return Report(result.kind, result.summary, result.text, deciding_result=result)
+    headline = f"rank {status.rank} of {len(step.all_statuses)} failed: {result.summary}"
+    return Report("failed", headline, result.text, _rank_summary(step), result)
 
 
 def _never_fired(plant: PlantedFault) -> str:
@@ -66,10 +63,12 @@ def _never_fired(plant: PlantedFault) -> str:
 
 
 def _is_victim(result: Result, results: list[tuple[RankStatus, Result]]) -> bool:
+    """Whether this rank only got a verdict, while another failed with an error of its own."""
     return bool(result.verdict) and any(other.kind == "failed" and not other.verdict for _, other in results)
 
 
 def _verdict_text(step: Step) -> str:
+    """The first verdict that any rank got, as a paragraph, or nothing."""
     results = (status.best_result for status in step.statuses)
     return next((f"{result.verdict}\n\n" for result in results if result and result.verdict), "")
 
@@ -95,6 +94,7 @@ def _rank_summary(step: Step) -> str:
 
 
 def _describe(status: RankStatus) -> str:
+    """What became of one rank, as the end of a sentence that begins with the rank."""
     if status.lost_to:
         return f"lost to the planted fault {status.lost_to.fault!r}"
     if status.exit_code is not None:
@@ -112,6 +112,7 @@ def _describe(status: RankStatus) -> str:
 def _group_by_text(
     statuses: Iterable[RankStatus], text_of: Callable[[RankStatus], str]
 ) -> list[tuple[str, str]]:
+    """Pairs of ranks and their text, so that ranks with the same text are shown once."""
     ranks = defaultdict(list)
     for status in statuses:
         ranks[text_of(status)].append(status.rank)
@@ -119,16 +120,17 @@ def _group_by_text(
 
 
 def _format_ranks(ranks: Iterable[int]) -> str:
-    """Such as "rank 2" or "ranks 0-1, 3"."""
+    """Name the ranks, as in "rank 2" or "ranks 0-1, 3"."""
     ordered = sorted(ranks)
-    runs = [
-        [rank for _, rank in run] for _, run in itertools.groupby(enumerate(ordered), lambda p: p[1] - p[0])
-    ]
+    # Consecutive ranks have the same distance from their index.
+    consecutive = itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])
+    runs = [[rank for _, rank in run] for _, run in consecutive]
     text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
     return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"
 
 
 def prefixed_output(step: Step) -> str:
+    """What the ranks printed in this step, with `[rank 1]` and so on before each line."""
     return "".join(
         f"[rank {status.rank}] {line}\n"
         for status in step.all_statuses

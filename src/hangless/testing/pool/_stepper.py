@@ -1,4 +1,4 @@
-"""Takes a pool's ranks through one step, and gathers the evidence when they don't all come out of it."""
+"""Takes a pool's ranks through one step, and collects stacks and verdicts if some do not finish it."""
 
 from __future__ import annotations
 
@@ -27,16 +27,19 @@ from hangless.testing.processes._forks import Process, readable
 from hangless.testing.processes._launch import Ranks
 from hangless.testing.processes._program import output_file
 
-# All in seconds.
-_SETTLE_TIMEOUT = 0.25  # After one rank's trouble, for the others to end the step by themselves.
-_STACK_TIMEOUT = 0.4
-_VERDICT_TIMEOUT = 2.0
-_REPORT_TIMEOUT = 20.0  # For a rank to render its failure.
-_PROBE_TIMEOUT = 1.0  # Running out of it costs only a new pool.
+# Seconds after one rank's trouble until the others are reported as unfinished. It is short, because they
+# usually wait for that rank and will never finish.
+_SETTLE_TIMEOUT = 0.25
+_STACK_TIMEOUT = 0.4  # Seconds until a rank that was asked for its stack is reported as not answering.
+_VERDICT_TIMEOUT = 2.0  # Seconds after a group's own timeout until the step stops waiting for the verdict.
+# Seconds until a rank's `EarlyResult` is used in place of its full report. It is long, because the rank is
+# only formatting a traceback, which is slow but ends.
+_REPORT_TIMEOUT = 20.0
+_PROBE_TIMEOUT = 1.0  # Seconds until a `Probe` fails. It can be short, since that costs only a new pool.
 
 
 class RankChannels:
-    """The pool's end of the channels to one rank."""
+    """The pool's end of the channels to one rank, and of the files that the rank writes."""
 
     def __init__(self, folder: Path, rank: int) -> None:
         self.requests = Channel.create(folder / f"{rank}.requests")
@@ -44,7 +47,7 @@ class RankChannels:
         self.replies = Channel.create(folder / f"{rank}.replies")
         self.dump_file = folder / f"{rank}.dump"
         self.dump_file.touch()
-        self.output_offset = 0
+        self.output_offset = 0  # How many bytes of the rank's output earlier steps have taken.
 
     def dumped_stack(self) -> str:
         """What faulthandler wrote, in the order of a traceback."""
@@ -59,15 +62,18 @@ class RankChannels:
 
 
 class Stepper:
+    """Sends a request to all ranks of a pool and records their replies in a `Step`. It uses no thread."""
+
     def __init__(self, ranks: Ranks, channels: list[RankChannels]) -> None:
         self._ranks = ranks
         self._channels = channels
         self._fired: set[PlantedFault] = set()
-        self.lost: dict[int, PlantedFault] = {}
+        self.lost: dict[int, PlantedFault] = {}  # The ranks that planted faults have killed or frozen.
         # Ranks that far outnumber the cores take longer to answer.
         self.timeout_scale = max(1.0, len(channels) / (4 * len(os.sched_getaffinity(0))))
 
     def run(self, request: object, timeout: float) -> Step:
+        """Do one step. With a `request` of None, only wait for the ranks' next replies."""
         step = self._send(request)
         if not self._receive_until(step, timeout, lambda: _all_done(step) or _any_trouble(step)):
             step.timeout = timeout
@@ -77,11 +83,14 @@ class Stepper:
         step.unfired = [plant for plant in dict.fromkeys(plants) if plant not in self._fired]
         for status in step.all_statuses:
             status.output = self._take_output(status.rank)
-            if status.exit_code is not None and (dumped := self._channels[status.rank].dumped_stack()):
-                status.stack = Stack("", dumped)
+            if status.exit_code is not None:  # If it crashed, faulthandler has written its stack.
+                dumped = self._channels[status.rank].dumped_stack()
+                if dumped:
+                    status.stack = Stack("", dumped)
         return step
 
     def probe(self) -> bool:
+        """Whether all ranks pass a barrier in time."""
         wait_timeout = _PROBE_TIMEOUT * self.timeout_scale
         step = self._send(Probe(wait_timeout))
         self._receive_until(step, wait_timeout, lambda: _all_done(step) or _any_trouble(step))
@@ -95,7 +104,7 @@ class Stepper:
         return step
 
     def _receive_until(self, step: Step, wait_timeout: float, is_finished: Callable[[], bool]) -> bool:
-        """Take in what the ranks say until it is `is_finished`, which is returned, or `wait_timeout` has passed."""
+        """Record the ranks' messages until `is_finished()`. Returns False if the time ran out first."""
         deadline = time.monotonic() + wait_timeout
         is_test_running = step.timeout is None and not _any_trouble(step)
         while not is_finished():
@@ -113,24 +122,30 @@ class Stepper:
                         _record(sources[source], message)
                         continue
                     self._record_fault(sources[source], message)
-                    if message.delay and is_test_running:  # The wait for the verdict is not the test's doing.
+                    if message.delay and is_test_running:
+                        # The wait for a planted fault's verdict does not count toward the test's timeout.
                         deadline += message.delay + _VERDICT_TIMEOUT * self.timeout_scale
         return True
 
     def _read(self, source: Channel | Process, rank: int) -> list[object]:
-        """A rank's last words come before its end, since they may explain it."""
-        replies, message = self._channels[rank].replies, []
+        """A rank's waiting messages, followed by its exit code if `source` is its process.
+
+        The messages come first because one may explain the exit, as `FaultFired` does.
+        """
+        replies = self._channels[rank].replies
+        messages = []
         while readable([replies], 0):
-            message += replies.read()
-        return message if isinstance(source, Channel) else [*message, source.poll()]
+            messages += replies.read()
+        return messages if isinstance(source, Channel) else [*messages, source.poll()]
 
     def _record_fault(self, status: RankStatus, fired: FaultFired) -> None:
         self._fired.add(fired.plant)
         if fired.is_fatal:
-            status.lost_to = self.lost[status.rank] = fired.plant
+            status.lost_to = fired.plant
+            self.lost[status.rank] = fired.plant
 
     def _collect_evidence(self, step: Step) -> None:
-        """Find out where the ranks are that have not ended the step."""
+        """Find out where the ranks are that have not finished the step, and wait for their reports."""
 
         def silent() -> list[RankStatus]:
             return [s for s in step.statuses if not (s.is_done or s.early_result or s.stack)]
@@ -168,6 +183,7 @@ class Stepper:
             status.stack = Stack("", remark + self._channels[status.rank].dumped_stack())
 
     def _take_output(self, rank: int) -> str:
+        """What the rank has printed since the last step."""
         with output_file(self._ranks.folder, rank).open("rb") as file:
             file.seek(self._channels[rank].output_offset)
             data = file.read()
@@ -176,6 +192,7 @@ class Stepper:
 
 
 def _record(status: RankStatus, message: object) -> None:
+    """Put a message, or an exit code, into the rank's status, and note the time if it means trouble."""
     if isinstance(message, Stack):
         status.stack = message
         return

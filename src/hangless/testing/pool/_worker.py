@@ -1,4 +1,4 @@
-"""The inside of a warm rank: takes the pool's requests and hands them to a test framework."""
+"""The inside of a rank in a pool: takes the pool's requests and hands them to a test framework."""
 
 from __future__ import annotations
 
@@ -34,15 +34,23 @@ from hangless.testing.processes._coverage import save_coverage
 
 
 class Worker:
+    """A rank's end of the channels to its pool. Creating it creates the default group.
+
+    The main thread runs the tests. A second thread serves `Control` commands.
+    """
+
     def __init__(self, rank: int, world_size: int, init_method: str, backend: str, folder: Path) -> None:
         register_worker(self)
         self.rank = rank
-        self.tear_down: Callable[[], None] = lambda: None  # The framework's last words.
-        self.plants: dict[PlantedFault, Callable[[], None]] = {}  # Each with what removes it.
+        # Set by the test framework, to tear down its fixtures before the exit.
+        self.tear_down: Callable[[], None] = lambda: None
+        # Each planted fault, with the function that removes it.
+        self.plants: dict[PlantedFault, Callable[[], None]] = {}
         self._pid = os.getpid()
         self._requests = Channel(folder / f"{rank}.requests")
         self._replies = Channel(folder / f"{rank}.replies")
         self._unread_requests: deque[object] = deque()
+        # Guards `_replies`, to which both threads and any thread that fires a planted fault write.
         self._send_lock = threading.Lock()
         self._interruptible = False
 
@@ -59,12 +67,13 @@ class Worker:
         start_thread("harness", self._serve_control, control)
 
     def dump_on_faults(self) -> None:
+        """Have a crash, or `DUMP_SIGNAL`, write the stack to the file that the pool reads."""
         # One thread only: dumping others from a signal handler crashes if they come and go.
         faulthandler.enable(self._dump, all_threads=False)
         faulthandler.register(DUMP_SIGNAL, self._dump, all_threads=False)
 
     def next_request(self) -> object:
-        """The next request that is meant for the test framework."""
+        """Wait for the next request for the test framework. `Stop` and `Probe` are served here."""
         while True:
             while not self._unread_requests:
                 self._unread_requests.extend(self._requests.read())
@@ -77,21 +86,27 @@ class Worker:
                 return request
 
     def reply(self, result: Result) -> None:
+        """End this rank's step."""
         result.health = self.groups.health()
         self._send(result)
 
     def send_early_result(self, result: Result, *, may_hang: bool = False) -> None:
+        """Tell the pool that the step will not pass, before the full result is ready.
+
+        `may_hang` says that more of the user's code runs first. Only then may the pool's abort interrupt it.
+        """
         self._interruptible = may_hang
         self.remove_plants()  # One that fired during the teardown would take this rank's failure with it.
         self._send(EarlyResult(result, may_hang))
 
     def send_fault_fired(self, fired: FaultFired) -> None:
+        """Tell the pool that a planted fault is about to happen, so that it is not taken for a crash."""
         if fired.is_fatal:
             save_coverage()
         self._send(fired)
 
     def remove_plants(self) -> tuple[PlantedFault, ...]:
-        """Returns all that were planted since the last time, fired or not."""
+        """Remove the planted faults. Returns all that were planted since the last call, fired or not."""
         plants, self.plants = self.plants, {}
         for remove in plants.values():
             remove()
@@ -126,7 +141,7 @@ class Worker:
             self._replies.send(message)
 
     def _serve_control(self, control: Channel) -> None:
-        """Answers the test's requests for stacks and aborts, while the main thread may be stuck."""
+        """The control thread: sends stacks and aborts the test, even while the main thread is stuck."""
         while True:
             for command in control.read():
                 with contextlib.suppress(Exception):  # The main thread may be destroying what we look at.
@@ -138,6 +153,7 @@ class Worker:
                     signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT_SIGNAL)
 
     def _stop(self, clean: bool) -> NoReturn:
+        """Tear down the fixtures and exit. Coverage is saved first too, in case the teardown hangs."""
         self._interruptible = False
         try:
             self.remove_plants()

@@ -1,4 +1,8 @@
-"""Starts the fork server. A file of this package, since a `-c` frame would pass for the user's in stacks."""
+"""The script that starts the fork server.
+
+It is a file of this package because the frame of a `python -c` command would look like the user's code in a
+rank's stack.
+"""
 
 import json
 import sys

@@ -8,11 +8,14 @@ import os
 import sys
 from typing import Any
 
+# The options of coverage's `run` section that a rank takes from its caller.
 _COPIED_OPTIONS = ("branch", "source", "source_pkgs", "include", "omit")
+# The fork server imports modules before a rank starts measuring, so these warnings are expected.
 _IMPORT_WARNINGS = ("module-not-imported", "module-not-measured", "already-imported")
 
 
 def _current_measurement() -> Any:
+    """The running `coverage.Coverage`, or None. This never imports coverage."""
     coverage = sys.modules.get("coverage")
     return coverage.Coverage.current() if hasattr(coverage, "Coverage") and coverage else None
 
@@ -31,6 +34,7 @@ def coverage_settings() -> str | None:
 
 
 def start_coverage(settings: str | None) -> None:
+    """Start measuring this rank with the caller's `coverage_settings`, unless they are None."""
     if settings is None:
         return
     import coverage
@@ -46,5 +50,6 @@ def start_coverage(settings: str | None) -> None:
 
 
 def save_coverage() -> None:
+    """Write down what has been measured so far. A rank that is killed runs no exit handler."""
     if current := _current_measurement():
         current.save()

@@ -1,4 +1,4 @@
-"""The caller's side of the fork server: one server per process, started on first need."""
+"""The caller's side of the fork server. Each process starts one server, when it first needs it."""
 
 from __future__ import annotations
 
@@ -22,15 +22,20 @@ from typing import Any, Protocol, TypeVar
 from hangless.testing.processes._preload import preloaded
 from hangless.testing.processes._server import MAX_MESSAGE_SIZE
 
-_SERVER_TIMEOUT = 300.0  # Importing torch from a cold network disk takes minutes.
+# Seconds until a request to the server raises TimeoutError. The server answers only between imports, and
+# importing torch from a cold network disk takes minutes.
+_SERVER_TIMEOUT = 300.0
+# Seconds until `close` stops waiting for a killed rank, which may be stuck in the kernel.
 _KILL_TIMEOUT = 30.0
 _BOOT_SCRIPT = str(Path(__file__).with_name("_boot.py"))
 
-_lock = threading.Lock()
+_lock = threading.Lock()  # Guards `_server`, so that two threads do not each start one.
 _server: ForkServer | None = None
 
 
 class _HasDescriptor(Protocol):
+    """Anything that can be waited for with `poll`."""
+
     def fileno(self) -> int: ...
 
 
@@ -56,11 +61,12 @@ def _receive(connection: socket.socket) -> dict[str, Any]:
 
 
 def import_path() -> list[str]:
+    """`sys.path` with absolute entries, for a process that may run in another folder."""
     return [os.path.abspath(entry) for entry in sys.path]
 
 
 class Process:
-    """A process that the server forked. It is readable once it has ended."""
+    """The caller's handle on a rank that the server forked. It is readable once the rank has ended."""
 
     def __init__(self, pid: int, connection: socket.socket) -> None:
         self.pid = pid
@@ -71,9 +77,13 @@ class Process:
         return self._connection.fileno()
 
     def poll(self, deadline: float = 0) -> int | None:
-        """The exit code, or None if the process still runs at `deadline`."""
+        """Return the exit code, or None if the process still runs at `deadline` on the monotonic clock.
+
+        By default this does not wait.
+        """
         if self._exit_code is None and self.fileno() >= 0 and readable([self], deadline):
-            self._exit_code = _receive(self._connection).get("exit_code", -9)  # It dies with the server.
+            # If the server is gone, the kernel has sent its ranks SIGKILL.
+            self._exit_code = _receive(self._connection).get("exit_code", -9)
         return self._exit_code
 
     def send_signal(self, number: int, *, to_main_thread: bool = False) -> None:
@@ -95,6 +105,7 @@ class Process:
                 raise TimeoutError(f"the fork server did not answer within {_SERVER_TIMEOUT:g} s")
 
     def kill(self) -> None:
+        """Have the server kill the process and its process group. This does not wait."""
         if self.fileno() >= 0:
             self._connection.shutdown(socket.SHUT_WR)
 
@@ -103,11 +114,13 @@ class Process:
         self.kill()
         deadline = time.monotonic() + _KILL_TIMEOUT
         if self.poll(deadline) is not None and self.fileno() >= 0:
-            readable([self], deadline)  # The server hangs up last.
+            readable([self], deadline)  # The server hangs up once the group is killed too.
         self._connection.close()
 
 
 class ForkServer:
+    """The caller's handle on the server process. Creating it starts the server."""
+
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="hangless-ranks-"))
         self._owner = os.getpid()
@@ -128,9 +141,11 @@ class ForkServer:
         atexit.register(self._stop)
 
     def is_usable(self) -> bool:
+        """Whether the server still runs and belongs to this process. A forked child needs its own."""
         return self._owner == os.getpid() and self._process.poll() is None
 
     def fork(self, folder: Path, rank: int) -> Process:
+        """Start one rank of the program that `launch` has written to `folder`."""
         request = {"preload": preloaded(), "path": import_path(), "folder": str(folder), "rank": rank}
         connection, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         try:
@@ -148,7 +163,8 @@ class ForkServer:
         return Process(reply["pid"], connection)
 
     def _stop(self) -> None:
-        if self._owner != os.getpid():
+        """End the server and remove its folder. This is an exit handler."""
+        if self._owner != os.getpid():  # A forked child has inherited this handler.
             return
         self._requests.shutdown(socket.SHUT_RDWR)
         self._requests.close()
@@ -161,6 +177,7 @@ class ForkServer:
 
 
 def fork_server() -> ForkServer:
+    """This process's fork server, started anew if there is none or it has ended."""
     global _server
     with _lock:
         if _server is None or not _server.is_usable():

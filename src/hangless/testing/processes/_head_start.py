@@ -1,4 +1,4 @@
-"""Lets the fork server import torch while pytest does, which saves a run the time of one import."""
+"""Starts the fork server early, so that it imports torch while pytest does. That saves one import's time."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from pathlib import Path
 
 from hangless.testing.processes._preload import preload
 
+# Modules that most pools preload.
 _LIKELY_NEEDED = (
     "hangless.testing.pool._worker",
     "hangless.testing.pytest_support._rank",
@@ -19,7 +20,11 @@ _USES_RANKS = re.compile(rb"mark\.ranks\b|\bRanksTestCase\b")
 
 
 class _TorchImportWatcher:
-    """Finds no module. Waiting for the import gives the server the variables that were set for it."""
+    """An import hook that starts the server when torch is imported. It finds no module itself.
+
+    A test file may set variables for torch before importing it. Waiting for the import gives the server those
+    too.
+    """
 
     def find_spec(self, name: str, *_: object) -> None:
         if name == "torch":
@@ -31,7 +36,7 @@ class _TorchImportWatcher:
 
 @contextlib.contextmanager
 def head_start(test_file: Path) -> Iterator[None]:
-    """Starts the server if this file has multi-rank tests and is about to import torch anyway."""
+    """Within this block, importing torch starts the server, if `test_file` has multi-rank tests."""
     watcher = _TorchImportWatcher()
     with contextlib.suppress(OSError):  # Pytest will report it.
         if "torch" not in sys.modules and _USES_RANKS.search(test_file.read_bytes()):

@@ -28,6 +28,8 @@ class UnpicklableError(Exception):
 
 @dataclass(frozen=True)
 class Outcome:
+    """How one rank ended: what its function returned or raised, its exit code and what it printed."""
+
     value: Any
     error: BaseException | None
     traceback: str
@@ -50,6 +52,7 @@ class Ranks:
 
     @property
     def pids(self) -> list[int]:
+        """The ranks' pids. To signal a rank, use `processes[rank].send_signal`: a pid can be reused."""
         return [process.pid for process in self.processes]
 
     def output(self, rank: int) -> str:
@@ -61,14 +64,16 @@ class Ranks:
         all_ranks = range(len(self.processes))
         chosen = list(all_ranks if ranks is None else ranks)
         deadline = time.monotonic() + timeout
-        codes = {rank: code for rank in chosen if (code := self.processes[rank].poll(deadline)) is not None}
+        polled = {rank: self.processes[rank].poll(deadline) for rank in chosen}
+        codes = {rank: code for rank, code in polled.items() if code is not None}
         if running := [rank for rank in chosen if rank not in codes]:
             outputs = "".join(f"\n--- output of rank {rank} ---\n{self.output(rank)}" for rank in all_ranks)
             raise TimeoutError(f"ranks {running} were still running after {timeout:g} s{outputs}")
         return [self._outcome(rank, codes[rank]) for rank in chosen]
 
     def close(self) -> None:
-        for process in self.processes:  # All at once: a survivor would report the first death.
+        """Kill the ranks that are left, with their process groups, and remove the launch's files."""
+        for process in self.processes:  # Kill all before waiting, or a survivor would report a death.
             process.kill()
         for process in self.processes:
             process.close()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-_modules = dict.fromkeys(["torch", "torch.distributed"])
+_modules = dict.fromkeys(["torch", "torch.distributed"])  # An ordered set.
 
 
 def preload(*module_names: str) -> None:
@@ -14,4 +14,5 @@ def preload(*module_names: str) -> None:
 
 
 def preloaded() -> list[str]:
+    """The modules that the server must have imported before its next fork, in order."""
     return list(_modules)

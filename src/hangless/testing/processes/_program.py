@@ -1,4 +1,7 @@
-"""What a freshly forked rank does: take on the caller's surroundings, call the function, save the result."""
+"""What a freshly forked rank does: copy the caller's state, call the function and save the result.
+
+The caller and its ranks share a folder, with the program in it and each rank's output and result.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,11 @@ from hangless.testing.processes._coverage import start_coverage
 
 @dataclass(frozen=True)
 class Program:
-    call: bytes  # Pickled apart: loading it imports modules, which needs the surroundings first.
+    """What every rank of a launch runs, and the state of the caller that it needs for that."""
+
+    # The function and its arguments. They are pickled separately, because unpickling them imports modules,
+    # which needs the caller's `sys.path` first.
+    call: bytes
     world_size: int
     environment: dict[str, str]
     preparation: dict[str, Any]  # For `multiprocessing.spawn.prepare`.
@@ -26,7 +33,11 @@ class Program:
 
 @dataclass(frozen=True)
 class SavedResult:
-    """The payloads are pickled apart, so that the text survives when one cannot be loaded."""
+    """What a rank's function returned or raised.
+
+    The value and the error are pickled separately, so that the text survives if the error cannot be
+    unpickled.
+    """
 
     value: bytes | None = None
     error: bytes | None = None
@@ -54,11 +65,12 @@ def _redirect_output(path: Path) -> None:
 
 
 def _copy_callers_state(program: Program) -> None:
+    """Make this fork of the server look like a process that the caller has just started."""
     import torch
 
     os.environ.clear()
     os.environ.update(program.environment)
-    tempfile.tempdir = None
+    tempfile.tempdir = None  # It caches the server's TMPDIR.
     torch.set_num_threads(1)
     # Separate programs do not share a seed, and a test may rely on its ranks' values being distinct.
     torch.default_generator.seed()
@@ -78,10 +90,12 @@ def _result_of_error(error: BaseException) -> SavedResult:
 
 
 def run_program(folder: Path, rank: int) -> None:
+    """Run one rank of the program in `folder`. An exception is saved, and then ends the process as usual."""
     pid = os.getpid()
 
     def save(saved: SavedResult) -> None:
         if os.getpid() == pid:  # A child that the function forked may come back through here too.
+            # Written under another name first, so that a rank that is killed leaves no half result.
             partial = folder / f"{rank}.draft"
             partial.write_bytes(pickle.dumps(saved))
             partial.replace(result_file(folder, rank))

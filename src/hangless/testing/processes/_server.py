@@ -1,8 +1,13 @@
 """The fork server's process: it imports torch once, then forks a rank for each request.
 
-Each request brings a socket of its own, the rank's *line*. The server writes the rank's pid to it, and
-later its exit code. When the caller hangs up, the rank is killed along with its process group. The server
-has one thread, so forking is safe, and it ends with its parent.
+Each request brings a socket of its own, the rank's *connection*. The server writes the rank's pid to it, and
+later its exit code. The caller writes the signals that it wants sent. When the caller hangs up, the rank is
+killed along with its process group. The server has one thread, so forking is safe, and it ends with its
+parent.
+
+The fork server of `multiprocessing` would not do. Its ranks leave through `os._exit` and not as a script
+does, it takes its list of modules only once, and it leaves a stopped rank behind when the caller is killed.
+Messages need no `multiprocessing.connection` either, since a SOCK_SEQPACKET socket keeps them apart.
 """
 
 from __future__ import annotations
@@ -26,11 +31,12 @@ from typing import Any
 
 from hangless.testing.processes._program import run_program
 
-MAX_MESSAGE_SIZE = 1 << 16
+MAX_MESSAGE_SIZE = 1 << 16  # In bytes.
 _PR_SET_PDEATHSIG = 1
 
 
 def _signal_on_parent_death(number: int) -> None:
+    """Have the kernel send this process the signal `number` when its parent ends."""
     if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number)) != 0:
         raise OSError(ctypes.get_errno(), "prctl(PR_SET_PDEATHSIG) failed")
 
@@ -42,12 +48,15 @@ def _reply(connection: socket.socket, **message: object) -> None:
 
 @dataclass
 class _Child:
+    """The server's record of one rank. Until the rank is reaped, no other process can get its pid."""
+
     pid: int
     connection: socket.socket
     reaped: bool = False
     placeholder: int | None = None  # An unreaped child in the rank's process group. See `_reserve_group`.
 
     def reap(self, *, killed: bool = False) -> None:
+        """If the rank has ended, send its exit code to the caller. Wait for that if it was `killed`."""
         if not self.reaped:
             pid, status = os.waitpid(self.pid, 0 if killed else os.WNOHANG)
             if pid:
@@ -76,6 +85,7 @@ class _Child:
             os.kill(self.pid, number)
 
     def kill(self) -> None:
+        """Kill the rank and whatever is left in its process group."""
         if not self.reaped:
             os.kill(self.pid, signal.SIGKILL)
         elif self.placeholder is None:
@@ -91,6 +101,8 @@ class _Child:
 
 
 class _Server:
+    """The event loop: it forks ranks, signals them and reports how they ended."""
+
     def __init__(self, requests: socket.socket, parent: int) -> None:
         self._requests = requests
         self._parent = parent
@@ -100,13 +112,18 @@ class _Server:
         self._selector = selectors.PollSelector()  # Unlike epoll, it shares no state with a forked child.
         self._selector.register(requests, selectors.EVENT_READ)
         self._selector.register(self._wakeup_reader, selectors.EVENT_READ)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGCHLD, lambda *_: None)  # Only a handled signal writes to the wake-up socket.
         signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
-        # Only a wake-up: the kernel also sends it when just the thread that started us ends.
+        # This signal only wakes the loop, which then checks the parent. It must not be fatal, because
+        # the kernel also sends it when just the thread that started the server ends.
         _signal_on_parent_death(signal.SIGCHLD)
 
     def serve(self) -> dict[str, Any] | None:
-        """Return its request in each forked child, and None in the server once it is no longer needed."""
+        """Run the loop.
+
+        This returns in each forked child, with the child's request. In the server it returns None, once the
+        caller has gone.
+        """
         while os.getppid() == self._parent:
             for key, _ in self._selector.select():
                 if key.fileobj is self._wakeup_reader:
@@ -127,6 +144,7 @@ class _Server:
         self._kill_and_remove(list(self._children))
 
     def _fork_rank(self, request: dict[str, Any], connection: socket.socket) -> bool:
+        """Fork a rank. Returns True in the rank, and False in the server."""
         server = os.getpid()
         try:
             self.preload(request["preload"], request["path"])
@@ -146,6 +164,7 @@ class _Server:
         return False
 
     def preload(self, modules: list[str], path: list[str]) -> None:
+        """Import those of `modules` that are still missing, with the caller's import path."""
         if missing := [name for name in modules if name not in sys.modules]:
             sys.path[:] = path
             importlib.invalidate_caches()
@@ -154,8 +173,9 @@ class _Server:
             gc.freeze()  # Otherwise each rank's collector would write to, and so copy, the whole heap.
 
     def _become_rank(self, server: int) -> None:
+        """In a new fork, undo what belongs to the server, and lead a process group of its own."""
         _signal_on_parent_death(signal.SIGKILL)
-        if os.getppid() != server:
+        if os.getppid() != server:  # It died before the line above took effect.
             os._exit(1)
         os.setpgid(0, 0)
         signal.set_wakeup_fd(-1)
@@ -206,6 +226,7 @@ def _reset_signals() -> None:
 
 
 def main(descriptor: int, parent: int, folder: str, modules: list[str]) -> None:
+    """Serve until the caller has gone. Only the forked ranks return from here."""
     _reset_signals()
     server = _Server(socket.socket(fileno=descriptor), parent)
     with contextlib.suppress(Exception):  # The first request tries again, and reports the error.
@@ -216,6 +237,6 @@ def main(descriptor: int, parent: int, folder: str, modules: list[str]) -> None:
         shutil.rmtree(folder, ignore_errors=True)
         os._exit(0)
     # A rank leaves by returning from here, so that the interpreter itself ends it, as it would a script.
-    if "triton" in sys.modules:  # It reports whatever is never collected as leaked.
+    if "triton" in sys.modules:  # At exit it reports frozen objects, which are never collected, as leaks.
         atexit.register(gc.unfreeze)
     run_program(Path(request["folder"]), request["rank"])

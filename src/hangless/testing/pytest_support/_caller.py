@@ -24,10 +24,13 @@ from hangless.testing.processes._preload import preload
 from hangless.testing.pytest_support._rank import BeginTest, Invocation, LeaveScopes, PhaseDetails, When
 from hangless.testing.pytest_support._tree import address_of
 
+# The ranks' report on an item's latest phase, until pytest makes its own.
 _REPORT = pytest.StashKey[Report]()
 
 
 class Caller:
+    """The plugin's state for one pytest run: its pools, and the scopes that their ranks have entered."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._pools = Pools()
@@ -38,21 +41,25 @@ class Caller:
         self._pools.close()
 
     def run_on_ranks(self, item: pytest.Function, spec: Spec) -> None:
+        """Replace the item's setup, call and teardown with steps on a pool."""
         test = _MarkedTest(self, item, spec)
         vars(item).update(setup=test.setup, runtest=test.call, teardown=test.teardown)
 
     def amend_report(self, item: pytest.Item, report: pytest.TestReport) -> None:
+        """Copy the ranks' outcome into pytest's report, if this phase ran on ranks."""
         if _REPORT in item.stash:
             _amend_report(item.stash[_REPORT], report)
             del item.stash[_REPORT]
 
     def pool(self, spec: Spec) -> tuple[Pool, bool]:
+        """A pool for `spec`, and whether it is new."""
         return self._pools.get(spec, lambda: self._start(spec))
 
     def temp_path(self, name: str) -> Path:
         """A new name in pytest's temporary folder. Whoever needs the folder makes it."""
         base: Path = vars(self._config)["_tmp_path_factory"].getbasetemp()
-        return base / "{}-ranks{}".format(re.sub(r"\W", "_", name)[:30], next(self._numbers))
+        stem = re.sub(r"\W", "_", name)[:30]
+        return base / f"{stem}-ranks{next(self._numbers)}"
 
     def enter_scopes(self, pool: Pool, item: pytest.Item, timeout: float) -> None:
         """Have the ranks leave a class, module or session when this process does, whichever test is next."""
@@ -67,6 +74,7 @@ class Caller:
             _leave_scopes(pool, depth, timeout)
 
     def _start(self, spec: Spec) -> Pool:
+        """Start ranks that each run pytest with this run's arguments and plugins."""
         config = self._config
         installed = [plugin for plugin, _ in config.pluginmanager.list_plugin_distinfo()]
         preload(*(plugin.__name__ for plugin in installed if isinstance(plugin, types.ModuleType)))
@@ -80,6 +88,7 @@ class Caller:
 
 
 def _leave_scopes(pool: Pool, depth: int, timeout: float) -> None:
+    """Have the ranks tear down all fixtures but those of the `depth` outermost scopes."""
     step = pool.run(LeaveScopes(depth), timeout)
     sys.stdout.write(prefixed_output(step))
     pool.close_unless_reusable()
@@ -88,6 +97,8 @@ def _leave_scopes(pool: Pool, depth: int, timeout: float) -> None:
 
 
 class _MarkedTest:
+    """The three phases of one multi-rank test, as pytest calls them in the caller."""
+
     def __init__(self, caller: Caller, item: pytest.Function, spec: Spec) -> None:
         self._caller = caller
         self._item = item
@@ -115,12 +126,10 @@ class _MarkedTest:
         try:
             if self._ranks_await_next_phase:
                 self._run_phase("teardown")
-                if (
-                    pool.health is GroupHealth.CHANGED
-                ):  # It is about to go, so this is the end of every scope.
+                if pool.health is GroupHealth.CHANGED:  # The pool will be closed, which ends every scope.
                     _leave_scopes(pool, 0, self._spec.timeout)
         finally:
-            pool.close_unless_reusable()  # After a failure, the ranks tear down what they can while they abort.
+            pool.close_unless_reusable()  # After a failure, the ranks tear down while they abort.
 
     def _fail_unless_loaded(self, step: Step) -> None:
         if not step.all_are("passed"):
@@ -128,6 +137,7 @@ class _MarkedTest:
             pytest.fail(str(report_of(step)), pytrace=False)
 
     def _run_phase(self, when: When) -> None:
+        """Run one phase on the ranks, and end it here as it ended there."""
         assert self._pool is not None
         step = self._pool.run(when, self._spec.timeout)
         self._ranks_await_next_phase = step.all_are("passed", "skipped")
@@ -135,7 +145,7 @@ class _MarkedTest:
         self._forward_output(when, step, details)
         report = report_of(step)
         if report.kind == "passed":
-            # Any rank knows of an unexpected pass even if the test marked itself while it ran.
+            # If the test applied xfail while it ran, only the ranks know of an unexpected pass.
             report = Report("passed", deciding_result=step.statuses[0].result)
         self._item.stash[_REPORT] = report
         if report.kind == "skipped":
@@ -146,6 +156,7 @@ class _MarkedTest:
             pytest.fail(str(report), pytrace=False)
 
     def _forward_output(self, when: When, step: Step, details: dict[int, PhaseDetails]) -> None:
+        """Give pytest the ranks' output, logs, properties and warnings, as if they were its own."""
         item = self._item
         if item.config.getoption("capture", "no") == "no":
             sys.stdout.write(prefixed_output(step))
@@ -155,7 +166,8 @@ class _MarkedTest:
         for rank, detail in details.items():
             for key, text in detail.logs:
                 item.add_report_section(when, f"{key} of rank {rank},", text)
-        if step.statuses and (first := details.get(step.statuses[0].rank)):
+        first = details.get(step.statuses[0].rank) if step.statuses else None
+        if first:  # One rank's properties only, or the report would have each of them several times.
             item.user_properties.extend(first.properties)
         distinct = {str(warning): warning for detail in details.values() for warning in detail.warnings}
         for warning in distinct.values():
@@ -169,11 +181,12 @@ class _MarkedTest:
 
 
 def _amend_report(report: Report, target: pytest.TestReport) -> None:
-    """Show the deciding rank's own traceback, and take its word on xfail, since it saw the real exception."""
+    """Show the deciding rank's own traceback and xfail state, since only it saw the real exception."""
     details: PhaseDetails | None = report.deciding_result.details if report.deciding_result else None
-    if details is None or (
-        report.kind == "passed" and details.outcome == "passed" and details.wasxfail is None
-    ):
+    if details is None:
+        return
+    is_plain_pass = report.kind == "passed" and details.outcome == "passed" and details.wasxfail is None
+    if is_plain_pass:
         return
     target.outcome = details.outcome
     vars(target).pop("wasxfail", None)

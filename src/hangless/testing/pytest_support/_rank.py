@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 
 When = Literal["setup", "call", "teardown"]
 
-# What only the caller may do: distribute tests, capture, report coverage, debug, filter and write logs.
+# Turns off what only the caller may do: distribute tests, capture output, report coverage, debug, select the
+# last failures and write logs.
 _OPTION_OVERRIDES: dict[str, object] = {
     **dict.fromkeys(["numprocesses", "maxprocesses", "debug"]),
     **dict.fromkeys(["distload", "looponfail", "usepdb", "trace", "lf", "failedfirst", "cacheclear"], False),
@@ -39,6 +40,8 @@ _OPTION_OVERRIDES: dict[str, object] = {
 
 @dataclass(frozen=True)
 class Invocation:
+    """How the caller's pytest was started, so that a rank can start its own alike."""
+
     args: list[str]
     plugins: list[str]
     folder: Path
@@ -48,7 +51,7 @@ class Invocation:
 
 @dataclass(frozen=True)
 class BeginTest:
-    """Find a test. Its setup, call and teardown follow as requests of their own."""
+    """A request to find a test. Its setup, call and teardown follow as requests of their own."""
 
     address: ItemAddress
     tmp_path: Path
@@ -57,13 +60,15 @@ class BeginTest:
 
 @dataclass(frozen=True)
 class LeaveScopes:
-    """Tear down all fixtures but those of the `depth` outermost scopes."""
+    """A request to tear down all fixtures but those of the `depth` outermost scopes."""
 
     depth: int
 
 
 @dataclass
 class PhaseDetails:
+    """The parts of a rank's pytest report that the caller copies into its own."""
+
     outcome: Literal["passed", "failed", "skipped"]
     longrepr: Any
     wasxfail: str | None
@@ -73,12 +78,12 @@ class PhaseDetails:
 
 
 def serve(worker: Worker, invocation: Invocation) -> None:
+    """A rank's main function under pytest. `_RankPlugin` takes over the session's test loop."""
     os.chdir(invocation.folder)
     args = invocation.args.copy()
     # The fork server has imported the plugins already, which is too early to rewrite their assertions.
-    args.insert(
-        args.index("--") if "--" in args else len(args), "-Wignore::pytest.PytestAssertRewriteWarning"
-    )
+    end_of_options = args.index("--") if "--" in args else len(args)
+    args.insert(end_of_options, "-Wignore::pytest.PytestAssertRewriteWarning")
     sys.exit(pytest.main(args, [*invocation.plugins, _RankPlugin(worker, invocation)]))
 
 
@@ -91,6 +96,8 @@ def _can_pickle(value: object) -> bool:
 
 
 class _RankPlugin:
+    """Makes a pytest session run the tests that the pool asks for, one phase at a time."""
+
     def __init__(self, worker: Worker, invocation: Invocation) -> None:
         self._worker = worker
         self._invocation = invocation
@@ -115,6 +122,7 @@ class _RankPlugin:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> bool:
+        """Collect nothing at the start. `CollectionTree` imports a file when a test in it is asked for."""
         return True
 
     @pytest.hookimpl(tryfirst=True, optionalhook=True)
@@ -141,6 +149,7 @@ class _RankPlugin:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
+        """Serve the pool's requests until it stops this rank."""
         self._worker.dump_on_faults()  # Again, since pytest has pointed faulthandler elsewhere.
         tree = CollectionTree(session)
         self._worker.tear_down = lambda: self._leave_scopes(session, 0)
@@ -163,7 +172,10 @@ class _RankPlugin:
         session._setupstate.teardown_exact(self._scopes[depth - 1] if depth else None)
 
     def _run_test(self, item: pytest.Item, request: BeginTest) -> Result:
-        self._scopes, self._tmp_path, self._warnings = item.listchain(), request.tmp_path, []
+        """Run a test inside other plugins' wrappers, and return the result of its teardown."""
+        self._scopes = item.listchain()
+        self._tmp_path = request.tmp_path
+        self._warnings = []
         self._worker.groups.set_timeout(request.timeout)
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
         self._phase_result.details.warnings = self._warnings
@@ -172,6 +184,12 @@ class _RankPlugin:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
+        """Run each phase when the pool asks for it.
+
+        Each reply answers the request before, so the first one answers `BeginTest`. The reply to the teardown
+        is sent later, by the test loop, since pytest records a test's warnings only once this hook has
+        returned.
+        """
         phases: dict[When, Callable[[], object]] = {
             "setup": lambda: item.ihook.pytest_runtest_setup(item=item),
             "call": lambda: item.ihook.pytest_runtest_call(item=item),
@@ -180,24 +198,27 @@ class _RankPlugin:
         function = cast(Any, item)
         if not function._request:
             function._initrequest()
-        self._phase_result, when = Result(), None
+        self._phase_result = Result()
+        when = None
         while when != "teardown":
             self._worker.reply(self._phase_result)
             when = cast(When, self._worker.next_request())
             self._phase_result = self._run_phase(item, when, phases[when])
-        function._request, function.funcargs = False, None  # As pytest does, to free the fixtures' values.
+        # As pytest does, to free the fixtures' values.
+        function._request = False
+        function.funcargs = None
         return True
 
     def _run_phase(self, item: pytest.Item, when: When, body: Callable[[], object]) -> Result:
+        """Run one phase as pytest would, and turn its report into a `Result`."""
         self._failed_subtests = []
         if when == "teardown":
             self._worker.remove_plants()  # Any that are left were for a body that was skipped.
         with self._worker.interruptible():
             call = pytest.CallInfo.from_call(body, when)
         if call.excinfo is not None:
-            self._worker.send_early_result(
-                failure_result(call.excinfo.value)
-            )  # Rendering it nicely takes a while.
+            # The full report takes a while to render.
+            self._worker.send_early_result(failure_result(call.excinfo.value))
         report = item.ihook.pytest_runtest_makereport(item=item, call=call)
         logs = [(key, text) for phase, key, text in item._report_sections if phase == when]
         result = Result()

@@ -12,7 +12,10 @@ import pytest
 
 @dataclass(frozen=True)
 class ItemAddress:
-    """Not the node id, which plugins rewrite, and which for a file outside the root folder is no path."""
+    """The path to a test through pytest's collection tree.
+
+    The node id would not do: plugins rewrite it, and for a file outside the root folder it holds no path.
+    """
 
     folders: tuple[Path, ...]
     file: Path
@@ -30,7 +33,10 @@ def address_of(item: pytest.Function) -> ItemAddress:
 
 
 class CollectionTree:
-    """Each node is made once: fixtures and their cached values belong to node objects."""
+    """The part of pytest's collection tree that this rank has needed so far.
+
+    Each node is made only once, because fixtures and their cached values belong to node objects.
+    """
 
     def __init__(self, session: pytest.Session) -> None:
         self._session = session
@@ -38,6 +44,7 @@ class CollectionTree:
         self._modules: dict[Path, dict[tuple[str, ...], pytest.Item]] = {}
 
     def find(self, address: ItemAddress) -> pytest.Item:
+        """The test at `address`. Its file is collected the first time."""
         if address.file not in self._modules:
             self._modules[address.file] = self._load(address)
         try:
@@ -49,6 +56,7 @@ class CollectionTree:
             ) from None
 
     def _load(self, address: ItemAddress) -> dict[tuple[str, ...], pytest.Item]:
+        """Collect the folders down to a file, then the file. Returns its tests by their names."""
         session = self._session
         parent: pytest.Collector = session
         for path in address.folders:
@@ -69,6 +77,7 @@ class CollectionTree:
 
 
 def _collect(collector: pytest.Collector) -> list[Any]:
+    """The collector's children. Raises RuntimeError if collecting fails."""
     collector.ihook.pytest_collectstart(collector=collector)
     report = collector.ihook.pytest_make_collect_report(collector=collector)
     if not report.passed:
@@ -79,6 +88,7 @@ def _collect(collector: pytest.Collector) -> list[Any]:
 def _items(
     node: pytest.Item | pytest.Collector, names: tuple[str, ...]
 ) -> dict[tuple[str, ...], pytest.Item]:
+    """All tests below `node`, each under `names` followed by its own names."""
     if isinstance(node, pytest.Item):
         node.ihook.pytest_itemcollected(item=node)
         return {names: node}
