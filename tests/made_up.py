@@ -19,10 +19,12 @@ class Recorder:
     def call(
         self, name, ranks=None, *, group="0", done=True, size=64, out=None, dtype="Float", line=10, **more
     ):
+        """Record one call on `ranks`, by default on the whole group. `more` overrides fields of the entry."""
         is_p2p = name.startswith(("send", "recv"))
         for rank in self.groups[group] if ranks is None else ranks:
-            counts = self._counts.setdefault((rank, group), [0, 0])
-            counts[is_p2p] += name != "coalesced"
+            counts = self._counts.setdefault((rank, group), {"collective": 0, "p2p": 0})
+            if name != "coalesced":  # The end of a batch is not a call.
+                counts["p2p" if is_p2p else "collective"] += 1
             number = len(self.entries[rank])
             entry = {
                 "frames": [
@@ -32,8 +34,8 @@ class Recorder:
                 "record_id": number,
                 "pg_id": list(self.groups).index(group),
                 "process_group": (group, _description(group)),
-                "collective_seq_id": counts[0],
-                "p2p_seq_id": counts[1],
+                "collective_seq_id": counts["collective"],
+                "p2p_seq_id": counts["p2p"],
                 "op_id": number + 1,
                 "profiling_name": f"nccl:{name}",
                 "time_created_ns": START + number * 10**6,
@@ -52,12 +54,14 @@ class Recorder:
         return self
 
     def warm_up(self, steps=3):
+        """Record a few finished calls in every group."""
         for _ in range(steps):
             for group in self.groups:
                 self.call("all_reduce", group=group)
         return self
 
     def dump(self, rank):
+        """One rank's dump, as the dictionary that torch pickles."""
         return {
             "version": "2.10",
             "pg_config": {
@@ -73,11 +77,13 @@ class Recorder:
         return pickle.dumps(self.dump(rank), 2)
 
     def as_json(self, rank):
+        """One rank's dump as JSON, which has no stacks."""
         dump = self.dump(rank)
         entries = [{key: value for key, value in e.items() if key != "frames"} for e in dump["entries"]]
         return json.dumps(dump | {"entries": entries}, sort_keys=True).encode()
 
     def write(self, folder, without=()):
+        """Write each rank's pickle to `folder`, except for the ranks in `without`."""
         folder.mkdir(exist_ok=True)
         for rank in set(range(len(self.entries))) - set(without):
             (folder / f"trace_{rank}").write_bytes(self.pickled(rank))
@@ -93,6 +99,7 @@ def _prefix(rank, time):
 
 
 def timed_out(rank, seq=77, op="ALLREDUCE", size=64, group="0(default_pg)", group_rank=None, time="09:26:53"):
+    """The two lines of a rank whose watchdog has found that call `seq` timed out."""
     prefix = _prefix(rank, time)
     if group_rank is None:
         group_rank = rank
@@ -106,6 +113,7 @@ def timed_out(rank, seq=77, op="ALLREDUCE", size=64, group="0(default_pg)", grou
 
 
 def signalled(rank, issued=76, completed=76, time="09:26:54"):
+    """The line of a rank that was told of another rank's timeout."""
     return (
         f"{_prefix(rank, time)} [PG ID 0 PG GUID 0(default_pg) Rank {rank}] Received a dump signal due to a "
         f"collective timeout from  rank 0 and so on. Last enqueued NCCL work: {issued}, "
@@ -114,6 +122,7 @@ def signalled(rank, issued=76, completed=76, time="09:26:54"):
 
 
 def stack(rank):
+    """The stack that the watchdog prints for the failed call."""
     return (
         f"{_prefix(rank, '09:26:53')} Stack trace of the failed collective: \n"
         f"#0 all_reduce from {TORCH}/distributed_c10d.py:3000\n#1 step from /job/train.py:88\n\n"

@@ -1,4 +1,4 @@
-"""Feeds damaged dumps, logs, reports and ledgers to `explain`. It may refuse one, but not crash or dawdle.
+"""Feeds damaged dumps, logs, reports and ledgers to `explain`. It may refuse them, but not crash or hang.
 
     python tests/fuzz/fuzz_explain.py --seconds 120 [--seed N]
 
@@ -29,7 +29,7 @@ from hangless.cli.explain._explain import explain
 from hangless.importers.flight_recorder._readers import Reader
 
 SAMPLES = Path(__file__).parents[1] / "record" / "samples" / "v1"
-MAX_CPU_SECONDS = 20.0  # Seconds of this process's CPU time.
+MAX_CPU_SECONDS = 20.0  # A case that takes more of this process's processor time fails.
 NUMBERS = [-1, 0, 1, 2, 3, 7, 77, 300, 2**31, 2**63 - 1, 2**64, 10**30]
 VALUES = [
     *NUMBERS,
@@ -77,21 +77,26 @@ LINES = [
 
 
 def damage_bytes(rng, data):
+    """Insert, overwrite or cut off bytes in a few places."""
     data = bytearray(data)
     for _ in range(rng.choice([1, 1, 2, 8])):
-        at, source = rng.randrange(len(data) + 1), rng.randrange(len(data) + 1)
+        at = rng.randrange(len(data) + 1)
+        source = rng.randrange(len(data) + 1)
         insert = rng.choice([b"", rng.randbytes(1), b"\xff" * 4, data[source : source + rng.randrange(64)]])
         data[at : at + rng.choice([0, len(insert), len(insert), 9, len(data)])] = insert
     return bytes(data)
 
 
 def damage_values(rng, tree):
+    """Delete or replace a few values anywhere in a tree of dictionaries and lists."""
     for _ in range(rng.choice([1, 2, 5])):
-        places, queue = [], [tree]
+        places = []
+        queue = [tree]
         for node in queue:
             for key in node if isinstance(node, dict) else range(len(node)):
                 places.append((node, key))
-                queue += [node[key]] if isinstance(node[key], dict | list) else []
+                if isinstance(node[key], dict | list):
+                    queue.append(node[key])
         node, key = rng.choice(places)
         if rng.random() < 0.2:
             del node[key]
@@ -102,6 +107,7 @@ def damage_values(rng, tree):
 
 
 def dumps(rng):
+    """Yield the names and contents of a random job's dumps, some with damaged values."""
     job = Recorder(4, rng.choice([3, 2000]), a=[0, 1], b=[1, 2, 3]).warm_up(rng.randrange(3))
     for _ in range(rng.randrange(8)):
         group = rng.choice(list(job.groups))
@@ -124,6 +130,8 @@ def dumps(rng):
 
 
 def logs(rng):
+    """Yield logs of random lines, with a few numbers changed."""
+
     def renumber(found):
         return str(rng.choice(NUMBERS)) if rng.random() < 0.02 else found[0]
 
@@ -133,6 +141,7 @@ def logs(rng):
 
 
 def reports(rng):
+    """Yield the sample report with damaged values."""
     yield (
         "report.json",
         json.dumps(damage_values(rng, json.loads((SAMPLES / "report.json").read_bytes()))).encode(),
@@ -140,6 +149,7 @@ def reports(rng):
 
 
 def ledgers(rng):
+    """Yield the sample ledgers with a few bytes changed."""
     for path in sorted(SAMPLES.glob("*.ledger.gz")):
         data = bytearray(gzip.decompress(path.read_bytes()))
         used = [found.start() for found in re.finditer(rb"[^\0]", data)]
@@ -149,6 +159,7 @@ def ledgers(rng):
 
 
 def run_case(seed, folder):
+    """Write the files of case `seed` to `folder`, and check that `explain` copes with them."""
     rng = random.Random(seed)
     for name, data in rng.choice([dumps, dumps, dumps, logs, logs, reports, ledgers])(rng):
         data = gzip.compress(data, mtime=0) if rng.random() < 0.1 else data
@@ -156,7 +167,8 @@ def run_case(seed, folder):
     paths = sorted(folder.iterdir()) if rng.random() < 0.5 else [folder]
     html = folder / "page.html" if rng.random() < 0.2 else None
     export = folder / "export" if rng.random() < 0.2 else None
-    output, began = io.StringIO(), time.process_time()
+    output = io.StringIO()
+    began = time.process_time()
     with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
         try:
             explain(paths, as_json=rng.random() < 0.5, html=html, export=export)
@@ -170,7 +182,7 @@ def run_case(seed, folder):
 
 @contextlib.contextmanager
 def one_reader():
-    """Starting one for each case would take most of the time."""
+    """Share one reader process between all cases, since starting one for each would take most of the time."""
     reader = Reader()
     with mock.patch(
         "hangless.importers.flight_recorder._readers.Reader", return_value=mock.Mock(wraps=reader)
@@ -181,8 +193,9 @@ def one_reader():
 
 
 def fuzz(seeds, seconds=float("inf")):
-    """Returns how many cases ran."""
-    deadline, count = time.monotonic() + seconds, 0
+    """Run a case for each seed, for at most about `seconds`. Returns how many ran."""
+    deadline = time.monotonic() + seconds
+    count = 0
     with one_reader():
         for seed in seeds:
             with tempfile.TemporaryDirectory() as folder:

@@ -107,10 +107,12 @@ def test_a_pickle_runs_no_code(tmp_path):
 
 
 def shared_sizes():
+    """A small pickle whose entries all refer to one huge list of sizes."""
     entry = JOB.entries[0][0] | {"input_sizes": [[1] * 60] * 100_000}
     return pickle.dumps({"entries": [entry | {"collective_seq_id": seq} for seq in range(60)]})
 
 
+# How to make each hostile dump, and a part of the reason for refusing it.
 HOSTILE = {
     "memo": (lambda: b"\x80\x02Nr\xff\xff\xff\x7f.", "past the limit"),
     "length": (lambda: b"\x80\x04\x8e" + struct.pack("<Q", 2**40), "past the limit"),

@@ -8,6 +8,7 @@ from hangless.importers.flight_recorder._job import explain_dumps
 
 
 def explain_job(job, without=(), damaged=()):
+    """Explain a `Recorder`'s dumps, as if those of `without` were lost and those of `damaged` unreadable."""
     ranks = set(range(len(job.entries))) - {*without, *damaged}
     return explain_dumps({rank: summarise(job.pickled(rank)) for rank in ranks}, damaged)
 

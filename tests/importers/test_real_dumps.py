@@ -40,6 +40,7 @@ def every_call(rank):
 
 
 def play_on_gloo(rank, world_size, init_method, fault, folder):
+    """One rank of a Gloo job that runs into `fault` and then writes its dumps to `folder`."""
     dist.init_process_group("gloo", init_method=init_method, rank=rank, world_size=world_size)
     store = dist.FileStore(str(folder / ".store"), -1)
     pair, other = dist.new_group([0, 1]), dist.new_group()
@@ -90,6 +91,7 @@ def test_gloos_dumps(fault, tmp_path):
 
 
 def play_on_hangless(rank, world_size, init_method):
+    """One rank of a hangless job that ends in a mismatch on rank 1."""
     dist.init_process_group("hangless", init_method=init_method, rank=rank, world_size=world_size)
     await_monitor()
     pair = dist.new_group([0, 1])
@@ -103,6 +105,7 @@ def play_on_hangless(rank, world_size, init_method):
 
 @pytest.fixture(scope="module")
 def hangless_job(tmp_path_factory):
+    """The folder with the report and the ledgers of `play_on_hangless`."""
     root = tmp_path_factory.mktemp("ours")
     env = {"HANGLESS_DIR": str(root), MARK: str(root), "HANGLESS_BUFFER_SIZE": "25"}
     try:

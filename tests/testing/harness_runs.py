@@ -13,13 +13,15 @@ from pathlib import Path
 
 import psutil
 
-TIMEOUT = 100
+TIMEOUT = 100  # Seconds until a run that hangs fails its test.
 BACKENDS = ["gloo", "hangless"]
 _SCENARIOS = Path(__file__).parent / "scenarios"
 
 
 @dataclass
 class Phase:
+    """What pytest reported for the setup, call or teardown of one scenario."""
+
     outcome: str
     text: str
     sections: dict[str, str]
@@ -28,6 +30,8 @@ class Phase:
 
 @dataclass
 class Run:
+    """A finished run of scenarios, and the files that `scenarios/recorder.py` wrote in it."""
+
     folder: Path
     exit_code: int
     output: str
@@ -40,10 +44,12 @@ class Run:
         return [json.loads(line) for line in (self.folder / "reports").read_text().splitlines()]
 
     def notes(self) -> list[str]:
+        """The lines that the ranks wrote through the `note` fixture."""
         return (self.folder / "notes").read_text().splitlines()
 
 
 def start(folder: Path, *args: str, backend: str = "gloo") -> subprocess.Popen[str]:
+    """Copy the scenarios to `folder`, and start Python there with `args`."""
     shutil.copytree(_SCENARIOS, folder, dirs_exist_ok=True)
     (folder / "recorder.py").rename(folder / "conftest.py")
     (folder / "pytest.ini").write_text("[pytest]\nhangless_preload = colorsys\nfilterwarnings = error\n")
@@ -56,6 +62,7 @@ def start(folder: Path, *args: str, backend: str = "gloo") -> subprocess.Popen[s
 
 
 def run(folder: Path, *args: str, backend: str = "gloo") -> Run:
+    """Like `start`, but wait for the end."""
     with start(folder, *args, backend=backend) as process:
         try:
             output, _ = process.communicate(timeout=TIMEOUT)
@@ -69,7 +76,10 @@ def run_pytest(folder: Path, *args: str, backend: str = "gloo") -> Run:
 
 
 def all_gone(processes: list[psutil.Process], timeout: float = 10) -> bool:
-    """Zombies count as gone: in a container, nobody may reap an orphan."""
+    """Whether all the processes end in time.
+
+    Zombies count as gone: in a container, nobody may reap an orphan.
+    """
 
     def lives(process: psutil.Process) -> bool:
         try:

@@ -16,7 +16,7 @@ def run(backend: str, tmp_path_factory: pytest.TempPathFactory) -> Run:
     return run_pytest(tmp_path_factory.mktemp("failing"), "failing.py", backend=backend)
 
 
-def test_the_failed_ranks_assertion_leads(run: Run) -> None:
+def test_the_failed_ranks_assertion_comes_first(run: Run) -> None:
     call = run.phase("test_assertion")
     own, _, rank_summary = call.text.partition("rank 1 of 3 failed")
     assert "E       assert [1] != [1]" in own
@@ -45,7 +45,7 @@ def test_frozen_ranks_show_their_lines(run: Run) -> None:
     assert "line 49 in test_frozen" in text
 
 
-def test_a_crash_leads_although_the_peer_raises(run: Run) -> None:
+def test_a_crash_comes_first_although_the_peer_raises(run: Run) -> None:
     text = run.phase("test_crash").text
     assert text.startswith("rank 1 of 2 was killed by SIGSEGV")
     assert "line 54 in test_crash" in text

@@ -101,6 +101,8 @@ def test_tmp_path_is_shared_and_fresh(tmp_path: Path, request: pytest.FixtureReq
 
 
 class _IdlePool:
+    """Stands in for a pool, with no processes."""
+
     is_open = True
 
     def is_usable(self) -> bool:
@@ -125,10 +127,10 @@ def test_the_least_recently_used_pools_make_room() -> None:
 @pytest.mark.parametrize(("marked", "expected"), [(True, 1), (False, 0)])
 def test_the_server_starts_early_only_for_a_file_with_ranks(tmp_path, marked, expected):
     (tmp_path / "torch.py").touch()
+    mark = "# pytest.mark.ranks" if marked else ""
     (tmp_path / "test_it.py").write_text(
-        "import psutil, torch\n"
-        + "# pytest.mark.ranks\n" * marked
-        + f"def test_it():\n    assert len(psutil.Process().children()) == {expected}\n"
+        f"import psutil, torch\n{mark}\n"
+        f"def test_it():\n    assert len(psutil.Process().children()) == {expected}\n"
     )
     run = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout

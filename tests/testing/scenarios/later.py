@@ -1,3 +1,5 @@
+"""Runs after features.py, to show when the fixtures of that module end."""
+
 import pytest
 
 

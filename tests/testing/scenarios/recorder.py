@@ -1,4 +1,4 @@
-"""Becomes the scenarios' conftest.py."""
+"""Becomes the scenarios' conftest.py, and writes their reports and notes to files for the outer test."""
 
 import json
 import os
