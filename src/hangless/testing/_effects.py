@@ -34,14 +34,14 @@ if TYPE_CHECKING:
 INTERRUPTED = "interrupted"
 _REASON = "planted by hangless.testing.plant"
 _UNUSED_TAG = 2**63 - 1
-_NAP = 0.005
+_POLL_INTERVAL = 0.005
 
 
 class PlantedError(Exception):
     pass
 
 
-def _depart(error: BaseException | None) -> NoReturn:
+def _leave_and_exit(error: BaseException | None) -> NoReturn:
     """Ends the process from here: unwinding would let the program's `except` undo the fault."""
     try:
         for job in running_jobs():
@@ -51,7 +51,7 @@ def _depart(error: BaseException | None) -> NoReturn:
         os._exit(1 if error else 0)
 
 
-def _raise(front: ProcessGroupHangless, call: str) -> NoReturn:
+def _raise(process_group: ProcessGroupHangless, call: str) -> NoReturn:
     trace = None
     for frame, line in traceback.walk_stack(sys._getframe()):
         if not is_harness_code(frame.f_code.co_filename):
@@ -60,63 +60,67 @@ def _raise(front: ProcessGroupHangless, call: str) -> NoReturn:
     try:
         sys.excepthook(PlantedError, error, trace)
     finally:
-        _depart(error)
+        _leave_and_exit(error)
 
 
-def _call_another(front: ProcessGroupHangless, call: str) -> None:
+def _call_another(process_group: ProcessGroupHangless, call: str) -> None:
     blocking = LooseOptions(asyncOp=False)
-    start: Any = front._group.engine.barrier
+    start: Any = process_group._group.engine.barrier
     other, args = "barrier", list[object]()
     if call == "barrier":
-        other, start, args = "broadcast", front._group.engine.broadcast, [torch.zeros(1, device="cpu"), 0]
+        other, start, args = (
+            "broadcast",
+            process_group._group.engine.broadcast,
+            [torch.zeros(1, device="cpu"), 0],
+        )
     with contextlib.suppress(CollectiveError):
-        type(front)._run(front, other, blocking, (), start, *args)
+        type(process_group)._run(process_group, other, blocking, (), start, *args)
 
 
-def _wait_for_itself(front: ProcessGroupHangless, call: str) -> None:
+def _wait_for_itself(process_group: ProcessGroupHangless, call: str) -> None:
     """The one cycle that needs nothing of the peers, and has a culprit even among two ranks."""
-    group, tensor = front._group, torch.zeros(1, device="cpu")
+    group, tensor = process_group._group, torch.zeros(1, device="cpu")
     args = group.engine.recv, tensor, group.rank, _UNUSED_TAG
     with contextlib.suppress(CollectiveError):
-        type(front)._run(front, "recv", LooseOptions(), (), *args).wait()
+        type(process_group)._run(process_group, "recv", LooseOptions(), (), *args).wait()
 
 
-def _stay_away(front: ProcessGroupHangless, call: str) -> None:
-    group = front._group
+def _stay_away(process_group: ProcessGroupHangless, call: str) -> None:
+    group = process_group._group
     # Once the peers have all left, nobody will miss this rank.
     while group.supervised.phase is Phase.OPEN and group.engine.comm.departed.bit_count() < group.size - 1:
-        time.sleep(_NAP)
+        time.sleep(_POLL_INTERVAL)
 
 
-def _interrupt(front: ProcessGroupHangless, call: str) -> None:
-    group = front._group
+def _interrupt(process_group: ProcessGroupHangless, call: str) -> None:
+    group = process_group._group
 
-    def press_once_it_waits() -> None:
+    def interrupt_once_it_waits() -> None:
         ledger = LedgerReader(os.dup(group.context.ledger.fd))
         with contextlib.closing(ledger):
             while group.supervised.phase is Phase.OPEN:
                 if any(op.tag == _UNUSED_TAG and op.waiters for op in ledger.snapshot().operations):
                     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
                     break
-                time.sleep(_NAP)
-        over.wait()  # While this thread lives, the wait is no proven deadlock.
+                time.sleep(_POLL_INTERVAL)
+        wait_ended.wait()  # While this thread lives, the wait is no proven deadlock.
 
-    over = threading.Event()
-    start_thread("plant", press_once_it_waits, may_run_user_code=True)
+    wait_ended = threading.Event()
+    start_thread("plant", interrupt_once_it_waits, may_run_user_code=True)
     try:
-        _wait_for_itself(front, call)  # The call itself might be over before the signal came.
+        _wait_for_itself(process_group, call)  # The call itself might be over before the signal came.
     finally:
-        over.set()
+        wait_ended.set()
 
 
 EFFECTS: dict[str, Callable[[ProcessGroupHangless, str], None]] = {
     "died": lambda *_: signal.raise_signal(signal.SIGKILL),
-    "exited": lambda *_: _depart(None),
+    "exited": lambda *_: _leave_and_exit(None),
     "raised": _raise,
     "mismatch": _call_another,
     "deadlock": _wait_for_itself,
     "absent": _stay_away,
     "frozen": lambda *_: signal.raise_signal(signal.SIGSTOP),
-    "aborted": lambda front, _: abort(front, _REASON),
+    "aborted": lambda process_group, _: abort(process_group, _REASON),
     INTERRUPTED: _interrupt,
 }

@@ -34,27 +34,35 @@ def plant(
     the group may call this; only `rank` must.
     """
     name = _checked_fault(fault)
-    rank, operation = _whole_number("rank", rank), _whole_number("operation", operation)
-    front = our_process_group(group, "testing.plant")
-    ours = front._group
-    if rank not in ours.membership.members:
-        members = list(ours.membership.members)
-        raise _bad(f"rank must be one of the group's global ranks, {members}, not {rank}")
+    rank, operation = _checked_integer("rank", rank), _checked_integer("operation", operation)
+    process_group = our_process_group(group, "testing.plant")
+    inner_group = process_group._group
+    if rank not in inner_group.membership.members:
+        members = list(inner_group.membership.members)
+        raise _argument_error(f"rank must be one of the group's global ranks, {members}, not {rank}")
     if operation < 1:
-        raise _bad(f"operation counts from 1, the next call, so it cannot be {operation}")
-    if name in _NEED_PEERS and ours.size == 1:
-        raise _bad(f"{name!r} takes a group of at least two ranks")
-    is_here = rank == ours.context.rank
+        raise _argument_error(f"operation counts from 1, the next call, so it cannot be {operation}")
+    if name in _NEED_PEERS and inner_group.size == 1:
+        raise _argument_error(f"{name!r} takes a group of at least two ranks")
+    is_here = rank == inner_group.context.rank
     if is_here and name == INTERRUPTED and signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        raise _bad(f"{name!r} needs Python's own handler for SIGINT, and this process has another or none")
-    planted = PlantedFault(name, rank, operation, ours.label, f"{ours.context.info.name}/{ours.membership.key}")
+        raise _argument_error(
+            f"{name!r} needs Python's own handler for SIGINT, and this process has another or none"
+        )
+    planted = PlantedFault(
+        name,
+        rank,
+        operation,
+        inner_group.label,
+        f"{inner_group.context.info.name}/{inner_group.membership.key}",
+    )
     if is_here:
-        _Trap.on(front).add(planted)
+        _Interceptor.on(process_group).add(planted)
     if worker := current_worker():
-        worker.plants[planted] = lambda: _Trap.on(front).remove(planted)
+        worker.plants[planted] = lambda: _Interceptor.on(process_group).remove(planted)
 
 
-def _bad(text: str) -> ValueError:
+def _argument_error(text: str) -> ValueError:
     return ValueError(f"hangless.testing.plant: {text}")
 
 
@@ -64,10 +72,10 @@ def _checked_fault(fault: object) -> str:
         return name
     is_cause = name in [cause.value for cause in Cause]
     problem = f"no rank can bring about {name!r}" if is_cause else f"there is no fault {name!r}"
-    raise _bad(f"{problem}. Choose from {', '.join(EFFECTS)}.")
+    raise _argument_error(f"{problem}. Choose from {', '.join(EFFECTS)}.")
 
 
-def _whole_number(name: str, value: Any) -> int:
+def _checked_integer(name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"hangless.testing.plant: {name} must be an integer, not {value!r}")
     return operator.index(value)
@@ -80,23 +88,23 @@ def _can_fire(fault: str, call: str) -> bool:
 
 
 @dataclass
-class _Trap:
+class _Interceptor:
     """Shadows `_run` on one group's objects while it has plants, so that no other call pays for them."""
 
-    front: ProcessGroupHangless
+    process_group: ProcessGroupHangless
     calls_left: dict[PlantedFault, int]
 
     @classmethod
-    def on(cls, front: ProcessGroupHangless) -> _Trap:
-        shadow = vars(front).get("_run")
-        return shadow.args[0] if shadow else cls(front, {})
+    def on(cls, process_group: ProcessGroupHangless) -> _Interceptor:
+        shadow = vars(process_group).get("_run")
+        return shadow.args[0] if shadow else cls(process_group, {})
 
     def add(self, planted: PlantedFault) -> None:
         with _lock:
             self.calls_left[planted] = planted.operation
-            self.front._group.allows_shortcut = False
-            for face in self._faces():
-                vars(face)["_run"] = functools.partial(_Trap._run, self, face)
+            self.process_group._group.allows_shortcut = False
+            for target in self._targets():
+                vars(target)["_run"] = functools.partial(_Interceptor._run, self, target)
 
     def remove(self, planted: PlantedFault) -> None:
         with _lock:
@@ -105,22 +113,25 @@ class _Trap:
     def _remove(self, planted: PlantedFault) -> None:
         self.calls_left.pop(planted, None)
         if not self.calls_left:
-            group = self.front._group
+            group = self.process_group._group
             group.allows_shortcut = group.settings.call_sites == "off"
-            for face in self._faces():
-                vars(face).pop("_run", None)
+            for target in self._targets():
+                vars(target).pop("_run", None)
 
-    def _faces(self) -> tuple[object, ...]:
-        return self.front, self.front._backend  # Calls through torch's dispatcher reach the second.
+    def _targets(self) -> tuple[object, ...]:
+        return (
+            self.process_group,
+            self.process_group._backend,
+        )  # Calls through torch's dispatcher reach the second.
 
-    def _run(self, face: Any, call: str, *args: Any) -> Any:
-        group = self.front._group
+    def _run(self, target: Any, call: str, *args: Any) -> Any:
+        group = self.process_group._group
         if not group.context.forked and (due := self._count(call)):
             if worker := current_worker():
                 delay = group.timeout_ns / 1e9 if due.fault in _FOUND_BY_TIMEOUT else 0
                 worker.send_fault_fired(FaultFired(due, due.fault in _FATAL, delay))
-            EFFECTS[due.fault](self.front, call)
-        return type(face)._run(face, call, *args)
+            EFFECTS[due.fault](self.process_group, call)
+        return type(target)._run(target, call, *args)
 
     def _count(self, call: str) -> PlantedFault | None:
         with _lock:
@@ -132,4 +143,4 @@ class _Trap:
         return None
 
 
-hide_from_compiler(_Trap)
+hide_from_compiler(_Interceptor)
