@@ -19,7 +19,7 @@ _RANK = re.compile(r"\[rank(\d{1,6})\]")  # The prefix by which torch gives the 
 # Matches "[PG ID 0 PG GUID 0(default_pg) Rank 3]", and the shorter forms of older releases.
 _TAG = re.compile(
     r"\[(?:PG (?:ID )?(?P<id>\w{1,64})(?: PG GUID (?P<guid>[^\s(\]]{1,200}))? ?"
-    r"(?:\((?P<description>[^\]\n]{0,200})\))? )?Rank (?P<place>\d{1,6})\]"
+    r"(?:\((?P<description>[^\]\n]{0,200})\))? )?Rank (?P<group_rank>\d{1,6})\]"
 )
 # Matches the start of "[E314 09:26:53.58 ...]": month, day and time.
 _TIME = re.compile(r"\[[EWIF](\d\d?)(\d\d) (\d\d):(\d\d):(\d\d)")
@@ -113,7 +113,7 @@ def global_rank(prefix: str) -> int | None:
 def tag_of(prefix: str) -> GroupTag | None:
     """The last group tag in the prefix, or None."""
     for found in reversed(list(_TAG.finditer(prefix))):
-        return GroupTag(found["guid"] or found["id"], found["description"] or "", int(found["place"]))
+        return GroupTag(found["guid"] or found["id"], found["description"] or "", int(found["group_rank"]))
     return None
 
 

@@ -38,7 +38,7 @@ def report_of(step: Step) -> Report:
         return Report("failed", "no rank survived the planted faults", rank_summary=_rank_summary(step))
     if step.timeout is not None:
         return _timeout_report(step)
-    # A peer's error may come before the news of the death that caused it, so a death always decides.
+    # A peer's error may come before the exit code of the rank that caused it, so a crash always decides.
     if crashed := [status for status in step.statuses if status.exit_code is not None]:
         return _crash_report(step, crashed)
     results = [
