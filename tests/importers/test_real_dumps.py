@@ -3,7 +3,7 @@
 import contextlib
 import gzip
 import os
-import subprocess
+import runpy
 import sys
 from datetime import timedelta
 
@@ -117,16 +117,22 @@ def hangless_job(tmp_path_factory):
     return folder
 
 
+def run_torchfrtrace(rank, world_size, init_method, folder):
+    """Run the tool as `python -m` would, in a process that has imported torch already."""
+    sys.argv[1:] = [str(folder)]
+    runpy.run_module("torch.distributed.flight_recorder.fr_trace", run_name="__main__")
+
+
 @pytest.mark.integration
 def test_torchfrtrace_reads_what_we_export(hangless_job, tmp_path):
     pytest.importorskip("tabulate")
     assert invoke(hangless_job, "--export-dumps", tmp_path).exit_code == 1
-    command = [sys.executable, "-m", "torch.distributed.flight_recorder.fr_trace", tmp_path]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
-    assert result.returncode == 0, result.stderr
-    assert result.stderr.count("sequence number") == 1, result.stderr
-    assert "Collective sequence number: 37 has errors" in result.stderr
-    assert "Culprit rank 1; Error type: SIZE_OR_SYNTAX_MISMATCH" in result.stderr
+    with launch(run_torchfrtrace, 1, tmp_path) as ranks:
+        (outcome,) = ranks.wait(TIMEOUT)
+    assert outcome.exit_code == 0, outcome.output
+    assert outcome.output.count("sequence number") == 1, outcome.output
+    assert "Collective sequence number: 37 has errors" in outcome.output
+    assert "Culprit rank 1; Error type: SIZE_OR_SYNTAX_MISMATCH" in outcome.output
 
 
 @pytest.mark.parametrize("files", ["report.json", "*.ledger"])
