@@ -18,6 +18,7 @@ from hangless.engines._tracked import CallMetadata
 from hangless.engines.multihost._plans import sizes_by_rank
 from hangless.engines.nccl._polling import CudaCallInfo
 from hangless.record import _layout as layout
+from hangless.record._agreement import Field, fields_on_nccl
 from hangless.record._layout import NO_PEER
 
 # A training loop makes the same few calls again and again.
@@ -49,8 +50,31 @@ def _facts_of(
     return CallMetadata(kind, DTYPE_CODES.get(dtype, 0), dtype.itemsize, op, count, peer, 0, signature)
 
 
-def _facts(kind: int, tensors: Any, op: int = 0, peer: int = NO_PEER) -> CallMetadata:
-    return _facts_of(kind, *_contents(tensors), op, peer)
+def _facts(kind: int, tensors: Any, peer: int = NO_PEER) -> CallMetadata:
+    return _facts_of(kind, *_contents(tensors), 0, peer)
+
+
+def _digest(facts: CallMetadata, nbytes: int = 0, blocks: tuple[int, ...] = ()) -> int:
+    """One number that stands for all that must be equal on all ranks.
+
+    Ledgers store these, so the way each is computed is part of their format.
+    """
+    fields = fields_on_nccl(layout.KINDS[facts.kind])
+    if not fields:
+        return facts.kind
+    if Field.ELEMENTS in fields:
+        return hash(facts)  # Such a call records nothing that may differ between ranks.
+    values = {
+        Field.ROOT: facts.peer,
+        Field.DTYPE: facts.dtype,
+        Field.REDUCE_OP: facts.reduce_op,
+        Field.BYTES: nbytes,
+        Field.SIGNATURE: blocks,
+    }
+    return hash((facts.kind, *(values[field] for field in fields)))
+
+
+_ALL_TO_ALL_DIGEST = _digest(CallMetadata(layout.ALL_TO_ALL))
 
 
 def _blocks(size: int, by_rank: Any, own: Any) -> tuple[int, ...]:
@@ -66,7 +90,7 @@ def _blocks(size: int, by_rank: Any, own: Any) -> tuple[int, ...]:
 @functools.lru_cache(maxsize=_REMEMBERED)
 def _all_reduce_of(dtype: torch.dtype, count: int, op: int) -> CudaCallInfo:
     facts = _facts_of(layout.ALL_REDUCE, dtype, count, op)
-    return CudaCallInfo(facts, hash(facts))
+    return CudaCallInfo(facts, _digest(facts))
 
 
 def all_reduce(size: int, rank: int, opts: Any, tensors: Any) -> CudaCallInfo:
@@ -75,20 +99,30 @@ def all_reduce(size: int, rank: int, opts: Any, tensors: Any) -> CudaCallInfo:
     return _all_reduce_of(*_contents(tensors), hash(opts.reduceOp))
 
 
+@functools.lru_cache(maxsize=_REMEMBERED)
+def _reduce_of(op: int, root: int, dtype: torch.dtype, count: int) -> CudaCallInfo:
+    facts = _facts_of(layout.REDUCE, dtype, count, op, root)
+    return CudaCallInfo(facts, _digest(facts))
+
+
 def reduce(size: int, rank: int, opts: Any, tensors: Any) -> CudaCallInfo:
-    facts = _facts(layout.REDUCE, tensors, hash(opts.reduceOp), opts.rootRank)
-    return CudaCallInfo(facts, hash(facts))
+    return _reduce_of(hash(opts.reduceOp), opts.rootRank, *_contents(tensors))
+
+
+@functools.lru_cache(maxsize=_REMEMBERED)
+def _broadcast_of(root: int, dtype: torch.dtype, count: int) -> CudaCallInfo:
+    facts = _facts_of(layout.BROADCAST, dtype, count, peer=root)
+    return CudaCallInfo(facts, _digest(facts, count * dtype.itemsize))
 
 
 def broadcast(size: int, rank: int, opts: Any, tensors: Any) -> CudaCallInfo:
-    facts = _facts(layout.BROADCAST, tensors, peer=opts.rootRank)
-    return CudaCallInfo(facts, hash((facts.kind, facts.peer, facts.elements * facts.itemsize)))
+    return _broadcast_of(opts.rootRank, *_contents(tensors))
 
 
 @functools.lru_cache(maxsize=_REMEMBERED)
 def _all_gather_of(size: int, blocks: tuple[int, ...], dtype: torch.dtype, count: int) -> CudaCallInfo:
     facts = _facts_of(layout.ALL_GATHER, dtype, count, signature=hash(blocks))
-    return CudaCallInfo(facts, hash((facts.kind, blocks)), lambda: ((), blocks * (size // len(blocks))))
+    return CudaCallInfo(facts, _digest(facts, blocks=blocks), lambda: ((), blocks * (size // len(blocks))))
 
 
 def all_gather(size: int, rank: int, opts: Any, outputs: Any, inputs: Any) -> CudaCallInfo:
@@ -100,37 +134,37 @@ def _reduce_scatter_of(
     size: int, blocks: tuple[int, ...], op: int, dtype: torch.dtype, count: int
 ) -> CudaCallInfo:
     facts = _facts_of(layout.REDUCE_SCATTER, dtype, count, op, signature=hash(blocks))
-    agreed = hash((facts.kind, facts.dtype, op, blocks))
-    return CudaCallInfo(facts, agreed, lambda: (blocks * (size // len(blocks)), ()))
+    return CudaCallInfo(facts, _digest(facts, blocks=blocks), lambda: (blocks * (size // len(blocks)), ()))
 
 
 def reduce_scatter(size: int, rank: int, opts: Any, outputs: Any, inputs: Any) -> CudaCallInfo:
     return _reduce_scatter_of(size, _blocks(size, inputs, outputs), hash(opts.reduceOp), *_contents(outputs))
 
 
-def _rooted(kind: int, size: int, rank: int, root: int, own: Any) -> CudaCallInfo:
-    """NCCL takes only blocks of one size."""
-    length = _bytes(own)
-    lengths = (length, length * size * (rank == root))
-    lengths = lengths if kind == layout.GATHER else lengths[::-1]
+@functools.lru_cache(maxsize=_REMEMBERED)
+def _rooted(
+    kind: int, size: int, rank: int, root: int, length: int, dtype: torch.dtype, count: int
+) -> CudaCallInfo:
+    """A gather or scatter whose blocks all have `length` bytes, as NCCL requires."""
+    facts = _facts_of(kind, dtype, count, peer=root)
+    all_blocks = length * size if rank == root else 0
+    lengths = (length, all_blocks) if kind == layout.GATHER else (all_blocks, length)
     return CudaCallInfo(
-        _facts(kind, own, peer=root),
-        hash((kind, root, length)),
-        lambda: sizes_by_rank(kind, rank, size, root, lengths, (None, None)),
+        facts, _digest(facts, length), lambda: sizes_by_rank(kind, rank, size, root, lengths, (None, None))
     )
 
 
 def gather(size: int, rank: int, opts: Any, outputs: Any, inputs: Any) -> CudaCallInfo:
-    return _rooted(layout.GATHER, size, rank, opts.rootRank, inputs)
+    return _rooted(layout.GATHER, size, rank, opts.rootRank, _bytes(inputs), *_contents(inputs))
 
 
 def scatter(size: int, rank: int, opts: Any, outputs: Any, inputs: Any) -> CudaCallInfo:
-    return _rooted(layout.SCATTER, size, rank, opts.rootRank, outputs)
+    return _rooted(layout.SCATTER, size, rank, opts.rootRank, _bytes(outputs), *_contents(outputs))
 
 
 def all_to_all(size: int, rank: int, opts: Any, outputs: Any, inputs: Any) -> CudaCallInfo:
     sizes = tuple([t.nbytes for t in flat(inputs)]), tuple([t.nbytes for t in flat(outputs)])
-    return CudaCallInfo(_facts(layout.ALL_TO_ALL, inputs), layout.ALL_TO_ALL, lambda: sizes)
+    return CudaCallInfo(_facts(layout.ALL_TO_ALL, inputs), _ALL_TO_ALL_DIGEST, lambda: sizes)
 
 
 def all_to_all_single(
@@ -138,7 +172,7 @@ def all_to_all_single(
 ) -> CudaCallInfo:
     sends = split_bytes("all_to_all", "input", input, input_splits, size)
     receives = split_bytes("all_to_all", "output", output, output_splits, size)
-    return CudaCallInfo(_facts(layout.ALL_TO_ALL, input), layout.ALL_TO_ALL, lambda: (sends, receives))
+    return CudaCallInfo(_facts(layout.ALL_TO_ALL, input), _ALL_TO_ALL_DIGEST, lambda: (sends, receives))
 
 
 def message(kind: int, tensors: Any, peer: int) -> CudaCallInfo:
@@ -146,4 +180,4 @@ def message(kind: int, tensors: Any, peer: int) -> CudaCallInfo:
     return CudaCallInfo(_facts(kind, tensors, peer=peer), 0)
 
 
-BARRIER = CudaCallInfo(CallMetadata(layout.BARRIER), layout.BARRIER)
+BARRIER = CudaCallInfo(CallMetadata(layout.BARRIER), _digest(CallMetadata(layout.BARRIER)))

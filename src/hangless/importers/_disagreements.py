@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
+
 from msgspec.structs import replace
 
 from hangless.diagnosis import _evidence as evidence
@@ -13,16 +15,17 @@ from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.diagnosis.rules._mismatch import find_mismatches
 from hangless.importers._calls import UNNAMED
 from hangless.importers._result import Certainty, Conclusion, conclude
-from hangless.record._snapshot import POINT_TO_POINT, REDUCTIONS, JobSnapshot, Kind, Operation, RankSnapshot
+from hangless.record._agreement import AGREEMENT, fields_in_dumps
+from hangless.record._snapshot import POINT_TO_POINT, JobSnapshot, Kind, Operation, RankSnapshot
 from hangless.record._verdict import Cause
+
+_COMPARED_FIELDS = {
+    kind: attrgetter("kind", *(field.value for field in fields_in_dumps(kind))) for kind in AGREEMENT
+}
 
 
 def _what_must_agree(call: Operation) -> object:
-    if call.kind in (Kind.ALL_REDUCE, Kind.REDUCE):
-        return call.kind, call.dtype, call.count
-    if call.kind is Kind.BROADCAST:
-        return call.kind, call.count * call.itemsize
-    return call.kind, call.signature, call.dtype if call.kind in REDUCTIONS else ""
+    return _COMPARED_FIELDS[call.kind](call)
 
 
 def find_disagreement(snapshot: JobSnapshot) -> Conclusion | None:

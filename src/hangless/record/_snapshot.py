@@ -143,6 +143,10 @@ class Operation(Value, frozen=True):
     error_at: float = 0.0
 
     @property
+    def nbytes(self) -> int:
+        return self.count * self.itemsize
+
+    @property
     def partner(self) -> int | None:
         """The other side of a send or receive, as far as it is known."""
         return self.peer if self.matched is None else self.matched

@@ -11,13 +11,17 @@ from hangless.diagnosis._findings import Findings
 from hangless.diagnosis.model import _silent_hosts
 from hangless.diagnosis.model._job_index import COUNT_FOR, JobIndex, minority
 from hangless.diagnosis.model._wait_graph import WaitGraph
-from hangless.diagnosis.rules._pairwise_sizes import PAIRWISE, describe_pairs, disagreeing_pairs, odd_one_out
+from hangless.diagnosis.rules._pairwise_sizes import describe_pairs, disagreeing_pairs, odd_one_out
+from hangless.record._agreement import AGREEMENT, PAIRWISE_KINDS, Field, kinds_with
 from hangless.record._snapshot import Kind, Operation, State
 from hangless.record._verdict import Cause, Verdict
 
 Calls = dict[int, Operation]
 
-_SIGNED = frozenset({Kind.ALL_GATHER, Kind.REDUCE_SCATTER, Kind.SPARSE_ALL_REDUCE, Kind.SPLIT})
+_SIGNED = kinds_with(Field.SIGNATURE)
+_FINGERPRINT_GETTERS = {
+    kind: attrgetter("kind", *(field.value for field in row.fields)) for kind, row in AGREEMENT.items()
+}
 _ARGUMENTS_TAKE = 0.1  # Where they would only improve the text, they get no longer than this.
 _all_that_counts = attrgetter("state", "kind", "peer", "dtype", "reduce_op", "count", "itemsize", "signature")
 
@@ -54,21 +58,19 @@ def _misfit(job: JobIndex, key: str, calls: Calls) -> bool:
     """On a stream no engine compares sizes, but each rank tells its own once the call stalls."""
     first = next(iter(calls.values()))
     return (
-        first.on_stream and first.kind in PAIRWISE and bool(disagreeing_pairs(job.groups[key].members, calls))
+        first.on_stream
+        and first.kind in PAIRWISE_KINDS
+        and bool(disagreeing_pairs(job.groups[key].members, calls))
     )
 
 
-def fingerprint(call: Operation) -> tuple[Hashable, ...]:
-    """What must be equal on all ranks."""
+def fingerprint(call: Operation) -> Hashable:
+    """What must be equal on all ranks in this collective."""
     if call.on_stream:
-        return (call.tag,)
-    if call.kind in (Kind.ALL_REDUCE, Kind.REDUCE):
-        return call.kind, call.peer, call.dtype, call.reduce_op, call.count
-    if call.kind in (Kind.REDUCE_SCATTER, Kind.SPARSE_ALL_REDUCE):
-        return call.kind, call.peer, call.dtype, call.reduce_op, call.signature
-    if call.kind is Kind.BROADCAST:
-        return call.kind, call.peer, call.count * call.itemsize
-    return call.kind, call.peer, call.signature if call.kind in _SIGNED else 0
+        return call.tag
+    # An imported call may be of a kind that has no row.
+    getter = _FINGERPRINT_GETTERS.get(call.kind)
+    return getter(call) if getter else call.kind
 
 
 def _judge(job: JobIndex, key: str, seq: int, calls: Calls) -> Verdict | None:
@@ -79,7 +81,7 @@ def _judge(job: JobIndex, key: str, seq: int, calls: Calls) -> Verdict | None:
     silence = _silent_hosts.longest_silence(job, unseen)
     kinds = {call.kind for call in calls.values()}
     sides = list(text.fold((rank, fingerprint(call)) for rank, call in calls.items()).values())
-    pairs = disagreeing_pairs(members, calls) if len(sides) == 1 and kinds <= PAIRWISE else []
+    pairs = disagreeing_pairs(members, calls) if len(sides) == 1 and kinds <= PAIRWISE_KINDS else []
     by_line = len(sides) == 1 and any(call.sites_differ for call in calls.values())
     if by_line:
         sides = evidence.lines_of(calls)
@@ -99,7 +101,7 @@ def _judge(job: JobIndex, key: str, seq: int, calls: Calls) -> Verdict | None:
     incomplete = (
         late
         or (silence and _silent_hosts.is_too_fresh(silence))
-        or (lacking and kinds <= PAIRWISE and len(sides) == 1)
+        or (lacking and kinds <= PAIRWISE_KINDS and len(sides) == 1)
         or (lacking and kinds <= _SIGNED and job.now < last + _ARGUMENTS_TAKE)
     )
     overdue = any(call.overdue for call in calls.values())

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from hangless.record._snapshot import Kind, Operation
 
-PAIRWISE = frozenset({Kind.GATHER, Kind.SCATTER, Kind.ALL_TO_ALL})
 _SHOWN = 5
 
 

@@ -11,11 +11,15 @@ from hangless.engines._tracked import Call
 from hangless.engines.multihost._headers import CallHeader, balance_of, fingerprint, mix
 from hangless.engines.multihost._spans import Span
 from hangless.record import _layout as layout
-from hangless.record._layout import ALL_GATHER, ALL_TO_ALL, BROADCAST, GATHER, REDUCE_SCATTER, SCATTER
+from hangless.record._agreement import PAIRWISE as PAIRWISE
+from hangless.record._agreement import Field, codes_of, kinds_with
+from hangless.record._layout import ALL_GATHER, ALL_TO_ALL, GATHER, REDUCE_SCATTER, SCATTER
 
 IN_PLACE = (layout.ALL_REDUCE, layout.REDUCE)
-_REDUCTIONS = (*IN_PLACE, REDUCE_SCATTER, layout.SPARSE_ALL_REDUCE)
-PAIRWISE = (GATHER, SCATTER, ALL_TO_ALL)
+# The kinds whose header holds the tensor's length, and those whose header holds the dtype and the op.
+# Every header holds the root and the signature, since a kind that has none records the same on all ranks.
+_EQUAL_LENGTH = codes_of(kinds_with(Field.ELEMENTS, Field.BYTES))
+_EQUAL_ARITHMETIC = codes_of(kinds_with(Field.DTYPE, Field.REDUCE_OP))
 _SUM, _AVG, _PREMUL_SUM = (layout.REDUCE_OPS.index(name) for name in ("sum", "avg", "premul_sum"))
 _INT64, _FLOAT32, _COMPLEX64 = (layout.DTYPES.index(name) for name in ("int64", "float32", "complex64"))
 
@@ -105,8 +109,8 @@ def signature_of(kind: int, sends: Sequence[int], receives: Sequence[int]) -> in
 def header_of(call: Call, rank: int, length: int, weight: float, site: int, largest_rider: int) -> CallHeader:
     """`length` is that of the input."""
     kind, dtype, itemsize, op, elements, root, _, signature = call.facts
-    agreed = elements * itemsize if kind in IN_PLACE or kind == BROADCAST else 0
-    codes = (dtype, op) if kind in _REDUCTIONS else (0, 0)
+    agreed = elements * itemsize if kind in _EQUAL_LENGTH else 0
+    codes = (dtype, op) if kind in _EQUAL_ARITHMETIC else (0, 0)
     balance, rides = 0, length <= largest_rider
     if kind in PAIRWISE:
         balance = balance_of(rank, call.sends, call.receives)
