@@ -27,7 +27,7 @@ from hangless.record._snapshot import (
 
 TIMEOUT = 600.0
 UNREACHABLE_AFTER = 200.0
-TICK = 0.001
+STEP_INTERVAL = 0.001
 COLLECTIVES = (Kind.ALL_REDUCE, Kind.BARRIER, Kind.BROADCAST, Kind.ALL_GATHER)
 
 
@@ -125,7 +125,7 @@ class Simulator:
 
     def step(self, process):
         """Let one rank's engine, then its thread, do one thing. False if neither can."""
-        self.now += TICK
+        self.now += STEP_INTERVAL
         if process.fate in ("exit", "die", "raise", "stop", "failed"):
             return False
         return self._progress(process) or (not process.fate and self._advance(process))
@@ -254,7 +254,7 @@ class Simulator:
             left=Departure(at, "exited", failure=failure) if fate in ("exit", "raise", "failed") else None,
             death=Death(at, "SIGKILL") if fate == "die" else None,
             stopped=fate == "stop",
-            stacks=Stacks(self.now + TICK / 2, (Thread("MainThread"),), complete=True),
+            stacks=Stacks(self.now + STEP_INTERVAL / 2, (Thread("MainThread"),), complete=True),
         )
 
     def _record(self, process, call):
@@ -283,4 +283,4 @@ class Simulator:
 
     def snapshot(self, ranks=None):
         ranks = ranks or [self.read(process) for process in self.processes]
-        return JobSnapshot(len(self.processes), self.now + TICK, tuple(ranks))
+        return JobSnapshot(len(self.processes), self.now + STEP_INTERVAL, tuple(ranks))

@@ -19,7 +19,7 @@ from hangless.record._snapshot import (
 )
 
 TIMEOUT = 600.0
-TICK = 0.0002
+STEP_INTERVAL = 0.0002
 MESSAGES = (Kind.SEND, Kind.RECV)
 
 
@@ -132,7 +132,7 @@ class Simulator:
         while moved:
             moved = False
             for part, process in self.rng.sample(parts, len(parts)):
-                self.now += TICK
+                self.now += STEP_INTERVAL
                 moved |= process.fate not in ("exit", "die") and part(process)
             after_step()
 
@@ -279,4 +279,4 @@ class Simulator:
 
     def snapshot(self, in_full=False):
         ranks = tuple(self.read(process, in_full) for process in self.processes)
-        return JobSnapshot(len(ranks), self.now + TICK, ranks)
+        return JobSnapshot(len(ranks), self.now + STEP_INTERVAL, ranks)

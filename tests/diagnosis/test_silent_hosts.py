@@ -109,7 +109,7 @@ def test_a_signal_gets_longer_to_cross_hosts():
 
 
 @pytest.mark.parametrize(("size", "culprits"), [(5, [3]), (6, [])])
-def test_a_vote_counts_only_if_the_unseen_cannot_overturn_it(size, culprits):
+def test_a_vote_counts_only_if_silent_ranks_cannot_overturn_it(size, culprits):
     hidden = range(4, size)
     Scene(size).call([0, 1, 2]).call(3, count=7).firewalled(hidden).failure(Cause.MISMATCH, culprits)
     scene = Scene(size).group("a", [0, 1, 2], name="1").group("b", [2, 3], on=[3], name="1")
@@ -117,7 +117,7 @@ def test_a_vote_counts_only_if_the_unseen_cannot_overturn_it(size, culprits):
 
 
 @pytest.mark.parametrize(("size", "culprits"), [(4, [0]), (5, [])])
-def test_the_unseen_may_be_waiting_on_the_smaller_side_of_a_deadlock(size, culprits):
+def test_silent_ranks_may_be_waiting_on_the_smaller_side_of_a_deadlock(size, culprits):
     scene = Scene(size + 1).group("near", range(4)).call(0).call([1, 2, 3], group="near").threads(range(4))
     scene.firewalled(range(4, size + 1)).failure(Cause.DEADLOCK, culprits, ["world", "near"])
 

@@ -16,7 +16,7 @@ def ended_job(root, number, age):
 
 
 def test_pruning_keeps_the_newest_the_running_and_whatever_is_not_ours(tmp_path):
-    recent = [ended_job(tmp_path, number, number) for number in range(folders.KEPT_JOBS + 3)]
+    recent = [ended_job(tmp_path, number, number) for number in range(folders.MAX_KEPT_JOBS + 3)]
     running, annotated = ended_job(tmp_path, 100, 10**7), recent[-1]
     (annotated / "notes.txt").touch()
     os.utime(annotated, (time.time() - 1000,) * 2)
@@ -25,7 +25,7 @@ def test_pruning_keeps_the_newest_the_running_and_whatever_is_not_ours(tmp_path)
         fcntl.flock(ledger, fcntl.LOCK_SH)
         folders.prune(tmp_path)
     assert set(tmp_path.iterdir()) == {
-        *recent[: folders.KEPT_JOBS],
+        *recent[: folders.MAX_KEPT_JOBS],
         running,
         annotated,
         tmp_path / "checkpoints",
@@ -34,8 +34,8 @@ def test_pruning_keeps_the_newest_the_running_and_whatever_is_not_ours(tmp_path)
 
 
 def test_pruning_removes_old_jobs_however_few(tmp_path):
-    young = ended_job(tmp_path, 1, folders.KEPT_SECONDS - 60)
-    ended_job(tmp_path, 2, folders.KEPT_SECONDS + 60)
+    young = ended_job(tmp_path, 1, folders.MAX_KEPT_SECONDS - 60)
+    ended_job(tmp_path, 2, folders.MAX_KEPT_SECONDS + 60)
     folders.prune(tmp_path)
     assert list(tmp_path.iterdir()) == [young]
 

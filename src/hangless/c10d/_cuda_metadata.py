@@ -22,7 +22,7 @@ from hangless.record._agreement import Field, fields_on_nccl
 from hangless.record._layout import NO_PEER
 
 # A training loop makes the same few calls again and again.
-_REMEMBERED = 4096
+_MAX_CACHED_CALLS = 4096
 
 
 def flat(tensors: Any) -> Sequence[Tensor]:
@@ -44,34 +44,34 @@ def _contents(tensors: Any) -> tuple[torch.dtype, int]:
     return first.dtype, first.numel() if len(tensors) == 1 else _bytes(tensors) // first.itemsize
 
 
-def _facts_of(
+def _metadata_of(
     kind: int, dtype: torch.dtype, count: int, op: int = 0, peer: int = NO_PEER, signature: int = 0
 ) -> CallMetadata:
     return CallMetadata(kind, DTYPE_CODES.get(dtype, 0), dtype.itemsize, op, count, peer, 0, signature)
 
 
-def _facts(kind: int, tensors: Any, peer: int = NO_PEER) -> CallMetadata:
-    return _facts_of(kind, *_contents(tensors), 0, peer)
+def _metadata(kind: int, tensors: Any, peer: int = NO_PEER) -> CallMetadata:
+    return _metadata_of(kind, *_contents(tensors), 0, peer)
 
 
-def _digest(facts: CallMetadata, nbytes: int = 0, blocks: tuple[int, ...] = ()) -> int:
+def _digest(metadata: CallMetadata, nbytes: int = 0, blocks: tuple[int, ...] = ()) -> int:
     """One number that stands for all that must be equal on all ranks.
 
     Ledgers store these, so the way each is computed is part of their format.
     """
-    fields = fields_on_nccl(layout.KINDS[facts.kind])
+    fields = fields_on_nccl(layout.KINDS[metadata.kind])
     if not fields:
-        return facts.kind
+        return metadata.kind
     if Field.ELEMENTS in fields:
-        return hash(facts)  # Such a call records nothing that may differ between ranks.
+        return hash(metadata)  # Such a call records nothing that may differ between ranks.
     values = {
-        Field.ROOT: facts.peer,
-        Field.DTYPE: facts.dtype,
-        Field.REDUCE_OP: facts.reduce_op,
+        Field.ROOT: metadata.peer,
+        Field.DTYPE: metadata.dtype,
+        Field.REDUCE_OP: metadata.reduce_op,
         Field.BYTES: nbytes,
         Field.SIGNATURE: blocks,
     }
-    return hash((facts.kind, *(values[field] for field in fields)))
+    return hash((metadata.kind, *(values[field] for field in fields)))
 
 
 _ALL_TO_ALL_DIGEST = _digest(CallMetadata(layout.ALL_TO_ALL))
@@ -87,10 +87,10 @@ def _blocks(size: int, by_rank: Any, own: Any) -> tuple[int, ...]:
     return (_bytes(own),)
 
 
-@functools.lru_cache(maxsize=_REMEMBERED)
+@functools.lru_cache(maxsize=_MAX_CACHED_CALLS)
 def _all_reduce_of(dtype: torch.dtype, count: int, op: int) -> CudaCallInfo:
-    facts = _facts_of(layout.ALL_REDUCE, dtype, count, op)
-    return CudaCallInfo(facts, _digest(facts))
+    metadata = _metadata_of(layout.ALL_REDUCE, dtype, count, op)
+    return CudaCallInfo(metadata, _digest(metadata))
 
 
 def all_reduce(size: int, rank: int, opts: Any, tensors: Any) -> CudaCallInfo:
@@ -99,58 +99,64 @@ def all_reduce(size: int, rank: int, opts: Any, tensors: Any) -> CudaCallInfo:
     return _all_reduce_of(*_contents(tensors), hash(opts.reduceOp))
 
 
-@functools.lru_cache(maxsize=_REMEMBERED)
+@functools.lru_cache(maxsize=_MAX_CACHED_CALLS)
 def _reduce_of(op: int, root: int, dtype: torch.dtype, count: int) -> CudaCallInfo:
-    facts = _facts_of(layout.REDUCE, dtype, count, op, root)
-    return CudaCallInfo(facts, _digest(facts))
+    metadata = _metadata_of(layout.REDUCE, dtype, count, op, root)
+    return CudaCallInfo(metadata, _digest(metadata))
 
 
 def reduce(size: int, rank: int, opts: Any, tensors: Any) -> CudaCallInfo:
     return _reduce_of(hash(opts.reduceOp), opts.rootRank, *_contents(tensors))
 
 
-@functools.lru_cache(maxsize=_REMEMBERED)
+@functools.lru_cache(maxsize=_MAX_CACHED_CALLS)
 def _broadcast_of(root: int, dtype: torch.dtype, count: int) -> CudaCallInfo:
-    facts = _facts_of(layout.BROADCAST, dtype, count, peer=root)
-    return CudaCallInfo(facts, _digest(facts, count * dtype.itemsize))
+    metadata = _metadata_of(layout.BROADCAST, dtype, count, peer=root)
+    return CudaCallInfo(metadata, _digest(metadata, count * dtype.itemsize))
 
 
 def broadcast(size: int, rank: int, opts: Any, tensors: Any) -> CudaCallInfo:
     return _broadcast_of(opts.rootRank, *_contents(tensors))
 
 
-@functools.lru_cache(maxsize=_REMEMBERED)
+@functools.lru_cache(maxsize=_MAX_CACHED_CALLS)
 def _all_gather_of(size: int, blocks: tuple[int, ...], dtype: torch.dtype, count: int) -> CudaCallInfo:
-    facts = _facts_of(layout.ALL_GATHER, dtype, count, signature=hash(blocks))
-    return CudaCallInfo(facts, _digest(facts, blocks=blocks), lambda: ((), blocks * (size // len(blocks))))
+    metadata = _metadata_of(layout.ALL_GATHER, dtype, count, signature=hash(blocks))
+    return CudaCallInfo(
+        metadata, _digest(metadata, blocks=blocks), lambda: ((), blocks * (size // len(blocks)))
+    )
 
 
 def all_gather(size: int, rank: int, opts: Any, outputs: Any, inputs: Any) -> CudaCallInfo:
     return _all_gather_of(size, _blocks(size, outputs, inputs), *_contents(inputs))
 
 
-@functools.lru_cache(maxsize=_REMEMBERED)
+@functools.lru_cache(maxsize=_MAX_CACHED_CALLS)
 def _reduce_scatter_of(
     size: int, blocks: tuple[int, ...], op: int, dtype: torch.dtype, count: int
 ) -> CudaCallInfo:
-    facts = _facts_of(layout.REDUCE_SCATTER, dtype, count, op, signature=hash(blocks))
-    return CudaCallInfo(facts, _digest(facts, blocks=blocks), lambda: (blocks * (size // len(blocks)), ()))
+    metadata = _metadata_of(layout.REDUCE_SCATTER, dtype, count, op, signature=hash(blocks))
+    return CudaCallInfo(
+        metadata, _digest(metadata, blocks=blocks), lambda: (blocks * (size // len(blocks)), ())
+    )
 
 
 def reduce_scatter(size: int, rank: int, opts: Any, outputs: Any, inputs: Any) -> CudaCallInfo:
     return _reduce_scatter_of(size, _blocks(size, inputs, outputs), hash(opts.reduceOp), *_contents(outputs))
 
 
-@functools.lru_cache(maxsize=_REMEMBERED)
+@functools.lru_cache(maxsize=_MAX_CACHED_CALLS)
 def _rooted(
     kind: int, size: int, rank: int, root: int, length: int, dtype: torch.dtype, count: int
 ) -> CudaCallInfo:
     """A gather or scatter whose blocks all have `length` bytes, as NCCL requires."""
-    facts = _facts_of(kind, dtype, count, peer=root)
+    metadata = _metadata_of(kind, dtype, count, peer=root)
     all_blocks = length * size if rank == root else 0
     lengths = (length, all_blocks) if kind == layout.GATHER else (all_blocks, length)
     return CudaCallInfo(
-        facts, _digest(facts, length), lambda: sizes_by_rank(kind, rank, size, root, lengths, (None, None))
+        metadata,
+        _digest(metadata, length),
+        lambda: sizes_by_rank(kind, rank, size, root, lengths, (None, None)),
     )
 
 
@@ -164,7 +170,7 @@ def scatter(size: int, rank: int, opts: Any, outputs: Any, inputs: Any) -> CudaC
 
 def all_to_all(size: int, rank: int, opts: Any, outputs: Any, inputs: Any) -> CudaCallInfo:
     sizes = tuple([t.nbytes for t in flat(inputs)]), tuple([t.nbytes for t in flat(outputs)])
-    return CudaCallInfo(_facts(layout.ALL_TO_ALL, inputs), _ALL_TO_ALL_DIGEST, lambda: sizes)
+    return CudaCallInfo(_metadata(layout.ALL_TO_ALL, inputs), _ALL_TO_ALL_DIGEST, lambda: sizes)
 
 
 def all_to_all_single(
@@ -172,12 +178,12 @@ def all_to_all_single(
 ) -> CudaCallInfo:
     sends = split_bytes("all_to_all", "input", input, input_splits, size)
     receives = split_bytes("all_to_all", "output", output, output_splits, size)
-    return CudaCallInfo(_facts(layout.ALL_TO_ALL, input), _ALL_TO_ALL_DIGEST, lambda: (sends, receives))
+    return CudaCallInfo(_metadata(layout.ALL_TO_ALL, input), _ALL_TO_ALL_DIGEST, lambda: (sends, receives))
 
 
 def message(kind: int, tensors: Any, peer: int) -> CudaCallInfo:
     """NCCL has no tags."""
-    return CudaCallInfo(_facts(kind, tensors, peer=peer), 0)
+    return CudaCallInfo(_metadata(kind, tensors, peer=peer), 0)
 
 
 BARRIER = CudaCallInfo(CallMetadata(layout.BARRIER), _digest(CallMetadata(layout.BARRIER)))

@@ -11,7 +11,7 @@ from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.diagnosis.rules._creation import find_conflicts
 from hangless.diagnosis.rules._deadlock import find_deadlocks
 from hangless.diagnosis.rules._digests import find_diverged_digests
-from hangless.diagnosis.rules._lost_ranks import find_aborts, find_doomed
+from hangless.diagnosis.rules._lost_ranks import find_aborts, find_lost_ranks
 from hangless.diagnosis.rules._mismatch import find_mismatches
 from hangless.diagnosis.rules._network import find_broken, find_unreachable
 from hangless.diagnosis.rules._stall_text import Limit
@@ -27,29 +27,29 @@ def diagnose(job: JobSnapshot) -> list[Finding]:
     Evidence that may still change is held back for a moment, so ask again while any call is
     pending or any abort is unanswered.
     """
-    return examine(JobIndex(job), Limit.WARNING)
+    return apply_rules(JobIndex(job), Limit.WARNING)
 
 
-def examine(job: JobIndex, last: Limit) -> list[Finding]:
+def apply_rules(job: JobIndex, last: Limit) -> list[Finding]:
     """Apply the rules, the most certain first; `last` is the lowest bar for a long wait."""
-    graph, origins, credit = WaitGraph(job), RootCauses(job), GraceAllowance(job)
-    docket = Findings(graph)
+    graph, root_causes, allowance = WaitGraph(job), RootCauses(job), GraceAllowance(job)
+    findings = Findings(graph)
     for key in job.groups:
         if verdict := job.verdict(key):
-            if job.untold(key):
-                docket.fail(verdict, [key], docket.waits_in([key]))
-            docket.close(verdict, [key])
-    find_aborts(graph, origins, docket)
-    find_conflicts(job, docket)
-    find_diverged_digests(job, docket)
-    find_mismatches(graph, docket)
-    find_doomed(graph, origins, docket)
-    find_unreachable(graph, docket)
-    find_stream_deadlocks(graph, docket)
-    find_deadlocks(graph, origins, credit, docket)
+            if job.members_without_verdict(key):
+                findings.fail(verdict, [key], findings.waits_in([key]))
+            findings.close(verdict, [key])
+    find_aborts(graph, root_causes, findings)
+    find_conflicts(job, findings)
+    find_diverged_digests(job, findings)
+    find_mismatches(graph, findings)
+    find_lost_ranks(graph, root_causes, findings)
+    find_unreachable(graph, findings)
+    find_stream_deadlocks(graph, findings)
+    find_deadlocks(graph, root_causes, allowance, findings)
     if not job.ended:  # Its end broke the connections.
-        find_broken(graph, docket)
-    find_stalls(graph, origins, credit, docket, Limit.TIMEOUT)
-    find_stalls(graph, origins, credit, docket, last)
-    find_tainted(graph, docket)
-    return docket.findings()
+        find_broken(graph, findings)
+    find_stalls(graph, root_causes, allowance, findings, Limit.TIMEOUT)
+    find_stalls(graph, root_causes, allowance, findings, last)
+    find_tainted(graph, findings)
+    return findings.results()

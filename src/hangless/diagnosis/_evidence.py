@@ -12,10 +12,10 @@ from hangless.record._snapshot import REDUCTIONS, Frame, Operation, RankSnapshot
 
 Cells = tuple[str, ...]
 
-_USER_FRAMES = 6
-_LIBRARY_FRAMES = 3
-_THREADS = 3
-_all_that_is_shown = attrgetter(
+_MAX_USER_FRAMES = 6
+_MAX_LIBRARY_FRAMES = 3
+_MAX_THREADS = 3
+_shown_fields = attrgetter(
     "group", "seq", "kind", "dtype", "count", "reduce_op", "peer", "tag", "site", "queued"
 )
 
@@ -43,25 +43,25 @@ def waiting(job: JobIndex, waits: Iterable[Wait]) -> list[str]:
         first = shown.setdefault((wait.rank, wait.call.group), wait)
         if (wait.blocking and not first.blocking) or first.call.queued > wait.call.queued:
             shown[wait.rank, wait.call.group] = wait
-    cells = once_for_alike(
+    cells = cached_cells(
         lambda c: (f"{'queued for' if c.queued else 'in'} {text.action(c)}", place(job, c), text.line(c.site))
     )
     return text.table((wait.rank, cells(wait.call)) for wait in shown.values())
 
 
-def once_for_alike(describe: Callable[[Operation], Cells]) -> Callable[[Operation], Cells]:
+def cached_cells(describe: Callable[[Operation], Cells]) -> Callable[[Operation], Cells]:
     """Thousands of ranks make the same call, and wording it is most of the cost of a message."""
     known: dict[Hashable, Cells] = {}
 
     def cached(call: Operation) -> Cells:
-        likeness = _all_that_is_shown(call)
-        return known.get(likeness) or known.setdefault(likeness, describe(call))
+        fields = _shown_fields(call)
+        return known.get(fields) or known.setdefault(fields, describe(call))
 
     return cached
 
 
 def call_cells(job: JobIndex) -> Callable[[Operation], Cells]:
-    return once_for_alike(lambda call: (text.action(call), place(job, call), text.line(call.site)))
+    return cached_cells(lambda call: (text.action(call), place(job, call), text.line(call.site)))
 
 
 def common_line(calls: Iterable[Operation]) -> str:
@@ -80,8 +80,8 @@ def frames(stack: Sequence[Frame]) -> list[str]:
     """The user's innermost frames, then the last few of the library code that they called."""
     own = [index for index, frame in enumerate(stack) if not frame.library]
     inner = stack[own[-1] + 1 :] if own else stack
-    shown = [*(stack[index] for index in own[-_USER_FRAMES:]), *inner[-_LIBRARY_FRAMES:]]
-    return ["..."] * (len(own) > _USER_FRAMES) + [text.line(frame) for frame in shown]
+    shown = [*(stack[index] for index in own[-_MAX_USER_FRAMES:]), *inner[-_MAX_LIBRARY_FRAMES:]]
+    return ["..."] * (len(own) > _MAX_USER_FRAMES) + [text.line(frame) for frame in shown]
 
 
 def innermost(thread: Thread) -> str:
@@ -96,7 +96,7 @@ def stacks(rank: RankSnapshot) -> list[str]:
     threads = [thread for thread in rank.stacks.threads if thread.frames]
     threads.sort(key=lambda thread: not thread.holds_gil)
     workers = [worker for worker in rank.stacks.workers if worker.frames]
-    return _merged(threads, "thread", _THREADS) + _merged(workers, "worker", 2)
+    return _merged(threads, "thread", _MAX_THREADS) + _merged(workers, "worker", 2)
 
 
 def _merged(threads: list[Thread], noun: str, limit: int) -> list[str]:

@@ -57,11 +57,11 @@ class Findings:
             Finding(Action.WARN, verdict, keys, waiting, tuple(sorted(inspect)), stall=True)
         )
 
-    def remark(self, verdict: Verdict, key: str) -> None:
+    def warn_without_wait(self, verdict: Verdict, key: str) -> None:
         """A warning about something that holds nobody up."""
         self._warnings.append(Finding(Action.WARN, verdict, frozenset({key})))
 
-    def findings(self) -> list[Finding]:
+    def results(self) -> list[Finding]:
         failures = [
             Finding(
                 Action.RAISE,

@@ -12,7 +12,7 @@ from hangless.record._snapshot import POINT_TO_POINT, JobSnapshot, Kind, RankSna
 from hangless.record._verdict import Cause, Verdict, headline
 
 _SETTING = "heartbeat_timeout (HANGLESS_HEARTBEAT_TIMEOUT)"
-_LINES_PER_REASON = 4
+_MAX_LINES_PER_REASON = 4
 
 
 def failure_notices(job: JobSnapshot, finding: Finding, heartbeat_timeouts: Mapping[int, float]) -> list[str]:
@@ -37,14 +37,17 @@ def failure_notices(job: JobSnapshot, finding: Finding, heartbeat_timeouts: Mapp
         (f"a failure on this rank ({finding.verdict.cause})", [r for r in live if r.rank in failed]),
         (f"a signal from rank {sender}", [r for r in live if r.rank in members and r.rank not in failed]),
     ):
-        rows = ((r.rank, (_progress(r), _fate(heartbeat_timeouts.get(r.rank, math.inf)))) for r in ranks)
+        rows = (
+            (r.rank, (_progress(r), _termination_note(heartbeat_timeouts.get(r.rank, math.inf))))
+            for r in ranks
+        )
         alike = list(text.fold(rows).items())
-        for (progress, fate), who in alike[:_LINES_PER_REASON]:
-            notices.append(f"{text.ranks(who)}: dumping because of {reason}. {progress} {fate}")
-        if rest := [rank for _, who in alike[_LINES_PER_REASON:] for rank in who]:
-            fate = _fate(min(heartbeat_timeouts.get(rank, math.inf) for rank in rest))
+        for (progress, termination), who in alike[:_MAX_LINES_PER_REASON]:
+            notices.append(f"{text.ranks(who)}: dumping because of {reason}. {progress} {termination}")
+        if rest := [rank for _, who in alike[_MAX_LINES_PER_REASON:] for rank in who]:
+            termination = _termination_note(min(heartbeat_timeouts.get(rank, math.inf) for rank in rest))
             notices.append(
-                f"{text.ranks(rest)}: dumping because of {reason}. Their operations are in the report. {fate}"
+                f"{text.ranks(rest)}: dumping because of {reason}. Their operations are in the report. {termination}"
             )
     return notices
 
@@ -69,12 +72,12 @@ def silence_notice(
         state = "The process is not stopped, and the GIL is not held."
     limit = f"{_SETTING}, now {text.seconds(heartbeat_timeout)}"
     if verdict:
-        fate = [
+        termination = [
             f"The process is being ended, because it cannot receive this verdict: {headline(verdict)}",
             f"To give it longer, raise {limit}; inf never ends it.",
         ]
     else:
-        fate = [
+        termination = [
             "The process will not be ended unless a verdict comes that it cannot receive.",
             f"To change when this happens, set {limit}; inf turns it off.",
         ]
@@ -82,7 +85,7 @@ def silence_notice(
         f"rank {rank.rank}: dumping because its watchdog has been silent for {text.seconds(silent_for)}",
         [state, _progress(rank)],
         evidence.stacks(rank),
-        fate,
+        termination,
     )
 
 
@@ -96,7 +99,7 @@ def recovery_notice(finding: Finding, stalled_for: float) -> str:
     return f"recovered: the wait{who} ended after {text.seconds(stalled_for)}"
 
 
-def _fate(heartbeat_timeout: float) -> str:
+def _termination_note(heartbeat_timeout: float) -> str:
     if math.isinf(heartbeat_timeout):
         return f"The process will not be ended, since {_SETTING} is off."
     return (

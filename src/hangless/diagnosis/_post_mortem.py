@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from hangless.diagnosis._diagnose import examine
+from hangless.diagnosis._diagnose import apply_rules
 from hangless.diagnosis._finding import Action
 from hangless.diagnosis.model._job_index import (
-    COUNT_FOR,
-    TOGETHER,
+    LATE_RANK_TIMEOUT,
+    SAME_EVENT_WINDOW,
     JobIndex,
     is_blameless,
     received_at,
@@ -16,7 +16,7 @@ from hangless.diagnosis.model._job_index import (
 )
 from hangless.diagnosis.model._root_cause import STOP_SIGNALS, RootCauses, signal_times
 from hangless.diagnosis.model._silent_hosts import with_unseen_ranks
-from hangless.diagnosis.rules import _lost_ranks
+from hangless.diagnosis.rules._lost_ranks import lost_rank_verdict
 from hangless.diagnosis.rules._stall_text import Limit
 from hangless.record._snapshot import JobSnapshot, RankSnapshot, Signal
 from hangless.record._verdict import Cause, Verdict
@@ -31,8 +31,8 @@ def post_mortem(job: JobSnapshot) -> Verdict | None:
 
     job = with_unseen_ranks(job)
     # No more ranks will arrive, so nothing is held back for them.
-    last_moment = JobSnapshot(job.world_size, job.now + COUNT_FOR, _before_the_kills(job.ranks))
-    findings = examine(JobIndex(last_moment, ended=True), Limit.ENDED)
+    last_moment = JobSnapshot(job.world_size, job.now + LATE_RANK_TIMEOUT, _before_the_kills(job.ranks))
+    findings = apply_rules(JobIndex(last_moment, ended=True), Limit.ENDED)
     verdicts = [f.verdict for f in findings if f.action is Action.RAISE and not f.blameless]
     stalls = (Cause.DEADLOCK, Cause.ABSENT, Cause.FROZEN, Cause.UNREACHABLE, Cause.TRANSPORT)
     proven = next((verdict for verdict in verdicts if verdict.cause not in stalls), None)
@@ -54,7 +54,7 @@ def _before_the_kills(ranks: tuple[RankSnapshot, ...]) -> tuple[RankSnapshot, ..
     if not times:
         return ranks
     # Kills that came clearly before the rest are a cause, and stay.
-    first = min(times) + TOGETHER if max(times) > min(times) + TOGETHER else float("-inf")
+    first = min(times) + SAME_EVENT_WINDOW if max(times) > min(times) + SAME_EVENT_WINDOW else float("-inf")
     revived = []
     for rank in ranks:
         if rank.death and _killed(rank) and rank.death.at > first:
@@ -73,14 +73,14 @@ def _first_failure(job: JobIndex) -> Verdict | None:
     failed = job.ranks[first.rank]
     how = failed.death.signal if failed.death else None
     for rank in job.ranks.values():
-        if rank is failed or (rank.death and rank.death.at < first.at - TOGETHER):
+        if rank is failed or (rank.death and rank.death.at < first.at - SAME_EVENT_WINDOW):
             continue
         if rank.rank in job.silences:  # How it ended is unknown, so only a plain failure counts.
             if first.cause is not Cause.EXITED and not _killed(failed):
-                return _lost_ranks.word(job, [first])
+                return lost_rank_verdict(job, [first])
             continue
-        told_to_stop = any(time >= first.at - TOGETHER for time in signal_times(rank))
+        told_to_stop = any(time >= first.at - SAME_EVENT_WINDOW for time in signal_times(rank))
         same_kill = _killed(failed) and (rank.death.signal if rank.death else None) == how
         if told_to_stop or (_killed(rank) and not same_kill):
-            return _lost_ranks.word(job, [first])
+            return lost_rank_verdict(job, [first])
     return None

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hangless.diagnosis.model._job_index import went_on
-from hangless.diagnosis.model._silent_hosts import is_past_limit, is_too_fresh
+from hangless.diagnosis.model._job_index import recovered_since
+from hangless.diagnosis.model._silent_hosts import is_past_limit, may_be_late_heartbeat
 from hangless.record._snapshot import SHRINKING, JobSnapshot, RankSnapshot
 from hangless.record._verdict import Cause, Verdict
 
@@ -44,11 +44,11 @@ def _reason(rank: RankSnapshot, key: str, frozen_at: float | None, was_lost: boo
     if (
         silence
         and silence.ever_heard
-        and (is_past_limit(silence) or (was_lost and not is_too_fresh(silence)))
+        and (is_past_limit(silence) or (was_lost and not may_be_late_heartbeat(silence)))
     ):
         return "its host could not be reached"
     # A rank that has completed a call since has recovered, and is waited for like any other.
-    if frozen_at is not None and not went_on(rank, frozen_at):
+    if frozen_at is not None and not recovered_since(rank, frozen_at):
         return "it was frozen"
     return None
 

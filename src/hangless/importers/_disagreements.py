@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._findings import Findings
-from hangless.diagnosis.model._job_index import COUNT_FOR, JobIndex, minority
+from hangless.diagnosis.model._job_index import LATE_RANK_TIMEOUT, JobIndex, minority
 from hangless.diagnosis.model._silent_hosts import silent_rank
 from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.diagnosis.rules._mismatch import find_mismatches
@@ -40,15 +40,15 @@ def find_disagreement(snapshot: JobSnapshot) -> Conclusion | None:
     if earliest is None:
         return None
     _, key, seq = earliest
-    ranks = tuple(_at(rank, key, seq) for rank in snapshot.ranks)
-    graph = WaitGraph(JobIndex(JobSnapshot(snapshot.world_size, snapshot.now + 2 * COUNT_FOR, ranks)))
-    docket = Findings(graph)
-    find_mismatches(graph, docket)
-    verdict = docket.closed.get(key)
+    ranks = tuple(_stopped_at(rank, key, seq) for rank in snapshot.ranks)
+    graph = WaitGraph(JobIndex(JobSnapshot(snapshot.world_size, snapshot.now + 2 * LATE_RANK_TIMEOUT, ranks)))
+    findings = Findings(graph)
+    find_mismatches(graph, findings)
+    verdict = findings.closed.get(key)
     return Conclusion(verdict, Certainty.CERTAIN) if verdict else None
 
 
-def _at(rank: RankSnapshot, key: str, seq: int) -> RankSnapshot:
+def _stopped_at(rank: RankSnapshot, key: str, seq: int) -> RankSnapshot:
     """The rank as an engine that compares calls would have stopped it."""
     views = tuple(view for view in rank.groups if view.key == key)
     calls = [c for c in rank.operations if c.group == key and c.kind not in POINT_TO_POINT and c.seq <= seq]

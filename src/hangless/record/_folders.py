@@ -15,8 +15,8 @@ from hangless.record import _layout as layout
 from hangless.record._reader import read_header
 from hangless.record._report import FILE_NAME
 
-KEPT_JOBS = 20
-KEPT_SECONDS = 14 * 24 * 3600
+MAX_KEPT_JOBS = 20
+MAX_KEPT_SECONDS = 14 * 24 * 3600
 JOB_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{8}")
 _OUR_FILES = re.compile(r"rank-\d+\.ledger|report\.json(\..*)?|store")
 _NETWORK_FILE_SYSTEMS = re.compile(
@@ -147,7 +147,7 @@ def prune(root: Path) -> None:
                 status = folder.stat()
                 if status.st_uid != os.getuid() or is_in_use(folder):
                     continue
-                if kept < KEPT_JOBS and time.time() - status.st_mtime < KEPT_SECONDS:
+                if kept < MAX_KEPT_JOBS and time.time() - status.st_mtime < MAX_KEPT_SECONDS:
                     kept += 1
                 else:
                     remove(folder)

@@ -13,8 +13,8 @@ from hangless.system._paths import PACKAGE_ROOT
 
 _COMMANDS = os.path.join(PACKAGE_ROOT, "cli", "")  # The demo and the benchmarks are users like any other.
 # Compiled graphs, the wrapper of torch's deprecated functions, and the test runner.
-_ELSEWHERE = ("/torchinductor_", "/typing_extensions.py", "/_pytest/", "/pluggy/")
-_DEEPEST = 48
+_OTHER_LIBRARY_PATHS = ("/torchinductor_", "/typing_extensions.py", "/_pytest/", "/pluggy/")
+_MAX_FRAMES = 48
 
 
 def library_folders() -> tuple[str, ...]:
@@ -23,7 +23,7 @@ def library_folders() -> tuple[str, ...]:
 
 
 def is_library(file: str, folders: Iterable[str]) -> bool:
-    if file.startswith(("<frozen", "<eval_with_key>")) or any(part in file for part in _ELSEWHERE):
+    if file.startswith(("<frozen", "<eval_with_key>")) or any(part in file for part in _OTHER_LIBRARY_PATHS):
         return True
     # Installed packages may lie inside the standard library's folder.
     inside = (file[len(folder) :] for folder in folders if file.startswith(folder))
@@ -43,6 +43,6 @@ def make_frame(file: str, line: int | None, function: str, folders: Iterable[str
 def frames_of(walk: Iterable[tuple[FrameType, int]], folders: Iterable[str]) -> tuple[Frame, ...]:
     """`walk` runs from the outermost frame. Of a very deep stack, both ends are kept."""
     frames = list(walk)
-    if len(frames) > _DEEPEST:
-        del frames[_DEEPEST // 3 : -2 * _DEEPEST // 3]
+    if len(frames) > _MAX_FRAMES:
+        del frames[_MAX_FRAMES // 3 : -2 * _MAX_FRAMES // 3]
     return tuple(make_frame(f.f_code.co_filename, line, f.f_code.co_name, folders) for f, line in frames)

@@ -33,8 +33,8 @@ from hangless.record._snapshot import (
 _NANOSECOND = 1e-9
 _STATES = {layout.PENDING: State.PENDING, layout.DONE: State.DONE, layout.FAILED: State.FAILED}
 _NOT_ZERO = re.compile(rb"[^\0]")
-_NOTE_CHUNK = 2**20  # Far more than any one note.
-_REMEMBERED_GRACES = 256
+_NOTE_CHUNK_BYTES = 2**20  # Far more than any one note.
+_MAX_GRACES = 256
 _decode_note = msgspec.msgpack.Decoder(notes.Note).decode
 
 
@@ -90,8 +90,8 @@ class LedgerReader:
         self._graces: dict[int, Grace] = {}
         self._signal: Signal | None = None
         # A rank lets go of a group's records as it leaves, but the last digest is still to be compared.
-        self._leaving: list[int] = []
-        self._parting: dict[int, Operation] = {}
+        self._just_left: list[int] = []
+        self._last_collectives: dict[int, Operation] = {}
         self.has_gpus = False
         self.left: Departure | None = None
         new_notes = self._new_notes(header)
@@ -113,7 +113,9 @@ class LedgerReader:
 
     def forget_groups(self, keys: set[str]) -> None:
         self._groups = {index: group for index, group in self._groups.items() if group.key not in keys}
-        self._parting = {index: call for index, call in self._parting.items() if index in self._groups}
+        self._last_collectives = {
+            index: call for index, call in self._last_collectives.items() if index in self._groups
+        }
 
     def _read(self) -> tuple[Header, bytes]:
         for _ in range(3):  # A busy rank may move a record under the reader; it is then not stuck anyway.
@@ -124,8 +126,8 @@ class LedgerReader:
                 break
         self._apply(self._new_notes(header))
         ring = ring[: len(ring) - len(ring) % layout.RECORD_BYTES]
-        while self._leaving:
-            self._keep_last_collective(ring, self._leaving.pop())
+        while self._just_left:
+            self._keep_last_collective(ring, self._just_left.pop())
         return header, ring
 
     def digests(self) -> dict[str, dict[int, int]]:
@@ -135,7 +137,7 @@ class LedgerReader:
         held = _slots_with(ring, layout.HOLDS_OFFSET)
         slots = (slot for slot in held if states[slot] == layout.DONE and flags[slot] & layout.ON_STREAM)
         digests: dict[str, dict[int, int]] = {}
-        for group, call in (*self._in_slots(ring, slots), *self._parting.items()):
+        for group, call in (*self._in_slots(ring, slots), *self._last_collectives.items()):
             if self._groups[group].verdict is None and call.kind not in POINT_TO_POINT:
                 digests.setdefault(call.group, {})[call.seq] = call.tag
         return digests
@@ -144,7 +146,7 @@ class LedgerReader:
         """The calls that matter now, and up to `history` of the latest others."""
         header, ring = self._read()
         operations = self._operations(ring, min(history, self.identity.buffer_size))
-        self._count(operations)
+        self._update_counters(operations)
         return RankSnapshot(
             rank=self.identity.rank,
             host=self.identity.host,
@@ -163,7 +165,7 @@ class LedgerReader:
     def _new_notes(self, header: Header) -> Iterator[notes.Note]:
         while self._notes_read < header.notes_end:
             start = self._notes_read
-            data = os.pread(self.fd, min(header.notes_end - start, _NOTE_CHUNK), start)
+            data = os.pread(self.fd, min(header.notes_end - start, _NOTE_CHUNK_BYTES), start)
             while (at := self._notes_read - start + layout.NOTE_PREFIX.size) < len(data):
                 length, checksum = layout.NOTE_PREFIX.unpack_from(data, at - layout.NOTE_PREFIX.size)
                 body = data[at : at + length]
@@ -196,7 +198,7 @@ class LedgerReader:
                 case notes.LeftGroup(group, departure, issued, completed):
                     self._amend(group, left=departure, issued=issued, completed=completed)
                     if issued > 0 and group in self._groups and self._groups[group].key.endswith(CUDA_PART):
-                        self._leaving.append(group)
+                        self._just_left.append(group)
                 case notes.Shrunk(group, members):
                     self._amend(group, shrunk_to=members)
                 case notes.LeftJob(departure):
@@ -205,7 +207,7 @@ class LedgerReader:
                     self._signal = signal
                 case notes.Graced(index, grace):
                     self._graces[index] = grace
-                    if len(self._graces) > _REMEMBERED_GRACES:
+                    if len(self._graces) > _MAX_GRACES:
                         ended = (index for index, old in self._graces.items() if old.ended_at is not None)
                         self._graces.pop(next(ended, -1), None)
 
@@ -218,7 +220,7 @@ class LedgerReader:
         slots = set(_slots_with(ring, layout.HOLDS_OFFSET))
         if history:
             slots.update(_by_id(ring, _slots_with(ring, layout.STATE_OFFSET))[-history:])
-        found = {pair[1].id: pair for pair in (*self._parting.items(), *self._in_slots(ring, slots))}
+        found = {pair[1].id: pair for pair in (*self._last_collectives.items(), *self._in_slots(ring, slots))}
         return [found[id] for id in sorted(found)]
 
     def _keep_last_collective(self, ring: bytes, group: int) -> None:
@@ -226,7 +228,7 @@ class LedgerReader:
         slots = _by_id(ring, (slot for slot, index in enumerate(groups) if index == group))
         for _, call in self._in_slots(ring, reversed(slots)):
             if call.kind not in POINT_TO_POINT and call.state is not State.PENDING:
-                self._parting[group] = call
+                self._last_collectives[group] = call
                 return
 
     def _in_slots(self, ring: bytes, slots: Iterable[int]) -> Iterator[tuple[int, Operation]]:
@@ -280,7 +282,7 @@ class LedgerReader:
             operation = replace(operation, error=broken.error, error_at=broken.at)
         return group, operation
 
-    def _count(self, operations: list[tuple[int, Operation]]) -> None:
+    def _update_counters(self, operations: list[tuple[int, Operation]]) -> None:
         """Brings each open group's counters up to date. Its collectives finish in order."""
         newest: dict[int, int] = {}
         unfinished: dict[int, int] = {}

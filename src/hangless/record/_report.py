@@ -19,7 +19,7 @@ from hangless.record._verdict import Verdict
 
 VERSION = 1
 FILE_NAME = "report.json"
-_LARGE_GROUP = 64
+_MAX_UNABRIDGED_MEMBERS = 64
 
 
 class _Envelope(Struct, frozen=True):
@@ -54,7 +54,7 @@ def _with_views(report: Report, change: Callable[[Membership, Membership], Membe
 
     def changed(view: Membership) -> Membership:
         first = firsts.get(view.key)
-        if first is None and len(view.members) > _LARGE_GROUP:
+        if first is None and len(view.members) > _MAX_UNABRIDGED_MEMBERS:
             firsts[view.key] = view
         return view if first is None else change(view, first)
 

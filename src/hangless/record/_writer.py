@@ -66,13 +66,13 @@ class LedgerWriter:
     def close(self, phase: int) -> None:
         with self.lock:
             self.store(layout.PHASE, phase)
-            self._let_go()
+            self._release_file()
 
     def close_after_fork(self) -> None:
         self.lock = threading.RLock()
-        self._let_go()
+        self._release_file()
 
-    def _let_go(self) -> None:
+    def _release_file(self) -> None:
         fd, self.fd, self.native = self.fd, -1, None
         if fd >= 0:
             os.close(fd)

@@ -18,11 +18,11 @@ from hangless.record._snapshot import (
 )
 from hangless.record._verdict import Cause, Verdict
 
-TOGETHER = 0.05
+SAME_EVENT_WINDOW = 0.05
 """Ends closer than this are one event: a signal to a whole job takes that long to arrive."""
-COUNT_FOR = 1.5
+LATE_RANK_TIMEOUT = 1.5
 """How long a disagreement waits for more ranks, whose votes may change the minority."""
-_SILENCE = 1.0
+_MIN_FROZEN_SILENCE = 1.0
 
 
 class JobIndex:
@@ -46,12 +46,14 @@ class JobIndex:
         }
         """The ranks that may be doing anything by now. Of their snapshots, only the past holds."""
         self.spans_hosts = snapshot.spans_hosts
-        self.last_beat = max((rank.heartbeat_at for rank in snapshot.ranks if not rank.silence), default=0.0)
+        self.last_heartbeat = max(
+            (rank.heartbeat_at for rank in snapshot.ranks if not rank.silence), default=0.0
+        )
         self.ended = ended
         """All processes are gone, whatever the snapshot says."""
         self._gone: dict[str, dict[int, float]] = {}
-        self._unseen: dict[str, tuple[int, ...]] = {}
-        self._oldest_beat: dict[str, float] = {}
+        self._silent_members: dict[str, tuple[int, ...]] = {}
+        self._oldest_heartbeat: dict[str, float] = {}
         self._leavers: set[int] = set()
         self._index()
         self.cuda_parts = [key for key in self.groups if key.endswith(CUDA_PART)]
@@ -110,28 +112,30 @@ class JobIndex:
         whole = key.removesuffix(CUDA_PART)
         return (whole, whole + CUDA_PART) if whole + CUDA_PART in self.groups else (key,)
 
-    def unseen(self, key: str) -> tuple[int, ...]:
+    def silent_members(self, key: str) -> tuple[int, ...]:
         """The silent members that are not known to be gone."""
-        if key not in self._unseen:
+        if key not in self._silent_members:
             members, gone = self.groups[key].members if self.silences else (), self.gone(key)
-            self._unseen[key] = tuple(rank for rank in members if rank in self.silences and rank not in gone)
-        return self._unseen[key]
+            self._silent_members[key] = tuple(
+                rank for rank in members if rank in self.silences and rank not in gone
+            )
+        return self._silent_members[key]
 
-    def all_beat_since(self, key: str, time: float) -> bool:
+    def all_alive_since(self, key: str, time: float) -> bool:
         """Whether what is known of the members that can be seen is newer than that time."""
-        if key not in self._oldest_beat:
+        if key not in self._oldest_heartbeat:
             gone = self.gone(key)
             known = (rank for rank in self.groups[key].members if rank in self.ranks)
             beating = (r for r in known if not (r in gone or r in self.silences or self.frozen(r)))
-            self._oldest_beat[key] = min((self.ranks[r].heartbeat_at for r in beating), default=self.now)
-        return self._oldest_beat[key] > time + TOGETHER
+            self._oldest_heartbeat[key] = min((self.ranks[r].heartbeat_at for r in beating), default=self.now)
+        return self._oldest_heartbeat[key] > time + SAME_EVENT_WINDOW
 
     def frozen(self, rank: int) -> bool:
         state = self.rank(rank)
         if state.silence:
             return False
         # Bare ledgers have no process states, only a heartbeat that ended before the others.
-        silent = self.ended and 0 < state.heartbeat_at < self.last_beat - _SILENCE
+        silent = self.ended and 0 < state.heartbeat_at < self.last_heartbeat - _MIN_FROZEN_SILENCE
         return state.stopped or state.gil_held or silent
 
     def verdict(self, key: str) -> Verdict | None:
@@ -139,7 +143,7 @@ class JobIndex:
         held = [view for rank, view in self.views[key].items() if view.verdict and shared_verdict(rank, view)]
         return min(held, key=received_at).verdict if held else None
 
-    def untold(self, key: str) -> list[int]:
+    def members_without_verdict(self, key: str) -> list[int]:
         """The members within reach that have this group open and no verdict for it."""
         return [
             rank
@@ -165,7 +169,7 @@ def received_at(view: Membership) -> float:
     return view.failed_at or float("inf")
 
 
-def went_on(rank: RankSnapshot, since: float) -> bool:
+def recovered_since(rank: RankSnapshot, since: float) -> bool:
     """Whether it completed a call made after that time, and so got over what happened then."""
     return any(call.state is State.DONE and call.issued_at > since for call in rank.operations)
 
@@ -179,14 +183,14 @@ def is_culprit(rank: int, verdict: Verdict) -> bool:
     return verdict.culprits[index : index + 1] == (rank,)
 
 
-def minority(sides: list[list[int]], unseen: int | Sequence[int] = 0) -> tuple[int, ...]:
+def minority(sides: list[list[int]], silent: int | Sequence[int] = 0) -> tuple[int, ...]:
     """All ranks outside the largest side; none if another ties with it, or might.
 
-    `unseen` ranks may be on any side; or it counts, for each side, those that may be on it.
+    `silent` ranks may be on any side; or it counts, for each side, those that may be on it.
     """
-    doubts = [unseen] * len(sides) if isinstance(unseen, int) else unseen
-    counted = sorted(zip(sides, doubts, strict=True), key=lambda pair: len(pair[0]), reverse=True)
+    undecided = [silent] * len(sides) if isinstance(silent, int) else silent
+    counted = sorted(zip(sides, undecided, strict=True), key=lambda pair: len(pair[0]), reverse=True)
     ordered = [side for side, _ in counted]
-    if len(ordered) < 2 or any(len(side) + doubt >= len(ordered[0]) for side, doubt in counted[1:]):
+    if len(ordered) < 2 or any(len(side) + maybe >= len(ordered[0]) for side, maybe in counted[1:]):
         return ()
     return tuple(sorted({rank for side in ordered[1:] for rank in side}.difference(ordered[0])))

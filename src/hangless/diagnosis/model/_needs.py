@@ -21,11 +21,11 @@ class Need:
     """A look before this time may have missed a send or receive that is over by now."""
     queued: dict[int, Operation] = field(default_factory=dict)
     """Of `ranks`, those whose host has made the call: each with it, or with its group's oldest."""
-    unsure: bool = False
+    is_uncertain: bool = False
     """It stands for sends and receives that may end only together, so some of `ranks` may be done."""
     waits: list[Wait] = field(default_factory=list)
 
-    def holder(self, rank: int) -> int:
+    def blocking_call_id(self, rank: int) -> int:
         """The id of the started call that this rank's queued one is known to be behind, or 0."""
         call = self.queued[rank]
         return call.offered if call.queued else call.id

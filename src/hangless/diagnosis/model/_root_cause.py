@@ -8,20 +8,20 @@ from typing import NamedTuple
 
 from hangless.diagnosis import _text as text
 from hangless.diagnosis.model._job_index import (
-    TOGETHER,
+    SAME_EVENT_WINDOW,
     JobIndex,
     is_culprit,
     received_at,
+    recovered_since,
     shared_verdict,
-    went_on,
 )
 from hangless.record._snapshot import Abort, Departure, Failure, RankSnapshot, State
 from hangless.record._verdict import Cause, Verdict
 
 STOP_SIGNALS = ("SIGTERM", "SIGINT")
-_SPREAD = 1.0  # How late a rank may notice a signal that was sent to all.
-_ACROSS_HOSTS = 0.25  # How long such a signal, and the news of it, may take to cross hosts.
-_AFTERMATH = 60.0  # How long a launcher's clean-up, or a handler's last checkpoint, may take.
+_MAX_SIGNAL_SPREAD = 1.0  # How late a rank may notice a signal that was sent to all.
+_CROSS_HOST_SIGNAL_TIMEOUT = 0.25  # How long such a signal, and the news of it, may take to cross hosts.
+_MAX_SHUTDOWN_TIME = 60.0  # How long a launcher's clean-up, or a handler's last checkpoint, may take.
 
 
 class RootCause(NamedTuple):
@@ -41,7 +41,7 @@ def _passed_on(rank: int, verdict: Verdict, at: float) -> RootCause:
     return RootCause(verdict.cause, rank, at, verdict=verdict)
 
 
-def victim(rank: RankSnapshot, *, gone: bool) -> RootCause | None:
+def as_victim(rank: RankSnapshot, *, gone: bool) -> RootCause | None:
     """The first verdict that this rank received and has not got over."""
     for view in sorted(rank.groups, key=received_at):
         verdict = shared_verdict(rank.rank, view)
@@ -49,7 +49,7 @@ def victim(rank: RankSnapshot, *, gone: bool) -> RootCause | None:
             continue
         last = rank.operations[-1] if rank.operations else None
         ran_into_it = last and last.group == view.key and last.state is State.FAILED
-        if went_on(rank, view.failed_at) and not ran_into_it:
+        if recovered_since(rank, view.failed_at) and not ran_into_it:
             continue
         # A culprit answers for what it does next, unless that is to leave over the same error.
         shared_error = gone and verdict.cause in (Cause.MISMATCH, Cause.DEADLOCK)
@@ -79,7 +79,7 @@ class RootCauses:
 
     def of_gone(self, rank: int, key: str) -> RootCause | None:
         view = self._job.views[key].get(rank)
-        return self._resolve(_own(self._job.ranks[rank], view.left if view else None))
+        return self._resolve(_own_cause(self._job.ranks[rank], view.left if view else None))
 
     def of_abort(self, rank: int, abort: Abort) -> RootCause | None:
         return self._resolve(
@@ -92,31 +92,31 @@ class RootCauses:
         found = []
         for rank in self._job.ranks.values():
             if rank.left or rank.death:
-                origin = _own(rank, None)
+                root_cause = _own_cause(rank, None)
                 status = rank.death.status if rank.death else None
-                if status != 0 and (status or origin.cause is not Cause.EXITED):
-                    found.append(origin)
-        return sorted(found, key=_order)
+                if status != 0 and (status or root_cause.cause is not Cause.EXITED):
+                    found.append(root_cause)
+        return sorted(found, key=_effective_time)
 
-    def _resolve(self, origin: RootCause) -> RootCause | None:
-        if not origin.signalled:
-            return origin
-        index = bisect_left(self.failures, origin.at - _AFTERMATH, key=_order)
-        first = min([origin, *self.failures[index : index + 1]], key=_order)
+    def _resolve(self, root_cause: RootCause) -> RootCause | None:
+        if not root_cause.signalled:
+            return root_cause
+        index = bisect_left(self.failures, root_cause.at - _MAX_SHUTDOWN_TIME, key=_effective_time)
+        first = min([root_cause, *self.failures[index : index + 1]], key=_effective_time)
         if not first.signalled:
             return first
         if self._all_signalled(first.at):
             who = "every rank that can be seen" if self._job.silences else "the whole job"
             message = text.compose(f"{who} was told to stop; no rank is at fault")
             return _passed_on(first.rank, Verdict(Cause.ABORTED, (), message), first.at)
-        patience = _ACROSS_HOSTS if self._job.spans_hosts else TOGETHER
-        return first if self._job.now >= first.at + patience else None
+        timeout = _CROSS_HOST_SIGNAL_TIMEOUT if self._job.spans_hosts else SAME_EVENT_WINDOW
+        return first if self._job.now >= first.at + timeout else None
 
     def _all_signalled(self, at: float) -> bool:
         moment = round(at, 1)  # Or each of thousands of interrupted groups would ask all ranks anew.
         if moment not in self._whole_job:
             self._whole_job[moment] = all(
-                any(abs(time - at) <= _SPREAD for time in signal_times(rank))
+                any(abs(time - at) <= _MAX_SIGNAL_SPREAD for time in signal_times(rank))
                 or any(end and end.at < at for end in (rank.left, rank.death))
                 or rank.stopped
                 or rank.silence
@@ -125,29 +125,29 @@ class RootCauses:
         return self._whole_job[moment]
 
 
-def _order(origin: RootCause) -> float:
+def _effective_time(root_cause: RootCause) -> float:
     # Deaths are stamped when they are noticed, which can be after the kills that they led to.
-    return origin.at - TOGETHER * (origin.cause is Cause.DIED and not origin.signalled)
+    return root_cause.at - SAME_EVENT_WINDOW * (root_cause.cause is Cause.DIED and not root_cause.signalled)
 
 
-def _own(rank: RankSnapshot, left_group: Departure | None) -> RootCause:
+def _own_cause(rank: RankSnapshot, left_group: Departure | None) -> RootCause:
     """Why a gone rank went, on its own evidence."""
     ends = [end for end in (left_group, rank.left) if end]
     departure = min(ends, key=lambda end: end.at, default=None)
     at = min(end.at for end in (departure, rank.death) if end)
     failure = next((end.failure for end in ends if end.failure), None) or _failure_in_teardown(rank)
 
-    told = victim(rank, gone=True)
+    received = as_victim(rank, gone=True)
     if failure and failure.verdict:
-        return _passed_on(rank.rank, failure.verdict, min(at, told.at) if told else at)
-    if told and told.at <= at:
-        return told
+        return _passed_on(rank.rank, failure.verdict, min(at, received.at) if received else at)
+    if received and received.at <= at:
+        return received
 
-    signals = [time for time in signal_times(rank) if at - _AFTERMATH <= time <= at]
+    signals = [time for time in signal_times(rank) if at - _MAX_SHUTDOWN_TIME <= time <= at]
     crashed = not departure and rank.death and rank.death.signal not in (None, "SIGKILL", *STOP_SIGNALS)
     # A rank that handled the signal and ran on answers for an exception or a kill that came later.
-    if signals and at > max(signals) + _SPREAD:
-        crashed = crashed or bool(failure) or (not departure and went_on(rank, max(signals)))
+    if signals and at > max(signals) + _MAX_SIGNAL_SPREAD:
+        crashed = crashed or bool(failure) or (not departure and recovered_since(rank, max(signals)))
     signalled = bool(signals) and not crashed
     if signalled:
         at = min(signals)
@@ -168,6 +168,6 @@ def _failure_in_teardown(rank: RankSnapshot) -> Failure | None:
     if not (rank.death.status if rank.death else rank.left):
         return None
     for view in rank.groups:
-        if view.left and view.left.failure and not went_on(rank, view.left.at):
+        if view.left and view.left.failure and not recovered_since(rank, view.left.at):
             return view.left.failure
     return None

@@ -9,9 +9,9 @@ from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._needs import Wait
 from hangless.record._snapshot import JobSnapshot, RankSnapshot, Silence
 
-LATE_BEAT = 1.25
+MAX_HEARTBEAT_GAP = 1.25
 """Hosts beat at least once a second, so a shorter silence may be nothing."""
-_HOSTS_SHOWN = 6
+_MAX_HOSTS_SHOWN = 6
 
 
 def silent_rank(rank: int) -> RankSnapshot:
@@ -29,10 +29,10 @@ def with_unseen_ranks(job: JobSnapshot) -> JobSnapshot:
 
 
 def needed_by(waits: Iterable[Wait]) -> set[int]:
-    """The unseen ranks that these calls may need."""
+    """The silent ranks that these calls may need."""
     # The calls of a group share one tuple, which may be as long as the job is wide.
     distinct = {id(wait.need.unseen): wait.need.unseen for wait in waits}
-    return {rank for unseen in distinct.values() for rank in unseen}
+    return {rank for silent in distinct.values() for rank in silent}
 
 
 def longest_silence(job: JobIndex, ranks: Iterable[int]) -> Silence | None:
@@ -45,18 +45,18 @@ def is_past_limit(silence: Silence) -> bool:
     return silence.limit is not None and silence.seconds >= silence.limit
 
 
-def is_too_fresh(silence: Silence) -> bool:
-    return silence.seconds < LATE_BEAT and not is_past_limit(silence)
+def may_be_late_heartbeat(silence: Silence) -> bool:
+    return silence.seconds < MAX_HEARTBEAT_GAP and not is_past_limit(silence)
 
 
-def about(seconds: float) -> float:
+def min_similar_duration(seconds: float) -> float:
     """The least that counts as equally long, when each began somewhere between two beats."""
-    return max(seconds - LATE_BEAT, seconds / 2)
+    return max(seconds - MAX_HEARTBEAT_GAP, seconds / 2)
 
 
-def lost_with(job: JobIndex, silence: Silence) -> tuple[int, ...]:
+def ranks_lost_with(job: JobIndex, silence: Silence) -> tuple[int, ...]:
     """All ranks that have been silent about as long, needed or not, so that all groups name the same."""
-    least = about(min(silence.seconds, silence.limit or silence.seconds))
+    least = min_similar_duration(min(silence.seconds, silence.limit or silence.seconds))
     return tuple(rank for rank, own in job.silences.items() if own.ever_heard and own.seconds >= least)
 
 
@@ -73,10 +73,10 @@ def host_table(job: JobIndex, ranks: Iterable[int]) -> list[str]:
     hosts = list(text.fold((rank, job.ranks[rank].host) for rank in sorted(ranks)).items())
     lines = text.table(
         (rank, (f"on {text.clean(host, 64) or 'another host'}", last_contact(job.silences[own[0]])))
-        for host, own in hosts[:_HOSTS_SHOWN]
+        for host, own in hosts[:_MAX_HOSTS_SHOWN]
         for rank in own
     )
-    if rest := hosts[_HOSTS_SHOWN:]:
+    if rest := hosts[_MAX_HOSTS_SHOWN:]:
         others = text.ranks(rank for _, own in rest for rank in own)
         lines.append(f"... and {others} on {text.plural(len(rest), 'more host')}")
     return lines

@@ -11,7 +11,7 @@ from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._needs import Need, Wait
 from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation
 
-SETTLED = 1.0
+STREAM_SETTLE_DELAY = 1.0
 """A started call that needs nothing more from other ranks is seen to finish within this."""
 
 _ByRank = dict[int, list[Operation]]
@@ -59,7 +59,7 @@ def _collective(job: JobIndex, key: str, seq: int, heads: dict[int, Operation]) 
         if job.issued(rank, key) >= seq and (head.seq < seq or (head.seq == seq and head.queued))
     }
     missing = tuple(member for member in members if member in queued or job.issued(member, key) < seq)
-    need = Need(missing, unseen=job.unseen(key), queued=queued)
+    need = Need(missing, unseen=job.silent_members(key), queued=queued)
     if not missing:
         need.present = {m: job.calls[key][seq].get(m) for m in members if job.completed(m, key) < seq}
     return need
@@ -88,22 +88,22 @@ class _Messages:
                 else:
                     started.setdefault(rank, []).append(call)
         while started:
-            yield from self._joined(started)
+            yield from self._take_connected(started)
 
-    def _joined(self, started: _ByRank) -> list[Wait]:
+    def _take_connected(self, started: _ByRank) -> list[Wait]:
         """Takes one set of ranks out of `started`. The calls that lack their other side come first."""
         job, gone = self._job, self._job.gone(self._key)
-        need, unseen = Need(()), set[int]()
+        need, silent = Need(()), set[int]()
         lacking: list[Wait] = []
         others: list[Wait] = []
         for rank, calls in (batches := [started.popitem()]):
             for call in calls:
                 peer = rank if call.peer is None else call.peer
                 other = self._first.get((Kind.RECV if call.kind is Kind.SEND else Kind.SEND, peer, rank))
-                is_unseen = peer in job.silences and peer not in gone
+                is_silent = peer in job.silences and peer not in gone
                 is_present = other is not None and not other.queued
-                (others if is_unseen or is_present else lacking).append(_wait(rank, call, need))
-                unseen.update(job.unseen(self._key) if call.error else [peer] * is_unseen)
+                (others if is_silent or is_present else lacking).append(_wait(rank, call, need))
+                silent.update(job.silent_members(self._key) if call.error else [peer] * is_silent)
                 if other and is_present:
                     need.present[peer] = other
                     if peer in started and other.awaited:
@@ -111,9 +111,9 @@ class _Messages:
                 elif other:
                     need.queued[peer] = other
         missing = {wait.rank if wait.call.peer is None else wait.call.peer for wait in lacking}
-        need.unsure = len(missing) > 1 or bool(need.present or unseen)
+        need.is_uncertain = len(missing) > 1 or bool(need.present or silent)
         need.ranks = tuple(sorted(missing.difference(gone) or missing))
-        need.unseen = tuple(sorted(unseen))
+        need.unseen = tuple(sorted(silent))
         need.since = max((job.rank(r).changed_at for r in need.ranks if r not in need.queued), default=0.0)
         return lacking + others
 
@@ -138,7 +138,7 @@ def may_have_done_its_part(job: JobIndex, wait: Wait, rank: int) -> bool:
     peers = () if call.kind in POINT_TO_POINT else job.calls[call.group][call.seq].values()
     latest = max([*gone.values(), *(other.finished_at for other in peers)])
     return any(
-        other.blocked_at < latest + SETTLED
-        or max(other.waited, other.blocked_at - job.ranks[other.rank].changed_at) < SETTLED
+        other.blocked_at < latest + STREAM_SETTLE_DELAY
+        or max(other.waited, other.blocked_at - job.ranks[other.rank].changed_at) < STREAM_SETTLE_DELAY
         for other in need.waits
     )

@@ -54,7 +54,7 @@ class WaitGraph:
                     continue
                 need, blocked_at, waited = self._transfer(rank.rank, call), call.blocked_at, call.waited
                 if call.error and not need.unseen:  # Gloo closes all connections when one of them breaks.
-                    need.unseen = self.job.unseen(call.group)
+                    need.unseen = self.job.silent_members(call.group)
                 if call.timed_waiters and not waited:  # The engine does not count such waits.
                     waited = max(0.0, blocked_at - rank.changed_at)
             else:
@@ -75,9 +75,9 @@ class WaitGraph:
     def _collective(self, key: str, seq: int) -> Need:
         if (key, seq) not in self._shared:
             job, members = self.job, self.job.groups[key].members
-            if unseen := job.unseen(key):
+            if silent := job.silent_members(key):
                 members = tuple(m for m in members if m not in job.silences or m in job.gone(key))
-            need = Need(tuple(member for member in members if job.issued(member, key) < seq), unseen=unseen)
+            need = Need(tuple(member for member in members if job.issued(member, key) < seq), unseen=silent)
             if not need.ranks:
                 calls = job.calls[key][seq]
                 need.present = {m: calls.get(m) for m in members if job.completed(m, key) < seq}
@@ -94,7 +94,9 @@ class WaitGraph:
                 live = tuple(member for member in self.job.groups[key].members if member not in gone)
                 changes = (self.job.rank(member).changed_at for member in live)
                 since = max([*gone.values(), *changes])
-                self._shared[key, None] = Need(live, any_one=True, unseen=self.job.unseen(key), since=since)
+                self._shared[key, None] = Need(
+                    live, any_one=True, unseen=self.job.silent_members(key), since=since
+                )
             return self._shared[key, None]
         if peer in self.job.silences and peer not in self.job.gone(key):
             return Need((), unseen=(peer,))
@@ -105,7 +107,7 @@ class WaitGraph:
             return Need((), present={peer: other})
         return Need((peer,), since=self.job.rank(peer).changed_at)
 
-    def behind(self, ranks: Iterable[int], failed: Collection[str]) -> list[Wait]:
+    def waits_behind(self, ranks: Iterable[int], failed: Collection[str]) -> list[Wait]:
         """The waits for these blocked ranks, directly or through others, outside failed groups."""
         stuck = set(ranks)
         queue, found = sorted(stuck), list[Wait]()
@@ -126,7 +128,7 @@ class WaitGraph:
                     if wait.blocked_at < need.since:
                         continue
                     found.append(wait)
-                    if wait.rank not in stuck and self.holds_its_rank(wait):
+                    if wait.rank not in stuck and self.blocks_its_rank(wait):
                         stuck.add(wait.rank)
                         queue.append(wait.rank)
         return list(dict.fromkeys(found))
@@ -138,11 +140,11 @@ class WaitGraph:
             return [wait for wait in own if wait.blocking]
         started = [wait for wait in own if wait.call.on_stream and not wait.call.queued]
         # The engine does not see one stream wait for another, so any earlier call may be in the way.
-        return [wait for wait in started if wait.call.id == need.holder(rank)] or [
+        return [wait for wait in started if wait.call.id == need.blocking_call_id(rank)] or [
             wait for wait in started if wait.blocking and wait.call.id < need.queued[rank].id
         ]
 
-    def holds_its_rank(self, wait: Wait) -> bool:
+    def blocks_its_rank(self, wait: Wait) -> bool:
         """Whether a stream is blocked on it, or a thread with no sign that another is making calls."""
         if wait.call.on_stream:
             return wait.blocking

@@ -6,12 +6,12 @@ from collections import Counter, defaultdict
 
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._findings import Findings
-from hangless.diagnosis.model._job_index import COUNT_FOR, JobIndex, minority
+from hangless.diagnosis.model._job_index import LATE_RANK_TIMEOUT, JobIndex, minority
 from hangless.record._snapshot import Membership
 from hangless.record._verdict import Cause, Verdict
 
 
-def find_conflicts(job: JobIndex, docket: Findings) -> None:
+def find_conflicts(job: JobIndex, findings: Findings) -> None:
     declared: dict[str, dict[int, Membership]] = defaultdict(dict)
     uses = Counter(view.name for view in job.groups.values())
     disputed = {name for name, count in uses.items() if count > 1 and name.isdecimal()}
@@ -22,16 +22,16 @@ def find_conflicts(job: JobIndex, docket: Findings) -> None:
     for views in declared.values():
         sides = text.fold((rank, view.key) for rank, view in views.items())
         conflicting = _conflicting(job, views, sides)
-        keys = [key for key in conflicting if key not in docket.closed and job.untold(key)]
+        keys = [key for key in conflicting if key not in findings.closed and job.members_without_verdict(key)]
         if not keys:
             continue
         # A rank that comes late with yet another list is told what the others were.
-        earlier = (docket.closed.get(key) for key in conflicting)
+        earlier = (findings.closed.get(key) for key in conflicting)
         verdict = next((v for v in earlier if v and v.cause is Cause.MISMATCH), None)
-        if verdict or _counted(job, views, conflicting):
-            docket.fail(verdict or _word(job, views, sides), keys, docket.waits_in(keys))
+        if verdict or _has_all_votes(job, views, conflicting):
+            findings.fail(verdict or _verdict(job, views, sides), keys, findings.waits_in(keys))
         else:
-            docket.hold(keys)
+            findings.hold(keys)
 
 
 def _conflicting(job: JobIndex, views: dict[int, Membership], sides: dict[str, list[int]]) -> list[str]:
@@ -47,7 +47,7 @@ def _conflicting(job: JobIndex, views: dict[int, Membership], sides: dict[str, l
     return [key for key in real if key in found]
 
 
-def _counted(job: JobIndex, views: dict[int, Membership], keys: list[str]) -> bool:
+def _has_all_votes(job: JobIndex, views: dict[int, Membership], keys: list[str]) -> bool:
     """Whether all ranks have declared the group, or have had their time to."""
     if all(r in views or job.rank(r).left or job.rank(r).death for r in range(job.world_size)):
         return True
@@ -55,10 +55,10 @@ def _counted(job: JobIndex, views: dict[int, Membership], keys: list[str]) -> bo
     if any(call.overdue for calls in creations for call in calls):
         return True
     began = sorted(min(call.issued_at for call in calls) for calls in creations)
-    return not began or job.now >= began[:2][-1] + COUNT_FOR
+    return not began or job.now >= began[:2][-1] + LATE_RANK_TIMEOUT
 
 
-def _word(job: JobIndex, views: dict[int, Membership], sides: dict[str, list[int]]) -> Verdict:
+def _verdict(job: JobIndex, views: dict[int, Membership], sides: dict[str, list[int]]) -> Verdict:
     ordered = sorted(sides.values(), key=len, reverse=True)
     culprits = minority(ordered, sum(rank not in views for rank in job.silences))
     rows: list[tuple[int, tuple[str, ...]]] = []

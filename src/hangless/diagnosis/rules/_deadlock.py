@@ -15,93 +15,105 @@ from hangless.diagnosis import _text as text
 from hangless.diagnosis._findings import Findings
 from hangless.diagnosis.model._cycles import Waits, knots, stuck
 from hangless.diagnosis.model._grace import GraceAllowance
-from hangless.diagnosis.model._job_index import COUNT_FOR, JobIndex, minority
+from hangless.diagnosis.model._job_index import LATE_RANK_TIMEOUT, JobIndex, minority
 from hangless.diagnosis.model._needs import Wait
 from hangless.diagnosis.model._root_cause import RootCauses
-from hangless.diagnosis.model._stream_cycles import call_knots
-from hangless.diagnosis.model._stream_waits import SETTLED
+from hangless.diagnosis.model._stream_cycles import find_call_cycles
+from hangless.diagnosis.model._stream_waits import STREAM_SETTLE_DELAY
 from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.diagnosis.rules._lost_ranks import lost_sender
 from hangless.record._snapshot import POINT_TO_POINT, RankSnapshot, Thread
 from hangless.record._verdict import Cause, Verdict
 
-_SUSPECT_AFTER = 0.3
-_DOUBTS_SHOWN = 3
+_WARNING_DELAY = 0.3
+_MAX_DOUBTS_SHOWN = 3
 
 
-def find_deadlocks(graph: WaitGraph, origins: RootCauses, credit: GraceAllowance, docket: Findings) -> None:
+def find_deadlocks(
+    graph: WaitGraph, root_causes: RootCauses, allowance: GraceAllowance, findings: Findings
+) -> None:
     job = graph.job
-    held = stuck(_blocked(graph, docket), every=False)
+    held = stuck(_blocked(graph, findings), every=False)
     # One warning stands for all cycles that hold up the same groups, and asks for the stacks of all.
     suspects: list[tuple[Waits, list[Wait], list[int]]] = []
     warned: dict[str, list[int]] = {}
     # Thousands of cycles may hold up the same calls. The first answers for their timeouts.
     followed: dict[str, Verdict | None] = {}
-    skipped = ChainMap(docket.closed, followed)
-    for knot in _knots(job, held):
-        waits = [wait for own in knot.values() for wait in own]
-        steady = max(job.ranks[rank].changed_at for rank in knot) < min(wait.blocked_at for wait in waits)
-        if not steady or any(wait.call.group in docket.closed for wait in waits):
+    skipped = ChainMap(findings.closed, followed)
+    for cycle in _cycles_among(job, held):
+        waits = [wait for own in cycle.values() for wait in own]
+        steady = max(job.ranks[rank].changed_at for rank in cycle) < min(wait.blocked_at for wait in waits)
+        if not steady or any(wait.call.group in findings.closed for wait in waits):
             continue
-        age = min(max(wait.waited for wait in own) for own in knot.values())
-        proven = _proven(graph, knot, docket)
-        if age < _SUSPECT_AFTER and not proven:
+        age = min(max(wait.waited for wait in own) for own in cycle.values())
+        proven = _is_proven(graph, cycle, findings)
+        if age < _WARNING_DELAY and not proven:
             continue
-        told = list(dict.fromkeys(waits + graph.behind(knot, skipped)))
-        followed.update((wait.call.group, None) for wait in told)
-        expired = _expired(job, credit, knot, told, age)
+        affected = list(dict.fromkeys(waits + graph.waits_behind(cycle, skipped)))
+        followed.update((wait.call.group, None) for wait in affected)
+        expired = _expiry_note(job, allowance, cycle, affected, age)
         # A rank that is still running may yet join one side, and change the minority.
         needed = {rank for need in {wait.need for wait in waits} for rank in need.ranks}
-        if age < COUNT_FOR and not expired and any(rank not in held for rank in needed):
+        if age < LATE_RANK_TIMEOUT and not expired and any(rank not in held for rank in needed):
             continue
         if proven or expired:
-            told = list(dict.fromkeys(waits + graph.behind(knot, docket.closed)))
-            notes = ["No other thread could end these waits."] if proven else [expired, *_doubts(graph, knot)]
-            lost = lost_sender(job, origins, waits)
-            verdict = lost or word(graph, knot, told, "deadlock", notes)
-            docket.fail(verdict, {wait.call.group for wait in told}, told, () if proven or lost else knot)
+            affected = list(dict.fromkeys(waits + graph.waits_behind(cycle, findings.closed)))
+            notes = (
+                ["No other thread could end these waits."] if proven else [expired, *_doubts(graph, cycle)]
+            )
+            lost = lost_sender(job, root_causes, waits)
+            verdict = lost or word(graph, cycle, affected, "deadlock", notes)
+            findings.fail(
+                verdict, {wait.call.group for wait in affected}, affected, () if proven or lost else cycle
+            )
             continue
-        keys = [need.waits[0].call.group for rank in knot for need in graph.needing[rank]]
+        keys = [need.waits[0].call.group for rank in cycle for need in graph.needing[rank]]
         inspect = next((warned[key] for key in keys if key in warned), [])
         if not inspect:
-            suspects.append((knot, told, inspect))
-        inspect += knot
-        warned.update((wait.call.group, inspect) for wait in told)
-    for knot, told, inspect in suspects:
+            suspects.append((cycle, affected, inspect))
+        inspect += cycle
+        warned.update((wait.call.group, inspect) for wait in affected)
+    for cycle, affected, inspect in suspects:
         outlook = "If nothing breaks it, it raises at the timeout, or after deadlock_grace if that is set."
-        verdict = word(graph, knot, told, "possible deadlock", [*_doubts(graph, knot), outlook])
-        docket.warn(verdict, told, inspect)
-    docket.warned.update(warned)
+        verdict = word(graph, cycle, affected, "possible deadlock", [*_doubts(graph, cycle), outlook])
+        findings.warn(verdict, affected, inspect)
+    findings.warned.update(warned)
 
 
-def _knots(job: JobIndex, held: Waits) -> list[Waits]:
+def _cycles_among(job: JobIndex, held: Waits) -> list[Waits]:
     waits = [wait for own in held.values() for wait in own] if job.cuda_parts else []
     if not any(wait.call.on_stream for wait in waits):
         return knots(held)
     # A little longer than a proof on streams takes, so that no doubt is logged just before one.
-    settled = (wait for wait in waits if not wait.call.on_stream or wait.waited >= SETTLED + _SUSPECT_AFTER)
-    return call_knots(settled, through_hosts=True)
+    settled = (
+        wait
+        for wait in waits
+        if not wait.call.on_stream or wait.waited >= STREAM_SETTLE_DELAY + _WARNING_DELAY
+    )
+    return find_call_cycles(settled, through_hosts=True)
 
 
-def _blocked(graph: WaitGraph, docket: Findings) -> Waits:
+def _blocked(graph: WaitGraph, findings: Findings) -> Waits:
     """The calls that a thread is blocked on, on ranks whose records can be relied on."""
     blocked: Waits = {}
     for wait in graph.waits:
         rank = graph.job.ranks[wait.rank]
         trusted = rank.has_ledger and not rank.unrecorded and not graph.job.frozen(wait.rank)
         current = wait.blocked_at > max(rank.changed_at, wait.need.since)
-        if trusted and current and wait.blocking and wait.call.group not in docket.closed:
+        if trusted and current and wait.blocking and wait.call.group not in findings.closed:
             blocked.setdefault(wait.rank, []).append(wait)
     return blocked
 
 
-def _expired(job: JobIndex, credit: GraceAllowance, knot: Waits, told: list[Wait], age: float) -> str:
+def _expiry_note(
+    job: JobIndex, allowance: GraceAllowance, cycle: Waits, affected: list[Wait], age: float
+) -> str:
     """Why the cycle gets no more time, if so."""
-    worst = max(told, key=lambda wait: wait.call.waited - (wait.call.timeout or float("inf")))
-    extra = max(credit.of(rank, worst) for rank in knot)
+    worst = max(affected, key=lambda wait: wait.call.waited - (wait.call.timeout or float("inf")))
+    extra = max(allowance.of(rank, worst) for rank in cycle)
     if worst.call.timeout > 0 and worst.call.waited >= worst.call.timeout + extra:
         return f"Nothing broke the cycle within the timeout of {text.seconds(worst.call.timeout)}."
-    views = (job.views[wait.call.group].get(wait.rank) for wait in told)
+    views = (job.views[wait.call.group].get(wait.rank) for wait in affected)
     limits = [view.deadlock_grace for view in views if view and view.deadlock_grace is not None]
     if limits and age >= min(limits) + extra:
         return f"Nothing broke the cycle within the deadlock_grace of {text.seconds(min(limits))}."
@@ -116,9 +128,9 @@ def _threads(rank: RankSnapshot) -> list[Thread] | None:
     return list(stacks.threads)
 
 
-def _proven(graph: WaitGraph, knot: Waits, docket: Findings) -> bool:
-    helpless: Waits = {}
-    for rank in knot:
+def _is_proven(graph: WaitGraph, cycle: Waits, findings: Findings) -> bool:
+    fully_blocked: Waits = {}
+    for rank in cycle:
         own, threads = graph.of[rank], _threads(graph.job.ranks[rank])
         # Each of these would run the program's code again if it completed or failed.
         ways_out = [wait for wait in own if wait.call.waiters or wait.call.has_future]
@@ -127,10 +139,10 @@ def _proven(graph: WaitGraph, knot: Waits, docket: Findings) -> bool:
             and len(threads) == sum(wait.call.waiters for wait in own)
             and not any(wait.has_own_timeout for wait in own)
             and not any(_may_finish_anyway(wait) for wait in ways_out)
-            and not any(wait.call.group in docket.closed for wait in ways_out)
+            and not any(wait.call.group in findings.closed for wait in ways_out)
         ):
-            helpless[rank] = ways_out
-    proof = stuck(helpless, every=True)
+            fully_blocked[rank] = ways_out
+    proof = stuck(fully_blocked, every=True)
     looks = [wait.blocked_at for own in proof.values() for wait in own]
     changes = [max(graph.job.ranks[w.rank].changed_at, w.need.since) for own in proof.values() for w in own]
     return bool(proof) and max(changes) < min(looks)
@@ -138,51 +150,53 @@ def _proven(graph: WaitGraph, knot: Waits, docket: Findings) -> bool:
 
 def _may_finish_anyway(wait: Wait) -> bool:
     """What is already enqueued runs without the help of any thread."""
-    return wait.call.on_stream and (bool(wait.need.queued) or wait.need.unsure or wait.waited < SETTLED)
+    return wait.call.on_stream and (
+        bool(wait.need.queued) or wait.need.is_uncertain or wait.waited < STREAM_SETTLE_DELAY
+    )
 
 
-def _doubts(graph: WaitGraph, knot: Waits) -> list[str]:
-    doubts = text.fold((rank, _doubt(graph, rank, knot[rank])) for rank in knot)
+def _doubts(graph: WaitGraph, cycle: Waits) -> list[str]:
+    doubts = text.fold((rank, _doubt(graph, rank, cycle[rank])) for rank in cycle)
     doubts.pop("", None)
-    return [f"On {text.ranks(ranks)}, {doubt}." for doubt, ranks in doubts.items()][:_DOUBTS_SHOWN]
+    return [f"On {text.ranks(ranks)}, {doubt}." for doubt, ranks in doubts.items()][:_MAX_DOUBTS_SHOWN]
 
 
-def _doubt(graph: WaitGraph, rank: int, cycle: list[Wait]) -> str:
+def _doubt(graph: WaitGraph, rank: int, cycle_waits: list[Wait]) -> str:
     own, threads = graph.of[rank], _threads(graph.job.ranks[rank])
     if any(wait.has_own_timeout for wait in own):
         return "a wait has a timeout of its own"
-    if any(wait.call.on_stream and not wait.call.waiters for wait in cycle):
+    if any(wait.call.on_stream and not wait.call.waiters for wait in cycle_waits):
         return "a CUDA stream waits, and the host may still be free to make calls"
     if threads is None:
         return "the threads could not be listed"
-    if len(threads) > sum(wait.call.waiters for wait in cycle):
-        sites = {(site.file, site.line) for wait in cycle if (site := wait.call.site)}
+    if len(threads) > sum(wait.call.waiters for wait in cycle_waits):
+        sites = {(site.file, site.line) for wait in cycle_waits if (site := wait.call.site)}
         free = [t for t in threads if not any((frame.file, frame.line) in sites for frame in t.frames)]
         # With no line to tell them apart, the main thread is the likeliest to be the one waiting.
         thread = (free or threads)[-1]
         return f"thread {text.clean(thread.name, 48)} ({evidence.innermost(thread)}) could still break it"
-    if any(wait.call.has_future and wait not in cycle for wait in own):
+    if any(wait.call.has_future and wait not in cycle_waits for wait in own):
         return "the callback of a pending call could still break it"
     return ""
 
 
-def word(graph: WaitGraph, knot: Waits, told: list[Wait], title: str, notes: Sequence[str]) -> Verdict:
+def word(graph: WaitGraph, cycle: Waits, affected: list[Wait], title: str, notes: Sequence[str]) -> Verdict:
     job = graph.job
     # All who wait in one group's collectives are one side; each send or receive is its own.
     sides: dict[str | int, dict[int, Wait]] = {}
-    for need in dict.fromkeys(wait.need for own in knot.values() for wait in own):
+    for need in dict.fromkeys(wait.need for own in cycle.values() for wait in own):
         for wait in need.waits:
             if wait.call.queued:
                 continue
             if wait.call.kind in POINT_TO_POINT:
-                if wait.rank in knot and wait.blocking:
+                if wait.rank in cycle and wait.blocking:
                     sides.setdefault(wait.rank, {}).setdefault(wait.rank, wait)
-            elif wait.blocking or wait.call.on_stream or wait.rank not in knot:
+            elif wait.blocking or wait.call.on_stream or wait.rank not in cycle:
                 sides.setdefault(wait.call.group, {}).setdefault(wait.rank, wait)
     waits = [wait for side in sorted(sides.values(), key=len, reverse=True) for wait in side.values()]
     involved = {wait.rank for wait in waits}
-    unseen = [len(job.unseen(side)) if isinstance(side, str) else 0 for side in sides]
-    culprits = minority([list(side) for side in sides.values()], unseen) if len(knot) > 1 else tuple(knot)
+    silent = [len(job.silent_members(side)) if isinstance(side, str) else 0 for side in sides]
+    culprits = minority([list(side) for side in sides.values()], silent) if len(cycle) > 1 else tuple(cycle)
 
     anyone = {wait.call.group for wait in waits if wait.need.any_one}
     if left := {rank for key in anyone for rank in job.gone(key)}:
@@ -190,8 +204,8 @@ def word(graph: WaitGraph, knot: Waits, told: list[Wait], title: str, notes: Seq
         culprits = ()
         notes = [text.sentence(f"{text.ranks(left)} had already left, and could have sent"), *notes]
 
-    if len(knot) == 1:
-        what = f"{text.ranks(knot)} waits for itself"
+    if len(cycle) == 1:
+        what = f"{text.ranks(cycle)} waits for itself"
     elif culprits:
         verb = "wait" if culprits[1:] else "waits"
         what = (
@@ -200,15 +214,15 @@ def word(graph: WaitGraph, knot: Waits, told: list[Wait], title: str, notes: Seq
     else:
         what = f"{text.ranks(involved)} wait for each other"
     targets = {
-        need: "any rank" if need.any_one else text.ranks(rank for rank in need.ranks if rank in knot)
+        need: "any rank" if need.any_one else text.ranks(rank for rank in need.ranks if rank in cycle)
         for need in {wait.need for wait in waits}
     }
     cells = evidence.call_cells(job)
-    cycle = text.table((wait.rank, (f"for {targets[wait.need]}", *cells(wait.call))) for wait in waits)
-    behind = evidence.waiting(job, (wait for wait in told if wait.rank not in involved))
+    cycle_waits = text.table((wait.rank, (f"for {targets[wait.need]}", *cells(wait.call))) for wait in waits)
+    behind = evidence.waiting(job, (wait for wait in affected if wait.rank not in involved))
     message = text.compose(
         f"{title}: {what}",
-        ["Who waits for whom:", *cycle],
+        ["Who waits for whom:", *cycle_waits],
         ["Held up behind them:", *behind] if behind else [],
         evidence.divergence(job, {wait.call.group for wait in waits}),
         notes,

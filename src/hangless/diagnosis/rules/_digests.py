@@ -9,21 +9,21 @@ from __future__ import annotations
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._findings import Findings
-from hangless.diagnosis.model import _silent_hosts as unseen
-from hangless.diagnosis.model._job_index import COUNT_FOR, JobIndex, minority
-from hangless.diagnosis.rules._mismatch import Calls, side_by_side, untrusted
+from hangless.diagnosis.model import _silent_hosts as silent_hosts
+from hangless.diagnosis.model._job_index import LATE_RANK_TIMEOUT, JobIndex, minority
+from hangless.diagnosis.rules._mismatch import Calls, side_by_side, untrusted_outputs_note
 from hangless.record._snapshot import State
 from hangless.record._verdict import Cause, Verdict
 
-_REFUSAL_TAKES = 0.1  # A call whose arguments the backend refuses is on record for a moment.
+_REFUSAL_TIMEOUT = 0.1  # A call whose arguments the backend refuses is on record for a moment.
 
 
-def find_diverged_digests(job: JobIndex, docket: Findings) -> None:
+def find_diverged_digests(job: JobIndex, findings: Findings) -> None:
     """Also when no rank is left to tell, since their results are wrong all the same."""
     for key in job.cuda_parts:
         records = job.calls[key]
         differing = [seq for seq, calls in records.items() if len({c.tag for c in calls.values()}) > 1]
-        if key in docket.closed or not differing:
+        if key in findings.closed or not differing:
             continue
         if any(call.mismatch for call in records[min(differing)].values()):
             continue  # Refused before its launch, like a call on the CPU.
@@ -31,10 +31,12 @@ def find_diverged_digests(job: JobIndex, docket: Findings) -> None:
         choices = {min(differing), min(differing, key=lambda seq: (-len(records[seq]), seq))}
         votes = {seq: _sides(records, seq) for seq in sorted(choices)}
         seq = max(votes, key=lambda seq: sum(map(len, votes[seq])))
-        if _is_counted(job, key, seq):
-            docket.fail(_word(job, key, seq, votes[seq], min(differing)), [key], docket.waits_in([key]))
+        if _has_all_votes(job, key, seq):
+            findings.fail(
+                _verdict(job, key, seq, votes[seq], min(differing)), [key], findings.waits_in([key])
+            )
         else:
-            docket.hold([key])
+            findings.hold([key])
 
 
 def _sides(records: dict[int, Calls], seq: int) -> list[list[int]]:
@@ -51,32 +53,32 @@ def _sides(records: dict[int, Calls], seq: int) -> list[list[int]]:
     return list(text.fold(sorted(side_of.items())).values())
 
 
-def _late(job: JobIndex, key: str, seq: int) -> list[int]:
+def _late_members(job: JobIndex, key: str, seq: int) -> list[int]:
     members = (m for m in job.groups[key].members if m not in job.silences and m not in job.gone(key))
     return [member for member in members if job.issued(member, key) < seq]
 
 
-def _is_counted(job: JobIndex, key: str, seq: int) -> bool:
+def _has_all_votes(job: JobIndex, key: str, seq: int) -> bool:
     calls = job.calls[key][seq]
     began: dict[int, float] = {}
     for call in calls.values():
         began[call.tag] = min(call.issued_at, began.get(call.tag, call.issued_at))
     age = job.now - sorted(began.values())[1]
-    if age >= COUNT_FOR or any(call.overdue for call in calls.values()):
+    if age >= LATE_RANK_TIMEOUT or any(call.overdue for call in calls.values()):
         return True
-    silence = unseen.longest_silence(job, job.unseen(key))
-    if _late(job, key, seq) or (silence and unseen.is_too_fresh(silence)):
+    silence = silent_hosts.longest_silence(job, job.silent_members(key))
+    if _late_members(job, key, seq) or (silence and silent_hosts.may_be_late_heartbeat(silence)):
         return False
-    return age >= _REFUSAL_TAKES or all(call.state is State.DONE for call in calls.values())
+    return age >= _REFUSAL_TIMEOUT or all(call.state is State.DONE for call in calls.values())
 
 
-def _word(job: JobIndex, key: str, seq: int, sides: list[list[int]], first: int) -> Verdict:
+def _verdict(job: JobIndex, key: str, seq: int, sides: list[list[int]], first: int) -> Verdict:
     view, records = job.groups[key], job.calls[key]
     side_of = {rank: index for index, side in enumerate(sides) for rank in side}
-    late = _late(job, key, seq)
+    late = _late_members(job, key, seq)
     unknown = [m for m in view.members if m not in side_of and job.issued(m, key) >= seq]
-    hidden = [rank for rank in job.unseen(key) if rank not in side_of]
-    culprits = minority(sides, len({*unknown, *hidden}))
+    silent = [rank for rank in job.silent_members(key) if rank not in side_of]
+    culprits = minority(sides, len({*unknown, *silent}))
     who = text.ranks(culprits) if culprits else "ranks"
 
     def has_all_sides(place: int) -> bool:
@@ -111,8 +113,12 @@ def _word(job: JobIndex, key: str, seq: int, sides: list[list[int]], first: int)
     message = text.compose(
         f"{who} {what} ({where})",
         shown,
-        [] if culprits else unseen.cannot_be_seen(job, hidden),
+        [] if culprits else silent_hosts.cannot_be_seen(job, silent),
         history,
-        [*notes, untrusted(agreed + 1), "The strict option compares calls before they are launched."],
+        [
+            *notes,
+            untrusted_outputs_note(agreed + 1),
+            "The strict option compares calls before they are launched.",
+        ],
     )
     return Verdict(Cause.MISMATCH, culprits, message)

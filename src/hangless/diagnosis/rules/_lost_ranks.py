@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._findings import Findings
-from hangless.diagnosis.model._job_index import TOGETHER, JobIndex
+from hangless.diagnosis.model._job_index import SAME_EVENT_WINDOW, JobIndex
 from hangless.diagnosis.model._needs import Need, Wait
 from hangless.diagnosis.model._root_cause import RootCause, RootCauses
 from hangless.diagnosis.model._stream_waits import may_have_done_its_part
@@ -16,70 +16,77 @@ from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.record._snapshot import POINT_TO_POINT, Death, Failure, Kind, RankSnapshot, State
 from hangless.record._verdict import Cause, Verdict
 
-_EXCEPTION_LINES = 6
-_IN_FLIGHT = 1.0
+_MAX_EXCEPTION_LINES = 6
+_IN_FLIGHT_TIMEOUT = 1.0
 
 
-def find_aborts(graph: WaitGraph, origins: RootCauses, docket: Findings) -> None:
+def find_aborts(graph: WaitGraph, root_causes: RootCauses, findings: Findings) -> None:
     job = graph.job
-    by_origin: dict[RootCause, list[str]] = defaultdict(list)
+    by_root_cause: dict[RootCause, list[str]] = defaultdict(list)
     for key in job.groups:
         aborts = [(view.abort, rank) for rank, view in job.views[key].items() if view.abort]
-        if not aborts or key in docket.closed:
+        if not aborts or key in findings.closed:
             continue
         abort, rank = min(aborts, key=lambda pair: pair[0].at)
-        origin = origins.of_abort(rank, abort)
-        if origin and job.untold(key):
-            by_origin[origin].append(key)
+        root_cause = root_causes.of_abort(rank, abort)
+        if root_cause and job.members_without_verdict(key):
+            by_root_cause[root_cause].append(key)
         else:
-            docket.hold([key])
-    for origin, keys in by_origin.items():
-        waits = docket.waits_in(keys)
-        docket.fail(word(job, [origin], waits, keys), keys, waits)
+            findings.hold([key])
+    for root_cause, keys in by_root_cause.items():
+        waits = findings.waits_in(keys)
+        findings.fail(lost_rank_verdict(job, [root_cause], waits, keys), keys, waits)
 
 
-def find_doomed(graph: WaitGraph, origins: RootCauses, docket: Findings) -> None:
+def find_lost_ranks(graph: WaitGraph, root_causes: RootCauses, findings: Findings) -> None:
     job = graph.job
-    doomed: dict[str, list[Wait]] = defaultdict(list)
+    cannot_finish: dict[str, list[Wait]] = defaultdict(list)
     lost: dict[str, set[int]] = defaultdict(set)
     needs: set[Need] = set()
     for wait in graph.waits:
         key = wait.call.group
-        if docket.closed.get(key) or not job.gone(key):
+        if findings.closed.get(key) or not job.gone(key):
             continue
         shared = wait.call.kind not in POINT_TO_POINT  # One answer holds for all in a collective.
-        missed = () if shared and wait.need in needs else _lost(job, wait)
+        missed = () if shared and wait.need in needs else _needed_gone_ranks(job, wait)
         if ranks := [rank for rank in missed if not may_have_done_its_part(job, wait, rank)]:
             lost[key].update(ranks)
-            doomed[key] += wait.need.waits if shared else [wait]
+            cannot_finish[key] += wait.need.waits if shared else [wait]
         needs.add(wait.need)
     for wait in graph.waits:
         key = wait.call.group
-        if wait.broken and key not in doomed and key not in docket.closed and (ranks := _hung_up(job, wait)):
+        if (
+            wait.broken
+            and key not in cannot_finish
+            and key not in findings.closed
+            and (ranks := _ranks_that_broke(job, wait))
+        ):
             lost[key].update(ranks)
-            doomed[key] += wait.need.waits
+            cannot_finish[key] += wait.need.waits
 
     cases: dict[tuple[Cause, tuple[int, ...]], tuple[list[RootCause], list[str]]] = {}
-    for key, waits in doomed.items():
-        found = [origins.of_gone(rank, key) for rank in sorted(lost[key])]
-        known = [origin for origin in found if origin]
+    for key, waits in cannot_finish.items():
+        found = [root_causes.of_gone(rank, key) for rank in sorted(lost[key])]
+        known = [root_cause for root_cause in found if root_cause]
         if len(known) < len(found):
-            docket.hold([key])
+            findings.hold([key])
             continue
-        first = _first(known, any_one=all(wait.need.any_one for wait in waits))
+        first = _earliest(known, any_one=all(wait.need.any_one for wait in waits))
         verdict = first[0].verdict
-        culprits = verdict.culprits if verdict else tuple(origin.rank for origin in first)
+        culprits = verdict.culprits if verdict else tuple(root_cause.rank for root_cause in first)
         cases.setdefault((first[0].cause, culprits), (first, []))[1].append(key)
 
     for first, keys in sorted(cases.values(), key=lambda case: case[0][0].at):
-        waits = [wait for key in keys for wait in doomed[key]]
-        held = [wait.rank for wait in waits if graph.holds_its_rank(wait)]
-        waits += [wait for wait in graph.behind(held, docket.closed) if wait.call.group not in doomed]
+        waits = [wait for key in keys for wait in cannot_finish[key]]
+        held = [wait.rank for wait in waits if graph.blocks_its_rank(wait)]
+        waits += [
+            wait for wait in graph.waits_behind(held, findings.closed) if wait.call.group not in cannot_finish
+        ]
         keys = list(dict.fromkeys(wait.call.group for wait in waits))
-        docket.fail(word(job, first, waits, keys), keys, waits)
+        findings.fail(lost_rank_verdict(job, first, waits, keys), keys, waits)
 
 
-def _lost(job: JobIndex, wait: Wait) -> list[int]:
+def _needed_gone_ranks(job: JobIndex, wait: Wait) -> list[int]:
     """The gone ranks without which this call cannot complete."""
     call, gone = wait.call, job.gone(wait.call.group)
     if call.kind not in POINT_TO_POINT:
@@ -92,7 +99,7 @@ def _lost(job: JobIndex, wait: Wait) -> list[int]:
             and (
                 job.ranks[rank].has_ledger
                 or call.kind is Kind.CREATE
-                or looked_at > at + _lag(job, wait, rank)
+                or looked_at > at + _in_flight_time(job, wait, rank)
             )
         ]
     peer = call.partner
@@ -101,19 +108,23 @@ def _lost(job: JobIndex, wait: Wait) -> list[int]:
     else:
         peers = list(gone) if wait.need.ranks == (wait.rank,) else []
     # What a peer sent before it went may still be in the buffer.
-    return peers if all(call.blocked_at > gone[rank] + _lag(job, wait, rank) for rank in peers) else []
+    return (
+        peers
+        if all(call.blocked_at > gone[rank] + _in_flight_time(job, wait, rank) for rank in peers)
+        else []
+    )
 
 
-def _lag(job: JobIndex, wait: Wait, rank: int) -> float:
+def _in_flight_time(job: JobIndex, wait: Wait, rank: int) -> float:
     """How long the last bytes of a rank that left by its own hand may still be on their way."""
     unmatched = wait.call.kind in POINT_TO_POINT and wait.call.matched is None
     if not job.spans_hosts or unmatched or wait.broken:
         return 0.0
     view = job.views[wait.call.group].get(rank)
-    return _IN_FLIGHT if job.ranks[rank].left or (view and view.left) else 0.0
+    return _IN_FLIGHT_TIMEOUT if job.ranks[rank].left or (view and view.left) else 0.0
 
 
-def _hung_up(job: JobIndex, wait: Wait) -> list[int]:
+def _ranks_that_broke(job: JobIndex, wait: Wait) -> list[int]:
     """The gone ranks that broke this call. They may have done their part, and its last bytes are lost."""
     call, gone = wait.call, job.gone(wait.call.group)
     peer = call.partner
@@ -122,50 +133,52 @@ def _hung_up(job: JobIndex, wait: Wait) -> list[int]:
     if died := [rank for rank, at in gone.items() if (death := job.ranks[rank].death) and death.at == at]:
         return died
     # One that left in good order may be innocent, until all others are known to have outlived the error.
-    return list(gone) if not wait.need.unseen and job.all_beat_since(call.group, call.error_at) else []
+    return list(gone) if not wait.need.unseen and job.all_alive_since(call.group, call.error_at) else []
 
 
-def lost_sender(job: JobIndex, origins: RootCauses, waits: Sequence[Wait]) -> Verdict | None:
+def lost_sender(job: JobIndex, root_causes: RootCauses, waits: Sequence[Wait]) -> Verdict | None:
     """The failed rank, if any, whose message one of these receives from anyone may be missing."""
     for key in dict.fromkeys(wait.call.group for wait in waits if wait.need.any_one):
-        found = (origins.of_gone(rank, key) for rank in job.gone(key))
-        if failed := [origin for origin in found if origin and _failed(origin)]:
-            return word(job, _first(failed, any_one=True), waits, [key])
+        found = (root_causes.of_gone(rank, key) for rank in job.gone(key))
+        if failed := [root_cause for root_cause in found if root_cause and _failed(root_cause)]:
+            return lost_rank_verdict(job, _earliest(failed, any_one=True), waits, [key])
     return None
 
 
-def _failed(origin: RootCause) -> bool:
-    return origin.cause is not Cause.EXITED or origin.verdict is not None
+def _failed(root_cause: RootCause) -> bool:
+    return root_cause.cause is not Cause.EXITED or root_cause.verdict is not None
 
 
-def _first(origins: list[RootCause], *, any_one: bool) -> list[RootCause]:
+def _earliest(root_causes: list[RootCause], *, any_one: bool) -> list[RootCause]:
     """The first cause, with the ranks that went in the same way at the same time."""
     if any_one:  # Those that exited may have had nothing more to send.
-        origins = [origin for origin in origins if _failed(origin)] or origins
-    first = min(origins, key=lambda origin: origin.at)
+        root_causes = [root_cause for root_cause in root_causes if _failed(root_cause)] or root_causes
+    first = min(root_causes, key=lambda root_cause: root_cause.at)
     if first.verdict:
         return [first]
-    window = float("inf") if any_one and first.cause is Cause.EXITED else TOGETHER
+    window = float("inf") if any_one and first.cause is Cause.EXITED else SAME_EVENT_WINDOW
     alike = {
-        o.rank: o for o in origins if o.cause is first.cause and not o.verdict and o.at <= first.at + window
+        o.rank: o
+        for o in root_causes
+        if o.cause is first.cause and not o.verdict and o.at <= first.at + window
     }
     return [alike[rank] for rank in sorted(alike)]
 
 
-def word(
-    job: JobIndex, origins: list[RootCause], waits: Sequence[Wait] = (), keys: Sequence[str] = ()
+def lost_rank_verdict(
+    job: JobIndex, root_causes: list[RootCause], waits: Sequence[Wait] = (), keys: Sequence[str] = ()
 ) -> Verdict:
     """The verdict on ranks that went for one cause. The first of them is described in full."""
-    origin = min(origins, key=lambda origin: origin.at)
-    if origin.verdict:
-        return origin.verdict
-    rank, culprits = job.ranks[origin.rank], tuple(origin.rank for origin in origins)
+    root_cause = min(root_causes, key=lambda root_cause: root_cause.at)
+    if root_cause.verdict:
+        return root_cause.verdict
+    rank, culprits = job.ranks[root_cause.rank], tuple(root_cause.rank for root_cause in root_causes)
     process = f"Rank {rank.rank} (pid {rank.pid} on {text.clean(rank.host, 64) or 'this host'})"
     where = f" ({evidence.place(job, waits[0].call)})" if waits else ""
-    left = origin.departure
+    left = root_cause.departure
     how = f"{left.how}{f' at {text.line(left.site)}' if left.site else ''}" if left else "exited"
 
-    if abort := origin.abort:
+    if abort := root_cause.abort:
         count = len({job.parts(key) for key in keys})
         groups = text.group(job.groups[keys[0]]) if count == 1 else text.plural(count, "group")
         if abort.interrupted:
@@ -174,15 +187,18 @@ def word(
             what, where = f"aborted {groups}", ""
             details = [f"It called hangless.abort at {text.line(abort.site)}."]
         where += f": {text.clean(abort.reason, 160)}" if abort.reason else ""
-    elif failure := origin.failure:
+    elif failure := root_cause.failure:
         summary = text.clean(failure.text.strip().partition("\n")[0], 100)
         what = f"raised {text.clean(failure.type, 60)}{f': {summary}' if summary else ''}"
         details = [f"{process} {how} with this exception:", *_traceback(failure)]
-    elif origin.cause is Cause.EXITED:
+    elif root_cause.cause is Cause.EXITED:
         what = f"{left.how if left else 'exited'}{' while others needed it' if waits else ''}"
         what = what.replace("needed it", "needed them") if culprits[1:] else what
         status = f" (status {rank.death.status})" if rank.death and rank.death.status else ""
-        details = [f"{process} {how}{status}{_tally(job, rank, keys)}.", evidence.last_call(job, rank)]
+        details = [
+            f"{process} {how}{status}{_progress_phrase(job, rank, keys)}.",
+            evidence.last_call(job, rank),
+        ]
     else:
         what = _death(rank.death)
         details = [f"{process} {what}.", evidence.last_call(job, rank)]
@@ -195,7 +211,7 @@ def word(
         ["Waiting:", *evidence.waiting(job, waits)] if waits else [],
         evidence.divergence(job, keys),
     )
-    return Verdict(origin.cause, culprits, message)
+    return Verdict(root_cause.cause, culprits, message)
 
 
 def _death(death: Death | None) -> str:
@@ -205,12 +221,12 @@ def _death(death: Death | None) -> str:
 
 
 def _traceback(failure: Failure) -> list[str]:
-    lines = f"{failure.type}: {failure.text.strip()}".removesuffix(": ").split("\n", _EXCEPTION_LINES)
-    lines[_EXCEPTION_LINES:] = ["..."] * len(lines[_EXCEPTION_LINES:])
+    lines = f"{failure.type}: {failure.text.strip()}".removesuffix(": ").split("\n", _MAX_EXCEPTION_LINES)
+    lines[_MAX_EXCEPTION_LINES:] = ["..."] * len(lines[_MAX_EXCEPTION_LINES:])
     return [f"  {line}" for line in (*evidence.frames(failure.frames), *lines)]
 
 
-def _tally(job: JobIndex, rank: RankSnapshot, keys: Sequence[str]) -> str:
+def _progress_phrase(job: JobIndex, rank: RankSnapshot, keys: Sequence[str]) -> str:
     key = next((key for key in keys if rank.rank in job.groups[key].members), None)
     if key is None:
         return ""

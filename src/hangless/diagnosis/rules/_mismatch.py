@@ -8,8 +8,8 @@ from operator import attrgetter
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._findings import Findings
-from hangless.diagnosis.model import _silent_hosts
-from hangless.diagnosis.model._job_index import COUNT_FOR, JobIndex, minority
+from hangless.diagnosis.model import _silent_hosts as silent_hosts
+from hangless.diagnosis.model._job_index import LATE_RANK_TIMEOUT, JobIndex, minority
 from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.diagnosis.rules._pairwise_sizes import describe_pairs, disagreeing_pairs, odd_one_out
 from hangless.record._agreement import AGREEMENT, PAIRWISE_KINDS, Field, kinds_with
@@ -18,43 +18,52 @@ from hangless.record._verdict import Cause, Verdict
 
 Calls = dict[int, Operation]
 
-_SIGNED = kinds_with(Field.SIGNATURE)
+_WITH_SIGNATURE = kinds_with(Field.SIGNATURE)
 _FINGERPRINT_GETTERS = {
     kind: attrgetter("kind", *(field.value for field in row.fields)) for kind, row in AGREEMENT.items()
 }
-_ARGUMENTS_TAKE = 0.1  # Where they would only improve the text, they get no longer than this.
-_all_that_counts = attrgetter("state", "kind", "peer", "dtype", "reduce_op", "count", "itemsize", "signature")
+_ARGUMENTS_TIMEOUT = 0.1  # Where they would only improve the text, they get no longer than this.
+_compared_fields = attrgetter("state", "kind", "peer", "dtype", "reduce_op", "count", "itemsize", "signature")
 
 
-def find_mismatches(graph: WaitGraph, docket: Findings) -> None:
+def find_mismatches(graph: WaitGraph, findings: Findings) -> None:
     job = graph.job
     for key in job.groups:
-        if key not in job.unsettled or key in docket.closed or not job.untold(key):
+        if key not in job.unsettled or key in findings.closed or not job.members_without_verdict(key):
             continue
-        remarked: set[Hashable] = set()
+        warned_sites: set[Hashable] = set()
         for seq in sorted(job.unsettled[key]):
             calls = job.calls[key][seq]
-            unlike = {_all_that_counts(call): call for call in calls.values()}
-            pending = {fingerprint(call) for call in unlike.values() if call.state is State.PENDING}
-            if len(pending) > 1 or any(call.mismatch for call in calls.values()) or _misfit(job, key, calls):
-                if verdict := _judge(job, key, seq, calls):
-                    docket.fail(verdict, [key], docket.waits_in([key]))
+            distinct = {_compared_fields(call): call for call in calls.values()}
+            pending = {fingerprint(call) for call in distinct.values() if call.state is State.PENDING}
+            if (
+                len(pending) > 1
+                or any(call.mismatch for call in calls.values())
+                or _stream_sizes_differ(job, key, calls)
+            ):
+                if verdict := _verdict(job, key, seq, calls):
+                    findings.fail(verdict, [key], findings.waits_in([key]))
                 else:
-                    docket.hold([key])
+                    findings.hold([key])
                 break
             if _all_show_other_lines(job, key, calls):
                 sites = frozenset((rank, call.site) for rank, call in calls.items())
-                if sites not in remarked:
-                    remarked.add(sites)
-                    docket.remark(_different_lines(job, calls), key)
+                if sites not in warned_sites:
+                    warned_sites.add(sites)
+                    findings.warn_without_wait(_different_lines(job, calls), key)
     for rank in job.ranks.values():
         for call in rank.operations:
             key = call.group
-            if call.mismatch and call.kind is Kind.RECV and not docket.closed.get(key) and job.untold(key):
-                docket.fail(_too_large(job, rank.rank, call), [key], docket.waits_in([key]))
+            if (
+                call.mismatch
+                and call.kind is Kind.RECV
+                and not findings.closed.get(key)
+                and job.members_without_verdict(key)
+            ):
+                findings.fail(_too_large(job, rank.rank, call), [key], findings.waits_in([key]))
 
 
-def _misfit(job: JobIndex, key: str, calls: Calls) -> bool:
+def _stream_sizes_differ(job: JobIndex, key: str, calls: Calls) -> bool:
     """On a stream no engine compares sizes, but each rank tells its own once the call stalls."""
     first = next(iter(calls.values()))
     return (
@@ -73,12 +82,12 @@ def fingerprint(call: Operation) -> Hashable:
     return getter(call) if getter else call.kind
 
 
-def _judge(job: JobIndex, key: str, seq: int, calls: Calls) -> Verdict | None:
+def _verdict(job: JobIndex, key: str, seq: int, calls: Calls) -> Verdict | None:
     """None while ranks or arguments that could change the verdict are still to come."""
     members, gone = job.groups[key].members, job.gone(key)
     late = [rank for rank in members if not (rank in calls or rank in gone or rank in job.silences)]
-    unseen = [rank for rank in job.unseen(key) if rank not in calls]
-    silence = _silent_hosts.longest_silence(job, unseen)
+    silent = [rank for rank in job.silent_members(key) if rank not in calls]
+    silence = silent_hosts.longest_silence(job, silent)
     kinds = {call.kind for call in calls.values()}
     sides = list(text.fold((rank, fingerprint(call)) for rank, call in calls.items()).values())
     pairs = disagreeing_pairs(members, calls) if len(sides) == 1 and kinds <= PAIRWISE_KINDS else []
@@ -91,7 +100,7 @@ def _judge(job: JobIndex, key: str, seq: int, calls: Calls) -> Verdict | None:
         since = sorted(min(calls[rank].issued_at for rank in side) for side in sides)[1]
     elif pairs:
         since = min(max(calls[p.sender].issued_at, calls[p.receiver].issued_at) for p in pairs)
-    elif unseen or all(job.issued(rank, key) >= seq for rank in late):
+    elif silent or all(job.issued(rank, key) >= seq for rank in late):
         since = max([last, *(job.ranks[rank].changed_at for rank in late)])
     else:
         since = job.now  # The rank that differs was read before it made its call.
@@ -100,20 +109,20 @@ def _judge(job: JobIndex, key: str, seq: int, calls: Calls) -> Verdict | None:
     )
     incomplete = (
         late
-        or (silence and _silent_hosts.is_too_fresh(silence))
+        or (silence and silent_hosts.may_be_late_heartbeat(silence))
         or (lacking and kinds <= PAIRWISE_KINDS and len(sides) == 1)
-        or (lacking and kinds <= _SIGNED and job.now < last + _ARGUMENTS_TAKE)
+        or (lacking and kinds <= _WITH_SIGNATURE and job.now < last + _ARGUMENTS_TIMEOUT)
     )
     overdue = any(call.overdue for call in calls.values())
-    if incomplete and job.now < since + COUNT_FOR and not overdue:
+    if incomplete and job.now < since + LATE_RANK_TIMEOUT and not overdue:
         return None
 
     if by_line and len(sides) > 1:
-        return _different_lines(job, calls, len(unseen))
+        return _different_lines(job, calls, len(silent))
     if pairs:
-        culprits = () if job.unseen(key) else odd_one_out(members, calls, pairs)
+        culprits = () if job.silent_members(key) else odd_one_out(members, calls, pairs)
     else:
-        culprits = minority(sides, len(unseen))
+        culprits = minority(sides, len(silent))
     who = text.ranks(culprits)
     if pairs:
         headline = (
@@ -123,7 +132,7 @@ def _judge(job: JobIndex, key: str, seq: int, calls: Calls) -> Verdict | None:
         headline = (
             f"{who} called a different collective" if culprits else "ranks called different collectives"
         )
-    elif unseen and len(sides) == 1:
+    elif silent and len(sides) == 1:
         headline = "ranks made different calls"
     else:
         headline = f"{who if culprits else 'ranks'} called {next(iter(kinds))} with different arguments"
@@ -133,31 +142,33 @@ def _judge(job: JobIndex, key: str, seq: int, calls: Calls) -> Verdict | None:
         at = evidence.common_line(job.calls[key].get(seq - 1, {}).values())
         notes.append(f"All ranks agreed up to {text.operation(job.groups[key])} {seq - 1}{at}.")
     if not any(call.mismatch for call in calls.values()) and any(c.on_stream for c in calls.values()):
-        notes.append(untrusted(seq))
+        notes.append(untrusted_outputs_note(seq))
     if culprits and len(kinds) > 1:
         notes.append(f"Look for a branch that only {who} took.")
     message = text.compose(
         f"{headline} ({evidence.place(job, next(iter(calls.values())))})",
-        side_by_side(calls, [list(calls)] if by_line else sides, sizes=len(kinds) == 1 and kinds <= _SIGNED),
+        side_by_side(
+            calls, [list(calls)] if by_line else sides, sizes=len(kinds) == 1 and kinds <= _WITH_SIGNATURE
+        ),
         describe_pairs(pairs),
-        _engine_account(calls) if unseen or (len(sides) == 1 and not pairs) else [],
-        [] if culprits else _silent_hosts.cannot_be_seen(job, unseen),
+        _engine_note(calls) if silent or (len(sides) == 1 and not pairs) else [],
+        [] if culprits else silent_hosts.cannot_be_seen(job, silent),
         history,
         notes,
     )
     return Verdict(Cause.MISMATCH, culprits, message)
 
 
-def untrusted(seq: int) -> str:
+def untrusted_outputs_note(seq: int) -> str:
     return f"Outputs from CUDA operation {seq} on cannot be trusted, nor anything computed from them."
 
 
-def _engine_account(calls: Calls) -> list[str]:
+def _engine_note(calls: Calls) -> list[str]:
     return [f"The engine saw: {call.error}" for call in calls.values() if call.mismatch and call.error][:1]
 
 
 def side_by_side(calls: Calls, sides: Sequence[list[int]], *, sizes: bool = False) -> list[str]:
-    words = evidence.once_for_alike(lambda call: (str(call.kind), text.arguments(call), text.line(call.site)))
+    words = evidence.cached_cells(lambda call: (str(call.kind), text.arguments(call), text.line(call.site)))
 
     def cells(call: Operation) -> evidence.Cells:
         kind, arguments, line = words(call)
@@ -186,9 +197,9 @@ def _all_show_other_lines(job: JobIndex, key: str, calls: Calls) -> bool:
     )
 
 
-def _different_lines(job: JobIndex, calls: Calls, unseen: int = 0) -> Verdict:
+def _different_lines(job: JobIndex, calls: Calls, silent: int = 0) -> Verdict:
     sides, call = evidence.lines_of(calls), next(iter(calls.values()))
-    culprits = minority(sides, unseen)
+    culprits = minority(sides, silent)
     who, lines = (text.ranks(culprits), "a different line") if culprits else ("ranks", "different lines")
     message = text.compose(
         f"{who} reached {call.kind} from {lines} ({evidence.place(job, call)})",

@@ -7,41 +7,47 @@ from collections.abc import Sequence
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._findings import Findings
-from hangless.diagnosis.model import _silent_hosts as unseen
+from hangless.diagnosis.model import _silent_hosts as silent_hosts
 from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._needs import Wait
 from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.record._snapshot import Silence
 from hangless.record._verdict import Cause, Verdict
 
-_NEWS_TAKES = 1.0  # A broken connection is usually the first sign of a death, whose report is on its way.
-_SILENCE_TAKES = 2.5  # By then a host that has sent no news since is marked as silent.
+_DEATH_REPORT_TIMEOUT = (
+    1.0  # A broken connection is usually the first sign of a death, whose report is on its way.
+)
+_HEARTBEATS_TIMEOUT = 2.5  # By then a host that has sent no news since is marked as silent.
 
 
-def find_unreachable(graph: WaitGraph, docket: Findings) -> None:
+def find_unreachable(graph: WaitGraph, findings: Findings) -> None:
     """Silence alone fails no call: only the monitors may have lost contact, while the data flows."""
     job = graph.job
     silences: dict[int, Silence | None] = {}
     cut_off: list[Wait] = []
     for wait in graph.waits if job.silences else ():
         need = wait.need
-        if not need.unseen or wait.call.group in docket.closed:
+        if not need.unseen or wait.call.group in findings.closed:
             continue
         if need.any_one and not wait.broken and len(need.ranks) > len(need.unseen) + 1:
             continue  # A rank that can be seen may yet send.
         if id(need.unseen) not in silences:
-            silences[id(need.unseen)] = unseen.longest_silence(job, need.unseen)
+            silences[id(need.unseen)] = silent_hosts.longest_silence(job, need.unseen)
         silence = silences[id(need.unseen)]
-        is_lost = silence is not None and unseen.is_past_limit(silence)
-        if silence and is_lost and (wait.broken or wait.waited >= unseen.about(silence.limit or 0.0)):
+        is_lost = silence is not None and silent_hosts.is_past_limit(silence)
+        if (
+            silence
+            and is_lost
+            and (wait.broken or wait.waited >= silent_hosts.min_similar_duration(silence.limit or 0.0))
+        ):
             cut_off.append(wait)
-    if silence := unseen.longest_silence(job, unseen.needed_by(cut_off)):
-        waits = _with_those_behind(graph, docket, cut_off)
+    if silence := silent_hosts.longest_silence(job, silent_hosts.needed_by(cut_off)):
+        waits = _with_those_behind(graph, findings, cut_off)
         note = f"A host counts as lost after {text.seconds(silence.limit or 0.0)} (unreachable_after)."
-        docket.fail(unreachable(job, silence, waits, [note]), _groups(waits), waits)
+        findings.fail(unreachable_verdict(job, silence, waits, [note]), _groups(waits), waits)
 
 
-def find_broken(graph: WaitGraph, docket: Findings) -> None:
+def find_broken(graph: WaitGraph, findings: Findings) -> None:
     """Runs after the rules that could name a rank."""
     job = graph.job
     first: dict[str, Wait] = {}
@@ -50,28 +56,32 @@ def find_broken(graph: WaitGraph, docket: Findings) -> None:
             first[wait.call.group] = wait
     for key, wait in sorted(first.items(), key=lambda item: item[1].call.error_at):
         age = job.now - wait.call.error_at
-        if key in docket.closed or age < _NEWS_TAKES or unseen.longest_silence(job, wait.need.unseen):
+        if (
+            key in findings.closed
+            or age < _DEATH_REPORT_TIMEOUT
+            or silent_hosts.longest_silence(job, wait.need.unseen)
+        ):
             continue
-        if age >= _SILENCE_TAKES or job.all_beat_since(key, wait.call.error_at):
-            waits = _with_those_behind(graph, docket, [wait])
+        if age >= _HEARTBEATS_TIMEOUT or job.all_alive_since(key, wait.call.error_at):
+            waits = _with_those_behind(graph, findings, [wait])
             message = text.compose(
                 f"a connection broke during {wait.call.kind} ({evidence.place(job, wait.call)})",
-                unseen.cannot_be_seen(job, job.unseen(key))
+                silent_hosts.cannot_be_seen(job, job.silent_members(key))
                 or ["No rank is at fault: none has died, left or aborted. Check the network."],
                 evidence.engine_error(waits),
                 ["Waiting:", *evidence.waiting(job, waits)],
             )
-            docket.fail(Verdict(Cause.TRANSPORT, (), message), _groups(waits), waits)
+            findings.fail(Verdict(Cause.TRANSPORT, (), message), _groups(waits), waits)
 
 
-def unreachable(
+def unreachable_verdict(
     job: JobIndex, silence: Silence, waits: Sequence[Wait], notes: Sequence[str], prefix: str = ""
 ) -> Verdict:
-    culprits = unseen.lost_with(job, silence)
+    culprits = silent_hosts.ranks_lost_with(job, silence)
     call = next(wait.call for wait in waits if wait.need.unseen)
     message = text.compose(
-        f"{prefix}{unseen.on_hosts(job, culprits)} cannot be reached ({evidence.place(job, call)})",
-        unseen.host_table(job, culprits),
+        f"{prefix}{silent_hosts.on_hosts(job, culprits)} cannot be reached ({evidence.place(job, call)})",
+        silent_hosts.host_table(job, culprits),
         evidence.engine_error(waits),
         ["Waiting:", *evidence.waiting(job, waits)],
         [
@@ -82,10 +92,10 @@ def unreachable(
     return Verdict(Cause.UNREACHABLE, culprits, message)
 
 
-def _with_those_behind(graph: WaitGraph, docket: Findings, doomed: list[Wait]) -> list[Wait]:
-    waits = [wait for need in dict.fromkeys(wait.need for wait in doomed) for wait in need.waits]
-    held = [wait.rank for wait in waits if graph.holds_its_rank(wait)]
-    return list(dict.fromkeys(waits + graph.behind(held, docket.closed)))
+def _with_those_behind(graph: WaitGraph, findings: Findings, failed: list[Wait]) -> list[Wait]:
+    waits = [wait for need in dict.fromkeys(wait.need for wait in failed) for wait in need.waits]
+    held = [wait.rank for wait in waits if graph.blocks_its_rank(wait)]
+    return list(dict.fromkeys(waits + graph.waits_behind(held, findings.closed)))
 
 
 def _groups(waits: list[Wait]) -> set[str]:

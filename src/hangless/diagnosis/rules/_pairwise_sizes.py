@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hangless.record._snapshot import Kind, Operation
 
-_SHOWN = 5
+_MAX_PAIRS_SHOWN = 5
 
 
 class Pair(NamedTuple):
@@ -54,6 +54,6 @@ def odd_one_out(members: Sequence[int], calls: dict[int, Operation], wrong: list
 def describe_pairs(wrong: list[Pair]) -> list[str]:
     lines = [
         f"Rank {pair.sender} sends {pair.sent} bytes to rank {pair.receiver}, which expects {pair.expected}."
-        for pair in wrong[:_SHOWN]
+        for pair in wrong[:_MAX_PAIRS_SHOWN]
     ]
-    return lines + [f"... and {len(wrong) - _SHOWN} more."] * (len(wrong) > _SHOWN)
+    return lines + [f"... and {len(wrong) - _MAX_PAIRS_SHOWN} more."] * (len(wrong) > _MAX_PAIRS_SHOWN)

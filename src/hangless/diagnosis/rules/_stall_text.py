@@ -7,19 +7,19 @@ from enum import Enum, auto
 
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
-from hangless.diagnosis.model import _silent_hosts as unseen
+from hangless.diagnosis.model import _silent_hosts as silent_hosts
 from hangless.diagnosis.model._cycles import Waits
 from hangless.diagnosis.model._grace import GraceAllowance
 from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._needs import Wait
 from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.diagnosis.rules import _deadlock as deadlock
-from hangless.diagnosis.rules._network import unreachable
+from hangless.diagnosis.rules._network import unreachable_verdict
 from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation
 from hangless.record._verdict import Cause, Verdict, headline
 
-ENDED_AFTER = 0.5
-_ROOTS_SHOWN = 3
+MIN_WAIT_AT_END = 0.5
+_MAX_ROOTS_SHOWN = 3
 
 
 class Limit(Enum):
@@ -28,7 +28,7 @@ class Limit(Enum):
     TIMEOUT = auto()
     WARNING = auto()
     ENDED = auto()
-    """It had lasted `ENDED_AFTER` when the job ended."""
+    """It had lasted `MIN_WAIT_AT_END` when the job ended."""
 
 
 @dataclass(eq=False)
@@ -41,12 +41,12 @@ class Stall:
     """Ranks that wait for nobody, each with a call that waits for it."""
     verdict: Verdict | None = None
     """That of a rank which is held up by an earlier failure."""
-    jammed: Wait | None = None
+    all_entered: Wait | None = None
     """A call that everyone who can be seen has entered."""
-    knot: Waits = field(default_factory=dict)
+    cycle: Waits = field(default_factory=dict)
 
 
-def word(graph: WaitGraph, credit: GraceAllowance, stall: Stall, limit: Limit) -> Verdict:
+def stall_verdict(graph: WaitGraph, allowance: GraceAllowance, stall: Stall, limit: Limit) -> Verdict:
     job, call = graph.job, stall.source.call
     waited, timeout = text.seconds(call.waited), text.seconds(call.timeout)
     prefix = "slow wait: " * (limit is Limit.WARNING)
@@ -55,25 +55,25 @@ def word(graph: WaitGraph, credit: GraceAllowance, stall: Stall, limit: Limit) -
     elif limit is Limit.ENDED:
         notes = [f"The job ended when the call had waited {waited}; no timeout had passed."]
     else:
-        extra = min(credit.of(rank, stall.source) for rank in stall.roots or [None])
+        extra = min(allowance.of(rank, stall.source) for rank in stall.roots or [None])
         left = text.seconds(max(0.0, call.timeout + extra - call.waited))
         notes = [f"The call has waited {waited} and has not failed. It will time out in {left}."]
-    if stall.knot and not stall.roots:
+    if stall.cycle and not stall.roots:
         title = "possible deadlock" if limit is Limit.WARNING else "deadlock"
-        return deadlock.word(graph, stall.knot, stall.waits, title, notes)
-    hidden = unseen.needed_by(stall.waits)
-    silence = unseen.longest_silence(job, hidden)
-    if silence and not unseen.is_too_fresh(silence) and not stall.verdict:
+        return deadlock.word(graph, stall.cycle, stall.waits, title, notes)
+    silent = silent_hosts.needed_by(stall.waits)
+    silence = silent_hosts.longest_silence(job, silent)
+    if silence and not silent_hosts.may_be_late_heartbeat(silence) and not stall.verdict:
         if stall.roots:
             notes.insert(0, text.sentence(f"{text.ranks(stall.roots)} had not come either"))
-        return unreachable(job, silence, stall.waits, notes, prefix)
+        return unreachable_verdict(job, silence, stall.waits, notes, prefix)
 
     where = evidence.place(job, call)
     needs = dict.fromkeys(wait.need for wait in stall.waits)
     queued = {rank: own for need in needs for rank, own in need.queued.items() if rank in stall.roots}
     frozen = [rank for rank in stall.roots if job.frozen(rank) or rank in queued]
     culprits = tuple(sorted(stall.roots))
-    blocks = _roots(job, stall, queued)
+    blocks = _describe_roots(job, stall, queued)
     if stall.verdict:  # Only a warning rewords it.
         cause, culprits, blocks = stall.verdict.cause, stall.verdict.culprits, []
         what = f"{call.kind} is held up by an earlier failure"
@@ -96,14 +96,24 @@ def word(graph: WaitGraph, credit: GraceAllowance, stall: Stall, limit: Limit) -
         if limit is not Limit.ENDED:
             notes.append("If a rank is slow there on purpose, wrap that section in hangless.grace().")
     else:
-        cause, jammed = Cause.TRANSPORT, (stall.jammed or stall.source).call
-        what, where = f"all ranks entered {jammed.kind}, but nothing moves", evidence.place(job, jammed)
+        cause, all_entered = Cause.TRANSPORT, (stall.all_entered or stall.source).call
+        what, where = (
+            f"all ranks entered {all_entered.kind}, but nothing moves",
+            evidence.place(job, all_entered),
+        )
         blocks = [["No rank is at fault: the calls agree, and the engine has stopped carrying their data."]]
-        if jammed.on_stream:
-            blocks = [["No rank can be singled out: every stream has reached the call.", _suspicion(jammed)]]
-        if hidden:
-            what = f"{jammed.kind} does not finish, and {unseen.on_hosts(job, hidden)} cannot be seen"
-            blocks = [unseen.cannot_be_seen(job, hidden)]
+        if all_entered.on_stream:
+            blocks = [
+                [
+                    "No rank can be singled out: every stream has reached the call.",
+                    _stream_advice(all_entered),
+                ]
+            ]
+        if silent:
+            what = (
+                f"{all_entered.kind} does not finish, and {silent_hosts.on_hosts(job, silent)} cannot be seen"
+            )
+            blocks = [silent_hosts.cannot_be_seen(job, silent)]
         blocks.append(evidence.engine_error(stall.waits))
     message = text.compose(
         f"{prefix}{what} ({where})",
@@ -115,7 +125,7 @@ def word(graph: WaitGraph, credit: GraceAllowance, stall: Stall, limit: Limit) -
     return Verdict(cause, culprits, message)
 
 
-def _suspicion(call: Operation) -> str:
+def _stream_advice(call: Operation) -> str:
     if call.kind in POINT_TO_POINT:
         return "Check that the sizes agree, and that ranks which send to each other use batch_isend_irecv."
     sizes = "the sizes, which are compared only among ranks that are stuck, " * (call.kind is Kind.ALL_TO_ALL)
@@ -129,17 +139,17 @@ def _frozen_state(job: JobIndex, rank: int) -> str:
     return "stopped" if state.stopped else "holding the GIL" if state.gil_held else "silent"
 
 
-def _roots(job: JobIndex, stall: Stall, queued: dict[int, Operation]) -> list[list[str]]:
+def _describe_roots(job: JobIndex, stall: Stall, queued: dict[int, Operation]) -> list[list[str]]:
     """A paragraph for each set of roots that are in the same place."""
     order = sorted(stall.roots, key=lambda rank: (not (job.frozen(rank) or rank in queued), rank))
     places = ((rank, _whereabouts(job, rank, stall.roots[rank], queued.get(rank))) for rank in order)
     alike = list(text.fold(places).items())
     blocks = []
-    for (state, *lines), ranks in alike[:_ROOTS_SHOWN]:
+    for (state, *lines), ranks in alike[:_MAX_ROOTS_SHOWN]:
         first = job.rank(ranks[0])
         process = f" (pid {first.pid})" if len(ranks) == 1 and first.pid else ""
         blocks.append([f"{text.ranks(ranks).capitalize()}{process}: {state}", *lines])
-    if rest := [rank for _, ranks in alike[_ROOTS_SHOWN:] for rank in ranks]:
+    if rest := [rank for _, ranks in alike[_MAX_ROOTS_SHOWN:] for rank in ranks]:
         blocks.append([f"... and {text.ranks(rest)}, elsewhere."])
     return blocks
 
@@ -153,7 +163,7 @@ def _whereabouts(job: JobIndex, number: int, via: Wait, queued: Operation | None
     elif rank.gil_held:
         facts = ["a thread holds the GIL and lets no other run"]
     elif job.frozen(number):
-        silence = text.seconds(round(job.last_beat - rank.heartbeat_at))
+        silence = text.seconds(round(job.last_heartbeat - rank.heartbeat_at))
         facts = [f"silent for the last {silence} of the job, so stopped, holding the GIL or already dead"]
     elif queued:
         facts = ["its host made the call, but its CUDA stream is stuck behind earlier work on the device"]

@@ -6,16 +6,16 @@ from hangless.diagnosis._findings import Findings
 from hangless.diagnosis.model._wait_graph import WaitGraph
 
 
-def find_tainted(graph: WaitGraph, docket: Findings) -> None:
+def find_tainted(graph: WaitGraph, findings: Findings) -> None:
     job = graph.job
-    failed = [key for key in job.cuda_parts if docket.closed.get(key)]
+    failed = [key for key in job.cuda_parts if findings.closed.get(key)]
     for key in failed:
-        verdict = docket.closed[key]
-        for rank in {wait.rank for wait in docket.waits_in([key])}:
+        verdict = findings.closed[key]
+        for rank in {wait.rank for wait in findings.waits_in([key])}:
             is_behind = False
             for call in job.pending[rank]:
                 if call.group == key:
                     is_behind = is_behind or bool(call.timed_waiters)
-                elif verdict and is_behind and call.queued and not docket.closed.get(call.group):
-                    docket.fail(verdict, [call.group], docket.waits_in([call.group]))
+                elif verdict and is_behind and call.queued and not findings.closed.get(call.group):
+                    findings.fail(verdict, [call.group], findings.waits_in([call.group]))
                     failed.append(call.group)

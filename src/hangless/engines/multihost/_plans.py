@@ -41,7 +41,7 @@ class Arithmetic(NamedTuple):
     partial_codes: tuple[int, int]
 
     @classmethod
-    def of(cls, plan: Plan, cards: Sequence[CallHeader]) -> Arithmetic:
+    def of(cls, plan: Plan, headers: Sequence[CallHeader]) -> Arithmetic:
         _, dtype, itemsize, op, *_ = plan.facts
         name, wide, size = layout.DTYPES[dtype], dtype, itemsize
         if "int" in name and op == _AVG:
@@ -51,7 +51,7 @@ class Arithmetic(NamedTuple):
         elif "float" in name and itemsize < 4:
             wide, size = _FLOAT32, 4
         codes = wide, _SUM if op in (_AVG, _PREMUL_SUM) else op
-        return cls(dtype, op, [card.weight for card in cards], size // itemsize, codes)
+        return cls(dtype, op, [header.weight for header in headers], size // itemsize, codes)
 
     @property
     def changes_inputs(self) -> bool:
@@ -106,15 +106,19 @@ def signature_of(kind: int, sends: Sequence[int], receives: Sequence[int]) -> in
     return reduce(lambda hash, size: mix(hash + 1, size), sizes, 0)
 
 
-def header_of(call: Call, rank: int, length: int, weight: float, site: int, largest_rider: int) -> CallHeader:
+def header_of(
+    call: Call, rank: int, length: int, weight: float, site: int, max_inline_bytes: int
+) -> CallHeader:
     """`length` is that of the input."""
     kind, dtype, itemsize, op, elements, root, _, signature = call.facts
     agreed = elements * itemsize if kind in _EQUAL_LENGTH else 0
     codes = (dtype, op) if kind in _EQUAL_ARITHMETIC else (0, 0)
-    balance, rides = 0, length <= largest_rider
+    balance, is_inline = 0, length <= max_inline_bytes
     if kind in PAIRWISE:
         balance = balance_of(rank, call.sends, call.receives)
-        rides = rides and (kind == GATHER or len(set(call.sends)) == 1)  # Others must find their part.
+        is_inline = is_inline and (
+            kind == GATHER or len(set(call.sends)) == 1
+        )  # Others must find their part.
     elif kind == layout.SPARSE_ALL_REDUCE:
         balance = length
     return CallHeader(
@@ -123,5 +127,5 @@ def header_of(call: Call, rank: int, length: int, weight: float, site: int, larg
         weight,
         site,
         rank,
-        length if rides else -1,
+        length if is_inline else -1,
     )
