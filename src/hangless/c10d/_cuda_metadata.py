@@ -1,6 +1,8 @@
-"""What a call on CUDA tensors is recorded as. Checking its arguments is left to NCCL's backend.
+"""Describes a call on CUDA tensors for the ledger: its metadata, its digest and its sizes by rank.
 
-Each function takes the group's size and rank, the options, and then the call's own tensors.
+Checking the arguments is left to NCCL's backend. Each collective has a function here that takes the group's
+size and rank, the options, and then the call's own tensors; `_cuda_calls` counts those parameters. The hash
+of a `ReduceOp` is its position in torch's enum, which is also its code in the ledger.
 """
 
 from __future__ import annotations
@@ -26,6 +28,7 @@ _MAX_CACHED_CALLS = 4096
 
 
 def flat(tensors: Any) -> Sequence[Tensor]:
+    """The tensors in a tensor, a list of tensors or a list of lists."""
     if isinstance(tensors, Tensor):
         return (tensors,)
     if len(tensors) == 1 and isinstance(tensors[0], Tensor):
@@ -38,7 +41,7 @@ def _bytes(tensors: Any) -> int:
 
 
 def _contents(tensors: Any) -> tuple[torch.dtype, int]:
-    """The first one's dtype, and how many of that all come to."""
+    """The first tensor's dtype, and the size of all the tensors in elements of that dtype."""
     tensors = flat(tensors)
     first = tensors[0]
     return first.dtype, first.numel() if len(tensors) == 1 else _bytes(tensors) // first.itemsize
@@ -78,11 +81,15 @@ _ALL_TO_ALL_DIGEST = _digest(CallMetadata(layout.ALL_TO_ALL))
 
 
 def _blocks(size: int, by_rank: Any, own: Any) -> tuple[int, ...]:
-    """The bytes of each rank's block, or of one if they are all alike."""
+    """The bytes of each rank's block, or of one if they are all alike.
+
+    `by_rank` holds the blocks of all ranks, and `own` only this rank's.
+    """
     if type(by_rank) is type(own) is Tensor:
         return (own.nbytes,)
     blocks = flat(by_rank)
-    if len(blocks) == size and len(flat(own)) == 1 and len({block.nbytes for block in blocks}) > 1:
+    has_one_for_each_rank = len(blocks) == size and len(flat(own)) == 1
+    if has_one_for_each_rank and len({block.nbytes for block in blocks}) > 1:
         return tuple([block.nbytes for block in blocks])
     return (_bytes(own),)
 
@@ -94,7 +101,7 @@ def _all_reduce_of(dtype: torch.dtype, count: int, op: int) -> CudaCallInfo:
 
 
 def all_reduce(size: int, rank: int, opts: Any, tensors: Any) -> CudaCallInfo:
-    if type(tensors) is list and len(tensors) == 1:
+    if type(tensors) is list and len(tensors) == 1:  # The usual case, without the calls below.
         return _all_reduce_of(tensors[0].dtype, tensors[0].numel(), hash(opts.reduceOp))
     return _all_reduce_of(*_contents(tensors), hash(opts.reduceOp))
 
@@ -169,8 +176,9 @@ def scatter(size: int, rank: int, opts: Any, outputs: Any, inputs: Any) -> CudaC
 
 
 def all_to_all(size: int, rank: int, opts: Any, outputs: Any, inputs: Any) -> CudaCallInfo:
-    sizes = tuple([t.nbytes for t in flat(inputs)]), tuple([t.nbytes for t in flat(outputs)])
-    return CudaCallInfo(_metadata(layout.ALL_TO_ALL, inputs), _ALL_TO_ALL_DIGEST, lambda: sizes)
+    sends = tuple([tensor.nbytes for tensor in flat(inputs)])
+    receives = tuple([tensor.nbytes for tensor in flat(outputs)])
+    return CudaCallInfo(_metadata(layout.ALL_TO_ALL, inputs), _ALL_TO_ALL_DIGEST, lambda: (sends, receives))
 
 
 def all_to_all_single(
@@ -182,7 +190,7 @@ def all_to_all_single(
 
 
 def message(kind: int, tensors: Any, peer: int) -> CudaCallInfo:
-    """NCCL has no tags."""
+    """A send or a receive. It has no digest, and no tag since NCCL has none."""
     return CudaCallInfo(_metadata(kind, tensors, peer=peer), 0)
 
 

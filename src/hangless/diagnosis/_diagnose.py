@@ -1,4 +1,4 @@
-"""The diagnosis of a live job."""
+"""The diagnosis of a live job, and the order of its rules."""
 
 from __future__ import annotations
 
@@ -30,10 +30,16 @@ def diagnose(job: JobSnapshot) -> list[Finding]:
     return apply_rules(JobIndex(job), Limit.WARNING)
 
 
-def apply_rules(job: JobIndex, last: Limit) -> list[Finding]:
-    """Apply the rules, the most certain first; `last` is the lowest bar for a long wait."""
-    graph, root_causes, allowance = WaitGraph(job), RootCauses(job), GraceAllowance(job)
+def apply_rules(job: JobIndex, lowest_limit: Limit) -> list[Finding]:
+    """Runs all rules, the most certain first, since the first to fail a group decides its verdict.
+
+    `lowest_limit` says which waits are reported although they have not timed out.
+    """
+    graph = WaitGraph(job)
+    root_causes = RootCauses(job)
+    allowance = GraceAllowance(job)
     findings = Findings(graph)
+    # A group that has failed on one member keeps that verdict, and the others get the same.
     for key in job.groups:
         if verdict := job.verdict(key):
             if job.members_without_verdict(key):
@@ -47,9 +53,9 @@ def apply_rules(job: JobIndex, last: Limit) -> list[Finding]:
     find_unreachable(graph, findings)
     find_stream_deadlocks(graph, findings)
     find_deadlocks(graph, root_causes, allowance, findings)
-    if not job.ended:  # Its end broke the connections.
+    if not job.ended:  # The end of a job breaks its connections, which is no fault.
         find_broken(graph, findings)
     find_stalls(graph, root_causes, allowance, findings, Limit.TIMEOUT)
-    find_stalls(graph, root_causes, allowance, findings, last)
+    find_stalls(graph, root_causes, allowance, findings, lowest_limit)
     find_tainted(graph, findings)
     return findings.results()

@@ -11,25 +11,31 @@ from hangless.diagnosis.model._needs import Wait
 from hangless.record._snapshot import REDUCTIONS, Frame, Operation, RankSnapshot, State, Thread
 
 Cells = tuple[str, ...]
+"""One row of a table, without its first column, which holds the ranks."""
 
+# How much of a rank's stacks a message shows.
 _MAX_USER_FRAMES = 6
 _MAX_LIBRARY_FRAMES = 3
 _MAX_THREADS = 3
+_MAX_WORKERS = 2
 _shown_fields = attrgetter(
     "group", "seq", "kind", "dtype", "count", "reduce_op", "peer", "tag", "site", "queued"
 )
 
 
 def place(job: JobIndex, call: Operation) -> str:
+    """As in "the default group, operation 41"."""
     view = job.groups.get(call.group)
     return text.place(view, call) if view else "a closed group"
 
 
 def call_at(job: JobIndex, call: Operation) -> str:
+    """The call with its arguments, its group and its line."""
     return f"{text.action(call)} ({place(job, call)}) at {text.line(call.site)}"
 
 
 def last_call(job: JobIndex, rank: RankSnapshot) -> str:
+    """A sentence on the last call that this rank made."""
     if not rank.operations:
         return "It had made no call." if rank.has_ledger else "It has no record of any call."
     call = rank.operations[-1]
@@ -37,20 +43,26 @@ def last_call(job: JobIndex, rank: RankSnapshot) -> str:
 
 
 def waiting(job: JobIndex, waits: Iterable[Wait]) -> list[str]:
-    """One call of each rank in each group: the one that it is blocked on, else the oldest."""
+    """A table with one call of each rank in each group: the one that it is blocked on, else the oldest."""
     shown: dict[tuple[int, str], Wait] = {}
     for wait in waits:
-        first = shown.setdefault((wait.rank, wait.call.group), wait)
-        if (wait.blocking and not first.blocking) or first.call.queued > wait.call.queued:
+        chosen = shown.setdefault((wait.rank, wait.call.group), wait)
+        if (wait.blocking and not chosen.blocking) or (chosen.call.queued and not wait.call.queued):
             shown[wait.rank, wait.call.group] = wait
-    cells = cached_cells(
-        lambda c: (f"{'queued for' if c.queued else 'in'} {text.action(c)}", place(job, c), text.line(c.site))
-    )
+
+    def describe(call: Operation) -> Cells:
+        state = "queued for" if call.queued else "in"
+        return f"{state} {text.action(call)}", place(job, call), text.line(call.site)
+
+    cells = cached_cells(describe)
     return text.table((wait.rank, cells(wait.call)) for wait in shown.values())
 
 
 def cached_cells(describe: Callable[[Operation], Cells]) -> Callable[[Operation], Cells]:
-    """Thousands of ranks make the same call, and wording it is most of the cost of a message."""
+    """Wraps `describe`, so that it runs once for all calls that look the same.
+
+    Thousands of ranks make the same call, and describing it is most of the cost of a message.
+    """
     known: dict[Hashable, Cells] = {}
 
     def cached(call: Operation) -> Cells:
@@ -61,17 +73,18 @@ def cached_cells(describe: Callable[[Operation], Cells]) -> Callable[[Operation]
 
 
 def call_cells(job: JobIndex) -> Callable[[Operation], Cells]:
+    """A function that gives a call's usual cells: what it is, its group, and its line."""
     return cached_cells(lambda call: (text.action(call), place(job, call), text.line(call.site)))
 
 
 def common_line(calls: Iterable[Operation]) -> str:
-    """In brackets, if they all came from one."""
+    """The calls' line in brackets, if they all came from the same; else nothing."""
     sites = {call.site for call in calls}
     return f" ({text.line(sites.pop())})" if len(sites) == 1 and None not in sites else ""
 
 
 def engine_error(waits: Iterable[Wait]) -> list[str]:
-    """The first error; the others usually follow from it."""
+    """A paragraph with the engine's first error in these calls. The others usually follow from it."""
     first = min((wait for wait in waits if wait.broken), key=lambda wait: wait.call.error_at, default=None)
     return [f"The engine's error on rank {first.rank}:", f"  {first.call.error}"] if first else []
 
@@ -81,25 +94,28 @@ def frames(stack: Sequence[Frame]) -> list[str]:
     own = [index for index, frame in enumerate(stack) if not frame.library]
     inner = stack[own[-1] + 1 :] if own else stack
     shown = [*(stack[index] for index in own[-_MAX_USER_FRAMES:]), *inner[-_MAX_LIBRARY_FRAMES:]]
-    return ["..."] * (len(own) > _MAX_USER_FRAMES) + [text.line(frame) for frame in shown]
+    lines = [text.line(frame) for frame in shown]
+    return ["...", *lines] if len(own) > _MAX_USER_FRAMES else lines
 
 
 def innermost(thread: Thread) -> str:
+    """The thread's innermost line in the user's code, or in any code if it has none there."""
     own = [frame for frame in thread.frames if not frame.library] or thread.frames
     return text.line(own[-1] if own else None)
 
 
 def stacks(rank: RankSnapshot) -> list[str]:
-    """The threads that run the program, and its workers. Equal stacks are shown once."""
+    """The stacks of a rank's threads, the GIL's holder first, and of its workers."""
     if rank.stacks is None:
         return []
     threads = [thread for thread in rank.stacks.threads if thread.frames]
     threads.sort(key=lambda thread: not thread.holds_gil)
     workers = [worker for worker in rank.stacks.workers if worker.frames]
-    return _merged(threads, "thread", _MAX_THREADS) + _merged(workers, "worker", 2)
+    return _merged(threads, "thread", _MAX_THREADS) + _merged(workers, "worker", _MAX_WORKERS)
 
 
 def _merged(threads: list[Thread], noun: str, limit: int) -> list[str]:
+    """Up to `limit` different stacks. Threads with equal stacks share one."""
     alike = text.fold(
         (index, (thread.holds_gil, *frames(thread.frames))) for index, thread in enumerate(threads)
     )
@@ -107,7 +123,8 @@ def _merged(threads: list[Thread], noun: str, limit: int) -> list[str]:
     for indices in list(alike.values())[:limit]:
         first = threads[indices[0]]
         others = f" and {len(indices) - 1} more" if indices[1:] else ""
-        lines.append(f"{noun} {text.clean(first.name, 48)}{others}{', holding the GIL' * first.holds_gil}:")
+        gil = ", holding the GIL" if first.holds_gil else ""
+        lines.append(f"{noun} {text.clean(first.name, 48)}{others}{gil}:")
         lines += [f"  {frame}" for frame in frames(first.frames)]
     if hidden := sum(map(len, list(alike.values())[limit:])):
         lines.append(f"... and {text.plural(hidden, f'more {noun}')}")
@@ -115,13 +132,16 @@ def _merged(threads: list[Thread], noun: str, limit: int) -> list[str]:
 
 
 def lines_of(calls: dict[int, Operation]) -> list[list[int]]:
-    """The ranks by the line that they called from, without calls that torch made itself."""
+    """The ranks, grouped by the line that they called from. Calls that torch made itself are left out."""
     sites = ((rank, call.site) for rank, call in calls.items())
     return list(text.fold((r, (s.file, s.line)) for r, s in sites if s and not s.by_torch).values())
 
 
 def divergence(job: JobIndex, keys: Iterable[str], before: float = float("inf")) -> list[str]:
-    """The first reduction that ranks reached from different lines, which a skipped call causes."""
+    """A paragraph on the first reduction that ranks reached from different lines, if there is one.
+
+    After a rank skips a call, its later calls pair up with the wrong ones, long before anything hangs.
+    """
     for key in sorted(keys):
         for seq, calls in sorted(job.calls[key].items()):
             if seq >= before or len({call.site for call in calls.values()}) < 2:

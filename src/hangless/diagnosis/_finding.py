@@ -10,6 +10,8 @@ from hangless.record._verdict import Verdict
 
 
 class Action(Enum):
+    """What the monitor is to do about a finding."""
+
     RAISE = auto()
     """Fail the groups now."""
     WARN = auto()
@@ -17,6 +19,8 @@ class Action(Enum):
 
 
 class Finding(Struct, frozen=True):
+    """A verdict, the groups that it concerns, and whether to raise it or only to log it."""
+
     action: Action
     verdict: Verdict
     groups: frozenset[str]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from hangless.diagnosis._finding import Action, Finding
 from hangless.diagnosis.model._job_index import is_blameless
@@ -12,18 +13,28 @@ from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.record._verdict import Verdict
 
 
+class _Failure(NamedTuple):
+    """What has been collected for one verdict. The fields are those of `Finding`."""
+
+    groups: set[str]
+    waiting: set[int]
+    inspect: set[int]
+
+
 class Findings:
+    """Collects what the rules find, and tells each rule which groups earlier ones have dealt with."""
+
     def __init__(self, graph: WaitGraph) -> None:
         self.closed: dict[str, Verdict | None] = {}
-        """Groups that have failed, with their verdict, or are about to, with None.
+        """The groups that have failed, with their verdict, and those that are held, with None.
 
-        A group and its CUDA twin are closed together. A rank that is told of one fails both.
+        A group and its CUDA part are closed together. A rank that is told of one fails both.
         """
         self.warned: set[str] = set()
         """Groups whose stall has been explained already."""
         self._job = graph.job
         self._warnings: list[Finding] = []
-        self._failures: dict[Verdict, tuple[set[str], set[int], set[int]]] = {}
+        self._failures: dict[Verdict, _Failure] = {}
         self._waits: dict[str, list[Wait]] = defaultdict(list)
         for wait in graph.waits:
             self._waits[wait.call.group].append(wait)
@@ -32,24 +43,28 @@ class Findings:
         return [wait for key in keys for wait in self._waits[key]]
 
     def hold(self, keys: Iterable[str]) -> None:
+        """Keeps later rules off these groups, whose verdict waits for more evidence."""
         for key in keys:
             for part in self._job.parts(key):
                 self.closed.setdefault(part, None)
 
     def close(self, verdict: Verdict, keys: Iterable[str]) -> None:
+        """Records that these groups have this verdict, without raising it anywhere."""
         self.closed.update((part, verdict) for key in keys for part in self._job.parts(key))
 
     def fail(
         self, verdict: Verdict, keys: Iterable[str], waits: Iterable[Wait], inspect: Iterable[int] = ()
     ) -> None:
+        """Raises the verdict in those of these groups that have none yet."""
         if fresh := [key for key in keys if not self.closed.get(key)]:
             self.close(verdict, fresh)
-            groups, waiting, inspected = self._failures.setdefault(verdict, (set(), set(), set()))
-            groups.update(fresh)
-            waiting.update(wait.rank for wait in waits)
-            inspected.update(inspect)
+            failure = self._failures.setdefault(verdict, _Failure(set(), set(), set()))
+            failure.groups.update(fresh)
+            failure.waiting.update(wait.rank for wait in waits)
+            failure.inspect.update(inspect)
 
     def warn(self, verdict: Verdict, waits: list[Wait], inspect: Iterable[int]) -> None:
+        """Adds a warning about these waits."""
         keys = frozenset(wait.call.group for wait in waits)
         waiting = tuple(sorted({wait.rank for wait in waits}))
         self.warned |= keys
@@ -58,10 +73,11 @@ class Findings:
         )
 
     def warn_without_wait(self, verdict: Verdict, key: str) -> None:
-        """A warning about something that holds nobody up."""
+        """Adds a warning about something that holds nobody up."""
         self._warnings.append(Finding(Action.WARN, verdict, frozenset({key})))
 
     def results(self) -> list[Finding]:
+        """The failures, then the warnings that concern at least one group that is not closed."""
         failures = [
             Finding(
                 Action.RAISE,

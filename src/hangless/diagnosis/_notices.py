@@ -1,4 +1,7 @@
-"""What the heartbeat monitor logs. It acts on a failure, on another rank's signal, or on silence."""
+"""The notices that the monitor logs about ranks: why it dumps their state, and whether it will end them.
+
+It dumps on a failure of the rank itself, on a signal from a rank that failed, or on a silent watchdog.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ _MAX_LINES_PER_REASON = 4
 
 
 def failure_notices(job: JobSnapshot, finding: Finding, heartbeat_timeouts: Mapping[int, float]) -> list[str]:
-    """One line for each set of live ranks that are in the same position.
+    """The notices for a failure: one line for each set of live ranks that are in the same position.
 
     A rank missing from `heartbeat_timeouts` is never ended.
     """
@@ -47,7 +50,8 @@ def failure_notices(job: JobSnapshot, finding: Finding, heartbeat_timeouts: Mapp
         if rest := [rank for _, who in alike[_MAX_LINES_PER_REASON:] for rank in who]:
             termination = _termination_note(min(heartbeat_timeouts.get(rank, math.inf) for rank in rest))
             notices.append(
-                f"{text.ranks(rest)}: dumping because of {reason}. Their operations are in the report. {termination}"
+                f"{text.ranks(rest)}: dumping because of {reason}. "
+                f"Their operations are in the report. {termination}"
             )
     return notices
 
@@ -55,6 +59,7 @@ def failure_notices(job: JobSnapshot, finding: Finding, heartbeat_timeouts: Mapp
 def silence_notice(
     rank: RankSnapshot, silent_for: float, heartbeat_timeout: float, verdict: Verdict | None
 ) -> str:
+    """The notice for a rank whose watchdog has no heartbeat. `verdict` is one that it cannot receive."""
     threads = rank.stacks.threads if rank.stacks else ()
     holder = next((thread for thread in threads if thread.holds_gil and thread.frames), None)
     if rank.stopped:
@@ -90,16 +95,18 @@ def silence_notice(
 
 
 def recovery_notice(finding: Finding, stalled_for: float) -> str:
-    culprits = finding.verdict.culprits
-    who = (
-        f" for {text.ranks(culprits)}"
-        if culprits
-        else f" of {text.ranks(finding.waiting)}" * bool(finding.waiting)
-    )
+    """The notice that a wait which was warned about has ended."""
+    if finding.verdict.culprits:
+        who = f" for {text.ranks(finding.verdict.culprits)}"
+    elif finding.waiting:
+        who = f" of {text.ranks(finding.waiting)}"
+    else:
+        who = ""
     return f"recovered: the wait{who} ended after {text.seconds(stalled_for)}"
 
 
 def _termination_note(heartbeat_timeout: float) -> str:
+    """A sentence on whether the monitor will end the process, and when."""
     if math.isinf(heartbeat_timeout):
         return f"The process will not be ended, since {_SETTING} is off."
     return (
@@ -109,7 +116,7 @@ def _termination_note(heartbeat_timeout: float) -> str:
 
 
 def _progress(rank: RankSnapshot) -> str:
-    """The last enqueued and completed operation, in the group that it used last."""
+    """A sentence on the rank's last enqueued and completed operation, in the group that it used last."""
     last = rank.operations[-1] if rank.operations else None
     view = next((view for view in reversed(rank.groups) if last is None or view.key == last.group), None)
     operation = "CUDA operation" if last and last.on_stream else "operation"

@@ -21,9 +21,13 @@ from hangless.diagnosis.rules._stall_text import Limit
 from hangless.record._snapshot import JobSnapshot, RankSnapshot, Signal
 from hangless.record._verdict import Cause, Verdict
 
+_STALL_CAUSES = (Cause.DEADLOCK, Cause.ABSENT, Cause.FROZEN, Cause.UNREACHABLE, Cause.TRANSPORT)
+"""In an ended job these may only describe the waits that its end cut short, so any other cause goes first."""
+
 
 def post_mortem(job: JobSnapshot) -> Verdict | None:
     """What went wrong first; None if the job was healthy until it finished or was stopped as a whole."""
+    # A verdict that the job received while it ran stands.
     views = [view for rank in job.ranks for view in rank.groups if shared_verdict(rank.rank, view)]
     for view in sorted(views, key=received_at):
         if view.verdict and not is_blameless(view.verdict):
@@ -34,14 +38,13 @@ def post_mortem(job: JobSnapshot) -> Verdict | None:
     last_moment = JobSnapshot(job.world_size, job.now + LATE_RANK_TIMEOUT, _before_the_kills(job.ranks))
     findings = apply_rules(JobIndex(last_moment, ended=True), Limit.ENDED)
     verdicts = [f.verdict for f in findings if f.action is Action.RAISE and not f.blameless]
-    stalls = (Cause.DEADLOCK, Cause.ABSENT, Cause.FROZEN, Cause.UNREACHABLE, Cause.TRANSPORT)
-    proven = next((verdict for verdict in verdicts if verdict.cause not in stalls), None)
+    proven = next((verdict for verdict in verdicts if verdict.cause not in _STALL_CAUSES), None)
     stalled = next((verdict for verdict in verdicts if verdict.cause is not Cause.TRANSPORT), None)
     return proven or _first_failure(JobIndex(job)) or stalled
 
 
 def _killed(rank: RankSnapshot) -> bool:
-    """Whether it was ended from outside. A bare ledger shows that only by having no departure."""
+    """Whether the rank was ended from outside. A ledger alone shows that only by having no departure."""
     if rank.left:
         return False
     death = rank.death
@@ -49,15 +52,19 @@ def _killed(rank: RankSnapshot) -> bool:
 
 
 def _before_the_kills(ranks: tuple[RankSnapshot, ...]) -> tuple[RankSnapshot, ...]:
-    """Undo the kills that ended the job, so that the calls which they cut short count as waiting."""
+    """The ranks as they were before the kills that ended the job.
+
+    The calls that those kills cut short then count as waiting.
+    """
     times = [rank.death.at for rank in ranks if rank.death and _killed(rank)]
     if not times:
         return ranks
     # Kills that came clearly before the rest are a cause, and stay.
-    first = min(times) + SAME_EVENT_WINDOW if max(times) > min(times) + SAME_EVENT_WINDOW else float("-inf")
+    end_of_first_kills = min(times) + SAME_EVENT_WINDOW
+    undo_after = end_of_first_kills if max(times) > end_of_first_kills else float("-inf")
     revived = []
     for rank in ranks:
-        if rank.death and _killed(rank) and rank.death.at > first:
+        if rank.death and _killed(rank) and rank.death.at > undo_after:
             name = rank.death.signal
             signal = Signal(name, rank.death.at) if name and name in STOP_SIGNALS else None
             rank = replace(rank, death=None, signal=rank.signal or signal)
@@ -66,7 +73,7 @@ def _before_the_kills(ranks: tuple[RankSnapshot, ...]) -> tuple[RankSnapshot, ..
 
 
 def _first_failure(job: JobIndex) -> Verdict | None:
-    """A failure that nobody waited for, but after which a launcher ended the other ranks."""
+    """The verdict on a failure that nobody waited for, but after which a launcher ended the other ranks."""
     first = next(iter(RootCauses(job).failures), None)
     if first is None or first.signalled or (first.verdict and is_blameless(first.verdict)):
         return None
@@ -80,6 +87,7 @@ def _first_failure(job: JobIndex) -> Verdict | None:
                 return lost_rank_verdict(job, [first])
             continue
         told_to_stop = any(time >= first.at - SAME_EVENT_WINDOW for time in signal_times(rank))
+        # Ranks that all died of the same signal were probably killed together, and none is to blame.
         same_kill = _killed(failed) and (rank.death.signal if rank.death else None) == how
         if told_to_stop or (_killed(rank) and not same_kill):
             return lost_rank_verdict(job, [first])

@@ -1,4 +1,7 @@
-"""The pieces of a message. Each is bounded, and nothing from the job reaches a terminal raw."""
+"""The small pieces of which messages are made.
+
+Each is of bounded length however large the job is, and no text from the job reaches a terminal raw.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ def clean(text: str, limit: int = _MAX_LINE) -> str:
 
 
 def compose(headline: str, *blocks: Sequence[str]) -> str:
-    """A headline, then indented paragraphs."""
+    """A whole message: the headline, then each block that is not empty as an indented paragraph."""
     lines = [headline]
     for block in filter(None, blocks):
         lines += ["", *(f"  {line}" for line in block)]
@@ -38,19 +41,23 @@ def compose(headline: str, *blocks: Sequence[str]) -> str:
 
 
 def ranges(numbers: Iterable[int]) -> str:
+    """As in "0-3, 7, 9-12"."""
     ordered = sorted(set(numbers))
+    # Consecutive numbers are all equally far from their position in the list.
     runs = [[n for _, n in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
-    text = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs[:_MAX_RANGES])
+    text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_MAX_RANGES])
     more = sum(map(len, runs[_MAX_RANGES:]))
     return f"{text} and {more} more" if more else text
 
 
 def ranks(numbers: Iterable[int]) -> str:
+    """As in "rank 2" or "ranks 0-1, 3"."""
     unique = set(numbers)
     return f"{'rank' if len(unique) == 1 else 'ranks'} {ranges(unique)}"
 
 
 def sentence(text: str) -> str:
+    """The text with a capital letter and a full stop."""
     return f"{text[:1].upper()}{text[1:]}."
 
 
@@ -59,6 +66,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def seconds(duration: float) -> str:
+    """A duration to three digits, or in whole seconds from 100 on."""
     return f"{duration:.0f} s" if duration >= 100 else f"{float(f'{duration:.3g}'):g} s"
 
 
@@ -67,6 +75,7 @@ def signal_name(number: int) -> str:
 
 
 def line(site: Site | Frame | None) -> str:
+    """As in "train.py:88 in step"."""
     if site is None:
         return "an unknown line"
     if isinstance(site, Frame) and site.library and not site.line:  # A native frame.
@@ -75,28 +84,31 @@ def line(site: Site | Frame | None) -> str:
 
 
 def group(view: Membership) -> str:
+    """What a message calls this group."""
     if view.description == "default_pg":
         return "the default group"
     return f'group "{clean(view.title, 48)}"'
 
 
 def operation(view: Membership) -> str:
-    """A group's CUDA calls have a count of their own."""
+    """The noun for this group's collectives. Its CUDA calls have a count of their own."""
     return "CUDA operation" if view.key.endswith(CUDA_PART) else "operation"
 
 
 def place(view: Membership, call: Operation) -> str:
+    """The call's group, and its number there if it has one."""
     if call.kind in POINT_TO_POINT or call.kind is Kind.CREATE:
-        return f"{group(view)}{', on CUDA' * call.on_stream}"
+        return f"{group(view)}, on CUDA" if call.on_stream else group(view)
     return f"{group(view)}, {operation(view)} {call.seq}"
 
 
 def other_side(kind: Kind) -> str:
-    """What a peer must come to."""
+    """The call that a peer must make to let one of this kind finish."""
     return {Kind.SEND: "the matching recv", Kind.RECV: "the matching send"}.get(kind, str(kind))
 
 
 def arguments(call: Operation) -> str:
+    """As in "float32[1024] sum to 0"."""
     words = [f"{call.dtype}[{call.count}]" if call.dtype else "", call.reduce_op.lower()]
     if call.peer is not None:
         receives = call.kind in (Kind.BROADCAST, Kind.SCATTER, Kind.RECV)
@@ -109,11 +121,12 @@ def arguments(call: Operation) -> str:
 
 
 def action(call: Operation) -> str:
+    """As in "reduce float32[1024] sum to 0"."""
     return f"{call.kind} {arguments(call)}".rstrip()
 
 
 def fold(rows: Iterable[tuple[int, _T]]) -> dict[_T, list[int]]:
-    """The ranks that share each value, in order of first appearance."""
+    """Groups ranks by their value: the ranks that share each one, in order of first appearance."""
     folded: dict[_T, list[int]] = {}
     for rank, value in rows:
         folded.setdefault(value, []).append(rank)
@@ -125,7 +138,10 @@ def table(rows: Iterable[tuple[int, tuple[str, ...]]]) -> list[str]:
     folded = list(fold(rows).items())
     shown = [(ranks(who), *cells) for cells, who in folded[:_MAX_ROWS]]
     widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
-    lines = ["   ".join(c.ljust(w) for c, w in zip(row, widths, strict=True) if w).rstrip() for row in shown]
+    lines = [
+        "   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True) if width).rstrip()
+        for row in shown
+    ]
     if rest := [rank for _, who in folded[_MAX_ROWS:] for rank in who]:
         lines.append(f"... and {ranks(rest)}")
     return lines

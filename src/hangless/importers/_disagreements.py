@@ -1,4 +1,4 @@
-"""Calls that disagree, in records that no engine compared."""
+"""Finds mismatched calls in dumps and logs, where no engine compared them before they ran."""
 
 from __future__ import annotations
 
@@ -25,11 +25,15 @@ _COMPARED_FIELDS = {
 
 
 def _what_must_agree(call: Operation) -> object:
+    """A value that is equal on all ranks if their calls agree, as far as a dump can show."""
     return _COMPARED_FIELDS[call.kind](call)
 
 
 def find_disagreement(snapshot: JobSnapshot) -> Conclusion | None:
-    """The earliest. It may have finished on some ranks or on all, with wrong results."""
+    """The verdict on the earliest collective whose calls differ, if there is one.
+
+    It may have finished on some ranks or on all, with wrong results.
+    """
     earliest: tuple[float, str, int] | None = None
     for key, by_seq in JobIndex(snapshot).calls.items():
         for seq, calls in sorted(by_seq.items()):
@@ -41,6 +45,7 @@ def find_disagreement(snapshot: JobSnapshot) -> Conclusion | None:
         return None
     _, key, seq = earliest
     ranks = tuple(_stopped_at(rank, key, seq) for rank in snapshot.ranks)
+    # The clock is put forward, so that the rule does not wait for more ranks.
     graph = WaitGraph(JobIndex(JobSnapshot(snapshot.world_size, snapshot.now + 2 * LATE_RANK_TIMEOUT, ranks)))
     findings = Findings(graph)
     find_mismatches(graph, findings)
@@ -49,7 +54,7 @@ def find_disagreement(snapshot: JobSnapshot) -> Conclusion | None:
 
 
 def _stopped_at(rank: RankSnapshot, key: str, seq: int) -> RankSnapshot:
-    """The rank as an engine that compares calls would have stopped it."""
+    """The rank as it would be if an engine that compares calls had stopped it at this collective."""
     views = tuple(view for view in rank.groups if view.key == key)
     calls = [c for c in rank.operations if c.group == key and c.kind not in POINT_TO_POINT and c.seq <= seq]
     named = [replace(call, mismatch=call.seq == seq) for call in calls if call.kind is not UNNAMED]
@@ -59,12 +64,16 @@ def _stopped_at(rank: RankSnapshot, key: str, seq: int) -> RankSnapshot:
 
 
 def find_unequal_sizes(graph: WaitGraph) -> Conclusion | None:
-    """For calls that the diagnosis compares pair by pair, which needs more than is recorded."""
+    """A likely verdict on pending calls whose sizes do not fit.
+
+    The diagnosis compares these kinds pair by pair, but dumps record only each rank's total.
+    """
     for need in dict.fromkeys(wait.need for wait in graph.waits):
         wait = need.waits[0]
-        kind, calls = wait.call.kind, {rank: call for rank, call in need.present.items() if call}
+        kind = wait.call.kind
+        calls = {rank: call for rank, call in need.present.items() if call}
         calls[wait.rank] = wait.call
-        sizes = {rank: call.count * call.itemsize for rank, call in calls.items() if call.dtype}
+        sizes = {rank: call.nbytes for rank, call in calls.items() if call.dtype}
         sides = list(text.fold(sizes.items()).values())
         culprits: tuple[int, ...] = ()
         if kind in (Kind.GATHER, Kind.SCATTER) and len(sides) > 1:
@@ -73,7 +82,9 @@ def find_unequal_sizes(graph: WaitGraph) -> Conclusion | None:
         elif kind in POINT_TO_POINT and len(sides) > 1 and _only_transfer(graph, calls):
             headline = "a send and its recv differ in size"
         elif kind is Kind.ALL_TO_ALL and len(calls) == len(graph.job.groups[wait.call.group].members):
-            sent, expected = sum(c.count for c in calls.values()), sum(c.offered for c in calls.values())
+            sent = sum(call.count for call in calls.values())
+            # The importers put the elements of an all-to-all's output into `offered`.
+            expected = sum(call.offered for call in calls.values())
             if sent == expected:
                 continue
             headline = f"ranks send {sent} elements in all_to_all, but expect {expected}"
@@ -86,7 +97,10 @@ def find_unequal_sizes(graph: WaitGraph) -> Conclusion | None:
 
 
 def _only_transfer(graph: WaitGraph, calls: dict[int, Operation]) -> bool:
-    """With several pending between two ranks, which goes with which is not known."""
+    """Whether each call is the only one of its kind that is pending for its peer.
+
+    With several, it is not known which send goes with which receive.
+    """
     return all(
         sum((wait.call.kind, wait.call.peer) == (call.kind, call.peer) for wait in graph.of[rank]) == 1
         for rank, call in calls.items()

@@ -1,1 +1,15 @@
-"""Private. What a rank writes down, what is concluded from it, and the formats of both."""
+"""Private. What ranks write down, and the formats of that and of the verdict.
+
+Each rank keeps a ledger: a file with a header, a ring of fixed-size records of its calls, and notes for
+everything else. A reader turns a ledger into a snapshot, from which `diagnosis` draws a verdict.
+
+Read `_snapshot.py` first, then `_layout.py`, `_writer.py` and `_reader.py`.
+
+What always holds here:
+
+- The formats are released. Note tags, field names, enum values and the order of `Kind`, `DTYPES` and
+  `REDUCE_OPS` stay as they are, and a new field has a default.
+- Only its own rank writes a ledger. Readers take no lock, so a rank that is frozen or dead cannot block one,
+  and they skip whatever is half written.
+- No record holds the values of a tensor, and nothing here imports torch.
+"""

@@ -1,4 +1,8 @@
-"""Where a job's ledgers and report live, and when they are removed."""
+"""Where a job's ledgers and report live, and when they are removed.
+
+Each job has a folder, inside a root that many jobs share. By default the root is private to the user and lies
+in the temporary directory.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,7 @@ from hangless.record import _layout as layout
 from hangless.record._reader import read_header
 from hangless.record._report import FILE_NAME
 
+# How many ended jobs keep their folders for `hangless explain`, and for how long.
 MAX_KEPT_JOBS = 20
 MAX_KEPT_SECONDS = 14 * 24 * 3600
 JOB_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{8}")
@@ -25,10 +30,12 @@ _NETWORK_FILE_SYSTEMS = re.compile(
 
 
 def new_job_name() -> str:
+    """A name that matches `JOB_NAME`: the local time, and random digits to make it unique."""
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
 
 
 def default_root() -> Path:
+    """The root that is used if the user names none."""
     try:
         parent = tempfile.gettempdir()
     except OSError:  # Nothing is writable, which whoever tries will report.
@@ -37,6 +44,7 @@ def default_root() -> Path:
 
 
 def local_root() -> Path:
+    """The default root, or one in /tmp if that lies on a network file system."""
     root = default_root()
     return _private_root("/tmp") if is_on_network(root) else root
 
@@ -46,16 +54,23 @@ def _private_root(parent: str) -> Path:
 
 
 def is_on_network(path: Path, mounts: Path = Path("/proc/self/mounts")) -> bool:
-    resolved, found, depth = path.resolve(), "", -1
+    """Whether the path lies on a network file system, where a write through a mapping could block."""
+    resolved = path.resolve()
+    file_system = ""
+    depth = -1
     for line in os.fsdecode(mounts.read_bytes()).splitlines():
         _, escaped, kind, *_ = line.split(" ")
-        point = Path(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), escaped))
-        if len(point.parts) >= depth and resolved.is_relative_to(point):
-            found, depth = kind, len(point.parts)
-    return bool(_NETWORK_FILE_SYSTEMS.fullmatch(found))
+        # The kernel writes a space in a mount point as an octal escape.
+        mount_point = Path(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), escaped))
+        # The deepest mount counts, and of two at the same place the later one.
+        if len(mount_point.parts) >= depth and resolved.is_relative_to(mount_point):
+            file_system = kind
+            depth = len(mount_point.parts)
+    return bool(_NETWORK_FILE_SYSTEMS.fullmatch(file_system))
 
 
 def _is_private_root(root: Path) -> bool:
+    """Whether this is a root that we make and remove ourselves, unlike one that the user named."""
     return root == _private_root(str(root.parent))
 
 
@@ -64,6 +79,7 @@ def ledger_path(folder: Path, rank: int) -> Path:
 
 
 def ledgers_in(folder: Path) -> list[Path]:
+    """The ledgers in a job's folder; none if it cannot be read."""
     try:
         return sorted(path for path in folder.glob("rank-*.ledger") if path.is_file())
     except OSError:
@@ -71,13 +87,18 @@ def ledgers_in(folder: Path) -> list[Path]:
 
 
 def create_ledger_file(folder: Path, rank: int) -> int:
-    """Makes the folder too. Another job may be removing an empty root at the same moment."""
+    """Creates a rank's empty ledger, and the folders above it. Returns the descriptor.
+
+    It tries several times, since another job may be removing an empty root at the same moment.
+    """
     root = folder.parent
     for attempts_left in reversed(range(5)):
         try:
             root.mkdir(0o700 if _is_private_root(root) else 0o777, parents=True, exist_ok=True)
             status = root.lstat()
-            if _is_private_root(root) and (status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode)):
+            # Anyone can put a folder or a link of that name into the temporary directory.
+            is_ours = status.st_uid == os.getuid() and stat.S_ISDIR(status.st_mode)
+            if _is_private_root(root) and not is_ours:
                 raise PermissionError(f"{root} belongs to someone else")
             folder.mkdir(0o700, exist_ok=True)
             return os.open(ledger_path(folder, rank), os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
@@ -99,6 +120,7 @@ def remove(folder: Path) -> None:
 
 
 def remove_if_all_closed_cleanly(folder: Path) -> None:
+    """Removes the folder of a job that left nothing to explain: no report, and only clean closes."""
     try:
         for path in ledgers_in(folder):
             with path.open("rb") as file:
@@ -111,7 +133,10 @@ def remove_if_all_closed_cleanly(folder: Path) -> None:
 
 
 def is_locked(fd: int) -> bool:
-    """A rank holds a shared lock on its ledger while it lives."""
+    """Whether the rank of this ledger still runs, as shown by the shared lock that it holds.
+
+    If not, the caller holds an exclusive lock until it closes `fd`.
+    """
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -120,6 +145,7 @@ def is_locked(fd: int) -> bool:
 
 
 def is_in_use(folder: Path) -> bool:
+    """Whether any rank of this job still has its ledger open."""
     for path in ledgers_in(folder):
         with path.open("rb") as file:
             if is_locked(file.fileno()):
@@ -128,7 +154,7 @@ def is_in_use(folder: Path) -> bool:
 
 
 def job_folders(root: Path) -> list[Path]:
-    """Newest first."""
+    """The folders of the jobs in this root, newest first."""
     dated = []
     for folder in root.iterdir():
         with contextlib.suppress(OSError):
@@ -139,7 +165,7 @@ def job_folders(root: Path) -> list[Path]:
 
 
 def prune(root: Path) -> None:
-    """Of the jobs that have ended, keeps the newest few, and none beyond a certain age."""
+    """Removes the folders of this user's ended jobs, beyond `MAX_KEPT_JOBS` and `MAX_KEPT_SECONDS`."""
     with contextlib.suppress(OSError):
         kept = 0
         for folder in job_folders(root):

@@ -1,4 +1,7 @@
-"""The ledger's binary format, as docs/formats.md describes it and csrc/ledger.h writes it."""
+"""The ledger's binary format, as docs/formats.md describes it and csrc/ledger.h writes it.
+
+A ledger is a header, then a ring of fixed-size records with one call each, then the notes.
+"""
 
 from __future__ import annotations
 
@@ -11,17 +14,45 @@ VERSION = 1
 
 HEADER_BYTES = 4096
 HEADER = struct.Struct("<8sII9Q")
-# Offsets of the words that Python writes.
-HEARTBEAT, NOTES_END, PHASE, DUMP_SIGNAL, WATCHDOG_THREAD, NOTES_LOST = range(16, 64, 8)
-RUNNING, CLOSING, CLOSED_CLEANLY, CLOSED = range(4)
+
+# Offsets of the header's words that Python writes. The native module writes those after them.
+HEARTBEAT = 16  # When the watchdog last ran, in nanoseconds on the monotonic clock.
+NOTES_END = 24  # The offset in the file up to which there are notes.
+PHASE = 32  # One of the phases below.
+DUMP_SIGNAL = 40  # The signal that makes the rank dump its stacks.
+WATCHDOG_THREAD = 48  # The kernel's id of the watchdog thread.
+NOTES_LOST = 56  # 1 once a note could not be written.
+
+# The phases of a rank.
+RUNNING = 0
+CLOSING = 1
+CLOSED_CLEANLY = 2
+CLOSED = 3  # Closed after a verdict, so the ledger is worth keeping.
 
 RECORD_BYTES = 128
 RECORD = struct.Struct("<6Q2I4Biq5Qi2H3B5x")
 CHECKED_WORDS = struct.Struct("<10Q")
+"""A record's first nine words, which never change, and their checksum: their sum plus `CHECK_SEED`."""
 CHECK_SEED = 0x68616E676C657373
-GROUP_OFFSET, STATE_OFFSET, HOLDS_OFFSET, FLAGS_OFFSET = 48, 120, 121, 122
-PENDING, DONE, FAILED = 1, 2, 3
-MISMATCH, SITES_DIFFER, HAS_FUTURE, POLLED, ON_STREAM, STARTED = 1, 2, 4, 8, 16, 32
+
+# Offsets in a record of the fields by which a reader picks records without unpacking them.
+GROUP_OFFSET = 48
+STATE_OFFSET = 120
+HOLDS_OFFSET = 121  # While this count is not zero, the record is not overwritten.
+FLAGS_OFFSET = 122
+
+# The states of a record. It is 0 while the record is unused or being written.
+PENDING = 1
+DONE = 2
+FAILED = 3
+
+# The flags of a record. `Operation` explains the fields that they become.
+MISMATCH = 1
+SITES_DIFFER = 2
+HAS_FUTURE = 4
+POLLED = 8
+ON_STREAM = 16
+STARTED = 32  # Its stream has reached it.
 NO_PEER = -1
 
 NOTE_PREFIX = struct.Struct("<II")  # Length and CRC-32.

@@ -1,4 +1,8 @@
-"""What a rank appends to its ledger behind the ring: everything that is rare or has no fixed size."""
+"""Notes: what a rank appends to its ledger, behind the ring of calls.
+
+They hold everything that is rare or has no fixed size. A `group` in a note is the index under which `Joined`
+introduced it, and an `operation` is the id of a call.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ class _Note(Struct, frozen=True, omit_defaults=True):
 
 
 class Identity(_Note, frozen=True, tag="Identity"):
-    """Always the first note."""
+    """Says whose ledger this is. It is always the first note."""
 
     job: str
     rank: int
@@ -35,36 +39,51 @@ class Identity(_Note, frozen=True, tag="Identity"):
 
 
 class NewSite(_Note, frozen=True, tag="NewSite"):
+    """Introduces a call site, to which records then refer by its index."""
+
     index: int
     site: Site
 
 
 class Joined(_Note, frozen=True, tag="Joined"):
+    """Introduces a group, to which records and notes then refer by its index."""
+
     group: int
     membership: Membership
 
 
 class Described(_Note, frozen=True, tag="Described"):
+    """Adds to a call the arguments that do not fit its record."""
+
     operation: int
     arguments: Arguments
 
 
 class Broken(_Note, frozen=True, tag="Broken"):
+    """The engine gave up on a call, with this error."""
+
     operation: int
     error: str
     at: float = field(default_factory=time.monotonic)
 
 
 class SpansHosts(_Note, frozen=True, tag="SpansHosts"):
-    pass
+    """The job has ranks on other hosts."""
 
 
 class Aborted(_Note, frozen=True, tag="Aborted"):
+    """This rank aborted a group."""
+
     group: int
     abort: Abort
 
 
 class Failed(_Note, frozen=True, tag="Failed"):
+    """This rank received a group's verdict.
+
+    The note holds the group's last counts, since its records may be overwritten from here on.
+    """
+
     group: int
     verdict: Verdict
     at: float
@@ -73,6 +92,8 @@ class Failed(_Note, frozen=True, tag="Failed"):
 
 
 class LeftGroup(_Note, frozen=True, tag="LeftGroup"):
+    """This rank left a group. Like `Failed`, the note holds the group's last counts."""
+
     group: int
     departure: Departure
     issued: int
@@ -80,22 +101,28 @@ class LeftGroup(_Note, frozen=True, tag="LeftGroup"):
 
 
 class Shrunk(_Note, frozen=True, tag="Shrunk"):
+    """A shrink of the group ended with these members, this rank among them."""
+
     group: int
     members: tuple[int, ...]
 
 
 class LeftJob(_Note, frozen=True, tag="LeftJob"):
+    """This rank left the whole job."""
+
     departure: Departure
 
 
 class Graced(_Note, frozen=True, tag="Graced"):
-    """Written when the section begins, and again when it ends."""
+    """A `hangless.grace` section. It is written when the section begins, and again when it ends."""
 
     index: int
     grace: Grace
 
 
 class Signalled(_Note, frozen=True, tag="Signalled"):
+    """A SIGINT or SIGTERM reached this rank."""
+
     signal: Signal
 
 

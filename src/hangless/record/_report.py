@@ -20,14 +20,19 @@ from hangless.record._verdict import Verdict
 VERSION = 1
 FILE_NAME = "report.json"
 _MAX_UNABRIDGED_MEMBERS = 64
+"""Of a larger group, only the first rank's view is stored with the members and the verdict's text."""
 
 
 class _Envelope(Struct, frozen=True):
+    """The fields that every version of the report has. They are decoded first, to check the version."""
+
     format: Literal["hangless-report"]
     version: int
 
 
 class Report(_Envelope, frozen=True):
+    """The content of a job's report.json."""
+
     job: str
     verdict: Verdict
     later_verdicts: tuple[Verdict, ...]
@@ -39,6 +44,7 @@ def read_report(path: Path) -> Report:
 
 
 def decode_report(data: bytes | str) -> Report:
+    """Raises UnreadableError for anything but a whole report of this version."""
     try:
         version = msgspec.json.decode(data, type=_Envelope).version
         if version != VERSION:
@@ -63,13 +69,14 @@ def _with_views(report: Report, change: Callable[[Membership, Membership], Membe
 
 
 def _abridged(view: Membership, first: Membership) -> Membership:
-    """Otherwise a report would grow with the square of the job."""
+    """The view without what the first one holds too. Otherwise a report grows with the square of the job."""
     if view.verdict and view.verdict == first.verdict:
         view = replace(view, verdict=Verdict(view.verdict.cause, (), ""))
     return replace(view, members=())
 
 
 def _restored(view: Membership, first: Membership) -> Membership:
+    """Undoes `_abridged`."""
     if view.verdict and not view.verdict.message:
         view = replace(view, verdict=first.verdict)
     return replace(view, members=view.members or first.members)
@@ -87,6 +94,7 @@ def add_to_report(folder: Path, verdict: Verdict, snapshot: JobSnapshot) -> None
             return
         report = replace(report, later_verdicts=(*report.later_verdicts, verdict))
     folder.mkdir(0o700, parents=True, exist_ok=True)
+    # Written under another name and then renamed, which replaces the old report in one step.
     fd, draft = tempfile.mkstemp(prefix=f"{FILE_NAME}.", dir=folder)
     try:
         with open(fd, "wb") as file:

@@ -12,11 +12,14 @@ from hangless.record._verdict import Verdict, Word
 
 
 class Value(Struct, frozen=True, omit_defaults=True):
-    """Immutable, and stored without the fields that have their default."""
+    """The base of the types here: immutable, and stored without the fields that have their default."""
 
 
 class Kind(Word):
-    """What a call does. The list, tensor and coalesced forms of a call are one kind."""
+    """What a call does. The list, tensor and coalesced forms of a call are one kind.
+
+    Ledgers store a kind by its position here, as does csrc/ledger.h, so a new one goes at the end.
+    """
 
     CREATE = "creation"  # Operation 0 of every group; it waits for all members.
     BARRIER = "barrier"
@@ -39,12 +42,16 @@ REDUCTIONS = frozenset({Kind.ALL_REDUCE, Kind.REDUCE, Kind.REDUCE_SCATTER, Kind.
 
 
 class State(Word):
+    """Whether a call has ended, and how."""
+
     PENDING = "pending"
     DONE = "done"
     FAILED = "failed"
 
 
 class Frame(Value, frozen=True):
+    """One frame of a stack or a traceback."""
+
     file: str
     line: int
     function: str
@@ -63,7 +70,10 @@ class Site(Value, frozen=True):
 
 
 class Arguments(Value, frozen=True):
-    """What does not fit an operation's record. Added at a mismatch, or at a stall on a stream."""
+    """The arguments of a call that are too long for its fixed-size record.
+
+    A rank adds them only when they are needed: at a mismatch, or at a stall on a stream.
+    """
 
     sends: tuple[int, ...] = ()
     """Bytes for each member, in group order."""
@@ -74,6 +84,8 @@ class Arguments(Value, frozen=True):
 
 
 class Operation(Value, frozen=True):
+    """One call on one rank: its arguments, how far it has come, and who waits for it."""
+
     id: int
     """Ascends with each call of this rank."""
     group: str
@@ -99,7 +111,7 @@ class Operation(Value, frozen=True):
     issued_at: float = 0.0
     finished_at: float = 0.0
     blocked_at: float = 0.0
-    """When the engine last began a look that found this call unable to move; 0 if never.
+    """When the engine last began a poll that found this call unable to move; 0 if never.
 
     Renewed every 20 ms for sends, receives and a group's oldest pending collective.
     """
@@ -138,12 +150,13 @@ class Operation(Value, frozen=True):
     error: str = ""
     """What the wrapped backend said when it gave up. The call cannot finish, and waits for its verdict.
 
-    With `mismatch` set, it is the engine's account of the sides.
+    With `mismatch` set, it is the engine's description of which ranks made which call.
     """
     error_at: float = 0.0
 
     @property
     def nbytes(self) -> int:
+        """The size of this rank's own tensor."""
         return self.count * self.itemsize
 
     @property
@@ -153,10 +166,12 @@ class Operation(Value, frozen=True):
 
     @property
     def awaited(self) -> bool:
+        """Whether the program has shown that it needs this call to finish."""
         return bool(self.waiters or self.timed_waiters or self.has_future or self.polled)
 
     @property
     def overdue(self) -> bool:
+        """Whether it has a timeout, and has waited that long."""
         return 0 < self.timeout <= self.waited
 
 
@@ -172,7 +187,7 @@ class Failure(Value, frozen=True):
 
 
 class Departure(Value, frozen=True):
-    """A rank left a group, or the job, by its own hand."""
+    """A rank left a group, or the job, of its own accord: it was not killed."""
 
     at: float
     how: str
@@ -183,16 +198,23 @@ class Departure(Value, frozen=True):
 
 
 SHRINKING = "left to shrink the group"
+"""The `Departure.how` of a rank that leaves a group in order to join its smaller successor."""
 CUDA_PART = "/cuda"
-"""Ends the key and name of a group's twin, which holds its CUDA calls. A verdict on either fails both."""
+"""The suffix of the key and name of a group's CUDA part.
+
+A group's CUDA calls are recorded as a second group, with a count of their own. A verdict on either part fails
+both.
+"""
 
 
 class Abort(Value, frozen=True):
+    """A rank aborted a group, which fails the group on all of its members."""
+
     at: float
     reason: str = ""
     site: Site | None = None
     interrupted: bool = False
-    """By Ctrl-C or a signal handler's exception in a wait, not by `hangless.abort`."""
+    """It was caused by Ctrl-C or a signal handler's exception in a wait, not by `hangless.abort`."""
 
 
 class Membership(Value, frozen=True):
@@ -209,22 +231,26 @@ class Membership(Value, frozen=True):
     warn_after: float | None = None
     deadlock_grace: float | None = None
     issued: int = -1
-    """The last collective that this rank has entered."""
+    """The `seq` of the last collective that this rank has entered; -1 before the group's creation."""
     completed: int = -1
+    """The `seq` up to which all of its collectives are done."""
     abort: Abort | None = None
     verdict: Verdict | None = None
     failed_at: float = 0.0
     """When this rank received the verdict."""
     left: Departure | None = None
     shrunk_to: tuple[int, ...] = ()
-    """The ranks that went on, this one among them."""
+    """The members of the group that a shrink made of this one, this rank among them."""
 
     @property
     def title(self) -> str:
+        """What messages call the group: its description if the user gave one, else its name."""
         return self.name if self.description in ("", "undefined") else self.description
 
 
 class Grace(Value, frozen=True):
+    """A `hangless.grace` section, in which the rank may keep others waiting for `seconds` longer."""
+
     seconds: float
     reason: str
     began_at: float
@@ -247,6 +273,8 @@ class Death(Value, frozen=True):
 
 
 class Thread(Value, frozen=True):
+    """One thread of a rank, and its stack."""
+
     name: str
     frames: tuple[Frame, ...] = ()
     """Outermost first."""
@@ -254,6 +282,8 @@ class Thread(Value, frozen=True):
 
 
 class Stacks(Value, frozen=True):
+    """The stacks of a rank's threads at one moment."""
+
     taken_at: float
     threads: tuple[Thread, ...] = ()
     """The main thread comes first. Those known to issue no collectives may be left out."""
@@ -277,6 +307,8 @@ class Silence(Value, frozen=True):
 
 
 class RankSnapshot(Value, frozen=True):
+    """All that is known of one rank: what its ledger says, and the state of its process."""
+
     rank: int
     host: str = ""
     pid: int = 0
@@ -290,9 +322,10 @@ class RankSnapshot(Value, frozen=True):
     heartbeat_at: float = 0.0
     groups: tuple[Membership, ...] = ()
     operations: tuple[Operation, ...] = ()
-    """By id. Always those pending, each open group's last, and those whose sites differ.
+    """Its calls, ordered by id.
 
-    Older ones are added before a verdict is worded.
+    Always there are the pending ones, each open group's last, and those whose sites differ. Older ones are
+    added before a verdict's message is written.
     """
     unrecorded: int = 0
     """Pending calls that found no room in the ledger. With any, a missing call proves nothing."""
@@ -301,6 +334,7 @@ class RankSnapshot(Value, frozen=True):
     left: Departure | None = None
     death: Death | None = None
     stopped: bool = False
+    """The process is stopped, by a signal or a debugger."""
     gil_held: bool = False
     """Its watchdog is silent and waits for the GIL."""
     stacks: Stacks | None = None
@@ -310,6 +344,8 @@ class RankSnapshot(Value, frozen=True):
 
 
 class JobSnapshot(Value, frozen=True):
+    """The snapshots of all ranks of a job. They are taken one after another, not at one instant."""
+
     world_size: int
     now: float
     ranks: tuple[RankSnapshot, ...] = ()

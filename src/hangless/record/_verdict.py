@@ -1,4 +1,7 @@
-"""The verdict: what went wrong and whose fault it is."""
+"""The verdict: what went wrong and whose fault it is.
+
+A pickled `CollectiveError` refers to `Verdict` and `Cause` by this module's path, so they must stay here.
+"""
 
 from __future__ import annotations
 
@@ -43,4 +46,5 @@ class Verdict(Struct, frozen=True, cache_hash=True):
 
 
 def headline(verdict: Verdict) -> str:
+    """The first line of the message, which states the cause."""
     return verdict.message.partition("\n")[0]

@@ -1,4 +1,4 @@
-"""How much longer `grace` makes a wait."""
+"""How much extra time `hangless.grace` sections give to the calls that wait for them."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from hangless.record._snapshot import Grace
 
 
 class GraceAllowance:
+    """Computes the seconds that are added to a wait's timeout, and to its other limits."""
+
     def __init__(self, job: JobIndex) -> None:
         self._job = job
         self._ended = [
@@ -17,9 +19,14 @@ class GraceAllowance:
             if grace.ended_at is not None
         ]
         self._longest: dict[float, list[tuple[float, int]]] = {}
+        """The results of `_two_longest`."""
 
     def of(self, rank: int | None, wait: Wait) -> float:
-        """What this wait gets for a rank that holds it up, or for none."""
+        """The extra seconds that this wait gets if that rank holds it up. With None, no rank is known to.
+
+        They are the rank's open grace in full, the time that it spent in graces during the wait, and the
+        longest grace of any other rank during the wait.
+        """
         began = self._began(wait)
         graces = self._job.rank(rank).graces if rank is not None else ()
         still_open = max((grace.seconds for grace in graces if grace.ended_at is None), default=0.0)
@@ -28,10 +35,16 @@ class GraceAllowance:
         return still_open + _used(graces, began) + others
 
     def _began(self, wait: Wait) -> float:
-        # Tenths of a second, so that waits which began together share the search through all graces.
-        return (min(self._job.now, wait.blocked_at or self._job.now) - wait.waited) * 10 // 1 / 10
+        """When the wait began."""
+        last_seen = min(self._job.now, wait.blocked_at or self._job.now)
+        # Rounded down to tenths of a second, so that waits which began together share one search.
+        return (last_seen - wait.waited) * 10 // 1 / 10
 
     def _two_longest(self, began: float) -> list[tuple[float, int]]:
+        """The two ranks with the longest ended grace since that time, as pairs of seconds and rank.
+
+        Two are enough to find the longest of any rank but one.
+        """
         if began not in self._longest:
             best: dict[int, float] = {}
             for rank, grace in self._ended:
@@ -42,10 +55,12 @@ class GraceAllowance:
 
 def _used(graces: tuple[Grace, ...], began: float) -> float:
     """The time since `began` spent in graces that have ended. Nested ones count once."""
-    total, covered = 0.0, began
+    total = 0.0
+    covered = began  # Time before this has been counted.
     for grace in sorted(graces, key=lambda grace: grace.began_at):
         if grace.ended_at is not None:
             start = max(grace.began_at, covered)
             time = max(0.0, min(grace.seconds, grace.ended_at - start))
-            total, covered = total + time, max(covered, start + time)
+            total += time
+            covered = max(covered, start + time)
     return total

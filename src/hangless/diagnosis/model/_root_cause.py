@@ -1,4 +1,8 @@
-"""Whose fault it is that a rank went or aborted: its own, an earlier failure's, or nobody's."""
+"""Whose fault it is that a rank is gone or aborted: its own, an earlier failure's, or nobody's.
+
+One failure brings down many ranks: some raise its verdict, and the launcher signals the rest. This file
+traces each of those ends back to the first.
+"""
 
 from __future__ import annotations
 
@@ -19,12 +23,24 @@ from hangless.record._snapshot import Abort, Departure, Failure, RankSnapshot, S
 from hangless.record._verdict import Cause, Verdict
 
 STOP_SIGNALS = ("SIGTERM", "SIGINT")
-_MAX_SIGNAL_SPREAD = 1.0  # How late a rank may notice a signal that was sent to all.
-_CROSS_HOST_SIGNAL_TIMEOUT = 0.25  # How long such a signal, and the news of it, may take to cross hosts.
-_MAX_SHUTDOWN_TIME = 60.0  # How long a launcher's clean-up, or a handler's last checkpoint, may take.
+
+_MAX_SIGNAL_SPREAD = 1.0
+"""How late a rank may notice a signal that was sent to all."""
+_CROSS_HOST_SIGNAL_TIMEOUT = 0.25
+"""How long a signal to all ranks, and the news of it, may take to cross hosts.
+
+After that, a rank that alone was signalled is blamed.
+"""
+_MAX_SHUTDOWN_TIME = 60.0
+"""How long a launcher's clean-up, or a handler's last checkpoint, may take.
+
+A failure or signal that is older than this does not explain a rank's end.
+"""
 
 
 class RootCause(NamedTuple):
+    """The event to which a rank's end or abort goes back, and the rank where it happened."""
+
     cause: Cause
     rank: int
     at: float
@@ -38,11 +54,12 @@ class RootCause(NamedTuple):
 
 
 def _passed_on(rank: int, verdict: Verdict, at: float) -> RootCause:
+    """The cause of a rank that is only the victim of this verdict."""
     return RootCause(verdict.cause, rank, at, verdict=verdict)
 
 
 def as_victim(rank: RankSnapshot, *, gone: bool) -> RootCause | None:
-    """The first verdict that this rank received and has not got over."""
+    """The first verdict that this rank received and has not got over, as the cause of what it does now."""
     for view in sorted(rank.groups, key=received_at):
         verdict = shared_verdict(rank.rank, view)
         if verdict is None:
@@ -59,7 +76,7 @@ def as_victim(rank: RankSnapshot, *, gone: bool) -> RootCause | None:
 
 
 def signal_times(rank: RankSnapshot) -> list[float]:
-    """When it showed that a SIGINT or SIGTERM had reached it."""
+    """The times at which the rank showed that a SIGINT or SIGTERM had reached it."""
     times = [rank.signal.at] if rank.signal else []
     times += [view.abort.at for view in rank.groups if view.abort and view.abort.interrupted]
     for left in (rank.left, *(view.left for view in rank.groups)):
@@ -71,24 +88,30 @@ def signal_times(rank: RankSnapshot) -> list[float]:
 
 
 class RootCauses:
-    """Methods return None while it is too early to tell whether a signal went to the whole job."""
+    """Finds the root causes of the ends and aborts in one snapshot.
+
+    Its methods return None while it is too early to tell whether a signal went to the whole job.
+    """
 
     def __init__(self, job: JobIndex) -> None:
         self._job = job
         self._whole_job: dict[float, bool] = {}
+        """The results of `_all_signalled`, by time."""
 
     def of_gone(self, rank: int, key: str) -> RootCause | None:
+        """Why this rank is gone from this group."""
         view = self._job.views[key].get(rank)
         return self._resolve(_own_cause(self._job.ranks[rank], view.left if view else None))
 
     def of_abort(self, rank: int, abort: Abort) -> RootCause | None:
+        """Why this rank aborted a group."""
         return self._resolve(
             RootCause(Cause.ABORTED, rank, abort.at, abort=abort, signalled=abort.interrupted)
         )
 
     @cached_property
     def failures(self) -> list[RootCause]:
-        """The ends that a launcher reacts to, the first cause first."""
+        """The ends that a launcher reacts to, which are all but clean exits. The earliest comes first."""
         found = []
         for rank in self._job.ranks.values():
             if rank.left or rank.death:
@@ -99,6 +122,7 @@ class RootCauses:
         return sorted(found, key=_effective_time)
 
     def _resolve(self, root_cause: RootCause) -> RootCause | None:
+        """Traces a signal back to the failure that the launcher reacted to, or to a stop of the job."""
         if not root_cause.signalled:
             return root_cause
         index = bisect_left(self.failures, root_cause.at - _MAX_SHUTDOWN_TIME, key=_effective_time)
@@ -113,6 +137,7 @@ class RootCauses:
         return first if self._job.now >= first.at + timeout else None
 
     def _all_signalled(self, at: float) -> bool:
+        """Whether every rank was signalled at about this time, had already ended, or could not show it."""
         moment = round(at, 1)  # Or each of thousands of interrupted groups would ask all ranks anew.
         if moment not in self._whole_job:
             self._whole_job[moment] = all(
@@ -126,12 +151,15 @@ class RootCauses:
 
 
 def _effective_time(root_cause: RootCause) -> float:
+    """The time by which causes are put in order."""
     # Deaths are stamped when they are noticed, which can be after the kills that they led to.
-    return root_cause.at - SAME_EVENT_WINDOW * (root_cause.cause is Cause.DIED and not root_cause.signalled)
+    if root_cause.cause is Cause.DIED and not root_cause.signalled:
+        return root_cause.at - SAME_EVENT_WINDOW
+    return root_cause.at
 
 
 def _own_cause(rank: RankSnapshot, left_group: Departure | None) -> RootCause:
-    """Why a gone rank went, on its own evidence."""
+    """Why a rank is gone, judged by its own snapshot alone."""
     ends = [end for end in (left_group, rank.left) if end]
     departure = min(ends, key=lambda end: end.at, default=None)
     at = min(end.at for end in (departure, rank.death) if end)
@@ -146,9 +174,10 @@ def _own_cause(rank: RankSnapshot, left_group: Departure | None) -> RootCause:
     signals = [time for time in signal_times(rank) if at - _MAX_SHUTDOWN_TIME <= time <= at]
     crashed = not departure and rank.death and rank.death.signal not in (None, "SIGKILL", *STOP_SIGNALS)
     # A rank that handled the signal and ran on answers for an exception or a kill that came later.
+    outlived_signal = False
     if signals and at > max(signals) + _MAX_SIGNAL_SPREAD:
-        crashed = crashed or bool(failure) or (not departure and recovered_since(rank, max(signals)))
-    signalled = bool(signals) and not crashed
+        outlived_signal = bool(failure) or (not departure and recovered_since(rank, max(signals)))
+    signalled = bool(signals) and not crashed and not outlived_signal
     if signalled:
         at = min(signals)
         for view in rank.groups:
@@ -164,8 +193,12 @@ def _own_cause(rank: RankSnapshot, left_group: Departure | None) -> RootCause:
 
 
 def _failure_in_teardown(rank: RankSnapshot) -> Failure | None:
-    """`mp.spawn` turns an exception into an exit status; only a group destroyed on the way saw it."""
-    if not (rank.death.status if rank.death else rank.left):
+    """The exception with which the rank destroyed a group on its way out, if it did.
+
+    `mp.spawn` turns an exception into an exit status, so the rank's own departure does not show it.
+    """
+    may_have_raised = bool(rank.death.status) if rank.death else rank.left is not None
+    if not may_have_raised:
         return None
     for view in rank.groups:
         if view.left and view.left.failure and not recovered_since(rank, view.left.at):

@@ -10,17 +10,20 @@ from hangless.diagnosis.model._needs import Wait
 from hangless.record._snapshot import JobSnapshot, RankSnapshot, Silence
 
 MAX_HEARTBEAT_GAP = 1.25
-"""Hosts beat at least once a second, so a shorter silence may be nothing."""
+"""Hosts send a heartbeat at least once a second, so a silence shorter than this may mean nothing."""
 _MAX_HOSTS_SHOWN = 6
 
 
 def silent_rank(rank: int) -> RankSnapshot:
-    """One of which nothing has ever been heard."""
+    """The snapshot of a rank of which nothing has ever been heard."""
     return RankSnapshot(rank, has_ledger=False, silence=Silence(0.0, ever_heard=False))
 
 
 def with_unseen_ranks(job: JobSnapshot) -> JobSnapshot:
-    """For a view from one host: in a job on several, a missing rank may be on another."""
+    """Completes a snapshot taken on one host of several, with a silent rank for each that is missing.
+
+    Otherwise the ranks of other hosts would be blamed for never having started.
+    """
     if not job.spans_hosts:
         return job
     known = {rank.rank: rank for rank in job.ranks}
@@ -36,26 +39,31 @@ def needed_by(waits: Iterable[Wait]) -> set[int]:
 
 
 def longest_silence(job: JobIndex, ranks: Iterable[int]) -> Silence | None:
-    """Among those that were once heard; the silence of the others proves nothing."""
-    heard = (silence for rank in ranks if (silence := job.silences[rank]).ever_heard)
+    """The longest silence of those ranks that were once heard. That of the others proves nothing."""
+    heard = (job.silences[rank] for rank in ranks if job.silences[rank].ever_heard)
     return max(heard, key=lambda silence: silence.seconds, default=None)
 
 
 def is_past_limit(silence: Silence) -> bool:
+    """Whether the silence has lasted `unreachable_after`, so that the host counts as lost."""
     return silence.limit is not None and silence.seconds >= silence.limit
 
 
 def may_be_late_heartbeat(silence: Silence) -> bool:
+    """Whether the silence is still too short to mean anything."""
     return silence.seconds < MAX_HEARTBEAT_GAP and not is_past_limit(silence)
 
 
 def min_similar_duration(seconds: float) -> float:
-    """The least that counts as equally long, when each began somewhere between two beats."""
+    """The shortest time that counts as equal to this one, since hosts are heard only now and then."""
     return max(seconds - MAX_HEARTBEAT_GAP, seconds / 2)
 
 
 def ranks_lost_with(job: JobIndex, silence: Silence) -> tuple[int, ...]:
-    """All ranks that have been silent about as long, needed or not, so that all groups name the same."""
+    """All ranks that have been silent about as long as this.
+
+    Those that no call needs are included, so that the verdicts of all groups name the same ranks.
+    """
     least = min_similar_duration(min(silence.seconds, silence.limit or silence.seconds))
     return tuple(rank for rank, own in job.silences.items() if own.ever_heard and own.seconds >= least)
 
@@ -70,6 +78,7 @@ def on_hosts(job: JobIndex, ranks: Collection[int]) -> str:
 
 
 def host_table(job: JobIndex, ranks: Iterable[int]) -> list[str]:
+    """A table of these silent ranks by host, with the time of the last contact."""
     hosts = list(text.fold((rank, job.ranks[rank].host) for rank in sorted(ranks)).items())
     lines = text.table(
         (rank, (f"on {text.clean(host, 64) or 'another host'}", last_contact(job.silences[own[0]])))
@@ -87,6 +96,7 @@ def last_contact(silence: Silence) -> str:
 
 
 def cannot_be_seen(job: JobIndex, ranks: Collection[int]) -> list[str]:
+    """A paragraph that lists these silent ranks as suspects, if there are any."""
     if not ranks:
         return []
     return ["These ranks cannot be seen from here, so the fault may lie with them:", *host_table(job, ranks)]

@@ -1,4 +1,7 @@
-"""Cycles from call to call. A rank may have several streams, and not all that it waits in is in the way."""
+"""Finds cycles among calls rather than among ranks, as CUDA streams require.
+
+A rank may have several streams, so not every call that it waits in keeps it from reaching another.
+"""
 
 from __future__ import annotations
 
@@ -13,16 +16,18 @@ _PARTIAL = frozenset({Kind.BROADCAST, Kind.REDUCE, Kind.GATHER, Kind.SCATTER, Ki
 
 
 def find_call_cycles(candidates: Iterable[Wait], *, through_hosts: bool) -> list[Waits]:
-    """Sets of these waits that each need a call which is queued behind one of them.
+    """The cycles in which each wait needs a call that is queued behind another of them.
 
     With `through_hosts`, a call that has not been made counts as being behind all of its rank's waits.
     """
     waits = [wait for wait in candidates if not wait.need.is_uncertain]
+    # A wait's node is its index in `waits`. This finds it by rank and the id of the call.
     node_of: dict[int, dict[int, int]] = {}
     for node, wait in enumerate(waits):
         node_of.setdefault(wait.rank, {})[wait.call.id] = node
 
     def in_the_way(need: Need, rank: int) -> list[int]:
+        """The nodes that keep this rank from meeting the need."""
         own = node_of.get(rank, {})
         if rank in need.queued:
             return [own[need.blocking_call_id(rank)]] if need.blocking_call_id(rank) in own else []
@@ -38,9 +43,10 @@ def find_call_cycles(candidates: Iterable[Wait], *, through_hosts: bool) -> list
             ahead = () if may_finish else tuple(node for own in found for node in own)
             needs[wait.need] = Need(ahead, any_one=wait.need.any_one)
     nodes = {node: [Wait(node, wait.call, needs[wait.need], 0.0, 0.0)] for node, wait in enumerate(waits)}
-    by_rank: list[Waits] = []
+    cycles: list[Waits] = []
     for cycle in knots(stuck(nodes, every=False)):
-        by_rank.append({})
+        by_rank: Waits = {}
         for node in cycle:
-            by_rank[-1].setdefault(waits[node].rank, []).append(waits[node])
-    return by_rank
+            by_rank.setdefault(waits[node].rank, []).append(waits[node])
+        cycles.append(by_rank)
+    return cycles

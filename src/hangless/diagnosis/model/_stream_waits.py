@@ -1,4 +1,7 @@
-"""What calls on CUDA streams wait for. A rank has arrived only once its stream has reached the call."""
+"""What calls on CUDA streams wait for.
+
+The host only enqueues such a call. So a rank has arrived only once its stream has reached the call.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +15,18 @@ from hangless.diagnosis.model._needs import Need, Wait
 from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation
 
 STREAM_SETTLE_DELAY = 1.0
-"""A started call that needs nothing more from other ranks is seen to finish within this."""
+"""A started call that needs nothing more from other ranks is seen to finish within this time.
+
+Until it has waited so long, a call on a stream is no evidence of a fault.
+"""
 
 _ByRank = dict[int, list[Operation]]
 
 
 def stream_waits(job: JobIndex, pending: _ByRank) -> Iterator[Wait]:
+    """The waits for these pending calls: one for each rank's collectives in a group, and one for each
+    message.
+    """
     collectives: dict[str, _ByRank] = defaultdict(dict)
     messages: dict[str, _ByRank] = defaultdict(dict)
     for rank, calls in pending.items():
@@ -37,7 +46,11 @@ def _wait(rank: int, call: Operation, need: Need) -> Wait:
 
 
 def _head(calls: list[Operation]) -> Operation:
-    """A group's collectives run in order, so whatever waits for one of them waits for the oldest."""
+    """The oldest of a rank's pending collectives in a group, with the waiters and the first error of them
+    all.
+
+    They run in order, so whatever waits for one of them waits for the oldest.
+    """
     if len(calls) == 1:
         return calls[0]
     broken = next((call for call in calls if call.error and not call.mismatch), calls[0])
@@ -52,6 +65,7 @@ def _head(calls: list[Operation]) -> Operation:
 
 
 def _collective(job: JobIndex, key: str, seq: int, heads: dict[int, Operation]) -> Need:
+    """The need of one collective. `heads` has each rank's oldest pending collective in the group."""
     members = [m for m in job.groups[key].members if m not in job.silences or m in job.gone(key)]
     queued = {
         rank: head
@@ -66,15 +80,18 @@ def _collective(job: JobIndex, key: str, seq: int, heads: dict[int, Operation]) 
 
 
 class _Messages:
-    """The sends and receives of one group.
+    """The pending sends and receives of one group on CUDA streams.
 
-    Those of a batch stay pending until the last has moved, and no record says which have. So a rank's
-    started ones share a need, with those of the ranks that have started the other side of any.
+    Those of a batch stay pending until the last has moved, and no record says which have. So a rank's started
+    ones share a need, with those of the ranks that have started the other side of any.
     """
 
     def __init__(self, job: JobIndex, key: str, pending: _ByRank) -> None:
-        self._job, self._key, self._pending = job, key, pending
+        self._job = job
+        self._key = key
+        self._pending = pending
         self._first: dict[tuple[Kind, int | None, int | None], Operation] = {}
+        """By kind, rank and peer, the oldest started call, or else the oldest queued one."""
         for rank, calls in pending.items():
             for call in sorted(calls, key=lambda call: call.queued):
                 self._first.setdefault((call.kind, rank, call.peer), call)
@@ -83,7 +100,7 @@ class _Messages:
         started: _ByRank = {}
         for rank, calls in self._pending.items():
             for call in (call for call in calls if call.awaited):
-                if call.queued:
+                if call.queued:  # It waits for its own stream, not yet for a peer.
                     yield _wait(rank, call, Need(()))
                 else:
                     started.setdefault(rank, []).append(call)
@@ -91,19 +108,32 @@ class _Messages:
             yield from self._take_connected(started)
 
     def _take_connected(self, started: _ByRank) -> list[Wait]:
-        """Takes one set of ranks out of `started`. The calls that lack their other side come first."""
-        job, gone = self._job, self._job.gone(self._key)
-        need, silent = Need(()), set[int]()
+        """Takes out of `started` one set of ranks that exchange messages, and returns their waits.
+
+        The calls that lack their other side come first.
+        """
+        job = self._job
+        gone = job.gone(self._key)
+        need = Need(())
+        silent: set[int] = set()
         lacking: list[Wait] = []
         others: list[Wait] = []
-        for rank, calls in (batches := [started.popitem()]):
+        batches = [started.popitem()]
+        for rank, calls in batches:  # It grows meanwhile.
             for call in calls:
                 peer = rank if call.peer is None else call.peer
-                other = self._first.get((Kind.RECV if call.kind is Kind.SEND else Kind.SEND, peer, rank))
+                other_kind = Kind.RECV if call.kind is Kind.SEND else Kind.SEND
+                other = self._first.get((other_kind, peer, rank))
                 is_silent = peer in job.silences and peer not in gone
                 is_present = other is not None and not other.queued
-                (others if is_silent or is_present else lacking).append(_wait(rank, call, need))
-                silent.update(job.silent_members(self._key) if call.error else [peer] * is_silent)
+                if is_silent or is_present:
+                    others.append(_wait(rank, call, need))
+                else:
+                    lacking.append(_wait(rank, call, need))
+                if call.error:  # Any silent member may have caused it.
+                    silent.update(job.silent_members(self._key))
+                elif is_silent:
+                    silent.add(peer)
                 if other and is_present:
                     need.present[peer] = other
                     if peer in started and other.awaited:
@@ -112,6 +142,7 @@ class _Messages:
                     need.queued[peer] = other
         missing = {wait.rank if wait.call.peer is None else wait.call.peer for wait in lacking}
         need.is_uncertain = len(missing) > 1 or bool(need.present or silent)
+        # A gone peer may have done its part, so it counts only if no other is missing.
         need.ranks = tuple(sorted(missing.difference(gone) or missing))
         need.unseen = tuple(sorted(silent))
         need.since = max((job.rank(r).changed_at for r in need.ranks if r not in need.queued), default=0.0)
@@ -119,14 +150,20 @@ class _Messages:
 
 
 def may_have_done_its_part(job: JobIndex, wait: Wait, rank: int) -> bool:
-    """For a gone rank. A send can end before its receive, and a rank can leave before it sees a call end."""
-    call, need, gone = wait.call, wait.need, job.gone(wait.call.group)
+    """Whether this call on a stream may still finish, although that rank is gone.
+
+    A send can end before its receive, and a rank can leave before it sees a call end. So a rank that left
+    cleanly is blamed only once nothing else explains the wait.
+    """
+    call = wait.call
+    need = wait.need
+    gone = job.gone(call.group)
     if not call.on_stream or wait.broken or not job.left_cleanly(rank, call.group):
         return False
     if call.kind in POINT_TO_POINT:
         if rank not in need.ranks:
             return True
-    elif rank in need.ranks or need.ranks:
+    elif need.ranks:
         return rank not in need.ranks
     if need.unseen:
         return True

@@ -16,15 +16,21 @@ from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation, RankSnaps
 
 
 class WaitGraph:
+    """The pending calls of a job, linked to the ranks that they wait for."""
+
     def __init__(self, job: JobIndex) -> None:
         self.job = job
         self.waits: list[Wait] = []
         self.of: dict[int, list[Wait]] = defaultdict(list)
+        """By rank, its own waits."""
         self.needing: dict[int, list[Need]] = defaultdict(list)
+        """By rank, the needs that list it."""
         self._shared: dict[tuple[str, int | None], Need] = {}
-        # Pending sends and receives by (group, kind, rank, peer, tag), and again with no peer.
+        """By group and `seq`. Under None is the need of the group's receives from anyone."""
         self._to_peer: dict[tuple[str, Kind, int, int | None, int], Operation] = {}
+        """Pending sends and receives by group, kind, rank, peer and tag."""
         self._sent_to: dict[tuple[str, int, int], tuple[int, Operation]] = {}
+        """A pending send and its sender by group, destination and tag, for receives from anyone."""
 
         pending = {
             rank: [call for call in calls if call.group in job.groups and rank not in job.gone(call.group)]
@@ -32,9 +38,11 @@ class WaitGraph:
             if not job.ranks[rank].silence
         }
         on_streams: dict[int, list[Operation]] = {}
-        for rank, calls in pending.items() if job.cuda_parts else ():
-            on_streams[rank] = [call for call in calls if call.on_stream]
-            calls[:] = [call for call in calls if not call.on_stream]
+        if job.cuda_parts:
+            for rank, calls in pending.items():
+                on_streams[rank] = [call for call in calls if call.on_stream]
+                calls[:] = [call for call in calls if not call.on_stream]
+        # All ranks are indexed first, since the need of a send or receive depends on its peer's calls.
         for rank, calls in pending.items():
             for call in calls:
                 if call.kind in POINT_TO_POINT:
@@ -47,12 +55,15 @@ class WaitGraph:
             self._link(wait)
 
     def _add(self, rank: RankSnapshot, calls: list[Operation]) -> None:
+        """Adds the waits for a rank's pending CPU calls."""
         oldest: dict[str, Operation] = {}
         for call in calls:
             if call.kind in POINT_TO_POINT:
-                if not call.awaited:
+                if not call.awaited:  # It may have been posted long before anyone needs it.
                     continue
-                need, blocked_at, waited = self._transfer(rank.rank, call), call.blocked_at, call.waited
+                need = self._transfer(rank.rank, call)
+                blocked_at = call.blocked_at
+                waited = call.waited
                 if call.error and not need.unseen:  # Gloo closes all connections when one of them breaks.
                     need.unseen = self.job.silent_members(call.group)
                 if call.timed_waiters and not waited:  # The engine does not count such waits.
@@ -60,7 +71,9 @@ class WaitGraph:
             else:
                 head = oldest.setdefault(call.group, call)
                 need = self._collective(call.group, call.seq)
-                blocked_at, waited = max(head.blocked_at, call.blocked_at), max(head.waited, call.waited)
+                # The engine polls only a group's oldest collective.
+                blocked_at = max(head.blocked_at, call.blocked_at)
+                waited = max(head.waited, call.waited)
             self._link(Wait(rank.rank, call, need, blocked_at, waited))
 
     def _link(self, wait: Wait) -> None:
@@ -73,8 +86,10 @@ class WaitGraph:
         self.of[wait.rank].append(wait)
 
     def _collective(self, key: str, seq: int) -> Need:
+        """The need that all ranks in this collective share."""
         if (key, seq) not in self._shared:
-            job, members = self.job, self.job.groups[key].members
+            job = self.job
+            members = job.groups[key].members
             if silent := job.silent_members(key):
                 members = tuple(m for m in members if m not in job.silences or m in job.gone(key))
             need = Need(tuple(member for member in members if job.issued(member, key) < seq), unseen=silent)
@@ -85,10 +100,13 @@ class WaitGraph:
         return self._shared[key, seq]
 
     def _transfer(self, rank: int, call: Operation) -> Need:
-        key, peer = call.group, call.partner
-        if peer is None:
+        """The need of a send or receive."""
+        key = call.group
+        peer = call.partner
+        if peer is None:  # A receive from anyone.
             if offer := self._sent_to.get((key, rank, call.tag)):
-                return Need((), present={offer[0]: offer[1]})
+                sender, send = offer
+                return Need((), present={sender: send})
             if (key, None) not in self._shared:
                 gone = self.job.gone(key)
                 live = tuple(member for member in self.job.groups[key].members if member not in gone)
@@ -108,24 +126,26 @@ class WaitGraph:
         return Need((peer,), since=self.job.rank(peer).changed_at)
 
     def waits_behind(self, ranks: Iterable[int], failed: Collection[str]) -> list[Wait]:
-        """The waits for these blocked ranks, directly or through others, outside failed groups."""
+        """The waits that these blocked ranks hold up, directly or through others, outside failed groups."""
         stuck = set(ranks)
-        queue, found = sorted(stuck), list[Wait]()
-        left: dict[Need, set[int]] = {}
-        for rank in queue:
+        queue = sorted(stuck)
+        found: list[Wait] = []
+        # For each need met so far, the ranks that could still satisfy it. Only `any_one` leaves any.
+        alternatives: dict[Need, set[int]] = {}
+        for rank in queue:  # It grows meanwhile.
             for need in self.needing[rank]:
                 if need.waits[0].call.group in failed:
                     continue
-                seen = need in left
+                seen = need in alternatives
                 if not seen:
-                    left[need] = set(need.ranks) if need.any_one else set()
-                left[need].discard(rank)
-                if len(left[need]) > 1 or (seen and not need.any_one):
+                    alternatives[need] = set(need.ranks) if need.any_one else set()
+                alternatives[need].discard(rank)
+                if len(alternatives[need]) > 1 or (seen and not need.any_one):
                     continue
                 for wait in need.waits:
-                    if not wait.call.awaited or not left[need] <= {wait.rank}:
-                        continue
-                    if wait.blocked_at < need.since:
+                    # The last one left may be the waiting rank, which is no help to itself.
+                    is_held_up = alternatives[need] <= {wait.rank}
+                    if not (wait.call.awaited and is_held_up) or wait.blocked_at < need.since:
                         continue
                     found.append(wait)
                     if wait.rank not in stuck and self.blocks_its_rank(wait):
@@ -134,15 +154,15 @@ class WaitGraph:
         return list(dict.fromkeys(found))
 
     def in_the_way(self, rank: int, need: Need) -> list[Wait]:
-        """The waits that may keep this rank from meeting the need."""
+        """This rank's own waits that may keep it from meeting the need."""
         own = self.of[rank]
         if rank not in need.queued:
             return [wait for wait in own if wait.blocking]
         started = [wait for wait in own if wait.call.on_stream and not wait.call.queued]
+        if known := [wait for wait in started if wait.call.id == need.blocking_call_id(rank)]:
+            return known
         # The engine does not see one stream wait for another, so any earlier call may be in the way.
-        return [wait for wait in started if wait.call.id == need.blocking_call_id(rank)] or [
-            wait for wait in started if wait.blocking and wait.call.id < need.queued[rank].id
-        ]
+        return [wait for wait in started if wait.blocking and wait.call.id < need.queued[rank].id]
 
     def blocks_its_rank(self, wait: Wait) -> bool:
         """Whether a stream is blocked on it, or a thread with no sign that another is making calls."""

@@ -1,4 +1,7 @@
-"""Ranks that create the same group, by torch's count, with different members."""
+"""The rule for ranks that create the same group with different members.
+
+Torch names a group by counting the calls of `new_group`, so one number must mean one list on all ranks.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +15,13 @@ from hangless.record._verdict import Cause, Verdict
 
 
 def find_conflicts(job: JobIndex, findings: Findings) -> None:
-    declared: dict[str, dict[int, Membership]] = defaultdict(dict)
+    """Fails the groups that share their number with a group of other members."""
     uses = Counter(view.name for view in job.groups.values())
     disputed = {name for name, count in uses.items() if count > 1 and name.isdecimal()}
-    for rank in job.ranks.values() if disputed else ():
+    if not disputed:
+        return
+    declared: dict[str, dict[int, Membership]] = defaultdict(dict)  # By name, then rank.
+    for rank in job.ranks.values():
         for view in rank.groups:
             if view.name in disputed:
                 declared[view.name][rank.rank] = view
@@ -35,7 +41,10 @@ def find_conflicts(job: JobIndex, findings: Findings) -> None:
 
 
 def _conflicting(job: JobIndex, views: dict[int, Membership], sides: dict[str, list[int]]) -> list[str]:
-    """A list counts only if one of its own members declared it; `new_group([rank])` on each rank is legal."""
+    """The keys of the groups, among those of one name, whose lists of members conflict.
+
+    A list counts only if one of its own members declared it. `new_group([rank])` on each rank is legal.
+    """
     real = [key for key in sides if job.views[key]]
     shared = [key for key in real if len(job.groups[key].members) > 1]
     found = set(shared) if len({job.groups[key].members for key in shared}) > 1 else set()
@@ -51,14 +60,19 @@ def _has_all_votes(job: JobIndex, views: dict[int, Membership], keys: list[str])
     """Whether all ranks have declared the group, or have had their time to."""
     if all(r in views or job.rank(r).left or job.rank(r).death for r in range(job.world_size)):
         return True
-    creations = [calls.values() for key in keys if (calls := job.calls[key].get(0))]
+    creations = [job.calls[key][0].values() for key in keys if job.calls[key].get(0)]
     if any(call.overdue for calls in creations for call in calls):
         return True
     began = sorted(min(call.issued_at for call in calls) for calls in creations)
-    return not began or job.now >= began[:2][-1] + LATE_RANK_TIMEOUT
+    if not began:
+        return True
+    # The conflict began with the second list, if that has a creation on record.
+    since = began[1] if len(began) > 1 else began[0]
+    return job.now >= since + LATE_RANK_TIMEOUT
 
 
 def _verdict(job: JobIndex, views: dict[int, Membership], sides: dict[str, list[int]]) -> Verdict:
+    """The verdict that shows each side's list, and blames the minority."""
     ordered = sorted(sides.values(), key=len, reverse=True)
     culprits = minority(ordered, sum(rank not in views for rank in job.silences))
     rows: list[tuple[int, tuple[str, ...]]] = []

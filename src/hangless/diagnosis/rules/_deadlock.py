@@ -1,8 +1,8 @@
-"""Wait cycles.
+"""The rule for ranks that wait for each other in a cycle.
 
-Ranks are read one after another, so a cycle in a snapshot may never have existed. It did if all
-its calls were seen blocked after the last change on any of its ranks. It is permanent if, besides,
-every thread that could make a call is blocked in it.
+Ranks are read one after another, so a cycle in a snapshot may never have existed. It did if all its calls
+were seen blocked after the last change on any of its ranks. It is permanent if, besides, every thread that
+could make a call is blocked in it.
 """
 
 from __future__ import annotations
@@ -26,15 +26,18 @@ from hangless.record._snapshot import POINT_TO_POINT, RankSnapshot, Thread
 from hangless.record._verdict import Cause, Verdict
 
 _WARNING_DELAY = 0.3
+"""How long an unproven cycle must last to be warned about. Another thread may break it before then."""
 _MAX_DOUBTS_SHOWN = 3
 
 
 def find_deadlocks(
     graph: WaitGraph, root_causes: RootCauses, allowance: GraceAllowance, findings: Findings
 ) -> None:
+    """Fails the groups of each cycle that is proven or out of time, and warns about the other cycles."""
     job = graph.job
     held = stuck(_blocked(graph, findings), every=False)
     # One warning stands for all cycles that hold up the same groups, and asks for the stacks of all.
+    # So `warned` maps each such group to that warning's list of ranks to inspect, which later cycles extend.
     suspects: list[tuple[Waits, list[Wait], list[int]]] = []
     warned: dict[str, list[int]] = {}
     # Thousands of cycles may hold up the same calls. The first answers for their timeouts.
@@ -63,9 +66,8 @@ def find_deadlocks(
             )
             lost = lost_sender(job, root_causes, waits)
             verdict = lost or word(graph, cycle, affected, "deadlock", notes)
-            findings.fail(
-                verdict, {wait.call.group for wait in affected}, affected, () if proven or lost else cycle
-            )
+            ranks_to_inspect = () if proven or lost else cycle
+            findings.fail(verdict, {wait.call.group for wait in affected}, affected, ranks_to_inspect)
             continue
         keys = [need.waits[0].call.group for rank in cycle for need in graph.needing[rank]]
         inspect = next((warned[key] for key in keys if key in warned), [])
@@ -81,6 +83,7 @@ def find_deadlocks(
 
 
 def _cycles_among(job: JobIndex, held: Waits) -> list[Waits]:
+    """The cycles among these stuck ranks. They are followed from call to call if any is on a stream."""
     waits = [wait for own in held.values() for wait in own] if job.cuda_parts else []
     if not any(wait.call.on_stream for wait in waits):
         return knots(held)
@@ -108,7 +111,7 @@ def _blocked(graph: WaitGraph, findings: Findings) -> Waits:
 def _expiry_note(
     job: JobIndex, allowance: GraceAllowance, cycle: Waits, affected: list[Wait], age: float
 ) -> str:
-    """Why the cycle gets no more time, if so."""
+    """A sentence on why the cycle gets no more time; empty if it still has some."""
     worst = max(affected, key=lambda wait: wait.call.waited - (wait.call.timeout or float("inf")))
     extra = max(allowance.of(rank, worst) for rank in cycle)
     if worst.call.timeout > 0 and worst.call.waited >= worst.call.timeout + extra:
@@ -121,7 +124,7 @@ def _expiry_note(
 
 
 def _threads(rank: RankSnapshot) -> list[Thread] | None:
-    """All its threads that could make calls, if they were listed during this wait."""
+    """All of the rank's threads that could make calls; None unless they were listed during this wait."""
     stacks = rank.stacks
     if stacks is None or not stacks.complete or stacks.taken_at <= rank.changed_at:
         return None
@@ -129,40 +132,50 @@ def _threads(rank: RankSnapshot) -> list[Thread] | None:
 
 
 def _is_proven(graph: WaitGraph, cycle: Waits, findings: Findings) -> bool:
+    """Whether nothing can ever break the cycle.
+
+    That takes ranks on which every thread is blocked in a call, with no timeout, and none of those calls can
+    complete.
+    """
     fully_blocked: Waits = {}
     for rank in cycle:
-        own, threads = graph.of[rank], _threads(graph.job.ranks[rank])
+        own = graph.of[rank]
+        threads = _threads(graph.job.ranks[rank])
+        if not threads or len(threads) != sum(wait.call.waiters for wait in own):
+            continue
+        if any(wait.has_own_timeout for wait in own):
+            continue
         # Each of these would run the program's code again if it completed or failed.
         ways_out = [wait for wait in own if wait.call.waiters or wait.call.has_future]
-        if (
-            threads
-            and len(threads) == sum(wait.call.waiters for wait in own)
-            and not any(wait.has_own_timeout for wait in own)
-            and not any(_may_finish_anyway(wait) for wait in ways_out)
-            and not any(wait.call.group in findings.closed for wait in ways_out)
-        ):
+        if not any(_may_finish_anyway(wait) or wait.call.group in findings.closed for wait in ways_out):
             fully_blocked[rank] = ways_out
     proof = stuck(fully_blocked, every=True)
-    looks = [wait.blocked_at for own in proof.values() for wait in own]
-    changes = [max(graph.job.ranks[w.rank].changed_at, w.need.since) for own in proof.values() for w in own]
-    return bool(proof) and max(changes) < min(looks)
+    if not proof:
+        return False
+    # The proof may use more waits than the cycle did, and they too must all have held at once.
+    waits = [wait for own in proof.values() for wait in own]
+    last_change = max(max(graph.job.ranks[wait.rank].changed_at, wait.need.since) for wait in waits)
+    return last_change < min(wait.blocked_at for wait in waits)
 
 
 def _may_finish_anyway(wait: Wait) -> bool:
-    """What is already enqueued runs without the help of any thread."""
+    """Whether this call on a stream may finish through work that is enqueued, and so needs no thread."""
     return wait.call.on_stream and (
         bool(wait.need.queued) or wait.need.is_uncertain or wait.waited < STREAM_SETTLE_DELAY
     )
 
 
 def _doubts(graph: WaitGraph, cycle: Waits) -> list[str]:
+    """Sentences on why the cycle is not proven."""
     doubts = text.fold((rank, _doubt(graph, rank, cycle[rank])) for rank in cycle)
     doubts.pop("", None)
     return [f"On {text.ranks(ranks)}, {doubt}." for doubt, ranks in doubts.items()][:_MAX_DOUBTS_SHOWN]
 
 
 def _doubt(graph: WaitGraph, rank: int, cycle_waits: list[Wait]) -> str:
-    own, threads = graph.of[rank], _threads(graph.job.ranks[rank])
+    """What could still break the cycle on this rank; empty if nothing."""
+    own = graph.of[rank]
+    threads = _threads(graph.job.ranks[rank])
     if any(wait.has_own_timeout for wait in own):
         return "a wait has a timeout of its own"
     if any(wait.call.on_stream and not wait.call.waiters for wait in cycle_waits):
@@ -170,7 +183,7 @@ def _doubt(graph: WaitGraph, rank: int, cycle_waits: list[Wait]) -> str:
     if threads is None:
         return "the threads could not be listed"
     if len(threads) > sum(wait.call.waiters for wait in cycle_waits):
-        sites = {(site.file, site.line) for wait in cycle_waits if (site := wait.call.site)}
+        sites = {(site.file, site.line) for site in (wait.call.site for wait in cycle_waits) if site}
         free = [t for t in threads if not any((frame.file, frame.line) in sites for frame in t.frames)]
         # With no line to tell them apart, the main thread is the likeliest to be the one waiting.
         thread = (free or threads)[-1]
@@ -181,6 +194,11 @@ def _doubt(graph: WaitGraph, rank: int, cycle_waits: list[Wait]) -> str:
 
 
 def word(graph: WaitGraph, cycle: Waits, affected: list[Wait], title: str, notes: Sequence[str]) -> Verdict:
+    """The verdict on a cycle. It blames the minority of those that wait in different calls.
+
+    `affected` also has the waits that the cycle holds up. `title` begins the headline, and `notes` end the
+    message.
+    """
     job = graph.job
     # All who wait in one group's collectives are one side; each send or receive is its own.
     sides: dict[str | int, dict[int, Wait]] = {}
@@ -207,7 +225,7 @@ def word(graph: WaitGraph, cycle: Waits, affected: list[Wait], title: str, notes
     if len(cycle) == 1:
         what = f"{text.ranks(cycle)} waits for itself"
     elif culprits:
-        verb = "wait" if culprits[1:] else "waits"
+        verb = "wait" if len(culprits) > 1 else "waits"
         what = (
             f"{text.ranks(culprits)} {verb} in a different call than {text.ranks(involved - set(culprits))}"
         )
@@ -218,11 +236,11 @@ def word(graph: WaitGraph, cycle: Waits, affected: list[Wait], title: str, notes
         for need in {wait.need for wait in waits}
     }
     cells = evidence.call_cells(job)
-    cycle_waits = text.table((wait.rank, (f"for {targets[wait.need]}", *cells(wait.call))) for wait in waits)
+    rows = text.table((wait.rank, (f"for {targets[wait.need]}", *cells(wait.call))) for wait in waits)
     behind = evidence.waiting(job, (wait for wait in affected if wait.rank not in involved))
     message = text.compose(
         f"{title}: {what}",
-        ["Who waits for whom:", *cycle_waits],
+        ["Who waits for whom:", *rows],
         ["Held up behind them:", *behind] if behind else [],
         evidence.divergence(job, {wait.call.group for wait in waits}),
         notes,

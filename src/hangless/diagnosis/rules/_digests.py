@@ -1,7 +1,8 @@
-"""Calls on streams that disagree, whether they hang or have long finished.
+"""The rule for calls on CUDA streams that disagree, whether they hang or have long finished.
 
-Each carries a digest of itself and all before it. So ranks that agree at one operation agreed at all
-earlier ones, and ranks that differ at one will differ at all later ones.
+Nothing compares such calls before their launch. Instead each has in its `tag` a digest of itself and all
+before it. So ranks that agree at one operation agreed at all earlier ones, and ranks that differ at one will
+differ at all later ones.
 """
 
 from __future__ import annotations
@@ -15,38 +16,48 @@ from hangless.diagnosis.rules._mismatch import Calls, side_by_side, untrusted_ou
 from hangless.record._snapshot import State
 from hangless.record._verdict import Cause, Verdict
 
-_REFUSAL_TIMEOUT = 0.1  # A call whose arguments the backend refuses is on record for a moment.
+_REFUSAL_TIMEOUT = 0.1
+"""How old a difference between unfinished calls must be before it counts.
+
+A call whose arguments the backend refuses is on record for a moment, and is no mismatch.
+"""
 
 
 def find_diverged_digests(job: JobIndex, findings: Findings) -> None:
-    """Also when no rank is left to tell, since their results are wrong all the same."""
+    """Fails the groups in which two ranks have different digests for one operation.
+
+    It does so even when no rank is left to tell, since their results are wrong all the same.
+    """
     for key in job.cuda_parts:
         records = job.calls[key]
         differing = [seq for seq, calls in records.items() if len({c.tag for c in calls.values()}) > 1]
         if key in findings.closed or not differing:
             continue
-        if any(call.mismatch for call in records[min(differing)].values()):
+        first = min(differing)
+        if any(call.mismatch for call in records[first].values()):
             continue  # Refused before its launch, like a call on the CPU.
         # Ranks keep different records, so the earliest disagreement may be one with few votes.
-        choices = {min(differing), min(differing, key=lambda seq: (-len(records[seq]), seq))}
-        votes = {seq: _sides(records, seq) for seq in sorted(choices)}
+        best_recorded = min(differing, key=lambda seq: (-len(records[seq]), seq))
+        votes = {seq: _sides(records, seq) for seq in sorted({first, best_recorded})}
         seq = max(votes, key=lambda seq: sum(map(len, votes[seq])))
         if _has_all_votes(job, key, seq):
-            findings.fail(
-                _verdict(job, key, seq, votes[seq], min(differing)), [key], findings.waits_in([key])
-            )
+            findings.fail(_verdict(job, key, seq, votes[seq], first), [key], findings.waits_in([key]))
         else:
             findings.hold([key])
 
 
 def _sides(records: dict[int, Calls], seq: int) -> list[list[int]]:
-    """A rank with no record of this operation is on the side of any that it agrees with later."""
+    """The ranks, grouped by their digest at this operation.
+
+    A rank with no record of it is on the side of any rank that it agrees with later.
+    """
     side_of = {rank: call.tag for rank, call in records[seq].items()}
     later = [
         ranks
         for place in sorted(place for place in records if place > seq)
         for ranks in text.fold((rank, call.tag) for rank, call in records[place].items()).values()
     ]
+    # Forwards and then backwards, since a rank may be linked to a known one only through a third.
     for ranks in later + later[::-1]:
         if known := [side_of[rank] for rank in ranks if rank in side_of]:
             side_of.update(dict.fromkeys(ranks, known[0]))
@@ -54,15 +65,18 @@ def _sides(records: dict[int, Calls], seq: int) -> list[list[int]]:
 
 
 def _late_members(job: JobIndex, key: str, seq: int) -> list[int]:
+    """The members that may still make this call, and have not yet."""
     members = (m for m in job.groups[key].members if m not in job.silences and m not in job.gone(key))
     return [member for member in members if job.issued(member, key) < seq]
 
 
 def _has_all_votes(job: JobIndex, key: str, seq: int) -> bool:
+    """Whether the verdict is due: all ranks have made this call, or have had their time to."""
     calls = job.calls[key][seq]
     began: dict[int, float] = {}
     for call in calls.values():
         began[call.tag] = min(call.issued_at, began.get(call.tag, call.issued_at))
+    # The disagreement began when the second digest appeared.
     age = job.now - sorted(began.values())[1]
     if age >= LATE_RANK_TIMEOUT or any(call.overdue for call in calls.values()):
         return True
@@ -73,7 +87,9 @@ def _has_all_votes(job: JobIndex, key: str, seq: int) -> bool:
 
 
 def _verdict(job: JobIndex, key: str, seq: int, sides: list[list[int]], first: int) -> Verdict:
-    view, records = job.groups[key], job.calls[key]
+    """The verdict on the sides at operation `seq`. `first` is the earliest on record at which any differ."""
+    view = job.groups[key]
+    records = job.calls[key]
     side_of = {rank: index for index, side in enumerate(sides) for rank in side}
     late = _late_members(job, key, seq)
     unknown = [m for m in view.members if m not in side_of and job.issued(m, key) >= seq]
@@ -84,7 +100,9 @@ def _verdict(job: JobIndex, key: str, seq: int, sides: list[list[int]], first: i
     def has_all_sides(place: int) -> bool:
         return len({side_of[rank] for rank in records[place] if rank in side_of}) == len(sides)
 
-    agreed = next(filter(has_all_sides, sorted((p for p in records if p < first), reverse=True)), 0)
+    # The last operation at which all sides are known to have agreed.
+    earlier = sorted((place for place in records if place < first), reverse=True)
+    agreed = next(filter(has_all_sides, earlier), 0)
     calls = records[seq]
     kinds = {call.kind for call in calls.values()}
     look_alike = len({text.action(call) for call in calls.values()}) == 1

@@ -1,4 +1,4 @@
-"""Groups that a rank aborted, and calls that need a rank which died, exited or raised."""
+"""The rules for groups that a rank aborted, and for calls that need a rank which died, exited or raised."""
 
 from __future__ import annotations
 
@@ -18,9 +18,14 @@ from hangless.record._verdict import Cause, Verdict
 
 _MAX_EXCEPTION_LINES = 6
 _IN_FLIGHT_TIMEOUT = 1.0
+"""How long the last bytes of a rank that has left may take to reach another host.
+
+A call that is still blocked after that fails.
+"""
 
 
 def find_aborts(graph: WaitGraph, root_causes: RootCauses, findings: Findings) -> None:
+    """Fails the groups that a member has aborted. Groups with one root cause share a verdict."""
     job = graph.job
     by_root_cause: dict[RootCause, list[str]] = defaultdict(list)
     for key in job.groups:
@@ -39,7 +44,9 @@ def find_aborts(graph: WaitGraph, root_causes: RootCauses, findings: Findings) -
 
 
 def find_lost_ranks(graph: WaitGraph, root_causes: RootCauses, findings: Findings) -> None:
+    """Fails the groups with a call that needs a gone rank, and the groups held up behind those."""
     job = graph.job
+    # By group, the calls that can never finish, and the gone ranks that are the reason.
     cannot_finish: dict[str, list[Wait]] = defaultdict(list)
     lost: dict[str, set[int]] = defaultdict(set)
     needs: set[Need] = set()
@@ -55,26 +62,25 @@ def find_lost_ranks(graph: WaitGraph, root_causes: RootCauses, findings: Finding
         needs.add(wait.need)
     for wait in graph.waits:
         key = wait.call.group
-        if (
-            wait.broken
-            and key not in cannot_finish
-            and key not in findings.closed
-            and (ranks := _ranks_that_broke(job, wait))
-        ):
+        if not wait.broken or key in cannot_finish or key in findings.closed:
+            continue
+        if ranks := _ranks_that_broke(job, wait):
             lost[key].update(ranks)
             cannot_finish[key] += wait.need.waits
 
+    # Groups that fail for one cause, with the same culprits, share a verdict.
     cases: dict[tuple[Cause, tuple[int, ...]], tuple[list[RootCause], list[str]]] = {}
     for key, waits in cannot_finish.items():
         found = [root_causes.of_gone(rank, key) for rank in sorted(lost[key])]
         known = [root_cause for root_cause in found if root_cause]
-        if len(known) < len(found):
+        if len(known) < len(found):  # A signal may yet turn out to have gone to the whole job.
             findings.hold([key])
             continue
         first = _earliest(known, any_one=all(wait.need.any_one for wait in waits))
         verdict = first[0].verdict
         culprits = verdict.culprits if verdict else tuple(root_cause.rank for root_cause in first)
-        cases.setdefault((first[0].cause, culprits), (first, []))[1].append(key)
+        _, keys = cases.setdefault((first[0].cause, culprits), (first, []))
+        keys.append(key)
 
     for first, keys in sorted(cases.values(), key=lambda case: case[0][0].at):
         waits = [wait for key in keys for wait in cannot_finish[key]]
@@ -88,35 +94,31 @@ def find_lost_ranks(graph: WaitGraph, root_causes: RootCauses, findings: Finding
 
 def _needed_gone_ranks(job: JobIndex, wait: Wait) -> list[int]:
     """The gone ranks without which this call cannot complete."""
-    call, gone = wait.call, job.gone(wait.call.group)
+    call = wait.call
+    gone = job.gone(call.group)
     if call.kind not in POINT_TO_POINT:
-        looked_at = max(other.blocked_at for other in wait.need.waits)
-        return [
-            rank
-            for rank, at in gone.items()
+        last_seen_blocked = max(other.blocked_at for other in wait.need.waits)
+        needed = []
+        for rank, gone_at in gone.items():
+            if job.completed(rank, call.group) >= call.seq:
+                continue
             # Without a ledger, it may have finished this call before it went.
-            if job.completed(rank, call.group) < call.seq
-            and (
-                job.ranks[rank].has_ledger
-                or call.kind is Kind.CREATE
-                or looked_at > at + _in_flight_time(job, wait, rank)
-            )
-        ]
-    peer = call.partner
-    if peer is not None:
-        peers = [peer] if peer in gone else []
+            is_certain = job.ranks[rank].has_ledger or call.kind is Kind.CREATE
+            if is_certain or last_seen_blocked > gone_at + _in_flight_time(job, wait, rank):
+                needed.append(rank)
+        return needed
+    if call.partner is not None:
+        peers = [call.partner] if call.partner in gone else []
     else:
+        # A receive from anyone is lost only when no other member is left.
         peers = list(gone) if wait.need.ranks == (wait.rank,) else []
     # What a peer sent before it went may still be in the buffer.
-    return (
-        peers
-        if all(call.blocked_at > gone[rank] + _in_flight_time(job, wait, rank) for rank in peers)
-        else []
-    )
+    is_blocked_since = all(call.blocked_at > gone[rank] + _in_flight_time(job, wait, rank) for rank in peers)
+    return peers if is_blocked_since else []
 
 
 def _in_flight_time(job: JobIndex, wait: Wait, rank: int) -> float:
-    """How long the last bytes of a rank that left by its own hand may still be on their way."""
+    """How long the last bytes of a rank that left of its own accord may still be on their way."""
     unmatched = wait.call.kind in POINT_TO_POINT and wait.call.matched is None
     if not job.spans_hosts or unmatched or wait.broken:
         return 0.0
@@ -125,19 +127,28 @@ def _in_flight_time(job: JobIndex, wait: Wait, rank: int) -> float:
 
 
 def _ranks_that_broke(job: JobIndex, wait: Wait) -> list[int]:
-    """The gone ranks that broke this call. They may have done their part, and its last bytes are lost."""
-    call, gone = wait.call, job.gone(wait.call.group)
+    """The gone ranks whose closed connections gave this call its error.
+
+    They may have done their part, but its last bytes are lost.
+    """
+    call = wait.call
+    gone = job.gone(call.group)
     peer = call.partner
     if call.kind in POINT_TO_POINT and peer is not None and peer in gone:
         return [peer]
-    if died := [rank for rank, at in gone.items() if (death := job.ranks[rank].death) and death.at == at]:
+    died = []
+    for rank, gone_at in gone.items():
+        death = job.ranks[rank].death
+        if death and death.at == gone_at:  # It did not leave first.
+            died.append(rank)
+    if died:
         return died
     # One that left in good order may be innocent, until all others are known to have outlived the error.
     return list(gone) if not wait.need.unseen and job.all_alive_since(call.group, call.error_at) else []
 
 
 def lost_sender(job: JobIndex, root_causes: RootCauses, waits: Sequence[Wait]) -> Verdict | None:
-    """The failed rank, if any, whose message one of these receives from anyone may be missing."""
+    """The verdict on a failed rank whose message one of these receives from anyone may be missing, if any."""
     for key in dict.fromkeys(wait.call.group for wait in waits if wait.need.any_one):
         found = (root_causes.of_gone(rank, key) for rank in job.gone(key))
         if failed := [root_cause for root_cause in found if root_cause and _failed(root_cause)]:
@@ -146,11 +157,12 @@ def lost_sender(job: JobIndex, root_causes: RootCauses, waits: Sequence[Wait]) -
 
 
 def _failed(root_cause: RootCause) -> bool:
+    """Whether the rank did anything but exit of its own accord."""
     return root_cause.cause is not Cause.EXITED or root_cause.verdict is not None
 
 
 def _earliest(root_causes: list[RootCause], *, any_one: bool) -> list[RootCause]:
-    """The first cause, with the ranks that went in the same way at the same time."""
+    """The earliest cause, with those of the ranks that went in the same way at the same time."""
     if any_one:  # Those that exited may have had nothing more to send.
         root_causes = [root_cause for root_cause in root_causes if _failed(root_cause)] or root_causes
     first = min(root_causes, key=lambda root_cause: root_cause.at)
@@ -168,32 +180,44 @@ def _earliest(root_causes: list[RootCause], *, any_one: bool) -> list[RootCause]
 def lost_rank_verdict(
     job: JobIndex, root_causes: list[RootCause], waits: Sequence[Wait] = (), keys: Sequence[str] = ()
 ) -> Verdict:
-    """The verdict on ranks that went for one cause. The first of them is described in full."""
+    """The verdict on ranks that are gone, or aborted, for one cause.
+
+    The first of them is described in full.
+    """
     root_cause = min(root_causes, key=lambda root_cause: root_cause.at)
     if root_cause.verdict:
         return root_cause.verdict
-    rank, culprits = job.ranks[root_cause.rank], tuple(root_cause.rank for root_cause in root_causes)
+    rank = job.ranks[root_cause.rank]
+    culprits = tuple(each.rank for each in root_causes)
     process = f"Rank {rank.rank} (pid {rank.pid} on {text.clean(rank.host, 64) or 'this host'})"
     where = f" ({evidence.place(job, waits[0].call)})" if waits else ""
     left = root_cause.departure
-    how = f"{left.how}{f' at {text.line(left.site)}' if left.site else ''}" if left else "exited"
+    how = left.how if left else "exited"
+    if left and left.site:
+        how += f" at {text.line(left.site)}"
 
     if abort := root_cause.abort:
         count = len({job.parts(key) for key in keys})
         groups = text.group(job.groups[keys[0]]) if count == 1 else text.plural(count, "group")
         if abort.interrupted:
-            what, details = "was interrupted while it waited", [f"It was waiting at {text.line(abort.site)}."]
+            what = "was interrupted while it waited"
+            details = [f"It was waiting at {text.line(abort.site)}."]
         else:
-            what, where = f"aborted {groups}", ""
+            what = f"aborted {groups}"
+            where = ""
             details = [f"It called hangless.abort at {text.line(abort.site)}."]
-        where += f": {text.clean(abort.reason, 160)}" if abort.reason else ""
+        if abort.reason:
+            where += f": {text.clean(abort.reason, 160)}"
     elif failure := root_cause.failure:
         summary = text.clean(failure.text.strip().partition("\n")[0], 100)
-        what = f"raised {text.clean(failure.type, 60)}{f': {summary}' if summary else ''}"
+        what = f"raised {text.clean(failure.type, 60)}"
+        if summary:
+            what += f": {summary}"
         details = [f"{process} {how} with this exception:", *_traceback(failure)]
     elif root_cause.cause is Cause.EXITED:
-        what = f"{left.how if left else 'exited'}{' while others needed it' if waits else ''}"
-        what = what.replace("needed it", "needed them") if culprits[1:] else what
+        what = left.how if left else "exited"
+        if waits:
+            what += " while others needed them" if len(culprits) > 1 else " while others needed it"
         status = f" (status {rank.death.status})" if rank.death and rank.death.status else ""
         details = [
             f"{process} {how}{status}{_progress_phrase(job, rank, keys)}.",
@@ -215,6 +239,7 @@ def lost_rank_verdict(
 
 
 def _death(death: Death | None) -> str:
+    """As in "died of SIGKILL"."""
     if death and death.signal:
         return f"died of {death.signal}"
     return f"died with exit status {death.status}" if death and death.status is not None else "died"
@@ -222,15 +247,18 @@ def _death(death: Death | None) -> str:
 
 def _traceback(failure: Failure) -> list[str]:
     lines = f"{failure.type}: {failure.text.strip()}".removesuffix(": ").split("\n", _MAX_EXCEPTION_LINES)
-    lines[_MAX_EXCEPTION_LINES:] = ["..."] * len(lines[_MAX_EXCEPTION_LINES:])
+    if len(lines) > _MAX_EXCEPTION_LINES:
+        lines[-1] = "..."
     return [f"  {line}" for line in (*evidence.frames(failure.frames), *lines)]
 
 
 def _progress_phrase(job: JobIndex, rank: RankSnapshot, keys: Sequence[str]) -> str:
+    """How far the rank had come in the first of these groups that it belongs to."""
     key = next((key for key in keys if rank.rank in job.groups[key].members), None)
     if key is None:
         return ""
-    group, collectives = text.group(job.groups[key]), job.completed(rank.rank, key)
+    group = text.group(job.groups[key])
+    collectives = job.completed(rank.rank, key)
     if collectives < 0:
         return f" before it had created {group}"
     done = (call for call in rank.operations if call.group == key and call.state is State.DONE)

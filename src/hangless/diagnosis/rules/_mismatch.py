@@ -1,4 +1,8 @@
-"""Calls that disagree: in their arguments, pair by pair in their sizes, or in their lines."""
+"""The rule for calls that disagree: in their arguments, pair by pair in their sizes, or in their lines.
+
+An engine only sees that calls differ, and stops. This rule works out the sides, and waits a little for late
+ranks so that it blames the right one.
+"""
 
 from __future__ import annotations
 
@@ -17,64 +21,66 @@ from hangless.record._snapshot import Kind, Operation, State
 from hangless.record._verdict import Cause, Verdict
 
 Calls = dict[int, Operation]
+"""The calls of one collective, by rank."""
 
 _WITH_SIGNATURE = kinds_with(Field.SIGNATURE)
 _FINGERPRINT_GETTERS = {
     kind: attrgetter("kind", *(field.value for field in row.fields)) for kind, row in AGREEMENT.items()
 }
-_ARGUMENTS_TIMEOUT = 0.1  # Where they would only improve the text, they get no longer than this.
+_ARGUMENTS_TIMEOUT = 0.1
+"""How long a verdict waits for ranks to record their sizes, where those would only improve its text."""
+_MAX_SIZES_SHOWN = 8
+# Of calls that are equal in all these, only one needs its fingerprint taken.
 _compared_fields = attrgetter("state", "kind", "peer", "dtype", "reduce_op", "count", "itemsize", "signature")
 
 
 def find_mismatches(graph: WaitGraph, findings: Findings) -> None:
+    """Fails the groups in which a collective's calls disagree, or a message does not fit its receive."""
     job = graph.job
     for key in job.groups:
-        if key not in job.unsettled or key in findings.closed or not job.members_without_verdict(key):
-            continue
-        warned_sites: set[Hashable] = set()
-        for seq in sorted(job.unsettled[key]):
-            calls = job.calls[key][seq]
-            distinct = {_compared_fields(call): call for call in calls.values()}
-            pending = {fingerprint(call) for call in distinct.values() if call.state is State.PENDING}
-            if (
-                len(pending) > 1
-                or any(call.mismatch for call in calls.values())
-                or _stream_sizes_differ(job, key, calls)
-            ):
-                if verdict := _verdict(job, key, seq, calls):
-                    findings.fail(verdict, [key], findings.waits_in([key]))
-                else:
-                    findings.hold([key])
-                break
-            if _all_show_other_lines(job, key, calls):
-                sites = frozenset((rank, call.site) for rank, call in calls.items())
-                if sites not in warned_sites:
-                    warned_sites.add(sites)
-                    findings.warn_without_wait(_different_lines(job, calls), key)
+        if key in job.unsettled and key not in findings.closed and job.members_without_verdict(key):
+            _check_collectives(job, key, findings)
     for rank in job.ranks.values():
         for call in rank.operations:
             key = call.group
-            if (
-                call.mismatch
-                and call.kind is Kind.RECV
-                and not findings.closed.get(key)
-                and job.members_without_verdict(key)
-            ):
+            is_refused_receive = call.mismatch and call.kind is Kind.RECV
+            if is_refused_receive and not findings.closed.get(key) and job.members_without_verdict(key):
                 findings.fail(_too_large(job, rank.rank, call), [key], findings.waits_in([key]))
 
 
-def _stream_sizes_differ(job: JobIndex, key: str, calls: Calls) -> bool:
-    """On a stream no engine compares sizes, but each rank tells its own once the call stalls."""
+def _check_collectives(job: JobIndex, key: str, findings: Findings) -> None:
+    """Fails the group at its first mismatch, and warns about earlier calls from different lines."""
+    warned_sites: set[Hashable] = set()
+    for seq in sorted(job.unsettled[key]):
+        calls = job.calls[key][seq]
+        if _disagree(job, key, calls):
+            if verdict := _verdict(job, key, seq, calls):
+                findings.fail(verdict, [key], findings.waits_in([key]))
+            else:
+                findings.hold([key])
+            return
+        if _all_show_other_lines(job, key, calls):
+            sites = frozenset((rank, call.site) for rank, call in calls.items())
+            if sites not in warned_sites:
+                warned_sites.add(sites)
+                findings.warn_without_wait(_different_lines(job, calls), key)
+
+
+def _disagree(job: JobIndex, key: str, calls: Calls) -> bool:
+    """Whether an engine saw these calls disagree, or their records show that they do."""
+    distinct = {_compared_fields(call): call for call in calls.values()}
+    pending = {fingerprint(call) for call in distinct.values() if call.state is State.PENDING}
+    if len(pending) > 1 or any(call.mismatch for call in calls.values()):
+        return True
+    # On a stream no engine compares sizes, but each rank records its own once the call stalls.
     first = next(iter(calls.values()))
-    return (
-        first.on_stream
-        and first.kind in PAIRWISE_KINDS
-        and bool(disagreeing_pairs(job.groups[key].members, calls))
-    )
+    if first.on_stream and first.kind in PAIRWISE_KINDS:
+        return bool(disagreeing_pairs(job.groups[key].members, calls))
+    return False
 
 
 def fingerprint(call: Operation) -> Hashable:
-    """What must be equal on all ranks in this collective."""
+    """A value that is equal on all ranks whose calls of one collective agree."""
     if call.on_stream:
         return call.tag
     # An imported call may be of a kind that has no row.
@@ -83,8 +89,12 @@ def fingerprint(call: Operation) -> Hashable:
 
 
 def _verdict(job: JobIndex, key: str, seq: int, calls: Calls) -> Verdict | None:
-    """None while ranks or arguments that could change the verdict are still to come."""
-    members, gone = job.groups[key].members, job.gone(key)
+    """The verdict on a collective whose calls disagree.
+
+    None while ranks or arguments that could change it are still to come.
+    """
+    members = job.groups[key].members
+    gone = job.gone(key)
     late = [rank for rank in members if not (rank in calls or rank in gone or rank in job.silences)]
     silent = [rank for rank in job.silent_members(key) if rank not in calls]
     silence = silent_hosts.longest_silence(job, silent)
@@ -95,6 +105,7 @@ def _verdict(job: JobIndex, key: str, seq: int, calls: Calls) -> Verdict | None:
     if by_line:
         sides = evidence.lines_of(calls)
 
+    # The wait for more evidence is counted from the time at which the calls first disagreed.
     last = max(call.issued_at for call in calls.values())
     if len(sides) > 1:
         since = sorted(min(calls[rank].issued_at for rank in side) for side in sides)[1]
@@ -104,14 +115,14 @@ def _verdict(job: JobIndex, key: str, seq: int, calls: Calls) -> Verdict | None:
         since = max([last, *(job.ranks[rank].changed_at for rank in late)])
     else:
         since = job.now  # The rank that differs was read before it made its call.
-    lacking = len(kinds) == 1 and any(
+    lacks_sizes = len(kinds) == 1 and any(
         not (call.arguments or rank in gone or rank in job.silences) for rank, call in calls.items()
     )
     incomplete = (
         late
         or (silence and silent_hosts.may_be_late_heartbeat(silence))
-        or (lacking and kinds <= PAIRWISE_KINDS and len(sides) == 1)
-        or (lacking and kinds <= _WITH_SIGNATURE and job.now < last + _ARGUMENTS_TIMEOUT)
+        or (lacks_sizes and kinds <= PAIRWISE_KINDS and len(sides) == 1)
+        or (lacks_sizes and kinds <= _WITH_SIGNATURE and job.now < last + _ARGUMENTS_TIMEOUT)
     )
     overdue = any(call.overdue for call in calls.values())
     if incomplete and job.now < since + LATE_RANK_TIMEOUT and not overdue:
@@ -160,14 +171,17 @@ def _verdict(job: JobIndex, key: str, seq: int, calls: Calls) -> Verdict | None:
 
 
 def untrusted_outputs_note(seq: int) -> str:
+    """The warning for mismatched CUDA calls, which have already been launched."""
     return f"Outputs from CUDA operation {seq} on cannot be trusted, nor anything computed from them."
 
 
 def _engine_note(calls: Calls) -> list[str]:
+    """The engine's own description of the sides, for when the records do not show them."""
     return [f"The engine saw: {call.error}" for call in calls.values() if call.mismatch and call.error][:1]
 
 
 def side_by_side(calls: Calls, sides: Sequence[list[int]], *, sizes: bool = False) -> list[str]:
+    """A table of the calls, the largest side first. With `sizes`, it has their bytes by rank too."""
     words = evidence.cached_cells(lambda call: (str(call.kind), text.arguments(call), text.line(call.site)))
 
     def cells(call: Operation) -> evidence.Cells:
@@ -181,15 +195,18 @@ def side_by_side(calls: Calls, sides: Sequence[list[int]], *, sizes: bool = Fals
 
 
 def _sizes(call: Operation) -> str:
+    """What the call's signature stands for, if the rank has recorded that."""
     if call.arguments is None:
         return ""
     sizes = call.arguments.sends if call.kind is Kind.REDUCE_SCATTER else call.arguments.receives
     if call.arguments.text or not sizes:
         return text.clean(call.arguments.text, 80)
-    return f"bytes by rank: {', '.join(map(str, sizes[:8]))}{', ...' * (len(sizes) > 8)}"
+    more = ", ..." if len(sizes) > _MAX_SIZES_SHOWN else ""
+    return f"bytes by rank: {', '.join(map(str, sizes[:_MAX_SIZES_SHOWN]))}{more}"
 
 
 def _all_show_other_lines(job: JobIndex, key: str, calls: Calls) -> bool:
+    """Whether all members have this call on record, and reached it from different lines."""
     return (
         len(calls) == len(job.groups[key].members)
         and all(call.sites_differ or (call.site and call.site.by_torch) for call in calls.values())
@@ -198,9 +215,12 @@ def _all_show_other_lines(job: JobIndex, key: str, calls: Calls) -> bool:
 
 
 def _different_lines(job: JobIndex, calls: Calls, silent: int = 0) -> Verdict:
-    sides, call = evidence.lines_of(calls), next(iter(calls.values()))
+    """The verdict on calls that agree in all but their lines. `silent` ranks may be on either side."""
+    sides = evidence.lines_of(calls)
+    call = next(iter(calls.values()))
     culprits = minority(sides, silent)
-    who, lines = (text.ranks(culprits), "a different line") if culprits else ("ranks", "different lines")
+    who = text.ranks(culprits) if culprits else "ranks"
+    lines = "a different line" if culprits else "different lines"
     message = text.compose(
         f"{who} reached {call.kind} from {lines} ({evidence.place(job, call)})",
         side_by_side(calls, sides),
@@ -210,6 +230,10 @@ def _different_lines(job: JobIndex, calls: Calls, silent: int = 0) -> Verdict:
 
 
 def _too_large(job: JobIndex, rank: int, receive: Operation) -> Verdict:
+    """The verdict on a message that is larger than its receive.
+
+    Either side may be wrong, so it blames none.
+    """
     sender = receive.partner
     sends = [
         call
@@ -221,7 +245,7 @@ def _too_large(job: JobIndex, rank: int, receive: Operation) -> Verdict:
     rows = [(sender, send)] if sender is not None and send else []
     message = text.compose(
         f"rank {sender} sent {receive.offered} bytes, but rank {rank} has room for "
-        f"{receive.count * receive.itemsize} ({evidence.place(job, receive)})",
+        f"{receive.nbytes} ({evidence.place(job, receive)})",
         text.table(
             (r, (str(c.kind), text.arguments(c), text.line(c.site))) for r, c in [*rows, (rank, receive)]
         ),

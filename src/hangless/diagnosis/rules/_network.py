@@ -1,4 +1,4 @@
-"""Calls that need a lost host, and calls whose connection broke for no reason that a rank gives."""
+"""The rules for calls that need a lost host, and for connections that broke through no rank's fault."""
 
 from __future__ import annotations
 
@@ -17,15 +17,30 @@ from hangless.record._verdict import Cause, Verdict
 _DEATH_REPORT_TIMEOUT = (
     1.0  # A broken connection is usually the first sign of a death, whose report is on its way.
 )
-_HEARTBEATS_TIMEOUT = 2.5  # By then a host that has sent no news since is marked as silent.
+"""How long a broken connection waits before the network may be blamed.
+
+It is usually the first sign of a death, whose report is still on its way.
+"""
+_HEARTBEATS_TIMEOUT = 2.5
+"""How long a broken connection waits for all members to show that they are alive.
+
+By then a host that has sent no news since the error is marked as silent.
+"""
 
 
 def find_unreachable(graph: WaitGraph, findings: Findings) -> None:
-    """Silence alone fails no call: only the monitors may have lost contact, while the data flows."""
+    """Fails the calls that need a host which has been silent for `unreachable_after`.
+
+    Silence alone fails no call: only the monitors may have lost contact, while the data flows. So the call
+    must also have broken, or have waited about as long.
+    """
     job = graph.job
+    if not job.silences:
+        return
+    # By the identity of a need's tuple of silent ranks, which a group's calls share and which may be long.
     silences: dict[int, Silence | None] = {}
     cut_off: list[Wait] = []
-    for wait in graph.waits if job.silences else ():
+    for wait in graph.waits:
         need = wait.need
         if not need.unseen or wait.call.group in findings.closed:
             continue
@@ -34,12 +49,9 @@ def find_unreachable(graph: WaitGraph, findings: Findings) -> None:
         if id(need.unseen) not in silences:
             silences[id(need.unseen)] = silent_hosts.longest_silence(job, need.unseen)
         silence = silences[id(need.unseen)]
-        is_lost = silence is not None and silent_hosts.is_past_limit(silence)
-        if (
-            silence
-            and is_lost
-            and (wait.broken or wait.waited >= silent_hosts.min_similar_duration(silence.limit or 0.0))
-        ):
+        if silence is None or not silent_hosts.is_past_limit(silence):
+            continue
+        if wait.broken or wait.waited >= silent_hosts.min_similar_duration(silence.limit or 0.0):
             cut_off.append(wait)
     if silence := silent_hosts.longest_silence(job, silent_hosts.needed_by(cut_off)):
         waits = _with_those_behind(graph, findings, cut_off)
@@ -48,9 +60,9 @@ def find_unreachable(graph: WaitGraph, findings: Findings) -> None:
 
 
 def find_broken(graph: WaitGraph, findings: Findings) -> None:
-    """Runs after the rules that could name a rank."""
+    """Fails the groups in which a connection broke. It runs after the rules that could name a rank."""
     job = graph.job
-    first: dict[str, Wait] = {}
+    first: dict[str, Wait] = {}  # By group, the call that broke first.
     for wait in graph.waits:
         if wait.broken and wait.call.error_at <= first.get(wait.call.group, wait).call.error_at:
             first[wait.call.group] = wait
@@ -77,6 +89,7 @@ def find_broken(graph: WaitGraph, findings: Findings) -> None:
 def unreachable_verdict(
     job: JobIndex, silence: Silence, waits: Sequence[Wait], notes: Sequence[str], prefix: str = ""
 ) -> Verdict:
+    """The verdict that blames the ranks which have been silent about as long as `silence`."""
     culprits = silent_hosts.ranks_lost_with(job, silence)
     call = next(wait.call for wait in waits if wait.need.unseen)
     message = text.compose(
@@ -93,6 +106,7 @@ def unreachable_verdict(
 
 
 def _with_those_behind(graph: WaitGraph, findings: Findings, failed: list[Wait]) -> list[Wait]:
+    """These waits, all that share a need with them, and all that are held up behind those."""
     waits = [wait for need in dict.fromkeys(wait.need for wait in failed) for wait in need.waits]
     held = [wait.rank for wait in waits if graph.blocks_its_rank(wait)]
     return list(dict.fromkeys(waits + graph.waits_behind(held, findings.closed)))

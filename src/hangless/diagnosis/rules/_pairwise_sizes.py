@@ -11,6 +11,8 @@ _MAX_PAIRS_SHOWN = 5
 
 
 class Pair(NamedTuple):
+    """The bytes that one rank sends to another in a collective, and the bytes that the other expects."""
+
     sender: int
     receiver: int
     sent: int
@@ -18,20 +20,22 @@ class Pair(NamedTuple):
 
 
 def _pairs(members: Sequence[int], calls: dict[int, Operation]) -> Iterator[Pair]:
-    known = [(i, rank, call) for i, rank in enumerate(members) if (call := calls.get(rank))]
-    senders = [
-        (i, r, c.arguments.sends) for i, r, c in known if c.arguments and _takes_part(r, c, Kind.SCATTER)
-    ]
-    for j, receiver, call in known:
-        if call.arguments and _takes_part(receiver, call, Kind.GATHER):
-            receives = call.arguments.receives
-            for i, sender, sends in senders:
-                if j < len(sends) and i < len(receives):
-                    yield Pair(sender, receiver, sends[j], receives[i])
-
-
-def _takes_part(rank: int, call: Operation, only_root_in: Kind) -> bool:
-    return call.kind is not only_root_in or call.peer == rank
+    """All pairs of ranks that have both recorded their sizes."""
+    senders = []
+    receivers = []
+    for index, rank in enumerate(members):
+        call = calls.get(rank)
+        if call is None or call.arguments is None:
+            continue
+        is_root = call.peer == rank
+        if is_root or call.kind is not Kind.SCATTER:
+            senders.append((index, rank, call.arguments.sends))
+        if is_root or call.kind is not Kind.GATHER:
+            receivers.append((index, rank, call.arguments.receives))
+    for receiver_index, receiver, receives in receivers:
+        for sender_index, sender, sends in senders:
+            if receiver_index < len(sends) and sender_index < len(receives):
+                yield Pair(sender, receiver, sends[receiver_index], receives[sender_index])
 
 
 def disagreeing_pairs(members: Sequence[int], calls: dict[int, Operation]) -> list[Pair]:
@@ -39,7 +43,10 @@ def disagreeing_pairs(members: Sequence[int], calls: dict[int, Operation]) -> li
 
 
 def odd_one_out(members: Sequence[int], calls: dict[int, Operation], wrong: list[Pair]) -> tuple[int, ...]:
-    """The rank in every disagreement; of two, the one that departs from a size that all others use."""
+    """The one rank to blame for these pairs, if there is one: the rank that is in all of them.
+
+    If two are, it is the one that departs from a size which all others use.
+    """
     if len(members) < 3:
         return ()
     common = set.intersection(*({pair.sender, pair.receiver} for pair in wrong))
@@ -56,4 +63,6 @@ def describe_pairs(wrong: list[Pair]) -> list[str]:
         f"Rank {pair.sender} sends {pair.sent} bytes to rank {pair.receiver}, which expects {pair.expected}."
         for pair in wrong[:_MAX_PAIRS_SHOWN]
     ]
-    return lines + [f"... and {len(wrong) - _MAX_PAIRS_SHOWN} more."] * (len(wrong) > _MAX_PAIRS_SHOWN)
+    if len(wrong) > _MAX_PAIRS_SHOWN:
+        lines.append(f"... and {len(wrong) - _MAX_PAIRS_SHOWN} more.")
+    return lines

@@ -19,6 +19,7 @@ from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation
 from hangless.record._verdict import Cause, Verdict, headline
 
 MIN_WAIT_AT_END = 0.5
+"""A call that had waited this long when its job ended is a stall. A shorter wait may be ordinary."""
 _MAX_ROOTS_SHOWN = 3
 
 
@@ -33,6 +34,8 @@ class Limit(Enum):
 
 @dataclass(eq=False)
 class Stall:
+    """Overdue calls, and what was found at the ends of their chains of waits."""
+
     source: Wait
     """The most overdue call."""
     waits: list[Wait] = field(default_factory=list)
@@ -40,16 +43,20 @@ class Stall:
     roots: dict[int, Wait] = field(default_factory=dict)
     """Ranks that wait for nobody, each with a call that waits for it."""
     verdict: Verdict | None = None
-    """That of a rank which is held up by an earlier failure."""
+    """The verdict of an earlier failure, if that is what holds up a rank in the chain."""
     all_entered: Wait | None = None
-    """A call that everyone who can be seen has entered."""
+    """A call that does not move, although every rank that can be seen has entered it."""
     cycle: Waits = field(default_factory=dict)
+    """The cycle that the chains lead to, if they have no end."""
 
 
 def stall_verdict(graph: WaitGraph, allowance: GraceAllowance, stall: Stall, limit: Limit) -> Verdict:
-    job, call = graph.job, stall.source.call
-    waited, timeout = text.seconds(call.waited), text.seconds(call.timeout)
-    prefix = "slow wait: " * (limit is Limit.WARNING)
+    """The verdict on a stall. Its cause depends on what was found at the ends of its chains."""
+    job = graph.job
+    call = stall.source.call
+    waited = text.seconds(call.waited)
+    timeout = text.seconds(call.timeout)
+    prefix = "slow wait: " if limit is Limit.WARNING else ""
     if limit is Limit.TIMEOUT:
         notes = [f"The call timed out after {waited} (timeout {timeout})."]
     elif limit is Limit.ENDED:
@@ -71,36 +78,41 @@ def stall_verdict(graph: WaitGraph, allowance: GraceAllowance, stall: Stall, lim
     where = evidence.place(job, call)
     needs = dict.fromkeys(wait.need for wait in stall.waits)
     queued = {rank: own for need in needs for rank, own in need.queued.items() if rank in stall.roots}
+    # A rank whose stream is stuck behind other work on its GPU counts as frozen too.
     frozen = [rank for rank in stall.roots if job.frozen(rank) or rank in queued]
     culprits = tuple(sorted(stall.roots))
     blocks = _describe_roots(job, stall, queued)
     if stall.verdict:  # Only a warning rewords it.
-        cause, culprits, blocks = stall.verdict.cause, stall.verdict.culprits, []
+        cause = stall.verdict.cause
+        culprits = stall.verdict.culprits
+        blocks = []
         what = f"{call.kind} is held up by an earlier failure"
         notes.insert(0, f"That failure: {headline(stall.verdict)}")
     elif frozen:
         # Blaming the others too would call them frozen; they are still shown.
-        cause, culprits = Cause.FROZEN, tuple(sorted(frozen))
+        cause = Cause.FROZEN
+        culprits = tuple(sorted(frozen))
         states = {_frozen_state(job, rank) for rank in frozen}
         state = states.pop() if len(states) == 1 else "frozen"
-        what = f"{text.ranks(culprits)} {'are' if culprits[1:] else 'is'} {state}"
+        what = f"{text.ranks(culprits)} {'are' if len(culprits) > 1 else 'is'} {state}"
         if not all(map(job.frozen, frozen)):
             notes.append("Look for a kernel that does not end, or a wait for an event that never comes.")
     elif culprits:
-        cause, via = Cause.ABSENT, stall.roots[culprits[0]].call
-        verb = f"{'have' if culprits[1:] else 'has'} not yet come" if prefix else "did not come"
-        what, where = (
-            f"{text.ranks(culprits)} {verb} to {text.other_side(via.kind)}",
-            evidence.place(job, via),
-        )
+        cause = Cause.ABSENT
+        via = stall.roots[culprits[0]].call
+        if limit is Limit.WARNING:
+            verb = "have not yet come" if len(culprits) > 1 else "has not yet come"
+        else:
+            verb = "did not come"
+        what = f"{text.ranks(culprits)} {verb} to {text.other_side(via.kind)}"
+        where = evidence.place(job, via)
         if limit is not Limit.ENDED:
             notes.append("If a rank is slow there on purpose, wrap that section in hangless.grace().")
     else:
-        cause, all_entered = Cause.TRANSPORT, (stall.all_entered or stall.source).call
-        what, where = (
-            f"all ranks entered {all_entered.kind}, but nothing moves",
-            evidence.place(job, all_entered),
-        )
+        cause = Cause.TRANSPORT
+        all_entered = (stall.all_entered or stall.source).call
+        what = f"all ranks entered {all_entered.kind}, but nothing moves"
+        where = evidence.place(job, all_entered)
         blocks = [["No rank is at fault: the calls agree, and the engine has stopped carrying their data."]]
         if all_entered.on_stream:
             blocks = [
@@ -126,21 +138,27 @@ def stall_verdict(graph: WaitGraph, allowance: GraceAllowance, stall: Stall, lim
 
 
 def _stream_advice(call: Operation) -> str:
+    """What to check when every stream has reached this call, and it still does not finish."""
     if call.kind in POINT_TO_POINT:
         return "Check that the sizes agree, and that ranks which send to each other use batch_isend_irecv."
-    sizes = "the sizes, which are compared only among ranks that are stuck, " * (call.kind is Kind.ALL_TO_ALL)
+    sizes = ""
+    if call.kind is Kind.ALL_TO_ALL:
+        sizes = "the sizes, which are compared only among ranks that are stuck, "
     return f"Check {sizes}the network, and whether another stream's kernel keeps NCCL's from running."
 
 
 def _frozen_state(job: JobIndex, rank: int) -> str:
+    """The words that complete "rank 2 is"."""
     state = job.rank(rank)
     if not job.frozen(rank):
         return "stuck behind earlier work on the GPU"
-    return "stopped" if state.stopped else "holding the GIL" if state.gil_held else "silent"
+    if state.stopped:
+        return "stopped"
+    return "holding the GIL" if state.gil_held else "silent"
 
 
 def _describe_roots(job: JobIndex, stall: Stall, queued: dict[int, Operation]) -> list[list[str]]:
-    """A paragraph for each set of roots that are in the same place."""
+    """A paragraph for each set of the stall's roots that are in the same place, the frozen ones first."""
     order = sorted(stall.roots, key=lambda rank: (not (job.frozen(rank) or rank in queued), rank))
     places = ((rank, _whereabouts(job, rank, stall.roots[rank], queued.get(rank))) for rank in order)
     alike = list(text.fold(places).items())
@@ -155,6 +173,7 @@ def _describe_roots(job: JobIndex, stall: Stall, queued: dict[int, Operation]) -
 
 
 def _whereabouts(job: JobIndex, number: int, via: Wait, queued: Operation | None) -> tuple[str, ...]:
+    """Lines on what this rank does instead of the call that `via` waits for: its state, then its stacks."""
     rank = job.rank(number)
     if number not in job.ranks:
         return ("never reached hangless, so it may not have started or not have called init_process_group.",)
@@ -169,18 +188,14 @@ def _whereabouts(job: JobIndex, number: int, via: Wait, queued: Operation | None
         facts = ["its host made the call, but its CUDA stream is stuck behind earlier work on the device"]
     elif job.ended:
         facts = ["elsewhere until the job ended"]
+    elif rank.stacks is None or rank.stacks.moving is None:
+        facts = ["alive"]
     else:
-        moving = rank.stacks.moving if rank.stacks else None
-        facts = [
-            "alive" if moving is None else f"alive, and {'moving' if moving else 'its stack is not moving'}"
-        ]
+        facts = ["alive, and moving" if rank.stacks.moving else "alive, and its stack is not moving"]
     if rank.has_ledger and job.issued(number, via.call.group) < 0:
         facts.append(f"never created {text.group(job.groups[via.call.group])}")
-    facts += [
-        f"in a grace of {text.seconds(grace.seconds)} ({text.clean(grace.reason, 60)})"
-        for grace in rank.graces
-        if grace.ended_at is None
-    ][:1]
+    if grace := next((grace for grace in rank.graces if grace.ended_at is None), None):
+        facts.append(f"in a grace of {text.seconds(grace.seconds)} ({text.clean(grace.reason, 60)})")
     if rank.unrecorded:
         facts.append(f"has {text.plural(rank.unrecorded, 'pending call')} that found no room in its ledger")
     return (
@@ -192,6 +207,9 @@ def _whereabouts(job: JobIndex, number: int, via: Wait, queued: Operation | None
 
 
 def _oldest_queued(job: JobIndex, rank: int, needed: Operation | None) -> list[str]:
-    """Even if its host has not come, the reason may be that it waits for the device."""
+    """A line on the rank's queued CUDA call: the needed one, or else its oldest.
+
+    Even if its host has not made the needed call, the reason may be that it waits for the device.
+    """
     call = needed or next((call for call in job.pending[rank] if call.queued), None)
     return [f"Still queued: {evidence.call_at(job, call)}."] if call else []

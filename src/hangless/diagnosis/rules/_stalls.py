@@ -1,9 +1,12 @@
-"""Calls that have waited too long: follow each chain of waits to the ranks that wait for nobody."""
+"""The rule for calls that have waited too long.
+
+The rank that a call waits for may itself be waiting, in another group. So the search follows each chain of
+waits to the ranks that wait for nobody, and blames those.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
 
 from hangless.diagnosis._findings import Findings
 from hangless.diagnosis.model import _silent_hosts as silent_hosts
@@ -15,15 +18,23 @@ from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.diagnosis.rules._lost_ranks import lost_sender
 from hangless.diagnosis.rules._stall_text import MIN_WAIT_AT_END, Limit, Stall, stall_verdict
 
-_MIN_STALL = 0.5  # A call that has waited this long is not merely the last to arrive.
+_MIN_STALL = 0.5
+"""A call that has waited this long is stalled, and not merely the last to arrive."""
 _LATE_HEARTBEAT_TIMEOUT = (
     0.8  # How far past its limit a call waits to learn whether a silence is only a late beat.
 )
+"""How far past its limit a call waits to learn whether a silence is only a late heartbeat."""
+
+_Node = int | Need
+"""A chain of waits passes through ranks and needs in turn."""
+_Steps = list[tuple[_Node, Wait]]
+"""The nodes that a chain goes on to, each with the wait that leads there."""
 
 
 def find_stalls(
     graph: WaitGraph, root_causes: RootCauses, allowance: GraceAllowance, findings: Findings, limit: Limit
 ) -> None:
+    """Fails, or warns about, the groups whose calls have waited beyond this limit and any grace."""
     for stall in _Search(graph, root_causes, allowance, findings, limit).run():
         inspect = () if stall.verdict else (*stall.roots, *stall.cycle)
         if limit is Limit.WARNING:
@@ -34,7 +45,10 @@ def find_stalls(
 
 
 class _Search:
-    """Takes the most overdue call first, so what it learns of a rank or need holds for the rest."""
+    """One search of the wait graph for the stalls beyond one limit.
+
+    It takes the most overdue call first, so what it learns of a rank or need holds for the rest.
+    """
 
     def __init__(
         self,
@@ -44,18 +58,18 @@ class _Search:
         findings: Findings,
         limit: Limit,
     ) -> None:
-        self._graph, self._job = graph, graph.job
-        self._root_causes, self._allowance, self._findings, self._limit = (
-            root_causes,
-            allowance,
-            findings,
-            limit,
-        )
-        self._known: dict[int | Need, Stall | None] = {}
-        """Where each leads. None: to nobody who is out of time."""
+        self._graph = graph
+        self._job = graph.job
+        self._root_causes = root_causes
+        self._allowance = allowance
+        self._findings = findings
+        self._limit = limit
+        self._known: dict[_Node, Stall | None] = {}
+        """The stall that each visited node belongs to; None if it leads to nobody who is out of time."""
 
     def run(self) -> list[Stall]:
-        closed, warned = self._findings.closed, self._findings.warned
+        closed = self._findings.closed
+        warned = self._findings.warned
         late = [
             wait
             for wait in self._graph.waits
@@ -66,22 +80,27 @@ class _Search:
         by_group: dict[str, Stall] = {}
         stalls: dict[Stall, None] = {}
         for wait in sorted(late, key=self._excess, reverse=True):
-            if wait.need not in self._known and (stall := self._follow(wait, by_group)):
+            if wait.need in self._known:
+                continue
+            if stall := self._follow(wait, by_group):
                 stalls[stall] = None
         return [stall for stall in stalls if not self._awaits_heartbeat(stall)]
 
     def _awaits_heartbeat(self, stall: Stall) -> bool:
+        """Whether the verdict is put off, because a host that the stall needs has only just fallen silent."""
         silence = silent_hosts.longest_silence(self._job, silent_hosts.needed_by(stall.waits))
         if silence is None or not silent_hosts.may_be_late_heartbeat(silence) or self._limit is Limit.ENDED:
             return False
         return not self._overdue_by(_LATE_HEARTBEAT_TIMEOUT, stall)
 
     def _overdue_by(self, seconds: float, stall: Stall) -> bool:
+        """Whether the stall is this far beyond its limit and the longest grace that applies."""
         ends = (None, *stall.roots, *silent_hosts.needed_by(stall.waits))
         allowance = max(self._allowance.of(rank, stall.source) for rank in ends)
         return self._excess(stall.source) >= allowance + seconds
 
     def _allowed(self, wait: Wait) -> float:
+        """How long this call may wait under the limit, without graces."""
         if self._limit is Limit.ENDED:
             return MIN_WAIT_AT_END
         if self._limit is Limit.TIMEOUT:
@@ -90,51 +109,67 @@ class _Search:
         return view.warn_after if view and view.warn_after is not None else float("inf")
 
     def _excess(self, wait: Wait) -> float:
+        """How far the call is beyond that. It is negative for one that is not."""
         return wait.call.waited - self._allowed(wait) if wait.call.waited > 0 else -1.0
 
     def _may_be_late(self, rank: int | None, source: Wait) -> bool:
+        """Whether a grace still allows this rank to keep the call waiting."""
         return self._limit is not Limit.ENDED and self._excess(source) < self._allowance.of(rank, source)
 
     def _follow(self, source: Wait, by_group: dict[str, Stall]) -> Stall | None:
+        """The stall that this overdue call belongs to; None if all that it waits for still have time.
+
+        A chain that meets an earlier stall, or starts in one of its groups, is added to that stall.
+        """
         found = Stall(source)
+        earlier_stall = by_group.get(source.call.group)
+        has_time = False  # Whether any chain ends at a rank or call that still has time.
+        ends: list[_Node] = []  # Where a chain meets someone out of time, or an earlier stall.
         blocked: Waits = {}
-        before: dict[int | Need, list[int | Need]] = defaultdict(list)
-        ends: list[int | Need] = []  # Where a chain meets someone out of time, or an earlier stall.
-        joined, has_time = by_group.get(source.call.group), False
-        queue: list[tuple[int | Need, Wait]] = [(source.need, source)]
+        predecessors: dict[_Node, list[_Node]] = defaultdict(list)
+
+        # Forwards from the call, breadth first.
+        queue: _Steps = [(source.need, source)]
         for node, via in queue:
             if node in self._known:
-                joined = joined or self._known[node]
-                ends += [node] if self._known[node] else []
-                has_time = has_time or not self._known[node]
+                if self._known[node]:
+                    earlier_stall = earlier_stall or self._known[node]
+                    ends.append(node)
+                else:
+                    has_time = True
                 continue
-            steps = (
-                self._from_need(via, found) if isinstance(node, Need) else self._from_rank(node, via, found)
-            )
+            if isinstance(node, Need):
+                steps = self._from_need(via, found)
+            else:
+                steps = self._from_rank(node, via, found)
             if steps is None:
                 has_time = True
-            elif not steps:
+                continue
+            if not steps:
                 ends.append(node)
             elif isinstance(node, int):
                 blocked[node] = [wait for _, wait in steps]
-            for step, wait in steps or ():
-                if step not in before and step is not source.need:
+            for step, wait in steps:
+                if step not in predecessors and step is not source.need:
                     queue.append((step, wait))
-                before[step].append(node)
+                predecessors[step].append(node)
 
-        if has_time and source.need.any_one:
+        if has_time and source.need.any_one:  # One sender is enough, and one may yet come.
             ends = []
         elif not ends and not has_time:
             # A cycle that could not be shown to be steady, as when another thread keeps making calls.
             found.cycle = next(iter(knots(stuck(blocked, every=False))), {})
             ends = list(found.cycle)
-        chain = dict.fromkeys(ends)
-        for node in (trail := list(chain)):
-            fresh = [earlier for earlier in before[node] if earlier not in chain]
-            chain.update(dict.fromkeys(fresh))
+
+        # Backwards from the ends: only the nodes that lead to one are part of the stall.
+        chain = set(ends)
+        trail = list(chain)
+        for node in trail:
+            fresh = [earlier for earlier in predecessors[node] if earlier not in chain]
+            chain.update(fresh)
             trail += fresh
 
-        stall = (joined or found) if chain else None
+        stall = (earlier_stall or found) if chain else None
         new = [node for node, _ in queue if node not in self._known]
         self._known.update({node: stall if node in chain else None for node in new})
         if stall is not None:
@@ -145,9 +180,11 @@ class _Search:
                     by_group.setdefault(node.waits[0].call.group, stall)
         return stall
 
-    # The next two return the steps onward: none at someone out of time, None where there is time.
+    def _from_need(self, wait: Wait, found: Stall) -> _Steps | None:
+        """The steps from this wait's need to the ranks that hold it up.
 
-    def _from_need(self, wait: Wait, found: Stall) -> list[tuple[int | Need, Wait]] | None:
+        Empty if the chain ends here, in which case `found` is told why. None if the need still has time.
+        """
         need = wait.need
         if need.any_one and (verdict := lost_sender(self._job, self._root_causes, [wait])):
             if any(self._may_be_late(rank, found.source) for rank in need.ranks):
@@ -163,23 +200,31 @@ class _Search:
         if frozen := [rank for rank in need.present if self._job.frozen(rank)]:
             return [(rank, wait) for rank in frozen]
         awaited = (None, *need.ranks, *need.present, *need.unseen)
-        if any(self._may_be_late(rank, found.source) for rank in awaited) or any(self._arriving(wait)):
+        if any(self._may_be_late(rank, found.source) for rank in awaited) or self._is_arriving(wait):
             return None
         found.all_entered = found.all_entered or wait
         return []
 
-    def _arriving(self, wait: Wait) -> Iterator[bool]:
+    def _is_arriving(self, wait: Wait) -> bool:
+        """Whether a rank has only just entered the call, so that the data may be about to move."""
         enough = min(self._allowed(wait), _MIN_STALL)
         for call in filter(None, wait.need.present.values()):
-            # The second test is for an engine that never even looks at the call.
-            yield call.waited < enough and (
-                self._job.now < call.issued_at + 2 * _MIN_STALL or self._excess(wait) < _MIN_STALL
-            )
+            # An engine that never polls the call leaves its `waited` at 0, which must not count for ever.
+            is_recent = self._job.now < call.issued_at + 2 * _MIN_STALL or self._excess(wait) < _MIN_STALL
+            if call.waited < enough and is_recent:
+                return True
+        return False
 
-    def _from_rank(self, rank: int, via: Wait, found: Stall) -> list[tuple[int | Need, Wait]] | None:
-        job, state, closed = self._job, self._job.rank(rank), self._findings.closed
+    def _from_rank(self, rank: int, via: Wait, found: Stall) -> _Steps | None:
+        """The steps from a rank, which `via` waits for, to the needs that it waits for in turn.
+
+        Empty if the chain ends here, in which case `found` is told why. None if the rank still has time.
+        """
+        job = self._job
+        state = job.rank(rank)
+        closed = self._findings.closed
         if rank in job.gone(via.call.group):
-            # Its data may yet be in the buffer; the next look at the call settles that.
+            # Its data may yet be in the buffer; the engine's next poll of the call settles that.
             root_cause = (
                 self._root_causes.of_gone(rank, via.call.group) if self._limit is Limit.ENDED else None
             )
@@ -195,7 +240,8 @@ class _Search:
             return None
         if onward and not failing:
             return [(wait.need, wait) for wait in onward]
-        if self._may_be_late(rank, found.source) or (failing and not any(failing)):
+        awaits_verdict = bool(failing) and not any(failing)  # The groups that it waits in are only held.
+        if awaits_verdict or self._may_be_late(rank, found.source):
             return None
         received = None if job.frozen(rank) else as_victim(state, gone=False)
         if verdict := next(filter(None, failing), received.verdict if received else None):

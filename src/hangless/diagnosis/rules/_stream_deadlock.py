@@ -1,4 +1,8 @@
-"""Cycles in the order of work on streams. It is fixed once enqueued, so no thread can break them."""
+"""The rule for cycles in the order of work on CUDA streams.
+
+That order is fixed once the work is enqueued. No thread can break such a cycle, so it needs no stacks as
+proof.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +17,7 @@ from hangless.diagnosis.rules import _deadlock as deadlock
 
 
 def find_stream_deadlocks(graph: WaitGraph, findings: Findings) -> None:
+    """Fails the groups whose started calls each need a call that is queued behind another of them."""
     job = graph.job
     settled = [
         wait
@@ -22,6 +27,7 @@ def find_stream_deadlocks(graph: WaitGraph, findings: Findings) -> None:
     stalled = {wait.rank for wait in settled}
     for cycle in find_call_cycles(settled, through_hosts=False):
         waits = [wait for own in cycle.values() for wait in own]
+        # Ranks are read one after another, so the waits must be shown to have overlapped.
         at_once = max(wait.blocked_at - wait.waited for wait in waits) < min(w.blocked_at for w in waits)
         if not at_once or any(wait.call.group in findings.closed for wait in waits):
             continue
