@@ -33,6 +33,8 @@ COLLECTIVES = (Kind.ALL_REDUCE, Kind.BARRIER, Kind.BROADCAST, Kind.ALL_GATHER)
 
 @dataclass(eq=False)
 class Call:
+    """A call as the program states it, and how far it has come once it is issued."""
+
     group: str
     kind: Kind
     line: int
@@ -89,6 +91,8 @@ def generate(rng, size, steps):
 
 @dataclass
 class Process:
+    """One rank: its remaining program, and the state that its ledger would show."""
+
     rank: int
     program: list
     pending: list = field(default_factory=list)
@@ -109,8 +113,12 @@ class Process:
 
 
 class Simulator:
+    """Moves the engine and the thread of each rank in small steps, in random order."""
+
     def __init__(self, rng, groups, programs):
-        self.rng, self.groups, self.now = rng, groups, 1.0
+        self.rng = rng
+        self.groups = groups
+        self.now = 1.0
         self.processes = [Process(rank, list(program)) for rank, program in enumerate(programs)]
         self.entered = {}
         self.has_connections = False
@@ -119,7 +127,8 @@ class Simulator:
     def silence(self, ranks, *, ever_heard=True):
         """The observer loses sight of these ranks, which run on."""
         for rank in ranks:
-            process, bare = self.processes[rank], RankSnapshot(rank, has_ledger=False)
+            process = self.processes[rank]
+            bare = RankSnapshot(rank, has_ledger=False)
             process.last_seen = self.read(process) if ever_heard and self.rng.random() < 0.7 else bare
             process.silent_since = self.now - self.rng.random() if ever_heard else None
 
@@ -151,7 +160,10 @@ class Simulator:
                     self.processes[rank].verdicts.setdefault(key, (finding.verdict, self.now))
 
     def _breaks(self, call):
-        peers = self.groups[call.group] if call.kind in COLLECTIVES else [call.peer] * (call.peer is not None)
+        if call.kind in COLLECTIVES:
+            peers = self.groups[call.group]
+        else:
+            peers = [] if call.peer is None else [call.peer]
         return self.has_connections and any(
             peer.fate in ("exit", "die", "raise", "abort", "failed") or call.group in peer.verdicts
             for peer in map(self.processes.__getitem__, peers)
@@ -171,7 +183,9 @@ class Simulator:
             else:
                 ready = call.matched is not None or (call.kind is Kind.RECV and self._match(process, call))
             if ready and not call.error_at:
-                call.done, call.awaited, process.changed_at = True, False, self.now
+                call.done = True
+                call.awaited = False
+                process.changed_at = self.now
                 process.pending.remove(call)
                 if call.kind in COLLECTIVES:
                     process.completed[call.group] = call.seq
@@ -183,13 +197,12 @@ class Simulator:
 
     def _match(self, process, receive):
         for source in self.groups[receive.group] if receive.peer is None else [receive.peer]:
-            sender, wanted = (
-                self.processes[source],
-                (Kind.SEND, receive.group, process.rank, receive.tag, None),
-            )
+            sender = self.processes[source]
+            wanted = (Kind.SEND, receive.group, process.rank, receive.tag, None)
             for send in sender.pending:
                 if (send.kind, send.group, send.peer, send.tag, send.matched) == wanted:
-                    send.matched, receive.matched = process.rank, source
+                    send.matched = process.rank
+                    receive.matched = source
                     sender.changed_at = self.now
                     return True
         return False
@@ -197,28 +210,35 @@ class Simulator:
     def _advance(self, process):
         step = process.program[0] if process.program else "exit"
         if isinstance(step, str):
-            process.fate, process.fate_at = step, self.now
+            process.fate = step
+            process.fate_at = self.now
         elif isinstance(step, Call):
             self._issue(process, step)
             process.program[:1] = [("wait", step)] if step.blocking else []
         elif step[1].done:
             del process.program[0]
         elif step[1].group in process.verdicts:
-            process.fate, process.fate_at, step[1].awaited = "failed", self.now, False
+            process.fate = "failed"
+            process.fate_at = self.now
+            step[1].awaited = False
             process.failure = Failure("CollectiveError", "", verdict=process.verdicts[step[1].group][0])
         elif step[1].awaited:
             return False
         else:
-            step[1].awaited, process.changed_at = True, self.now
+            step[1].awaited = True
+            process.changed_at = self.now
         return True
 
     def _issue(self, process, call):
         process.calls += 1
-        call.id, call.issued_at, process.changed_at = process.calls, self.now, self.now
+        call.id = process.calls
+        call.issued_at = self.now
+        process.changed_at = self.now
         process.pending.append(call)
         process.last[call.group] = call
         if call.kind in COLLECTIVES:
-            call.seq = process.issued[call.group] = process.issued.get(call.group, 0) + 1
+            call.seq = process.issued.get(call.group, 0) + 1
+            process.issued[call.group] = call.seq
             self.entered.setdefault((call.group, call.seq), []).append((call.kind, call.peer, call.count))
 
     def read(self, process):
@@ -226,7 +246,8 @@ class Simulator:
             heard = process.silent_since is not None
             silence = Silence(self.now - (process.silent_since or 0.0), UNREACHABLE_AFTER, heard)
             return replace(process.last_seen, silence=silence)
-        fate, at = process.fate, process.fate_at
+        fate = process.fate
+        at = process.fate_at
         failure = Failure("ValueError", "planted") if fate == "raise" else process.failure
         views = []
         for key, members in self.groups.items():

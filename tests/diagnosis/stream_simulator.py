@@ -25,6 +25,8 @@ MESSAGES = (Kind.SEND, Kind.RECV)
 
 @dataclass(eq=False)
 class Kernel:
+    """Work on a stream that is no call, and takes this long."""
+
     seconds: float
     after: list = field(default_factory=list)
     began_at: float = 0.0
@@ -33,6 +35,8 @@ class Kernel:
 
 @dataclass(eq=False)
 class Call:
+    """A call as the program states it, and what the ledger records of it once it is launched."""
+
     group: str
     kind: Kind
     line: int
@@ -69,7 +73,8 @@ def generate(rng, size, steps, longest_pause=0.0):
         groups[f"g{index}/cuda"] = tuple(sorted(rng.sample(range(size), rng.randint(2, size))))
     programs = [[] for _ in range(size)]
     for line in range(steps):
-        key, choice = rng.choice(list(groups)), rng.random()
+        key = rng.choice(list(groups))
+        choice = rng.random()
         members = groups[key]
         if choice < 0.15:
             source, target = rng.sample(members, 2)
@@ -96,6 +101,8 @@ def generate(rng, size, steps, longest_pause=0.0):
 
 @dataclass
 class Process:
+    """One rank: its remaining program, and the work that it has enqueued."""
+
     rank: int
     program: list
     work: list = field(default_factory=list)
@@ -119,8 +126,13 @@ class Process:
 
 
 class Simulator:
+    """Moves the host, the device and the watchdog of each rank in small steps, in random order."""
+
     def __init__(self, rng, groups, programs, *, mismatches_hang=False):
-        self.rng, self.groups, self.now, self.mismatches_hang = rng, groups, 1.0, mismatches_hang
+        self.rng = rng
+        self.groups = groups
+        self.now = 1.0
+        self.mismatches_hang = mismatches_hang
         self.processes = [Process(rank, list(program)) for rank, program in enumerate(programs)]
         self.running = {}
 
@@ -147,14 +159,18 @@ class Simulator:
         del process.program[:1]
         match step:
             case "exit" | "die" | "hang":
-                process.fate, process.fate_at = step, self.now
+                process.fate = step
+                process.fate_at = self.now
             case ("sleep", seconds):
                 process.wakes_at = self.now + seconds
             case ("wait", launch):
-                launch.ordered, process.holder, process.changed_at = True, launch, self.now
+                launch.ordered = True
+                process.holder = launch
+                process.changed_at = self.now
                 process.stream = [*process.stream, launch]
             case Kernel():
-                step.after, process.stream = process.stream, [step]
+                step.after = process.stream
+                process.stream = [step]
                 process.work.append(step)
             case Launch():
                 self._launch(process, step)
@@ -162,17 +178,22 @@ class Simulator:
 
     def _launch(self, process, launch):
         for call in launch.calls:
-            call.id, call.issued_at, process.changed_at = process.count("calls"), self.now, self.now
+            call.id = process.count("calls")
+            call.issued_at = self.now
+            process.changed_at = self.now
             if call.kind in MESSAGES:
                 call.number = process.count((call.group, call.kind, call.peer))
             else:
                 facts = process.digests.get(call.group), call.kind, call.peer, call.count
-                call.seq, call.digest = process.count(call.group), hash(facts)
+                call.seq = process.count(call.group)
+                call.digest = hash(facts)
                 process.digests[call.group] = call.digest
-        launch.after, launch.holder = process.stream, process.holder
+        launch.after = process.stream
+        launch.holder = process.holder
         process.work.append(launch)
         if launch.ordered:
-            process.stream, process.holder = [launch], launch
+            process.stream = [launch]
+            process.holder = launch
 
     def _device(self, process):
         busy = set()
@@ -218,15 +239,19 @@ class Simulator:
         return all(other and not (self.mismatches_hang and other.count != call.count) for other in others)
 
     def _watchdog(self, process):
-        before, heads = process.changed_at, set()
+        before = process.changed_at
+        heads = set()
         for launch in process.launches:
             call = launch.calls[0]
             if launch.done and not launch.seen_done:
-                launch.seen_done, process.changed_at = True, self.now
+                launch.seen_done = True
+                process.changed_at = self.now
             elif not launch.done and (call.kind in MESSAGES or call.group not in heads):
-                heads.update([call.group] * (call.kind not in MESSAGES))
+                if call.kind not in MESSAGES:
+                    heads.add(call.group)
                 if launch.reached and not launch.started_at:
-                    launch.started_at = process.changed_at = self.now
+                    launch.started_at = self.now
+                    process.changed_at = self.now
                 launch.blocked_at = launch.started_at and self.now
         return process.changed_at != before
 
@@ -252,7 +277,8 @@ class Simulator:
 
     @staticmethod
     def _record(launch, call):
-        pending, holder = not launch.seen_done, launch.holder
+        pending = not launch.seen_done
+        holder = launch.holder
         while holder and not holder.seen_done and not holder.started_at:
             holder = holder.holder
         counts = pending and (launch.ordered or call.kind not in MESSAGES)

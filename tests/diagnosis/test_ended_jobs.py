@@ -8,7 +8,8 @@ from hangless.record._snapshot import Death, Departure, Failure, Kind, Signal
 from hangless.record._verdict import Cause, Verdict
 
 ERROR = Failure("ValueError", "bad batch")
-TERM, KILL = Death(NOW, "SIGTERM"), Death(NOW, "SIGKILL")
+TERM = Death(NOW, "SIGTERM")
+KILL = Death(NOW, "SIGKILL")
 
 
 def outcome(scene):

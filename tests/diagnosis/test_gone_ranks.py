@@ -115,7 +115,8 @@ def test_a_verdict_spreads_once():
 
 
 def test_what_a_leaving_rank_told_itself_does_not_spread():
-    scene, left = Scene(2).call(0).call(1, state=State.FAILED), Departure(95.0, "destroyed the group", SAVE)
+    scene = Scene(2).call(0).call(1, state=State.FAILED)
+    left = Departure(95.0, "destroyed the group", SAVE)
     own = abandoned(1, scene.ranks[1].groups[0], left)
     assert (own.cause, own.culprits) == (Cause.ABORTED, (1,))
     says(own, "rank 1 destroyed the group", "checkpoint.py:17")

@@ -85,7 +85,8 @@ def test_pairwise_sizes():
 
 
 def test_gather_and_scatter_compare_only_with_the_root():
-    root, leaves = [(4, 4, 4), (0, 0, 0), (0, 0, 0)], [(4, 0, 0), (4, 0, 0), (8, 0, 0)]
+    root = [(4, 4, 4), (0, 0, 0), (0, 0, 0)]
+    leaves = [(4, 0, 0), (4, 0, 0), (8, 0, 0)]
     exchange(leaves, root, Kind.GATHER, peer=0).failure(Cause.MISMATCH, [2])
     exchange(root, leaves, Kind.SCATTER, peer=0).failure(Cause.MISMATCH, [2])
 
@@ -143,7 +144,8 @@ def test_legal_ways_to_create_groups():
 
 
 def test_a_conflict_waits_for_votes_and_is_raised_once():
-    scene, keys = declare([0, 1], [1, 2], None), ["[0, 1]", "[1, 2]"]
+    scene = declare([0, 1], [1, 2], None)
+    keys = ["[0, 1]", "[1, 2]"]
     assert scene.findings() == []
     verdict = scene.failure(Cause.MISMATCH, [], keys, now=NOW + 1.5).verdict
     assert scene.view(0, keys[0], verdict=verdict).view(1, keys[1], verdict=verdict).findings(NOW + 2) == []

@@ -69,7 +69,8 @@ def test_a_healthy_job_is_silent_however_its_ranks_are_read():
         assert post_mortem(simulator.snapshot()) is None
         for _ in range(400 // size):
             # Each rank at a moment of its own: mostly close together, sometimes far apart.
-            moment, spread = rng.random(), rng.choice((0.0, 0.05, 0.2, 1.0))
+            moment = rng.random()
+            spread = rng.choice((0.0, 0.05, 0.2, 1.0))
             picks = [min(0.999, max(0.0, moment + rng.uniform(-spread, spread))) for _ in history]
             ranks = [past[int(pick * len(past))] for past, pick in zip(history, picks, strict=True)]
             assert diagnose(simulator.snapshot(ranks)) == []
@@ -101,7 +102,8 @@ def test_a_wrong_collective_is_named_to_all():
         if call.kind is Kind.ALL_REDUCE:
             call.count += 1
         else:
-            call.kind, call.peer = Kind.ALL_REDUCE, None
+            call.kind = Kind.ALL_REDUCE
+            call.peer = None
         simulator = Simulator(rng, groups, programs)
         verdicts = play(simulator, [0.1, 2.0])
         assert_all_told(
@@ -150,7 +152,8 @@ def at_some_step(simulator, steps, event):
 @pytest.mark.parametrize("ever_heard", [True, False])
 def test_a_job_whose_data_flows_survives_the_silence_of_its_monitors(ever_heard):
     for rng, size, groups, programs in jobs(f"silent monitors {ever_heard}"):
-        simulator, hidden = Simulator(rng, groups, programs), other_hosts(rng, size)
+        simulator = Simulator(rng, groups, programs)
+        hidden = other_hosts(rng, size)
 
         def lose_contact(simulator=simulator, hidden=hidden):
             simulator.silence(hidden, ever_heard=ever_heard)
@@ -186,7 +189,8 @@ def test_lost_hosts_are_named_together_and_no_sooner_than_their_limit():
 @pytest.mark.parametrize("fault", [*CAUSES, "mismatch"])
 def test_behind_a_firewall_no_innocent_is_blamed(fault):
     for rng, size, groups, programs in jobs(f"firewall {fault}"):
-        culprit, hidden = rng.randrange(size), other_hosts(rng, size)
+        culprit = rng.randrange(size)
+        hidden = other_hosts(rng, size)
         if fault == "mismatch":
             programs[culprit].append(Call("world", Kind.ALL_REDUCE, 998))
         else:

@@ -95,7 +95,8 @@ def test_groups_in_another_order_deadlock(hosts_run_on):
         culprit = rng.randrange(size)
         groups["other/cuda"] = groups[WORLD]
         for rank, program in enumerate(programs):
-            steps = [all_reduce(), *["item"] * (not hosts_run_on), all_reduce("other/cuda", 901)]
+            host_waits = [] if hosts_run_on else ["item"]
+            steps = [all_reduce(), *host_waits, all_reduce("other/cuda", 901)]
             program += steps[:: -1 if rank == culprit else 1]
         simulator = Simulator(rng, groups, programs)
         simulator.run()

@@ -7,7 +7,8 @@ from hangless.diagnosis._post_mortem import post_mortem
 from hangless.record._snapshot import Abort, Arguments, Death, Departure, Grace, Kind
 from hangless.record._verdict import Cause
 
-WORLD, OTHER = "world/cuda", "other/cuda"
+WORLD = "world/cuda"
+OTHER = "other/cuda"
 
 
 class Gpus(Scene):

@@ -26,7 +26,9 @@ from hangless.record._snapshot import (
 )
 from hangless.record._verdict import Cause, Verdict
 
-SIZE, PER_HOST, STAGES = 16384, 8, 8
+SIZE = 16384
+PER_HOST = 8
+STAGES = 8
 ODD_ONE = 43
 AXES = WORLD, DATA, TENSOR, PIPELINE = range(4)
 
@@ -40,7 +42,8 @@ def idle_ranks(size):
         return Membership(f"{axis}/{members[0]}", f"g{axis}", tuple(members), issued=7, completed=7)
 
     def rank(number):
-        host, first = number - number % PER_HOST, number - number % stage
+        host = number - number % PER_HOST
+        first = number - number % stage
         lists = (
             range(size),
             range(first + number % PER_HOST, first + stage, PER_HOST),

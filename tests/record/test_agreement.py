@@ -72,7 +72,8 @@ def test_records(kind, compared, fields_of):
 
 def cuda_digests(arguments):
     """By kind. Only the tensors' sizes and types are read, so no GPU is needed."""
-    one, two = [arguments.block()], arguments.blocks()
+    one = [arguments.block()]
+    two = arguments.blocks()
     op = dist.ReduceOp(getattr(dist.ReduceOp, arguments.op))
     first = 2, 0, SimpleNamespace(rootRank=arguments.root, reduceOp=op)
     calls = {
@@ -98,7 +99,9 @@ def test_cuda_digests():
 
 
 def make_call(kind, arguments, group):
-    root, block, blocks = arguments.root, arguments.block(), arguments.blocks()
+    root = arguments.root
+    block = arguments.block()
+    blocks = arguments.blocks()
     op = getattr(dist.ReduceOp, arguments.op)
     roots_blocks = blocks if dist.get_rank() == root else None
     match kind:
@@ -129,7 +132,8 @@ def make_call(kind, arguments, group):
 
 def mismatches(rank, cases):
     """Rank 0 makes the usual call of each case, and rank 1 the changed one."""
-    group, found = dist.new_group(), []
+    group = dist.new_group()
+    found = []
     for calls in cases:
         try:
             make_call(*calls[rank], group)
@@ -145,7 +149,8 @@ def mismatches(rank, cases):
 
 @pytest.mark.parametrize("hosts", ["", "ab"], ids=["one host", "two hosts"])
 def test_engines(jobs, hosts):
-    cases, expected = [], []
+    cases = []
+    expected = []
     for kind, row in AGREEMENT.items():
         if kind is Kind.CREATE:  # It takes no arguments, and is every group's first call.
             continue

@@ -1,3 +1,5 @@
+"""Where jobs keep their files, and which of those are removed."""
+
 import fcntl
 import os
 import time
@@ -17,7 +19,8 @@ def ended_job(root, number, age):
 
 def test_pruning_keeps_the_newest_the_running_and_whatever_is_not_ours(tmp_path):
     recent = [ended_job(tmp_path, number, number) for number in range(folders.MAX_KEPT_JOBS + 3)]
-    running, annotated = ended_job(tmp_path, 100, 10**7), recent[-1]
+    running = ended_job(tmp_path, 100, 10**7)
+    annotated = recent[-1]
     (annotated / "notes.txt").touch()
     os.utime(annotated, (time.time() - 1000,) * 2)
     (tmp_path / "checkpoints").mkdir()
