@@ -77,9 +77,14 @@ dist.monitored_barrier() if torch.__version__ >= "2.14" else dist.barrier()
 print(dist.group.WORLD.name())
 """
     run = python(tmp_path, "-c", program, GLOO_SOCKET_IFNAME="lo")
-    assert run.stdout.splitlines() == ["['hangless', 'hangless.c10d', 'hangless.c10d._autoload']", "gloo"], (
-        run.stderr
-    )
+    loaded = [
+        "hangless",
+        "hangless.c10d",
+        "hangless.c10d._autoload",
+        "hangless.compat",
+        "hangless.compat._patches",
+    ]
+    assert run.stdout.splitlines() == [str(loaded), "gloo"], run.stderr
 
 
 def test_a_failure_to_register_does_not_break_the_import(monkeypatch):

@@ -11,6 +11,7 @@ from collections.abc import KeysView
 from typing import Any
 
 from hangless.c10d import NAME
+from hangless.compat import _patches
 
 
 class _UnlistedPlugins(dict[str, Any]):
@@ -34,9 +35,9 @@ def _at_exit() -> None:
         process.at_exit()
 
 
-def _serve_our_groups(dist: Any, name: str, place: int, keyword: str) -> None:
+def _serve_our_groups(dist: Any, patch: _patches.Patch, place: int, keyword: str) -> None:
     """Wraps a function of torch, for hangless groups only. The group is at `place`, or under `keyword`."""
-    original = getattr(dist.distributed_c10d, name)
+    original = patch.current()
 
     @functools.wraps(original)
     def dispatch(*args: Any, **named: Any) -> Any:
@@ -49,15 +50,13 @@ def _serve_our_groups(dist: Any, name: str, place: int, keyword: str) -> None:
             return original(*args, **named)
         from hangless.c10d import _torch_functions
 
-        return getattr(_torch_functions, name)(group, *args, **named)
+        return getattr(_torch_functions, patch.target)(group, *args, **named)
 
-    for module in (dist, dist.distributed_c10d):
-        if hasattr(module, name):
-            setattr(module, name, dispatch)
+    patch.install(dispatch)
 
 
-def _allow_takeover(c10d: Any) -> None:
-    create = c10d._new_process_group_helper
+def _allow_takeover() -> None:
+    create = _patches.NEW_GROUP_HELPER.current()
 
     @functools.wraps(create)
     def create_or_take_over(*args: Any, **named: Any) -> Any:
@@ -67,20 +66,20 @@ def _allow_takeover(c10d: Any) -> None:
 
         return new_group(create, *args, **named)
 
-    c10d._new_process_group_helper = create_or_take_over
+    _patches.NEW_GROUP_HELPER.install(create_or_take_over)
 
 
 def _adapt_functions(dist: Any) -> None:
     """Done now, before the program can import these by name."""
-    _allow_takeover(dist.distributed_c10d)
+    _allow_takeover()
     if "GLOO" in dist.monitored_barrier.__code__.co_names:
-        _serve_our_groups(dist, "monitored_barrier", 0, "group")
+        _serve_our_groups(dist, _patches.MONITORED_BARRIER, 0, "group")
     if not hasattr(dist.distributed_c10d, "set_timeout"):
-        _serve_our_groups(dist, "_set_pg_timeout", 1, "group")
+        _serve_our_groups(dist, _patches.SET_PG_TIMEOUT, 1, "group")
     if "isinstance" not in dist.batch_isend_irecv.__code__.co_names:
-        _serve_our_groups(dist, "batch_isend_irecv", 0, "p2p_op_list")
-    _serve_our_groups(dist, "split_group", 0, "parent_pg")
-    _serve_our_groups(dist, "shrink_group", 1, "group")
+        _serve_our_groups(dist, _patches.BATCH_ISEND_IRECV, 0, "p2p_op_list")
+    _serve_our_groups(dist, _patches.SPLIT_GROUP, 0, "parent_pg")
+    _serve_our_groups(dist, _patches.SHRINK_GROUP, 1, "group")
 
 
 def register() -> None:
@@ -90,7 +89,7 @@ def register() -> None:
         if dist.is_available() and NAME.upper() not in dist.Backend._plugins:
             devices = ["cpu", "cuda"] if dist.is_nccl_available() else ["cpu"]
             dist.Backend.register_backend(NAME, _create, extended_api=True, devices=devices)
-            dist.Backend._plugins = _UnlistedPlugins(dist.Backend._plugins)
+            _patches.BACKEND_PLUGINS.install(_UnlistedPlugins(dist.Backend._plugins))
             atexit.register(_at_exit)  # Early, so that it runs after the program's own handlers.
             _adapt_functions(dist)
     except Exception as error:

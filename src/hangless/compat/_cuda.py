@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from hangless.compat import _patches
+
 _streams: dict[tuple[int, int], Any] = {}
 
 
@@ -63,29 +65,41 @@ class Captures:
         self.lock = threading.RLock()
         self.under_way = self.ever = 0
 
-    def counting(self, method: Callable[..., Any], begins: bool) -> Callable[..., Any]:
-        @functools.wraps(method)
+    def wrap_begin(self, capture_begin: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(capture_begin)
         def counted(*args: Any, **named: Any) -> Any:
             with self.lock:  # Waits for a query that has begun.
-                self.under_way += begins
-                self.ever += begins
-            is_over = True
+                self.under_way += 1
+                self.ever += 1
             try:
-                result = method(*args, **named)
-                is_over = not begins
-                return result
-            finally:
-                with self.lock:
-                    self.under_way = max(0, self.under_way - is_over)
+                return capture_begin(*args, **named)
+            except BaseException:
+                self._count_end()
+                raise
 
         return counted
+
+    def wrap_end(self, capture_end: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(capture_end)
+        def counted(*args: Any, **named: Any) -> Any:
+            try:
+                return capture_end(*args, **named)
+            finally:
+                self._count_end()
+
+        return counted
+
+    def _count_end(self) -> None:
+        with self.lock:
+            # The capture may have begun before the patch was made, or not at all.
+            self.under_way = max(0, self.under_way - 1)
 
 
 @functools.cache
 def captures() -> Captures:
-    known, graph = Captures(), torch.cuda.CUDAGraph
-    graph.capture_begin = known.counting(graph.capture_begin, True)  # type: ignore[method-assign]
-    graph.capture_end = known.counting(graph.capture_end, False)  # type: ignore[method-assign]
+    known = Captures()
+    _patches.CAPTURE_BEGIN.install(known.wrap_begin(_patches.CAPTURE_BEGIN.current()))
+    _patches.CAPTURE_END.install(known.wrap_end(_patches.CAPTURE_END.current()))
     return known
 
 

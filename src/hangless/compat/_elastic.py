@@ -12,7 +12,8 @@ from torch.distributed.elastic.agent.server.api import RunResult, WorkerState
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.launcher import api
+
+from hangless.compat import _patches
 
 
 class Supervisor(Protocol):
@@ -50,7 +51,7 @@ def launch(arguments: argparse.Namespace, supervisor: Supervisor) -> int:
 
     # It would name the first rank that it saw fail, which is usually a victim.
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
-    api.LocalElasticAgent = Agent  # type: ignore[attr-defined]
+    _patches.ELASTIC_AGENT.install(Agent)
     try:
         torchrun.run(arguments)
     except ChildFailedError:

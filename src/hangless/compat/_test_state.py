@@ -10,6 +10,8 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from hangless.compat import _patches
+
 
 def live_groups() -> list[dist.ProcessGroup]:
     return list(c10d._world.pg_map)
@@ -26,7 +28,7 @@ def is_coalescing() -> bool:
 
 def set_timeout_of_new_groups(timeout: timedelta) -> None:
     """For those that are created without one."""
-    vars(c10d)["default_pg_timeout"] = timeout
+    _patches.DEFAULT_TIMEOUT.install(timeout)
 
 
 def set_stock_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
@@ -47,5 +49,5 @@ def on_stock_point_to_point(callback: Callable[[], None]) -> None:
 
         return call
 
-    for name in ("send", "recv", "recv_anysource"):
-        setattr(dist.ProcessGroup, name, watched(getattr(dist.ProcessGroup, name)))
+    for patch in (_patches.SEND, _patches.RECV, _patches.RECV_ANYSOURCE):
+        patch.install(watched(patch.current()))

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from hangless.compat import _patches
 from hangless.system._threads import start_thread
 
 _internals: Any = torch._C._distributed_c10d
@@ -117,7 +118,7 @@ def make_default(group: dist.ProcessGroup) -> None:
 
 def watch_group_names(listener: Callable[[str, Sequence[int]], None]) -> None:
     """Reports each numbered group, also those that this rank is not in and no backend hears of."""
-    name_group = c10d._process_group_name
+    name_group = _patches.PROCESS_GROUP_NAME.current()
 
     @functools.wraps(name_group)
     def name_and_report(ranks: Any, use_hashed_name: bool) -> Any:
@@ -126,12 +127,13 @@ def watch_group_names(listener: Callable[[str, Sequence[int]], None]) -> None:
             listener(name, ranks)
         return name
 
-    c10d._process_group_name = name_and_report
+    _patches.PROCESS_GROUP_NAME.install(name_and_report)
 
 
 def route_all_gather_out(is_ours: Callable[[object], bool]) -> object:
     """Up to 2.13 this operator skips a Python group. The result must be kept for the route to stay."""
-    operator = "_c10d_functional::all_gather_into_tensor_out"
+    operator = _patches.ALL_GATHER_OUT.target
+    namespace, _, operator_name = operator.partition("::")
 
     def all_gather_out(
         original: Any, keys: Any, input: torch.Tensor, size: int, name: Any, *, out: torch.Tensor
@@ -142,8 +144,8 @@ def route_all_gather_out(is_ours: Callable[[object], bool]) -> object:
         _internals._register_work(out, group._allgather_base(out, input))
         return out
 
-    library = torch.library.Library("_c10d_functional", "IMPL")
+    library = torch.library.Library(namespace, "IMPL")
     for key in ("CPU", "CUDA"):
         route = functools.partial(all_gather_out, torch.library.get_kernel(operator, key))
-        library.impl(operator.partition("::")[2], route, key, with_keyset=True)
+        library.impl(operator_name, route, key, with_keyset=True)
     return library

@@ -1,0 +1,144 @@
+"""The list of everything in torch that hangless replaces, and the one way to replace it.
+
+Every `import torch` loads this module, so it imports only the standard library. The replacements are
+written where they are installed: search for a row's name to find its own. The table in
+docs/explanation/patches.md is made from these rows, and tests/compat compares both with a running torch.
+"""
+
+import sys
+from typing import Any, NamedTuple
+
+AT_IMPORT = "`import torch`"
+AT_FIRST_GROUP = "The first group"
+WITH_GPUS = "The first group, on a machine with GPUs"
+IN_LAUNCHER = "`hangless run`"
+IN_TEST_RANKS = "In the ranks of the test harness"
+
+ALL_VERSIONS = "All"
+
+_DIST = "torch.distributed"
+_C10D = "torch.distributed.distributed_c10d"
+
+
+class Patch(NamedTuple):
+    """One thing in torch that hangless replaces. A patch stays for the life of the process."""
+
+    target: str
+    """Its name in `module`, such as "split_group" or "ProcessGroup.send"."""
+    module: str
+    """The module in which torch looks it up. It has been imported by the moment of the patch."""
+    moment: str
+    versions: str
+    """The versions of torch that get the patch, in words. The code that installs it makes the test."""
+    reason: str
+    reexported_by: str | None = None
+    """Another module that may hold the target under the same name, and then gets the replacement too."""
+
+    def current(self) -> Any:
+        """The target as it is now, for a replacement to wrap."""
+        return getattr(*self._owner_and_name())
+
+    def install(self, replacement: object) -> None:
+        """Puts `replacement` in the target's place."""
+        owner, name = self._owner_and_name()
+        setattr(owner, name, replacement)
+        if self.reexported_by and hasattr(sys.modules[self.reexported_by], name):
+            setattr(sys.modules[self.reexported_by], name, replacement)
+
+    def _owner_and_name(self) -> tuple[object, str]:
+        module = sys.modules[self.module]
+        class_name, _, name = self.target.rpartition(".")
+        return getattr(module, class_name) if class_name else module, name
+
+
+BACKEND_PLUGINS = Patch(
+    "Backend._plugins",
+    _DIST,
+    AT_IMPORT,
+    ALL_VERSIONS,
+    'Up to 2.13, the mere presence of a third-party backend leaves a `"cpu:gloo"` group without a default '
+    "backend. hangless therefore leaves itself out of the table's keys.",
+)
+NEW_GROUP_HELPER = Patch(
+    "_new_process_group_helper",
+    _C10D,
+    AT_IMPORT,
+    ALL_VERSIONS,
+    "The takeover happens here, where torch chooses a new group's backend. Without `HANGLESS_TAKEOVER`, the "
+    "wrapper does nothing.",
+)
+SPLIT_GROUP = Patch(
+    "split_group", _C10D, AT_IMPORT, ALL_VERSIONS, "It refuses a third-party group.", reexported_by=_DIST
+)
+SHRINK_GROUP = Patch(
+    "shrink_group", _C10D, AT_IMPORT, ALL_VERSIONS, "It refuses a third-party group.", reexported_by=_DIST
+)
+MONITORED_BARRIER = Patch(
+    "monitored_barrier",
+    _C10D,
+    AT_IMPORT,
+    "Those in which it accepts only Gloo",
+    "It refuses a third-party group.",
+    reexported_by=_DIST,
+)
+SET_PG_TIMEOUT = Patch(
+    "_set_pg_timeout",
+    _C10D,
+    AT_IMPORT,
+    "Those without `set_timeout`",
+    "It overlooks a third-party group.",
+    reexported_by=_DIST,
+)
+BATCH_ISEND_IRECV = Patch(
+    "batch_isend_irecv",
+    _C10D,
+    AT_IMPORT,
+    "Before 2.14",
+    "It launches the calls of a third-party group one by one, which can deadlock on NCCL.",
+    reexported_by=_DIST,
+)
+PROCESS_GROUP_NAME = Patch(
+    "_process_group_name",
+    _C10D,
+    AT_FIRST_GROUP,
+    ALL_VERSIONS,
+    "A rank that leaves itself out of a new group never calls the backend. Watching the naming of groups "
+    "lets hangless see that.",
+)
+# An operator is no attribute, so `torch.library` installs this one, and not `Patch.install`.
+ALL_GATHER_OUT = Patch(
+    "_c10d_functional::all_gather_into_tensor_out",
+    "torch.library",
+    AT_FIRST_GROUP,
+    "Before 2.14",
+    "This operator would skip a group that is written in Python.",
+)
+CAPTURE_BEGIN = Patch(
+    "CUDAGraph.capture_begin",
+    "torch.cuda",
+    WITH_GPUS,
+    ALL_VERSIONS,
+    "To query a CUDA event would ruin the capture of a graph, so hangless stops its queries here.",
+)
+CAPTURE_END = Patch(
+    "CUDAGraph.capture_end", "torch.cuda", WITH_GPUS, ALL_VERSIONS, "hangless resumes its queries here."
+)
+ELASTIC_AGENT = Patch(
+    "LocalElasticAgent",
+    "torch.distributed.launcher.api",
+    IN_LAUNCHER,
+    ALL_VERSIONS,
+    "The launcher has to wait for the verdict before it ends the ranks.",
+)
+DEFAULT_TIMEOUT = Patch(
+    "default_pg_timeout", _C10D, IN_TEST_RANKS, ALL_VERSIONS, "New groups get the test's timeout."
+)
+SEND = Patch(
+    "ProcessGroup.send",
+    _DIST,
+    IN_TEST_RANKS,
+    ALL_VERSIONS,
+    "A stock backend cannot tell whether a message is pending, so the harness has to see each one start.",
+)
+RECV = Patch("ProcessGroup.recv", _DIST, IN_TEST_RANKS, ALL_VERSIONS, "As for `send`.")
+RECV_ANYSOURCE = Patch("ProcessGroup.recv_anysource", _DIST, IN_TEST_RANKS, ALL_VERSIONS, "As for `send`.")

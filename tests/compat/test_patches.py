@@ -1,0 +1,73 @@
+"""The list of patches says exactly what hangless does to torch."""
+
+import ast
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from hangless.compat import _patches
+from hangless.system._paths import PACKAGE_ROOT
+
+PATCHES = [value for value in vars(_patches).values() if isinstance(value, _patches.Patch)]
+# In the order in which patched_torch.py goes through them.
+MOMENTS = [
+    _patches.AT_IMPORT,
+    _patches.AT_FIRST_GROUP,
+    _patches.WITH_GPUS,
+    _patches.IN_LAUNCHER,
+    _patches.IN_TEST_RANKS,
+]
+
+
+def test_each_moment_makes_its_listed_patches_and_no_others(tmp_path):
+    run = subprocess.run(
+        [sys.executable, Path(__file__).with_name("patched_torch.py")],
+        # With no GPU in sight, the first group leaves their patches to the moment after it.
+        env=os.environ | {"HANGLESS_DIR": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+        timeout=100,
+    )
+    assert run.returncode == 0, run.stderr
+    assert {patch.moment for patch in PATCHES} == set(MOMENTS)
+    needs_all = torch.__version__.startswith("2.13.")
+    for moment, line in zip(MOMENTS, run.stdout.splitlines(), strict=True):
+        listed = [patch for patch in PATCHES if patch.moment == moment]
+        certain = [patch for patch in listed if needs_all or patch.versions == _patches.ALL_VERSIONS]
+        found = set(json.loads(line))
+        assert found <= {patch.target for patch in listed}, moment
+        assert found >= {patch.target for patch in certain}, moment
+
+
+def imports_in(tree):
+    """For each import, the top package and the name that it binds."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                package = getattr(node, "module", alias.name).partition(".")[0]
+                yield package, (alias.asname or alias.name).partition(".")[0]
+
+
+def names_assigned_into(tree):
+    """The `a` of each `a.b.c = ...` and `setattr(a.b, ...)`."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            yield ast.unparse(node).partition(".")[0]
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) == "setattr":
+            yield ast.unparse(node.args[0]).partition(".")[0]
+
+
+def test_no_module_assigns_into_torch_by_itself():
+    for path in Path(PACKAGE_ROOT).rglob("*.py"):
+        tree = ast.parse(path.read_text())
+        from_torch = {name for package, name in imports_in(tree) if package == "torch"}
+        assert not from_torch.intersection(names_assigned_into(tree)), path
+
+
+def test_the_list_imports_only_the_standard_library():
+    tree = ast.parse(Path(_patches.__file__).read_text())
+    assert {package for package, _ in imports_in(tree)} <= sys.stdlib_module_names
