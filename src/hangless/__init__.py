@@ -1,7 +1,8 @@
 """A torch.distributed backend whose collectives never hang.
 
 The names in `__all__`, and those of `hangless.testing`, are the public interface. Every other
-module is private. This one is imported with torch and by the monitor, so it loads them on demand.
+module is private. Every `import torch` and every monitor loads this module, so it imports each public name
+only when that is first used.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ __all__ = [
     "split_group",
 ]
 
-_HOMES = {
+_DEFINING_MODULES = {
     "Cause": "record._verdict",
     "CollectiveError": "rank._errors",
     "Options": "_options",
@@ -46,7 +47,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'hangless' has no attribute {name!r}")
-    globals()[name] = getattr(import_module(f"hangless.{_HOMES[name]}"), name)
+    globals()[name] = getattr(import_module(f"hangless.{_DEFINING_MODULES[name]}"), name)
     return globals()[name]
 
 
@@ -54,5 +55,6 @@ def __dir__() -> list[str]:
     return __all__
 
 
-if "torch.distributed" in sys.modules:  # For those who have turned torch's loading of extensions off.
+# Torch usually registers the backend itself. This is for programs that turn off its loading of extensions.
+if "torch.distributed" in sys.modules:
     import_module("hangless.c10d._autoload").register()

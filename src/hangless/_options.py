@@ -1,4 +1,9 @@
-"""The settings, and how they are read from the environment."""
+"""The options of a group: their checks, their variables and their defaults.
+
+`Options` holds what the program has set, and `Settings` what is in force. `resolve` makes the second from the
+first. Each check returns the value in the form in which it is kept, or raises an error whose text says only
+what the value must be. `_checked` makes a sentence of that.
+"""
 
 from __future__ import annotations
 
@@ -16,14 +21,17 @@ from typing import Any
 
 _PREFIX = "HANGLESS_"
 TAKEOVER = "HANGLESS_TAKEOVER"
-_LARGEST_BUFFER = 1_000_000
-YES, _NO = ("1", "on", "y", "yes", "t", "true"), ("0", "off", "n", "no", "f", "false")
-_warned_of: set[str] = set()
+_MAX_BUFFER_SIZE = 1_000_000
+MAX_SECONDS = 1e12
+"""The longest duration of an option that cannot be turned off. A `timedelta` can still hold it."""
+YES = ("1", "on", "y", "yes", "t", "true")
+_NO = ("0", "off", "n", "no", "f", "false")
+_warned_of: set[str] = set()  # The unknown variables that have had their one warning.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """Settings for a group, passed as `pg_options`. docs/options.md describes each.
+    """Settings for a group, passed as `pg_options`. docs/reference/options.md describes each.
 
     What is left as None comes from `HANGLESS_<NAME>`, or else has its default. A duration is a
     number of seconds or a `timedelta`; it is kept as seconds, except for `timeout`.
@@ -48,12 +56,12 @@ class Options:
             object.__setattr__(self, name, _checked(name, value, name))
 
 
-Options.__module__ = "hangless"
+Options.__module__ = "hangless"  # So that pickles name it by its public path.
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """Options with every gap filled. Infinity turns a duration off."""
+    """The options in force, with variables and defaults filled in. Infinity turns a duration off."""
 
     timeout: timedelta | None = None
     warn_after: float = 30.0
@@ -71,9 +79,10 @@ class Settings:
 
 
 def _seconds(value: Any, *, may_be_zero: bool = True, may_be_off: bool = False) -> float:
-    wanted = (
-        "a number of seconds" + (", 0 or more" if may_be_zero else " above 0") + ', or "off"' * may_be_off
-    )
+    """Checks a duration, given as a number, a string or a `timedelta`. "off" becomes infinity."""
+    wanted = "a number of seconds, 0 or more" if may_be_zero else "a number of seconds above 0"
+    if may_be_off:
+        wanted += ', or "off"'
     if isinstance(value, timedelta):
         value = value.total_seconds()
     elif isinstance(value, str):
@@ -84,16 +93,18 @@ def _seconds(value: Any, *, may_be_zero: bool = True, may_be_off: bool = False) 
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(wanted)
     seconds = float(value)
-    if not (seconds > 0 or (seconds == 0 and may_be_zero)) or (seconds > 1e12 and not may_be_off):
+    is_long_enough = seconds >= 0 if may_be_zero else seconds > 0  # NaN is neither.
+    is_too_long = seconds > MAX_SECONDS and not may_be_off
+    if not is_long_enough or is_too_long:
         raise ValueError(wanted)
     return seconds
 
 
 def _buffer_size(value: Any) -> int:
-    wanted = f"a whole number from 0 to {_LARGEST_BUFFER}"
+    wanted = f"a whole number from 0 to {_MAX_BUFFER_SIZE}"
     if isinstance(value, bool) or not isinstance(value, int | str):
         raise TypeError(wanted)
-    if not str(value).strip().isdecimal() or int(value) > _LARGEST_BUFFER:
+    if not str(value).strip().isdecimal() or int(value) > _MAX_BUFFER_SIZE:
         raise ValueError(wanted)
     return int(value)
 
@@ -112,6 +123,7 @@ def _switch(value: Any) -> bool:
 
 
 def _ports(value: Any) -> range:
+    """Checks ports, given as a `range`, a number, a pair or a string. The last two include their end."""
     wanted = 'a port or a range of ports from 1 to 65535, such as "29600-29699"'
     if isinstance(value, tuple | list) and len(value) == 2:
         value = f"{value[0]}-{value[1]}"
@@ -129,7 +141,8 @@ def _text(value: Any, wanted: str) -> str:
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str):
         raise TypeError(wanted)
-    if not text or "\0" in text or text.encode(errors="replace").decode() != text:
+    is_unicode = text.encode(errors="replace").decode() == text  # A lone surrogate cannot be written down.
+    if not text or "\0" in text or not is_unicode:
         raise ValueError(wanted)
     return text
 
@@ -158,6 +171,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "backend_options": _copyable,
 }
 _VARIABLES = {name: _PREFIX + name.upper() for name in _CHECKS if name != "backend_options"}
+# Torch's variables for the same settings, which count where ours is not set.
 _TORCH_VARIABLES = {
     "heartbeat_timeout": ("TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC",),
     "buffer_size": ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"),
@@ -165,6 +179,7 @@ _TORCH_VARIABLES = {
 
 
 def _checked(name: str, value: Any, shown_as: str) -> Any:
+    """Checks a value for the option `name`. An error calls it `shown_as`, as the user wrote it."""
     try:
         return _CHECKS[name](value)
     except (TypeError, ValueError) as wanted:
@@ -172,19 +187,23 @@ def _checked(name: str, value: Any, shown_as: str) -> Any:
 
 
 def check_seconds(name: str, value: Any) -> float:
+    """Checks a duration of 0 or more that is no option. An error calls it `name`."""
     return float(_checked("abort_timeout", value, name))
 
 
 def _given(options: Options) -> dict[str, Any]:
+    """The options that have been set, by name."""
     return {name: value for name, value in vars(options).items() if value is not None}
 
 
 def _from_environment(name: str, environment: Mapping[str, str]) -> Any:
+    """The option's value from the first of its variables that is set, or None."""
     variables = [_VARIABLES[name], *_TORCH_VARIABLES.get(name, ())]
     monitoring = environment.get("TORCH_NCCL_ENABLE_MONITORING", "").strip().lower()
     for variable in variables:
         if value := environment.get(variable):
             return _checked(name, value, variable)
+        # Torch's switch yields to our variable, which is the first, but overrides torch's own timeout.
         if name == "heartbeat_timeout" and monitoring in _NO:
             return math.inf
     return None
@@ -203,6 +222,7 @@ def _warn_of_misspellings(environment: Mapping[str, str]) -> None:
 
 
 def backends_to_take_over(text: str, shown_as: str = TAKEOVER) -> set[str]:
+    """The stock backends that a value of `HANGLESS_TAKEOVER` names."""
     names = set(text.lower().replace(",", " ").split()) - {"none"}
     if not names <= {"gloo", "nccl"}:
         raise ValueError(f'hangless: {shown_as} must be "gloo", "nccl", "gloo,nccl" or "none", not {text!r}')
@@ -210,18 +230,22 @@ def backends_to_take_over(text: str, shown_as: str = TAKEOVER) -> set[str]:
 
 
 def overlay(own: Options | None, inherited: Options | None) -> Options:
-    """A new object that shares nothing with either."""
+    """The inherited options, overridden by a group's own. The result shares no object with either."""
     if own is not None and not isinstance(own, Options):
         raise TypeError(f"hangless: the options must be a hangless.Options, not {type(own).__name__}")
     return Options(**copy.deepcopy(_given(inherited or Options()) | _given(own or Options())))
 
 
 def inherit(own: Options | None, inherited: Settings) -> Settings:
-    """Likewise. What the parent had from the environment stays, even if that has changed since."""
+    """A parent's settings, overridden by its child's own options. The result shares no object with either.
+
+    What the parent had from the environment stays, even if the environment has changed since.
+    """
     return Settings(**copy.deepcopy(vars(inherited) | _given(own or Options())))
 
 
 def resolve(options: Options, environment: Mapping[str, str] = os.environ, *, warn: bool = True) -> Settings:
+    """Fills in the options from variables, and then from defaults. With `warn`, it logs unknown variables."""
     if warn:
         _warn_of_misspellings(environment)
     given = _given(options)

@@ -10,7 +10,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from hangless._options import Options, check_seconds
+from hangless._options import MAX_SECONDS, Options, check_seconds
 from hangless.c10d._create import current_factory
 from hangless.c10d._process_group import our_process_group
 from hangless.rank._job import running_jobs
@@ -21,15 +21,16 @@ from hangless.record._snapshot import CUDA_PART
 def get_options(group: dist.ProcessGroup | None = None) -> Options:
     """The settings in force for a group, by default the default one."""
     ours = our_process_group(group, "get_options")._group
-    job = ours.context.settings  # These belong to the rank, and come from its first group.
+    of_rank = ours.context.settings  # These belong to the rank, and come from its first group.
     in_force = dataclasses.replace(
         ours.settings,
-        timeout=ours.timeout or timedelta(seconds=1e12),
-        heartbeat_timeout=job.heartbeat_timeout,
-        buffer_size=job.buffer_size,
-        unreachable_after=job.unreachable_after,
-        ports=job.ports,
-        dir=job.dir or str(default_root()),
+        # To torch, zero means no limit, but `Options` refuses it.
+        timeout=ours.timeout or timedelta(seconds=MAX_SECONDS),
+        heartbeat_timeout=of_rank.heartbeat_timeout,
+        buffer_size=of_rank.buffer_size,
+        unreachable_after=of_rank.unreachable_after,
+        ports=of_rank.ports,
+        dir=of_rank.dir or str(default_root()),
         host_id=ours.context.ledger.identity.host,
     )
     return Options(**copy.deepcopy(vars(in_force)))
@@ -38,6 +39,7 @@ def get_options(group: dist.ProcessGroup | None = None) -> Options:
 def abort(group: dist.ProcessGroup | None = None, reason: str = "") -> None:
     """Fails a group on all its ranks; with none given, every group of this rank. Any thread may call it."""
     if group is None:
+        # The CPU half stands for its group, and the verdict on it fails the CUDA half too.
         halves = [half for job in running_jobs() for half in job.registry.open_groups()]
         groups = [half for half in halves if not half.membership.key.endswith(CUDA_PART)]
     else:
@@ -46,6 +48,7 @@ def abort(group: dist.ProcessGroup | None = None, reason: str = "") -> None:
         if ours.context.forked:
             raise ours.error()
         ours.abort(str(reason))
+    # All are aborted before any is awaited, so that a slow verdict holds up no other group's peers.
     for ours in groups:
         ours.await_verdict()
 

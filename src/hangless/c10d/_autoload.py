@@ -1,4 +1,9 @@
-"""Runs inside every `import torch`, so it imports nothing heavy and never raises."""
+"""Registers the backend with torch, and wraps the functions of torch that would refuse its groups.
+
+This runs inside every `import torch`, whether or not the program uses hangless. So it never raises, and it
+imports the rest of the package only when a wrapper is called for a group of ours. `compat/_patches.py` gives
+the reason for each patch.
+"""
 
 from __future__ import annotations
 
@@ -25,23 +30,28 @@ class _UnlistedPlugins(dict[str, Any]):
 
 
 def _create(backend_options: Any, pg_options: Any) -> Any:
+    """What torch calls to make a group of this backend."""
     from hangless.c10d._create import create_process_group
 
     return create_process_group(backend_options, pg_options)
 
 
 def _at_exit() -> None:
-    if process := sys.modules.get("hangless.rank.process._hooks"):
-        process.at_exit()
+    """Ends what the program has left open. If it never made a group of ours, nothing is imported."""
+    if hooks := sys.modules.get("hangless.rank.process._hooks"):
+        hooks.at_exit()
 
 
-def _serve_our_groups(dist: Any, patch: _patches.Patch, place: int, keyword: str) -> None:
-    """Wraps a function of torch, for hangless groups only. The group is at `place`, or under `keyword`."""
+def _redirect_for_our_groups(dist: Any, patch: _patches.Patch, position: int, keyword: str) -> None:
+    """Wraps a function of torch, so that a call on our groups goes to its namesake in `_torch_functions`.
+
+    The function takes the group as the argument at `position`, or by `keyword`.
+    """
     original = patch.current()
 
     @functools.wraps(original)
     def dispatch(*args: Any, **named: Any) -> Any:
-        group = args[place] if len(args) > place else named.get(keyword)
+        group = args[position] if len(args) > position else named.get(keyword)
         if isinstance(group, list):  # A batch of sends and receives.
             group = getattr(group[0], "group", None) if group else None
         if group is None:
@@ -56,6 +66,7 @@ def _serve_our_groups(dist: Any, patch: _patches.Patch, place: int, keyword: str
 
 
 def _allow_takeover() -> None:
+    """Wraps the function through which torch makes every group. The variable is read anew for each."""
     create = _patches.NEW_GROUP_HELPER.current()
 
     @functools.wraps(create)
@@ -69,20 +80,23 @@ def _allow_takeover() -> None:
     _patches.NEW_GROUP_HELPER.install(create_or_take_over)
 
 
-def _adapt_functions(dist: Any) -> None:
-    """Done now, before the program can import these by name."""
+def _wrap_functions(dist: Any) -> None:
+    """Wraps the functions that need it in this torch, before the program imports them by name."""
     _allow_takeover()
-    if "GLOO" in dist.monitored_barrier.__code__.co_names:
-        _serve_our_groups(dist, _patches.MONITORED_BARRIER, 0, "group")
+    barrier_needs_gloo = "GLOO" in dist.monitored_barrier.__code__.co_names
+    if barrier_needs_gloo:
+        _redirect_for_our_groups(dist, _patches.MONITORED_BARRIER, 0, "group")
     if not hasattr(dist.distributed_c10d, "set_timeout"):
-        _serve_our_groups(dist, _patches.SET_PG_TIMEOUT, 1, "group")
-    if "isinstance" not in dist.batch_isend_irecv.__code__.co_names:
-        _serve_our_groups(dist, _patches.BATCH_ISEND_IRECV, 0, "p2p_op_list")
-    _serve_our_groups(dist, _patches.SPLIT_GROUP, 0, "parent_pg")
-    _serve_our_groups(dist, _patches.SHRINK_GROUP, 1, "group")
+        _redirect_for_our_groups(dist, _patches.SET_PG_TIMEOUT, 1, "group")
+    batches_for_subclasses = "isinstance" in dist.batch_isend_irecv.__code__.co_names
+    if not batches_for_subclasses:
+        _redirect_for_our_groups(dist, _patches.BATCH_ISEND_IRECV, 0, "p2p_op_list")
+    _redirect_for_our_groups(dist, _patches.SPLIT_GROUP, 0, "parent_pg")
+    _redirect_for_our_groups(dist, _patches.SHRINK_GROUP, 1, "group")
 
 
 def register() -> None:
+    """The entry point that torch calls at the end of its import. A second call does nothing."""
     try:
         import torch.distributed as dist
 
@@ -91,7 +105,7 @@ def register() -> None:
             dist.Backend.register_backend(NAME, _create, extended_api=True, devices=devices)
             _patches.BACKEND_PLUGINS.install(_UnlistedPlugins(dist.Backend._plugins))
             atexit.register(_at_exit)  # Early, so that it runs after the program's own handlers.
-            _adapt_functions(dist)
+            _wrap_functions(dist)
     except Exception as error:
         with warnings.catch_warnings():
             warnings.simplefilter("always")  # A filter that makes it an error would break the import.

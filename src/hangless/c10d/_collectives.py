@@ -1,4 +1,12 @@
-"""The calls of torch.distributed, under every name and in every form that torch uses for them."""
+"""The calls of a `ProcessGroup` on CPU tensors, under every name and in every form that torch uses for them.
+
+Each method checks its arguments, and passes `_run` the engine's function that starts the call. The frequent
+calls first try `engines/_fast_path.py`, which takes plain tensors with fewer checks. Every Python frame and
+lookup here shows in the time of a small call, which is why the methods repeat themselves.
+
+Torch passes an options object, but a program that calls a method itself may pass loose arguments, as in
+`group.reduce(tensor, 0, op)`. Those arrive in `opts`, `more` and `named`.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +20,7 @@ from torch import Tensor
 
 from hangless._native import all_reduce_again
 from hangless.c10d import _arguments as check
-from hangless.c10d._arguments import bad, dense, only, several
+from hangless.c10d._arguments import argument_error, dense_tensor, dense_tensors, single_item
 from hangless.compat._runtime import (
     complex_behind,
     dispatch_modes,
@@ -31,67 +39,89 @@ from hangless.group._work import Batch, CpuWork, Work
 from hangless.record._layout import BROADCAST, DONE, FAILED, NO_PEER, PENDING, RECV, REDUCE_OPS, SEND
 
 FINISHED = Batch()
+"""The handle of every call that has succeeded by the time it returns."""
 ASYNC = check.LooseOptions()
-# Other calls are rightly reached from different lines.
+"""The options of every send and receive, for which torch passes none."""
+# The calls whose call sites can be compared between ranks. Others are rightly reached from different lines.
 _REDUCTIONS = ("all_reduce", "sparse_all_reduce", "reduce", "reduce_scatter")
 
 
 def options_of(call: str, opts: Any, more: Sequence[Any], named: dict[str, Any]) -> Any:
+    """A call's options object: torch's own, or one made from loose arguments."""
     return opts if type(opts) in OPTION_TYPES else check.loose_options(call, (opts, *more), named)
 
 
-class Handed(NamedTuple):
-    """What starting a call gives when that has made the handle too."""
+class ReadyHandle(NamedTuple):
+    """What a CUDA call's start function returns in place of an `Op`, because it makes the handle itself."""
 
     work: Any
     state: int = PENDING
 
 
 class Collectives:
+    """The mixin that gives a process group and its backend their collectives, sends and receives."""
+
     _group: Group
-    _unpacking: dict[Op, Work]  # Sparse results are put together by whoever first asks.
+    _unpacking: dict[Op, Work]
+    """The sparse all-reduces whose results are still packed. Whoever first asks for one unpacks it."""
     _coalescing: list[dist.Work] | None = None
+    """The handles of the calls since `_start_coalescing`, or None outside such a batch."""
 
     def _run(
-        self, call: str, opts: Any, outputs: Sequence[Tensor], start: Callable[..., Op | Handed], *args: Any
+        self,
+        call: str,
+        opts: Any,
+        outputs: Sequence[Tensor],
+        start: Callable[..., Op | ReadyHandle],
+        *args: Any,
     ) -> Any:
+        """Starts a call with `start(call_options, *args)`, and returns its handle.
+
+        `call` is its name in messages, and the handle's result is `outputs`. `testing/_plant.py` shadows
+        this method by name on a group's objects to count their calls, so look it up on the object.
+        """
         group = self._group
         if group.hook:
             group.hook.let_callbacks_go_first()
         if dispatch_modes() and is_being_traced():
-            raise bad(
+            raise argument_error(
                 call, "make_fx cannot record it; trace torch.distributed's functional collectives instead"
             )
-        origin = group.sites.here(3)
-        limit, blocking = opts.timeout, not opts.asyncOp
-        timeout = group.timeout_ns if limit <= UNSET_TIMEOUT else nanoseconds(limit)
+        # Exactly three frames are skipped unseen: `here`, this one, and the method that called it. More
+        # frames of ours do no harm, but with fewer the search would begin beyond the user's line.
+        call_site = group.sites.here(3)
+        own_timeout = opts.timeout
+        blocking = not opts.asyncOp
+        timeout_ns = group.timeout_ns if own_timeout <= UNSET_TIMEOUT else nanoseconds(own_timeout)
         compares_sites = group.settings.call_sites != "off" and call in _REDUCTIONS
-        how = blocking, origin.number, origin.hash if compares_sites else 0, timeout
+        site_hash = call_site.hash if compares_sites else 0
+        call_options = blocking, call_site.number, site_hash, timeout_ns  # C reads these by position.
         try:
             if is_profiling():
                 with torch.profiler.record_function(f"hangless:{call}"):
-                    op = start(how, *args)
+                    op = start(call_options, *args)
             else:
-                op = start(how, *args)
+                op = start(call_options, *args)
         except BaseException as error:
             group.on_exception(error)
             raise
         state = op.state
         if blocking and state == DONE:
             return FINISHED
-        if isinstance(op, Handed):
+        if isinstance(op, ReadyHandle):
             return op.work
         # A call that was refused has no place in the group's order. One that failed since has a handle.
         if state == FAILED and (blocking or not op.id):
             raise group.error()
-        work = Work(group, op, outputs, origin)
-        if origin.from_python:
+        work = Work(group, op, outputs, call_site)
+        if call_site.from_python:
             let_graphs_await(outputs, work)
         if self._coalescing is not None:
             self._coalescing.append(work)
         return work
 
     def _start_coalescing(self, device: object = None) -> None:
+        """Begins a batch. CPU calls still start one by one, and only their handles are joined."""
         self._coalescing = []
 
     def _end_coalescing(self, device: object = None) -> dist.Work:
@@ -102,28 +132,40 @@ class Collectives:
         return self._barrier(options_of("barrier", opts, more, named))
 
     def _barrier(self, opts: Any) -> Any:
-        """After it, all earlier collectives have their results, awaited or not."""
+        """Starts a barrier, after which all earlier collectives have their results, awaited or not."""
         earlier = list(self._unpacking.values())
         work = self._run("barrier", opts, (), self._group.engine.barrier)
         return Batch([*earlier, work]) if earlier else work
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
-        """Every barrier here names all the ranks that did not come."""
-        limit = options_of("barrier", timeout, (), {}).timeout or timedelta(microseconds=1)
-        self._barrier(check.LooseOptions(timeout=limit, asyncOp=False)).wait()
+        """An ordinary blocking barrier, since every barrier here names all the ranks that did not come."""
+        # Zero means no limit to other calls, but no waiting to this one.
+        timeout = options_of("barrier", timeout, (), {}).timeout or timedelta(microseconds=1)
+        self._barrier(check.LooseOptions(timeout=timeout, asyncOp=False)).wait()
 
     def broadcast(self, tensors: Any = None, opts: Any = None, *more: Any, **named: Any) -> Any:
-        call, group, tensors = "broadcast", self._group, named.pop("tensor", tensors)
+        call = "broadcast"
+        group = self._group
+        tensors = named.pop("tensor", tensors)
         opts = options_of(call, opts, more, named)
-        tensor, root = only(call, "tensors", tensors), opts.rootRank
+        tensor = single_item(call, "tensors", tensors)
+        root = opts.rootRank
         if plain := _fast_path.one_way(BROADCAST, tensor, root, 0, group.size, root == group.rank):
             return self._run(call, opts, (tensor,), group.issue, *plain)
-        root = check.rank_in(call, "source", root, group.size)
-        tensor = dense(call, "tensor", tensor, root != group.rank)
+        root = check.valid_rank(call, "source", root, group.size)
+        tensor = dense_tensor(call, "tensor", tensor, root != group.rank)
         return self._run(call, opts, [tensor], group.engine.broadcast, tensor, root)
 
     def allreduce(self, tensors: Any = None, opts: Any = None, *more: Any, **named: Any) -> Any:
-        call, group = "all_reduce", self._group
+        """Takes the first of three paths that fits: the native repeat, the plain tensor, the checked call.
+
+        They are written out here because each further Python frame would show in a small call's time.
+        """
+        call = "all_reduce"
+        group = self._group
+
+        # 1. The native repeat: a blocking call on a plain tensor, from a line that has made a call before,
+        # with no timeout of its own and no profiler. C does all that `_run` would, or returns None at once.
         if group.allows_shortcut and not group.hook:
             sites = group.sites
             try:
@@ -137,29 +179,40 @@ class Collectives:
                 if op.state == DONE:
                     return FINISHED
                 raise group.error()
+
+        # 2. The plain tensor: one that is dense, contiguous and real, passed as torch passes it.
         if type(opts) in OPTION_TYPES and type(tensors) is list and len(tensors) == 1:
             tensor = tensors[0]
             if plain := _fast_path.all_reduce(tensor, opts.reduceOp):
                 return self._run(call, opts, (tensor,), group.issue, *plain)
         else:
-            tensor = only(call, "tensors", named.pop("tensor", tensors))
+            tensor = single_item(call, "tensors", named.pop("tensor", tensors))
             opts = options_of(call, opts, more, named)
+
+        # 3. The checked call: any other tensor or form of the arguments, and every mistake in them.
         if getattr(tensor, "is_sparse", False) and tensor.is_cpu:
             return self._allreduce_sparse(tensor, opts)
-        tensors = [dense(call, "tensor", tensor)]
+        tensors = [dense_tensor(call, "tensor", tensor)]
         reduction = check.reduction(call, opts.reduceOp, tensor.dtype)
         return self._run(call, opts, tensors, self._group.engine.all_reduce, tensors, reduction)
 
     allreduce_sparse = allreduce
 
     def _allreduce_sparse(self, tensor: Tensor, opts: Any) -> Any:
-        call, group = "sparse_all_reduce", self._group
+        """Gathers the entries of all ranks. They are added up when the handle is first asked for them."""
+        call = "sparse_all_reduce"
+        group = self._group
         tensor = complex_behind(tensor)
-        code, weight = reduction = check.reduction(call, opts.reduceOp, tensor.dtype)
+        reduction = check.reduction(call, opts.reduceOp, tensor.dtype)
+        code, weight = reduction
         if REDUCE_OPS[code] not in ("sum", "avg", "premul_sum"):
-            raise bad(call, f"op ReduceOp.{REDUCE_OPS[code].upper()} is not defined for a sparse tensor")
-        packed, unhurried = _sparse.pack(tensor, weight), check.LooseOptions(timeout=opts.timeout)
-        work = self._run(call, unhurried, [tensor], group.engine.gather_sparse, tensor, packed, reduction)
+            raise argument_error(
+                call, f"op ReduceOp.{REDUCE_OPS[code].upper()} is not defined for a sparse tensor"
+            )
+        packed = _sparse.pack(tensor, weight)
+        # Even a blocking call starts as an asynchronous one, to get a handle that can unpack the result.
+        async_opts = check.LooseOptions(timeout=opts.timeout)
+        work = self._run(call, async_opts, [tensor], group.engine.gather_sparse, tensor, packed, reduction)
 
         def unpack(op: Op) -> None:
             _sparse.unpack_into(tensor, op.received(), group.size, REDUCE_OPS[code] == "avg")
@@ -172,7 +225,10 @@ class Collectives:
         return work
 
     def _run_by_dtype(self, call: str, opts: Any, start: Callable[..., Op], *lists: list[Tensor]) -> Any:
-        """One reduction for each dtype. They finish in order, so the last one's handle stands for all."""
+        """Starts one reduction for each dtype. `lists` are the outputs, and then the inputs if there are any.
+
+        The reductions finish in order, so the last one's handle stands for all.
+        """
         outputs = lists[0]
         reductions = {t.dtype: check.reduction(call, opts.reduceOp, t.dtype) for t in outputs}
         for dtype, reduction in reductions.items():
@@ -182,22 +238,26 @@ class Collectives:
 
     def allreduce_coalesced(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
         call = "all_reduce"
-        opts, tensors = options_of(call, opts, more, named), several(call, "tensors", tensors, None)
+        opts = options_of(call, opts, more, named)
+        tensors = dense_tensors(call, "tensors", tensors, None)
         return self._run_by_dtype(call, opts, self._group.engine.all_reduce, tensors)
 
     def reduce(self, tensors: Any = None, opts: Any = None, *more: Any, **named: Any) -> Any:
-        call, group, tensors = "reduce", self._group, named.pop("tensor", tensors)
+        call = "reduce"
+        group = self._group
+        tensors = named.pop("tensor", tensors)
         opts = options_of(call, opts, more, named)
-        root = check.rank_in(call, "destination", opts.rootRank, group.size)
-        tensor = dense(call, "tensor", only(call, "tensors", tensors), root == group.rank)
+        root = check.valid_rank(call, "destination", opts.rootRank, group.size)
+        tensor = dense_tensor(call, "tensor", single_item(call, "tensors", tensors), root == group.rank)
         reduction = check.reduction(call, opts.reduceOp, tensor.dtype)
         return self._run(call, opts, [tensor], group.engine.reduce, tensor, root, reduction)
 
     def _one_per_rank(self, call: str, name: str, tensors: Any, own: Tensor, written: bool) -> list[Tensor]:
+        """Checks a list of one tensor per rank: all of `own`'s dtype, and this rank's of its size too."""
         group = self._group
-        tensors = several(call, name, tensors, group.size, written)
+        tensors = dense_tensors(call, name, tensors, group.size, written)
         check.same_dtype(call, name, tensors, own)
-        check.holds(call, f"{name}[{group.rank}]", tensors[group.rank], 1, "this rank's tensor", own)
+        check.matching_size(call, f"{name}[{group.rank}]", tensors[group.rank], 1, "this rank's tensor", own)
         return tensors  # type: ignore[no-any-return]
 
     def allgather(
@@ -208,24 +268,27 @@ class Collectives:
         *more: Any,
         **named: Any,
     ) -> Any:
-        call, input_tensors = "all_gather", named.pop("input_tensor", input_tensors)
-        tensor = dense(call, "tensor", only(call, "input_tensors", input_tensors), False)
+        call = "all_gather"
+        input_tensors = named.pop("input_tensor", input_tensors)
+        tensor = dense_tensor(call, "tensor", single_item(call, "input_tensors", input_tensors), False)
         outputs = self._one_per_rank(call, "tensor_list", output_tensors, tensor, True)
-        start, by_rank = self._group.engine.all_gather, [[output] for output in outputs]
+        start = self._group.engine.all_gather
+        by_rank = [[output] for output in outputs]
         return self._run(call, options_of(call, opts, more, named), outputs, start, by_rank, [tensor])
 
     def allgather_coalesced(
         self, output_lists: Any, input_list: Any, opts: Any = None, *more: Any, **named: Any
     ) -> Any:
-        call, group = "all_gather", self._group
-        inputs = several(call, "input_tensor_list", input_list, None, False)
+        call = "all_gather"
+        group = self._group
+        inputs = dense_tensors(call, "input_tensor_list", input_list, None, False)
         if len(output_lists) != group.size or any(len(tensors) != len(inputs) for tensors in output_lists):
-            raise bad(
+            raise argument_error(
                 call,
                 f"output_tensor_lists must hold {group.size} lists of {len(inputs)} tensors",
             )
         by_rank = [
-            several(call, f"output_tensor_lists[{r}]", tensors, None)
+            dense_tensors(call, f"output_tensor_lists[{r}]", tensors, None)
             for r, tensors in enumerate(output_lists)
         ]
         for index, tensor in enumerate(inputs):
@@ -237,30 +300,33 @@ class Collectives:
             call, options_of(call, opts, more, named), outputs, group.engine.all_gather, by_rank, inputs
         )
 
-    def _pairs(
+    def _checked_pairs(
         self, call: str, outputs: Any, inputs: Any, gathering: bool
     ) -> tuple[list[Tensor], list[Tensor]]:
-        outputs, inputs = several(call, "output", outputs, None), several(call, "input", inputs, None, False)
+        """Checks that each output of a gather, or each input of a scatter, holds one block for every rank."""
+        outputs = dense_tensors(call, "output", outputs, None)
+        inputs = dense_tensors(call, "input", inputs, None, False)
         if len(outputs) != len(inputs):
-            raise bad(call, f"there are {len(outputs)} outputs for {len(inputs)} inputs")
+            raise argument_error(call, f"there are {len(outputs)} outputs for {len(inputs)} inputs")
         for output, input in zip(outputs, inputs, strict=True):
             if gathering:
-                check.holds(call, "output", output, self._group.size, "input", input)
+                check.matching_size(call, "output", output, self._group.size, "input", input)
             else:
-                check.holds(call, "input", input, self._group.size, "output", output)
+                check.matching_size(call, "input", input, self._group.size, "output", output)
         return outputs, inputs
 
     def all_gather_single_coalesced(
         self, outputs: Any, inputs: Any, opts: Any = None, *more: Any, **named: Any
     ) -> Any:
         call = "all_gather"
-        outputs, inputs = self._pairs(call, outputs, inputs, gathering=True)
+        outputs, inputs = self._checked_pairs(call, outputs, inputs, gathering=True)
         start = self._group.engine.all_gather_into
         return self._run(call, options_of(call, opts, more, named), outputs, start, outputs, inputs)
 
     def all_gather_single(self, output: Any, input: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
         group = self._group
-        if type(opts) in OPTION_TYPES and (plain := _fast_path.all_gather(output, input, group.size)):
+        plain = _fast_path.all_gather(output, input, group.size) if type(opts) in OPTION_TYPES else None
+        if plain:
             return self._run("all_gather", opts, (output,), group.issue, *plain)
         return self.all_gather_single_coalesced([output], [input], opts, *more, **named)
 
@@ -272,14 +338,16 @@ class Collectives:
         *more: Any,
         **named: Any,
     ) -> Any:
-        call, group, input_tensors = "gather", self._group, named.pop("input_tensor", input_tensors)
+        call = "gather"
+        group = self._group
+        input_tensors = named.pop("input_tensor", input_tensors)
         opts = options_of(call, opts, more, named)
-        root = check.rank_in(call, "destination", opts.rootRank, group.size)
-        tensor = dense(call, "tensor", only(call, "input_tensors", input_tensors), False)
+        root = check.valid_rank(call, "destination", opts.rootRank, group.size)
+        tensor = dense_tensor(call, "tensor", single_item(call, "input_tensors", input_tensors), False)
         outputs = []
         if root == group.rank and isinstance(output_tensors, Tensor):
-            outputs = [dense(call, "gather_tensor", output_tensors)]
-            check.holds(call, "gather_tensor", outputs[0], group.size, "tensor", tensor)
+            outputs = [dense_tensor(call, "gather_tensor", output_tensors)]
+            check.matching_size(call, "gather_tensor", outputs[0], group.size, "tensor", tensor)
         elif root == group.rank:
             outputs = self._one_per_rank(call, "gather_list", output_tensors, tensor, True)
         return self._run(call, opts, outputs, group.engine.gather, outputs, tensor, root)
@@ -292,15 +360,15 @@ class Collectives:
         *more: Any,
         **named: Any,
     ) -> Any:
-        call, group, output_tensors = "scatter", self._group, named.pop("output_tensor", output_tensors)
+        call = "scatter"
+        group = self._group
+        output_tensors = named.pop("output_tensor", output_tensors)
         opts = options_of(call, opts, more, named)
-        root = check.rank_in(call, "source", opts.rootRank, group.size)
-        tensor = dense(call, "tensor", only(call, "output_tensors", output_tensors))
-        inputs = (
-            self._one_per_rank(call, "scatter_list", input_tensors, tensor, False)
-            if root == group.rank
-            else []
-        )
+        root = check.valid_rank(call, "source", opts.rootRank, group.size)
+        tensor = dense_tensor(call, "tensor", single_item(call, "output_tensors", output_tensors))
+        inputs = []
+        if root == group.rank:
+            inputs = self._one_per_rank(call, "scatter_list", input_tensors, tensor, False)
         return self._run(call, opts, [tensor], group.engine.scatter, tensor, inputs, root)
 
     def reduce_scatter(
@@ -312,9 +380,10 @@ class Collectives:
         **named: Any,
     ) -> Any:
         call = "reduce_scatter"
-        output_tensors, input_tensors = named.pop("output", output_tensors), named.pop("input", input_tensors)
+        output_tensors = named.pop("output", output_tensors)
+        input_tensors = named.pop("input", input_tensors)
         opts = options_of(call, opts, more, named)
-        output = dense(call, "output", only(call, "output_tensors", output_tensors))
+        output = dense_tensor(call, "output", single_item(call, "output_tensors", output_tensors))
         inputs = self._one_per_rank(call, "input_list", input_tensors, output, False)
         reduction = check.reduction(call, opts.reduceOp, output.dtype)
         return self._run(call, opts, [output], self._group.engine.reduce_scatter, output, inputs, reduction)
@@ -323,18 +392,20 @@ class Collectives:
         self, outputs: Any, inputs: Any, opts: Any = None, *more: Any, **named: Any
     ) -> Any:
         call = "reduce_scatter"
-        opts, pairs = options_of(call, opts, more, named), self._pairs(call, outputs, inputs, gathering=False)
+        opts = options_of(call, opts, more, named)
+        pairs = self._checked_pairs(call, outputs, inputs, gathering=False)
         return self._run_by_dtype(call, opts, self._group.engine.reduce_scatter_from, *pairs)
 
     def reduce_scatter_single(
         self, output: Any = None, input: Any = None, opts: Any = None, *more: Any, **named: Any
     ) -> Any:
         group = self._group
-        if type(opts) in OPTION_TYPES and (
-            plain := _fast_path.reduce_scatter(output, input, opts.reduceOp, group.size)
-        ):
-            return self._run("reduce_scatter", opts, (output,), group.issue, *plain)
-        output, input = named.pop("outputTensor", output), named.pop("inputTensor", input)
+        if type(opts) in OPTION_TYPES:
+            plain = _fast_path.reduce_scatter(output, input, opts.reduceOp, group.size)
+            if plain:
+                return self._run("reduce_scatter", opts, (output,), group.issue, *plain)
+        output = named.pop("outputTensor", output)
+        input = named.pop("inputTensor", input)
         return self.reduce_scatter_single_coalesced([output], [input], opts, *more, **named)
 
     def _all_to_all(
@@ -345,9 +416,11 @@ class Collectives:
         sent: tuple[int, ...],
         expected: tuple[int, ...],
     ) -> Any:
-        call, rank = "all_to_all", self._group.rank
+        """Starts either form of all-to-all. `sent` and `expected` are the bytes to and from each rank."""
+        call = "all_to_all"
+        rank = self._group.rank
         if sent[rank] != expected[rank]:
-            raise bad(
+            raise argument_error(
                 call,
                 f"the split sizes have this rank send itself {sent[rank]} bytes, but expect {expected[rank]}",
             )
@@ -356,9 +429,10 @@ class Collectives:
     def alltoall(
         self, output_tensors: Any, input_tensors: Any, opts: Any = None, *more: Any, **named: Any
     ) -> Any:
-        call, size = "all_to_all", self._group.size
-        outputs = several(call, "output_tensor_list", output_tensors, size)
-        inputs = several(call, "input_tensor_list", input_tensors, size, False)
+        call = "all_to_all"
+        size = self._group.size
+        outputs = dense_tensors(call, "output_tensor_list", output_tensors, size)
+        inputs = dense_tensors(call, "input_tensor_list", input_tensors, size, False)
         return self._all_to_all(
             options_of(call, opts, more, named), outputs, inputs, sizes(inputs), sizes(outputs)
         )
@@ -372,40 +446,44 @@ class Collectives:
         opts: Any = None,
         **named: Any,
     ) -> Any:
-        call, size, opts = "all_to_all", self._group.size, options_of("all_to_all", opts, (), named)
-        is_even = type(output_split_sizes) is list is type(input_split_sizes) and not (
-            output_split_sizes or input_split_sizes
-        )
+        call = "all_to_all"
+        size = self._group.size
+        opts = options_of("all_to_all", opts, (), named)
+        are_lists = type(output_split_sizes) is list and type(input_split_sizes) is list
+        is_even = are_lists and not output_split_sizes and not input_split_sizes
         if is_even and (plain := _fast_path.all_to_all(output, input, size)):
             return self._run(call, opts, (output,), self._group.issue, *plain)
-        output, input = dense(call, "output", output), dense(call, "input", input, False)
+        output = dense_tensor(call, "output", output)
+        input = dense_tensor(call, "input", input, False)
         check.same_dtype(call, "output", [output], input)
         sent = check.split_bytes(call, "input", input, input_split_sizes, size)
         expected = check.split_bytes(call, "output", output, output_split_sizes, size)
         return self._all_to_all(opts, [output], [input], sent, expected)
 
     def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Any:
-        call, group = "send", self._group
-        tensor = only(call, "tensors", tensors)
+        call = "send"
+        group = self._group
+        tensor = single_item(call, "tensors", tensors)
         if plain := _fast_path.one_way(SEND, tensor, dstRank, tag, group.size, True):
             return self._run(call, ASYNC, (tensor,), group.issue, *plain)
-        tensor = dense(call, "tensor", tensor, False)
-        peer = check.rank_in(call, "destination", dstRank, group.size)
+        tensor = dense_tensor(call, "tensor", tensor, False)
+        peer = check.valid_rank(call, "destination", dstRank, group.size)
         return self._run(call, ASYNC, [tensor], group.engine.send, tensor, peer, check.valid_tag(call, tag))
 
     def recv(self, tensors: Any, srcRank: int, tag: int = 0) -> Any:
-        call, group = "recv", self._group
-        tensor = only(call, "tensors", tensors)
+        call = "recv"
+        group = self._group
+        tensor = single_item(call, "tensors", tensors)
         if plain := _fast_path.one_way(RECV, tensor, srcRank, tag, group.size, False):
             return self._run(call, ASYNC, (tensor,), group.issue, *plain)
-        return self._recv(tensors, check.rank_in(call, "source", srcRank, group.size), tag)
+        return self._recv(tensors, check.valid_rank(call, "source", srcRank, group.size), tag)
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Any:
         return self._recv(tensors, NO_PEER, tag)
 
     def _recv(self, tensors: Any, peer: int, tag: int) -> Any:
         call = "recv"
-        tensor = dense(call, "tensor", only(call, "tensors", tensors))
+        tensor = dense_tensor(call, "tensor", single_item(call, "tensors", tensors))
         return self._run(
             call, ASYNC, [tensor], self._group.engine.recv, tensor, peer, check.valid_tag(call, tag)
         )
@@ -416,8 +494,11 @@ class Collectives:
     _reduce_scatter_base = reduce_scatter_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
-    gather_single = gather_into_tensor = gather
-    start_coalescing, end_coalescing = _start_coalescing, _end_coalescing
+    gather_single = gather
+    gather_into_tensor = gather
+    start_coalescing = _start_coalescing
+    end_coalescing = _end_coalescing
 
 
+# A new class whose methods a call passes through has to be listed too, or torch.compile traces into it.
 hide_from_compiler(Collectives, CpuWork, Work, Batch)

@@ -1,4 +1,4 @@
-"""Makes a group when torch asks for one."""
+"""Makes a group when torch asks for one, and starts this rank's part in the job with the first."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from hangless._options import Options, Settings, overlay, resolve
 from hangless.c10d._process_group import ProcessGroupHangless, as_options, check_timeout, new_process_group
-from hangless.c10d._takeover import Taken
+from hangless.c10d._takeover import TakeoverRequest
 from hangless.compat import _world
 from hangless.group._config import GroupConfig
 from hangless.group._factory import GroupFactory
@@ -25,14 +25,14 @@ from hangless.rank._job import JobMember
 from hangless.record._folders import new_job_name
 
 
-class _Guest(NamedTuple):
+class _GuestJob(NamedTuple):
     """A job whose default group belongs to another backend. It lasts as long as that group."""
 
     world: weakref.ref[dist.ProcessGroup]
     factory: GroupFactory
 
 
-_guest: _Guest | None = None
+_guest_job: _GuestJob | None = None
 
 
 def current_factory() -> GroupFactory | None:
@@ -40,7 +40,7 @@ def current_factory() -> GroupFactory | None:
     world = dist.group.WORLD
     if isinstance(world, ProcessGroupHangless):
         return world._factory
-    guest = _guest
+    guest = _guest_job
     if guest is None or world is None or guest.world() is not world:
         return None
     has_left_outdated_run = guest.factory.job.closed and guest.factory.rendezvous.store.may_be_stale
@@ -48,73 +48,82 @@ def current_factory() -> GroupFactory | None:
 
 
 def _on_group_named(name: str, ranks: Sequence[int]) -> None:
+    """Records a group that this rank is not in, in case its members think that it is, and wait for it."""
     factory = current_factory()
     if factory and not factory.job.closed and factory.job.context.rank not in ranks:
         factory.job.registry.note_group_of_others(name, [int(rank) for rank in ranks])
 
 
 @functools.cache
-def _adapt_torch() -> object:
+def _patch_torch() -> object:
+    """Makes the first group's patches, once. The cache also keeps the operator's registration alive."""
     _world.watch_group_names(_on_group_named)
     if _world.HAS_PYTHON_BACKENDS:
         return None
     return _world.route_all_gather_out(lambda group: isinstance(group, ProcessGroupHangless))
 
 
-def _start_job(store: _world.Store, rank: int, world_size: int, settings: Settings) -> GroupFactory:
-    global _guest
-    if _guest:
-        _guest.factory.job.leave("destroyed the default group")
-        _guest = None
-    board, host = RendezvousStore.of_run(store, rank, world_size), host_of(settings)
+def _start_job(torch_store: _world.Store, rank: int, world_size: int, settings: Settings) -> GroupFactory:
+    """Starts this rank's part in a new job. `torch_store` is that of the default group."""
+    global _guest_job
+    if _guest_job:  # Its default group is gone, and torch has not told us.
+        _guest_job.factory.job.leave("destroyed the default group")
+        _guest_job = None
+    store = RendezvousStore.of_run(torch_store, rank, world_size)
+    host = host_of(settings)
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
-    name, secret = board.first(
-        f"job {attempt} on {host}", f"{new_job_name()} {secrets.token_hex(16)}"
-    ).split()
-    factory = GroupFactory(JobMember(name, secret, rank, world_size), settings, board)
+    # Each rank proposes a name and a secret, and all on one host take the first proposal.
+    proposal = f"{new_job_name()} {secrets.token_hex(16)}"
+    name, secret = store.first(f"job {attempt} on {host}", proposal).split()
+    factory = GroupFactory(JobMember(name, secret, rank, world_size), settings, store)
     job = factory.job
-    if job.storage_warning and board.count(f"warnings of the disk on {host}") == 1:
+    # Only the first rank on a host to have the warning logs it.
+    if job.storage_warning and store.count(f"warnings of the disk on {host}") == 1:
         logging.getLogger("hangless").warning(f"hangless: {job.storage_warning}")
     return factory
 
 
-def _join(request: Any, settings: Settings) -> GroupFactory:
-    """The job that a new group belongs to."""
-    global _guest
+def _factory_for(request: Any, settings: Settings) -> GroupFactory:
+    """The factory of the job that a new group belongs to. It starts that job if need be."""
+    global _guest_job
     world = dist.group.WORLD
     factory = current_factory()
-    if world is None:
+    if world is None:  # The new group is the default one.
         return _start_job(request.store, request.group_rank, request.group_size, settings)
     if factory and factory.job.context.forked:
         raise dist.DistBackendError("hangless: a forked child cannot create a group in its parent's job")
-    if factory is None:
+    if factory is None:  # The first group of ours under another backend's default group.
         factory = _start_job(_world.default_store(), world.rank(), world.size(), settings)
         factory.job.ends_with_last_group = False
         factory.rendezvous.is_guest = True
-        _guest = _Guest(weakref.ref(world), factory)
+        _guest_job = _GuestJob(weakref.ref(world), factory)
     return factory
 
 
-def create_process_group(request: Any, pg_options: Options | Taken | None) -> ProcessGroupHangless:
-    pg_options, takeover = pg_options if isinstance(pg_options, Taken) else (pg_options, None)
+def create_process_group(request: Any, pg_options: Options | TakeoverRequest | None) -> ProcessGroupHangless:
+    """Makes the group that torch's `request` describes, and waits for its other members."""
+    takeover = None
+    if isinstance(pg_options, TakeoverRequest):
+        pg_options, takeover = pg_options
     world = dist.group.WORLD
-    options = overlay(
-        as_options(pg_options), world._group.options if isinstance(world, ProcessGroupHangless) else None
-    )
-    settings, timeout = resolve(options), check_timeout(request.timeout)
+    inherited = world._group.options if isinstance(world, ProcessGroupHangless) else None
+    options = overlay(as_options(pg_options), inherited)
+    settings = resolve(options)
+    timeout = check_timeout(request.timeout)
     if not 0 <= request.group_rank < request.group_size:
         raise ArgumentError(
             f"hangless: rank {request.group_rank} is outside a world_size of {request.group_size}"
         )
-    _adapt_torch()
-    members = (world is not None and request.global_ranks_in_group) or range(request.group_size)
+    _patch_torch()
+    lists_members = world is not None and request.global_ranks_in_group
+    members = request.global_ranks_in_group if lists_members else range(request.group_size)
     config = GroupConfig(timeout, options, settings, takeover)
     while True:
-        factory = _join(request, settings)
+        factory = _factory_for(request, settings)
         group = factory.add_group(request.group_id, members, _world.description_of(request), config)
         try:
             group.form()
-        except SupersededError:
+        except SupersededError:  # This rank joined a run that is over, and tries the next.
             factory.job.leave("joined a later run")
         else:
             break

@@ -1,4 +1,8 @@
-"""Hands calls on CUDA tensors to NCCL as they came, with a record. All others go to the CPU's engine."""
+"""The calls of a `ProcessGroup` on CUDA tensors.
+
+Each is recorded in the ledger, and handed to torch's NCCL backend with the arguments that it came with. That
+part is a function, always named `run`, which takes the stock NCCL group and makes the call on it.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +15,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hangless.c10d import _cuda_metadata as facts
-from hangless.c10d._arguments import bad, rank_in
-from hangless.c10d._collectives import ASYNC, FINISHED, Collectives, Handed, options_of
+from hangless.c10d import _cuda_metadata as metadata
+from hangless.c10d._arguments import argument_error, valid_rank
+from hangless.c10d._collectives import ASYNC, FINISHED, Collectives, ReadyHandle, options_of
 from hangless.compat import _cuda
 from hangless.compat._runtime import hide_from_compiler
 from hangless.compat._world import OPTION_TYPES
@@ -28,7 +32,8 @@ from hangless.record import _layout as layout
 if TYPE_CHECKING:
     from hangless._native import CallOptions
 
-_DONE = Handed(FINISHED)
+_DONE = ReadyHandle(FINISHED)
+"""For a call that needs no handle of its own: a blocking one, or a part of a batch."""
 _TENSOR_NAMES = (
     *("output", "outputs", "output_tensor", "output_tensors", "output_lists", "outputTensor"),
     *("tensor", "tensors", "input", "inputs", "input_tensor", "input_tensors", "input_list", "inputTensor"),
@@ -37,101 +42,119 @@ _TENSOR_NAMES = (
 """What torch calls the arguments before the options, in the order in which they come."""
 
 
-def _gpu_of(tensors: Any) -> int | None:
-    """The device of the first tensor in there, if that is a GPU."""
+def _cuda_device_of(tensors: Any) -> int | None:
+    """The device index of the first tensor in these nested lists, or None unless it is a CUDA tensor."""
     while isinstance(tensors, (list, tuple)):
         if not tensors:
             return None
         first = tensors[0]
-        tensors = first or tensors[1:] if type(first) is list else first
+        is_empty_list = type(first) is list and not first  # Such as a gather's outputs, away from its root.
+        tensors = tensors[1:] if is_empty_list else first
     return tensors.get_device() if isinstance(tensors, Tensor) and tensors.is_cuda else None
 
 
 def _routed(name: str, call: str, describe: Callable[..., CudaCallInfo]) -> Any:
-    on_cpu, count = getattr(Collectives, name), len(inspect.signature(describe).parameters) - 3
-    is_rooted = describe in (facts.reduce, facts.broadcast, facts.gather, facts.scatter)
+    """The method `name`, which gives CUDA tensors to NCCL and all others to `Collectives`.
+
+    `call` is its name in messages, and `describe` its function in `_cuda_metadata`.
+    """
+    on_cpu = getattr(Collectives, name)
+    # `describe` takes the group's size, the rank and the options, and then the call's tensor arguments.
+    tensor_count = len(inspect.signature(describe).parameters) - 3
+    is_rooted = describe in (metadata.reduce, metadata.broadcast, metadata.gather, metadata.scatter)
 
     def method(self: CudaCalls, *args: Any, **named: Any) -> Any:
-        given = args[:count]
-        if len(given) < count:
-            given += tuple([named[key] for key in _TENSOR_NAMES if key in named])
-        first = given[0] if given else None
+        tensor_args = args[:tensor_count]
+        if len(tensor_args) < tensor_count:
+            tensor_args += tuple([named[key] for key in _TENSOR_NAMES if key in named])
+        first: Any = tensor_args[0] if tensor_args else None
         if type(first) is list and first:
             first = first[0]
-        # The usual forms are told apart here, since each call of a function shows in the cost.
-        device = first.get_device() if type(first) is Tensor and first.is_cuda else _gpu_of(given)
+        # The usual forms are told apart inline, since each further Python call shows in the cost.
+        is_cuda_tensor = type(first) is Tensor and first.is_cuda
+        device = first.get_device() if is_cuda_tensor else _cuda_device_of(tensor_args)
         if device is None:
             return on_cpu(self, *args, **named)
         opts: Any = named.get("opts") if named else args[-1]
         group = self._group
         if type(opts) not in OPTION_TYPES:
             others = {key: value for key, value in named.items() if key not in _TENSOR_NAMES}
-            rest = args[count:] or (None,)
+            rest = args[tensor_count:] or (None,)
             opts = options_of(call, rest[0], rest[1:], others)
         if is_rooted:
-            rank_in(call, "root", opts.rootRank, group.size)
-        described = describe(group.size, group.rank, opts, *given)
-        return self._run(call, opts, (), self._start, device, described, methodcaller(name, *args, **named))
+            valid_rank(call, "root", opts.rootRank, group.size)
+        info = describe(group.size, group.rank, opts, *tensor_args)
+        return self._run(call, opts, (), self._start, device, info, methodcaller(name, *args, **named))
 
     method.__name__ = name
     return method
 
 
 class CudaCalls(Collectives):
+    """The mixin that adds calls on CUDA tensors to `Collectives`, for a group that has a CUDA half."""
+
     _batch: list[tuple[StreamCall, Callable[[Any], Any]]] | None = None
+    """The calls held back since `_start_coalescing`, each with its `run`. None outside a CUDA batch."""
     _batch_device = 0
 
     @property
-    def _gpu(self) -> CudaGroup:
+    def _cuda_half(self) -> CudaGroup:
         assert self._group.cuda
         return self._group.cuda
 
-    options = property(lambda self: self._gpu.nccl_options())
+    options = property(lambda self: self._cuda_half.nccl_options())
 
     def _start(
-        self, how: CallOptions, device: int, described: CudaCallInfo, run: Callable[[Any], Any]
-    ) -> Handed:
-        gpu = self._group.cuda
-        assert gpu
-        supervised = gpu.supervised
-        if supervised.verdict or supervised.departure or gpu.context.forked:
-            raise gpu.supervised.error()
-        blocking, site, _, timeout = how
-        call = StreamCall(gpu.comm, described, site, timeout)
+        self, call_options: CallOptions, device: int, info: CudaCallInfo, run: Callable[[Any], Any]
+    ) -> ReadyHandle:
+        """The start function that `_run` gets for every CUDA call."""
+        cuda = self._group.cuda
+        assert cuda
+        supervised = cuda.supervised
+        if supervised.verdict or supervised.departure or cuda.context.forked:
+            raise supervised.error()
+        blocking, call_site, _, timeout_ns = call_options
+        call = StreamCall(cuda.comm, info, call_site, timeout_ns)
         if self._batch is not None:
             self._batch.append((call, run))
             return _DONE
-        if _cuda.is_capturing():  # It runs at each replay, unseen.
-            return Handed(run(gpu.communicator.get().group) or FINISHED)
-        work = self._launch(gpu, [call], device, blocking, run)
-        return _DONE if blocking else Handed(work)
+        if _cuda.is_capturing():  # The call runs only when the graph is replayed, which we cannot see.
+            return ReadyHandle(run(cuda.communicator.get().group) or FINISHED)
+        work = self._launch(cuda, [call], device, blocking, run)
+        return _DONE if blocking else ReadyHandle(work)
 
     def _launch(
-        self, gpu: CudaGroup, calls: list[StreamCall], device: int, blocking: bool, run: Callable[[Any], Any]
+        self, cuda: CudaGroup, calls: list[StreamCall], device: int, blocking: bool, run: Callable[[Any], Any]
     ) -> StreamWork | None:
-        work = gpu.comm.launch(
-            calls, device, blocking, run, self._compare_first if gpu.settings.strict else None
-        )
+        """Launches one call, or a batch as one. Returns the handle, or None for a blocking call."""
+        compare = self._all_ranks_agree if cuda.settings.strict else None
+        work = cuda.comm.launch(calls, device, blocking, run, compare)
         if calls[-1].state == layout.FAILED:
-            raise gpu.supervised.error()
-        if gpu.context.had_verdict:
-            gpu.async_errors.start_afresh()
+            raise cuda.supervised.error()
+        if cuda.context.had_verdict:
+            cuda.async_errors.start_afresh()
         if not blocking:
-            return StreamWork(gpu, calls, work)
-        if gpu.blocking_wait or calls[-1].kind == layout.BARRIER:
-            wait_on_host(gpu.supervised, calls[-1], None)
+            return StreamWork(cuda, calls, work)
+        # As with stock NCCL, any other blocking call holds up only the current stream, and not the host.
+        if cuda.blocking_wait or calls[-1].kind == layout.BARRIER:
+            wait_on_host(cuda.supervised, calls[-1], None)
         return None
 
-    def _compare_first(self, call: StreamCall) -> bool:
-        """Whether all ranks are about to launch the same. They tell each other through the CPU's engine."""
+    def _all_ranks_agree(self, call: StreamCall) -> bool:
+        """Whether all ranks are about to launch matching calls. They compare through the CPU half.
+
+        The calls match if their digests are equal, and the balances of their pairwise sizes add up to zero.
+        """
         group = self._group
         balance = balance_of(group.rank, *call.sizes()) if call.kind in PAIRWISE else 0
-        own = torch.tensor([call.described.agreed, balance - (balance >> 63 << 64)], device="cpu")
+        signed_balance = balance - (balance >> 63 << 64)  # The same 64 bits, as an int64 holds them.
+        own = torch.tensor([call.described.agreed, signed_balance], device="cpu")
         everyone = own.new_empty(group.size, 2)
-        how = True, call.site, 0, call.timeout
-        if group.engine.all_gather_into(how, [everyone], [own]).state != layout.DONE:
+        call_options = True, call.site, 0, call.timeout
+        if group.engine.all_gather_into(call_options, [everyone], [own]).state != layout.DONE:
             raise group.error()
-        return bool(everyone[:, 0].eq(own[0]).all()) and not everyone[:, 1].sum()
+        digests_are_equal = bool(everyone[:, 0].eq(own[0]).all())
+        return digests_are_equal and not everyone[:, 1].sum()
 
     def _start_coalescing(self, device: object = None) -> None:
         if not isinstance(device, torch.device) or device.type != "cuda":
@@ -141,19 +164,21 @@ class CudaCalls(Collectives):
         return None
 
     def _end_coalescing(self, device: object = None) -> Any:
-        """All is launched here, so that NCCL's group is begun and ended on one thread."""
-        batch, self._batch, index = self._batch, None, self._batch_device
+        """Launches the whole batch, so that NCCL's group of calls is begun and ended on one thread."""
+        batch, self._batch = self._batch, None
+        index = self._batch_device
         if batch is None:
             return super()._end_coalescing(device)
 
         def run(nccl: Any) -> Any:
             nccl._start_coalescing(torch.device("cuda", index))
             try:
-                batch[0][1](nccl)
+                _, run_first = batch[0]
+                run_first(nccl)  # If NCCL refuses this one, nothing has been sent.
                 try:
-                    for _, launch in batch[1:]:
-                        launch(nccl)
-                except Exception as error:  # The others go ahead, so it cannot be taken back.
+                    for _, run_next in batch[1:]:
+                        run_next(nccl)
+                except Exception as error:  # The calls before it go ahead, and cannot be taken back.
                     raise dist.DistBackendError(f"NCCL refused a part of a batch: {error}") from error
             finally:
                 work = nccl._end_coalescing(torch.device("cuda", index))
@@ -162,74 +187,80 @@ class CudaCalls(Collectives):
         if not batch:
             return FINISHED
         if _cuda.is_capturing():
-            return run(self._gpu.communicator.get().group)
+            return run(self._cuda_half.communicator.get().group)
         try:
-            return self._launch(self._gpu, [call for call, _ in batch], index, False, run)
+            return self._launch(self._cuda_half, [call for call, _ in batch], index, False, run)
         except BaseException as error:
             self._group.on_exception(error)
             raise
 
-    start_coalescing, end_coalescing = _start_coalescing, _end_coalescing
+    start_coalescing = _start_coalescing
+    end_coalescing = _end_coalescing
 
     def barrier(self, opts: Any = None, *more: Any, **named: Any) -> Any:
         device = getattr(opts, "device", None)
         if device is None or device.type != "cuda":
             return super().barrier(opts, *more, **named)
         index = _cuda.current_device() if device.index is None else device.index
-        # NCCL's own barrier would wait for the device where nothing can interrupt it.
+        # An all-reduce, because NCCL's own barrier would wait for the device where nothing can interrupt it.
         reduction = dist.AllreduceOptions()
         reduction.asyncOp = opts.asyncOp
 
         def run(nccl: Any) -> Any:
-            return nccl.allreduce([_cuda.token(index)], reduction)
+            return nccl.allreduce([_cuda.barrier_tensor(index)], reduction)
 
-        return self._run("barrier", opts, (), self._start, index, facts.BARRIER, run)
+        return self._run("barrier", opts, (), self._start, index, metadata.BARRIER, run)
 
-    def _message(
+    def _send_or_recv(
         self, call: str, kind: int, tensors: Sequence[Tensor], peer: int, tag: int, device: int
     ) -> Any:
-        described = facts.message(kind, tensors, rank_in(call, "peer", peer, self._group.size))
-        return self._run(
-            call, ASYNC, (), self._start, device, described, methodcaller(call, tensors, peer, tag)
-        )
+        info = metadata.message(kind, tensors, valid_rank(call, "peer", peer, self._group.size))
+        return self._run(call, ASYNC, (), self._start, device, info, methodcaller(call, tensors, peer, tag))
 
     def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Any:
-        if (device := _gpu_of(tensors)) is None:
+        if (device := _cuda_device_of(tensors)) is None:
             return super().send(tensors, dstRank, tag)
-        return self._message("send", layout.SEND, tensors, dstRank, tag, device)
+        return self._send_or_recv("send", layout.SEND, tensors, dstRank, tag, device)
 
     def recv(self, tensors: Any, srcRank: int, tag: int = 0) -> Any:
-        if (device := _gpu_of(tensors)) is None:
+        if (device := _cuda_device_of(tensors)) is None:
             return super().recv(tensors, srcRank, tag)
-        return self._message("recv", layout.RECV, tensors, srcRank, tag, device)
+        return self._send_or_recv("recv", layout.RECV, tensors, srcRank, tag, device)
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Any:
-        if _gpu_of(tensors) is not None:
-            raise bad("recv", "NCCL cannot receive from any source; pass src, or a CPU tensor")
+        if _cuda_device_of(tensors) is not None:
+            raise argument_error("recv", "NCCL cannot receive from any source; pass src, or a CPU tensor")
         return super().recv_anysource(tensors, tag)
 
-    allreduce = allreduce_sparse = _routed("allreduce", "all_reduce", facts.all_reduce)
-    allreduce_coalesced = _routed("allreduce_coalesced", "all_reduce", facts.all_reduce)
-    reduce = _routed("reduce", "reduce", facts.reduce)
-    broadcast = _routed("broadcast", "broadcast", facts.broadcast)
-    allgather = _routed("allgather", "all_gather", facts.all_gather)
-    allgather_coalesced = _routed("allgather_coalesced", "all_gather", facts.all_gather)
-    all_gather_single = _allgather_base = _routed("_allgather_base", "all_gather", facts.all_gather)
-    all_gather_single_coalesced = allgather_into_tensor_coalesced = _routed(
-        "allgather_into_tensor_coalesced", "all_gather", facts.all_gather
+    # Each second name is what another version of torch calls the same method.
+    allreduce = _routed("allreduce", "all_reduce", metadata.all_reduce)
+    allreduce_sparse = allreduce
+    allreduce_coalesced = _routed("allreduce_coalesced", "all_reduce", metadata.all_reduce)
+    reduce = _routed("reduce", "reduce", metadata.reduce)
+    broadcast = _routed("broadcast", "broadcast", metadata.broadcast)
+    allgather = _routed("allgather", "all_gather", metadata.all_gather)
+    allgather_coalesced = _routed("allgather_coalesced", "all_gather", metadata.all_gather)
+    all_gather_single = _routed("_allgather_base", "all_gather", metadata.all_gather)
+    _allgather_base = all_gather_single
+    all_gather_single_coalesced = _routed(
+        "allgather_into_tensor_coalesced", "all_gather", metadata.all_gather
     )
-    reduce_scatter = _routed("reduce_scatter", "reduce_scatter", facts.reduce_scatter)
-    reduce_scatter_single = _reduce_scatter_base = _routed(
-        "_reduce_scatter_base", "reduce_scatter", facts.reduce_scatter
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter = _routed("reduce_scatter", "reduce_scatter", metadata.reduce_scatter)
+    reduce_scatter_single = _routed("_reduce_scatter_base", "reduce_scatter", metadata.reduce_scatter)
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_single_coalesced = _routed(
+        "reduce_scatter_tensor_coalesced", "reduce_scatter", metadata.reduce_scatter
     )
-    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced = _routed(
-        "reduce_scatter_tensor_coalesced", "reduce_scatter", facts.reduce_scatter
-    )
-    gather = _routed("gather", "gather", facts.gather)
-    gather_single = gather_into_tensor = _routed("gather_into_tensor", "gather", facts.gather)
-    scatter = _routed("scatter", "scatter", facts.scatter)
-    alltoall = _routed("alltoall", "all_to_all", facts.all_to_all)
-    all_to_all_single = alltoall_base = _routed("alltoall_base", "all_to_all", facts.all_to_all_single)
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    gather = _routed("gather", "gather", metadata.gather)
+    gather_single = _routed("gather_into_tensor", "gather", metadata.gather)
+    gather_into_tensor = gather_single
+    scatter = _routed("scatter", "scatter", metadata.scatter)
+    alltoall = _routed("alltoall", "all_to_all", metadata.all_to_all)
+    all_to_all_single = _routed("alltoall_base", "all_to_all", metadata.all_to_all_single)
+    alltoall_base = all_to_all_single
 
 
+# A new class whose methods a call passes through has to be listed too, or torch.compile traces into it.
 hide_from_compiler(CudaCalls, StreamWork)

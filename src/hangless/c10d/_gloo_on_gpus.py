@@ -1,4 +1,8 @@
-"""Gloo takes CUDA tensors too, even from ranks that share a GPU. A group that stands in for it must."""
+"""CUDA tensors in a group that has taken over from Gloo.
+
+Gloo takes CUDA tensors too, even from ranks that share a GPU, which NCCL refuses. A program that relies on
+that has to go on working under the takeover.
+"""
 
 from __future__ import annotations
 
@@ -18,26 +22,30 @@ _CALLS = (
 
 
 class GlooOnGpus(Collectives):
-    """Those calls go to a real Gloo, made at the first of them. They get no verdicts."""
+    """The mixin that gives collectives on CUDA tensors to a real Gloo. Those calls get no verdicts."""
 
     @functools.cached_property
-    def _stock(self) -> Any:
+    def _stock_gloo(self) -> Any:
+        """The real Gloo group, which is made at the first call that needs it."""
         group = self._group
         store = _world.PrefixStore(f"{group.store.prefix}/gloo/{group.membership.key}", group.store.store())
         return _backends.stock_gloo_group(store, group.rank, group.size, group.timeout)
 
 
-def _is_on_gpu(thing: object) -> bool:
-    return (
-        any(map(_is_on_gpu, thing)) if isinstance(thing, list | tuple) else getattr(thing, "is_cuda", False)
-    )
+def _is_on_gpu(argument: object) -> bool:
+    """Whether the argument is a CUDA tensor, or a list with one at any depth."""
+    if isinstance(argument, list | tuple):
+        return any(map(_is_on_gpu, argument))
+    return getattr(argument, "is_cuda", False)
 
 
 def _routed(name: str) -> Any:
+    """The method `name`, which chooses between Gloo and our engine by the device of its tensors."""
+
     def method(self: GlooOnGpus, *args: Any, **named: Any) -> Any:
         if not _is_on_gpu([*args[:2], *named.values()]):
             return getattr(Collectives, name)(self, *args, **named)
-        return getattr(self._stock, name)(*args, **named)
+        return getattr(self._stock_gloo, name)(*args, **named)
 
     return method
 

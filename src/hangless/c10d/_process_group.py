@@ -1,4 +1,9 @@
-"""The ProcessGroup that torch and the user hold."""
+"""The `ProcessGroup` that torch and the user hold, and the backend object inside it.
+
+Torch reaches a group both ways: the functions of torch.distributed call the process group, while its
+dispatcher and code that uses `_get_backend` call the backend. Both get their methods from the same mixins,
+and act on the same `Group`.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +23,7 @@ from hangless.c10d._collectives import Collectives
 from hangless.c10d._cuda_calls import CudaCalls
 from hangless.c10d._gloo_on_gpus import GlooOnGpus
 from hangless.compat import _cuda
-from hangless.compat._nccl import NCCLS_OWN
+from hangless.compat._nccl import NCCL_ONLY_ATTRIBUTES
 from hangless.compat._runtime import hide_from_compiler
 from hangless.compat._world import (
     HAS_PYTHON_BACKENDS,
@@ -41,21 +46,23 @@ def check_timeout(timeout: object) -> timedelta:
     return timeout
 
 
-class _Face(Collectives):
-    """What a group and the backend inside it both answer to."""
+class _GroupMixin(Collectives):
+    """The methods, beyond the collectives, that a process group and its backend both have."""
 
     _factory: GroupFactory
 
     def getBackendName(self) -> str:
-        """For C++, which would take a group named "gloo" to hold a real one."""
+        """The name that C++ sees. It is always ours, since DDP casts anything named "gloo" to a real Gloo."""
         return NAME
 
     def name(self) -> str:
+        """The name that Python sees, which in a takeover is the stock backend's."""
         return self._group.takeover.name if self._group.takeover else NAME
 
     _get_backend_name = name
 
     def set_timeout(self, timeout: timedelta) -> None:
+        """Sets the timeout of later calls, unless the `timeout` option overrides it."""
         self._group.set_timeout(self._group.settings.timeout or check_timeout(timeout))
 
     _set_default_timeout = set_timeout
@@ -64,16 +71,20 @@ class _Face(Collectives):
         return self._group.engine.comm.issued
 
     def _set_sequence_number_for_group(self) -> None:
-        """All ranks count from the group's creation."""
+        """Has nothing to do, because all ranks count their calls from the group's creation."""
 
     def shutdown(self) -> None:
+        """Ends the group. `destroy_process_group` calls this."""
         self._group.destroy()
         cuda = self._factory.cuda
         owed = cuda.async_errors.owed.pop(threading.get_ident(), None)
-        if owed and not is_destroying_all():  # Another group has left garbage, and the program goes on.
+        # Another group failed while this thread was destroying this one, and has left garbage in the outputs
+        # of its CUDA calls. Unless all groups are ending, the program would go on and use them.
+        if owed and not is_destroying_all():
             raise CollectiveError(owed)
 
     def abort(self) -> None:
+        """Fails the group on all its ranks, and closes it on this one."""
         group = self._group
         if not group.context.forked:
             group.abort("the process group was aborted")
@@ -81,54 +92,62 @@ class _Face(Collectives):
             group.close(group.context.departure("aborted the group"))
 
 
-class _Backend(_Face, BackendBase):  # type: ignore[misc]
-    """Serves calls that come through torch's dispatcher, where torch lets Python do so."""
+class _Backend(_GroupMixin, BackendBase):  # type: ignore[misc]
+    """The backend inside a process group. From torch 2.14 it also serves the calls of torch's dispatcher."""
 
-    supports_splitting = supports_coalescing = supports_time_estimate = supports_shrinking = False
+    supports_splitting = False
+    supports_coalescing = False
+    supports_time_estimate = False
+    supports_shrinking = False
 
     def __init__(self, factory: GroupFactory, group: Group) -> None:
         if HAS_PYTHON_BACKENDS:
             BackendBase.__init__(self, group.rank, group.size)
         self._factory = factory
-        self._group, self._unpacking = group, {}
+        self._group = group
+        self._unpacking = {}
 
 
 class _GpuBackend(CudaCalls, _Backend):
-    """What only NCCL's backend has is taken from there."""
+    """The backend of a group with a CUDA half. It takes any attribute that it lacks from NCCL's backend."""
 
     supports_coalescing = True
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "_group":
             raise AttributeError(name)
-        return getattr(self._gpu.communicator.get().backend, name)
+        return getattr(self._cuda_half.communicator.get().backend, name)
 
     def eager_connect_single_device(self, device: torch.device) -> None:
-        if not self._gpu.communicator.is_connected:
-            self._gpu.connect(device.index, self._group.timeout_ns)
+        if not self._cuda_half.communicator.is_connected:
+            self._cuda_half.connect(device.index, self._group.timeout_ns)
 
 
 # From torch 2.14 a Python `Backend` has these itself, which would hide NCCL's.
-for _name in NCCLS_OWN:
+for _name in NCCL_ONLY_ATTRIBUTES:
     setattr(_GpuBackend, _name, property(operator.methodcaller("__getattr__", _name)))
 
 
-class ProcessGroupHangless(_Face, dist.ProcessGroup):  # type: ignore[misc]
+class ProcessGroupHangless(_GroupMixin, dist.ProcessGroup):  # type: ignore[misc]
+    """A process group of this backend, for CPU tensors. Its subclasses add CUDA tensors."""
+
     _is_hangless = True
+    """Lets the wrappers in `_autoload` recognise the class without importing it."""
     _backend_class = _Backend
 
     def __init__(self, factory: GroupFactory, group: Group, store: Store) -> None:
         dist.ProcessGroup.__init__(self, group.rank, group.size)  # type: ignore[call-arg]
         self._factory = factory
-        self._group, self._store = group, store
+        self._group = group
+        self._store = store
         self._backend = self._backend_class(factory, group)
         self._unpacking = self._backend._unpacking
         self._devices = _devices_of(group)
         inner = self._backend if HAS_PYTHON_BACKENDS else refusing_backend(group.rank, group.size)
         install_backend(self, inner, self._devices)
-        # A finalizer can run inside any lock, so it leaves the work to the watchdog.
-        dropped = weakref.finalize(self, group.context.defer, partial(_drop, group))
-        dropped.atexit = False
+        # A finalizer can run while its thread holds any lock, so it leaves the closing to the watchdog.
+        dropped = weakref.finalize(self, group.context.defer, partial(_close_dropped, group))
+        dropped.atexit = False  # The job's own exit handler ends the groups that are left.
 
     def _get_backend(self, device: torch.device) -> Any:
         if torch.device(device).type not in self._devices:
@@ -139,21 +158,25 @@ class ProcessGroupHangless(_Face, dist.ProcessGroup):  # type: ignore[misc]
         return self._store
 
     def _is_idle(self) -> bool:
+        """Whether the group is healthy and has no call pending. The test harness looks for this method."""
         return self._group.is_idle()
 
 
 class ProcessGroupHanglessWithGpus(CudaCalls, ProcessGroupHangless):  # type: ignore[misc]
-    """A class of its own, so that where there is no GPU no call pays for the choice."""
+    """A process group with a CUDA half. Being a subclass, it spares jobs without GPUs the test of devices."""
 
     _backend_class = _GpuBackend
 
 
 class ProcessGroupHanglessAsGloo(GlooOnGpus, ProcessGroupHangless):  # type: ignore[misc]
-    pass
+    """A process group that has taken over from Gloo on a machine with GPUs."""
 
 
 def _devices_of(group: Group) -> tuple[str, ...]:
-    """Torch picks among them for barriers and objects, so a stand-in has those of its stock backend."""
+    """The device types that the group claims.
+
+    Torch picks among them for barriers and objects, so a takeover claims those of its stock backend.
+    """
     if group.takeover:
         return tuple(group.takeover.by_device)
     return ("cpu", "cuda") if group.cuda else ("cpu",)
@@ -162,27 +185,28 @@ def _devices_of(group: Group) -> tuple[str, ...]:
 def new_process_group(
     factory: GroupFactory, group: Group, store: Store, device: torch.device | None = None
 ) -> ProcessGroupHangless:
-    """With a GPU as `device`, NCCL connects now."""
-    kind: type[ProcessGroupHangless] = ProcessGroupHangless
+    """Makes the process group for a group that has formed. With a GPU as `device`, NCCL connects now."""
+    group_class: type[ProcessGroupHangless] = ProcessGroupHangless
     if factory.cuda.has_gpus:
-        kind = ProcessGroupHanglessWithGpus if group.cuda else ProcessGroupHanglessAsGloo
-    front = kind(factory, group, store)
+        group_class = ProcessGroupHanglessWithGpus if group.cuda else ProcessGroupHanglessAsGloo
+    process_group = group_class(factory, group, store)
     if device is not None and device.type == "cuda" and group.cuda:
-        front.bound_device_id = device
+        process_group.bound_device_id = device
         try:
-            front._backend.eager_connect_single_device(device)
+            process_group._backend.eager_connect_single_device(device)
         except BaseException as error:
             group.close(group.context.departure("gave up creating the group", error))
             raise
-    return front
+    return process_group
 
 
 def as_options(options: Any) -> Any:
-    """NCCL's own options are welcome wherever ours are."""
+    """Wraps NCCL's own options, which are accepted wherever ours are. Anything else is returned as it is."""
     return Options(backend_options=options) if _cuda.is_nccl_options(options) else options
 
 
 def our_process_group(group: dist.ProcessGroup | None, function: str) -> ProcessGroupHangless:
+    """Checks that the group given to the public `function` is one of ours. None means the default group."""
     if group is None and not dist.is_initialized():
         raise ValueError(f"hangless.{function}: the default group has not been initialized")
     chosen = dist.group.WORLD if group is None else group
@@ -192,8 +216,9 @@ def our_process_group(group: dist.ProcessGroup | None, function: str) -> Process
     return chosen
 
 
-def _drop(group: Group) -> None:
+def _close_dropped(group: Group) -> None:
+    """Closes a group whose process group was garbage-collected."""
     group.close(group.context.departure("dropped the group"))
 
 
-hide_from_compiler(_Face)
+hide_from_compiler(_GroupMixin)

@@ -10,14 +10,14 @@ from collections.abc import Iterable, Sequence
 import torch.distributed as dist
 
 from hangless._options import Options, inherit, overlay
-from hangless.c10d._arguments import bad
+from hangless.c10d._arguments import argument_error
 from hangless.c10d._process_group import (
     ProcessGroupHangless,
     as_options,
     new_process_group,
     our_process_group,
 )
-from hangless.c10d._split import register
+from hangless.c10d._split import register_with_torch
 from hangless.compat import _world
 from hangless.group._config import GroupConfig
 from hangless.group._factory import GroupFactory
@@ -31,16 +31,17 @@ from hangless.record._verdict import Cause
 
 
 def _checked_exclusions(exclude: Iterable[int], members: Sequence[int]) -> list[int]:
+    """Checks that `exclude` lists some of the members, but not all."""
     try:
         ranks = [operator.index(rank) for rank in exclude]
     except TypeError:
-        raise bad("shrink", f"exclude must be a list of global ranks, not {exclude!r}") from None
-    if strangers := set(ranks).difference(members):
-        raise bad(
-            "shrink", f"exclude has rank {min(strangers)}, but the group's global ranks are {list(members)}"
+        raise argument_error("shrink", f"exclude must be a list of global ranks, not {exclude!r}") from None
+    if non_members := set(ranks).difference(members):
+        raise argument_error(
+            "shrink", f"exclude has rank {min(non_members)}, but the group's global ranks are {list(members)}"
         )
     if set(ranks) == set(members):
-        raise bad("shrink", "exclude has all of the group's ranks")
+        raise argument_error("shrink", "exclude has all of the group's ranks")
     return ranks
 
 
@@ -54,14 +55,21 @@ def shrink(group: dist.ProcessGroup | None = None, *, exclude: Iterable[int] = (
 
 
 def shrink_with(
-    front: ProcessGroupHangless, exclude: Iterable[int], options: Options | None, *, may_drain: bool = True
+    process_group: ProcessGroupHangless,
+    exclude: Iterable[int],
+    options: Options | None,
+    *,
+    may_drain: bool = True,
 ) -> ProcessGroupHangless:
-    """Shrinks the group, again and again if further ranks are lost meanwhile."""
-    factory = front._factory
-    group = front._group
-    store = front.get_group_store()
-    device = front.bound_device_id
-    is_default = front is dist.group.WORLD
+    """Shrinks the group, and then its successor for as long as further ranks are lost meanwhile.
+
+    `options` overrides the old group's. With `may_drain`, pending calls may first finish.
+    """
+    factory = process_group._factory
+    group = process_group._group
+    store = process_group.get_group_store()
+    device = process_group.bound_device_id
+    is_default = process_group is dist.group.WORLD
     exclude = _checked_exclusions(exclude, group.membership.members)
     options = as_options(options)
     while True:
@@ -77,22 +85,23 @@ def shrink_with(
                 group.takeover,
             )
             _leave(factory.job, group, is_default, may_drain)
-            factory, group, memory = _successor(factory, group, exclude, config, is_default, store)
+            factory, group, memory = _create_successor(factory, group, exclude, config, is_default, store)
         try:
-            front = _open(factory, group, memory, is_default)
-            front.barrier().wait()
+            process_group = _form_successor(factory, group, memory, is_default)
+            process_group.barrier().wait()
             if device is not None and group.cuda:
-                front.bound_device_id = device
-                front._backend.eager_connect_single_device(device)
+                process_group.bound_device_id = device
+                process_group._backend.eager_connect_single_device(device)
         except CollectiveError as error:
-            # A rank was lost after it had been counted in. Any that got through comes back with this verdict.
+            # A rank was lost after the arbiter had admitted it, so the new group shrinks in turn. A rank that
+            # got through the barrier gets the same verdict at its next call, and can join in from there.
             if error.verdict.cause in (Cause.ABORTED, Cause.TRANSPORT):
                 if is_default and not dist.is_initialized():
                     factory.job.leave(SHRINKING)
                 raise
             exclude = error.verdict.culprits
         else:
-            return front
+            return process_group
 
 
 def _check_can_shrink(job: Job, group: Group) -> None:
@@ -113,7 +122,7 @@ def _leave(job: Job, old: Group, is_default: bool, may_drain: bool) -> None:
         group.leave(SHRINKING, may_drain=may_drain and not job.context.had_verdict)
 
 
-def _successor(
+def _create_successor(
     factory: GroupFactory,
     old: Group,
     exclude: Sequence[int],
@@ -121,7 +130,11 @@ def _successor(
     is_default: bool,
     old_store: _world.Store,
 ) -> tuple[GroupFactory, Group, int | None]:
-    """The survivors' group, yet to be formed, with its factory, and its memory if they share a host."""
+    """Has the arbiter decide who survives, and makes their group, which is yet to be formed.
+
+    Returns its factory, the group, and the descriptor of its shared memory if the survivors are on one host.
+    The successor of a default group belongs to a new job, since the ranks are numbered anew.
+    """
     ports = ShrinkPorts(old.supervised, factory.rendezvous.directory, for_a_new_job=is_default)
     with contextlib.closing(ports):
         admitted, memory = agree_on_survivors(old.supervised, old.timeout_ns / 1e9, exclude, ports.me)
@@ -144,7 +157,10 @@ def _successor(
             raise
 
 
-def _open(factory: GroupFactory, group: Group, memory: int | None, is_default: bool) -> ProcessGroupHangless:
+def _form_successor(
+    factory: GroupFactory, group: Group, memory: int | None, is_default: bool
+) -> ProcessGroupHangless:
+    """Waits for the survivors' group to form, and gives it to torch."""
     job = factory.job
     if is_default:  # If a member is lost meanwhile, the job is needed for another shrink.
         job.ends_with_last_group = False
@@ -155,8 +171,8 @@ def _open(factory: GroupFactory, group: Group, memory: int | None, is_default: b
             job.leave(SHRINKING)
         raise
     store = _world.PrefixStore(group.store.prefix, group.store.store())
-    front = register(new_process_group(factory, group, store))
+    process_group = register_with_torch(new_process_group(factory, group, store))
     if is_default:
         job.ends_with_last_group = True
-        _world.make_default(front)
-    return front
+        _world.make_default(process_group)
+    return process_group

@@ -1,4 +1,7 @@
-"""Serves the stock backends that `HANGLESS_TAKEOVER` names, under their own names."""
+"""The takeover: makes a group of ours where the program asks for a backend that `HANGLESS_TAKEOVER` names.
+
+The group keeps the stock backend's name, so that code which branches on that name works unchanged.
+"""
 
 from __future__ import annotations
 
@@ -13,34 +16,37 @@ from hangless.compat import _cuda, _world
 from hangless.group._takeover import Takeover
 
 
-class Taken(NamedTuple):
-    """Passed to torch as a group's options, and so back to us."""
+class TakeoverRequest(NamedTuple):
+    """Passed to torch as a group's options, which carries the takeover through to `create_process_group`."""
 
     options: Any
     takeover: Takeover
 
 
 def _takeover_of(backend: str) -> Takeover | None:
-    """A group is taken over whole or not at all."""
+    """The takeover for a group of this `backend`, or None. It is taken over on all its devices or on none."""
     wanted = backends_to_take_over(os.environ.get(TAKEOVER, ""))
     by_device = _world.backends_by_device(backend)
     if not by_device or not wanted.issuperset(by_device.values()):
         return None
-    if "nccl" in by_device.values() and (by_device.get("cuda") != "nccl" or not _cuda.has_gpus()):
-        return None  # Torch has the right error for it.
+    if "nccl" in by_device.values():
+        can_run_nccl = by_device.get("cuda") == "nccl" and _cuda.has_gpus()
+        if not can_run_nccl:
+            return None  # Torch has the right error for that.
     return Takeover(backend, by_device)
 
 
 def new_group(create: Callable[..., Any], *args: Any, **named: Any) -> Any:
-    """Stands in for torch's `create`, through which every group is made."""
+    """Calls `create`, torch's `_new_process_group_helper`, with our backend in place of one taken over."""
     call = inspect.signature(create).bind(*args, **named)
     takeover = _takeover_of(call.arguments["backend"])
     if takeover is None:
         return create(*args, **named)
     options = call.arguments.get("backend_options")
-    options = options if isinstance(options, Options) or _cuda.is_nccl_options(options) else None
-    call.arguments.update(backend=NAME, backend_options=Taken(options, takeover))
+    if not isinstance(options, Options) and not _cuda.is_nccl_options(options):
+        options = None  # Gloo's options mean nothing to our engines.
+    call.arguments.update(backend=NAME, backend_options=TakeoverRequest(options, takeover))
     group, store = create(*call.args, **call.kwargs)
-    if hasattr(type(group), "_is_hangless"):
+    if hasattr(type(group), "_is_hangless"):  # A rank outside the group gets a placeholder.
         _world.name_backends(group, takeover.backend, takeover.by_device)
     return group, store

@@ -12,11 +12,12 @@ import torch.distributed as dist
 
 from hangless.compat import _patches
 
+# By device and address.
 _streams: dict[tuple[int, int], Any] = {}
 
 
 def has_gpus() -> bool:
-    """Leaves CUDA uninitialised, so the program may still fork."""
+    """Whether NCCL has a GPU to run on. It leaves CUDA uninitialised, so that the program may still fork."""
     return dist.is_nccl_available() and torch.cuda.device_count() > 0
 
 
@@ -25,12 +26,14 @@ def current_device() -> int:
 
 
 def current_stream(device: int) -> tuple[int, Any]:
-    """Its address, and the stream. To make that object takes torch microseconds, so it is kept."""
-    key = device, torch._C._cuda_getCurrentRawStream(device)
+    """The current stream's address and object. The object is cached, since making it takes microseconds."""
+    address = torch._C._cuda_getCurrentRawStream(device)
+    key = device, address
     stream = _streams.get(key)
     if stream is None:
-        stream = _streams[key] = torch.cuda.current_stream(device)
-    return key[1], stream
+        stream = torch.cuda.current_stream(device)
+        _streams[key] = stream
+    return address, stream
 
 
 def new_event() -> Any:
@@ -43,8 +46,9 @@ def is_capturing() -> bool:
 
 
 def as_on_this_thread(run: Callable[[], Any], stream: Any) -> Callable[[], Any]:
-    """For another thread to run, with the device, stream and autograd modes that torch keeps per thread."""
-    is_inference, has_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+    """Wraps `run` so that another thread runs it on `stream`, and with this thread's autograd modes."""
+    is_inference = torch.is_inference_mode_enabled()
+    has_grad = torch.is_grad_enabled()
 
     def run_there() -> Any:
         torch.cuda.set_device(stream.device)
@@ -54,16 +58,23 @@ def as_on_this_thread(run: Callable[[], Any], stream: Any) -> Callable[[], Any]:
     return run_there
 
 
-def token(device: int) -> torch.Tensor:
+def barrier_tensor(device: int) -> torch.Tensor:
+    """A tensor of one element, for the all-reduce that serves as a barrier."""
     return torch.zeros(1, device=torch.device("cuda", device))
 
 
 class Captures:
-    """While any thread records a graph, to query an event from another would ruin the recording."""
+    """Counts the captures of CUDA graphs in this process.
+
+    While any thread captures a graph, to query an event from another thread would ruin the capture.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.under_way = self.ever = 0
+        """Guards the counts. Whoever queries events holds it meanwhile, so that no capture can begin."""
+        self.under_way = 0
+        self.ever = 0
+        """How many captures have begun so far."""
 
     def wrap_begin(self, capture_begin: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(capture_begin)
@@ -97,12 +108,16 @@ class Captures:
 
 @functools.cache
 def captures() -> Captures:
-    known = Captures()
-    _patches.CAPTURE_BEGIN.install(known.wrap_begin(_patches.CAPTURE_BEGIN.current()))
-    _patches.CAPTURE_END.install(known.wrap_end(_patches.CAPTURE_END.current()))
-    return known
+    """The process's one counter of captures. The first call patches `CUDAGraph` to feed it."""
+    counter = Captures()
+    _patches.CAPTURE_BEGIN.install(counter.wrap_begin(_patches.CAPTURE_BEGIN.current()))
+    _patches.CAPTURE_END.install(counter.wrap_end(_patches.CAPTURE_END.current()))
+    return counter
 
 
 def is_nccl_options(options: object) -> bool:
-    backend: Any = dist.is_nccl_available() and dist.ProcessGroupNCCL
-    return bool(backend) and isinstance(options, backend.Options)
+    """Whether these are the options of torch's NCCL backend, which not every build of torch has."""
+    if not dist.is_nccl_available():
+        return False
+    backend: Any = dist.ProcessGroupNCCL
+    return isinstance(options, backend.Options)

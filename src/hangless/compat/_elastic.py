@@ -1,4 +1,7 @@
-"""Torchrun's launcher, with a say in when a failure ends the other ranks."""
+"""Runs torchrun's launcher, but lets a supervisor decide when a failure ends the other ranks.
+
+Left alone, torchrun kills all ranks as soon as one fails, before they can be told the verdict.
+"""
 
 from __future__ import annotations
 
@@ -17,14 +20,16 @@ from hangless.compat import _patches
 
 
 class Supervisor(Protocol):
+    """What the launcher consults each time it checks on the ranks of this host."""
+
     def is_over(self, pids: Mapping[int, int]) -> bool:
-        """Until then, no rank is ended or reaped. `pids` is by global rank."""
+        """Whether torchrun may end and reap the ranks. `pids` is by global rank."""
 
     def on_traceback(self, text: str) -> None:
-        """Of a rank that did not print its own, as with `--run-path`."""
+        """Takes the traceback of a rank that did not print its own, as with `--run-path`."""
 
     def has_succeeded(self, will_restart: bool) -> bool:
-        """Asked once all ranks are gone."""
+        """Whether the job counts as a success even if some ranks failed. It is asked once all are gone."""
 
 
 def parser() -> argparse.ArgumentParser:
@@ -32,9 +37,11 @@ def parser() -> argparse.ArgumentParser:
 
 
 def launch(arguments: argparse.Namespace, supervisor: Supervisor) -> int:
-    """Returns the status to exit with."""
+    """Runs torchrun with these arguments, and returns the status to exit with."""
 
     class Agent(LocalElasticAgent):
+        """Torchrun's agent, to which the ranks look healthy until the supervisor lets it act."""
+
         def _monitor_workers(self, worker_group: Any) -> RunResult:
             pids = {worker.global_rank: worker.id for worker in worker_group.workers}
             if not supervisor.is_over(pids):
@@ -42,14 +49,17 @@ def launch(arguments: argparse.Namespace, supervisor: Supervisor) -> int:
             result: RunResult = super()._monitor_workers(worker_group)
             if result.state is WorkerState.HEALTHY:
                 return result
-            for failure in result.failures.values() if arguments.run_path else ():
-                if isinstance(message := failure.message, dict):
-                    supervisor.on_traceback(message.get("extraInfo", {}).get("py_callstack", ""))
-            if supervisor.has_succeeded(self._remaining_restarts > 0) and result.is_failed():
+            if arguments.run_path:
+                for failure in result.failures.values():
+                    message = failure.message
+                    if isinstance(message, dict):
+                        supervisor.on_traceback(message.get("extraInfo", {}).get("py_callstack", ""))
+            will_restart = self._remaining_restarts > 0
+            if supervisor.has_succeeded(will_restart) and result.is_failed():
                 return RunResult(state=WorkerState.SUCCEEDED, return_values=dict.fromkeys(pids))
             return result
 
-    # It would name the first rank that it saw fail, which is usually a victim.
+    # This logger would name the first rank that it saw fail, which is usually a victim.
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
     _patches.ELASTIC_AGENT.install(Agent)
     try:
@@ -57,5 +67,5 @@ def launch(arguments: argparse.Namespace, supervisor: Supervisor) -> int:
     except ChildFailedError:
         return 1
     except SignalException as stop:
-        return 128 + stop.sigval
+        return 128 + stop.sigval  # As a shell reports a signal.
     return 0

@@ -1,4 +1,8 @@
-"""Torch's NCCL backend, in both of its generations: the older one, and the rewritten one of torch 2.16."""
+"""Makes, connects and splits torch's NCCL backend, with torch's own handling of failures turned off.
+
+Torch's watchdog would otherwise kill the process on a timeout, before there is a verdict. The backend has two
+generations, and both are served: the older one, and the rewritten one of torch 2.16.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ import torch.distributed as dist
 from hangless.compat._world import Store
 
 # Torch's watchdog reads these when a backend is made. With all at 0 it only tidies up and notes errors.
-_DISARMED = (
+_WATCHDOG_VARIABLES = (
     "TORCH_NCCL_ASYNC_ERROR_HANDLING",
     "TORCH_NCCL_BLOCKING_WAIT",
     "TORCH_NCCL_ENABLE_MONITORING",
@@ -30,46 +34,52 @@ _DISARMED = (
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC",
     "TORCH_FR_WAIT_TIMEOUT_DUMP_MILSEC",
 )
-# As long as a timeout can be where torch counts its milliseconds in 32 bits.
+# The backend's own timeout, which should never run out. Torch counts it in places as 32 bits of milliseconds,
+# so it can be no longer.
 NO_TIMEOUT = timedelta(days=24)
-NCCLS_OWN = (
+NCCL_ONLY_ATTRIBUTES = (
     *("get_error", "mem_allocator", "allocate_tensor", "supports_tensor_alloc"),
     *("suspend", "resume", "memory_stats", "supports_window", "new_window", "setUsePgForSymmMemRendezvous"),
     *("_enable_collectives_timing", "_register_on_completion_hook", "_wait_for_pending_works"),
 )
-"""From torch 2.14, a `Backend` written in Python inherits placeholders for these."""
+"""What only NCCL's backend implements. From torch 2.14, a Python `Backend` has placeholders for these."""
 
 
 class _Environment:
+    """Sets the variables of torch's watchdog to 0 while a backend is being made, and remembers the user's."""
+
     def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._users: dict[str, str | None] = {}
-        self._depth = 0
+        self._lock = threading.RLock()  # Guards the two below, and those variables in `os.environ`.
+        self._user_values: dict[str, str | None] = {}
+        self._depth = 0  # How many `disarmed` blocks are open, on all threads.
 
     @contextlib.contextmanager
     def disarmed(self) -> Iterator[None]:
-        """Threads may be in here together. The last to leave puts the user's values back."""
+        """A block in which new backends have their watchdog disarmed.
+
+        Several threads may be in it together. The last to leave puts the user's values back.
+        """
         with self._lock:
             self._depth += 1
             if self._depth == 1:
-                self._users = {name: os.environ.get(name) for name in _DISARMED}
-                os.environ.update(dict.fromkeys(_DISARMED, "0"))
+                self._user_values = {name: os.environ.get(name) for name in _WATCHDOG_VARIABLES}
+                os.environ.update(dict.fromkeys(_WATCHDOG_VARIABLES, "0"))
         try:
             yield
         finally:
             with self._lock:
                 self._depth -= 1
-                while self._users and not self._depth:
-                    name, value = self._users.popitem()
+                while self._user_values and not self._depth:
+                    name, value = self._user_values.popitem()
                     if value is None:
                         os.environ.pop(name, None)
                     else:
                         os.environ[name] = value
 
     def users_value(self, name: str) -> str:
-        """Torch also reads the name without its prefix."""
+        """The user's value of a variable, in lower case. Like torch, it also tries without `TORCH_`."""
         with self._lock:
-            value = self._users.get(name, os.environ.get(name))
+            value = self._user_values.get(name, os.environ.get(name))
         return (value or os.environ.get(name.removeprefix("TORCH_"), "")).strip().lower()
 
 
@@ -77,12 +87,16 @@ environment = _Environment()
 
 
 class Nccl(NamedTuple):
+    """One instance of torch's NCCL backend."""
+
     group: Any
     """A stock process group around the backend, so that calls take the path they take without us."""
     backend: Any
 
 
 class Names(NamedTuple):
+    """How a group appears in NCCL's logs and Flight Recorder dumps. `members` are global ranks."""
+
     name: str
     description: str
     members: Sequence[int]
@@ -93,18 +107,24 @@ def _backend_class() -> Any:
 
 
 def _is_rewritten() -> bool:
+    """Whether this torch has the rewritten generation of the backend."""
     return not hasattr(_backend_class(), "comm_split_count")
 
 
 def options_for(given: Any, names: Names) -> Any:
+    """The options for a new backend: a copy of the user's, if any, with the group's names and no timeout."""
     options = _backend_class().Options() if given is None else copy.deepcopy(given)
-    options._timeout, options.group_name = NO_TIMEOUT, names.name
+    options._timeout = NO_TIMEOUT
+    options.group_name = names.name
     options.global_ranks_in_group = list(names.members)
     return options
 
 
 def own_connection(store: Store) -> Store:
-    """NCCL waits inside the store, which holds up all other requests on the same connection."""
+    """The same store through a new connection, where it offers one.
+
+    NCCL waits inside the store, which holds up all other requests on the same connection.
+    """
     try:
         return store.clone()  # type: ignore[attr-defined, no-any-return]
     except RuntimeError as error:
@@ -113,7 +133,7 @@ def own_connection(store: Store) -> Store:
         return store  # One written in Python need not have the method.
 
 
-def _in_a_group(backend: Any, store: Store, names: Names, device: int | None) -> Nccl:
+def _wrap_in_group(backend: Any, store: Store, names: Names, device: int | None) -> Nccl:
     group: Any = dist.ProcessGroup(store, backend.rank(), backend.size())
     kind = dist.ProcessGroup.BackendType.NCCL
     if device is not None:  # The backend takes it from the group, and the rewritten one guesses without.
@@ -126,7 +146,7 @@ def _in_a_group(backend: Any, store: Store, names: Names, device: int | None) ->
 
 
 def new_nccl(store: Store, rank: int, names: Names, options: Any, device: int) -> Nccl:
-    """It waits for no peer until its first call, or `connect`."""
+    """Makes a backend, which waits for no peer until its first call or `connect`."""
     options = options_for(options, names)
     arguments = [store, rank, len(names.members), options]
     if _is_rewritten():  # Its constructor would connect.
@@ -134,47 +154,53 @@ def new_nccl(store: Store, rank: int, names: Names, options: Any, device: int) -
         arguments.append(torch.device("cuda", device))
     with environment.disarmed():
         backend = _backend_class()(*arguments)
-    return _in_a_group(backend, store, names, device if _is_rewritten() else None)
+    return _wrap_in_group(backend, store, names, device if _is_rewritten() else None)
 
 
 def is_lazy(options: Any) -> bool:
+    """Whether the user's options ask NCCL not to connect before the first call."""
     return bool(getattr(options, "lazy_init", False))
 
 
 def connect(nccl: Nccl, device: int) -> None:
-    """Blocks until all ranks have."""
-    nccl.group.bound_device_id = nccl.backend.bound_device_id = torch.device("cuda", device)
+    """Connects the backend on this device, and blocks until all ranks have done so."""
+    gpu = torch.device("cuda", device)
+    nccl.group.bound_device_id = gpu
+    nccl.backend.bound_device_id = gpu
     if _is_rewritten():  # While it is lazy, it ignores the request.
         nccl.backend.options.lazy_init = False
-    nccl.backend.eager_connect_single_device(torch.device("cuda", device))
+    nccl.backend.eager_connect_single_device(gpu)
 
 
 def split_nccl(
     parent: Nccl, device: int, store: Store, ranks: Sequence[int], names: Names, options: Any
 ) -> Nccl | None:
-    """All ranks of a connected parent call this, and it blocks until they have. `ranks` is empty for none.
+    """Splits off this rank's child backend, whose members are `ranks`. A rank in no child passes none.
 
-    The caller keeps the environment disarmed meanwhile: this thread may never return to restore it.
+    All ranks of the connected parent call this, and it blocks until they have. The caller keeps the
+    environment disarmed meanwhile: this thread may never return to restore it.
     """
     if not ranks:
         parent.backend.perform_nocolor_split(torch.device("cuda", device))
         return None
     options = options_for(options, names)
     if _is_rewritten():
-        return _in_a_group(parent.backend.split(store, list(ranks), options), store, names, device)
-    options.split_from, options.split_color = parent.backend, min(ranks)
+        return _wrap_in_group(parent.backend.split(store, list(ranks), options), store, names, device)
+    options.split_from = parent.backend
+    options.split_color = min(ranks)
     backend = _backend_class()(store, list(ranks).index(parent.backend.rank()), len(ranks), options)
-    child = _in_a_group(backend, store, names, device)
+    child = _wrap_in_group(backend, store, names, device)
     connect(child, device)
     return child
 
 
 def has_failed(work: Any) -> bool:
-    """To `is_completed`, a call that NCCL gave up on is complete too."""
+    """Whether NCCL has given up on a call. `is_completed` does not tell: it is true for such a call too."""
     result = work.get_future_result()
     return bool(result.done() and result.value())
 
 
 def error_of(nccl: Nccl) -> str:
+    """The backend's asynchronous error in words, or "" if it has none."""
     state = nccl.backend.get_error()
     return f"NCCL reports an asynchronous error ({state.name})" if int(state) else ""

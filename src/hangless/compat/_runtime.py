@@ -1,4 +1,4 @@
-"""Autograd, the profiler and the compiler."""
+"""Torch's internals outside torch.distributed: autograd, the profiler, the compiler and sparse tensors."""
 
 from __future__ import annotations
 
@@ -10,14 +10,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+# These two are bound directly, with no Python frame, because every call asks them.
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
-# For each storage, the works in torch's registry that nobody has waited for.
-known_to_graphs: dict[int, set[dist.Work]] = {}
 dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+"""How many dispatch modes are active. While there is none, no call is being traced."""
+
+known_to_graphs: dict[int, set[dist.Work]] = {}
+"""For each storage, the handles that `let_graphs_await` has registered and that nobody has waited for."""
 
 
 def is_being_traced() -> bool:
-    """A call that does not pass through torch's dispatcher would be missing from the graph."""
+    """Whether `make_fx` is tracing. Our calls bypass torch's dispatcher, so its graph would lack them."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
@@ -36,6 +39,7 @@ def fail_future(future: torch.futures.Future[Any], error: Exception) -> None:
 
 
 def is_in_backward() -> bool:
+    """Whether this thread is running a part of a backward pass."""
     return torch._C._current_graph_task_id() != -1
 
 
@@ -50,27 +54,32 @@ def is_finishing_backward() -> bool:
 
 
 def run_after_backward(callback: Callable[[], object]) -> None:
+    """Queues `callback` for the end of the backward pass that this thread is in."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)  # type: ignore[arg-type]
 
 
 def hide_from_compiler(*classes: type) -> None:
-    """Their methods, and all that they call, run as they are under torch.compile."""
+    """Makes torch.compile run these classes' methods, and all that they call, without tracing them.
+
+    It covers only the methods that each class defines itself, so a base or a subclass has to be listed too.
+    """
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    for method in (method for kind in classes for method in vars(kind).values()):
-        if hasattr(method, "__code__"):
-            frames.set_code_exec_strategy(method.__code__, skip)
+    for cls in classes:
+        for method in vars(cls).values():
+            if hasattr(method, "__code__"):
+                frames.set_code_exec_strategy(method.__code__, skip)
 
 
 def unwrap(tensor: torch.Tensor) -> torch.Tensor:
-    """The result of a functional collective stands in for a tensor that may still be on its way."""
+    """Waits for the real tensor behind a functional collective's result. Any other is returned as it is."""
     if type(tensor).__name__ == "AsyncCollectiveTensor":
         return tensor.wait()  # type: ignore[attr-defined, no-any-return]
     return tensor
 
 
 def let_graphs_await(tensors: Iterable[torch.Tensor], work: dist.Work) -> None:
-    """A compiled graph may be allowed to wait for a collective that was started outside it."""
+    """Registers a handle with torch, if compiled graphs are allowed to wait for calls begun outside them."""
     if torch._C._distributed_c10d._allow_inflight_collective_as_graph_input():
         for tensor in tensors:
             if not tensor.is_sparse:
@@ -79,7 +88,10 @@ def let_graphs_await(tensors: Iterable[torch.Tensor], work: dist.Work) -> None:
 
 
 def take_back_from_graphs(tensors: Iterable[torch.Tensor], work: dist.Work) -> None:
-    """Torch lets go of Python's works only by waiting for all those of a storage, so the last one does it."""
+    """Undoes `let_graphs_await` for a handle that has been waited for.
+
+    Torch lets go of Python's handles only by waiting for all those of a storage, so the last one does that.
+    """
     for tensor in tensors:
         storage = 0 if tensor.is_sparse else tensor.untyped_storage()._cdata
         unawaited = known_to_graphs.get(storage, set())
@@ -89,13 +101,19 @@ def take_back_from_graphs(tensors: Iterable[torch.Tensor], work: dist.Work) -> N
 
 
 def premul_factor(op: Any) -> Any:
+    """The number or tensor by which a `PREMUL_SUM` multiplies."""
     return op.__getstate__()[1]
 
 
 def complex_behind(tensor: torch.Tensor) -> torch.Tensor:
-    """Torch passes a real view of a complex tensor. New entries in a sparse view would not reach its base."""
+    """The complex tensor of which this is the real view, or else the tensor itself.
+
+    Torch passes such a view for a complex tensor, but new entries in a sparse view would miss its base.
+    """
     base = tensor._base
-    return base if base is not None and base.is_complex() and tensor.shape == (*base.shape, 2) else tensor
+    if base is not None and base.is_complex() and tensor.shape == (*base.shape, 2):
+        return base
+    return tensor
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -104,7 +122,8 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def set_sparse_parts(tensor: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> None:
-    """The indices are sorted and distinct. On 2.11 the public constructor warns, whatever it is told."""
+    """Replaces a sparse tensor's entries. The indices must be sorted and distinct."""
+    # On torch 2.11 the public constructor warns, whatever it is told.
     make = torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors
     like = {"dtype": tensor.dtype, "layout": tensor.layout, "device": tensor.device, "is_coalesced": True}
     tensor.copy_(make(tensor.sparse_dim(), tensor.dense_dim(), tensor.shape, indices, values, **like))

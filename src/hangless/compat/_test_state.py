@@ -23,23 +23,26 @@ def groups_created() -> int:
 
 
 def is_coalescing() -> bool:
+    """Whether a block of torch's `_coalescing_manager` has been left open."""
     return bool(c10d._world.pg_coalesce_state)
 
 
 def set_timeout_of_new_groups(timeout: timedelta) -> None:
-    """For those that are created without one."""
+    """Sets the timeout of the groups that are created from now on without one."""
     _patches.DEFAULT_TIMEOUT.install(timeout)
 
 
 def set_stock_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    """Sets the timeout of a stock group's backends, through whichever method this torch has for that."""
     for device in group._device_types:
         backend: Any = group._get_backend(device)
-        if setter := getattr(backend, "set_timeout", None) or getattr(backend, "_set_default_timeout", None):
+        setter = getattr(backend, "set_timeout", None) or getattr(backend, "_set_default_timeout", None)
+        if setter:
             setter(timeout)
 
 
 def on_stock_point_to_point(callback: Callable[[], None]) -> None:
-    """Call `callback` before each send or receive on a stock group. Gloo cannot tell if one is pending."""
+    """Calls `callback` before each send or receive on a stock group. Gloo cannot tell if one is pending."""
 
     def watched(method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)

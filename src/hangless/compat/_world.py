@@ -1,4 +1,4 @@
-"""Torch's registry of process groups."""
+"""Torch's registry of process groups, and the private types and tables of torch.distributed around it."""
 
 from __future__ import annotations
 
@@ -19,16 +19,22 @@ from hangless.system._threads import start_thread
 
 _internals: Any = torch._C._distributed_c10d
 Store: TypeAlias = torch._C._distributed_c10d.Store
-FileStore, PrefixStore, TCPStore = _internals.FileStore, _internals.PrefixStore, _internals.TCPStore
+FileStore = _internals.FileStore
+PrefixStore = _internals.PrefixStore
+TCPStore = _internals.TCPStore
 
 HAS_PYTHON_BACKENDS = torch.__version__ >= "2.14"
+"""Whether torch lets a `Backend` be written in Python."""
 BackendBase: Any = _internals.Backend if HAS_PYTHON_BACKENDS else object
 NOT_IN_SPLIT = dist.GroupMember.NON_GROUP_MEMBER if HAS_PYTHON_BACKENDS else None
+"""What torch's `split_group` returns to a rank that is in none of the lists."""
 UNSET_TIMEOUT = timedelta(milliseconds=-1)
+"""The timeout in the options of a call that has none of its own."""
 _CALLS = ("Allreduce", "AllreduceCoalesced", "Allgather", "AllToAll", "Barrier", "Broadcast", "Gather")
 OPTION_TYPES = frozenset(
     getattr(_internals, f"{call}Options") for call in (*_CALLS, "Reduce", "ReduceScatter", "Scatter")
 )
+"""The classes of the options that torch passes to collectives."""
 
 
 def default_store() -> Store:
@@ -36,19 +42,27 @@ def default_store() -> Store:
 
 
 def description_of(request: Any) -> str:
-    return str(request.group_desc if hasattr(request, "group_desc") else _asked_for("group_desc") or "")
+    """The description of the group that torch is creating. Not every version puts it in the request."""
+    if hasattr(request, "group_desc"):
+        return str(request.group_desc)
+    return str(_argument_of_caller("group_desc") or "")
 
 
 def device_of_new_group() -> torch.device | None:
-    return _asked_for("device_id")  # type: ignore[no-any-return]
+    """The `device_id` that the program gave for the group that torch is creating."""
+    return _argument_of_caller("device_id")  # type: ignore[no-any-return]
 
 
 def is_destroying_all() -> bool:
-    return _asked_for("group", "destroy_process_group") in (None, dist.group.WORLD)
+    """False only inside a `destroy_process_group` that leaves the default group standing."""
+    return _argument_of_caller("group", "destroy_process_group") in (None, dist.group.WORLD)
 
 
-def _asked_for(argument: str, function: str = "_new_process_group_helper") -> Any:
-    """What torch does not tell the backend that it calls, but has at hand."""
+def _argument_of_caller(argument: str, function: str = "_new_process_group_helper") -> Any:
+    """An argument of a torch function further up this stack, or None if that is not there.
+
+    This is how a backend learns what torch does not pass on to it.
+    """
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code.co_name != function:
         frame = frame.f_back
@@ -56,13 +70,17 @@ def _asked_for(argument: str, function: str = "_new_process_group_helper") -> An
 
 
 def refusing_backend(rank: int, size: int) -> Any:
-    """Torch wants a backend inside every group. Whatever slips past ours into this one fails loudly."""
+    """A backend on which every collective raises.
+
+    Before 2.14, torch wants a C++ backend inside every group. A call that bypasses ours reaches this one.
+    """
     options = _internals.FakeProcessGroup.Options()
     options.error_on_collective = True
     return _internals.FakeProcessGroup._create_internal(rank, size, options)
 
 
 def install_backend(group: dist.ProcessGroup, backend: Any, devices: Sequence[str]) -> None:
+    """Makes `backend` the group's default, and its backend for these device types."""
     for device in devices:
         group._register_backend(torch.device(device), dist.ProcessGroup.BackendType.CUSTOM, backend)
     group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
@@ -71,7 +89,8 @@ def install_backend(group: dist.ProcessGroup, backend: Any, devices: Sequence[st
 def register(group: dist.ProcessGroup, name: str, description: str, members: Sequence[int]) -> None:
     """Enters a group in torch's tables, as `new_group` would."""
     world: Any = c10d._world
-    backend, tag = group.name(), f"ptd:{name}"
+    backend = group.name()
+    tag = f"ptd:{name}"
     group._set_group_name(name)  # type: ignore[arg-type]
     group._set_group_desc(description)
     world.pg_map[group] = backend, group.get_group_store()
@@ -85,10 +104,10 @@ def register(group: dist.ProcessGroup, name: str, description: str, members: Seq
 
 
 def backends_by_device(backend: str) -> dict[str, str]:
-    """What torch makes of a backend's name; nothing if it would refuse it."""
+    """The backend that torch would use on each device type for this name. Empty if it is refused."""
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # It will warn by itself.
+            warnings.simplefilter("ignore")  # Torch warns again when it makes the group.
             config = c10d.BackendConfig(backend)  # type: ignore[arg-type]
     except (ValueError, KeyError):
         return {}
@@ -108,6 +127,7 @@ def forget_all_groups() -> str:
     if dist.is_initialized():
         dist.destroy_process_group()
     # A stock group's destructor waits for its pending calls, which may need a rank that is lost.
+    # So the last references are dropped on another thread.
     start_thread("discard", others.clear)
     return c10d._process_group_name([], use_hashed_name=False)
 
@@ -117,7 +137,10 @@ def make_default(group: dist.ProcessGroup) -> None:
 
 
 def watch_group_names(listener: Callable[[str, Sequence[int]], None]) -> None:
-    """Reports each numbered group, also those that this rank is not in and no backend hears of."""
+    """Calls `listener` with the name and ranks of each new group that torch names by its counter.
+
+    That includes the groups that this rank is not in, of which no backend hears.
+    """
     name_group = _patches.PROCESS_GROUP_NAME.current()
 
     @functools.wraps(name_group)
@@ -131,7 +154,10 @@ def watch_group_names(listener: Callable[[str, Sequence[int]], None]) -> None:
 
 
 def route_all_gather_out(is_ours: Callable[[object], bool]) -> object:
-    """Up to 2.13 this operator skips a Python group. The result must be kept for the route to stay."""
+    """Makes the functional `all_gather_into_tensor_out` call our groups, which up to 2.13 it would skip.
+
+    The caller must keep the result, because torch undoes the registration when that is freed.
+    """
     operator = _patches.ALL_GATHER_OUT.target
     namespace, _, operator_name = operator.partition("::")
 
