@@ -18,7 +18,7 @@ from torch.distributed import ReduceOp
 
 from hangless import _native
 from hangless.compat._runtime import premul_factor, unwrap
-from hangless.compat._world import UNSET_TIMEOUT
+from hangless.compat._world import OPTION_TYPES, UNSET_TIMEOUT
 from hangless.engines._cpu import DTYPE_CODES, Reduction
 from hangless.engines._views import LOW_ADDRESS, lacks_memory
 from hangless.rank._errors import ArgumentError
@@ -48,12 +48,19 @@ class LooseOptions(NamedTuple):
     asyncOp: bool = True
 
 
+ASYNC = LooseOptions()
+"""The options of every send and receive, for which torch passes none."""
 # The loose arguments that follow a call's tensors, in order. Any other call takes only a timeout.
 _LOOSE_NAMES = {
     **dict.fromkeys(("broadcast", "gather", "scatter"), ("root", "timeout")),
     **dict.fromkeys(("all_reduce", "reduce_scatter"), ("op", "timeout")),
     "reduce": ("root", "op", "timeout"),
 }
+
+
+def options_of(call: str, opts: Any, more: Sequence[Any], named: dict[str, Any]) -> Any:
+    """A call's options object: torch's own, or one made from loose arguments."""
+    return opts if type(opts) in OPTION_TYPES else loose_options(call, (opts, *more), named)
 
 
 def loose_options(call: str, values: Sequence[Any], named: dict[str, Any]) -> LooseOptions:

@@ -20,7 +20,14 @@ from torch import Tensor
 
 from hangless._native import all_reduce_again
 from hangless.c10d import _arguments as check
-from hangless.c10d._arguments import argument_error, dense_tensor, dense_tensors, single_item
+from hangless.c10d._arguments import (
+    ASYNC,
+    argument_error,
+    dense_tensor,
+    dense_tensors,
+    options_of,
+    single_item,
+)
 from hangless.compat._runtime import (
     complex_behind,
     dispatch_modes,
@@ -40,15 +47,8 @@ from hangless.record._layout import BROADCAST, DONE, FAILED, NO_PEER, PENDING, R
 
 FINISHED = Batch()
 """The handle of every call that has succeeded by the time it returns."""
-ASYNC = check.LooseOptions()
-"""The options of every send and receive, for which torch passes none."""
 # The calls whose call sites can be compared between ranks. Others are rightly reached from different lines.
 _REDUCTIONS = ("all_reduce", "sparse_all_reduce", "reduce", "reduce_scatter")
-
-
-def options_of(call: str, opts: Any, more: Sequence[Any], named: dict[str, Any]) -> Any:
-    """A call's options object: torch's own, or one made from loose arguments."""
-    return opts if type(opts) in OPTION_TYPES else check.loose_options(call, (opts, *more), named)
 
 
 class ReadyHandle(NamedTuple):
@@ -284,8 +284,7 @@ class Collectives:
         inputs = dense_tensors(call, "input_tensor_list", input_list, None, False)
         if len(output_lists) != group.size or any(len(tensors) != len(inputs) for tensors in output_lists):
             raise argument_error(
-                call,
-                f"output_tensor_lists must hold {group.size} lists of {len(inputs)} tensors",
+                call, f"output_tensor_lists must hold {group.size} lists of {len(inputs)} tensors"
             )
         by_rank = [
             dense_tensors(call, f"output_tensor_lists[{r}]", tensors, None)

@@ -16,8 +16,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hangless.c10d import _cuda_metadata as metadata
-from hangless.c10d._arguments import argument_error, valid_rank
-from hangless.c10d._collectives import ASYNC, FINISHED, Collectives, ReadyHandle, options_of
+from hangless.c10d._arguments import ASYNC, argument_error, options_of, valid_rank
+from hangless.c10d._collectives import FINISHED, Collectives, ReadyHandle
 from hangless.compat import _cuda
 from hangless.compat._runtime import hide_from_compiler
 from hangless.compat._world import OPTION_TYPES
