@@ -24,7 +24,7 @@ DTYPE_CODES = {getattr(torch, name): code for code, name in enumerate(layout.DTY
 _NO_REDUCTION = (0, 1.0)
 
 
-class _Described(NamedTuple):
+class _KeptWithText(NamedTuple):
     """What a call keeps when its signature stands for a text."""
 
     text: str
@@ -41,7 +41,7 @@ class CpuEngine:
 
     @staticmethod
     def arguments(op: Op) -> Arguments:
-        if isinstance(op.kept, _Described):
+        if isinstance(op.kept, _KeptWithText):
             return Arguments(text=op.kept.text)
         sends, receives = op.sizes()
         if op.kind == layout.GATHER:
@@ -50,7 +50,7 @@ class CpuEngine:
 
     def _issue(
         self,
-        how: CallOptions,
+        options: CallOptions,
         kind: int,
         like: Tensor | None,
         input: View,
@@ -65,36 +65,36 @@ class CpuEngine:
         receive_sizes: Sizes = None,
     ) -> Op:
         dtype, itemsize = (0, 1) if like is None else (DTYPE_CODES.get(like.dtype, 0), like.itemsize)
-        what = kind, dtype, itemsize, *reduction, peer, tag, signature
-        return self.comm.issue(how, what, input, output, kept, send_sizes, receive_sizes)
+        spec = kind, dtype, itemsize, *reduction, peer, tag, signature
+        return self.comm.issue(options, spec, input, output, kept, send_sizes, receive_sizes)
 
-    def barrier(self, how: CallOptions) -> Op:
-        return self._issue(how, layout.BARRIER, None, None, None, ())
+    def barrier(self, options: CallOptions) -> Op:
+        return self._issue(options, layout.BARRIER, None, None, None, ())
 
-    def agree_on_split(self, how: CallOptions, text: str) -> Op:
+    def agree_on_split(self, options: CallOptions, text: str) -> Op:
         return self._issue(
-            how, layout.SPLIT, None, None, None, _Described(text, None), signature=_signature(text)
+            options, layout.SPLIT, None, None, None, _KeptWithText(text, None), signature=_signature(text)
         )
 
-    def broadcast(self, how: CallOptions, tensor: Tensor, root: int) -> Op:
+    def broadcast(self, options: CallOptions, tensor: Tensor, root: int) -> Op:
         input, output = (piece(tensor), None) if root == self._rank else (None, piece(tensor))
-        return self._issue(how, layout.BROADCAST, tensor, input, output, tensor, peer=root)
+        return self._issue(options, layout.BROADCAST, tensor, input, output, tensor, peer=root)
 
-    def all_reduce(self, how: CallOptions, tensors: Sequence[Tensor], reduction: Reduction) -> Op:
+    def all_reduce(self, options: CallOptions, tensors: Sequence[Tensor], reduction: Reduction) -> Op:
         return self._issue(
-            how, layout.ALL_REDUCE, tensors[0], view(tensors), None, tensors, reduction=reduction
+            options, layout.ALL_REDUCE, tensors[0], view(tensors), None, tensors, reduction=reduction
         )
 
-    def reduce(self, how: CallOptions, tensor: Tensor, root: int, reduction: Reduction) -> Op:
+    def reduce(self, options: CallOptions, tensor: Tensor, root: int, reduction: Reduction) -> Op:
         return self._issue(
-            how, layout.REDUCE, tensor, piece(tensor), None, tensor, peer=root, reduction=reduction
+            options, layout.REDUCE, tensor, piece(tensor), None, tensor, peer=root, reduction=reduction
         )
 
-    def gather_sparse(self, how: CallOptions, tensor: Tensor, packed: Tensor, reduction: Reduction) -> Op:
+    def gather_sparse(self, options: CallOptions, tensor: Tensor, packed: Tensor, reduction: Reduction) -> Op:
         text = f"dense shape {list(tensor.shape)}, {tensor.sparse_dim()} sparse"
-        kept, signature = _Described(text, packed), _signature(text)
+        kept, signature = _KeptWithText(text, packed), _signature(text)
         return self._issue(
-            how,
+            options,
             layout.SPARSE_ALL_REDUCE,
             tensor,
             piece(packed),
@@ -105,40 +105,49 @@ class CpuEngine:
         )
 
     def all_gather(
-        self, how: CallOptions, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor]
+        self, options: CallOptions, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor]
     ) -> Op:
         """`outputs` has a list for each rank."""
         flat = [tensor for tensors in outputs for tensor in tensors]
         expected = tuple([sum(sizes(tensors)) for tensors in outputs])
         kept = flat, inputs
         return self._issue(
-            how, layout.ALL_GATHER, inputs[0], view(inputs), view(flat), kept, receive_sizes=expected
+            options, layout.ALL_GATHER, inputs[0], view(inputs), view(flat), kept, receive_sizes=expected
         )
 
-    def all_gather_into(self, how: CallOptions, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Op:
+    def all_gather_into(
+        self, options: CallOptions, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
+    ) -> Op:
         output = view_by_rank(outputs, self._size)
-        return self._issue(how, layout.ALL_GATHER, inputs[0], view(inputs), output, (outputs, inputs))
+        return self._issue(options, layout.ALL_GATHER, inputs[0], view(inputs), output, (outputs, inputs))
 
-    def gather(self, how: CallOptions, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> Op:
+    def gather(self, options: CallOptions, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> Op:
         """On the root, `outputs` is a tensor for each rank or one for all."""
         expected = sizes(outputs) if len(outputs) > 1 else None
         kept = outputs, tensor
         return self._issue(
-            how, layout.GATHER, tensor, piece(tensor), view(outputs), kept, peer=root, receive_sizes=expected
+            options,
+            layout.GATHER,
+            tensor,
+            piece(tensor),
+            view(outputs),
+            kept,
+            peer=root,
+            receive_sizes=expected,
         )
 
-    def scatter(self, how: CallOptions, tensor: Tensor, inputs: Sequence[Tensor], root: int) -> Op:
+    def scatter(self, options: CallOptions, tensor: Tensor, inputs: Sequence[Tensor], root: int) -> Op:
         kept, sent = (tensor, inputs), sizes(inputs) or None
         return self._issue(
-            how, layout.SCATTER, tensor, view(inputs), piece(tensor), kept, peer=root, send_sizes=sent
+            options, layout.SCATTER, tensor, view(inputs), piece(tensor), kept, peer=root, send_sizes=sent
         )
 
     def reduce_scatter(
-        self, how: CallOptions, output: Tensor, inputs: Sequence[Tensor], reduction: Reduction
+        self, options: CallOptions, output: Tensor, inputs: Sequence[Tensor], reduction: Reduction
     ) -> Op:
         kept, sent = (output, inputs), sizes(inputs)
         return self._issue(
-            how,
+            options,
             layout.REDUCE_SCATTER,
             output,
             view(inputs),
@@ -149,16 +158,16 @@ class CpuEngine:
         )
 
     def reduce_scatter_from(
-        self, how: CallOptions, outputs: Sequence[Tensor], inputs: Sequence[Tensor], reduction: Reduction
+        self, options: CallOptions, outputs: Sequence[Tensor], inputs: Sequence[Tensor], reduction: Reduction
     ) -> Op:
         input, kept = view_by_rank(inputs, self._size), (outputs, inputs)
         return self._issue(
-            how, layout.REDUCE_SCATTER, outputs[0], input, view(outputs), kept, reduction=reduction
+            options, layout.REDUCE_SCATTER, outputs[0], input, view(outputs), kept, reduction=reduction
         )
 
     def all_to_all(
         self,
-        how: CallOptions,
+        options: CallOptions,
         outputs: Sequence[Tensor],
         inputs: Sequence[Tensor],
         send_sizes: tuple[int, ...],
@@ -166,7 +175,7 @@ class CpuEngine:
     ) -> Op:
         views, kept = (view(inputs), view(outputs)), (outputs, inputs)
         return self._issue(
-            how,
+            options,
             layout.ALL_TO_ALL,
             inputs[0],
             *views,
@@ -175,8 +184,8 @@ class CpuEngine:
             receive_sizes=receive_sizes,
         )
 
-    def send(self, how: CallOptions, tensor: Tensor, peer: int, tag: int) -> Op:
-        return self._issue(how, layout.SEND, tensor, piece(tensor), None, tensor, peer=peer, tag=tag)
+    def send(self, options: CallOptions, tensor: Tensor, peer: int, tag: int) -> Op:
+        return self._issue(options, layout.SEND, tensor, piece(tensor), None, tensor, peer=peer, tag=tag)
 
-    def recv(self, how: CallOptions, tensor: Tensor, peer: int, tag: int) -> Op:
-        return self._issue(how, layout.RECV, tensor, None, piece(tensor), tensor, peer=peer, tag=tag)
+    def recv(self, options: CallOptions, tensor: Tensor, peer: int, tag: int) -> Op:
+        return self._issue(options, layout.RECV, tensor, None, piece(tensor), tensor, peer=peer, tag=tag)

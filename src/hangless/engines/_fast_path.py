@@ -21,7 +21,7 @@ from hangless.record import _layout as layout
 if TYPE_CHECKING:
     from hangless._native import CallSpec, View
 
-Plain: TypeAlias = "tuple[CallSpec, View, View, object]"
+IssueArguments: TypeAlias = "tuple[CallSpec, View, View, object]"
 
 _TYPES = {dtype: (code, dtype.itemsize) for dtype, code in DTYPE_CODES.items() if not dtype.is_complex}
 
@@ -51,30 +51,30 @@ _native.learn(
 )
 
 
-def all_reduce(tensor: Any, op: object) -> Plain | None:
-    if (memory := flat(tensor)) and (what := _ALL_REDUCE.get((tensor.dtype, hash(op)))):
-        return what, memory, None, tensor
+def all_reduce(tensor: Any, op: object) -> IssueArguments | None:
+    if (memory := flat(tensor)) and (spec := _ALL_REDUCE.get((tensor.dtype, hash(op)))):
+        return spec, memory, None, tensor
     return None
 
 
 def _pair(
-    what: CallSpec | None, output: Any, input: Any, output_parts: int, input_parts: int
-) -> Plain | None:
-    if what and (target := flat(output)) and (source := flat(input)) and input.dtype is output.dtype:
+    spec: CallSpec | None, output: Any, input: Any, output_parts: int, input_parts: int
+) -> IssueArguments | None:
+    if spec and (target := flat(output)) and (source := flat(input)) and input.dtype is output.dtype:
         fit = target[1] * input_parts == source[1] * output_parts
-        return (what, source, target, (output, input)) if fit else None
+        return (spec, source, target, (output, input)) if fit else None
     return None
 
 
-def all_gather(output: Any, input: Any, ranks: int) -> Plain | None:
+def all_gather(output: Any, input: Any, ranks: int) -> IssueArguments | None:
     return _pair(_ALL_GATHER.get(getattr(input, "dtype", None)), output, input, ranks, 1)
 
 
-def reduce_scatter(output: Any, input: Any, op: object, ranks: int) -> Plain | None:
+def reduce_scatter(output: Any, input: Any, op: object, ranks: int) -> IssueArguments | None:
     return _pair(_REDUCE_SCATTER.get((getattr(input, "dtype", None), hash(op))), output, input, 1, ranks)
 
 
-def all_to_all(output: Any, input: Any, ranks: int) -> Plain | None:
+def all_to_all(output: Any, input: Any, ranks: int) -> IssueArguments | None:
     """With even splits."""
     plain = _pair(_ALL_TO_ALL.get(getattr(input, "dtype", None)), output, input, 1, 1)
     if plain and (shape := input.shape) and shape == output.shape and not shape[0] % ranks:
@@ -82,11 +82,13 @@ def all_to_all(output: Any, input: Any, ranks: int) -> Plain | None:
     return None
 
 
-def one_way(kind: int, tensor: Any, peer: object, tag: object, ranks: int, sends: bool) -> Plain | None:
+def one_way(
+    kind: int, tensor: Any, peer: object, tag: object, ranks: int, sends: bool
+) -> IssueArguments | None:
     """A broadcast, a send, or a receive from a given rank."""
     if type(peer) is not int or type(tag) is not int or not (0 <= peer < ranks and 0 <= tag < 2**63):
         return None
     if (memory := flat(tensor)) and (codes := _TYPES.get(tensor.dtype)):
-        what = (kind, *codes, 0, 1.0, peer, tag, 0)
-        return (what, memory, None, tensor) if sends else (what, None, memory, tensor)
+        spec = (kind, *codes, 0, 1.0, peer, tag, 0)
+        return (spec, memory, None, tensor) if sends else (spec, None, memory, tensor)
     return None

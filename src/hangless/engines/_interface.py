@@ -67,8 +67,8 @@ class MemoryComm(Comm, Protocol):
 
     def issue(
         self,
-        how: CallOptions,
-        what: CallSpec,
+        options: CallOptions,
+        spec: CallSpec,
         input: View,
         output: View,
         kept: object,

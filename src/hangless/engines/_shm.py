@@ -30,8 +30,8 @@ def _one_phase_bytes(size: int) -> int:
     return 2**62 if size <= 2 else 128 * _KIB // size
 
 
-def open_shared(memory_fd: int, place: CommContext, geometry: Geometry | None = None) -> _native.Comm:
-    rank, size, ledger, _, group, alarm_fd, completion_fd, sites_must_agree = place
+def open_shared(memory_fd: int, context: CommContext, geometry: Geometry | None = None) -> _native.Comm:
+    rank, size, ledger, _, group, alarm_fd, completion_fd, sites_must_agree = context
     geometry = geometry or _geometry(size)
     # Reserved by whichever rank is first, so that using the memory can never raise SIGBUS.
     os.posix_fallocate(memory_fd, 0, _native.segment_bytes(geometry))
@@ -49,12 +49,12 @@ def open_shared(memory_fd: int, place: CommContext, geometry: Geometry | None = 
     )
 
 
-def open_unrecorded(memory_fd: int, place: CommContext) -> _native.Comm:
+def open_unrecorded(memory_fd: int, context: CommContext) -> _native.Comm:
     """For the steps of a call that has a record of its own. Theirs go to a ring that nobody reads."""
-    geometry = place.size, 1024 * _KIB, 0, 0  # It carries no message and no verdict.
+    geometry = context.size, 1024 * _KIB, 0, 0  # It carries no message and no verdict.
     fd = _native.memfd("hangless-steps")
     try:
         os.posix_fallocate(fd, 0, layout.HEADER_BYTES + _SCRATCH_RECORDS * layout.RECORD_BYTES)
-        return open_shared(memory_fd, place._replace(ledger=_native.Ledger(fd, _SCRATCH_RECORDS)), geometry)
+        return open_shared(memory_fd, context._replace(ledger=_native.Ledger(fd, _SCRATCH_RECORDS)), geometry)
     finally:
         os.close(fd)

@@ -62,17 +62,17 @@ def _union(indices: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
     keys = indices.new_zeros(indices.shape[1])
     for row, size in zip(indices, shape, strict=False):
         keys = keys * size + row
-    distinct, places = keys.unique(return_inverse=True)
-    return indices.new_empty(len(indices), len(distinct)).index_copy_(1, places, indices), places
+    distinct, positions = keys.unique(return_inverse=True)
+    return indices.new_empty(len(indices), len(distinct)).index_copy_(1, positions, indices), positions
 
 
 def unpack_into(tensor: Tensor, packed: bytearray, ranks: int, average: bool) -> None:
     with _modes_for(tensor):
         indices, values = zip(*_unpack(tensor, packed, ranks), strict=True)
-        union, places = _union(torch.cat(indices, 1), tensor.shape)
+        union, positions = _union(torch.cat(indices, 1), tensor.shape)
         total = values[0].new_zeros(union.shape[1], *values[0].shape[1:])
         # Not coalesce(), which adds equal indices in no set order.
-        for where, part in zip(places.split([len(part) for part in values]), values, strict=True):
+        for where, part in zip(positions.split([len(part) for part in values]), values, strict=True):
             total.index_add_(0, where, part)
         if average:
             total.div_(ranks, rounding_mode=None if _divides_exactly(total) else "trunc")

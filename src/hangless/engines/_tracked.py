@@ -21,8 +21,8 @@ from hangless.engines._interface import CommContext
 from hangless.record import _layout as layout
 from hangless.record._layout import DONE, FAILED, NO_PEER, PENDING, RECV, SEND
 
-_NAP, _LONGEST_NAP = 0.02, 0.1
-_REMEMBERED_SITE_CONFLICTS = 64
+_POLL_INTERVAL, _MAX_POLL_DELAY = 0.02, 0.1
+_MAX_SITE_CONFLICTS = 64
 _NOISE = re.compile(r"^\[\S+:\d+\] |\. This is typically caused.*", re.DOTALL)
 
 
@@ -44,7 +44,7 @@ class CallMetadata(NamedTuple):
 
 
 @contextlib.contextmanager
-def lock_set_aside(lock: Any) -> Iterator[None]:
+def _lock_released(lock: Any) -> Iterator[None]:
     """A signal handler may wait for a call while the code that it interrupted holds the lock."""
     held = lock._release_save() if lock._is_owned() else None
     try:
@@ -58,7 +58,7 @@ class Call:
     entry: _native.Entry  # Unless it was refused.
     id = seq = waited = alarmed = 0
     mismatch = has_future = False
-    is_under_way = True
+    is_submitted = True
     error = ""
     sends: tuple[int, ...] = ()
     receives: tuple[int, ...] = ()
@@ -89,7 +89,7 @@ class Call:
         """In an `except` block. Another group's verdict, armed in this thread, first lets the call end."""
         error = sys.exc_info()[1]
         try:
-            if hasattr(error, "verdict") and self.is_under_way:
+            if hasattr(error, "verdict") and self.is_submitted:
                 self.block(float("inf"))
         finally:
             if self.state == PENDING or not hasattr(error, "verdict"):
@@ -97,9 +97,9 @@ class Call:
 
     def block(self, until: float) -> None:
         if self.comm.lock._is_owned():  # type: ignore[attr-defined]
-            with lock_set_aside(self.comm.lock):
+            with _lock_released(self.comm.lock):
                 return self.block(until)
-        nap, longest_nap = self.comm.naps
+        nap, longest_nap = self.comm.poll_intervals
         while self.state == PENDING and (left := until - time.monotonic()) > 0:
             if self.running.acquire(timeout=min(left, nap)):
                 self.running.release()
@@ -131,25 +131,25 @@ class Call:
 class TrackedComm:
     """Keeps the books. A subclass hands the calls to its backend, and says when each is done."""
 
-    naps = _NAP, _NAP
+    poll_intervals = _POLL_INTERVAL, _POLL_INTERVAL
     """The first and the longest sleep of a thread that waits."""
 
-    def __init__(self, place: CommContext) -> None:
-        self.rank, self.size, self.lock = place.rank, place.size, place.lock
+    def __init__(self, context: CommContext) -> None:
+        self.rank, self.size, self.lock = context.rank, context.size, context.lock
         self.verdict: bytes | None = None
         self.departed = self.issued = self.completed = 0
         self.alarmed = self.stopped = self.out_of_memory = False
-        self._place: CommContext | None = place
+        self._context: CommContext | None = context
         self._issued_messages = 0
         self._pending: dict[Call, None] = {}
         self._last: _native.Entry | None = None
         self._site_conflicts: dict[object, _native.Entry] = {}
-        self._next_attest = 0.0
+        self._next_poll_at = 0.0
 
-    def _enter(self, call: Call, site: int, waiters: int, tag: int, *standing: int) -> bool:
+    def _register(self, call: Call, site: int, waiters: int, tag: int, *standing: int) -> bool:
         """Gives the call its place in the order. False if the group has failed. Hold the lock."""
-        place = self._place
-        if self.stopped or self.verdict or place is None:
+        context = self._context
+        if self.stopped or self.verdict or context is None:
             return False
         if call.is_message:
             call.seq = self._issued_messages = self._issued_messages + 1
@@ -157,7 +157,7 @@ class TrackedComm:
             call.seq = self.issued = self.issued + 1
         kind, dtype, itemsize, reduce_op, elements, peer, _, signature = call.facts
         call.entry = _native.Entry(
-            place.ledger, place.group, call.seq, kind, site, call.timeout, waiters,
+            context.ledger, context.group, call.seq, kind, site, call.timeout, waiters,
             dtype, itemsize, reduce_op, elements, peer, tag, signature, *standing,
         )  # fmt: skip
         call.id = call.entry.id
@@ -168,7 +168,7 @@ class TrackedComm:
 
     def finish(self, call: Call, state: int = DONE) -> None:
         with self.lock:
-            if call.state != PENDING or self._place is None:
+            if call.state != PENDING or self._context is None:
                 return
             if not call.is_message:
                 self.completed = call.seq if state == DONE else self.completed
@@ -179,7 +179,7 @@ class TrackedComm:
             self.alarmed = self.alarmed and bool(self._pending)
             call.running.release()
             if call.has_future:
-                os.eventfd_write(self._place.completion_fd, 1)
+                os.eventfd_write(self._context.completion_fd, 1)
 
     def _hold_as_last(self, entry: _native.Entry) -> None:
         """The newest collective's record stays in the ring: it tells how far this rank has come."""
@@ -190,41 +190,41 @@ class TrackedComm:
 
     def broke(self, call: Call, error: str) -> None:
         call.error = call.error or error
-        self._attest_now()
+        self._poll_now()
 
-    def refuse(self, call: Call, flags: int = 0, account: str = "") -> None:
+    def refuse(self, call: Call, flags: int = 0, description: str = "") -> None:
         """The ranks' calls disagree. Nothing has been written."""
         call.entry.flag(layout.MISMATCH | flags)
-        call.mismatch, call.error = True, account
-        self._attest_now()
+        call.mismatch, call.error = True, description
+        self._poll_now()
 
     def note_site_conflict(self, call: Call, sites: object) -> None:
         """Keeps the record of the first call at each combination of lines, for the monitor to warn about."""
         with self.lock:
-            if sites not in self._site_conflicts and len(self._site_conflicts) < _REMEMBERED_SITE_CONFLICTS:
+            if sites not in self._site_conflicts and len(self._site_conflicts) < _MAX_SITE_CONFLICTS:
                 call.entry.flag(layout.SITES_DIFFER)
                 call.entry.hold()
                 self._site_conflicts[sites] = call.entry
                 self._alarm()
 
     def _alarm(self) -> None:
-        if self._place:
-            os.eventfd_write(self._place.alarm_fd, 1)
+        if self._context:
+            os.eventfd_write(self._context.alarm_fd, 1)
 
-    def _attest_now(self) -> None:
-        self._next_attest = 0.0
+    def _poll_now(self) -> None:
+        self._next_poll_at = 0.0
         self.poll()
 
     def poll(self) -> None:
         """Writes down which calls are stuck, and wakes the watchdog when one first needs a verdict."""
-        if not self._pending or time.monotonic() < self._next_attest:
+        if not self._pending or time.monotonic() < self._next_poll_at:
             return
         with self.lock:
             began, calls = time.thread_time(), self._stuck_calls()
             self.alarmed = any([self._record_blocked(call) for call in calls])  # noqa: C419 (each must be asked)
             # Thousands of pending calls must not keep the GIL from the threads that move them.
-            self._next_attest = time.monotonic() + min(
-                _NAP / 2 + 20 * (time.thread_time() - began), _LONGEST_NAP
+            self._next_poll_at = time.monotonic() + min(
+                _POLL_INTERVAL / 2 + 20 * (time.thread_time() - began), _MAX_POLL_DELAY
             )
 
     def _stuck_calls(self) -> list[Call]:
@@ -258,7 +258,7 @@ class TrackedComm:
             self.departed |= 1 << rank
             for call in self.pending():
                 call.alarmed = 0  # This is news even to a call that has raised the alarm.
-            self._attest_now()
+            self._poll_now()
 
     def latch(self, verdict: bytes, /) -> None:
         self.verdict = self.verdict or verdict
@@ -266,7 +266,7 @@ class TrackedComm:
     def stop(self) -> None:
         """Fails every pending and later call of this rank."""
         with self.lock:
-            if self._place is None:
+            if self._context is None:
                 return
             self.stopped = True
             self._abort()
@@ -279,14 +279,14 @@ class TrackedComm:
             self.stop()
             for entry in filter(None, [self._last, *self._site_conflicts.values()]):
                 entry.release()
-            self._place, self._last, self._site_conflicts = None, None, {}
+            self._context, self._last, self._site_conflicts = None, None, {}
 
     def close_after_fork(self) -> None:
-        self._place, self.stopped, self.lock = None, True, threading.RLock()
+        self._context, self.stopped, self.lock = None, True, threading.RLock()
         for call in self._pending:
             call.state = FAILED
 
-    def flush(self, patience: float) -> None:
+    def flush(self, timeout: float) -> None:
         """Before `close`, and without the lock: lets the peers get what finished calls have sent."""
 
     def _abort(self) -> None:

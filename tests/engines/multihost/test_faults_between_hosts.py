@@ -136,7 +136,7 @@ def test_a_forked_child_is_refused_and_exits(jobs):
 def outlasts_a_finished_peer(rank):
     _watchdog._DIAGNOSIS_TIMEOUT = 0.5
     if rank == 2:
-        steps = dist.group.WORLD._group.engine.comm._steps
+        steps = dist.group.WORLD._group.engine.comm._algorithms
         moved, steps._moved = steps._moved, lambda: (time.sleep(0.2), moved())
     _algorithms._STEP_BYTES = 2**18
     sends, receives = [2**18 * (rank == 2), 0, 0], [0, 0, 2**18 * (rank == 0)]
@@ -163,7 +163,7 @@ def test_a_signal_handler_may_make_a_call_at_any_moment(jobs):
 def destroys_on_the_engines_thread(rank):
     group = dist.new_group()
     if rank == 0:  # As a finalizer would, when the collector happens to run there.
-        group._group.engine.comm._steps._moved = group.shutdown
+        group._group.engine.comm._algorithms._moved = group.shutdown
     with contextlib.suppress(hangless.CollectiveError):
         dist.all_reduce(torch.ones(2**18), group=group)
     until(lambda: rank or group._group.supervised.departure)

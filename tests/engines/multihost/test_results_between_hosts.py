@@ -25,9 +25,9 @@ def quietly(rank, function, *args):
 
 def shrink_the_steps():
     """So that small tensors take many of them."""
-    _algorithms._STEP_BYTES, _algorithms._SMALLEST_PIECE = 4096, 1024
-    _p2p._PIECE, _p2p._LARGEST_INLINE = 4096, 256
-    dist.group.WORLD._group.engine.comm._table.largest_rider = 256
+    _algorithms._STEP_BYTES, _algorithms._MIN_PIECE_BYTES = 4096, 1024
+    _p2p._PIECE_BYTES, _p2p._MAX_INLINE_BYTES = 4096, 256
+    dist.group.WORLD._group.engine.comm._header_exchange.max_inline_bytes = 256
 
 
 def all_calls(dtypes):
@@ -62,15 +62,15 @@ def test_many_calls_in_flight(jobs):
 
 def at_full_size():
     size, comm = dist.get_world_size(), dist.group.WORLD._group.engine.comm
-    rider = _headers._ALL_RIDERS // size // 16 * 16
-    for count in (rider, rider + 1, 3 * _algorithms.piece_bytes(2) + 5):
+    max_inline = _headers._MAX_TOTAL_INLINE_BYTES // size // 16 * 16
+    for count in (max_inline, max_inline + 1, 3 * _algorithms.piece_bytes(2) + 5):
         for call in REDUCTIONS + COPIES:
             Case(count, count, torch.uint8).start(call).verify()
-    staged = sum(stage.size for stage in comm._steps.stages)
+    staged = sum(stage.size for stage in comm._algorithms.stages)
     large = torch.ones(2**24, dtype=torch.bfloat16)
     dist.all_reduce(large)
     assert large.eq(size).all()
-    assert max(staged, sum(stage.size for stage in comm._steps.stages)) <= 64 * 2**20
+    assert max(staged, sum(stage.size for stage in comm._algorithms.stages)) <= 64 * 2**20
 
 
 @pytest.mark.parametrize("hosts", ["ab", "aba"])

@@ -15,20 +15,20 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from hangless.engines.multihost._plans import Arithmetic
-from hangless.engines.multihost._spans import NOTHING, Span, Staging
+from hangless.engines.multihost._spans import EMPTY, Span, Staging
 from hangless.engines.multihost._topology import Topology
 
 Step = Iterator[None]
 
 _KIB = 1024
-_STEP_BYTES, _SMALLEST_PIECE = 4096 * _KIB, 64 * _KIB
+_STEP_BYTES, _MIN_PIECE_BYTES = 4096 * _KIB, 64 * _KIB
 _ALIGNMENT = 64
 _STEPS_AT_ONCE = 3
 
 
 def piece_bytes(parts: int) -> int:
     """What one step moves of each of that many parts."""
-    return max(_STEP_BYTES // max(parts, 1) // _ALIGNMENT * _ALIGNMENT, _SMALLEST_PIECE)
+    return max(_STEP_BYTES // max(parts, 1) // _ALIGNMENT * _ALIGNMENT, _MIN_PIECE_BYTES)
 
 
 def _longest(spans: Sequence[Span]) -> int:
@@ -50,158 +50,175 @@ class Algorithms:
             running = [each for each in running if next(each, self) is None]
             self._moved()
 
-    def finish(self, how: Arithmetic, inputs: list[int], target: Span, raw: bool) -> None:
+    def finish(self, arithmetic: Arithmetic, inputs: list[int], target: Span, raw: bool) -> None:
         into = target if target.address else self.stages[0].take("result", target.length)
-        how.finish(inputs, into, raw=raw)
+        arithmetic.finish(inputs, into, raw=raw)
         into.copy_to(target)
 
     @staticmethod
-    def _trade(
-        level: Topology, stage: Staging, sends: Mapping[int, Span], receives: Mapping[int, int]
+    def _exchange(
+        topology: Topology, stage: Staging, sends: Mapping[int, Span], receives: Mapping[int, int]
     ) -> Iterator[dict[int, Span] | None]:
         """Between leaders, by host. Yields once, and then gives what has arrived."""
-        if not level.leads:
+        if not topology.is_leader:
             yield None
             yield {}
             return
-        wire, leaders = level.wire, level.leaders
+        transport, leaders = topology.transport, topology.leaders
         receives = {host: length for host, length in receives.items() if length}
         room = stage.take("arrivals", sum(receives.values())).split(list(receives.values()))
         arrivals = dict(zip(receives, room, strict=True))
-        transfers = [wire.receive(leaders[host], span) for host, span in arrivals.items()]
+        transfers = [transport.receive(leaders[host], span) for host, span in arrivals.items()]
         flat: dict[int, Span] = {}
         for host, span in sends.items():
             if span.length:
                 if id(span) not in flat:
                     flat[id(span)] = stage.flat(f"departure {len(flat)}", span)
-                transfers.append(wire.send(leaders[host], flat[id(span)]))
+                transfers.append(transport.send(leaders[host], flat[id(span)]))
         yield None
-        level.wait(*transfers)
+        topology.wait(*transfers)
         yield arrivals
 
     def _copy(
-        self, level: Topology, stage: Staging, sends: Mapping[int, Span], targets: Mapping[int, Span]
+        self, topology: Topology, stage: Staging, sends: Mapping[int, Span], targets: Mapping[int, Span]
     ) -> Step:
-        trade = self._trade(level, stage, sends, {host: span.length for host, span in targets.items()})
-        next(trade)
+        exchange = self._exchange(
+            topology, stage, sends, {host: span.length for host, span in targets.items()}
+        )
+        next(exchange)
         yield
-        for host, span in (next(trade) or {}).items():
+        for host, span in (next(exchange) or {}).items():
             span.copy_to(targets[host])
 
     def _partial(
-        self, level: Topology, stage: Staging, how: Arithmetic, source: Span, expendable: bool
+        self, topology: Topology, stage: Staging, arithmetic: Arithmetic, source: Span, expendable: bool
     ) -> Span:
         """On the leader, its host's share of the result."""
-        if level.is_flat:
+        if topology.one_rank_per_host:
             return source
-        if how.changes_inputs:
-            room = stage.take("partial", source.length * how.growth)
-            source = how.prepare(stage.flat("input", source), level.wire.rank, room)
-        elif level.leads and level.local and not expendable:
+        if arithmetic.changes_inputs:
+            room = stage.take("partial", source.length * arithmetic.growth)
+            source = arithmetic.prepare(stage.flat("input", source), topology.transport.rank, room)
+        elif topology.is_leader and topology.local and not expendable:
             source = source.copy_to(stage.take("partial", source.length))
-        level.reduce_on_leader(source, how.partial_codes)
+        topology.reduce_on_leader(source, arithmetic.partial_codes)
         return source
 
     def _reduce(
-        self, level: Topology, stage: Staging, how: Arithmetic, parts: list[Span], target: Span
+        self, topology: Topology, stage: Staging, arithmetic: Arithmetic, parts: list[Span], target: Span
     ) -> Step:
         """Each leader finishes its host's part of all the hosts' shares."""
-        own = parts[level.here]
-        sends = {host: parts[host] for host in level.others}
-        trade = self._trade(level, stage, sends, dict.fromkeys(level.others, own.length))
-        next(trade)
+        own = parts[topology.own_host]
+        sends = {host: parts[host] for host in topology.other_hosts}
+        exchange = self._exchange(topology, stage, sends, dict.fromkeys(topology.other_hosts, own.length))
+        next(exchange)
         yield
-        if arrivals := next(trade):
-            arrivals[level.here] = stage.flat("own", own)
-            self.finish(how, [arrivals[host].address for host in sorted(arrivals)], target, level.is_flat)
+        if arrivals := next(exchange):
+            arrivals[topology.own_host] = stage.flat("own", own)
+            self.finish(
+                arithmetic,
+                [arrivals[host].address for host in sorted(arrivals)],
+                target,
+                topology.one_rank_per_host,
+            )
 
-    def all_reduce(self, level: Topology, how: Arithmetic, span: Span, root: int | None) -> None:
-        hosts, here, growth = len(level.hosts), level.here, 1 if level.is_flat else how.growth
+    def all_reduce(self, topology: Topology, arithmetic: Arithmetic, span: Span, root: int | None) -> None:
+        hosts, own_host, growth = (
+            len(topology.hosts),
+            topology.own_host,
+            1 if topology.one_rank_per_host else arithmetic.growth,
+        )
         at_once = hosts == 2 and growth == 1 and root is None
         stride = piece_bytes(1) // 2 if at_once else piece_bytes(hosts * growth) * hosts
 
         def step(stage: Staging, start: int) -> Step:
             chunk = result = span.cut(start, stride)
-            share = self._partial(level, stage, how, chunk, True)
+            share = self._partial(topology, stage, arithmetic, chunk, True)
             if at_once:
-                yield from self._reduce(level, stage, how, [share, share], result)
+                yield from self._reduce(topology, stage, arithmetic, [share, share], result)
             else:
                 size = -(-chunk.length // hosts // _ALIGNMENT) * _ALIGNMENT or _ALIGNMENT
-                if root is not None and root != here:
+                if root is not None and root != own_host:
                     result = stage.take("finished", chunk.length)
                 parts = result.split([size] * hosts)
-                yield from self._reduce(level, stage, how, share.split([size * growth] * hosts), parts[here])
-                readers = [host for host in level.others if root in (None, host)]
-                targets = {host: parts[host] for host in level.others if root in (None, here)}
-                yield from self._copy(level, stage, dict.fromkeys(readers, parts[here]), targets)
-            level.spread(result)
+                yield from self._reduce(
+                    topology, stage, arithmetic, share.split([size * growth] * hosts), parts[own_host]
+                )
+                readers = [host for host in topology.other_hosts if root in (None, host)]
+                targets = {host: parts[host] for host in topology.other_hosts if root in (None, own_host)}
+                yield from self._copy(topology, stage, dict.fromkeys(readers, parts[own_host]), targets)
+            topology.broadcast_locally(result)
 
         self._run(step, span.length, stride)
 
-    def reduce_scatter(self, level: Topology, how: Arithmetic, blocks: list[Span], target: Span) -> None:
-        by_host = [Span.joined(blocks[rank] for rank in ranks) for ranks in level.hosts]
-        growth = 1 if level.is_flat else how.growth
+    def reduce_scatter(
+        self, topology: Topology, arithmetic: Arithmetic, blocks: list[Span], target: Span
+    ) -> None:
+        by_host = [Span.joined(blocks[rank] for rank in ranks) for ranks in topology.hosts]
+        growth = 1 if topology.one_rank_per_host else arithmetic.growth
         stride = piece_bytes(len(by_host) * growth)
-        before = level.neighbours[: level.neighbours.index(level.wire.rank)]
+        before = topology.local_ranks[: topology.local_ranks.index(topology.transport.rank)]
         offset = sum(blocks[rank].length for rank in before)
 
         def step(stage: Staging, start: int) -> Step:
             pieces = [span.cut(start, stride) for span in by_host]
-            share = self._partial(level, stage, how, Span.joined(pieces), False)
+            share = self._partial(topology, stage, arithmetic, Span.joined(pieces), False)
             parts = share.split([piece.length * growth for piece in pieces])
-            if level.local is None:
-                yield from self._reduce(level, stage, how, parts, target.cut(start, stride))
+            if topology.local is None:
+                yield from self._reduce(topology, stage, arithmetic, parts, target.cut(start, stride))
                 return
-            result = stage.take("finished", pieces[level.here].length)
-            yield from self._reduce(level, stage, how, parts, result)
-            level.spread(result)
+            result = stage.take("finished", pieces[topology.own_host].length)
+            yield from self._reduce(topology, stage, arithmetic, parts, result)
+            topology.broadcast_locally(result)
             first, last = max(start, offset), min(start + result.length, offset + target.length)
             result.cut(first - start, last - first).copy_to(target.cut(first - offset, last - first))
 
         self._run(step, _longest(by_host), stride)
 
-    def all_gather(self, level: Topology, source: Span, blocks: list[Span]) -> None:
-        if level.local:
-            level.gather_locally(source, [blocks[rank] for rank in level.neighbours])
+    def all_gather(self, topology: Topology, source: Span, blocks: list[Span]) -> None:
+        if topology.local:
+            topology.gather_locally(source, [blocks[rank] for rank in topology.local_ranks])
         else:
-            source.copy_to(blocks[level.wire.rank])
-        by_host = [Span.joined(blocks[rank] for rank in ranks) for ranks in level.hosts]
+            source.copy_to(blocks[topology.transport.rank])
+        by_host = [Span.joined(blocks[rank] for rank in ranks) for ranks in topology.hosts]
         stride = piece_bytes(len(by_host))
 
         def step(stage: Staging, start: int) -> Step:
-            targets = {host: by_host[host].cut(start, stride) for host in level.others}
-            own = by_host[level.here].cut(start, stride)
-            yield from self._copy(level, stage, dict.fromkeys(level.others, own), targets)
-            if level.local:
-                level.spread(Span.joined(targets.values()))
+            targets = {host: by_host[host].cut(start, stride) for host in topology.other_hosts}
+            own = by_host[topology.own_host].cut(start, stride)
+            yield from self._copy(topology, stage, dict.fromkeys(topology.other_hosts, own), targets)
+            if topology.local:
+                topology.broadcast_locally(Span.joined(targets.values()))
 
         self._run(step, _longest(by_host), stride)
 
-    def broadcast(self, level: Topology, span: Span, root: int) -> None:
-        hosts, stride = len(level.hosts), piece_bytes(2)
-        first = next(host for host, ranks in enumerate(level.hosts) if root in ranks)
-        place = (level.here - first) % hosts
-        children = [(first + child) % hosts for child in (2 * place + 1, 2 * place + 2) if child < hosts]
+    def broadcast(self, topology: Topology, span: Span, root: int) -> None:
+        hosts, stride = len(topology.hosts), piece_bytes(2)
+        first = next(host for host, ranks in enumerate(topology.hosts) if root in ranks)
+        position = (topology.own_host - first) % hosts
+        children = [
+            (first + child) % hosts for child in (2 * position + 1, 2 * position + 2) if child < hosts
+        ]
 
         def step(stage: Staging, start: int) -> Step:
             chunk = span.cut(start, stride)
-            parent = {(first + (place - 1) // 2) % hosts: chunk} if place else {}
-            yield from self._copy(level, stage, {}, parent)
-            level.spread(chunk, None if place else root)
-            yield from self._copy(level, stage, dict.fromkeys(children, chunk), {})
+            parent = {(first + (position - 1) // 2) % hosts: chunk} if position else {}
+            yield from self._copy(topology, stage, {}, parent)
+            topology.broadcast_locally(chunk, None if position else root)
+            yield from self._copy(topology, stage, dict.fromkeys(children, chunk), {})
 
         self._run(step, span.length, stride)
 
-    def pairwise(self, level: Topology, sources: list[Span], targets: list[Span]) -> None:
-        stride = piece_bytes(len(level.hosts))
-        sources[level.here].copy_to(targets[level.here])
-        sources[level.here] = targets[level.here] = NOTHING
+    def pairwise(self, topology: Topology, sources: list[Span], targets: list[Span]) -> None:
+        stride = piece_bytes(len(topology.hosts))
+        sources[topology.own_host].copy_to(targets[topology.own_host])
+        sources[topology.own_host] = targets[topology.own_host] = EMPTY
 
         def step(stage: Staging, start: int) -> Step:
             sends, receives = (
                 {rank: span.cut(start, stride) for rank, span in enumerate(spans) if span.length > start}
                 for spans in (sources, targets)
             )
-            return self._copy(level, stage, sends, receives)
+            return self._copy(topology, stage, sends, receives)
 
         self._run(step, _longest(sources + targets), stride)

@@ -9,7 +9,7 @@ class StoppedError(Exception):
     """The group was stopped under a thread that moves its calls."""
 
 
-class _Aside:
+class _Released:
     def __init__(self, gate: Gate) -> None:
         self._gate = gate
 
@@ -37,9 +37,9 @@ class Gate:
     def __exit__(self, *_: object) -> None:
         self.lock.release()
 
-    def aside(self) -> _Aside:
+    def released(self) -> _Released:
         """Steps out, to wait."""
-        return _Aside(self)
+        return _Released(self)
 
     def shut(self) -> None:
         """Returns once nobody is inside."""

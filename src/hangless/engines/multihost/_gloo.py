@@ -20,7 +20,7 @@ from hangless.system._addresses import family_of
 
 _INTERFACE = "GLOO_SOCKET_IFNAME"
 # All ranks have arrived by the time Gloo connects them.
-_CONNECT_WITHIN = timedelta(minutes=5)
+_CONNECT_TIMEOUT = timedelta(minutes=5)
 
 
 def job_address() -> str:
@@ -90,7 +90,7 @@ class _Addresses(Store):
             self.get(key)
 
 
-def connect(wire: Transport, address: str, share: Callable[[bytes], list[bytes]]) -> None:
+def connect(transport: Transport, address: str, share: Callable[[bytes], list[bytes]]) -> None:
     """Blocks until all ranks are connected. `share` gives every rank what each of them passed.
 
     Call it on a thread of its own, whose scheduling Gloo's thread inherits. That one spins while another
@@ -100,8 +100,8 @@ def connect(wire: Transport, address: str, share: Callable[[bytes], list[bytes]]
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     before = _connections(address)
-    backend = new_gloo(_Addresses(share), wire.rank, len(wire.members), address, _CONNECT_WITHIN)
-    wire.attach(backend, _connections(address) - before)
+    backend = new_gloo(_Addresses(share), transport.rank, len(transport.members), address, _CONNECT_TIMEOUT)
+    transport.attach(backend, _connections(address) - before)
 
 
 def _connections(address: str) -> set[tuple[int, int]]:

@@ -18,9 +18,9 @@ from hangless.engines.multihost._topology import Topology, span_of
 from hangless.record import _layout as layout
 
 _FINGERPRINT = struct.Struct("<3Bxi2Q")
-_CARD = struct.Struct(f"<{_FINGERPRINT.size}sQdIIq8x")
+_HEADER = struct.Struct(f"<{_FINGERPRINT.size}sQdIIq8x")
 _ALIGNMENT = 16
-_ALL_RIDERS = 256 * 1024
+_MAX_TOTAL_INLINE_BYTES = 256 * 1024
 _MASK = 2**64 - 1
 
 
@@ -33,7 +33,7 @@ class CallHeader(NamedTuple):
     site: int
     """Compared only if not zero."""
     rank: int
-    riding: int
+    inline_bytes: int
     """The length of the input behind the card; -1 if that is not there."""
     address: int = 0
 
@@ -53,11 +53,11 @@ def balance_of(rank: int, sends: Sequence[int], receives: Sequence[int]) -> int:
     return sent - sum(mix(mix(by + 1, rank << 32), size) for by, size in enumerate(receives) if size) & _MASK
 
 
-def is_balanced(cards: Sequence[CallHeader]) -> bool:
-    return not sum(card.balance for card in cards) & _MASK
+def is_balanced(headers: Sequence[CallHeader]) -> bool:
+    return not sum(header.balance for header in headers) & _MASK
 
 
-def account_of(cards: Sequence[CallHeader], members: Sequence[int]) -> str:
+def describe_mismatch(headers: Sequence[CallHeader], members: Sequence[int]) -> str:
     """The sides of a disagreement, for when the monitors cannot show them."""
 
     def in_words(packed: bytes) -> str:
@@ -67,7 +67,7 @@ def account_of(cards: Sequence[CallHeader], members: Sequence[int]) -> str:
         details += [f"root {members[root]}"] * (root != layout.NO_PEER)
         return f"{layout.KINDS[kind]}{f' ({chr(32).join(details)})' if details else ''}"
 
-    sides = fold((members[card.rank], card.fingerprint) for card in cards)
+    sides = fold((members[header.rank], header.fingerprint) for header in headers)
     return "; ".join(f"{ranks(side)}: {in_words(packed)}" for packed, side in list(sides.items())[:4])
 
 
@@ -75,57 +75,62 @@ def _padded(length: int) -> int:
     return length + -length % _ALIGNMENT
 
 
-class Table:
+class HeaderExchange:
     """Where the cards are laid out, until the next collective."""
 
-    def __init__(self, level: Topology) -> None:
-        self._level = level
-        size = len(level.wire.members)
-        self.largest_rider = _ALL_RIDERS // size // _ALIGNMENT * _ALIGNMENT
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
+        size = len(topology.transport.members)
+        self.max_inline_bytes = _MAX_TOTAL_INLINE_BYTES // size // _ALIGNMENT * _ALIGNMENT
         self._staging = Staging()
-        self._room = self._staging.take("cards", size * (_CARD.size + self.largest_rider))
+        self._room = self._staging.take("cards", size * (_HEADER.size + self.max_inline_bytes))
         self._address = self._room.address
         self._bytes = _native.memory(self._address, self._room.length)
 
-    def exchange(self, card: CallHeader, input: Span) -> list[CallHeader]:
+    def exchange(self, header: CallHeader, input: Span) -> list[CallHeader]:
         """All cards, by rank."""
-        level = self._level
-        _CARD.pack_into(self._bytes, 0, *card[:-1])
-        if card.riding > 0:
-            input.copy_to(Span.at(self._address + _CARD.size, card.riding))
-        end = _CARD.size + _padded(max(card.riding, 0))
-        if level.local:
-            self._lay(level.concatenate_locally(Span.at(self._address, end)))
-        cards: list[CallHeader] = []
-        ends = [self._read(0, len(level.neighbours), cards)]
-        if level.leads:
-            self._pass_around(ends, cards)
-        if level.local:
-            all_cards = level.concatenate_locally(Span.at(self._address, ends[-1] if level.leads else 0))
-            if not level.leads:
-                self._lay(all_cards)
-                self._read(ends[0], len(level.wire.members) - len(cards), cards)
-        return sorted(cards, key=lambda card: card.rank)
+        topology = self._topology
+        _HEADER.pack_into(self._bytes, 0, *header[:-1])
+        if header.inline_bytes > 0:
+            input.copy_to(Span.at(self._address + _HEADER.size, header.inline_bytes))
+        end = _HEADER.size + _padded(max(header.inline_bytes, 0))
+        if topology.local:
+            self._lay(topology.concatenate_locally(Span.at(self._address, end)))
+        headers: list[CallHeader] = []
+        ends = [self._read(0, len(topology.local_ranks), headers)]
+        if topology.is_leader:
+            self._pass_around(ends, headers)
+        if topology.local:
+            all_headers = topology.concatenate_locally(
+                Span.at(self._address, ends[-1] if topology.is_leader else 0)
+            )
+            if not topology.is_leader:
+                self._lay(all_headers)
+                self._read(ends[0], len(topology.transport.members) - len(headers), headers)
+        return sorted(headers, key=lambda header: header.rank)
 
-    def _lay(self, cards: bytearray) -> None:
-        span_of(cards).copy_to(Span.at(self._address, len(cards)))
+    def _lay(self, headers: bytearray) -> None:
+        span_of(headers).copy_to(Span.at(self._address, len(headers)))
 
-    def _read(self, at: int, count: int, cards: list[CallHeader]) -> int:
+    def _read(self, at: int, count: int, headers: list[CallHeader]) -> int:
         for _ in range(count):
-            card = CallHeader._make((*_CARD.unpack_from(self._bytes, at), self._address + at + _CARD.size))
-            cards.append(card)
-            at += _CARD.size + _padded(max(card.riding, 0))
+            header = CallHeader._make(
+                (*_HEADER.unpack_from(self._bytes, at), self._address + at + _HEADER.size)
+            )
+            headers.append(header)
+            at += _HEADER.size + _padded(max(header.inline_bytes, 0))
         return at
 
-    def _pass_around(self, ends: list[int], cards: list[CallHeader]) -> None:
+    def _pass_around(self, ends: list[int], headers: list[CallHeader]) -> None:
         """`ends` says where the cards of this host, the next, and so on, end."""
-        level, wire, hosts = self._level, self._level.wire, self._level.hosts
-        for distance in level.distances():
+        topology, transport, hosts = self._topology, self._topology.transport, self._topology.hosts
+        for distance in topology.distances():
             count = min(distance, len(hosts) - distance)
             free = Span.at(self._address + ends[-1], self._room.length - ends[-1])
-            receive = wire.receive(level.leader_at(distance), free)
-            level.wait(
-                wire.send(level.leader_at(-distance), Span.at(self._address, ends[count - 1])), receive
+            receive = transport.receive(topology.leader_at(distance), free)
+            topology.wait(
+                transport.send(topology.leader_at(-distance), Span.at(self._address, ends[count - 1])),
+                receive,
             )
-            for host in range(level.here + distance, level.here + distance + count):
-                ends.append(self._read(ends[-1], len(hosts[host % len(hosts)]), cards))
+            for host in range(topology.own_host + distance, topology.own_host + distance + count):
+                ends.append(self._read(ends[-1], len(hosts[host % len(hosts)]), headers))

@@ -20,15 +20,15 @@ from hangless import _native
 from hangless.engines._tracked import Call
 from hangless.engines.multihost._gate import Gate
 from hangless.engines.multihost._plans import Plan
-from hangless.engines.multihost._spans import NOTHING, Span, Staging
+from hangless.engines.multihost._spans import EMPTY, Span, Staging
 from hangless.engines.multihost._transport import BULK, PACKETS, Transport, TransportError
 from hangless.record._layout import NO_PEER, SEND
 
 _T = TypeVar("_T")
 _OFFER, _ACCEPT, _DATA = range(3)
 _PACKET = struct.Struct("<QQqq")  # Type, the send's id, a length, and the tag or an offset.
-_LARGEST_INLINE = 32 * 1024
-_PIECE = 2 * 2**20
+_MAX_INLINE_BYTES = 32 * 1024
+_PIECE_BYTES = 2 * 2**20
 
 
 class _Offer(NamedTuple):
@@ -44,7 +44,7 @@ class MessageOwner(Protocol):
     rank: int
     size: int
     lock: Any
-    wire: Transport
+    transport: Transport
     gate: Gate
 
     def start_thread(self, role: str, loop: Callable[[], None]) -> None: ...
@@ -110,7 +110,7 @@ class Messages:
     def stop(self) -> None:
         self._unmatched.clear()
         for channel in self._channels.values():
-            channel.chores.put(None)
+            channel.tasks.put(None)
 
 
 def _wants(receive: Plan, offer: _Offer) -> bool:
@@ -129,10 +129,10 @@ def _take(by_tag: dict[int, list[_T]], tag: int, fits: Callable[[_T], bool]) -> 
 
 class _Channel:
     def __init__(self, comm: MessageOwner, peer: int, on_offer: Callable[[_Offer], None]) -> None:
-        self._comm, self._wire, self._peer, self._on_offer = comm, comm.wire, peer, on_offer
+        self._comm, self._transport, self._peer, self._on_offer = comm, comm.transport, peer, on_offer
         self.error = self._trouble = ""
         self._threads = 2
-        self.chores: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self.tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._sends: dict[int, Plan] = {}
         self._receives: dict[int, Plan] = {}
         self._inward, self._outward = Staging(), Staging()
@@ -141,11 +141,11 @@ class _Channel:
 
     def offer(self, send: Plan) -> None:
         self._sends[send.id] = send
-        self.chores.put(partial(self._post, _OFFER, send.id, send.input.length, send.facts.tag))
+        self.tasks.put(partial(self._post, _OFFER, send.id, send.input.length, send.facts.tag))
 
     def accept(self, receive: Plan, offer: _Offer) -> None:
         self._receives[offer.id], receive.error = receive, self.error
-        self.chores.put(partial(self._post, _ACCEPT, offer.id))
+        self.tasks.put(partial(self._post, _ACCEPT, offer.id))
 
     def _serve(self, loop: Callable[[], None]) -> None:
         comm = self._comm
@@ -153,7 +153,7 @@ class _Channel:
             loop()
         except TransportError as error:
             self._trouble = self._trouble or str(error)
-            self.chores.put(None)
+            self.tasks.put(None)
         with comm.lock:
             self._threads -= 1
             if not self._threads:  # Until then, the other thread may have a call's last bytes in hand.
@@ -166,59 +166,61 @@ class _Channel:
     # The writing thread.
 
     def _write(self) -> None:
-        while chore := self.chores.get():
-            chore()
+        while task := self.tasks.get():
+            task()
 
-    def _post(self, kind: int, id: int, length: int = 0, place: int = 0, inline: Span = NOTHING) -> None:
+    def _post(
+        self, kind: int, id: int, length: int = 0, tag_or_offset: int = 0, inline: Span = EMPTY
+    ) -> None:
         packet = self._outward.take("packet", _PACKET.size + inline.length)
-        _PACKET.pack_into(_native.memory(packet.address, packet.length), 0, kind, id, length, place)
+        _PACKET.pack_into(_native.memory(packet.address, packet.length), 0, kind, id, length, tag_or_offset)
         if inline.length:
             with self._comm.gate:
                 inline.copy_to(packet.cut(_PACKET.size, inline.length))
-        self._wire.wait(self._wire.send(self._peer, packet, PACKETS))
+        self._transport.wait(self._transport.send(self._peer, packet, PACKETS))
 
     def _stream(self, send: Plan, start: int) -> None:
         """One piece at a time, so that a long message delays nothing else."""
-        if send.input.length <= _LARGEST_INLINE:
+        if send.input.length <= _MAX_INLINE_BYTES:
             self._post(_DATA, send.id, send.input.length, 0, send.input)
             self._comm.finish(self._sends.pop(send.id))
             return
         with self._comm.gate:
-            piece = self._outward.flat("piece", send.input.cut(start, _PIECE))
-            transfer = self._wire.send(self._peer, piece, BULK)
+            piece = self._outward.flat("piece", send.input.cut(start, _PIECE_BYTES))
+            transfer = self._transport.send(self._peer, piece, BULK)
         self._post(_DATA, send.id, piece.length, start)
-        self._wire.wait(transfer)
+        self._transport.wait(transfer)
         send.entry.moved()
-        if start + _PIECE < send.input.length:
-            self.chores.put(partial(self._stream, send, start + _PIECE))
+        if start + _PIECE_BYTES < send.input.length:
+            self.tasks.put(partial(self._stream, send, start + _PIECE_BYTES))
         else:
             self._comm.finish(self._sends.pop(send.id))
 
     # The reading thread. It waits only for what the peer has posted, so the peer's writer never sticks.
 
     def _read(self) -> None:
-        packet = self._inward.take("packet", _PACKET.size + _LARGEST_INLINE)
+        packet = self._inward.take("packet", _PACKET.size + _MAX_INLINE_BYTES)
         while True:
-            self._wire.wait(self._wire.receive(self._peer, packet, PACKETS))
+            self._transport.wait(self._transport.receive(self._peer, packet, PACKETS))
             self._on_packet(packet, *_PACKET.unpack_from(_native.memory(packet.address, _PACKET.size)))
 
-    def _on_packet(self, packet: Span, kind: int, id: int, length: int, place: int) -> None:
+    def _on_packet(self, packet: Span, kind: int, id: int, length: int, tag_or_offset: int) -> None:
         if kind == _OFFER:
-            self._on_offer(_Offer(self._peer, id, length, place))
+            self._on_offer(_Offer(self._peer, id, length, tag_or_offset))
         elif kind == _ACCEPT:
             send = self._sends[id]
             send.entry.match(self._peer, send.input.length)
             send.entry.moved()
-            self.chores.put(partial(self._stream, send, 0))
+            self.tasks.put(partial(self._stream, send, 0))
         else:
-            self._on_data(packet, id, length, place)
+            self._on_data(packet, id, length, tag_or_offset)
 
     def _on_data(self, packet: Span, id: int, length: int, start: int) -> None:
         receive = self._receives[id]
-        is_inline = receive.output.length <= _LARGEST_INLINE
+        is_inline = receive.output.length <= _MAX_INLINE_BYTES
         piece = packet.cut(_PACKET.size, length) if is_inline else self._inward.take("piece", length)
         if not is_inline:
-            self._wire.wait(self._wire.receive(self._peer, piece, BULK))
+            self._transport.wait(self._transport.receive(self._peer, piece, BULK))
         with self._comm.gate:
             piece.copy_to(receive.output.cut(start, length))
         receive.entry.moved()

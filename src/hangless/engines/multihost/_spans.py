@@ -78,7 +78,7 @@ class Span:
         return len(self.pieces) > 1 and _native.overlap(self.pieces, None)
 
 
-NOTHING = Span([], 0)
+EMPTY = Span([], 0)
 
 
 def address_of(buffer: bytearray | mmap.mmap) -> int:

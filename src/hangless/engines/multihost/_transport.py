@@ -24,7 +24,7 @@ from hangless.engines.multihost._spans import Span, Staging
 
 COLLECTIVES, PACKETS, BULK, _UNUSED = range(4)
 # When a wait runs out, Gloo closes all its connections. Deadlines are ours to keep.
-_NO_LIMIT = timedelta(days=20_000)
+_NO_TIMEOUT = timedelta(days=20_000)
 _MOMENT = timedelta(milliseconds=1)
 
 
@@ -79,7 +79,7 @@ class Transport:
     def wait(self, *transfers: Transfer) -> None:
         for transfer in transfers:
             try:
-                transfer.work.wait(_NO_LIMIT)
+                transfer.work.wait(_NO_TIMEOUT)
             except RuntimeError as error:
                 raise self._failure(transfer.peer, error) from None
             self._under_way.discard(transfer)

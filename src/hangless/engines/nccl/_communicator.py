@@ -16,7 +16,7 @@ from hangless.compat._nccl import Nccl
 from hangless.system._threads import start_thread
 
 # For a launch that an abort has released to come back.
-_TO_RETURN = 0.1
+_LAUNCH_RETURN_TIMEOUT = 0.1
 
 
 class Task:
@@ -34,11 +34,11 @@ class _WorkerThread:
         self._tasks: SimpleQueue[Task | None] = SimpleQueue()
         self.thread = start_thread(f"nccl-{role}", self._serve)
 
-    def give(self, run: Callable[[], Any]) -> Task:
+    def submit(self, run: Callable[[], Any]) -> Task:
         self._tasks.put(task := Task(run))
         return task
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         self._tasks.put(None)
 
     def _serve(self) -> None:
@@ -56,57 +56,57 @@ class Communicator:
 
     def __init__(self, make: Callable[[], Nccl]) -> None:
         self._make = make
-        self._making, self._hiring = threading.RLock(), threading.RLock()
+        self._creation_lock, self._state_lock = threading.RLock(), threading.RLock()
         self.nccl: Nccl | None = None
         self.device: int | None = None
         self.is_connected = False
         """Whether all ranks have connected on purpose, so that all know it."""
-        self._aides: list[_WorkerThread] = []
+        self._workers: list[_WorkerThread] = []
         self._launch: Task | None = None
         self._ending: Task | None = None
         self._ended_at: float | None = None
         self._was_aborted = False
 
-    def _hire(self) -> list[_WorkerThread]:
-        with self._hiring:
+    def _start_workers(self) -> list[_WorkerThread]:
+        with self._state_lock:
             if self._ended_at is not None:
                 raise DistBackendError("hangless: the group has failed or been destroyed")
-            if not self._aides:
-                self._aides = [_WorkerThread("launcher"), _WorkerThread("closer")]
-            return self._aides
+            if not self._workers:
+                self._workers = [_WorkerThread("launcher"), _WorkerThread("closer")]
+            return self._workers
 
     def get(self) -> Nccl:
-        self._hire()
-        with self._making:
+        self._start_workers()
+        with self._creation_lock:
             if self.nccl is None:
                 self.nccl = self._make()
             return self.nccl
 
     def adopt(self, nccl: Nccl, device: int | None) -> None:
-        self._hire()
+        self._start_workers()
         self.nccl, self.device, self.is_connected = nccl, device, True
 
-    def aside(self, run: Callable[[], Any]) -> Task:
+    def submit_launch(self, run: Callable[[], Any]) -> Task:
         """For a call that may wait for the peers on the host, where nothing could interrupt it."""
-        with self._hiring:
-            self._launch = self._hire()[0].give(run)
+        with self._state_lock:
+            self._launch = self._start_workers()[0].submit(run)
             return self._launch
 
     def end(self, *, abort: bool, after: float = 0.0) -> None:
         """Returns at once. Aborts that run one after another can deadlock, so each has its own thread."""
-        with self._hiring:
+        with self._state_lock:
             if self._ended_at is not None:
                 return
             self._ended_at, self._was_aborted = time.monotonic() + after, abort
-            if not self._aides:
+            if not self._workers:
                 return
-            launcher, closer = self._aides
+            launcher, closer = self._workers
             is_launching = self._launch is not None and not self._launch.is_over.is_set()
-            closer.give(lambda: time.sleep(after))
-            ending = self._ending = closer.give(self._abort if abort else self._shut_down)
-            launcher.give(lambda: self._let_go(ending, is_launching))
-            for aide in self._aides:
-                aide.dismiss()
+            closer.submit(lambda: time.sleep(after))
+            ending = self._ending = closer.submit(self._abort if abort else self._shut_down)
+            launcher.submit(lambda: self._drop_backend(ending, is_launching))
+            for worker in self._workers:
+                worker.stop()
 
     def _abort(self) -> None:
         if nccl := self.nccl:
@@ -119,30 +119,30 @@ class Communicator:
             except RuntimeError:
                 nccl.backend.abort()
 
-    def _let_go(self, ending: Task, was_launching: bool) -> None:
+    def _drop_backend(self, ending: Task, was_launching: bool) -> None:
         """Here, since the backend's destructor joins threads."""
         ending.is_over.wait()
         if was_launching:  # The connection may have been completed after the abort.
             self._abort()
         self.nccl = self._launch = None
 
-    def await_end(self, patience: float) -> bool:
+    def await_end(self, timeout: float) -> bool:
         """Whether it has ended within that long of the request."""
         if self._ending is None or self._ended_at is None:
             return True
-        deadline = self._ended_at + patience
+        deadline = self._ended_at + timeout
         if not self._ending.is_over.wait(_left_until(deadline)):
             return False
         # A thread that comes back from torch while the interpreter ends would crash the process.
-        is_stranded = self._launch is not None and not self._launch.is_over.wait(_TO_RETURN)
-        for aide in self._aides[is_stranded:]:
-            aide.thread.join(_left_until(deadline))
+        is_stranded = self._launch is not None and not self._launch.is_over.wait(_LAUNCH_RETURN_TIMEOUT)
+        for worker in self._workers[is_stranded:]:
+            worker.thread.join(_left_until(deadline))
         return True
 
     def has_ended(self) -> bool:
         return self._ending is None or self._ending.is_over.is_set()
 
-    def why_stuck(self, patience: float) -> str:
+    def why_stuck(self, timeout: float) -> str:
         what = "abort" if self._was_aborted else "shutdown"
         if _cuda.captures().ever:
             reason = "NCCL waits for every CUDA graph that captured the group; delete those graphs first"
@@ -152,11 +152,11 @@ class Communicator:
             reason = (
                 "the likely reason is a live CUDA graph that captured the group, or a kernel that never ends"
             )
-        return f"NCCL's {what} has not returned after {patience:g} s, and is left running: {reason}"
+        return f"NCCL's {what} has not returned after {timeout:g} s, and is left running: {reason}"
 
     def close_after_fork(self) -> None:
         never_destroy(self.nccl)
-        self._hiring, self._aides, self._ending, self._ended_at = threading.RLock(), [], None, 0.0
+        self._state_lock, self._workers, self._ending, self._ended_at = threading.RLock(), [], None, 0.0
 
 
 def _left_until(deadline: float) -> float:

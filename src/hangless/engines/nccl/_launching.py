@@ -16,21 +16,21 @@ from hangless.engines.nccl._communicator import Communicator
 from hangless.engines.nccl._polling import PolledComm, StreamCall
 from hangless.record._layout import FAILED, ON_STREAM, PENDING
 
-_LOOK_EVERY = 0.02
+_LAUNCH_POLL_INTERVAL = 0.02
 # A thread that issues calls faster than the watchdog looks at them looks itself.
-_MOST_UNSEEN = 256
+_MAX_LAUNCHES_BETWEEN_POLLS = 256
 _MASK = 2**63 - 1
 _BROKEN = re.compile(r"nccl.*(failed|error|abort)|CUDA error", re.IGNORECASE | re.DOTALL)
 
 
 class StreamComm(PolledComm):
     def __init__(
-        self, place: CommContext, communicator: Communicator, holders: dict[int, StreamCall]
+        self, context: CommContext, communicator: Communicator, last_on_stream: dict[int, StreamCall]
     ) -> None:
-        super().__init__(place, communicator, holders)
+        super().__init__(context, communicator, last_on_stream)
         self.threads: set[int] = set()
         self._digest = 0
-        self._familiar: set[object] = set()
+        self._launched_keys: set[object] = set()
 
     def launch(
         self,
@@ -46,19 +46,19 @@ class StreamComm(PolledComm):
         """
         last = calls[-1]
         try:
-            address = self._enter_all(calls, device, ordered)
+            address = self._register_all(calls, device, ordered)
             if address is None or (agrees and not self._are_agreed(calls, agrees)):
                 return None
-            manner = _manner(last) if last.is_alone else tuple(map(_manner, calls))
-            if manner in self._familiar and (nccl := self.communicator.nccl):
+            key = _connection_key(last) if last.owns_events else tuple(map(_connection_key, calls))
+            if key in self._launched_keys and (nccl := self.communicator.nccl):
                 work = run(nccl.group)
             else:  # NCCL connects ranks at the first call that needs it, and waits for them on the host.
-                work = self._aside(calls, lambda: run(self.communicator.get().group))
-                self._familiar.add(manner)
+                work = self._run_on_launcher(calls, lambda: run(self.communicator.get().group))
+                self._launched_keys.add(key)
             if ordered or work is None:
                 if work is not None:
                     work.wait()
-                end, work, self._holders[address] = self._record(last.stream), None, last
+                end, work, self._last_on_stream[address] = self._record(last.stream), None, last
                 for call in calls:
                     call.end = end
             else:
@@ -68,38 +68,38 @@ class StreamComm(PolledComm):
             if self._on_launch_error(calls, error):
                 return None
             raise
-        self._unseen += 1
-        if self._unseen > _MOST_UNSEEN:
+        self._launches_since_poll += 1
+        if self._launches_since_poll > _MAX_LAUNCHES_BETWEEN_POLLS:
             self.poll_events()
         return work
 
     def run_on_host(self, call: StreamCall, device: int, run: Callable[[], Any]) -> Any:
         result = None
         try:
-            if self._enter_all([call], device, False) is not None:
-                result = self._aside([call], run)
+            if self._register_all([call], device, False) is not None:
+                result = self._run_on_launcher([call], run)
                 self.finish(call)
         except BaseException as error:
             if not self._on_launch_error([call], error):
                 raise
         return result
 
-    def _enter_all(self, calls: list[StreamCall], device: int, ordered: bool) -> int | None:
+    def _register_all(self, calls: list[StreamCall], device: int, ordered: bool) -> int | None:
         """Returns the address of their stream, or None if the group has failed."""
         address, stream = _cuda.current_stream(device)
         if device != self.communicator.device:
             self.communicator.device, self._spare_events = device, []
         self.threads.add(get_ident())
-        start, is_alone = self._record(stream), len(calls) == 1
+        start, owns_events = self._record(stream), len(calls) == 1
         with self.lock:
             for call in calls:
-                call.stream, call.start, call.blocker = stream, start, self._holders.get(address)
-                call.is_ordered, call.is_internal, call.is_alone = ordered, not ordered, is_alone
+                call.stream, call.start, call.blocker = stream, start, self._last_on_stream.get(address)
+                call.is_ordered, call.is_internal, call.owns_events = ordered, not ordered, owns_events
                 tag = 0
                 if not call.is_message:
                     call.digest_before = self._digest
                     tag = self._digest = hash((self._digest, call.described.agreed)) & _MASK
-                if not self._enter(call, call.site, 0, tag, ON_STREAM, ordered):
+                if not self._register(call, call.site, 0, tag, ON_STREAM, ordered):
                     return None
         return address
 
@@ -110,12 +110,12 @@ class StreamComm(PolledComm):
             odd.wait()
         return odd is None
 
-    def _aside(self, calls: Sequence[StreamCall], run: Callable[[], Any]) -> Any:
+    def _run_on_launcher(self, calls: Sequence[StreamCall], run: Callable[[], Any]) -> Any:
         """Runs it on another thread, which can be left behind."""
-        task = self.communicator.aside(_cuda.as_on_this_thread(run, calls[-1].stream))
+        task = self.communicator.submit_launch(_cuda.as_on_this_thread(run, calls[-1].stream))
         for call in calls:
             call.entry.add_waiter(False, 1)
-        while not task.is_over.wait(_LOOK_EVERY):
+        while not task.is_over.wait(_LAUNCH_POLL_INTERVAL):
             if self.stopped:
                 raise DistError("the group was stopped")
             self.poll()
@@ -151,7 +151,7 @@ class StreamComm(PolledComm):
     def order_after(self, call: StreamCall) -> None:
         """The current stream now waits for the call."""
         if call.state == PENDING and self.communicator.device is not None:
-            self._holders[_cuda.current_stream(self.communicator.device)[0]] = call
+            self._last_on_stream[_cuda.current_stream(self.communicator.device)[0]] = call
             if not call.is_ordered:
                 call.is_ordered = True
                 call.entry.add_waiter(True, 1)
@@ -165,7 +165,7 @@ class StreamComm(PolledComm):
         return event
 
 
-def _manner(call: StreamCall) -> tuple[int, ...]:
+def _connection_key(call: StreamCall) -> tuple[int, ...]:
     """NCCL connects ranks for each algorithm, which it picks by these."""
     kind, dtype, _, reduce_op, elements, peer, _, _ = call.facts
     return kind, dtype, reduce_op, elements.bit_length(), peer

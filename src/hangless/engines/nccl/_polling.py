@@ -22,10 +22,10 @@ from hangless.record._layout import DONE, NO_PEER, PENDING
 
 Sizes: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]
 
-_SPARE_EVENTS = 1024
+_MAX_SPARE_EVENTS = 1024
 # Of each of these, the records of the last two multiples are kept. Ranks that are less far apart
 # than a stride then have a digest of the same operation.
-_STRIDES = (4, 16, 64, 256, 1024, 4096)
+_CHECKPOINT_STRIDES = (4, 16, 64, 256, 1024, 4096)
 
 
 class CudaCallInfo(NamedTuple):
@@ -44,7 +44,7 @@ class StreamCall(Call):
     blocker: StreamCall | None = None
     """The last call that its stream was ordered after."""
     has_started = is_ordered = is_internal = False
-    is_alone = True
+    owns_events = True
     """No other call shares its events."""
     blocked_by = digest_before = 0
 
@@ -59,19 +59,19 @@ class StreamCall(Call):
 class PolledComm(TrackedComm):
     """Follows the calls that a subclass launches."""
 
-    naps = 20e-6, 1e-3
+    poll_intervals = 20e-6, 1e-3
 
     def __init__(
-        self, place: CommContext, communicator: Communicator, holders: dict[int, StreamCall]
+        self, context: CommContext, communicator: Communicator, last_on_stream: dict[int, StreamCall]
     ) -> None:
         """`holders` is shared by the rank's groups: the last call that each stream was ordered after."""
-        super().__init__(place)
-        self.communicator, self._holders = communicator, holders
+        super().__init__(context)
+        self.communicator, self._last_on_stream = communicator, last_on_stream
         self.interrupted: list[StreamCall] = []
         """Those that `stop` failed. They run on until the backend is aborted."""
-        self._unseen = 0
+        self._launches_since_poll = 0
         self._spare_events: list[Any] = []
-        self._checkpoints = [deque[_native.Entry](maxlen=2) for _ in _STRIDES]
+        self._checkpoints = [deque[_native.Entry](maxlen=2) for _ in _CHECKPOINT_STRIDES]
         self._captures = _cuda.captures()
 
     def pending_on_streams(self) -> list[StreamCall]:
@@ -93,7 +93,7 @@ class PolledComm(TrackedComm):
         with self.lock, self._captures.lock:
             if self._captures.under_way or self.stopped:
                 return
-            self._unseen = 0
+            self._launches_since_poll = 0
             calls = self.pending_on_streams()
             collectives = [call for call in calls if not call.is_message]
             try:
@@ -104,7 +104,7 @@ class PolledComm(TrackedComm):
                     if call.is_message and self._is_done(call):
                         self.finish(call)
                     else:
-                        self._look_at(call)
+                        self._update_record(call)
             except RuntimeError as error:  # After a fault in any kernel, every query fails.
                 for call in calls:
                     call.error = call.error or error_summary(error)
@@ -120,7 +120,7 @@ class PolledComm(TrackedComm):
         call.error = "NCCL gave the call up" if _nccl.has_failed(call.work) else ""
         return not call.error
 
-    def _look_at(self, call: StreamCall) -> None:
+    def _update_record(self, call: StreamCall) -> None:
         if not call.is_message:
             call.entry.insist()
         if call.has_started or call.error or call.mismatch or (call.start and call.start.query()):
@@ -142,15 +142,15 @@ class PolledComm(TrackedComm):
         with self.lock:
             if isinstance(call, StreamCall) and call.state == PENDING:
                 if state == DONE:
-                    if call.seq % _STRIDES[0] == 0 and not call.is_message:
+                    if call.seq % _CHECKPOINT_STRIDES[0] == 0 and not call.is_message:
                         self._keep_as_checkpoint(call)
-                    if call.is_alone and len(self._spare_events) < _SPARE_EVENTS:
+                    if call.owns_events and len(self._spare_events) < _MAX_SPARE_EVENTS:
                         self._spare_events += (call.start, call.end) if call.end else (call.start,)
                 call.start = call.end = call.work = call.blocker = None
             TrackedComm.finish(self, call, state)
 
     def _keep_as_checkpoint(self, call: Call) -> None:
-        for stride, entries in zip(_STRIDES, self._checkpoints, strict=True):
+        for stride, entries in zip(_CHECKPOINT_STRIDES, self._checkpoints, strict=True):
             if call.seq % stride:
                 break
             if call.entry.hold():
@@ -169,9 +169,9 @@ class PolledComm(TrackedComm):
                 while entries:
                     entries.pop().release()
             self._spare_events.clear()
-            for stream, call in list(self._holders.items()):
+            for stream, call in list(self._last_on_stream.items()):
                 if call.comm is self:
-                    del self._holders[stream]
+                    del self._last_on_stream[stream]
 
     def close_after_fork(self) -> None:
         super().close_after_fork()
