@@ -1,4 +1,4 @@
-"""Turns calls on checked CPU tensors into calls on memory, for one host or several."""
+"""Turns calls on CPU tensors into calls on memory, for a communicator on one host or on several."""
 
 from __future__ import annotations
 
@@ -17,35 +17,42 @@ from hangless.record._snapshot import Arguments
 if TYPE_CHECKING:
     from hangless._native import CallOptions, Sizes, View
 
-# The code of the reduce op, and this rank's factor.
+# The code of the reduce op, and the factor by which this rank's input is multiplied.
 Reduction: TypeAlias = tuple[int, float]
 
+# The number that stands for each of torch's dtypes in the ledger and in the native module.
 DTYPE_CODES = {getattr(torch, name): code for code, name in enumerate(layout.DTYPES) if name}
 _NO_REDUCTION = (0, 1.0)
 
 
 class _KeptWithText(NamedTuple):
-    """What a call keeps when its signature stands for a text."""
+    """The `kept` of a call whose signature is the hash of a text. A mismatch shows that text."""
 
     text: str
     tensor: Tensor | None
 
 
 def _signature(text: str) -> int:
+    """A 64-bit hash that, unlike `hash`, is the same in every process."""
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
 class CpuEngine:
+    """Has a method for each kind of call. The caller has checked the tensors."""
+
     def __init__(self, comm: MemoryComm, rank: int, size: int) -> None:
-        self.comm, self._rank, self._size = comm, rank, size
+        self.comm = comm
+        self._rank = rank
+        self._size = size
 
     @staticmethod
     def arguments(op: Op) -> Arguments:
+        """What the diagnosis needs to know of a pending call's arguments, beyond what its record holds."""
         if isinstance(op.kept, _KeptWithText):
             return Arguments(text=op.kept.text)
         sends, receives = op.sizes()
-        if op.kind == layout.GATHER:
-            sends = tuple(size * (rank == op.peer) for rank, size in enumerate(sends))
+        if op.kind == layout.GATHER:  # Shared memory offers the input to all ranks, but only the root reads.
+            sends = tuple(size if rank == op.peer else 0 for rank, size in enumerate(sends))
         return Arguments(sends, receives)
 
     def _issue(
@@ -64,7 +71,9 @@ class CpuEngine:
         send_sizes: Sizes = None,
         receive_sizes: Sizes = None,
     ) -> Op:
-        dtype, itemsize = (0, 1) if like is None else (DTYPE_CODES.get(like.dtype, 0), like.itemsize)
+        """Issues a call with the dtype of `like`. `kept` must hold every tensor that the views point into."""
+        dtype = 0 if like is None else DTYPE_CODES.get(like.dtype, 0)
+        itemsize = 1 if like is None else like.itemsize
         spec = kind, dtype, itemsize, *reduction, peer, tag, signature
         return self.comm.issue(options, spec, input, output, kept, send_sizes, receive_sizes)
 
@@ -72,13 +81,14 @@ class CpuEngine:
         return self._issue(options, layout.BARRIER, None, None, None, ())
 
     def agree_on_split(self, options: CallOptions, text: str) -> Op:
-        return self._issue(
-            options, layout.SPLIT, None, None, None, _KeptWithText(text, None), signature=_signature(text)
-        )
+        """A barrier that is a mismatch unless all ranks describe the split of the group with one text."""
+        kept = _KeptWithText(text, None)
+        return self._issue(options, layout.SPLIT, None, None, None, kept, signature=_signature(text))
 
     def broadcast(self, options: CallOptions, tensor: Tensor, root: int) -> Op:
-        input, output = (piece(tensor), None) if root == self._rank else (None, piece(tensor))
-        return self._issue(options, layout.BROADCAST, tensor, input, output, tensor, peer=root)
+        if root == self._rank:
+            return self._issue(options, layout.BROADCAST, tensor, piece(tensor), None, tensor, peer=root)
+        return self._issue(options, layout.BROADCAST, tensor, None, piece(tensor), tensor, peer=root)
 
     def all_reduce(self, options: CallOptions, tensors: Sequence[Tensor], reduction: Reduction) -> Op:
         return self._issue(
@@ -91,23 +101,23 @@ class CpuEngine:
         )
 
     def gather_sparse(self, options: CallOptions, tensor: Tensor, packed: Tensor, reduction: Reduction) -> Op:
+        """Gathers every rank's `packed` entries of a sparse tensor. `Op.received` gives the result."""
         text = f"dense shape {list(tensor.shape)}, {tensor.sparse_dim()} sparse"
-        kept, signature = _KeptWithText(text, packed), _signature(text)
         return self._issue(
             options,
             layout.SPARSE_ALL_REDUCE,
             tensor,
             piece(packed),
             None,
-            kept,
+            _KeptWithText(text, packed),
             reduction=reduction,
-            signature=signature,
+            signature=_signature(text),
         )
 
     def all_gather(
         self, options: CallOptions, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor]
     ) -> Op:
-        """`outputs` has a list for each rank."""
+        """An all-gather into a list of tensors for each rank."""
         flat = [tensor for tensors in outputs for tensor in tensors]
         expected = tuple([sum(sizes(tensors)) for tensors in outputs])
         kept = flat, inputs
@@ -118,26 +128,23 @@ class CpuEngine:
     def all_gather_into(
         self, options: CallOptions, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
     ) -> Op:
+        """An all-gather in which each output gets all ranks' copies of one input."""
         output = view_by_rank(outputs, self._size)
         return self._issue(options, layout.ALL_GATHER, inputs[0], view(inputs), output, (outputs, inputs))
 
     def gather(self, options: CallOptions, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> Op:
-        """On the root, `outputs` is a tensor for each rank or one for all."""
+        """Gathers on the root, where `outputs` has a tensor for each rank, or one for all."""
         expected = sizes(outputs) if len(outputs) > 1 else None
         kept = outputs, tensor
+        output = view(outputs)
         return self._issue(
-            options,
-            layout.GATHER,
-            tensor,
-            piece(tensor),
-            view(outputs),
-            kept,
-            peer=root,
-            receive_sizes=expected,
+            options, layout.GATHER, tensor, piece(tensor), output, kept, peer=root, receive_sizes=expected
         )
 
     def scatter(self, options: CallOptions, tensor: Tensor, inputs: Sequence[Tensor], root: int) -> Op:
-        kept, sent = (tensor, inputs), sizes(inputs) or None
+        """Scatters from the root. On the other ranks, `inputs` is empty."""
+        kept = tensor, inputs
+        sent = sizes(inputs) or None
         return self._issue(
             options, layout.SCATTER, tensor, view(inputs), piece(tensor), kept, peer=root, send_sizes=sent
         )
@@ -145,22 +152,24 @@ class CpuEngine:
     def reduce_scatter(
         self, options: CallOptions, output: Tensor, inputs: Sequence[Tensor], reduction: Reduction
     ) -> Op:
-        kept, sent = (output, inputs), sizes(inputs)
+        """A reduce-scatter from one input for each rank."""
         return self._issue(
             options,
             layout.REDUCE_SCATTER,
             output,
             view(inputs),
             piece(output),
-            kept,
+            (output, inputs),
             reduction=reduction,
-            send_sizes=sent,
+            send_sizes=sizes(inputs),
         )
 
     def reduce_scatter_from(
         self, options: CallOptions, outputs: Sequence[Tensor], inputs: Sequence[Tensor], reduction: Reduction
     ) -> Op:
-        input, kept = view_by_rank(inputs, self._size), (outputs, inputs)
+        """A reduce-scatter in which each input holds all ranks' parts of one output."""
+        input = view_by_rank(inputs, self._size)
+        kept = outputs, inputs
         return self._issue(
             options, layout.REDUCE_SCATTER, outputs[0], input, view(outputs), kept, reduction=reduction
         )
@@ -173,13 +182,14 @@ class CpuEngine:
         send_sizes: tuple[int, ...],
         receive_sizes: tuple[int, ...],
     ) -> Op:
-        views, kept = (view(inputs), view(outputs)), (outputs, inputs)
+        """An all-to-all with the given number of bytes to and from each rank."""
         return self._issue(
             options,
             layout.ALL_TO_ALL,
             inputs[0],
-            *views,
-            kept,
+            view(inputs),
+            view(outputs),
+            (outputs, inputs),
             send_sizes=send_sizes,
             receive_sizes=receive_sizes,
         )

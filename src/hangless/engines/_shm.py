@@ -1,4 +1,4 @@
-"""Opens the native communicator over memory that a host's ranks share."""
+"""Opens the native communicator over memory that a host's ranks share, and chooses its buffer sizes."""
 
 from __future__ import annotations
 
@@ -13,48 +13,72 @@ if TYPE_CHECKING:
     from hangless._native import Geometry
 
 _KIB = 1024
+# Each rank's room for an encoded verdict.
 _VERDICT_BYTES = 64 * _KIB
+# The longest message that a verdict may have. The rest of the room is for its other fields.
 MAX_VERDICT_BYTES = _VERDICT_BYTES - _KIB
+# What a rank's two step buffers and its rings to all ranks may take together.
+_MAX_DATA_BYTES = 3072 * _KIB
+_MAX_RING_BYTES = 512 * _KIB
+# A packet takes up to a quarter of a ring, and must be a whole number of 64-byte cache lines.
+_RING_ALIGNMENT = 256
+# The capacity of the ledger that `open_unrecorded` writes to.
 _SCRATCH_RECORDS = 256
 
 
 def _geometry(size: int) -> Geometry:
-    """At most 3.1 MiB a rank. Two ranks gain from buffers that stay in cache, more from fewer steps."""
-    buffer = (64 if size <= 2 else 512 if size <= 8 else 1024) * _KIB
-    ring = min(512 * _KIB, (3072 * _KIB - 2 * buffer) // size // 256 * 256)
-    return size, buffer, ring, _VERDICT_BYTES
+    """The sizes of the shared memory's parts for a group of `size` ranks: at most 3.1 MiB for each rank."""
+    # Two ranks are fastest with buffers that stay in the cache. More ranks gain more from fewer steps.
+    if size <= 2:
+        buffer_bytes = 64 * _KIB
+    elif size <= 8:
+        buffer_bytes = 512 * _KIB
+    else:
+        buffer_bytes = 1024 * _KIB
+    room_per_ring = (_MAX_DATA_BYTES - 2 * buffer_bytes) // size
+    ring_bytes = min(_MAX_RING_BYTES, room_per_ring // _RING_ALIGNMENT * _RING_ALIGNMENT)
+    return size, buffer_bytes, ring_bytes, _VERDICT_BYTES
 
 
 def _one_phase_bytes(size: int) -> int:
-    """Up to here an all-reduce takes one step, in which every rank reads everything."""
+    """The largest all-reduce in which every rank reads all of the others' inputs.
+
+    A larger one takes two phases, which read less but take one more step. Two ranks would read no less.
+    """
     return 2**62 if size <= 2 else 128 * _KIB // size
 
 
 def open_shared(memory_fd: int, context: CommContext, geometry: Geometry | None = None) -> _native.Comm:
-    rank, size, ledger, _, group, alarm_fd, completion_fd, sites_must_agree = context
-    geometry = geometry or _geometry(size)
-    # Reserved by whichever rank is first, so that using the memory can never raise SIGBUS.
+    """Opens this rank's communicator over `memory_fd`, which all ranks of the group have."""
+    geometry = geometry or _geometry(context.size)
+    # Whichever rank is first reserves the pages, so that using them can never raise SIGBUS.
     os.posix_fallocate(memory_fd, 0, _native.segment_bytes(geometry))
+    has_more_ranks_than_cores = context.size > len(os.sched_getaffinity(0))
     return _native.Comm(
         memory_fd,
-        rank,
+        context.rank,
         geometry,
-        _one_phase_bytes(size),
-        ledger,
-        group,
-        alarm_fd,
-        completion_fd,
-        sites_must_agree,
-        size > len(os.sched_getaffinity(0)),
+        _one_phase_bytes(context.size),
+        context.ledger,
+        context.group,
+        context.alarm_fd,
+        context.completion_fd,
+        context.sites_must_agree,
+        has_more_ranks_than_cores,
     )
 
 
 def open_unrecorded(memory_fd: int, context: CommContext) -> _native.Comm:
-    """For the steps of a call that has a record of its own. Theirs go to a ring that nobody reads."""
-    geometry = context.size, 1024 * _KIB, 0, 0  # It carries no message and no verdict.
+    """Opens a communicator whose calls do not appear in the rank's ledger.
+
+    It joins one host's ranks during a collective between hosts, which has a record of its own. The native
+    code always needs a ledger, so it gets one that nobody reads.
+    """
+    geometry = context.size, 1024 * _KIB, 0, 0  # It needs no rings for sends, and no room for a verdict.
     fd = _native.memfd("hangless-steps")
     try:
         os.posix_fallocate(fd, 0, layout.HEADER_BYTES + _SCRATCH_RECORDS * layout.RECORD_BYTES)
-        return open_shared(memory_fd, context._replace(ledger=_native.Ledger(fd, _SCRATCH_RECORDS)), geometry)
+        scratch_ledger = _native.Ledger(fd, _SCRATCH_RECORDS)
+        return open_shared(memory_fd, context._replace(ledger=scratch_ledger), geometry)
     finally:
         os.close(fd)

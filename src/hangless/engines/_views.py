@@ -1,4 +1,8 @@
-"""Describes a tensor's memory to the native module, which reads and writes it in place."""
+"""Describes a tensor's memory to the native module, which reads and writes it without a copy.
+
+A piece is a range of one tensor's bytes in logical order, and a view is one piece or a list of them.
+`_native.pyi` has the format. Neither keeps a tensor alive.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +14,13 @@ from torch import Tensor
 if TYPE_CHECKING:
     from hangless._native import Piece, View
 
-# With no memory behind it, a tensor's address is just its offset. Real ones are seldom this low.
+# Only a tensor whose address is below this need be checked with `lacks_memory`. Real memory is seldom this
+# low. csrc/bind_caller.c has the same constant.
 LOW_ADDRESS = 2**36
 
 
 def lacks_memory(tensor: Tensor) -> bool:
+    """Whether the tensor has no storage behind it. Its address is then 0, or just its offset."""
     return tensor.data_ptr() in (0, tensor.storage_offset() * tensor.itemsize)
 
 
@@ -24,12 +30,14 @@ def piece(tensor: Tensor, start: int = 0, length: int | None = None) -> Piece:
         length = tensor.nbytes
     if tensor.is_contiguous():
         return tensor.data_ptr() + start, length
-    run = itemsize = tensor.itemsize
+    itemsize = tensor.itemsize
     dimensions = [
         (size, stride * itemsize)
         for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
         if size > 1
     ]
+    # Inner dimensions without gaps are merged into one run of bytes, which is copied at once.
+    run = itemsize
     while len(dimensions) > 1 and dimensions[-1][1] == run:
         run *= dimensions.pop()[0]
     return (
@@ -42,11 +50,12 @@ def piece(tensor: Tensor, start: int = 0, length: int | None = None) -> Piece:
 
 
 def view(tensors: Sequence[Tensor]) -> View:
+    """The bytes of all the tensors, one after another."""
     return piece(tensors[0]) if len(tensors) == 1 else [piece(tensor) for tensor in tensors]
 
 
 def view_by_rank(tensors: Sequence[Tensor], ranks: int) -> View:
-    """Each tensor holds an equal part for every rank. This puts each rank's parts side by side."""
+    """The bytes of tensors that each hold an equal part for every rank: rank 0's parts, then rank 1's..."""
     if len(tensors) == 1:
         return piece(tensors[0])
     lengths = [tensor.nbytes // ranks for tensor in tensors]
@@ -58,4 +67,5 @@ def view_by_rank(tensors: Sequence[Tensor], ranks: int) -> View:
 
 
 def sizes(tensors: Sequence[Tensor]) -> tuple[int, ...]:
+    """The size of each tensor in bytes."""
     return tuple([tensor.nbytes for tensor in tensors])

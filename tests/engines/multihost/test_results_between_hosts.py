@@ -66,11 +66,11 @@ def at_full_size():
     for count in (max_inline, max_inline + 1, 3 * _algorithms.piece_bytes(2) + 5):
         for call in REDUCTIONS + COPIES:
             Case(count, count, torch.uint8).start(call).verify()
-    staged = sum(stage.size for stage in comm._algorithms.stages)
+    staged = sum(stage.size for stage in comm._algorithms.stagings)
     large = torch.ones(2**24, dtype=torch.bfloat16)
     dist.all_reduce(large)
     assert large.eq(size).all()
-    assert max(staged, sum(stage.size for stage in comm._algorithms.stages)) <= 64 * 2**20
+    assert max(staged, sum(stage.size for stage in comm._algorithms.stagings)) <= 64 * 2**20
 
 
 @pytest.mark.parametrize("hosts", ["ab", "aba"])

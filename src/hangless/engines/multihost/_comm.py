@@ -1,6 +1,12 @@
-"""CPU tensors between hosts: shared memory inside each host, and a wrapped backend's wire between them.
+"""The communicator for CPU tensors in a group that spans hosts.
 
-One thread runs the collectives in order. Once the group is stopped, no thread touches a user's tensor.
+The caller's thread only records a collective and queues it. One thread of ours then takes each in turn:
+
+1. It exchanges headers with all ranks, and compares them. If they disagree, the call waits for its verdict.
+2. If every input came inline with its header, it computes the output from those.
+3. Otherwise it runs the collective's algorithm.
+
+Once the group is stopped, none of our threads touches a user's tensor.
 """
 
 from __future__ import annotations
@@ -27,8 +33,8 @@ from hangless.engines.multihost._plans import (
     signature_of,
     sizes_by_rank,
 )
-from hangless.engines.multihost._spans import Span, Staging
-from hangless.engines.multihost._topology import Topology, span_of
+from hangless.engines.multihost._spans import Span, Staging, span_of
+from hangless.engines.multihost._topology import Topology
 from hangless.engines.multihost._transport import Transport, TransportError
 from hangless.record import _layout as layout
 from hangless.record._layout import ALL_GATHER, BROADCAST, GATHER, REDUCE, REDUCE_SCATTER, SCATTER
@@ -37,18 +43,25 @@ from hangless.system._threads import start_thread
 if TYPE_CHECKING:
     from hangless._native import CallOptions, CallSpec, Sizes, View
 
-# A thread that is still there by then is in a receive that Gloo will never end.
+# When this runs out, teardown leaves the engine's threads behind. Closing the connections ends their waits
+# within milliseconds, so a thread that is still there is in a receive that Gloo will never end.
 _THREAD_JOIN_TIMEOUT = 1.0
+# Even a rank that leaves in a hurry gives its finished calls' bytes this long to reach the peers.
 _MIN_FLUSH_TIMEOUT = 0.1
-_thread = threading.local()
+_this_thread = threading.local()
 
 
 def is_engine_thread() -> bool:
-    """Whether this thread moves calls. The collector may run a program's finalizer on it, at any point."""
-    return hasattr(_thread, "carries")
+    """Whether this is one of the threads that move calls, which must not wait for a call themselves.
+
+    The garbage collector may run a program's finalizer on such a thread at any point.
+    """
+    return hasattr(_this_thread, "is_engine")
 
 
 class MultihostComm(TrackedComm):
+    """A `MemoryComm` that uses shared memory within each host, and a `Transport` between hosts."""
+
     def __init__(
         self,
         context: CommContext,
@@ -57,31 +70,40 @@ class MultihostComm(TrackedComm):
         local: _native.Comm | None,
         connect: Callable[[], None] | None,
     ) -> None:
-        """With `connect`, the wire is connected only by the first collective, and carries no messages."""
+        """`hosts` lists each host's group ranks. `local` joins this host's ranks, if there are several.
+
+        With `connect`, the transport is connected only by the first collective. Sends and receives are
+        then refused, since connecting takes all ranks.
+        """
         super().__init__(context)
-        self.transport, self.gate, self._local = transport, Gate(), local
-        self._connect, self._takes_messages = connect, connect is None
+        self.transport = transport
+        self.gate = Gate()
+        self._local = local
+        self._connect = connect
+        self._takes_messages = connect is None
         self._sites_must_agree = context.sites_must_agree
         self._by_host = Topology(transport, hosts, local, self.gate)
+        # For `reduce` and the pairwise calls, which treat every rank as a host.
         self._by_rank = Topology(transport, [(rank,) for rank in range(self.size)], None, self.gate)
         self._header_exchange = HeaderExchange(self._by_host)
         self._algorithms = Algorithms(self._moved)
         self._messages = Messages(self)
-        self._queue: SimpleQueue[Plan | None] = SimpleQueue()
+        self._queue: SimpleQueue[Plan | None] = SimpleQueue()  # None ends the thread.
         self._running: Plan | None = None
         self._threads: list[threading.Thread] = []
         self.start_thread("collectives", self._run_collectives)
 
     def start_thread(self, role: str, loop: Callable[[], None]) -> None:
+        """Starts a thread that moves calls, and that `release` waits for."""
         self._threads.append(start_thread(role, self._thread_main, loop))
 
     def _thread_main(self, loop: Callable[[], None]) -> None:
-        _thread.carries = True
+        _this_thread.is_engine = True
         try:
             loop()
         except StoppedError:
             pass
-        except Exception as error:
+        except Exception as error:  # Without this thread, the calls would only wait for their timeout.
             for call in self.pending():
                 self.broke(call, error_summary(error))
 
@@ -98,25 +120,29 @@ class MultihostComm(TrackedComm):
     ) -> Plan:
         blocking, site, site_hash, timeout = options
         kind, dtype, itemsize, reduce_op, weight, peer, tag, signature = spec
-        source, target = Span.of(input), Span.of(output)
+        source = Span.of(input)
+        target = Span.of(output)
         lengths = source.length, target.length
-        sizes = sizes_by_rank(kind, self.rank, self.size, peer, lengths, (send_sizes, receive_sizes))
-        elements = lengths[kind in (SCATTER, REDUCE_SCATTER) or input is None] // itemsize
-        facts = CallMetadata(
-            kind, dtype, itemsize, reduce_op, elements, peer, tag, signature or signature_of(kind, *sizes)
-        )
-        call = Plan(self, facts, timeout, kept)
-        call.input, call.output, (call.sends, call.receives) = source, target, sizes
+        given_sizes = send_sizes, receive_sizes
+        sends, receives = sizes_by_rank(kind, self.rank, self.size, peer, lengths, given_sizes)
+        counts_output = kind in (SCATTER, REDUCE_SCATTER) or input is None
+        elements = (target.length if counts_output else source.length) // itemsize
+        signature = signature or signature_of(kind, sends, receives)
+        metadata = CallMetadata(kind, dtype, itemsize, reduce_op, elements, peer, tag, signature)
+        call = Plan(self, metadata, timeout, kept)
+        call.input = source
+        call.output = target
+        call.sends = sends
+        call.receives = receives
         if not call.is_message:
-            call.card = header_of(
-                call, self.rank, source.length, weight, site_hash, self._header_exchange.max_inline_bytes
-            )
+            max_inline_bytes = self._header_exchange.max_inline_bytes
+            call.card = header_of(call, self.rank, source.length, weight, site_hash, max_inline_bytes)
         elif not self._takes_messages:
             raise RuntimeError("hangless: a group that stands in for NCCL cannot send or receive CPU tensors")
         call.is_submitted = False
         try:
-            with self.lock:
-                if not self._register(call, site, blocking, tag):
+            with self.lock:  # Held over both, so that calls are queued in the order of their numbers.
+                if not self._register(call, site, 1 if blocking else 0, tag):
                     return call
                 if call.is_message:
                     self._messages.add(call)
@@ -125,7 +151,7 @@ class MultihostComm(TrackedComm):
             call.is_submitted = True
             if blocking:
                 call.block(float("inf"))
-        except BaseException:  # The call may have its place in the order, and yet never run.
+        except BaseException:  # It can come at any point, so the call may have a number and yet never run.
             call.give_up()
             raise
         return call
@@ -135,16 +161,20 @@ class MultihostComm(TrackedComm):
             self._running.entry.moved()
 
     def _run_collectives(self) -> None:
-        while (call := self._queue.get()) and not self.stopped:
+        """The loop of the collectives' thread. It ends at the first call that cannot be finished."""
+        while True:
+            call = self._queue.get()
+            if call is None or self.stopped:
+                return
             self._running = call
-            call.entry.insist()
+            call.entry.insist()  # The diagnosis needs the running call's record, however full the ledger is.
             try:
                 if connect := self._connect:
                     self._connect = None
                     connect()
                 with self.gate:
                     headers = self._header_exchange.exchange(call.card, call.input)
-                if not self._agree(call, headers):
+                if not self._compare_headers(call, headers):  # Outside the gate: it takes the job lock.
                     return
                 with self.gate:
                     self._move(call, headers)
@@ -152,9 +182,12 @@ class MultihostComm(TrackedComm):
                 self.broke(call, str(error))
                 return
             self.finish(call)
-            self._running = call = None
+            # Do not keep the call, and with it a sparse result, while the queue is empty.
+            self._running = None
+            call = None
 
-    def _agree(self, call: Plan, headers: list[CallHeader]) -> bool:
+    def _compare_headers(self, call: Plan, headers: list[CallHeader]) -> bool:
+        """Returns whether all ranks have made the same call, and refuses it if they have not."""
         own = call.card.fingerprint
         if any(header.fingerprint != own for header in headers):
             self.refuse(call, description=describe_mismatch(headers, self.transport.members))
@@ -168,7 +201,8 @@ class MultihostComm(TrackedComm):
         return not call.mismatch
 
     def _move(self, call: Plan, headers: list[CallHeader]) -> None:
-        if call.kind == layout.SPARSE_ALL_REDUCE:
+        """Produces the output of a call that all ranks agree on."""
+        if call.kind == layout.SPARSE_ALL_REDUCE:  # An all-gather, whose sizes only the headers tell.
             call.receives = tuple([header.balance for header in headers])
             call.gathered = bytearray(sum(call.receives))
             call.output = span_of(call.gathered)
@@ -179,37 +213,46 @@ class MultihostComm(TrackedComm):
             self._move_in_steps(call, headers)
 
     def _finish_from_inline(self, call: Plan, headers: list[CallHeader]) -> None:
-        kind, rank, algorithms = call.kind, self.rank, self._algorithms
+        """Computes the output from the inputs that came with the headers. Nothing more is sent."""
+        kind = call.kind
         if kind in IN_PLACE or kind == REDUCE_SCATTER:
-            skip, target = (sum(call.sends[:rank]), call.output) if call.sends else (0, call.input)
-            if target.length and (kind != REDUCE or call.peer == rank):
-                algorithms.finish(
-                    Arithmetic.of(call, headers), [header.address + skip for header in headers], target, True
-                )
+            target = call.output if kind == REDUCE_SCATTER else call.input
+            if target.length and (kind != REDUCE or call.peer == self.rank):
+                own_start = sum(call.sends[: self.rank]) if kind == REDUCE_SCATTER else 0
+                inputs = [header.address + own_start for header in headers]
+                self._algorithms.reduce_into(Arithmetic.of(call, headers), inputs, target, True)
         elif kind == BROADCAST:
             Span.at(headers[call.peer].address, call.output.length).copy_to(call.output)
         elif call.output.length:
-            index = rank if kind in (SCATTER, layout.ALL_TO_ALL) else 0
-            parts = zip(headers, call.receives, strict=True)
-            Span.joined(Span.at(header.address + index * size, size) for header, size in parts).copy_to(
-                call.output
+            # An input that has a block for each rank is sent inline only if all its blocks are of one size.
+            index = self.rank if kind in (SCATTER, layout.ALL_TO_ALL) else 0
+            blocks = (
+                Span.at(header.address + index * size, size)
+                for header, size in zip(headers, call.receives, strict=True)
             )
+            Span.joined(blocks).copy_to(call.output)
 
     def _move_in_steps(self, call: Plan, headers: list[CallHeader]) -> None:
-        kind, algorithms, spare = call.kind, self._algorithms, Staging()
-        source, output = call.input, call.input if kind in IN_PLACE else call.output
-        call.kept, target = (call.kept, spare), output
-        if output.overlaps_itself():  # Other ranks' results pass through it.
-            target = output.copy_to(spare.take("output", output.length))
+        """Runs the call's algorithm, on copies of any tensors that overlap in a way that it cannot bear."""
+        kind = call.kind
+        algorithms = self._algorithms
+        copies = Staging()
+        call.kept = call.kept, copies  # Gloo may send from them, so they live as long as the tensors do.
+        source = call.input
+        output = call.input if kind in IN_PLACE else call.output
+        target = output
+        if output.overlaps_itself():  # Other ranks' results pass through it, and would overwrite each other.
+            target = output.copy_to(copies.buffer("output", output.length))
         if kind not in IN_PLACE and _overlap_is_unsafe(call, self.rank):
-            source = source.copy_to(spare.take("input", source.length))
-        if kind in IN_PLACE:
-            topology, root = (self._by_rank, call.peer) if kind == REDUCE else (self._by_host, None)
-            algorithms.all_reduce(topology, Arithmetic.of(call, headers), target, root)
+            source = source.copy_to(copies.buffer("input", source.length))
+
+        if kind == REDUCE:
+            algorithms.all_reduce(self._by_rank, Arithmetic.of(call, headers), target, call.peer)
+        elif kind == layout.ALL_REDUCE:
+            algorithms.all_reduce(self._by_host, Arithmetic.of(call, headers), target, None)
         elif kind == REDUCE_SCATTER:
-            algorithms.reduce_scatter(
-                self._by_host, Arithmetic.of(call, headers), source.split(call.sends), target
-            )
+            blocks = source.split(call.sends)
+            algorithms.reduce_scatter(self._by_host, Arithmetic.of(call, headers), blocks, target)
         elif kind == BROADCAST:
             algorithms.broadcast(self._by_host, source if call.peer == self.rank else target, call.peer)
         elif kind in PAIRWISE:
@@ -219,20 +262,25 @@ class MultihostComm(TrackedComm):
         target.copy_to(output)
 
     def poll(self) -> None:
-        if self._local and self._pending and (gone := self._local.departed):
-            for index, rank in enumerate(self._by_host.local_ranks):
-                self.departed |= (gone >> index & 1) << rank
+        if self._local and self._pending:
+            # A rank that leaves says so in its host's shared memory, under its number on that host.
+            departed_locally = self._local.departed
+            if departed_locally:
+                for index, rank in enumerate(self._by_host.local_ranks):
+                    if departed_locally >> index & 1:
+                        self.departed |= 1 << rank
         super().poll()
 
     def flush(self, timeout: float) -> None:
-        if not self.stopped:
-            is_abandoning = any(call.kind != layout.RECV for call in self.pending())
-            self.transport.flush(
-                time.monotonic() + (_MIN_FLUSH_TIMEOUT if is_abandoning else max(timeout, _MIN_FLUSH_TIMEOUT))
-            )
+        if self.stopped:
+            return
+        # The peers may never read the bytes of a call that is being abandoned, so they get little time.
+        is_abandoning = any(call.kind != layout.RECV for call in self.pending())
+        timeout = _MIN_FLUSH_TIMEOUT if is_abandoning else max(timeout, _MIN_FLUSH_TIMEOUT)
+        self.transport.flush(time.monotonic() + timeout)
 
     def _abort(self) -> None:
-        self.gate.shut()
+        self.gate.shut()  # First: each of the following wakes threads, which must not go on copying.
         if self._local:
             self._local.stop()
         self._queue.put(None)
@@ -244,7 +292,7 @@ class MultihostComm(TrackedComm):
         if self._local:
             self._local.close()
         for thread in self._threads:
-            if thread is not threading.current_thread():
+            if thread is not threading.current_thread():  # A finalizer may be running this on one of them.
                 thread.join(max(0.0, deadline - time.monotonic()))
         self.transport.close()
         return ""
@@ -255,14 +303,19 @@ class MultihostComm(TrackedComm):
 
 
 def _overlap_is_unsafe(call: Plan, rank: int) -> bool:
-    """The smaller tensor may be exactly this rank's block of the larger."""
+    """Whether writing the output could spoil input that has yet to be read.
+
+    One overlap is safe: the smaller tensor may be exactly this rank's block of the larger.
+    """
     if not call.input.overlaps(call.output):
         return False
     if call.kind in (ALL_GATHER, GATHER):
-        part, whole, sizes = call.input, call.output, call.receives
+        smaller = call.input
+        blocks = call.output.split(call.receives)
     elif call.kind in (REDUCE_SCATTER, SCATTER):
-        part, whole, sizes = call.output, call.input, call.sends
+        smaller = call.output
+        blocks = call.input.split(call.sends)
     else:
         return True
-    blocks = whole.split(sizes)
-    return blocks.pop(rank).pieces != part.pieces or part.overlaps(Span.joined(blocks))
+    own_block = blocks.pop(rank)
+    return own_block.pieces != smaller.pieces or smaller.overlaps(Span.joined(blocks))

@@ -1,4 +1,4 @@
-"""Keeps our threads out of a user's tensors once their call has failed."""
+"""Keeps the engine's threads out of a user's tensors once their call has failed."""
 
 from __future__ import annotations
 
@@ -6,10 +6,12 @@ import threading
 
 
 class StoppedError(Exception):
-    """The group was stopped under a thread that moves its calls."""
+    """Ends a thread that moves calls, once its group has been stopped."""
 
 
 class _Released:
+    """The context manager of `Gate.released`."""
+
     def __init__(self, gate: Gate) -> None:
         self._gate = gate
 
@@ -17,16 +19,21 @@ class _Released:
         self._gate.lock.release()
 
     def __exit__(self, *_: object) -> None:
-        self._gate.lock.acquire()
+        self._gate.lock.acquire()  # Even if it is shut: the enclosing `with gate` releases the lock.
         if self._gate.is_shut:
             raise StoppedError
 
 
 class Gate:
-    """A thread uses a user's memory only inside it. In there it takes no lock and waits for nothing."""
+    """A lock that a thread holds while it uses a user's memory, and that can be shut for good.
+
+    A thread inside it takes no other lock and waits for nothing, because `shut` waits for that thread while
+    it holds the job lock. Entering a gate that is shut raises `StoppedError`.
+    """
 
     def __init__(self) -> None:
-        self.lock, self.is_shut = threading.Lock(), False
+        self.lock = threading.Lock()
+        self.is_shut = False
 
     def __enter__(self) -> None:
         self.lock.acquire()
@@ -38,11 +45,12 @@ class Gate:
         self.lock.release()
 
     def released(self) -> _Released:
-        """Steps out, to wait."""
+        """Leaves the gate for a block that waits. Coming back raises `StoppedError` if it has been shut."""
         return _Released(self)
 
     def shut(self) -> None:
-        """Returns once nobody is inside."""
-        self.is_shut = True
+        """Lets no thread in again, and returns once none is inside."""
+        self.is_shut = True  # First, so that whoever gets the lock next stops.
+        # Wait for the thread that is copying now. Then the caller may reuse its tensors.
         with self.lock:
             pass

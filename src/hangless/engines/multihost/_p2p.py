@@ -1,11 +1,14 @@
-"""Sends and receives between hosts. Each pair of ranks in use has a reading and a writing thread.
+"""Sends and receives between hosts. For each peer that is used, a rank has a reading and a writing thread.
 
-  OFFER    sender to receiver: tag and size
+A message takes three kinds of packet, of 32 bytes each:
+
+  OFFER    sender to receiver: the tag and the size
   ACCEPT   receiver to sender: a receive has taken that offer
-  DATA     sender to receiver: the next piece, behind the packet if it is small, else in a transfer of its own
+  DATA     sender to receiver: a message of up to 32 KiB follows inline. A longer one takes a packet for
+           each piece of 2 MiB, and the piece goes in a transfer of its own
 
-Neither call ends before both know of the match. So however long a packet takes, a send never looks
-as if it waited for a receive that is over, and no deadlock is seen where there is none.
+Neither call ends before both sides know of the match. So however long a packet takes, a send never looks as
+if it waited for a receive that is over, and no deadlock is seen where there is none.
 """
 
 from __future__ import annotations
@@ -26,14 +29,19 @@ from hangless.record._layout import NO_PEER, SEND
 
 _T = TypeVar("_T")
 _OFFER, _ACCEPT, _DATA = range(3)
-_PACKET = struct.Struct("<QQqq")  # Type, the send's id, a length, and the tag or an offset.
+# The kind of packet, the id of the send, a length, and an offer's tag or a piece's offset.
+_PACKET = struct.Struct("<QQqq")
 _MAX_INLINE_BYTES = 32 * 1024
+# Bounds the staging memory, and how long a large message keeps the writing thread from other packets.
 _PIECE_BYTES = 2 * 2**20
 
 
 class _Offer(NamedTuple):
+    """A send, as its receiver knows it."""
+
     sender: int
     id: int
+    """The id of the sender's call."""
     length: int
     tag: int
 
@@ -55,12 +63,15 @@ class MessageOwner(Protocol):
 
 
 class Messages:
+    """Matches a group's receives with the offers that arrive. The job lock guards all of its state."""
+
     def __init__(self, comm: MessageOwner) -> None:
         self._comm = comm
         self._channels: dict[int, _Channel] = {}
-        self._unmatched: dict[int, list[Plan]] = {}  # Both by tag, oldest first.
-        self._offers: dict[int, list[_Offer]] = {}
-        self._to_self: dict[int, Plan] = {}
+        # Both by tag, oldest first.
+        self._unmatched_receives: dict[int, list[Plan]] = {}
+        self._unmatched_offers: dict[int, list[_Offer]] = {}
+        self._sends_to_self: dict[int, Plan] = {}  # By id.
 
     def _channel(self, peer: int) -> _Channel:
         if peer not in self._channels:
@@ -68,56 +79,67 @@ class Messages:
         return self._channels[peer]
 
     def add(self, call: Plan) -> None:
-        """Hold the lock."""
+        """Starts a send or a receive. The caller holds the job lock."""
         rank = self._comm.rank
-        for peer in range(self._comm.size) if call.peer == NO_PEER else (call.peer,):
-            if peer != rank and (error := self._channel(peer).error) and call.peer == peer:
+        tag = call.facts.tag
+        if call.peer == NO_PEER:  # A receive from any rank must listen to all of them.
+            for peer in range(self._comm.size):
+                if peer != rank:
+                    self._channel(peer)
+        elif call.peer != rank:
+            error = self._channel(call.peer).error
+            if error:
                 call.error = error
         if call.kind != SEND:
-            if offer := _take(self._offers, call.facts.tag, partial(_wants, call)):
+            if offer := _pop_first(self._unmatched_offers, tag, partial(_accepts, call)):
                 self._match(call, offer)
             else:
-                self._unmatched.setdefault(call.facts.tag, []).append(call)
+                self._unmatched_receives.setdefault(tag, []).append(call)
         elif call.peer == rank:
-            self._to_self[call.id] = call
-            self._on_offer(_Offer(rank, call.id, call.input.length, call.facts.tag))
+            self._sends_to_self[call.id] = call
+            self._on_offer(_Offer(rank, call.id, call.input.length, tag))
         else:
             self._channels[call.peer].offer(call)
 
     def _on_offer(self, offer: _Offer) -> None:
         with self._comm.lock:
-            if call := _take(self._unmatched, offer.tag, partial(_wants, offer=offer)):
+            if call := _pop_first(self._unmatched_receives, offer.tag, partial(_accepts, offer=offer)):
                 self._match(call, offer)
             else:
-                self._offers.setdefault(offer.tag, []).append(offer)
+                self._unmatched_offers.setdefault(offer.tag, []).append(offer)
 
     def _match(self, receive: Plan, offer: _Offer) -> None:
-        comm, receive.peer = self._comm, offer.sender
+        """Pairs a receive with an offer. The caller holds the job lock."""
+        comm = self._comm
+        receive.peer = offer.sender
         receive.entry.match(offer.sender, offer.length)
         if offer.length > receive.output.length:
             comm.refuse(receive)
             return
-        receive.output = receive.output.cut(0, offer.length)
+        receive.output = receive.output.slice(0, offer.length)
         if offer.sender == comm.rank:
-            send = self._to_self.pop(offer.id)
+            send = self._sends_to_self.pop(offer.id)
             send.entry.match(comm.rank, offer.length)
-            send.input.copy_to(receive.output)
+            send.input.copy_to(receive.output)  # This needs no gate: the lock keeps `stop` out.
             comm.finish(receive)
             comm.finish(send)
         else:
             self._channels[offer.sender].accept(receive, offer)
 
     def stop(self) -> None:
-        self._unmatched.clear()
+        """Matches no more receives, and ends the writing threads. Closing the transport ends the readers."""
+        self._unmatched_receives.clear()
         for channel in self._channels.values():
             channel.tasks.put(None)
 
 
-def _wants(receive: Plan, offer: _Offer) -> bool:
+def _accepts(receive: Plan, offer: _Offer) -> bool:
+    """Whether the receive takes messages from the offer's sender."""
     return receive.peer in (offer.sender, NO_PEER)
 
 
-def _take(by_tag: dict[int, list[_T]], tag: int, fits: Callable[[_T], bool]) -> _T | None:
+def _pop_first(by_tag: dict[int, list[_T]], tag: int, fits: Callable[[_T], bool]) -> _T | None:
+    """Removes and returns the oldest item with that tag that fits."""
     for index, candidate in enumerate(by_tag.get(tag, ())):
         if fits(candidate):
             del by_tag[tag][index]
@@ -128,36 +150,48 @@ def _take(by_tag: dict[int, list[_T]], tag: int, fits: Callable[[_T], bool]) -> 
 
 
 class _Channel:
+    """The packets to and from one peer, and the two threads that move them."""
+
     def __init__(self, comm: MessageOwner, peer: int, on_offer: Callable[[_Offer], None]) -> None:
-        self._comm, self._transport, self._peer, self._on_offer = comm, comm.transport, peer, on_offer
-        self.error = self._trouble = ""
-        self._threads = 2
+        self._comm = comm
+        self._transport = comm.transport
+        self._peer = peer
+        self._on_offer = on_offer
+        self._first_error = ""
+        self.error = ""
+        """Why the connection failed. It is set only once both threads have ended."""
+        self._live_threads = 2  # Guarded by the job lock.
         self.tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        """What the writing thread is to do. None ends it."""
+        # Both by the id of the send. A call is put here before the packet that the peer will answer is sent.
         self._sends: dict[int, Plan] = {}
         self._receives: dict[int, Plan] = {}
-        self._inward, self._outward = Staging(), Staging()
-        comm.start_thread("reader", partial(self._serve, self._read))
-        comm.start_thread("writer", partial(self._serve, self._write))
+        self._reader_staging = Staging()
+        self._writer_staging = Staging()
+        comm.start_thread("reader", partial(self._run_loop, self._read))
+        comm.start_thread("writer", partial(self._run_loop, self._write))
 
     def offer(self, send: Plan) -> None:
         self._sends[send.id] = send
-        self.tasks.put(partial(self._post, _OFFER, send.id, send.input.length, send.facts.tag))
+        self.tasks.put(partial(self._send_packet, _OFFER, send.id, send.input.length, send.facts.tag))
 
     def accept(self, receive: Plan, offer: _Offer) -> None:
-        self._receives[offer.id], receive.error = receive, self.error
-        self.tasks.put(partial(self._post, _ACCEPT, offer.id))
+        self._receives[offer.id] = receive
+        receive.error = self.error  # The offer may have outlived its connection.
+        self.tasks.put(partial(self._send_packet, _ACCEPT, offer.id))
 
-    def _serve(self, loop: Callable[[], None]) -> None:
+    def _run_loop(self, loop: Callable[[], None]) -> None:
+        """Runs the reader or the writer. The second of them to end reports that the peer is gone."""
         comm = self._comm
         try:
             loop()
         except TransportError as error:
-            self._trouble = self._trouble or str(error)
+            self._first_error = self._first_error or str(error)
             self.tasks.put(None)
         with comm.lock:
-            self._threads -= 1
-            if not self._threads:  # Until then, the other thread may have a call's last bytes in hand.
-                self.error = self._trouble
+            self._live_threads -= 1
+            if not self._live_threads:  # Until then, the other thread may have a call's last bytes in hand.
+                self.error = self._first_error
                 for call in comm.pending():
                     if call.is_message and call.peer == self._peer:
                         call.error = self.error
@@ -169,37 +203,39 @@ class _Channel:
         while task := self.tasks.get():
             task()
 
-    def _post(
+    def _send_packet(
         self, kind: int, id: int, length: int = 0, tag_or_offset: int = 0, inline: Span = EMPTY
     ) -> None:
-        packet = self._outward.take("packet", _PACKET.size + inline.length)
+        packet = self._writer_staging.buffer("packet", _PACKET.size + inline.length)
         _PACKET.pack_into(_native.memory(packet.address, packet.length), 0, kind, id, length, tag_or_offset)
         if inline.length:
             with self._comm.gate:
-                inline.copy_to(packet.cut(_PACKET.size, inline.length))
+                inline.copy_to(packet.slice(_PACKET.size, inline.length))
         self._transport.wait(self._transport.send(self._peer, packet, PACKETS))
 
-    def _stream(self, send: Plan, start: int) -> None:
-        """One piece at a time, so that a long message delays nothing else."""
+    def _send_piece(self, send: Plan, start: int) -> None:
+        """Sends one piece of an accepted message, and queues the next behind the other tasks."""
         if send.input.length <= _MAX_INLINE_BYTES:
-            self._post(_DATA, send.id, send.input.length, 0, send.input)
+            self._send_packet(_DATA, send.id, send.input.length, 0, send.input)
             self._comm.finish(self._sends.pop(send.id))
             return
         with self._comm.gate:
-            piece = self._outward.flat("piece", send.input.cut(start, _PIECE_BYTES))
+            piece = self._writer_staging.contiguous("piece", send.input.slice(start, _PIECE_BYTES))
+            # Posted before the packet that announces it, so that the peer's reader never waits for us.
             transfer = self._transport.send(self._peer, piece, BULK)
-        self._post(_DATA, send.id, piece.length, start)
+        self._send_packet(_DATA, send.id, piece.length, start)
         self._transport.wait(transfer)
         send.entry.moved()
         if start + _PIECE_BYTES < send.input.length:
-            self.tasks.put(partial(self._stream, send, start + _PIECE_BYTES))
+            self.tasks.put(partial(self._send_piece, send, start + _PIECE_BYTES))
         else:
             self._comm.finish(self._sends.pop(send.id))
 
-    # The reading thread. It waits only for what the peer has posted, so the peer's writer never sticks.
+    # The reading thread. It sends nothing, and between packets it waits only for a piece that the peer has
+    # posted. So it always comes back for the next packet, and the peer's writer cannot get stuck on it.
 
     def _read(self) -> None:
-        packet = self._inward.take("packet", _PACKET.size + _MAX_INLINE_BYTES)
+        packet = self._reader_staging.buffer("packet", _PACKET.size + _MAX_INLINE_BYTES)
         while True:
             self._transport.wait(self._transport.receive(self._peer, packet, PACKETS))
             self._on_packet(packet, *_PACKET.unpack_from(_native.memory(packet.address, _PACKET.size)))
@@ -211,18 +247,19 @@ class _Channel:
             send = self._sends[id]
             send.entry.match(self._peer, send.input.length)
             send.entry.moved()
-            self.tasks.put(partial(self._stream, send, 0))
+            self.tasks.put(partial(self._send_piece, send, 0))
         else:
             self._on_data(packet, id, length, tag_or_offset)
 
     def _on_data(self, packet: Span, id: int, length: int, start: int) -> None:
         receive = self._receives[id]
-        is_inline = receive.output.length <= _MAX_INLINE_BYTES
-        piece = packet.cut(_PACKET.size, length) if is_inline else self._inward.take("piece", length)
-        if not is_inline:
+        if receive.output.length <= _MAX_INLINE_BYTES:
+            piece = packet.slice(_PACKET.size, length)
+        else:
+            piece = self._reader_staging.buffer("piece", length)
             self._transport.wait(self._transport.receive(self._peer, piece, BULK))
         with self._comm.gate:
-            piece.copy_to(receive.output.cut(start, length))
+            piece.copy_to(receive.output.slice(start, length))
         receive.entry.moved()
         if start + length == receive.output.length:
             self._comm.finish(self._receives.pop(id))

@@ -1,4 +1,4 @@
-"""Runs of bytes that may lie in many pieces, as the native copy loops take them."""
+"""Sequences of bytes that can be sliced and joined without copying, and buffers to stage them in."""
 
 from __future__ import annotations
 
@@ -15,10 +15,17 @@ if TYPE_CHECKING:
 
 
 class Span:
+    """A sequence of bytes that may lie in many pieces of memory. It does not keep that memory alive.
+
+    A contiguous piece is `(address, length)`. A strided one is longer, and its third item is the number of
+    the tensor's bytes that come before it. `_native.pyi` has the format.
+    """
+
     __slots__ = ("length", "pieces")
 
     def __init__(self, pieces: list[Piece], length: int) -> None:
-        self.pieces, self.length = pieces, length
+        self.pieces = pieces
+        self.length = length
 
     @classmethod
     def of(cls, view: View) -> Span:
@@ -33,40 +40,46 @@ class Span:
 
     @classmethod
     def joined(cls, spans: Iterable[Span]) -> Span:
+        """The spans one after another. Contiguous pieces that touch are merged, which can save staging."""
         pieces: list[Piece] = []
         for piece in (piece for span in spans for piece in span.pieces if piece[1]):
-            if pieces and len(piece) == len(pieces[-1]) == 2 and sum(pieces[-1]) == piece[0]:
-                pieces[-1] = pieces[-1][0], pieces[-1][1] + piece[1]
+            both_are_contiguous = pieces and len(piece) == len(pieces[-1]) == 2
+            if both_are_contiguous and sum(pieces[-1]) == piece[0]:
+                address, length = pieces[-1]
+                pieces[-1] = address, length + piece[1]
             else:
                 pieces.append(piece)
         return cls.of(pieces)
 
     @property
     def address(self) -> int:
-        """0 unless it is contiguous."""
+        """Where it begins if it is contiguous, and otherwise 0."""
         return self.pieces[0][0] if len(self.pieces) == 1 and len(self.pieces[0]) == 2 else 0
 
-    def cut(self, start: int, length: int) -> Span:
-        """As with a slice, what lies beyond the end is left out."""
-        left = length = max(0, min(length, self.length - start))
+    def slice(self, start: int, length: int) -> Span:
+        """Up to `length` bytes from `start` on. What lies beyond the end is left out."""
+        length = max(0, min(length, self.length - start))
+        left = length
         pieces: list[Piece] = []
         for piece in self.pieces:
             if not left:
                 break
             if start < piece[1]:
                 taken = min(left, piece[1] - start)
-                flat = len(piece) == 2
-                pieces.append(
-                    (piece[0] + start, taken) if flat else (piece[0], taken, piece[2] + start, *piece[3:])
-                )
+                if len(piece) == 2:
+                    pieces.append((piece[0] + start, taken))
+                else:
+                    pieces.append((piece[0], taken, piece[2] + start, *piece[3:]))
                 left -= taken
             start = max(0, start - piece[1])
         return Span(pieces, length)
 
     def split(self, sizes: Sequence[int]) -> list[Span]:
-        return [self.cut(end - size, size) for end, size in zip(accumulate(sizes), sizes, strict=True)]
+        """Consecutive slices of these sizes."""
+        return [self.slice(end - size, size) for end, size in zip(accumulate(sizes), sizes, strict=True)]
 
     def copy_to(self, target: Span) -> Span:
+        """Copies into a span of the same length, unless that is the same memory. Returns the target."""
         if self.length and self.pieces != target.pieces:
             _native.copy(self.pieces, target.pieces)
         return target
@@ -85,24 +98,32 @@ def address_of(buffer: bytearray | mmap.mmap) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
 
+def span_of(buffer: bytearray) -> Span:
+    return Span.at(address_of(buffer), len(buffer))
+
+
 class Staging:
-    """Buffers of our own, one for each purpose, that are kept for the next call."""
+    """Scratch buffers of our own, one for each named purpose, that are kept for the next call."""
 
     def __init__(self) -> None:
-        self._buffers: dict[str, tuple[int, int, mmap.mmap]] = {}
+        self._buffers: dict[str, tuple[int, int, mmap.mmap]] = {}  # The address, the capacity, the owner.
 
-    def take(self, purpose: str, length: int) -> Span:
+    def buffer(self, purpose: str, length: int) -> Span:
+        """A contiguous span of that length. An earlier span for the same purpose is no longer valid."""
         buffer = self._buffers.get(purpose)
         if buffer is None or buffer[1] < length:
-            room = max(1 << (length - 1).bit_length(), mmap.PAGESIZE)
-            pages = mmap.mmap(-1, room, mmap.MAP_PRIVATE)  # Unlike the heap, given back with the group.
-            buffer = self._buffers[purpose] = address_of(pages), room, pages
+            capacity = max(1 << (length - 1).bit_length(), mmap.PAGESIZE)
+            # Unlike memory from the heap, a mapping goes back to the system when the group is destroyed.
+            pages = mmap.mmap(-1, capacity, mmap.MAP_PRIVATE)
+            buffer = address_of(pages), capacity, pages
+            self._buffers[purpose] = buffer
         return Span.at(buffer[0], length)
 
-    def flat(self, purpose: str, span: Span) -> Span:
-        """The span itself if it is contiguous, else a copy."""
-        return span if span.address else span.copy_to(self.take(purpose, span.length))
+    def contiguous(self, purpose: str, span: Span) -> Span:
+        """The span itself if it is contiguous, and otherwise a copy that is."""
+        return span if span.address else span.copy_to(self.buffer(purpose, span.length))
 
     @property
     def size(self) -> int:
-        return sum(room for _, room, _ in self._buffers.values())
+        """The bytes that all its buffers take."""
+        return sum(capacity for _, capacity, _ in self._buffers.values())

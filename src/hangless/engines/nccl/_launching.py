@@ -1,4 +1,10 @@
-"""Hands calls to NCCL's backend, each with a record and between two events."""
+"""Launches calls on NCCL, each with a record in the ledger and the means to see it start and end.
+
+1. A start event is recorded on the current stream, and the call gets its record.
+2. The call is handed to the backend. The first of its sort goes through the launcher thread.
+3. If the current stream waits for the call, an end event is recorded behind it. Otherwise the call runs on
+   a stream of the backend's own, and the backend's work handle tells when it ends.
+"""
 
 from __future__ import annotations
 
@@ -16,21 +22,28 @@ from hangless.engines.nccl._communicator import Communicator
 from hangless.engines.nccl._polling import PolledComm, StreamCall
 from hangless.record._layout import FAILED, ON_STREAM, PENDING
 
+# How often a thread that waits for the launcher records that it is blocked, and checks for a stop.
 _LAUNCH_POLL_INTERVAL = 0.02
-# A thread that issues calls faster than the watchdog looks at them looks itself.
+# A thread that launches faster than the watchdog polls does the polling itself, so that finished calls give
+# their records and events back.
 _MAX_LAUNCHES_BETWEEN_POLLS = 256
-_MASK = 2**63 - 1
-_BROKEN = re.compile(r"nccl.*(failed|error|abort)|CUDA error", re.IGNORECASE | re.DOTALL)
+# A digest is stored in the record's tag, which is a signed 64-bit number.
+_DIGEST_MASK = 2**63 - 1
+# Tells a failure of NCCL or CUDA from a complaint about the arguments, where both are a plain RuntimeError.
+_BACKEND_FAILURE = re.compile(r"nccl.*(failed|error|abort)|CUDA error", re.IGNORECASE | re.DOTALL)
 
 
 class StreamComm(PolledComm):
+    """The communicator for a group's CUDA calls."""
+
     def __init__(
         self, context: CommContext, communicator: Communicator, last_on_stream: dict[int, StreamCall]
     ) -> None:
         super().__init__(context, communicator, last_on_stream)
         self.threads: set[int] = set()
-        self._digest = 0
-        self._launched_keys: set[object] = set()
+        """The threads that have launched calls, and so might read the garbage that an abort leaves."""
+        self._digest = 0  # A hash of all collectives so far. Guarded by the job lock.
+        self._launched_keys: set[object] = set()  # See `_connection_key`.
 
     def launch(
         self,
@@ -40,25 +53,32 @@ class StreamComm(PolledComm):
         run: Callable[[Any], Any],
         agrees: Callable[[StreamCall], bool] | None = None,
     ) -> Any:
-        """Records the calls, and has `run` hand them to the backend. Returns the handle that this gives.
+        """Records the calls, and has `run` hand them to the backend as one launch.
 
-        With `ordered`, the current stream waits for them. If the launch broke, they have failed.
+        With `ordered`, the current stream waits for them. With `agrees`, each collective is first compared
+        with the other ranks'. Returns the backend's work handle, or None if the calls are on the current
+        stream or have failed.
         """
         last = calls[-1]
         try:
-            address = self._register_all(calls, device, ordered)
-            if address is None or (agrees and not self._are_agreed(calls, agrees)):
+            stream_address = self._register_all(calls, device, ordered)
+            if stream_address is None:
+                return None
+            if agrees and not self._all_agree(calls, agrees):
                 return None
             key = _connection_key(last) if last.owns_events else tuple(map(_connection_key, calls))
-            if key in self._launched_keys and (nccl := self.communicator.nccl):
+            nccl = self.communicator.nccl
+            if nccl and key in self._launched_keys:
                 work = run(nccl.group)
             else:  # NCCL connects ranks at the first call that needs it, and waits for them on the host.
                 work = self._run_on_launcher(calls, lambda: run(self.communicator.get().group))
                 self._launched_keys.add(key)
-            if ordered or work is None:
+            if ordered or work is None:  # Without a handle, the backend has used the current stream.
                 if work is not None:
-                    work.wait()
-                end, work, self._last_on_stream[address] = self._record(last.stream), None, last
+                    work.wait()  # This blocks the stream, and not the thread.
+                end = self._record_event(last.stream)
+                work = None
+                self._last_on_stream[stream_address] = last
                 for call in calls:
                     call.end = end
             else:
@@ -74,6 +94,7 @@ class StreamComm(PolledComm):
         return work
 
     def run_on_host(self, call: StreamCall, device: int, run: Callable[[], Any]) -> Any:
+        """Records and runs a call that ends when `run` returns, such as connecting or splitting."""
         result = None
         try:
             if self._register_all([call], device, False) is not None:
@@ -85,33 +106,42 @@ class StreamComm(PolledComm):
         return result
 
     def _register_all(self, calls: list[StreamCall], device: int, ordered: bool) -> int | None:
-        """Returns the address of their stream, or None if the group has failed."""
-        address, stream = _cuda.current_stream(device)
+        """Gives the calls records and a start event. Returns their stream's address, or None on failure."""
+        stream_address, stream = _cuda.current_stream(device)
         if device != self.communicator.device:
-            self.communicator.device, self._spare_events = device, []
+            self.communicator.device = device
+            self._spare_events = []  # An event belongs to the device on which it was first recorded.
         self.threads.add(get_ident())
-        start, owns_events = self._record(stream), len(calls) == 1
+        start = self._record_event(stream)
+        owns_events = len(calls) == 1
+        timed_waiters = 1 if ordered else 0  # A stream that waits for a call is recorded as a timed waiter.
         with self.lock:
             for call in calls:
-                call.stream, call.start, call.blocker = stream, start, self._last_on_stream.get(address)
-                call.is_ordered, call.is_internal, call.owns_events = ordered, not ordered, owns_events
+                call.stream = stream
+                call.start = start
+                call.blocker = self._last_on_stream.get(stream_address)
+                call.is_ordered = ordered
+                call.is_internal = not ordered
+                call.owns_events = owns_events
                 tag = 0
                 if not call.is_message:
                     call.digest_before = self._digest
-                    tag = self._digest = hash((self._digest, call.described.agreed)) & _MASK
-                if not self._register(call, call.site, 0, tag, ON_STREAM, ordered):
+                    self._digest = hash((self._digest, call.described.agreed)) & _DIGEST_MASK
+                    tag = self._digest
+                if not self._register(call, call.site, 0, tag, ON_STREAM, timed_waiters):
                     return None
-        return address
+        return stream_address
 
-    def _are_agreed(self, calls: list[StreamCall], agrees: Callable[[StreamCall], bool]) -> bool:
-        odd = next((call for call in calls if not call.is_message and not agrees(call)), None)
-        if odd:
-            self.refuse(odd)
-            odd.wait()
-        return odd is None
+    def _all_agree(self, calls: list[StreamCall], agrees: Callable[[StreamCall], bool]) -> bool:
+        """Whether all ranks agree on the collectives. If not, this returns only once there is a verdict."""
+        mismatched = next((call for call in calls if not call.is_message and not agrees(call)), None)
+        if mismatched:
+            self.refuse(mismatched)
+            mismatched.wait()
+        return mismatched is None
 
     def _run_on_launcher(self, calls: Sequence[StreamCall], run: Callable[[], Any]) -> Any:
-        """Runs it on another thread, which can be left behind."""
+        """Runs a function on the launcher thread, and waits for it only until the group is stopped."""
         task = self.communicator.submit_launch(_cuda.as_on_this_thread(run, calls[-1].stream))
         for call in calls:
             call.entry.add_waiter(False, 1)
@@ -121,17 +151,23 @@ class StreamComm(PolledComm):
             self.poll()
         for call in calls:
             call.entry.add_waiter(False, -1)
-        result, error, task.result, task.error = task.result, task.error, None, None
+        # The communicator keeps its last task, which must not keep the call's tensors.
+        result, task.result = task.result, None
+        error, task.error = task.error, None
         if error:
             raise error
         return result
 
     def _on_launch_error(self, calls: list[StreamCall], error: BaseException) -> bool:
-        """Returns whether the calls now have a verdict, which is to be raised instead."""
-        if not isinstance(error, Exception) or hasattr(error, "verdict"):
-            self.stop()  # It came from outside, and at any point: the call may have its place and never run.
+        """Deals with an exception in a launch. Returns whether there is now a verdict to raise instead."""
+        came_from_outside = not isinstance(error, Exception) or hasattr(error, "verdict")
+        if came_from_outside:
+            # Ctrl-C or a verdict can arrive at any point, so the call may have a number and yet never run.
+            self.stop()
             return False
-        if not (self.stopped or isinstance(error, DistError) or _is_broken(error)) or not calls[-1].id:
+        backend_has_failed = self.stopped or isinstance(error, DistError) or _is_backend_failure(error)
+        was_registered = calls[-1].id != 0
+        if not (backend_has_failed and was_registered):
             self._withdraw(calls)
             return False
         self.broke(calls[-1], error_summary(error))
@@ -139,26 +175,29 @@ class StreamComm(PolledComm):
         return True
 
     def _withdraw(self, calls: list[StreamCall]) -> None:
-        """The backend refused the arguments and sent nothing, so the calls give up their places."""
+        """Takes back the numbers and records of calls that were refused before anything was sent."""
         with self.lock:
             for call in reversed(calls):
                 if call.state == PENDING:
                     if not call.is_message:
-                        self.issued, self._digest = call.seq - 1, call.digest_before
-                    call.entry.finish(None)
+                        self.issued = call.seq - 1
+                        self._digest = call.digest_before
+                    call.entry.finish(None)  # First, or the record would show a call that has failed.
                     self.finish(call, FAILED)
 
     def order_after(self, call: StreamCall) -> None:
-        """The current stream now waits for the call."""
+        """Records that the current stream now waits for the call."""
         if call.state == PENDING and self.communicator.device is not None:
-            self._last_on_stream[_cuda.current_stream(self.communicator.device)[0]] = call
+            stream_address, _ = _cuda.current_stream(self.communicator.device)
+            self._last_on_stream[stream_address] = call
             if not call.is_ordered:
                 call.is_ordered = True
                 call.entry.add_waiter(True, 1)
 
-    def _record(self, stream: Any) -> Any:
+    def _record_event(self, stream: Any) -> Any:
+        """Records a CUDA event on the stream, reusing that of a finished call if there is one."""
         try:
-            event = self._spare_events.pop()
+            event = self._spare_events.pop()  # One atomic step, so that no lock is needed.
         except IndexError:
             event = _cuda.new_event()
         event.record(stream)
@@ -166,10 +205,10 @@ class StreamComm(PolledComm):
 
 
 def _connection_key(call: StreamCall) -> tuple[int, ...]:
-    """NCCL connects ranks for each algorithm, which it picks by these."""
+    """What NCCL picks its algorithm by. It connects ranks for each, so a launch with a new key may block."""
     kind, dtype, _, reduce_op, elements, peer, _, _ = call.facts
     return kind, dtype, reduce_op, elements.bit_length(), peer
 
 
-def _is_broken(error: Exception) -> bool:
-    return type(error) is RuntimeError and bool(_BROKEN.search(str(error)))
+def _is_backend_failure(error: BaseException) -> bool:
+    return type(error) is RuntimeError and bool(_BACKEND_FAILURE.search(str(error)))

@@ -1,7 +1,8 @@
-"""Calls that a backend only enqueues, as NCCL does. CUDA events tell when each starts and ends.
+"""Finds out when calls that NCCL has only enqueued start and end, by polling their CUDA events.
 
-Nothing here synchronises the device or adds a collective. Each collective's record carries a digest of
-all so far, which is how monitors can compare calls that have finished.
+Nothing here synchronises the device or adds a collective, so ranks do not compare their calls as they do on
+CPUs. Instead, each collective's record carries a digest of all collectives so far. That lets the monitors
+find a mismatch even among calls that have finished.
 """
 
 from __future__ import annotations
@@ -20,76 +21,100 @@ from hangless.engines.nccl._communicator import Communicator
 from hangless.record import _layout as layout
 from hangless.record._layout import DONE, NO_PEER, PENDING
 
+# The bytes sent to each rank, and those expected from each.
 Sizes: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]
 
 _MAX_SPARE_EVENTS = 1024
-# Of each of these, the records of the last two multiples are kept. Ranks that are less far apart
-# than a stride then have a digest of the same operation.
+# A checkpoint is the record of a finished collective that is kept in the ledger for its digest. For each
+# stride, those of the last two multiples are kept. Ranks that are less than a stride apart then have the
+# digest of one and the same collective.
 _CHECKPOINT_STRIDES = (4, 16, 64, 256, 1024, 4096)
 
 
 class CudaCallInfo(NamedTuple):
-    facts: CallMetadata
+    """What is known of a CUDA call's arguments."""
+
+    metadata: CallMetadata
     agreed: int
-    """Stands for what must be equal on all ranks."""
+    """A hash of what must be equal on all ranks."""
     sizes: Callable[[], Sizes] | None = None
+    """Works out the sizes for each rank, which few calls are ever asked for."""
 
 
 class StreamCall(Call):
-    stream: Any
-    start: Any = None
-    end: Any = None
-    work: Any = None
-    """The backend's, if it runs the call on a stream of its own."""
-    blocker: StreamCall | None = None
-    """The last call that its stream was ordered after."""
-    has_started = is_ordered = is_internal = False
-    owns_events = True
-    """No other call shares its events."""
-    blocked_by = digest_before = 0
+    """A call that is enqueued on a CUDA stream."""
 
-    def __init__(self, comm: TrackedComm, described: CudaCallInfo, site: int, timeout: int) -> None:
-        Call.__init__(self, comm, described.facts, timeout, None)
-        self.described, self.site = described, site
+    stream: Any
+    """The stream that was current when it was launched."""
+    start: Any = None
+    """An event that completes when that stream reaches the call."""
+    end: Any = None
+    """An event that completes when the call is done, if that stream waits for it."""
+    work: Any = None
+    """Otherwise the backend's handle, which tells the same."""
+    blocker: StreamCall | None = None
+    """The last call that its stream was made to wait for before this one."""
+    blocked_by = 0
+    """The id of the running call that its record says it is queued behind."""
+    has_started = False
+    is_ordered = False
+    """Whether one of the program's streams waits for it."""
+    is_internal = False
+    """Whether the backend runs it on a stream of its own."""
+    owns_events = True
+    """False if it shares its events with the other calls of a batch."""
+    digest_before = 0
+    """The group's digest without this call, in case that the call is withdrawn."""
+
+    def __init__(self, comm: TrackedComm, info: CudaCallInfo, site: int, timeout: int) -> None:
+        Call.__init__(self, comm, info.metadata, timeout, None)
+        self.described = info
+        self.site = site
 
     def sizes(self) -> Sizes:
         return self.described.sizes() if self.described.sizes else ((), ())
 
 
 class PolledComm(TrackedComm):
-    """Follows the calls that a subclass launches."""
+    """Follows the calls that its subclass `StreamComm` launches, and keeps their records up to date."""
 
+    # Only a poll can find that a call is done, so the interval is what a wait adds to the call's time.
     poll_intervals = 20e-6, 1e-3
 
     def __init__(
         self, context: CommContext, communicator: Communicator, last_on_stream: dict[int, StreamCall]
     ) -> None:
-        """`holders` is shared by the rank's groups: the last call that each stream was ordered after."""
+        """`last_on_stream` has the last call that each stream waits for. All groups of a rank share it."""
         super().__init__(context)
-        self.communicator, self._last_on_stream = communicator, last_on_stream
+        self.communicator = communicator
+        self._last_on_stream = last_on_stream
         self.interrupted: list[StreamCall] = []
-        """Those that `stop` failed. They run on until the backend is aborted."""
+        """The calls that `stop` has failed. They run on until the backend is aborted."""
         self._launches_since_poll = 0
         self._spare_events: list[Any] = []
         self._checkpoints = [deque[_native.Entry](maxlen=2) for _ in _CHECKPOINT_STRIDES]
         self._captures = _cuda.captures()
 
     def pending_on_streams(self) -> list[StreamCall]:
+        """The same as `pending`, with the calls' real type."""
         return self.pending()  # type: ignore[return-value]
 
     def poll(self) -> None:
         self.poll_events()
         super().poll()
 
-    def _stuck_calls(self) -> list[Call]:
-        """One that is only queued behind a kernel is not yet waiting for anybody."""
+    def _blocked_calls(self) -> list[Call]:
+        """Only calls that have started. One that is queued behind a kernel is not waiting for a peer yet."""
         if self._captures.under_way:
-            return []
-        return [call for call in super()._stuck_calls() if isinstance(call, StreamCall) and call.has_started]
+            return []  # No event can be queried now, so the calls may well be done.
+        calls = super()._blocked_calls()
+        return [call for call in calls if isinstance(call, StreamCall) and call.has_started]
 
     def poll_events(self) -> None:
+        """Finishes the calls that are done, and records which of the others have started."""
         if not self._pending:
             return
+        # The second lock keeps a graph capture from beginning meanwhile. A query would break it.
         with self.lock, self._captures.lock:
             if self._captures.under_way or self.stopped:
                 return
@@ -100,6 +125,7 @@ class PolledComm(TrackedComm):
                 done = _count_done(collectives, self._is_done)
                 for call in collectives[:done]:
                     self.finish(call)
+                # Only the oldest unfinished collective can be running, but any send or receive can.
                 for call in collectives[done : done + 1] + [call for call in calls if call.is_message]:
                     if call.is_message and self._is_done(call):
                         self.finish(call)
@@ -108,33 +134,38 @@ class PolledComm(TrackedComm):
             except RuntimeError as error:  # After a fault in any kernel, every query fails.
                 for call in calls:
                     call.error = call.error or error_summary(error)
-                    self._start(call)
+                    self._mark_started(call)
 
     def _is_done(self, call: StreamCall) -> bool:
+        """Whether the call has succeeded. If the backend has given it up, this sets its error."""
         if call.error or call.mismatch:
             return False
         if call.work is None:
-            return bool(call.end and call.end.query())
+            return bool(call.end and call.end.query())  # It has neither while it is being launched.
         if not call.work.is_completed():
             return False
+        # The backend also calls work completed when it has failed.
         call.error = "NCCL gave the call up" if _nccl.has_failed(call.work) else ""
         return not call.error
 
     def _update_record(self, call: StreamCall) -> None:
+        """Records that an unfinished call has started, or else which call it is queued behind."""
         if not call.is_message:
-            call.entry.insist()
+            call.entry.insist()  # The diagnosis needs the oldest one's record, however full the ledger is.
+        # A call with an error or a mismatch counts as started, since only such a call wakes the watchdog.
         if call.has_started or call.error or call.mismatch or (call.start and call.start.query()):
-            self._start(call)
-            if not call.error and self.communicator.nccl and (call.end or call.work):
+            self._mark_started(call)
+            is_launched = call.end or call.work
+            if not call.error and self.communicator.nccl and is_launched:
                 call.error = _nccl.error_of(self.communicator.nccl)
             return
-        id = _running_before(call)
-        if id != call.blocked_by:
-            call.blocked_by = id
-            call.entry.match(NO_PEER, id)
+        blocker_id = _running_blocker_id(call)
+        if blocker_id != call.blocked_by:
+            call.blocked_by = blocker_id
+            call.entry.match(NO_PEER, blocker_id)  # A queued call's record has this as its `offered`.
 
     @staticmethod
-    def _start(call: StreamCall) -> None:
+    def _mark_started(call: StreamCall) -> None:
         call.has_started = True
         call.entry.flag(layout.STARTED)
 
@@ -146,20 +177,23 @@ class PolledComm(TrackedComm):
                         self._keep_as_checkpoint(call)
                     if call.owns_events and len(self._spare_events) < _MAX_SPARE_EVENTS:
                         self._spare_events += (call.start, call.end) if call.end else (call.start,)
-                call.start = call.end = call.work = call.blocker = None
+                call.start = None
+                call.end = None
+                call.work = None
+                call.blocker = None  # Or the calls of a stream would keep all earlier ones alive.
             TrackedComm.finish(self, call, state)
 
     def _keep_as_checkpoint(self, call: Call) -> None:
         for stride, entries in zip(_CHECKPOINT_STRIDES, self._checkpoints, strict=True):
             if call.seq % stride:
-                break
+                break  # Each stride is a multiple of the one before.
             if call.entry.hold():
                 if len(entries) == entries.maxlen:
                     entries[0].release()
                 entries.append(call.entry)
 
     def _abort(self) -> None:
-        """The group aborts the backend, once it has told the threads that could read what that leaves."""
+        """Only notes the calls. The group aborts the backend, once it has told the program's threads."""
         self.interrupted += self.pending_on_streams()
 
     def close(self) -> None:
@@ -178,19 +212,20 @@ class PolledComm(TrackedComm):
         self.communicator.close_after_fork()
 
 
-def _running_before(call: StreamCall) -> int:
-    """The id of the running call that holds this one up, or 0 if that is some other kernel."""
+def _running_blocker_id(call: StreamCall) -> int:
+    """The id of the running call that holds this one up, or 0 if some other kernel does."""
     blocker: Any = call.blocker
     while blocker and blocker.state == PENDING and not blocker.has_started:
-        oldest = (
-            blocker if blocker.is_message else next(c for c in blocker.comm.pending() if not c.is_message)
-        )
+        # A queued collective waits first for its group's oldest one, and that one for its stream.
+        oldest = blocker
+        if not blocker.is_message:
+            oldest = next(other for other in blocker.comm.pending() if not other.is_message)
         blocker = blocker.blocker if oldest is blocker else oldest
     return blocker.id if blocker and blocker.state == PENDING else 0
 
 
 def _count_done(calls: list[StreamCall], is_done: Callable[[StreamCall], bool]) -> int:
-    """A communicator's collectives end in order, so a few queries are enough for any number."""
+    """How many of a group's pending collectives are done. They end in order, so this can bisect."""
     calls = list(itertools.takewhile(lambda call: not call.error, calls))
     if not calls or is_done(calls[-1]):
         return len(calls)
