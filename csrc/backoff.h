@@ -9,4 +9,4 @@
 
 /* Passes a moment of a wait that is `waited` old at `now`. False if it is time to sleep instead.
  * With `crowded`, there are more ranks than cores, and spinning would only hold up a peer. */
-bool linger(uint64_t now, uint64_t waited, bool crowded);
+bool backoff_step(uint64_t now, uint64_t waited, bool crowded);

@@ -39,7 +39,7 @@ static bool is(PyObject *answer, PyObject *expected) {
     return answer == expected;
 }
 
-static PyObject *ask(PyObject *object, PyObject *method) { return PyObject_CallMethodObjArgs(object, method, NULL); }
+static PyObject *call_method(PyObject *object, PyObject *method) { return PyObject_CallMethodObjArgs(object, method, NULL); }
 
 static bool is_false(PyObject *answer) {
     bool found = answer && PyObject_IsTrue(answer) == 0;
@@ -50,13 +50,13 @@ static bool is_false(PyObject *answer) {
 static PyObject *flat(PyObject *module, PyObject *tensor) {
     if ((PyObject *)Py_TYPE(tensor) != known.tensor_type || !is(PyObject_GetAttr(tensor, names.layout), known.strided) ||
         !is(PyObject_GetAttr(tensor, names.is_cpu), Py_True) || !is(PyObject_GetAttr(tensor, names.is_nested), Py_False) ||
-        !is(ask(tensor, names.is_contiguous), Py_True) || !is(ask(tensor, names.is_neg), Py_False)) {
+        !is(call_method(tensor, names.is_contiguous), Py_True) || !is(call_method(tensor, names.is_neg), Py_False)) {
         return none_or_error();
     }
-    PyObject *address = ask(tensor, names.data_ptr), *bytes = NULL, *piece = NULL;
+    PyObject *address = call_method(tensor, names.data_ptr), *bytes = NULL, *piece = NULL;
     if (!address) return NULL;
     size_t number = PyLong_AsSize_t(address);
-    if (number >= LOW_ADDRESS || (number && is_false(ask(tensor, names.storage_offset)))) {
+    if (number >= LOW_ADDRESS || (number && is_false(call_method(tensor, names.storage_offset)))) {
         if ((bytes = PyObject_GetAttr(tensor, names.nbytes))) piece = PyTuple_Pack(2, address, bytes);
     }
     Py_DECREF(address);
@@ -65,7 +65,7 @@ static PyObject *flat(PyObject *module, PyObject *tensor) {
 }
 
 /* Moves `*frame` outward to the first whose file has no role, and returns its file, its line and the roles passed. */
-static PyObject *walk(PyObject **frame, PyObject *roles) {
+static PyObject *find_user_frame(PyObject **frame, PyObject *roles) {
     for (long passed = 0;;) {
         PyObject *code = (PyObject *)PyFrame_GetCode((PyFrameObject *)*frame);
         PyObject *file = PyObject_GetAttr(code, names.co_filename), *role = file ? PyObject_GetItem(roles, file) : NULL;
@@ -75,9 +75,9 @@ static PyObject *walk(PyObject **frame, PyObject *roles) {
         Py_XDECREF(role);
         if (!caller || caller == Py_None) {
             PyObject *line = PyErr_Occurred() ? NULL : PyLong_FromLong(PyFrame_GetLineNumber((PyFrameObject *)*frame));
-            PyObject *all = line ? PyLong_FromLong(passed) : NULL, *place = all ? PyTuple_Pack(3, file, line, all) : NULL;
+            PyObject *all = line ? PyLong_FromLong(passed) : NULL, *location = all ? PyTuple_Pack(3, file, line, all) : NULL;
             Py_XDECREF(caller), Py_XDECREF(file), Py_XDECREF(line), Py_XDECREF(all);
-            return place;
+            return location;
         }
         passed |= bits;
         Py_DECREF(file);
@@ -88,25 +88,25 @@ static PyObject *walk(PyObject **frame, PyObject *roles) {
 
 static PyObject *users_frame(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     if (count != 2) return PyErr_Format(PyExc_TypeError, "users_frame takes a frame and roles");
-    PyObject *frame = Py_NewRef(args[0]), *place = walk(&frame, args[1]);
-    PyObject *found = place ? PyTuple_Pack(2, frame, place) : NULL;
+    PyObject *frame = Py_NewRef(args[0]), *location = find_user_frame(&frame, args[1]);
+    PyObject *found = location ? PyTuple_Pack(2, frame, location) : NULL;
     Py_DECREF(frame);
-    Py_XDECREF(place);
+    Py_XDECREF(location);
     return found;
 }
 
 /* These two return a borrowed reference, or NULL with or without an error. */
 
-static PyObject *known_origin(PyObject *roles, PyObject *origins) {
+static PyObject *known_call_site(PyObject *roles, PyObject *sites) {
     PyObject *frame = PyObject_CallFunctionObjArgs(known.getframe, Py_True, NULL); /* Beyond the method that called us. */
     if (!frame) {
         PyErr_Clear(); /* C++ called it, on a thread of its own. */
         return NULL;
     }
-    PyObject *place = walk(&frame, roles), *origin = place ? PyDict_GetItemWithError(origins, place) : NULL;
+    PyObject *location = find_user_frame(&frame, roles), *site = location ? PyDict_GetItemWithError(sites, location) : NULL;
     Py_DECREF(frame);
-    Py_XDECREF(place);
-    return origin;
+    Py_XDECREF(location);
+    return site;
 }
 
 static PyObject *known_all_reduce(PyObject *tensor, PyObject *options) {
@@ -114,9 +114,9 @@ static PyObject *known_all_reduce(PyObject *tensor, PyObject *options) {
     Py_hash_t code = op ? PyObject_Hash(op) : -1;
     PyObject *dtype = code >= 0 ? PyObject_GetAttr(tensor, names.dtype) : NULL;
     PyObject *number = dtype ? PyLong_FromSsize_t(code) : NULL, *key = number ? PyTuple_Pack(2, dtype, number) : NULL;
-    PyObject *what = key ? PyDict_GetItemWithError(known.all_reduces, key) : NULL;
+    PyObject *spec = key ? PyDict_GetItemWithError(known.all_reduces, key) : NULL;
     Py_XDECREF(op), Py_XDECREF(dtype), Py_XDECREF(number), Py_XDECREF(key);
-    return what;
+    return spec;
 }
 
 static bool blocks_unwatched_with_no_limit_of_its_own(PyObject *options) {
@@ -131,18 +131,18 @@ static bool blocks_unwatched_with_no_limit_of_its_own(PyObject *options) {
 }
 
 static PyObject *all_reduce_again(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    enum { TENSORS, OPTIONS, TIMEOUT, ISSUE, ROLES, ORIGINS, ARGUMENTS };
+    enum { TENSORS, OPTIONS, TIMEOUT, ISSUE, ROLES, SITES, ARGUMENTS };
     if (count != ARGUMENTS) return PyErr_Format(PyExc_TypeError, "all_reduce_again takes %d arguments", ARGUMENTS);
     if ((PyObject *)Py_TYPE(args[OPTIONS]) != known.options_type || !blocks_unwatched_with_no_limit_of_its_own(args[OPTIONS]) ||
         !PyList_CheckExact(args[TENSORS]) || PyList_Size(args[TENSORS]) != 1) {
         return none_or_error();
     }
     PyObject *tensor = Py_NewRef(PyList_GetItem(args[TENSORS], 0)), *memory = flat(module, tensor), *op = NULL;
-    PyObject *what = memory && memory != Py_None ? known_all_reduce(tensor, args[OPTIONS]) : NULL;
-    PyObject *origin = what ? known_origin(args[ROLES], args[ORIGINS]) : NULL;
-    PyObject *how = origin ? PyTuple_Pack(4, Py_True, PyTuple_GetItem(origin, 0), Py_False, args[TIMEOUT]) : NULL;
-    if (how) op = PyObject_CallFunctionObjArgs(args[ISSUE], how, what, memory, Py_None, tensor, NULL);
-    Py_XDECREF(how), Py_XDECREF(memory), Py_DECREF(tensor);
+    PyObject *spec = memory && memory != Py_None ? known_all_reduce(tensor, args[OPTIONS]) : NULL;
+    PyObject *site = spec ? known_call_site(args[ROLES], args[SITES]) : NULL;
+    PyObject *call_options = site ? PyTuple_Pack(4, Py_True, PyTuple_GetItem(site, 0), Py_False, args[TIMEOUT]) : NULL;
+    if (call_options) op = PyObject_CallFunctionObjArgs(args[ISSUE], call_options, spec, memory, Py_None, tensor, NULL);
+    Py_XDECREF(call_options), Py_XDECREF(memory), Py_DECREF(tensor);
     return op ? op : none_or_error();
 }
 

@@ -32,27 +32,27 @@ static PyObject *comm_new(PyTypeObject *type, PyObject *args, PyObject *keywords
 }
 
 static void reap(CommObject *self) {
-    while (self->oldest && LOAD(self->oldest->op.state) != STATE_PENDING) op_let_go(self->oldest);
+    while (self->oldest && LOAD(self->oldest->op.state) != STATE_PENDING) op_release(self->oldest);
 }
 
-enum argument { HOW, WHAT, INPUT, OUTPUT, KEPT, SEND_SIZES, RECEIVE_SIZES, MOST_ARGUMENTS };
-enum how { BLOCKING, SITE, SITE_HASH, TIMEOUT, HOW_LENGTH };
-enum what { KIND, DTYPE, ITEMSIZE, REDUCE_OP, WEIGHT, PEER, TAG, SIGNATURE, WHAT_LENGTH };
+enum argument { OPTIONS, SPEC, INPUT, OUTPUT, KEPT, SEND_SIZES, RECEIVE_SIZES, MAX_ARGUMENTS };
+enum options { BLOCKING, SITE, SITE_HASH, TIMEOUT, OPTIONS_LENGTH };
+enum spec { KIND, DTYPE, ITEMSIZE, REDUCE_OP, WEIGHT, PEER, TAG, SIGNATURE, SPEC_LENGTH };
 
 static bool parse_call(CommObject *self, PyObject *const *args, op *op) {
-    PyObject *how = args[HOW], *what = args[WHAT];
+    PyObject *options = args[OPTIONS], *spec = args[SPEC];
     call *call = &op->entry.call;
-    call->site = (uint32_t)PyLong_AsLong(PyTuple_GetItem(how, SITE));
-    op->fingerprint.site = (uint32_t)PyLong_AsLong(PyTuple_GetItem(how, SITE_HASH));
-    call->timeout = PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(how, TIMEOUT));
-    call->kind = (uint8_t)PyLong_AsLong(PyTuple_GetItem(what, KIND));
-    call->dtype = (uint8_t)PyLong_AsLong(PyTuple_GetItem(what, DTYPE));
-    call->itemsize = (uint8_t)PyLong_AsLong(PyTuple_GetItem(what, ITEMSIZE));
-    call->reduce_op = (uint8_t)PyLong_AsLong(PyTuple_GetItem(what, REDUCE_OP));
-    op->weight = PyFloat_AsDouble(PyTuple_GetItem(what, WEIGHT));
-    call->peer = (int32_t)PyLong_AsLong(PyTuple_GetItem(what, PEER));
-    call->tag = PyLong_AsLongLong(PyTuple_GetItem(what, TAG));
-    call->signature = PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(what, SIGNATURE));
+    call->site = (uint32_t)PyLong_AsLong(PyTuple_GetItem(options, SITE));
+    op->fingerprint.site = (uint32_t)PyLong_AsLong(PyTuple_GetItem(options, SITE_HASH));
+    call->timeout = PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(options, TIMEOUT));
+    call->kind = (uint8_t)PyLong_AsLong(PyTuple_GetItem(spec, KIND));
+    call->dtype = (uint8_t)PyLong_AsLong(PyTuple_GetItem(spec, DTYPE));
+    call->itemsize = (uint8_t)PyLong_AsLong(PyTuple_GetItem(spec, ITEMSIZE));
+    call->reduce_op = (uint8_t)PyLong_AsLong(PyTuple_GetItem(spec, REDUCE_OP));
+    op->weight = PyFloat_AsDouble(PyTuple_GetItem(spec, WEIGHT));
+    call->peer = (int32_t)PyLong_AsLong(PyTuple_GetItem(spec, PEER));
+    call->tag = PyLong_AsLongLong(PyTuple_GetItem(spec, TAG));
+    call->signature = PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(spec, SIGNATURE));
     op->source = &op->input;
     op->target = &op->output;
     if (PyErr_Occurred() || !parse_view(args[INPUT], &op->input) || !parse_view(args[OUTPUT], &op->output)) return false;
@@ -79,33 +79,33 @@ static bool parse_call(CommObject *self, PyObject *const *args, op *op) {
 }
 
 static PyObject *issue(CommObject *self, PyObject *const *given, Py_ssize_t count) {
-    if (count <= KEPT || count > MOST_ARGUMENTS || PyTuple_Size(given[HOW]) != HOW_LENGTH ||
-        PyTuple_Size(given[WHAT]) != WHAT_LENGTH) {
+    if (count <= KEPT || count > MAX_ARGUMENTS || PyTuple_Size(given[OPTIONS]) != OPTIONS_LENGTH ||
+        PyTuple_Size(given[SPEC]) != SPEC_LENGTH) {
         return PyErr_Format(PyExc_TypeError, "these are not the arguments of issue");
     }
-    PyObject *args[MOST_ARGUMENTS];
-    for (Py_ssize_t i = 0; i < MOST_ARGUMENTS; i++) args[i] = i < count ? given[i] : Py_None;
+    PyObject *args[MAX_ARGUMENTS];
+    for (Py_ssize_t i = 0; i < MAX_ARGUMENTS; i++) args[i] = i < count ? given[i] : Py_None;
     reap(self);
     OpObject *op = (OpObject *)PyType_GenericAlloc(op_type, 0);
     if (!op) return NULL;
     op->owner = (CommObject *)Py_NewRef((PyObject *)self);
-    bool blocking = PyTuple_GetItem(args[HOW], BLOCKING) == Py_True, sound = parse_call(self, args, &op->op);
-    if (sound && is_open(self) && comm_submit(&self->comm, &op->op, blocking)) {
+    bool blocking = PyTuple_GetItem(args[OPTIONS], BLOCKING) == Py_True, ok = parse_call(self, args, &op->op);
+    if (ok && is_open(self) && comm_submit(&self->comm, &op->op, blocking)) {
         op_keep(op, args[KEPT]);
-        if (blocking) sound = op_wait(op, NEVER, true, true);
+        if (blocking) ok = op_wait(op, NEVER, true, true);
     } else {
         STORE(op->op.state, STATE_FAILED);
     }
-    if (!sound) Py_CLEAR(op);
+    if (!ok) Py_CLEAR(op);
     return (PyObject *)op;
 }
 
 void stop_without_gil(CommObject *self) {
     if (!is_open(self)) return;
-    self->visitors++;
+    self->threads_in_stop++;
     Py_BEGIN_ALLOW_THREADS
     comm_stop(&self->comm);
-    self->visitors--;
+    self->threads_in_stop--;
     Py_END_ALLOW_THREADS
 }
 
@@ -119,7 +119,7 @@ static void shut(CommObject *self) {
     self->closed = true;
     Py_BEGIN_ALLOW_THREADS
     comm_quiesce(&self->comm);
-    while (self->visitors) sched_yield();
+    while (self->threads_in_stop) sched_yield();
     Py_END_ALLOW_THREADS
     comm_depart(&self->comm, self->comm.rank);
     comm_unmap(&self->comm);
@@ -144,7 +144,7 @@ static PyObject *pending(CommObject *self, PyObject *unused) {
     for (Py_ssize_t i = PyList_Size(list) - 1; i >= 0; i--) {
         OpObject *op = (OpObject *)PyList_GetItem(list, i);
         if (LOAD(op->op.state) == STATE_PENDING) continue;
-        op_let_go(op);
+        op_release(op);
         PySequence_DelItem(list, i);
     }
     return list;

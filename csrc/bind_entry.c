@@ -27,8 +27,8 @@ static PyObject *entry_new(PyTypeObject *type, PyObject *args, PyObject *keyword
     if (!self) return NULL;
     self->owner = (LedgerObject *)Py_NewRef((PyObject *)owner);
     self->entry.call = call;
-    self->entry.standing.waiters = waiters;
-    self->entry.standing.timed_waiters = timed_waiters;
+    self->entry.status.waiters = waiters;
+    self->entry.status.timed_waiters = timed_waiters;
     self->entry.flags = flags;
     if (is_ours(self)) entry_begin(ledger_of(self), &self->entry);
     return (PyObject *)self;
@@ -61,10 +61,10 @@ static PyObject *release(EntryObject *self, PyObject *unused) {
 
 static PyObject *blocked(EntryObject *self, PyObject *args) {
     unsigned long long began = 0, waited = 0;
-    bool wanted = false;
+    bool is_awaited = false;
     if (!PyArg_ParseTuple(args, "|K", &began)) return NULL;
-    if (is_pending(self)) waited = entry_blocked(ledger_of(self), &self->entry, began ? began : clock_now(), &wanted);
-    return Py_BuildValue("KN", waited, PyBool_FromLong(wanted));
+    if (is_pending(self)) waited = entry_blocked(ledger_of(self), &self->entry, began ? began : clock_now(), &is_awaited);
+    return Py_BuildValue("KN", waited, PyBool_FromLong(is_awaited));
 }
 
 static PyObject *moved(EntryObject *self, PyObject *unused) {

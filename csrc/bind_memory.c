@@ -4,7 +4,7 @@
 /* PyBUF_WRITE, which the stable ABI of Python 3.10 does not name. */
 #define WRITABLE 0x200
 /* Below this, the work takes less time than getting the GIL back may. */
-#define WORTH_THE_GIL (128 * 1024)
+#define MIN_BYTES_WITHOUT_GIL (128 * 1024)
 #define TILE 16384
 
 static PyObject *memory(PyObject *module, PyObject *args) {
@@ -38,7 +38,7 @@ static PyObject *copy(PyObject *module, PyObject *args) {
     if (parsed && source.bytes != target.bytes) {
         PyErr_Format(PyExc_ValueError, "cannot copy %zu bytes into %zu", source.bytes, target.bytes);
     } else if (parsed) {
-        PyThreadState *state = source.bytes >= WORTH_THE_GIL ? PyEval_SaveThread() : NULL;
+        PyThreadState *state = source.bytes >= MIN_BYTES_WITHOUT_GIL ? PyEval_SaveThread() : NULL;
         copy_view(&source, &target);
         if (state) PyEval_RestoreThread(state);
     }
@@ -61,12 +61,12 @@ static PyObject *reduce_function(PyObject *module, PyObject *args) {
     unsigned long long out, bytes;
     PyObject *addresses, *factors;
     int raw, ranks;
-    reduction how;
+    reduction loops;
     if (!PyArg_ParseTuple(args, "IIKO!OKpi", &dtype, &op, &out, &PyList_Type, &addresses, &factors, &bytes, &raw, &ranks)) {
         return NULL;
     }
     size_t count = (size_t)PyList_Size(addresses);
-    if (!count || !reduction_for(&how, dtype, op)) return PyErr_Format(PyExc_ValueError, "nothing to reduce in that way");
+    if (!count || !reduction_for(&loops, dtype, op)) return PyErr_Format(PyExc_ValueError, "nothing to reduce in that way");
     const char **inputs = calloc(count, sizeof *inputs);
     double *weights = calloc(count, sizeof *weights);
     if (!inputs || !weights) PyErr_NoMemory();
@@ -76,8 +76,8 @@ static PyObject *reduce_function(PyObject *module, PyObject *args) {
         if (factor) weights[i] = PyFloat_AsDouble(factor);
     }
     if (!PyErr_Occurred()) {
-        PyThreadState *state = bytes * count >= WORTH_THE_GIL ? PyEval_SaveThread() : NULL;
-        reduce_stage(&how, dtype, (char *)out, inputs, weights, (int)count, bytes, raw, ranks);
+        PyThreadState *state = bytes * count >= MIN_BYTES_WITHOUT_GIL ? PyEval_SaveThread() : NULL;
+        reduce_stage(&loops, dtype, (char *)out, inputs, weights, (int)count, bytes, raw, ranks);
         if (state) PyEval_RestoreThread(state);
     }
     free(inputs);

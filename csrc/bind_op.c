@@ -1,7 +1,7 @@
 #include "bindings.h"
 
 /* A wait comes back for the GIL this often, to run Python's signal handlers. */
-#define SLICE (50 * MILLISECOND)
+#define SIGNAL_CHECK_INTERVAL (50 * MILLISECOND)
 
 static bool is_pending(OpObject *self) { return LOAD(self->op.state) == STATE_PENDING && !inherited(self->owner); }
 
@@ -15,7 +15,7 @@ void op_keep(OpObject *self, PyObject *kept) {
 }
 
 /* Freeing a tensor can run any code and switch threads, so the list is in order before that. */
-void op_let_go(OpObject *self) {
+void op_release(OpObject *self) {
     if (!self->kept) return;
     *(self->older ? &self->older->newer : &self->owner->oldest) = self->newer;
     *(self->newer ? &self->newer->older : &self->owner->newest) = self->older;
@@ -24,23 +24,23 @@ void op_let_go(OpObject *self) {
     Py_DECREF(self);
 }
 
-bool op_wait(OpObject *self, uint64_t until, bool enlisted, bool counted) {
+bool op_wait(OpObject *self, uint64_t until, bool is_driver, bool counted) {
     comm *comm = &self->owner->comm;
     op *op = &self->op;
-    bool timed = until != NEVER, calm = true;
-    if (counted && !enlisted && is_pending(self)) entry_add_waiter(comm->ledger, &op->entry, timed, 1);
-    while (enlisted || (is_pending(self) && comm_enlist(comm, op))) {
-        enlisted = false;
+    bool timed = until != NEVER, ok = true;
+    if (counted && !is_driver && is_pending(self)) entry_add_waiter(comm->ledger, &op->entry, timed, 1);
+    while (is_driver || (is_pending(self) && comm_add_driver(comm, op))) {
+        is_driver = false;
         Py_BEGIN_ALLOW_THREADS
-        comm_drive(comm, op, smaller(until, clock_now() + SLICE));
+        comm_drive(comm, op, smaller(until, clock_now() + SIGNAL_CHECK_INTERVAL));
         Py_END_ALLOW_THREADS
-        if (!is_pending(self) || !(calm = PyErr_CheckSignals() == 0) || clock_now() >= until) break;
+        if (!is_pending(self) || !(ok = PyErr_CheckSignals() == 0) || clock_now() >= until) break;
     }
     /* The caller is about to forget the call, so nothing may go on writing its tensors. */
-    if (!calm) stop_without_gil(self->owner);
+    if (!ok) stop_without_gil(self->owner);
     if (counted && is_pending(self)) entry_add_waiter(comm->ledger, &op->entry, timed, -1);
-    if (!is_pending(self)) op_let_go(self);
-    return calm;
+    if (!is_pending(self)) op_release(self);
+    return ok;
 }
 
 static PyObject *state_of(OpObject *self) {

@@ -24,7 +24,7 @@ typedef struct {
     PyObject *ledger;
     unsigned fork_depth;
     bool closed;
-    _Atomic unsigned visitors; /* Threads inside `stop`, without the GIL. */
+    _Atomic unsigned threads_in_stop; /* Threads inside `stop`, without the GIL. */
     /* Calls whose tensors are kept alive here, since the threads that finish them hold no GIL. */
     OpObject *oldest, *newest;
 } CommObject;
@@ -63,9 +63,9 @@ bool caller_init(void);
 
 /* bind_op.c */
 void op_keep(OpObject *, PyObject *kept);
-void op_let_go(OpObject *);
+void op_release(OpObject *);
 /* With `enlisted`, the thread already counts as a waiter and a driver. False if a signal handler raised. */
-bool op_wait(OpObject *, uint64_t until, bool enlisted, bool counted);
+bool op_wait(OpObject *, uint64_t until, bool is_driver, bool counted);
 
 /* bind_comm.c */
 void stop_without_gil(CommObject *);

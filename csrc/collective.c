@@ -142,10 +142,10 @@ int collective_plan(comm *comm, op *op, const size_t *send_sizes, const size_t *
         if (error) return error;
     }
     if (reduces_in_place(op) || call->kind == KIND_REDUCE_SCATTER) {
-        if (!reduction_for(&op->how, call->dtype, call->reduce_op)) return EINVAL;
-        if (op->how.weigh && !(op->weights = malloc(size * sizeof(double)))) return ENOMEM;
+        if (!reduction_for(&op->loops, call->dtype, call->reduce_op)) return EINVAL;
+        if (op->loops.weigh && !(op->weights = malloc(size * sizeof(double)))) return ENOMEM;
     }
-    if (op->how.fold || call->kind == KIND_SPARSE_ALL_REDUCE) {
+    if (op->loops.fold || call->kind == KIND_SPARSE_ALL_REDUCE) {
         op->fingerprint.dtype = call->dtype;
         op->fingerprint.reduce_op = call->reduce_op;
     }
@@ -191,7 +191,7 @@ static void drain_reduction(const comm *comm, const op *op, uint64_t number, ran
     const char *inputs[MAX_RANKS];
     /* The next step's input is fetched from memory meanwhile, a little at a time. */
     range next = slice(all_of(op->source), op->step + 1, op->chunk);
-    const char *ahead = op->source->bytes >= BEYOND_THE_CACHES && !is_slotted(op) ? view_flat(op->source, next.offset, next.bytes) : NULL;
+    const char *ahead = op->source->bytes >= MIN_UNCACHED_BYTES && !is_slotted(op) ? view_flat(op->source, next.offset, next.bytes) : NULL;
     size_t tile = ahead ? SHORT_TILE : TILE;
     for (size_t at = 0; at < in.bytes; at += tile) {
         size_t bytes = smaller(tile, in.bytes - at);
@@ -203,7 +203,7 @@ static void drain_reduction(const comm *comm, const op *op, uint64_t number, ran
         }
         char *direct = op->target ? view_flat(op->target, out + at, bytes) : NULL;
         char *into = direct ? direct : result;
-        reduce(&op->how, into, inputs, op->weights ? op->weights : unweighted, comm->segment.size, bytes);
+        reduce(&op->loops, into, inputs, op->weights ? op->weights : unweighted, comm->segment.size, bytes);
         if (shared) memcpy(shared + at, into, bytes);
         if (op->target && !direct) view_write(op->target, out + at, bytes, result);
     }
@@ -237,7 +237,7 @@ static void copy_own_block(const comm *comm, const op *op) {
 static void drain(const comm *comm, const op *op, uint64_t number) {
     if (op->two_phase) {
         drain_two_phase(comm, op, number);
-    } else if (op->how.fold) {
+    } else if (op->loops.fold) {
         range in = slice(sent_to(op, comm->rank), op->step, op->chunk);
         if (op->target) drain_reduction(comm, op, number, in, op->step * op->chunk, NULL);
     } else {
@@ -254,15 +254,15 @@ static void drain(const comm *comm, const op *op, uint64_t number) {
 static void describe(const op *op, step *step) {
     step->fingerprint = op->fingerprint;
     step->steps = op->steps;
-    if (op->how.fold) step->weight = op->weight;
+    if (op->loops.fold) step->weight = op->weight;
     else if (op->entry.call.kind == KIND_SPARSE_ALL_REDUCE) step->bytes = op->source->bytes;
     else step->balance = op->balance;
 }
 
 static bool refuse(comm *comm, op *op, uint8_t flags) {
     entry_flag(comm->ledger, &op->entry, FLAG_MISMATCH | flags);
-    comm->next_attest = 0;
-    op->moved_in = 0;
+    comm->next_check_at = 0;
+    op->moved_in_pass = 0;
     return false;
 }
 
@@ -271,7 +271,7 @@ static void remember_conflict(comm *comm, op *op, uint64_t conflict) {
     for (int i = 0; i < comm->conflict_count; i++) {
         if (comm->conflicts[i] == conflict) return;
     }
-    if (comm->conflict_count == REMEMBERED_SITE_CONFLICTS) return;
+    if (comm->conflict_count == MAX_SITE_CONFLICTS) return;
     entry_flag(comm->ledger, &op->entry, FLAG_SITES_DIFFER);
     comm->conflicts[comm->conflict_count] = conflict;
     comm->conflict_records[comm->conflict_count++] = entry_hold(comm->ledger, &op->entry);
@@ -302,7 +302,7 @@ static bool agree(comm *comm, op *op, uint64_t number) {
     }
     if (sites_differ && comm->sites_must_agree) return refuse(comm, op, FLAG_SITES_DIFFER);
     if (!all_here) return false;
-    if (balance && !op->how.fold && op->entry.call.kind != KIND_SPARSE_ALL_REDUCE) return refuse(comm, op, 0);
+    if (balance && !op->loops.fold && op->entry.call.kind != KIND_SPARSE_ALL_REDUCE) return refuse(comm, op, 0);
     if (sites_differ) remember_conflict(comm, op, sites);
     op->steps = steps;
     return true;
@@ -339,7 +339,7 @@ static void publish(comm *comm, op *op, uint64_t number) {
     STORE(step->number, number);
     atomic_thread_fence(memory_order_seq_cst);
     /* Only the last to come wakes the others. If two come at once, the fence lets one see both. */
-    if (all_published(comm, number)) segment_tell_all(&comm->segment);
+    if (all_published(comm, number)) segment_wake_all(&comm->segment);
     op->published = true;
     comm_moved(comm, op);
 }
@@ -361,7 +361,7 @@ bool collective_advance(comm *comm, op *op) {
     if (++op->step == op->steps) {
         queue_remove(&comm->collectives, NULL);
         /* The next one has had no look yet, so it is not known to be stuck. */
-        if (comm->collectives.first) comm->collectives.first->moved_in = comm->looks;
+        if (comm->collectives.first) comm->collectives.first->moved_in_pass = comm->passes;
         comm_finish(comm, op, STATE_DONE);
     }
     return true;

@@ -15,7 +15,7 @@ typedef struct op {
     entry entry;
     _Atomic uint8_t state;
     bool alarmed, published;
-    uint64_t moved_in; /* The last look in which it moved. */
+    uint64_t moved_in_pass; /* The last look in which it moved. */
     struct op *next;   /* In the one queue that it is in. */
     struct op *older, *newer; /* Among the pending sends and receives. */
 
@@ -26,7 +26,7 @@ typedef struct op {
     /* Collectives. Offsets have one entry more than there are ranks. */
     size_t *send_offsets, *receive_offsets;
     fingerprint fingerprint;
-    reduction how;
+    reduction loops;
     double weight, *weights;
     uint64_t balance, step, steps;
     size_t chunk;
@@ -49,7 +49,7 @@ typedef struct {
     queue to_accept, receiving;         /* Matched receives. */
 } peer_queues;
 
-#define REMEMBERED_SITE_CONFLICTS 64
+#define MAX_SITE_CONFLICTS 64
 
 typedef struct {
     segment segment;
@@ -60,22 +60,22 @@ typedef struct {
     ledger *ledger;
     int alarm_fd, completion_fd;
 
-    pthread_mutex_t books; /* Held briefly, for the next group of fields. */
+    pthread_mutex_t state_lock; /* Held briefly, for the next group of fields. */
     pthread_cond_t needed;
     queue inbox;
     uint64_t issued, issued_messages;
     record *last_record;
     uint64_t unattended_since, prompt_waits;
-    bool was_left, dozing;
+    bool was_unattended, idle_polling;
     _Atomic unsigned pending, drivers, arrivals;
     _Atomic bool stopped, closing, alarmed, out_of_memory;
 
-    pthread_mutex_t drive; /* Held while calls are moved, for the rest. */
+    pthread_mutex_t drive_lock; /* Held while calls are moved, for the rest. */
     queue collectives;
     _Atomic uint64_t completed;
-    uint64_t steps_done, looks, next_attest, departed_seen;
-    record *conflict_records[REMEMBERED_SITE_CONFLICTS];
-    uint64_t conflicts[REMEMBERED_SITE_CONFLICTS];
+    uint64_t steps_done, passes, next_check_at, departed_seen;
+    record *conflict_records[MAX_SITE_CONFLICTS];
+    uint64_t conflicts[MAX_SITE_CONFLICTS];
     int conflict_count;
     op *messages;
     queue unmatched;
@@ -105,7 +105,7 @@ int comm_open(comm *, int fd);
 /* False if the group has failed. With `driving`, the caller goes on to `comm_drive`. */
 bool comm_submit(comm *, op *, bool driving);
 /* False if the call is over. Otherwise the caller goes on to `comm_drive`. */
-bool comm_enlist(comm *, op *);
+bool comm_add_driver(comm *, op *);
 /* The one wait: moves calls until this one is over, `until` has come, or a signal handler has run. */
 void comm_drive(comm *, op *, uint64_t until);
 /* Marks the call as polled, or as having a future, whose end is counted on `completion_fd`. False if it is over. */

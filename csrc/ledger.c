@@ -5,9 +5,9 @@
 /* Records kept free. The more a call is needed, the deeper into them it may reach. */
 #define RESERVE 128
 /* A longer gap between two looks means that this process was not running, and does not count. */
-#define LONGEST_GAP (200 * MILLISECOND)
+#define MAX_CHECK_GAP (200 * MILLISECOND)
 /* From here on a wait is worth the monitor's attention. */
-#define STALL (200 * MILLISECOND)
+#define STALL_DELAY (200 * MILLISECOND)
 #define CHECK_SEED 0x68616e676c657373ull
 
 static uint64_t checksum(const call *call) {
@@ -26,7 +26,7 @@ static uint64_t note_change(ledger *ledger) {
 
 static void publish(entry *entry) {
     if (!entry->record) return;
-    entry->record->standing = entry->standing;
+    entry->record->status = entry->status;
     entry->record->flags = LOAD(entry->flags);
 }
 
@@ -77,7 +77,7 @@ void entry_begin(ledger *ledger, entry *entry) {
     pthread_mutex_lock(&ledger->lock);
     entry->call.id = ++ledger->next_id;
     entry->call.issued_at = note_change(ledger);
-    entry->standing.matched = NO_PEER;
+    entry->status.matched = NO_PEER;
     if (!claim(ledger, entry, RESERVE)) ledger->header->unrecorded++;
     pthread_mutex_unlock(&ledger->lock);
 }
@@ -109,8 +109,8 @@ void entry_flag(ledger *ledger, entry *entry, uint8_t flags) {
 void entry_match(ledger *ledger, entry *entry, int32_t peer, uint64_t bytes) {
     pthread_mutex_lock(&ledger->lock);
     note_change(ledger);
-    entry->standing.matched = peer;
-    entry->standing.offered = bytes;
+    entry->status.matched = peer;
+    entry->status.offered = bytes;
     publish(entry);
     pthread_mutex_unlock(&ledger->lock);
 }
@@ -119,7 +119,7 @@ void entry_add_waiter(ledger *ledger, entry *entry, bool timed, int change) {
     pthread_mutex_lock(&ledger->lock);
     if (!entry->finished) {
         note_change(ledger);
-        *(timed ? &entry->standing.timed_waiters : &entry->standing.waiters) += change;
+        *(timed ? &entry->status.timed_waiters : &entry->status.waiters) += change;
         claim_late(ledger, entry, timed ? RESERVE / 2 : 0);
         publish(entry);
     }
@@ -127,25 +127,25 @@ void entry_add_waiter(ledger *ledger, entry *entry, bool timed, int change) {
 }
 
 void entry_moved(ledger *ledger, entry *entry) {
-    if (!entry->standing.blocked_at) return; /* Only the thread that moves it writes this. */
+    if (!entry->status.blocked_at) return; /* Only the thread that moves it writes this. */
     pthread_mutex_lock(&ledger->lock);
-    entry->standing.blocked_at = entry->standing.waited = 0;
+    entry->status.blocked_at = entry->status.waited = 0;
     publish(entry);
     pthread_mutex_unlock(&ledger->lock);
 }
 
-uint64_t entry_blocked(ledger *ledger, entry *entry, uint64_t now, bool *wanted) {
+uint64_t entry_blocked(ledger *ledger, entry *entry, uint64_t now, bool *is_awaited) {
     pthread_mutex_lock(&ledger->lock);
-    standing *standing = &entry->standing;
+    status *status = &entry->status;
     uint8_t flags = LOAD(entry->flags);
     /* A receive may be posted long before anyone needs it, so its clock runs only during a wait. */
-    bool clock_runs = !is_point_to_point(&entry->call) || standing->waiters || (flags & FLAG_HAS_FUTURE) ||
-                      ((flags & FLAG_ON_STREAM) && standing->timed_waiters);
-    *wanted = clock_runs || standing->timed_waiters || (flags & FLAG_POLLED);
-    if (clock_runs && standing->blocked_at) standing->waited += smaller(now - standing->blocked_at, LONGEST_GAP);
-    standing->blocked_at = now;
-    uint64_t waited = standing->waited;
-    if (waited >= STALL) STORE(ledger->header->stalled_at, now);
+    bool clock_runs = !is_point_to_point(&entry->call) || status->waiters || (flags & FLAG_HAS_FUTURE) ||
+                      ((flags & FLAG_ON_STREAM) && status->timed_waiters);
+    *is_awaited = clock_runs || status->timed_waiters || (flags & FLAG_POLLED);
+    if (clock_runs && status->blocked_at) status->waited += smaller(now - status->blocked_at, MAX_CHECK_GAP);
+    status->blocked_at = now;
+    uint64_t waited = status->waited;
+    if (waited >= STALL_DELAY) STORE(ledger->header->stalled_at, now);
     publish(entry);
     pthread_mutex_unlock(&ledger->lock);
     return waited;
@@ -153,8 +153,8 @@ uint64_t entry_blocked(ledger *ledger, entry *entry, uint64_t now, bool *wanted)
 
 void entry_finish(ledger *ledger, entry *entry, enum state state) {
     pthread_mutex_lock(&ledger->lock);
-    entry->standing.finished_at = note_change(ledger);
-    entry->standing.waiters = entry->standing.timed_waiters = 0;
+    entry->status.finished_at = note_change(ledger);
+    entry->status.waiters = entry->status.timed_waiters = 0;
     entry->finished = true;
     if (entry->record) {
         publish(entry);

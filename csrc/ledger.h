@@ -33,12 +33,12 @@ typedef struct {
     uint64_t finished_at, blocked_at, waited, offered;
     int32_t matched;
     uint16_t waiters, timed_waiters;
-} standing;
+} status;
 
 typedef struct {
     call call;
     uint64_t check;
-    standing standing;
+    status status;
     _Atomic uint8_t state;
     uint8_t holds, flags, unused[5];
 } record;
@@ -60,7 +60,7 @@ typedef struct {
 /* A call as its own process knows it. It has no record while the ring is full of held ones. */
 typedef struct {
     call call;
-    standing standing;
+    status status;
     _Atomic uint8_t flags;
     record *record;
     bool finished;
@@ -79,7 +79,7 @@ void entry_match(ledger *, entry *, int32_t peer, uint64_t bytes);
 void entry_add_waiter(ledger *, entry *, bool timed, int change);
 void entry_moved(ledger *, entry *);
 /* Notes a look begun at `now` that found it stuck. Returns the time waited. */
-uint64_t entry_blocked(ledger *, entry *, uint64_t now, bool *wanted);
+uint64_t entry_blocked(ledger *, entry *, uint64_t now, bool *is_awaited);
 void entry_finish(ledger *, entry *, enum state);
 
 static inline bool is_point_to_point(const call *call) {

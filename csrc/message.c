@@ -12,7 +12,7 @@
 
 #include "comm.h"
 
-#define LARGEST_INLINE 8192
+#define MAX_INLINE_BYTES 8192
 
 enum packet_type { PADDING, OFFER, ACCEPT, DATA };
 
@@ -30,10 +30,10 @@ struct offer {
 
 static size_t packet_bytes(size_t length) { return whole_lines(sizeof(packet) + length); }
 
-static size_t largest_payload(const comm *comm) { return comm->segment.ring_bytes / 4 - sizeof(packet); }
+static size_t max_payload(const comm *comm) { return comm->segment.ring_bytes / 4 - sizeof(packet); }
 
-static bool rides_with_offer(const comm *comm, size_t bytes) {
-    return bytes <= smaller(LARGEST_INLINE, largest_payload(comm));
+static bool fits_inline(const comm *comm, size_t bytes) {
+    return bytes <= smaller(MAX_INLINE_BYTES, max_payload(comm));
 }
 
 static packet *packet_at(const comm *comm, channel *channel, uint64_t position) {
@@ -52,7 +52,7 @@ static bool post(comm *comm, op *op, packet header) {
     *packet = header;
     view_read(&op->input, op->moved_bytes, header.length, (char *)(packet + 1));
     STORE(channel->head, head + padding + needed);
-    segment_tell(&comm->segment, op->peer);
+    segment_wake(&comm->segment, op->peer);
     comm_moved(comm, op);
     return true;
 }
@@ -75,7 +75,7 @@ static void match(comm *comm, op *receive, int from, const packet *offer) {
     if (offer->bytes > receive->output.bytes) {
         entry_match(comm->ledger, &receive->entry, from, offer->bytes);
         entry_flag(comm->ledger, &receive->entry, FLAG_MISMATCH);
-        comm->next_attest = 0;
+        comm->next_check_at = 0;
         return;
     }
     view_write(&receive->output, 0, offer->length, (const char *)(offer + 1));
@@ -107,7 +107,7 @@ static void on_accept(comm *comm, int from, const packet *packet) {
     op *send = queue_remove(&peer->offered, before);
     entry_match(comm->ledger, &send->entry, from, send->message_bytes);
     comm_moved(comm, send);
-    if (rides_with_offer(comm, send->message_bytes)) finish(comm, send, STATE_DONE);
+    if (fits_inline(comm, send->message_bytes)) finish(comm, send, STATE_DONE);
     else queue_push(&peer->to_stream, send);
 }
 
@@ -134,7 +134,7 @@ static bool read_from(comm *comm, int from) {
         }
         tail += packet_bytes(packet->length);
         STORE(channel->tail, tail);
-        segment_tell(&comm->segment, from);
+        segment_wake(&comm->segment, from);
     }
     return moved;
 }
@@ -152,13 +152,13 @@ static bool write_to(comm *comm, int to) {
         moved = true;
     }
     while ((op = peer->to_offer.first)) {
-        uint32_t length = rides_with_offer(comm, op->message_bytes) ? (uint32_t)op->message_bytes : 0;
+        uint32_t length = fits_inline(comm, op->message_bytes) ? (uint32_t)op->message_bytes : 0;
         if (!post(comm, op, (packet){OFFER, length, op->message_id, op->message_bytes, op->entry.call.tag})) break;
         queue_push(&peer->offered, queue_remove(&peer->to_offer, NULL));
         moved = true;
     }
     if ((op = peer->to_stream.first)) { /* One packet a look, so that a long message delays nothing else. */
-        uint32_t length = (uint32_t)smaller(largest_payload(comm), op->message_bytes - op->moved_bytes);
+        uint32_t length = (uint32_t)smaller(max_payload(comm), op->message_bytes - op->moved_bytes);
         if (!post(comm, op, (packet){DATA, .length = length})) return moved;
         op->moved_bytes += length;
         if (op->moved_bytes == op->message_bytes) finish(comm, queue_remove(&peer->to_stream, NULL), STATE_DONE);

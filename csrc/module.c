@@ -39,8 +39,8 @@ static PyObject *segment_bytes_function(PyObject *module, PyObject *args) {
 
 static PyObject *can_reduce(PyObject *module, PyObject *args) {
     unsigned dtype, op;
-    reduction how;
-    return PyArg_ParseTuple(args, "II", &dtype, &op) ? PyBool_FromLong(reduction_for(&how, dtype, op)) : NULL;
+    reduction loops;
+    return PyArg_ParseTuple(args, "II", &dtype, &op) ? PyBool_FromLong(reduction_for(&loops, dtype, op)) : NULL;
 }
 
 static PyMethodDef functions[] = {

@@ -56,58 +56,58 @@ const char *reduce_init(void) {
 #endif
 }
 
-bool reduction_for(reduction *how, unsigned dtype, unsigned op) {
+bool reduction_for(reduction *loops, unsigned dtype, unsigned op) {
     if (dtype >= DTYPE_COUNT || op >= OP_COUNT) return false;
-    *how = table[dtype][op];
-    return how->fold != NULL;
+    *loops = table[dtype][op];
+    return loops->fold != NULL;
 }
 
 /* One input, in the type that is computed in: where it lies if that is possible, else in `spare`. */
-static const void *operand(const reduction *how, const void *input, double weight, void *spare, size_t count) {
-    if (how->widen) {
-        how->widen(spare, input, count);
+static const void *operand(const reduction *loops, const void *input, double weight, void *spare, size_t count) {
+    if (loops->widen) {
+        loops->widen(spare, input, count);
         input = spare;
     }
-    if (how->weigh) {
-        how->weigh(spare, input, weight, count);
+    if (loops->weigh) {
+        loops->weigh(spare, input, weight, count);
         input = spare;
     }
     return input;
 }
 
-static inline void fold_all(const reduction *how, char *out, size_t out_size, const char *const *inputs,
+static inline void fold_all(const reduction *loops, char *out, size_t out_size, const char *const *inputs,
                             size_t in_size, const double *weights, int count, size_t first, size_t total, int ranks) {
     _Alignas(CACHE_LINE) char running[BLOCK * 8], spare[BLOCK * 8];
     for (size_t at = first; at < total; at += BLOCK) {
         size_t scalars = smaller(BLOCK, total - at), in = at * in_size;
         /* `out` may be one of the inputs, so only the last pass writes it. */
-        void *last = how->narrow ? running : out + at * out_size;
-        const void *result = operand(how, inputs[0] + in, weights[0], running, scalars);
+        void *last = loops->narrow ? running : out + at * out_size;
+        const void *result = operand(loops, inputs[0] + in, weights[0], running, scalars);
         for (int i = 1; i < count; i++) {
             void *into = i == count - 1 ? last : running;
-            how->fold(into, result, operand(how, inputs[i] + in, weights[i], spare, scalars), scalars);
+            loops->fold(into, result, operand(loops, inputs[i] + in, weights[i], spare, scalars), scalars);
             result = into;
         }
-        if (how->divide) {
-            how->divide(last, result, ranks, scalars);
+        if (loops->divide) {
+            loops->divide(last, result, ranks, scalars);
             result = last;
         }
-        if (how->narrow) how->narrow(out + at * out_size, result, scalars);
+        if (loops->narrow) loops->narrow(out + at * out_size, result, scalars);
         else if (result != last) memmove(last, result, scalars * out_size);
     }
 }
 
-void reduce(const reduction *how, char *out, const char *const *inputs, const double *weights, int count,
+void reduce(const reduction *loops, char *out, const char *const *inputs, const double *weights, int count,
             size_t bytes) {
-    size_t size = how->scalar_bytes, done = how->fused ? how->fused(out, inputs, count, bytes) : 0;
-    fold_all(how, out, size, inputs, size, weights, count, done / size, bytes / size, count);
+    size_t size = loops->scalar_bytes, done = loops->fused ? loops->fused(out, inputs, count, bytes) : 0;
+    fold_all(loops, out, size, inputs, size, weights, count, done / size, bytes / size, count);
 }
 
 void reduce_stage(const reduction *whole, unsigned dtype, char *out, const char *const *inputs, const double *weights,
                   int count, size_t bytes, bool raw, int ranks) {
-    reduction how = *whole;
-    size_t narrow = how.scalar_bytes, wide = !how.widen ? narrow : dtype <= DTYPE_U64 ? 8 : 4;
-    if (!raw) how.widen = NULL, how.weigh = NULL;
-    if (!ranks) how.narrow = NULL, how.divide = NULL;
-    fold_all(&how, out, ranks ? narrow : wide, inputs, raw ? narrow : wide, weights, count, 0, bytes / narrow, ranks);
+    reduction loops = *whole;
+    size_t narrow = loops.scalar_bytes, wide = !loops.widen ? narrow : dtype <= DTYPE_U64 ? 8 : 4;
+    if (!raw) loops.widen = NULL, loops.weigh = NULL;
+    if (!ranks) loops.narrow = NULL, loops.divide = NULL;
+    fold_all(&loops, out, ranks ? narrow : wide, inputs, raw ? narrow : wide, weights, count, 0, bytes / narrow, ranks);
 }

@@ -14,13 +14,13 @@
 #define APART _Alignas(2 * CACHE_LINE)
 
 typedef struct {
-    APART _Atomic uint32_t winner; /* One more than the rank whose verdict stands; set once. */
+    APART _Atomic uint32_t verdict_owner; /* One more than the rank whose verdict stands; set once. */
     _Atomic uint64_t departed;     /* Ranks that have left the group or died. */
 } control;
 
 typedef struct {
-    APART _Atomic uint32_t rings, sleepers;
-} bell;
+    APART _Atomic uint32_t wakeups, sleepers;
+} doorbell;
 
 /* What must be equal on all ranks. */
 typedef struct {
@@ -60,7 +60,7 @@ typedef struct {
 } segment;
 
 static inline size_t segment_steps_end(const segment *s) {
-    return sizeof(bell) + 2 * (sizeof(step) + s->buffer_bytes);
+    return sizeof(doorbell) + 2 * (sizeof(step) + s->buffer_bytes);
 }
 static inline size_t segment_channels_end(const segment *s) {
     return segment_steps_end(s) + (size_t)s->size * (sizeof(channel) + s->ring_bytes);
@@ -72,9 +72,9 @@ static inline size_t segment_bytes(const segment *s) { return segment_region_sta
 
 static inline char *segment_region(const segment *s, int rank) { return s->base + segment_region_start(s, rank); }
 static inline control *segment_control(const segment *s) { return (control *)s->base; }
-static inline bell *segment_bell(const segment *s, int rank) { return (bell *)segment_region(s, rank); }
+static inline doorbell *segment_doorbell(const segment *s, int rank) { return (doorbell *)segment_region(s, rank); }
 static inline step *segment_step(const segment *s, int rank, uint64_t number) {
-    return (step *)(segment_region(s, rank) + sizeof(bell) + number % 2 * (sizeof(step) + s->buffer_bytes));
+    return (step *)(segment_region(s, rank) + sizeof(doorbell) + number % 2 * (sizeof(step) + s->buffer_bytes));
 }
 static inline channel *segment_channel(const segment *s, int from, int to) {
     return (channel *)(segment_region(s, from) + segment_steps_end(s) + (size_t)to * (sizeof(channel) + s->ring_bytes));
@@ -84,18 +84,18 @@ static inline verdict_area *segment_verdict(const segment *s, int rank) {
 }
 
 /* Wakes a rank's sleeping threads. A full fence must stand between this and the news. */
-static inline void segment_ring(const segment *s, int rank) {
-    bell *bell = segment_bell(s, rank);
-    if (atomic_load(&bell->sleepers)) {
-        bell->rings++;
-        futex_wake(&bell->rings);
+static inline void segment_wake_after_fence(const segment *s, int rank) {
+    doorbell *doorbell = segment_doorbell(s, rank);
+    if (atomic_load(&doorbell->sleepers)) {
+        doorbell->wakeups++;
+        futex_wake(&doorbell->wakeups);
     }
 }
-static inline void segment_tell(const segment *s, int rank) {
+static inline void segment_wake(const segment *s, int rank) {
     atomic_thread_fence(memory_order_seq_cst);
-    segment_ring(s, rank);
+    segment_wake_after_fence(s, rank);
 }
-static inline void segment_tell_all(const segment *s) {
+static inline void segment_wake_all(const segment *s) {
     atomic_thread_fence(memory_order_seq_cst);
-    for (int rank = 0; rank < s->size; rank++) segment_ring(s, rank);
+    for (int rank = 0; rank < s->size; rank++) segment_wake_after_fence(s, rank);
 }

@@ -6,9 +6,9 @@
 #include <emmintrin.h>
 #endif
 
-#define SHORTEST_STREAM 4096
+#define MIN_STREAM_BYTES 4096
 
-void view_will_be_filled(view *view) { view->streams = view->bytes >= BEYOND_THE_CACHES; }
+void view_will_be_filled(view *view) { view->streams = view->bytes >= MIN_UNCACHED_BYTES; }
 
 void view_wrap(view *view, char *base, size_t bytes) {
     view->only = (piece){.base = base, .bytes = bytes};
@@ -93,7 +93,7 @@ static void move_range(const view *view, size_t offset, size_t bytes, char *flat
         const piece *piece = piece_at(view, offset);
         size_t within = offset - piece->start, length = smaller(piece->bytes - within, bytes);
         if (piece->dimensions) move_strided(piece, within, length, flat, writing);
-        else if (writing && view->streams && length >= SHORTEST_STREAM) stream(piece->base + within, flat, length);
+        else if (writing && view->streams && length >= MIN_STREAM_BYTES) stream(piece->base + within, flat, length);
         else move(piece->base + within, flat, length, writing);
         offset += length;
         flat += length;

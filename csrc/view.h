@@ -24,7 +24,7 @@ typedef struct {
 } view;
 
 #define MAX_DEPTH 64
-#define BEYOND_THE_CACHES (16 << 20)
+#define MIN_UNCACHED_BYTES (16 << 20)
 
 void view_wrap(view *, char *base, size_t bytes);
 void view_free(view *);
