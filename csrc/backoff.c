@@ -1,33 +1,46 @@
+/* Spinning and yielding before a sleep. backoff.h describes it. */
 #include "backoff.h"
 
 #include <sched.h>
 
+/* A wait spins this long before it yields: enough for a peer that is running to answer. */
 #define SPIN_TIMEOUT (2 * MICROSECOND)
+/* While yielding is paused it spins longer, since the next stage is then a sleep, which costs more. */
 #define PAUSED_SPIN_TIMEOUT (25 * MICROSECOND)
+/* A wait that has lasted this long sleeps. Being woken then adds little to it. */
 #define YIELD_TIMEOUT (150 * MICROSECOND)
+/* A yield that takes this long has given a time slice away, and starts a pause. */
 #define MAX_QUICK_YIELD (700 * MICROSECOND)
-/* One late return may be chance. The pause grows only if the next offers come back late too. */
+/* One slow yield may be chance, so the first pause is short. A pause is four times the last one, up to the
+ * limit, if fewer than MIN_QUICK_YIELDS quick yields came between the two. */
 #define MIN_PAUSE MILLISECOND
 #define MAX_PAUSE (256 * MILLISECOND)
 #define MIN_QUICK_YIELDS 16
 
-/* For the whole process. Threads may race for these, which at worst misjudges one pause. */
-static _Atomic uint64_t pause_ends, pause_length, quick_yields;
+/* These are shared by the whole process, with no lock. A race at worst misjudges one pause. */
+static _Atomic uint64_t pause_ends;
+static _Atomic uint64_t pause_length;
+static _Atomic uint64_t quick_yields; /* In a row. */
 
 static void yield_core(uint64_t now) {
     sched_yield();
-    uint64_t back = clock_now(), timely = LOAD(quick_yields);
-    STORE(quick_yields, back - now < MAX_QUICK_YIELD ? timely + 1 : 0);
+    uint64_t back = clock_now();
+    uint64_t quick = LOAD(quick_yields);
+    STORE(quick_yields, back - now < MAX_QUICK_YIELD ? quick + 1 : 0);
     if (back - now < MAX_QUICK_YIELD) return;
-    uint64_t length = timely < MIN_QUICK_YIELDS ? smaller(4 * LOAD(pause_length), MAX_PAUSE) : 0;
+    uint64_t length = quick < MIN_QUICK_YIELDS ? smaller(4 * LOAD(pause_length), MAX_PAUSE) : 0;
     STORE(pause_length, larger(length, MIN_PAUSE));
     STORE(pause_ends, back + LOAD(pause_length));
 }
 
 bool backoff_step(uint64_t now, uint64_t waited, bool crowded) {
     bool may_yield = now >= LOAD(pause_ends);
-    if (!crowded && waited < (may_yield ? SPIN_TIMEOUT : PAUSED_SPIN_TIMEOUT)) cpu_relax();
-    else if (may_yield && waited < YIELD_TIMEOUT) yield_core(now);
-    else return false;
+    if (!crowded && waited < (may_yield ? SPIN_TIMEOUT : PAUSED_SPIN_TIMEOUT)) {
+        cpu_relax();
+    } else if (may_yield && waited < YIELD_TIMEOUT) {
+        yield_core(now);
+    } else {
+        return false;
+    }
     return true;
 }

@@ -1,3 +1,4 @@
+/* `_native.Comm`: the shared-memory communicator of comm.h, as a Python type. */
 #include <sched.h>
 
 #include "bindings.h"
@@ -10,12 +11,15 @@ static PyObject *comm_new(PyTypeObject *type, PyObject *args, PyObject *keywords
     comm *comm = &self->comm;
     segment *segment = &comm->segment;
     LedgerObject *ledger;
-    int fd, sites_must_agree, is_crowded;
-    self->closed = true;
+    int fd;
+    int sites_must_agree;
+    int is_crowded;
+    self->closed = true; /* Until it has opened, so that the destructor has nothing to undo. */
     self->fork_depth = fork_depth;
     if (PyArg_ParseTuple(args, "ii(innn)nO!Iiipp", &fd, &comm->rank, &segment->size, &segment->buffer_bytes,
-                         &segment->ring_bytes, &segment->verdict_bytes, &comm->one_phase_bytes, ledger_type, &ledger,
-                         &comm->group, &comm->alarm_fd, &comm->completion_fd, &sites_must_agree, &is_crowded)) {
+                         &segment->ring_bytes, &segment->verdict_bytes, &comm->one_phase_bytes, ledger_type,
+                         &ledger, &comm->group, &comm->alarm_fd, &comm->completion_fd, &sites_must_agree,
+                         &is_crowded)) {
         comm->ledger = &ledger->ledger;
         comm->sites_must_agree = sites_must_agree;
         comm->is_crowded = is_crowded;
@@ -31,16 +35,23 @@ static PyObject *comm_new(PyTypeObject *type, PyObject *args, PyObject *keywords
     return NULL;
 }
 
+/* Drops the oldest calls, and so their tensors, up to the first that is still pending. */
 static void reap(CommObject *self) {
-    while (self->oldest && LOAD(self->oldest->op.state) != STATE_PENDING) op_release(self->oldest);
+    while (self->oldest && LOAD(self->oldest->op.state) != STATE_PENDING) {
+        op_release(self->oldest);
+    }
 }
 
+/* The positions of the arguments of `issue`. */
 enum argument { OPTIONS, SPEC, INPUT, OUTPUT, KEPT, SEND_SIZES, RECEIVE_SIZES, MAX_ARGUMENTS };
+/* `CallOptions` and `CallSpec` are read by position. These two must match their order in _native.pyi. */
 enum options { BLOCKING, SITE, SITE_HASH, TIMEOUT, OPTIONS_LENGTH };
 enum spec { KIND, DTYPE, ITEMSIZE, REDUCE_OP, WEIGHT, PEER, TAG, SIGNATURE, SPEC_LENGTH };
 
+/* Fills in a call from the arguments of `issue`, and plans it. Returns false with an exception set. */
 static bool parse_call(CommObject *self, PyObject *const *args, op *op) {
-    PyObject *options = args[OPTIONS], *spec = args[SPEC];
+    PyObject *options = args[OPTIONS];
+    PyObject *spec = args[SPEC];
     call *call = &op->entry.call;
     call->site = (uint32_t)PyLong_AsLong(PyTuple_GetItem(options, SITE));
     op->fingerprint.site = (uint32_t)PyLong_AsLong(PyTuple_GetItem(options, SITE_HASH));
@@ -55,26 +66,37 @@ static bool parse_call(CommObject *self, PyObject *const *args, op *op) {
     call->signature = PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(spec, SIGNATURE));
     op->source = &op->input;
     op->target = &op->output;
-    if (PyErr_Occurred() || !parse_view(args[INPUT], &op->input) || !parse_view(args[OUTPUT], &op->output)) return false;
+    if (PyErr_Occurred() || !parse_view(args[INPUT], &op->input) || !parse_view(args[OUTPUT], &op->output)) {
+        return false;
+    }
 
-    int size = self->comm.segment.size, error = 0;
-    size_t send_sizes[MAX_RANKS], receive_sizes[MAX_RANKS];
-    bool uneven_sends = args[SEND_SIZES] != Py_None, uneven_receives = args[RECEIVE_SIZES] != Py_None;
+    int size = self->comm.segment.size;
+    int error = 0;
+    size_t send_sizes[MAX_RANKS];
+    size_t receive_sizes[MAX_RANKS];
+    bool uneven_sends = args[SEND_SIZES] != Py_None;
+    bool uneven_receives = args[RECEIVE_SIZES] != Py_None;
     if (uneven_sends && !parse_sizes(args[SEND_SIZES], size, send_sizes)) return false;
     if (uneven_receives && !parse_sizes(args[RECEIVE_SIZES], size, receive_sizes)) return false;
     bool needs_peer = call->kind == KIND_SEND || call->kind == KIND_BROADCAST || call->kind == KIND_REDUCE ||
                       call->kind == KIND_GATHER || call->kind == KIND_SCATTER;
-    if (call->kind >= KIND_COUNT || !call->itemsize || call->peer >= size || call->peer < (needs_peer ? 0 : NO_PEER)) {
+    if (call->kind >= KIND_COUNT || !call->itemsize || call->peer >= size ||
+        call->peer < (needs_peer ? 0 : NO_PEER)) {
         error = EINVAL;
     } else {
-        bool counts_output = call->kind == KIND_SCATTER || call->kind == KIND_REDUCE_SCATTER || args[INPUT] == Py_None;
+        bool counts_output =
+            call->kind == KIND_SCATTER || call->kind == KIND_REDUCE_SCATTER || args[INPUT] == Py_None;
         call->count = (counts_output ? op->output.bytes : op->input.bytes) / call->itemsize;
         if (!is_point_to_point(call)) {
-            error = collective_plan(&self->comm, op, uneven_sends ? send_sizes : NULL, uneven_receives ? receive_sizes : NULL);
+            error = collective_plan(&self->comm, op, uneven_sends ? send_sizes : NULL,
+                                    uneven_receives ? receive_sizes : NULL);
         }
     }
-    if (error == ENOMEM) PyErr_NoMemory();
-    else if (error) PyErr_SetString(PyExc_ValueError, "the sizes, type or peer of this call do not fit together");
+    if (error == ENOMEM) {
+        PyErr_NoMemory();
+    } else if (error) {
+        PyErr_SetString(PyExc_ValueError, "the sizes, type or peer of this call do not fit together");
+    }
     return !error;
 }
 
@@ -84,12 +106,15 @@ static PyObject *issue(CommObject *self, PyObject *const *given, Py_ssize_t coun
         return PyErr_Format(PyExc_TypeError, "these are not the arguments of issue");
     }
     PyObject *args[MAX_ARGUMENTS];
-    for (Py_ssize_t i = 0; i < MAX_ARGUMENTS; i++) args[i] = i < count ? given[i] : Py_None;
+    for (Py_ssize_t i = 0; i < MAX_ARGUMENTS; i++) {
+        args[i] = i < count ? given[i] : Py_None;
+    }
     reap(self);
     OpObject *op = (OpObject *)PyType_GenericAlloc(op_type, 0);
     if (!op) return NULL;
     op->owner = (CommObject *)Py_NewRef((PyObject *)self);
-    bool blocking = PyTuple_GetItem(args[OPTIONS], BLOCKING) == Py_True, ok = parse_call(self, args, &op->op);
+    bool blocking = PyTuple_GetItem(args[OPTIONS], BLOCKING) == Py_True;
+    bool ok = parse_call(self, args, &op->op);
     if (ok && is_open(self) && comm_submit(&self->comm, &op->op, blocking)) {
         op_keep(op, args[KEPT]);
         if (blocking) ok = op_wait(op, NEVER, true, true);
@@ -102,7 +127,8 @@ static PyObject *issue(CommObject *self, PyObject *const *given, Py_ssize_t coun
 
 void stop_without_gil(CommObject *self) {
     if (!is_open(self)) return;
-    self->threads_in_stop++;
+    self->threads_in_stop++; /* With the GIL, so that a `close` which comes later sees it. */
+    /* The stop may have to wait for another thread's pass, which can be a long copy. */
     Py_BEGIN_ALLOW_THREADS
     comm_stop(&self->comm);
     self->threads_in_stop--;
@@ -114,12 +140,15 @@ static PyObject *stop(CommObject *self, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
+/* Closes the communicator. The memory is unmapped only once no thread can be using it. */
 static void shut(CommObject *self) {
     if (!is_open(self)) return;
-    self->closed = true;
+    self->closed = true; /* Before the GIL is released, so that no other thread starts to use it. */
     Py_BEGIN_ALLOW_THREADS
     comm_quiesce(&self->comm);
-    while (self->threads_in_stop) sched_yield();
+    while (self->threads_in_stop) {
+        sched_yield();
+    }
     Py_END_ALLOW_THREADS
     comm_depart(&self->comm, self->comm.rank);
     comm_unmap(&self->comm);
@@ -141,6 +170,7 @@ static PyObject *pending(CommObject *self, PyObject *unused) {
             return NULL;
         }
     }
+    /* A second loop, over the copy: dropping a tensor can run any code, which may change the owner's list. */
     for (Py_ssize_t i = PyList_Size(list) - 1; i >= 0; i--) {
         OpObject *op = (OpObject *)PyList_GetItem(list, i);
         if (LOAD(op->op.state) == STATE_PENDING) continue;
@@ -152,7 +182,9 @@ static PyObject *pending(CommObject *self, PyObject *unused) {
 
 static PyObject *depart(CommObject *self, PyObject *argument) {
     long rank = PyLong_AsLong(argument);
-    if (rank < 0 || rank >= self->comm.segment.size) return PyErr_Format(PyExc_ValueError, "no rank %R", argument);
+    if (rank < 0 || rank >= self->comm.segment.size) {
+        return PyErr_Format(PyExc_ValueError, "no rank %R", argument);
+    }
     if (is_open(self)) comm_depart(&self->comm, (int)rank);
     Py_RETURN_NONE;
 }
@@ -173,14 +205,21 @@ static PyObject *get_verdict(CommObject *self, void *unused) {
     return area ? PyBytes_FromStringAndSize(area->data, (Py_ssize_t)area->bytes) : Py_NewRef(Py_None);
 }
 static PyObject *get_departed(CommObject *self, void *unused) {
-    return PyLong_FromUnsignedLongLong(is_open(self) ? LOAD(segment_control(&self->comm.segment)->departed) : 0);
+    return PyLong_FromUnsignedLongLong(is_open(self) ? LOAD(segment_control(&self->comm.segment)->departed)
+                                                     : 0);
 }
-static PyObject *get_alarmed(CommObject *self, void *unused) { return PyBool_FromLong(LOAD(self->comm.alarmed)); }
-static PyObject *get_stopped(CommObject *self, void *unused) { return PyBool_FromLong(LOAD(self->comm.stopped)); }
+static PyObject *get_alarmed(CommObject *self, void *unused) {
+    return PyBool_FromLong(LOAD(self->comm.alarmed));
+}
+static PyObject *get_stopped(CommObject *self, void *unused) {
+    return PyBool_FromLong(LOAD(self->comm.stopped));
+}
 static PyObject *get_out_of_memory(CommObject *self, void *unused) {
     return PyBool_FromLong(LOAD(self->comm.out_of_memory));
 }
-static PyObject *get_issued(CommObject *self, void *unused) { return PyLong_FromUnsignedLongLong(self->comm.issued); }
+static PyObject *get_issued(CommObject *self, void *unused) {
+    return PyLong_FromUnsignedLongLong(self->comm.issued);
+}
 static PyObject *get_completed(CommObject *self, void *unused) {
     return PyLong_FromUnsignedLongLong(LOAD(self->comm.completed));
 }
@@ -192,15 +231,36 @@ static void comm_dealloc(CommObject *self) {
 }
 
 static PyMethodDef methods[] = {
-    METHOD("issue", issue, METH_FASTCALL),   METHOD("stop", stop, METH_NOARGS), METHOD("close", close_method, METH_NOARGS),
-    METHOD("pending", pending, METH_NOARGS), METHOD("depart", depart, METH_O),  METHOD("latch", latch, METH_O), {0}};
+    METHOD("issue", issue, METH_FASTCALL),
+    METHOD("stop", stop, METH_NOARGS),
+    METHOD("close", close_method, METH_NOARGS),
+    METHOD("pending", pending, METH_NOARGS),
+    METHOD("depart", depart, METH_O),
+    METHOD("latch", latch, METH_O),
+    {0},
+};
 
 static PyGetSetDef attributes[] = {
-    {"verdict", (getter)get_verdict}, {"departed", (getter)get_departed},   {"alarmed", (getter)get_alarmed},
-    {"issued", (getter)get_issued},   {"completed", (getter)get_completed}, {"stopped", (getter)get_stopped},
-    {"out_of_memory", (getter)get_out_of_memory}, {0}};
+    {"verdict", (getter)get_verdict},
+    {"departed", (getter)get_departed},
+    {"alarmed", (getter)get_alarmed},
+    {"issued", (getter)get_issued},
+    {"completed", (getter)get_completed},
+    {"stopped", (getter)get_stopped},
+    {"out_of_memory", (getter)get_out_of_memory},
+    {0},
+};
 
 PyType_Spec comm_spec = {
-    "hangless._native.Comm", sizeof(CommObject), 0, Py_TPFLAGS_DEFAULT,
-    (PyType_Slot[]){
-        {Py_tp_new, comm_new}, {Py_tp_dealloc, comm_dealloc}, {Py_tp_methods, methods}, {Py_tp_getset, attributes}, {0}}};
+    .name = "hangless._native.Comm",
+    .basicsize = sizeof(CommObject),
+    .flags = Py_TPFLAGS_DEFAULT,
+    .slots =
+        (PyType_Slot[]){
+            {Py_tp_new, comm_new},
+            {Py_tp_dealloc, comm_dealloc},
+            {Py_tp_methods, methods},
+            {Py_tp_getset, attributes},
+            {0},
+        },
+};

@@ -1,26 +1,32 @@
-/* The record of a call that Python moves: a group's creation, or a call on a wrapped backend. */
+/* `_native.Entry`: the record of a call that Python moves, such as a group's creation or a call on NCCL.
+ *
+ * Its methods do nothing once the call has finished, and nothing in a forked child.
+ */
 #include "bindings.h"
 
 typedef struct {
     PyObject_HEAD
     entry entry;
-    record *held;
-    unsigned holds;
-    LedgerObject *owner; /* Until its record is let go: an old handle must not keep the ledger open. */
+    record *held;   /* The record, while Python holds it. */
+    unsigned holds; /* Python's holds, which the ledger counts as one. */
+    /* NULL once the call has finished and is not held, so that an old handle keeps no ledger open. */
+    LedgerObject *owner;
 } EntryObject;
 
 static ledger *ledger_of(EntryObject *self) { return &self->owner->ledger; }
+/* Whether the entry still has a ledger, and that ledger is this process's own. */
 static bool is_ours(EntryObject *self) { return self->owner && self->owner->fork_depth == fork_depth; }
 static bool is_pending(EntryObject *self) { return is_ours(self) && !self->entry.finished; }
 
 static PyObject *entry_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     LedgerObject *owner;
     call call = {.itemsize = 1, .peer = NO_PEER};
-    uint16_t waiters, timed_waiters = 0;
+    uint16_t waiters;
+    uint16_t timed_waiters = 0;
     uint8_t flags = 0;
-    if (!PyArg_ParseTuple(args, "O!IKBIKH|BBBKiLKBH", ledger_type, &owner, &call.group, &call.seq, &call.kind, &call.site,
-                          &call.timeout, &waiters, &call.dtype, &call.itemsize, &call.reduce_op, &call.count,
-                          &call.peer, &call.tag, &call.signature, &flags, &timed_waiters)) {
+    if (!PyArg_ParseTuple(args, "O!IKBIKH|BBBKiLKBH", ledger_type, &owner, &call.group, &call.seq, &call.kind,
+                          &call.site, &call.timeout, &waiters, &call.dtype, &call.itemsize, &call.reduce_op,
+                          &call.count, &call.peer, &call.tag, &call.signature, &flags, &timed_waiters)) {
         return NULL;
     }
     EntryObject *self = (EntryObject *)PyType_GenericAlloc(type, 0);
@@ -39,7 +45,7 @@ static PyObject *hold(EntryObject *self, PyObject *unused) {
         entry_insist(ledger_of(self), &self->entry);
         self->held = entry_hold(ledger_of(self), &self->entry);
     }
-    self->holds += self->held != NULL;
+    self->holds += self->held ? 1 : 0;
     return PyBool_FromLong(self->held != NULL);
 }
 
@@ -55,15 +61,21 @@ static void drop_hold(EntryObject *self) {
 }
 
 static PyObject *release(EntryObject *self, PyObject *unused) {
-    if (self->holds && --self->holds == 0) drop_hold(self);
+    if (self->holds) {
+        self->holds--;
+        if (self->holds == 0) drop_hold(self);
+    }
     Py_RETURN_NONE;
 }
 
 static PyObject *blocked(EntryObject *self, PyObject *args) {
-    unsigned long long began = 0, waited = 0;
+    unsigned long long began = 0;
+    unsigned long long waited = 0;
     bool is_awaited = false;
     if (!PyArg_ParseTuple(args, "|K", &began)) return NULL;
-    if (is_pending(self)) waited = entry_blocked(ledger_of(self), &self->entry, began ? began : clock_now(), &is_awaited);
+    if (is_pending(self)) {
+        waited = entry_blocked(ledger_of(self), &self->entry, began ? began : clock_now(), &is_awaited);
+    }
     return Py_BuildValue("KN", waited, PyBool_FromLong(is_awaited));
 }
 
@@ -101,8 +113,11 @@ static PyObject *finish(EntryObject *self, PyObject *done) {
     Py_RETURN_NONE;
 }
 
-static PyObject *get_id(EntryObject *self, void *unused) { return PyLong_FromUnsignedLongLong(self->entry.call.id); }
+static PyObject *get_id(EntryObject *self, void *unused) {
+    return PyLong_FromUnsignedLongLong(self->entry.call.id);
+}
 
+/* A call that is dropped unfinished has failed. Its record must not stay pending for good. */
 static void entry_dealloc(EntryObject *self) {
     if (is_pending(self)) entry_finish(ledger_of(self), &self->entry, STATE_FAILED);
     drop_hold(self);
@@ -111,14 +126,33 @@ static void entry_dealloc(EntryObject *self) {
 }
 
 static PyMethodDef methods[] = {
-    METHOD("hold", hold, METH_NOARGS),   METHOD("release", release, METH_NOARGS), METHOD("blocked", blocked, METH_VARARGS),
-    METHOD("moved", moved, METH_NOARGS), METHOD("flag", flag, METH_VARARGS),      METHOD("match", match, METH_VARARGS),
-    METHOD("add_waiter", add_waiter, METH_VARARGS), METHOD("finish", finish, METH_O),
-    METHOD("insist", insist, METH_NOARGS), {0}};
+    METHOD("hold", hold, METH_NOARGS),
+    METHOD("release", release, METH_NOARGS),
+    METHOD("blocked", blocked, METH_VARARGS),
+    METHOD("moved", moved, METH_NOARGS),
+    METHOD("flag", flag, METH_VARARGS),
+    METHOD("match", match, METH_VARARGS),
+    METHOD("add_waiter", add_waiter, METH_VARARGS),
+    METHOD("finish", finish, METH_O),
+    METHOD("insist", insist, METH_NOARGS),
+    {0},
+};
 
-static PyGetSetDef attributes[] = {{"id", (getter)get_id}, {0}};
+static PyGetSetDef attributes[] = {
+    {"id", (getter)get_id},
+    {0},
+};
 
 PyType_Spec entry_spec = {
-    "hangless._native.Entry", sizeof(EntryObject), 0, Py_TPFLAGS_DEFAULT,
-    (PyType_Slot[]){
-        {Py_tp_new, entry_new}, {Py_tp_dealloc, entry_dealloc}, {Py_tp_methods, methods}, {Py_tp_getset, attributes}, {0}}};
+    .name = "hangless._native.Entry",
+    .basicsize = sizeof(EntryObject),
+    .flags = Py_TPFLAGS_DEFAULT,
+    .slots =
+        (PyType_Slot[]){
+            {Py_tp_new, entry_new},
+            {Py_tp_dealloc, entry_dealloc},
+            {Py_tp_methods, methods},
+            {Py_tp_getset, attributes},
+            {0},
+        },
+};

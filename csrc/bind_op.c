@@ -1,40 +1,50 @@
+/* `_native.Op`: one call of the shared-memory communicator, and the wait for it. */
 #include "bindings.h"
 
-/* A wait comes back for the GIL this often, to run Python's signal handlers. */
+/* A wait takes the GIL back this often to run Python's signal handlers. A signal that interrupts a sleep is
+ * handled at once, so this bounds the delay of one that comes at any other moment. */
 #define SIGNAL_CHECK_INTERVAL (50 * MILLISECOND)
 
-static bool is_pending(OpObject *self) { return LOAD(self->op.state) == STATE_PENDING && !inherited(self->owner); }
+static bool is_pending(OpObject *self) {
+    return LOAD(self->op.state) == STATE_PENDING && !inherited(self->owner);
+}
 
 void op_keep(OpObject *self, PyObject *kept) {
     CommObject *owner = self->owner;
     self->kept = Py_NewRef(kept);
     self->older = owner->newest;
-    *(owner->newest ? &owner->newest->newer : &owner->oldest) = self;
+    OpObject **link = owner->newest ? &owner->newest->newer : &owner->oldest;
+    *link = self;
     owner->newest = self;
     Py_INCREF((PyObject *)self);
 }
 
-/* Freeing a tensor can run any code and switch threads, so the list is in order before that. */
 void op_release(OpObject *self) {
     if (!self->kept) return;
-    *(self->older ? &self->older->newer : &self->owner->oldest) = self->newer;
-    *(self->newer ? &self->newer->older : &self->owner->newest) = self->older;
+    OpObject **link_from_older = self->older ? &self->older->newer : &self->owner->oldest;
+    *link_from_older = self->newer;
+    OpObject **link_from_newer = self->newer ? &self->newer->older : &self->owner->newest;
+    *link_from_newer = self->older;
+    /* A sparse call keeps its result until `received` takes it. */
     if (self->op.entry.call.kind != KIND_SPARSE_ALL_REDUCE) op_free(&self->op);
-    Py_CLEAR(self->kept);
+    Py_CLEAR(self->kept); /* After the unlinking: freeing a tensor can run any code, and switch threads. */
     Py_DECREF(self);
 }
 
 bool op_wait(OpObject *self, uint64_t until, bool is_driver, bool counted) {
     comm *comm = &self->owner->comm;
     op *op = &self->op;
-    bool timed = until != NEVER, ok = true;
+    bool timed = until != NEVER;
+    bool ok = true;
     if (counted && !is_driver && is_pending(self)) entry_add_waiter(comm->ledger, &op->entry, timed, 1);
     while (is_driver || (is_pending(self) && comm_add_driver(comm, op))) {
         is_driver = false;
         Py_BEGIN_ALLOW_THREADS
         comm_drive(comm, op, smaller(until, clock_now() + SIGNAL_CHECK_INTERVAL));
         Py_END_ALLOW_THREADS
-        if (!is_pending(self) || !(ok = PyErr_CheckSignals() == 0) || clock_now() >= until) break;
+        if (!is_pending(self)) break;
+        ok = PyErr_CheckSignals() == 0;
+        if (!ok || clock_now() >= until) break;
     }
     /* The caller is about to forget the call, so nothing may go on writing its tensors. */
     if (!ok) stop_without_gil(self->owner);
@@ -43,9 +53,11 @@ bool op_wait(OpObject *self, uint64_t until, bool is_driver, bool counted) {
     return ok;
 }
 
+/* A call that was pending at a fork has failed as far as the child is concerned. */
 static PyObject *state_of(OpObject *self) {
-    return PyLong_FromLong(inherited(self->owner) && LOAD(self->op.state) == STATE_PENDING ? STATE_FAILED
-                                                                                           : LOAD(self->op.state));
+    return PyLong_FromLong(inherited(self->owner) && LOAD(self->op.state) == STATE_PENDING
+                               ? STATE_FAILED
+                               : LOAD(self->op.state));
 }
 
 static PyObject *wait_method(OpObject *self, PyObject *args) {
@@ -57,7 +69,9 @@ static PyObject *wait_method(OpObject *self, PyObject *args) {
 }
 
 static PyObject *poll_method(OpObject *self, PyObject *unused) {
-    if (is_pending(self) && !(LOAD(self->op.entry.flags) & FLAG_POLLED)) comm_watch(&self->owner->comm, &self->op, FLAG_POLLED);
+    if (is_pending(self) && !(LOAD(self->op.entry.flags) & FLAG_POLLED)) {
+        comm_watch(&self->owner->comm, &self->op, FLAG_POLLED);
+    }
     return state_of(self);
 }
 
@@ -65,6 +79,7 @@ static PyObject *notify_method(OpObject *self, PyObject *unused) {
     return PyBool_FromLong(is_pending(self) && comm_watch(&self->owner->comm, &self->op, FLAG_HAS_FUTURE));
 }
 
+/* The sizes of the blocks that the offsets bound. Where there are no blocks, each rank gets `same`. */
 static PyObject *sizes_of(const size_t *offsets, int count, size_t same) {
     PyObject *sizes = PyTuple_New(count);
     for (int i = 0; sizes && i < count; i++) {
@@ -77,22 +92,32 @@ static PyObject *sizes_of(const size_t *offsets, int count, size_t same) {
 static PyObject *sizes_method(OpObject *self, PyObject *unused) {
     op *op = &self->op;
     int count = op->send_offsets ? self->owner->comm.segment.size : 0;
-    return Py_BuildValue("NN", sizes_of(op->send_offsets, count, op->input.bytes), sizes_of(op->receive_offsets, count, 0));
+    return Py_BuildValue("NN", sizes_of(op->send_offsets, count, op->input.bytes),
+                         sizes_of(op->receive_offsets, count, 0));
 }
 
 static PyObject *received_method(OpObject *self, PyObject *unused) {
     view *spare = &self->op.spare;
-    if (LOAD(self->op.state) != STATE_DONE || !spare->count) return PyErr_Format(PyExc_ValueError, "nothing was received");
+    if (LOAD(self->op.state) != STATE_DONE || !spare->count) {
+        return PyErr_Format(PyExc_ValueError, "nothing was received");
+    }
     PyObject *bytes = PyByteArray_FromStringAndSize(spare->only.base, (Py_ssize_t)spare->bytes);
     if (bytes) op_free(&self->op);
     return bytes;
 }
 
 static PyObject *get_state(OpObject *self, void *unused) { return state_of(self); }
-static PyObject *get_id(OpObject *self, void *unused) { return PyLong_FromUnsignedLongLong(self->op.entry.call.id); }
-static PyObject *get_seq(OpObject *self, void *unused) { return PyLong_FromUnsignedLongLong(self->op.entry.call.seq); }
+static PyObject *get_id(OpObject *self, void *unused) {
+    return PyLong_FromUnsignedLongLong(self->op.entry.call.id);
+}
+static PyObject *get_seq(OpObject *self, void *unused) {
+    return PyLong_FromUnsignedLongLong(self->op.entry.call.seq);
+}
 static PyObject *get_kind(OpObject *self, void *unused) { return PyLong_FromLong(self->op.entry.call.kind); }
-static PyObject *get_kept(OpObject *self, void *unused) { return Py_NewRef(self->kept ? self->kept : Py_None); }
+static PyObject *get_kept(OpObject *self, void *unused) {
+    return Py_NewRef(self->kept ? self->kept : Py_None);
+}
+/* `op.peer` belongs to whichever thread moves the call, so it is read only once the call is done. */
 static PyObject *get_peer(OpObject *self, void *unused) {
     return PyLong_FromLong(LOAD(self->op.state) == STATE_DONE ? self->op.peer : self->op.entry.call.peer);
 }
@@ -107,15 +132,27 @@ static void op_dealloc(OpObject *self) {
 }
 
 static PyMethodDef methods[] = {
-    METHOD("wait", wait_method, METH_VARARGS),   METHOD("poll", poll_method, METH_NOARGS),
-    METHOD("notify", notify_method, METH_NOARGS), METHOD("sizes", sizes_method, METH_NOARGS),
-    METHOD("received", received_method, METH_NOARGS), {0}};
+    METHOD("wait", wait_method, METH_VARARGS),        METHOD("poll", poll_method, METH_NOARGS),
+    METHOD("notify", notify_method, METH_NOARGS),     METHOD("sizes", sizes_method, METH_NOARGS),
+    METHOD("received", received_method, METH_NOARGS), {0},
+};
 
 static PyGetSetDef attributes[] = {
-    {"state", (getter)get_state}, {"id", (getter)get_id},     {"seq", (getter)get_seq},
-    {"kind", (getter)get_kind},   {"peer", (getter)get_peer}, {"kept", (getter)get_kept},
-    {"mismatch", (getter)get_mismatch}, {0}};
+    {"state", (getter)get_state},       {"id", (getter)get_id},
+    {"seq", (getter)get_seq},           {"kind", (getter)get_kind},
+    {"peer", (getter)get_peer},         {"kept", (getter)get_kept},
+    {"mismatch", (getter)get_mismatch}, {0},
+};
 
 PyType_Spec op_spec = {
-    "hangless._native.Op", sizeof(OpObject), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-    (PyType_Slot[]){{Py_tp_dealloc, op_dealloc}, {Py_tp_methods, methods}, {Py_tp_getset, attributes}, {0}}};
+    .name = "hangless._native.Op",
+    .basicsize = sizeof(OpObject),
+    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    .slots =
+        (PyType_Slot[]){
+            {Py_tp_dealloc, op_dealloc},
+            {Py_tp_methods, methods},
+            {Py_tp_getset, attributes},
+            {0},
+        },
+};

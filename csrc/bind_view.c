@@ -1,4 +1,4 @@
-/* Views and sizes, from Python's tuples. */
+/* Parses the `View` and `Sizes` of _native.pyi, which engines/_views.py builds. */
 #include "bindings.h"
 
 static size_t size_at(PyObject *tuple, Py_ssize_t index) {
@@ -6,6 +6,8 @@ static size_t size_at(PyObject *tuple, Py_ssize_t index) {
     return item ? PyLong_AsSize_t(item) : 0;
 }
 
+/* Parses (address, bytes), or (address, bytes, skip, run) followed by a size and a stride for each
+ * dimension. PyErr_NoMemory returns NULL, which is false. */
 static bool parse_piece(PyObject *tuple, piece *piece) {
     piece->base = (char *)size_at(tuple, 0);
     piece->bytes = size_at(tuple, 1);
@@ -18,7 +20,8 @@ static bool parse_piece(PyObject *tuple, piece *piece) {
             PyErr_Format(PyExc_ValueError, "a strided tensor can have at most %d dimensions", MAX_DEPTH);
             return false;
         }
-        if (!(piece->dimensions = malloc((size_t)depth * sizeof(dimension)))) return PyErr_NoMemory();
+        piece->dimensions = malloc((size_t)depth * sizeof(dimension));
+        if (!piece->dimensions) return PyErr_NoMemory();
         piece->depth = depth;
         for (int d = 0; d < depth; d++) {
             piece->dimensions[d] = (dimension){size_at(tuple, 4 + 2 * d), size_at(tuple, 5 + 2 * d)};
@@ -37,7 +40,8 @@ bool parse_view(PyObject *pieces, view *view) {
     }
     Py_ssize_t count = PyList_Size(pieces);
     if (count < 0) return false;
-    if (!(view->pieces = calloc((size_t)count + 1, sizeof(piece)))) return PyErr_NoMemory();
+    view->pieces = calloc((size_t)count + 1, sizeof(piece)); /* For no bytes, calloc may return NULL. */
+    if (!view->pieces) return PyErr_NoMemory();
     view->count = (size_t)count;
     for (Py_ssize_t i = 0; i < count; i++) {
         if (!parse_piece(PyList_GetItem(pieces, i), &view->pieces[i])) return false;
@@ -48,6 +52,8 @@ bool parse_view(PyObject *pieces, view *view) {
 }
 
 bool parse_sizes(PyObject *sizes, int count, size_t *into) {
-    for (int i = 0; i < count && !PyErr_Occurred(); i++) into[i] = size_at(sizes, i);
+    for (int i = 0; i < count && !PyErr_Occurred(); i++) {
+        into[i] = size_at(sizes, i);
+    }
     return !PyErr_Occurred();
 }

@@ -1,11 +1,16 @@
-/* The Python types. _native.pyi documents them. */
+/* What the files of the Python interface share. src/hangless/_native.pyi documents that interface.
+ *
+ * The GIL guards the fields of these objects, apart from the `ledger`, `comm` and `op` inside them. Only the
+ * stable ABI of Python 3.10 is used, and nothing of torch, so that one build serves all their versions.
+ */
 #pragma once
 
 #include <Python.h>
 
 #include "comm.h"
 
-/* The headers of Python 3.12 take no reference here, which the older versions that load this module need. */
+/* From Python 3.12 on, the headers take no reference here. The older versions that load this module need it.
+ */
 #undef Py_RETURN_NONE
 #define Py_RETURN_NONE return Py_NewRef(Py_None)
 
@@ -13,7 +18,7 @@ typedef struct {
     PyObject_HEAD
     ledger ledger;
     size_t mapped_bytes;
-    unsigned fork_depth;
+    unsigned fork_depth; /* That of the process that opened it. */
 } LedgerObject;
 
 typedef struct OpObject OpObject;
@@ -21,27 +26,36 @@ typedef struct OpObject OpObject;
 typedef struct {
     PyObject_HEAD
     comm comm;
-    PyObject *ledger;
-    unsigned fork_depth;
+    PyObject *ledger;    /* Keeps `comm.ledger` mapped. */
+    unsigned fork_depth; /* That of the process that opened it. */
     bool closed;
-    _Atomic unsigned threads_in_stop; /* Threads inside `stop`, without the GIL. */
-    /* Calls whose tensors are kept alive here, since the threads that finish them hold no GIL. */
-    OpObject *oldest, *newest;
+    _Atomic unsigned threads_in_stop; /* They have no GIL, and `close` must wait for them to leave. */
+    /* A list that keeps calls and their tensors alive. The thread that finishes a call has no GIL, so it
+     * cannot drop them. A later wait, `issue`, `pending` or `close` does. */
+    OpObject *oldest;
+    OpObject *newest;
 } CommObject;
 
 struct OpObject {
     PyObject_HEAD
     op op;
     CommObject *owner;
-    PyObject *kept;
-    OpObject *older, *newer;
+    PyObject *kept; /* Keeps the tensors alive. It is NULL unless the call is in its owner's list. */
+    OpObject *older;
+    OpObject *newer;
 };
 
-extern PyType_Spec ledger_spec, entry_spec, comm_spec, op_spec;
-extern PyTypeObject *ledger_type, *op_type;
+extern PyType_Spec ledger_spec;
+extern PyType_Spec entry_spec;
+extern PyType_Spec comm_spec;
+extern PyType_Spec op_spec;
+extern PyTypeObject *ledger_type;
+extern PyTypeObject *op_type;
 
+/* Whether this is a forked child's copy, which must touch neither the locks nor the shared memory. */
 static inline bool inherited(const CommObject *self) { return self->fork_depth != fork_depth; }
 
+/* The end of every destructor. An instance of a heap type has a reference to that type. */
 static inline void free_instance(void *self) {
     PyTypeObject *type = Py_TYPE((PyObject *)self);
     PyObject_Free(self);
@@ -51,21 +65,32 @@ static inline void free_instance(void *self) {
 #define METHOD(name, function, flags) {name, (PyCFunction)(void (*)(void))function, flags, NULL}
 
 /* bind_view.c. These return false with an exception set. */
+
+/* The view must be all zeros before, and needs `view_free` even after a failure. */
 bool parse_view(PyObject *pieces, view *);
 bool parse_sizes(PyObject *sizes, int count, size_t *into);
 
 /* bind_memory.c */
+
 extern PyMethodDef memory_functions[];
 
 /* bind_caller.c */
+
 extern PyMethodDef caller_functions[];
 bool caller_init(void);
 
 /* bind_op.c */
+
+/* Puts a call that has been submitted in its owner's list, with what keeps its tensors alive. */
 void op_keep(OpObject *, PyObject *kept);
+/* Takes a call that is over out of that list, if it is still there. */
 void op_release(OpObject *);
-/* With `enlisted`, the thread already counts as a waiter and a driver. False if a signal handler raised. */
+/* Waits until the call is over or `until` has come. False if a signal handler raised.
+ * With `counted`, the record shows the thread as a waiter. With `is_driver`, `comm_submit` has already made
+ * it a waiter and a driver. */
 bool op_wait(OpObject *, uint64_t until, bool is_driver, bool counted);
 
 /* bind_comm.c */
+
+/* Stops the communicator. The caller has the GIL, which this releases meanwhile. */
 void stop_without_gil(CommObject *);

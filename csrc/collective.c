@@ -1,34 +1,52 @@
-/* Collectives, as a series of steps. In each step a rank fills one of its two buffers, publishes
- * the step's number, waits until all ranks have, and drains what it needs from their buffers.
+/* Collectives over shared memory, as a series of steps.
+ *
+ * In each step a rank *fills* one of its two buffers, *publishes* the step's number, waits until all ranks
+ * have published it, and *drains* what it needs from their buffers.
  *
  * - A rank that has published step s+1 has drained step s, so a buffer is free again two steps on.
- * - Step 0 carries the fingerprint, and nothing is drained until all of them agree.
- * - Step s reads range s of every input block before it writes range s of any output block, so an
- *   output block may be exactly an input block. Any other overlap works from a copy of the input.
+ * - Step 0 carries the fingerprint, and nothing is drained until all fingerprints agree.
+ * - Step s reads slice s of every input block before it writes slice s of any output block, so an output
+ *   block may be exactly an input block. Any other overlap works from a copy of the input.
+ * - Reductions add in rank order, so every rank gets the same bits.
  *
- * A "shared" buffer holds the same data for every reader; otherwise it has a slot for each other rank.
- * A two-phase all-reduce gives each rank one part of each chunk to reduce. Its slot for rank r holds
- * the input for r's part of chunk s, and one more slot holds its finished part of chunk s-1.
+ * A *block* is what one rank sends to one other. A buffer either holds the same data for every reader, or
+ * it has a *slot* for each. With P ranks and a tensor of N bytes:
+ *
+ * - Calls that only copy, and reduce-scatter, move one slice of each block in a step. A rank reads just the
+ *   bytes that are meant for it.
+ * - In a one-phase all-reduce or reduce, each rank reads all inputs and reduces them: N(P-1) bytes.
+ * - A two-phase one cuts each *chunk* of the tensor into P *parts*, and each rank reduces one. In step s, a
+ *   rank's slot for rank r holds its input for r's part of chunk s, and one more slot holds its own finished
+ *   part of chunk s-1. That takes one more step, but a rank reads only 2N(P-1)/P bytes.
+ *
+ * What is compared here must match the table in record/_agreement.py. `collective_plan` and `plan_blocks`
+ * put each kind's fields into the fingerprint and the balance, and `agree` compares them.
  */
 #include <stdlib.h>
 #include <string.h>
 
 #include "comm.h"
 
-/* Bytes reduced at a time where the result is copied on: it is still in cache then. */
+/* How many bytes are reduced or gathered at a time. They are still in the cache when they are copied on. */
 #define TILE 16384
+/* The tile while input is prefetched, so that the prefetches are spread between the additions. */
 #define SHORT_TILE 2048
 
+/* Some bytes of a view. */
 typedef struct {
-    size_t offset, bytes;
+    size_t offset;
+    size_t bytes;
 } range;
 
+/* Adds a value to a 64-bit hash. engines/multihost/_headers.py has the same function. */
 static uint64_t mix(uint64_t hash, uint64_t value) {
     hash = (hash ^ value) * 0x9e3779b97f4a7c15ull;
     hash = (hash ^ hash >> 32) * 0xd6e8feb86659fd93ull;
     return hash ^ hash >> 32;
 }
 
+/* The sender of a block adds this to its balance, and the receiver subtracts it. So all ranks' balances sum
+ * to zero if their sizes agree pair by pair. */
 static uint64_t pair_hash(int from, int to, size_t bytes) {
     return bytes ? mix(mix(1, (uint64_t)from << 8 | (uint64_t)to), bytes) : 0;
 }
@@ -37,6 +55,7 @@ static range block(const size_t *offsets, int rank) {
     return (range){offsets[rank], offsets[rank + 1] - offsets[rank]};
 }
 
+/* One of the slices of that length into which the range is cut. Past the end, it is short or empty. */
 static range slice(range whole, size_t index, size_t length) {
     size_t start = smaller(index * length, whole.bytes);
     return (range){whole.offset + start, smaller(length, whole.bytes - start)};
@@ -48,81 +67,103 @@ static bool reduces_in_place(const op *op) {
     return op->entry.call.kind == KIND_ALL_REDUCE || op->entry.call.kind == KIND_REDUCE;
 }
 
-static bool has_slots(const op *op) { return op->send_offsets && op->send_offsets[0] == 0; }
+/* Whether the input has a different block for each rank. */
+static bool has_send_blocks(const op *op) { return op->send_offsets && op->send_offsets[0] == 0; }
 
 static range sent_to(const op *op, int rank) {
-    return has_slots(op) ? block(op->send_offsets, rank) : all_of(op->source);
+    return has_send_blocks(op) ? block(op->send_offsets, rank) : all_of(op->source);
 }
 
-static bool is_slotted(const op *op) { return op->two_phase || has_slots(op); }
+static bool is_slotted(const op *op) { return op->two_phase || has_send_blocks(op); }
 
-/* Where rank `from` puts what `to` will read in that step. */
+/* Where rank `from` puts what rank `to` will read in the step with that number. */
 static char *payload(const comm *comm, const op *op, int from, int to, uint64_t number) {
     step *own = segment_step(&comm->segment, from, number);
     if (reduces_in_place(op) && op->source->bytes <= sizeof own->tiny) return own->tiny;
-    /* Each pair of ranks trades places, so that each fills what it last read and still has in its cache.
-     * Between cores that share no cache, this more than doubles the speed. */
+    /* Each time that a buffer is used again, the writer and the reader swap memory, so that each fills what
+     * it last read and still has in its cache. Between cores that share no cache, this more than doubles
+     * the speed. A buffer with several readers cannot be swapped, so its writer is its own partner. */
     int size = comm->segment.size;
-    bool slotted = is_slotted(op), traded = number / 2 % 2;
-    int other = slotted ? to : size == 2 ? from ^ 1 : from, owner = traded ? other : from, guest = traded ? from : other;
+    bool slotted = is_slotted(op);
+    bool swapped = number / 2 % 2;
+    int partner = slotted ? to : size == 2 ? from ^ 1 : from;
+    int owner = swapped ? partner : from;
+    int guest = swapped ? from : partner;
+    /* Slots count round the circle from the rank after the owner. The last one is the owner's own. */
     size_t slot = slotted ? (size_t)(guest - owner - 1 + (guest > owner ? 0 : size)) : 0;
     return (char *)(segment_step(&comm->segment, owner, number) + 1) + slot * op->chunk;
 }
 
 /* Planning, on the issuing thread. */
 
-/* With `only` set, that rank has all the bytes. */
+/* Lays out blocks of the given sizes. Without sizes, rank `only` gets all the bytes, or all ranks get equal
+ * shares if that is NO_PEER. False if the blocks do not add up to the total. */
 static bool set_offsets(size_t *offsets, int size, const size_t *sizes, size_t total, int only) {
     offsets[0] = 0;
     for (int rank = 0; rank < size; rank++) {
-        size_t even = only == NO_PEER ? total / (size_t)size : rank == only ? total : 0;
-        offsets[rank + 1] = offsets[rank] + (sizes ? sizes[rank] : even);
+        size_t share = only == NO_PEER ? total / (size_t)size : rank == only ? total : 0;
+        offsets[rank + 1] = offsets[rank] + (sizes ? sizes[rank] : share);
     }
     return offsets[size] == total;
 }
 
+/* Whether the call can work without a copy of its input: blocks are either apart or exactly the same. */
 static bool overlap_is_safe(const comm *comm, const op *op) {
     if (reduces_in_place(op)) return !views_overlap(op->source, op->source);
     if (!views_overlap(op->source, op->target)) return true;
     for (int to = 0; to < comm->segment.size; to++) {
         range in = sent_to(op, to);
-        uintptr_t a = (uintptr_t)view_flat(op->source, in.offset, in.bytes);
+        uintptr_t in_at = (uintptr_t)view_flat(op->source, in.offset, in.bytes);
         for (int from = 0; from < comm->segment.size && in.bytes; from++) {
             range out = block(op->receive_offsets, from);
-            uintptr_t b = (uintptr_t)view_flat(op->target, out.offset, out.bytes);
-            if (out.bytes && (!a || !b || (a != b && a < b + out.bytes && b < a + in.bytes))) return false;
+            uintptr_t out_at = (uintptr_t)view_flat(op->target, out.offset, out.bytes);
+            if (out.bytes) {
+                if (!in_at || !out_at) return false; /* A block that is not contiguous may lie anywhere. */
+                if (in_at != out_at && in_at < out_at + out.bytes && out_at < in_at + in.bytes) return false;
+            }
         }
     }
     return true;
 }
 
+/* Plans any call but a reduction in place. */
 static int plan_blocks(comm *comm, op *op, const size_t *send_sizes, const size_t *receive_sizes) {
-    int size = comm->segment.size, me = comm->rank, root = op->entry.call.peer, kind = op->entry.call.kind;
+    int size = comm->segment.size;
+    int me = comm->rank;
+    int root = op->entry.call.peer;
+    int kind = op->entry.call.kind;
     op->send_offsets = malloc(2 * ((size_t)size + 1) * sizeof(size_t));
     if (!op->send_offsets) return ENOMEM;
     op->receive_offsets = op->send_offsets + size + 1;
-    op->send_offsets[0] = SIZE_MAX; /* A shared buffer, unless set below. */
+    op->send_offsets[0] = SIZE_MAX; /* All ranks get the whole input, unless blocks are set next. */
     if (kind == KIND_SCATTER || kind == KIND_REDUCE_SCATTER || kind == KIND_ALL_TO_ALL) {
         if (!set_offsets(op->send_offsets, size, send_sizes, op->input.bytes, NO_PEER)) return EINVAL;
     }
-    int only = kind == KIND_BROADCAST || kind == KIND_SCATTER ? root : kind == KIND_REDUCE_SCATTER ? me : NO_PEER;
+    /* The rank whose block is the whole output, if there is one. */
+    int only = kind == KIND_BROADCAST || kind == KIND_SCATTER ? root
+               : kind == KIND_REDUCE_SCATTER                  ? me
+                                                              : NO_PEER;
     if (!set_offsets(op->receive_offsets, size, receive_sizes, op->output.bytes, only)) return EINVAL;
 
     size_t longest = 0;
     for (int rank = 0; rank < size; rank++) {
-        size_t sent = sent_to(op, rank).bytes, received = block(op->receive_offsets, rank).bytes;
+        size_t sent = sent_to(op, rank).bytes;
+        size_t received = block(op->receive_offsets, rank).bytes;
         longest = larger(longest, larger(sent, received));
         if (kind == KIND_ALL_GATHER || kind == KIND_REDUCE_SCATTER) {
-            op->entry.call.signature = mix(op->entry.call.signature + 1, kind == KIND_ALL_GATHER ? received : sent);
+            /* Every rank knows the sizes of all blocks, and they must be the same list. */
+            op->entry.call.signature =
+                mix(op->entry.call.signature + 1, kind == KIND_ALL_GATHER ? received : sent);
             if (rank == me && sent != received) return EINVAL;
         } else if (kind == KIND_GATHER || kind == KIND_SCATTER || kind == KIND_ALL_TO_ALL) {
+            /* A rank knows only its own blocks, so sizes are compared pair by pair. */
             if (kind != KIND_GATHER || rank == root) op->balance += pair_hash(me, rank, sent);
             op->balance -= pair_hash(rank, me, received);
         }
     }
     view_will_be_filled(&op->output);
     if (kind == KIND_BROADCAST) op->fingerprint.count = longest;
-    if (has_slots(op)) op->chunk = op->chunk / larger((size_t)size - 1, 1) / CACHE_LINE * CACHE_LINE;
+    if (has_send_blocks(op)) op->chunk = op->chunk / larger((size_t)size - 1, 1) / CACHE_LINE * CACHE_LINE;
     op->steps = divide_up(longest, op->chunk);
     return 0;
 }
@@ -143,8 +184,12 @@ int collective_plan(comm *comm, op *op, const size_t *send_sizes, const size_t *
     }
     if (reduces_in_place(op) || call->kind == KIND_REDUCE_SCATTER) {
         if (!reduction_for(&op->loops, call->dtype, call->reduce_op)) return EINVAL;
-        if (op->loops.weigh && !(op->weights = malloc(size * sizeof(double)))) return ENOMEM;
+        if (op->loops.weigh) {
+            op->weights = malloc(size * sizeof(double));
+            if (!op->weights) return ENOMEM;
+        }
     }
+    /* The dtype must agree only where values are added. Other calls copy bytes. */
     if (op->loops.fold || call->kind == KIND_SPARSE_ALL_REDUCE) {
         op->fingerprint.dtype = call->dtype;
         op->fingerprint.reduce_op = call->reduce_op;
@@ -153,6 +198,7 @@ int collective_plan(comm *comm, op *op, const size_t *send_sizes, const size_t *
     op->fingerprint.root = (uint8_t)call->peer;
     op->fingerprint.signature = call->signature;
     if (!overlap_is_safe(comm, op)) {
+        /* It is filled only when the call's turn comes, since an earlier call may still write the input. */
         char *copy = malloc(op->input.bytes);
         if (!copy) return ENOMEM;
         view_wrap(&op->spare, copy, op->input.bytes);
@@ -161,20 +207,24 @@ int collective_plan(comm *comm, op *op, const size_t *send_sizes, const size_t *
     return 0;
 }
 
-/* Moving data. */
+/* Moving data. `op->step` counts this call's steps, and `number` those of all the group's collectives. */
 
+/* The part of a chunk that a rank reduces in a two-phase call. */
 static range part(const comm *comm, const op *op, uint64_t chunk, int rank) {
     size_t size = (size_t)comm->segment.size;
     range whole = slice(all_of(op->source), chunk, op->chunk * size);
     return slice(whole, (size_t)rank, whole_lines(divide_up(whole.bytes, size)));
 }
 
+/* Copies this step's slices of the input to where the other ranks will read them. Nobody reads the input of
+ * a group's only rank, or that of the root of a reduce or a gather. */
 static void fill(const comm *comm, const op *op, uint64_t number) {
     int kind = op->entry.call.kind;
     if (is_slotted(op)) {
         for (int rank = 0; rank < comm->segment.size; rank++) {
             if (rank == comm->rank) continue;
-            range in = op->two_phase ? part(comm, op, op->step, rank) : slice(sent_to(op, rank), op->step, op->chunk);
+            range in = op->two_phase ? part(comm, op, op->step, rank)
+                                     : slice(sent_to(op, rank), op->step, op->chunk);
             view_read(op->source, in.offset, in.bytes, payload(comm, op, comm->rank, rank, number));
         }
     } else if (comm->segment.size > 1 &&
@@ -184,20 +234,31 @@ static void fill(const comm *comm, const op *op, uint64_t number) {
     }
 }
 
-/* Reduces this rank's range `in` with what the others have put out for it. */
-static void drain_reduction(const comm *comm, const op *op, uint64_t number, range in, size_t out, char *shared) {
+/* Reduces this rank's range `in` with what the others have published for it. The result goes to offset `out`
+ * of the target, if there is one, and also to `shared`, if that is not NULL. */
+static void drain_reduction(const comm *comm, const op *op, uint64_t number, range in, size_t out,
+                            char *shared) {
     static const double unweighted[MAX_RANKS];
-    _Alignas(CACHE_LINE) char gathered[TILE], result[TILE];
+    _Alignas(CACHE_LINE) char gathered[TILE]; /* For an input that is not contiguous. */
+    _Alignas(CACHE_LINE) char result[TILE];   /* For an output that is not. */
     const char *inputs[MAX_RANKS];
-    /* The next step's input is fetched from memory meanwhile, a little at a time. */
+    /* Of a tensor that is too large for the caches, the next step's input is prefetched meanwhile. */
     range next = slice(all_of(op->source), op->step + 1, op->chunk);
-    const char *ahead = op->source->bytes >= MIN_UNCACHED_BYTES && !is_slotted(op) ? view_flat(op->source, next.offset, next.bytes) : NULL;
+    const char *ahead = op->source->bytes >= MIN_UNCACHED_BYTES && !is_slotted(op)
+                            ? view_flat(op->source, next.offset, next.bytes)
+                            : NULL;
     size_t tile = ahead ? SHORT_TILE : TILE;
     for (size_t at = 0; at < in.bytes; at += tile) {
         size_t bytes = smaller(tile, in.bytes - at);
-        for (size_t i = at; ahead && i < smaller(at + bytes, next.bytes); i += CACHE_LINE) __builtin_prefetch(ahead + i);
-        for (int rank = 0; rank < comm->segment.size; rank++) inputs[rank] = payload(comm, op, rank, comm->rank, number) + at;
-        if (!(inputs[comm->rank] = view_flat(op->source, in.offset + at, bytes))) {
+        for (size_t i = at; ahead && i < smaller(at + bytes, next.bytes); i += CACHE_LINE) {
+            __builtin_prefetch(ahead + i);
+        }
+        for (int rank = 0; rank < comm->segment.size; rank++) {
+            inputs[rank] = payload(comm, op, rank, comm->rank, number) + at;
+        }
+        const char **own = &inputs[comm->rank];
+        *own = view_flat(op->source, in.offset + at, bytes);
+        if (!*own) {
             view_read(op->source, in.offset + at, bytes, gathered);
             inputs[comm->rank] = gathered;
         }
@@ -209,6 +270,9 @@ static void drain_reduction(const comm *comm, const op *op, uint64_t number, ran
     }
 }
 
+/* Collects the others' finished parts of the last chunk, and reduces this rank's part of the current one.
+ * That goes straight into the next step's buffer, which is free because all ranks have published this step.
+ */
 static void drain_two_phase(const comm *comm, const op *op, uint64_t number) {
     for (int rank = 0; rank < comm->segment.size && op->step > 0 && op->target; rank++) {
         if (rank == comm->rank) continue;
@@ -216,15 +280,18 @@ static void drain_two_phase(const comm *comm, const op *op, uint64_t number) {
         view_write(op->target, out.offset, out.bytes, payload(comm, op, rank, rank, number));
     }
     range mine = part(comm, op, op->step, comm->rank);
-    drain_reduction(comm, op, number, mine, mine.offset, payload(comm, op, comm->rank, comm->rank, number + 1));
+    drain_reduction(comm, op, number, mine, mine.offset,
+                    payload(comm, op, comm->rank, comm->rank, number + 1));
 }
 
+/* Copies this step's slice of the block that the rank sends to itself, which needs no shared memory. */
 static void copy_own_block(const comm *comm, const op *op) {
     range in = slice(sent_to(op, comm->rank), op->step, op->chunk);
     range out = slice(block(op->receive_offsets, comm->rank), op->step, op->chunk);
     const char *flat = view_flat(op->source, in.offset, out.bytes);
     if (flat) {
-        if (flat != view_flat(op->target, out.offset, out.bytes)) view_write(op->target, out.offset, out.bytes, flat);
+        bool is_in_place = flat == view_flat(op->target, out.offset, out.bytes);
+        if (!is_in_place) view_write(op->target, out.offset, out.bytes, flat);
         return;
     }
     char tile[TILE];
@@ -234,6 +301,7 @@ static void copy_own_block(const comm *comm, const op *op) {
     }
 }
 
+/* Writes this step's slices of the output, once all ranks have published the step. */
 static void drain(const comm *comm, const op *op, uint64_t number) {
     if (op->two_phase) {
         drain_two_phase(comm, op, number);
@@ -244,23 +312,32 @@ static void drain(const comm *comm, const op *op, uint64_t number) {
         copy_own_block(comm, op); /* First: another rank's block may land on its input. */
         for (int rank = 0; rank < comm->segment.size; rank++) {
             range out = slice(block(op->receive_offsets, rank), op->step, op->chunk);
-            if (rank != comm->rank) view_write(op->target, out.offset, out.bytes, payload(comm, op, rank, comm->rank, number));
+            if (rank != comm->rank) {
+                view_write(op->target, out.offset, out.bytes, payload(comm, op, rank, comm->rank, number));
+            }
         }
     }
 }
 
 /* Agreeing, in step 0. */
 
+/* Writes what the other ranks need to know of this call into the step's header. */
 static void describe(const op *op, step *step) {
     step->fingerprint = op->fingerprint;
     step->steps = op->steps;
-    if (op->loops.fold) step->weight = op->weight;
-    else if (op->entry.call.kind == KIND_SPARSE_ALL_REDUCE) step->bytes = op->source->bytes;
-    else step->balance = op->balance;
+    if (op->loops.fold) {
+        step->weight = op->weight;
+    } else if (op->entry.call.kind == KIND_SPARSE_ALL_REDUCE) {
+        step->bytes = op->source->bytes;
+    } else {
+        step->balance = op->balance;
+    }
 }
 
+/* Marks the call as a mismatch, which never moves again. Always returns false, for `agree` to pass on. */
 static bool refuse(comm *comm, op *op, uint8_t flags) {
     entry_flag(comm->ledger, &op->entry, FLAG_MISMATCH | flags);
+    /* These two make this very pass find it blocked, and so wake the watchdog. */
     comm->next_check_at = 0;
     op->moved_in_pass = 0;
     return false;
@@ -278,11 +355,15 @@ static void remember_conflict(comm *comm, op *op, uint64_t conflict) {
     comm_alarm(comm);
 }
 
-/* Whether all ranks have come with the same call. Those that are here are compared without the rest. */
+/* Whether all ranks have come with the same call. Those that are here are compared at once, so that a
+ * mismatch does not wait for a rank that never comes. */
 static bool agree(comm *comm, op *op, uint64_t number) {
-    bool all_here = true, sites_differ = false;
-    uint64_t balance = 0, steps = 1, sites = 0;
-    uint32_t site = 0;
+    bool all_here = true;
+    bool sites_differ = false;
+    uint64_t balance = 0;
+    uint64_t steps = 1;
+    uint64_t sites = 0; /* A hash of all ranks' lines. */
+    uint32_t site = 0;  /* The last rank's line that is to be compared. */
     for (int rank = 0; rank < comm->segment.size; rank++) {
         step *step = segment_step(&comm->segment, rank, number);
         if (LOAD(step->number) != number) {
@@ -302,23 +383,30 @@ static bool agree(comm *comm, op *op, uint64_t number) {
     }
     if (sites_differ && comm->sites_must_agree) return refuse(comm, op, FLAG_SITES_DIFFER);
     if (!all_here) return false;
-    if (balance && !op->loops.fold && op->entry.call.kind != KIND_SPARSE_ALL_REDUCE) return refuse(comm, op, 0);
+    /* Reductions and sparse calls keep something else in the balance's field. */
+    if (balance && !op->loops.fold && op->entry.call.kind != KIND_SPARSE_ALL_REDUCE) {
+        return refuse(comm, op, 0);
+    }
     if (sites_differ) remember_conflict(comm, op, sites);
     op->steps = steps;
     return true;
 }
 
+/* A sparse call is an all-gather whose sizes only step 0 tells. False if there is no memory for its result.
+ */
 static bool make_room_for_sparse(comm *comm, op *op, uint64_t number) {
     size_t *offsets = op->receive_offsets;
     for (int rank = 0; rank < comm->segment.size; rank++) {
         offsets[rank + 1] = offsets[rank] + segment_step(&comm->segment, rank, number)->bytes;
     }
-    char *room = malloc(offsets[comm->segment.size] + 1);
+    char *room = malloc(offsets[comm->segment.size] + 1); /* malloc(0) may return NULL. */
     if (!room) return false;
     view_wrap(&op->spare, room, offsets[comm->segment.size]);
     op->target = &op->spare;
     return true;
 }
+
+/* Taking a step. */
 
 static bool all_published(const comm *comm, uint64_t number) {
     for (int rank = 0; rank < comm->segment.size; rank++) {
@@ -330,15 +418,17 @@ static bool all_published(const comm *comm, uint64_t number) {
 static void publish(comm *comm, op *op, uint64_t number) {
     step *step = segment_step(&comm->segment, comm->rank, number);
     if (op->step == 0) {
+        /* The diagnosis needs the running call's record, however full the ledger is. */
         entry_insist(comm->ledger, &op->entry);
         comm_hold_last(comm, op);
         if (op->source == &op->spare) view_read(&op->input, 0, op->input.bytes, op->spare.only.base);
     }
     fill(comm, op, number);
     if (op->step == 0) describe(op, step);
-    STORE(step->number, number);
+    STORE(step->number, number); /* Last: it releases the buffer and the header to the other ranks. */
+    /* Only the last rank to come wakes the others. Without the fence, two that come at once could each miss
+     * the other's number, and nobody would be woken. */
     atomic_thread_fence(memory_order_seq_cst);
-    /* Only the last to come wakes the others. If two come at once, the fence lets one see both. */
     if (all_published(comm, number)) segment_wake_all(&comm->segment);
     op->published = true;
     comm_moved(comm, op);
@@ -350,17 +440,20 @@ bool collective_advance(comm *comm, op *op) {
     if (moved) publish(comm, op, number);
     if (LOAD(op->entry.flags) & FLAG_MISMATCH) return false;
     if (op->step == 0 ? !agree(comm, op, number) : !all_published(comm, number)) return moved;
-    if (op->step == 0 && op->entry.call.kind == KIND_SPARSE_ALL_REDUCE && !make_room_for_sparse(comm, op, number)) {
-        comm->stopped = comm->out_of_memory = true;
+    if (op->step == 0 && op->entry.call.kind == KIND_SPARSE_ALL_REDUCE &&
+        !make_room_for_sparse(comm, op, number)) {
+        comm->out_of_memory = true; /* First: whoever sees the stop asks for its reason. */
+        comm->stopped = true;
         return true;
     }
     drain(comm, op, number);
     comm->steps_done = number;
     op->published = false;
     comm_moved(comm, op);
-    if (++op->step == op->steps) {
+    op->step++;
+    if (op->step == op->steps) {
         queue_remove(&comm->collectives, NULL);
-        /* The next one has had no look yet, so it is not known to be stuck. */
+        /* The next one has had no turn yet, so this pass must not record it as blocked. */
         if (comm->collectives.first) comm->collectives.first->moved_in_pass = comm->passes;
         comm_finish(comm, op, STATE_DONE);
     }

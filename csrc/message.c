@@ -1,35 +1,49 @@
-/* Sends and receives. Each ordered pair of ranks has a channel: a ring of packets.
+/* Sends and receives over shared memory. Each ordered pair of ranks has a channel: a ring of packets.
  *
- *   OFFER   sender to receiver: tag and size, and the data itself if it is small
+ *   OFFER   sender to receiver: the tag and the size, and the data itself if that is small
  *   ACCEPT  receiver to sender: a receive has taken that offer
  *   DATA    sender to receiver: the next bytes of the oldest accepted message
  *
- * A reader always empties its channels, keeping unmatched offers in its own memory, and data flows
- * only to a waiting receive. So no message can hold up another.
+ * - A send ends only after its offer was accepted, however small it is. So a program that would deadlock
+ *   with large messages also does with small ones.
+ * - A reader always empties its channels, and keeps unmatched offers in its own memory. Data flows only to
+ *   a receive that waits for it. So no message can be stuck behind one that nobody receives.
+ * - Offers and receives are each matched oldest first, so messages with one tag keep their order.
+ *
+ * A message is copied into the ring once, and out of it once. An inline one that arrives before its receive
+ * is copied once more. Everything here runs under `drive_lock`.
  */
 #include <stdlib.h>
 #include <string.h>
 
 #include "comm.h"
 
+/* The largest message that travels with its offer. The receiver may have to keep that much for each. */
 #define MAX_INLINE_BYTES 8192
 
+/* PADDING fills the end of the ring, so that no packet wraps around. */
 enum packet_type { PADDING, OFFER, ACCEPT, DATA };
 
 typedef struct {
-    uint32_t type, length;
-    uint64_t id, bytes;
+    uint32_t type;
+    uint32_t length; /* This many bytes of data follow the packet. */
+    uint64_t id;     /* That of the sender's call. */
+    uint64_t bytes;  /* The size of the whole message. */
     int64_t tag;
-} packet; /* `length` bytes of data follow it. */
+} packet;
 
+/* A copy of an offer that no receive has taken yet. Its inline data follows it. */
 struct offer {
     offer *next;
     int from;
     packet packet;
 };
 
+/* The room that a packet with so much data takes in a ring. */
 static size_t packet_bytes(size_t length) { return whole_lines(sizeof(packet) + length); }
 
+/* A packet takes a quarter of the ring at most, so that the writer fills one while the reader empties
+ * another. */
 static size_t max_payload(const comm *comm) { return comm->segment.ring_bytes / 4 - sizeof(packet); }
 
 static bool fits_inline(const comm *comm, size_t bytes) {
@@ -40,26 +54,35 @@ static packet *packet_at(const comm *comm, channel *channel, uint64_t position) 
     return (packet *)((char *)(channel + 1) + position % comm->segment.ring_bytes);
 }
 
-/* Writes a packet with `header.length` bytes of the call's input. False if there is no room yet. */
+/* Writes a packet to the call's peer, with the next `header.length` bytes of the call's input. False if
+ * there is no room yet. */
 static bool post(comm *comm, op *op, packet header) {
     channel *channel = segment_channel(&comm->segment, comm->rank, op->peer);
-    size_t ring = comm->segment.ring_bytes, needed = packet_bytes(header.length);
+    size_t ring = comm->segment.ring_bytes;
+    size_t needed = packet_bytes(header.length);
     uint64_t head = LOAD(channel->head);
-    size_t before_end = ring - head % ring, padding = needed > before_end ? before_end : 0;
+    size_t before_end = ring - head % ring;
+    size_t padding = needed > before_end ? before_end : 0;
     if (head + padding + needed - LOAD(channel->tail) > ring) return false;
-    if (padding) *packet_at(comm, channel, head) = (packet){PADDING, .length = (uint32_t)(padding - sizeof(packet))};
+    if (padding) {
+        *packet_at(comm, channel, head) = (packet){PADDING, .length = (uint32_t)(padding - sizeof(packet))};
+    }
     packet *packet = packet_at(comm, channel, head + padding);
     *packet = header;
     view_read(&op->input, op->moved_bytes, header.length, (char *)(packet + 1));
-    STORE(channel->head, head + padding + needed);
+    STORE(channel->head, head + padding + needed); /* Last: it releases the packet to the reader. */
     segment_wake(&comm->segment, op->peer);
     comm_moved(comm, op);
     return true;
 }
 
+/* Takes the call off the list of pending ones, and ends it. */
 static void finish(comm *comm, op *op, enum state state) {
-    if (op->newer) op->newer->older = op->older;
-    else comm->messages = op->older;
+    if (op->newer) {
+        op->newer->older = op->older;
+    } else {
+        comm->messages = op->older;
+    }
     if (op->older) op->older->newer = op->newer;
     comm_finish(comm, op, state);
 }
@@ -68,6 +91,7 @@ static bool wants(const op *receive, int from, const packet *offer) {
     return receive->entry.call.tag == offer->tag && (receive->peer == from || receive->peer == NO_PEER);
 }
 
+/* Pairs a receive with an offer. A message that does not fit is a mismatch, and is never accepted. */
 static void match(comm *comm, op *receive, int from, const packet *offer) {
     receive->peer = from;
     receive->message_id = offer->id;
@@ -83,12 +107,15 @@ static void match(comm *comm, op *receive, int from, const packet *offer) {
     queue_push(&comm->peers[from].to_accept, receive);
 }
 
+/* Gives the offer to the oldest receive that wants it, or else keeps it. False if there is no memory. */
 static bool on_offer(comm *comm, int from, const packet *packet) {
-    for (op *before = NULL, *op = comm->unmatched.first; op; before = op, op = op->next) {
+    op *before = NULL;
+    for (op *op = comm->unmatched.first; op; op = op->next) {
         if (wants(op, from, packet)) {
             match(comm, queue_remove(&comm->unmatched, before), from, packet);
             return true;
         }
+        before = op;
     }
     offer *kept = malloc(sizeof *kept + packet->length);
     if (!kept) return false;
@@ -103,65 +130,88 @@ static bool on_offer(comm *comm, int from, const packet *packet) {
 static void on_accept(comm *comm, int from, const packet *packet) {
     peer_queues *peer = &comm->peers[from];
     op *before = NULL;
-    for (op *op = peer->offered.first; op->message_id != packet->id; op = op->next) before = op;
+    for (op *op = peer->offered.first; op->message_id != packet->id; op = op->next) {
+        before = op;
+    }
     op *send = queue_remove(&peer->offered, before);
     entry_match(comm->ledger, &send->entry, from, send->message_bytes);
     comm_moved(comm, send);
-    if (fits_inline(comm, send->message_bytes)) finish(comm, send, STATE_DONE);
-    else queue_push(&peer->to_stream, send);
+    if (fits_inline(comm, send->message_bytes)) {
+        finish(comm, send, STATE_DONE);
+    } else {
+        queue_push(&peer->to_stream, send);
+    }
 }
 
+/* Data needs no id, because both sides queue messages in the order in which they were accepted. */
 static void on_data(comm *comm, int from, const packet *packet) {
     queue *receiving = &comm->peers[from].receiving;
     op *receive = receiving->first;
     view_write(&receive->output, receive->moved_bytes, packet->length, (const char *)(packet + 1));
     receive->moved_bytes += packet->length;
     comm_moved(comm, receive);
-    if (receive->moved_bytes == receive->message_bytes) finish(comm, queue_remove(receiving, NULL), STATE_DONE);
+    if (receive->moved_bytes == receive->message_bytes) {
+        finish(comm, queue_remove(receiving, NULL), STATE_DONE);
+    }
 }
 
+/* Handles the packets that have come from one rank. Returns whether there were any. */
 static bool read_from(comm *comm, int from) {
     channel *channel = segment_channel(&comm->segment, from, comm->rank);
-    uint64_t head = LOAD(channel->head), tail = LOAD(channel->tail);
+    uint64_t head = LOAD(channel->head);
+    uint64_t tail = LOAD(channel->tail);
     bool moved = tail != head;
     while (tail != head) {
         const packet *packet = packet_at(comm, channel, tail);
-        if (packet->type == ACCEPT) on_accept(comm, from, packet);
-        else if (packet->type == DATA) on_data(comm, from, packet);
-        else if (packet->type == OFFER && !on_offer(comm, from, packet)) {
-            comm->stopped = comm->out_of_memory = true;
+        if (packet->type == ACCEPT) {
+            on_accept(comm, from, packet);
+        } else if (packet->type == DATA) {
+            on_data(comm, from, packet);
+        } else if (packet->type == OFFER && !on_offer(comm, from, packet)) {
+            comm->out_of_memory = true; /* First: whoever sees the stop asks for its reason. */
+            comm->stopped = true;
             break;
         }
         tail += packet_bytes(packet->length);
-        STORE(channel->tail, tail);
-        segment_wake(&comm->segment, from);
+        STORE(channel->tail, tail); /* After the last use of the packet, which may now be overwritten. */
+        segment_wake(&comm->segment, from); /* The writer may be waiting for room. */
     }
     return moved;
 }
 
+/* Posts what is due to one rank, as far as there is room. Returns whether anything was posted. */
 static bool write_to(comm *comm, int to) {
     peer_queues *peer = &comm->peers[to];
     bool moved = false;
     op *op;
     while ((op = peer->to_accept.first) && post(comm, op, (packet){ACCEPT, .id = op->message_id})) {
         queue_remove(&peer->to_accept, NULL);
-        /* Recorded only now: until the sender can know, both calls still look as if about to match. */
+        /* Recorded only now: until the sender can know of the match, both calls look as if about to match. */
         entry_match(comm->ledger, &op->entry, to, op->message_bytes);
-        if (op->moved_bytes == op->message_bytes) finish(comm, op, STATE_DONE);
-        else queue_push(&peer->receiving, op);
+        if (op->moved_bytes == op->message_bytes) {
+            finish(comm, op, STATE_DONE);
+        } else {
+            queue_push(&peer->receiving, op);
+        }
         moved = true;
     }
     while ((op = peer->to_offer.first)) {
         uint32_t length = fits_inline(comm, op->message_bytes) ? (uint32_t)op->message_bytes : 0;
-        if (!post(comm, op, (packet){OFFER, length, op->message_id, op->message_bytes, op->entry.call.tag})) break;
+        if (!post(comm, op, (packet){OFFER, length, op->message_id, op->message_bytes, op->entry.call.tag})) {
+            break;
+        }
         queue_push(&peer->offered, queue_remove(&peer->to_offer, NULL));
         moved = true;
     }
-    if ((op = peer->to_stream.first)) { /* One packet a look, so that a long message delays nothing else. */
+    /* Only one packet of data in a pass, so that a long message does not hold up the other calls. */
+    op = peer->to_stream.first;
+    if (op) {
         uint32_t length = (uint32_t)smaller(max_payload(comm), op->message_bytes - op->moved_bytes);
         if (!post(comm, op, (packet){DATA, .length = length})) return moved;
         op->moved_bytes += length;
-        if (op->moved_bytes == op->message_bytes) finish(comm, queue_remove(&peer->to_stream, NULL), STATE_DONE);
+        if (op->moved_bytes == op->message_bytes) {
+            finish(comm, queue_remove(&peer->to_stream, NULL), STATE_DONE);
+        }
         moved = true;
     }
     return moved;
@@ -179,11 +229,13 @@ void message_add(comm *comm, op *op) {
         return;
     }
     view_will_be_filled(&op->output);
+    /* After a stop the call is about to fail, so no offer may be written into its tensor. */
     for (offer **link = &comm->first_offer; *link && !LOAD(comm->stopped); link = &(*link)->next) {
         offer *offer = *link;
         if (!wants(op, offer->from, &offer->packet)) continue;
         match(comm, op, offer->from, &offer->packet);
-        if (!(*link = offer->next)) comm->last_offer = link;
+        *link = offer->next;
+        if (!*link) comm->last_offer = link;
         free(offer);
         return;
     }
@@ -200,9 +252,12 @@ bool message_advance(comm *comm) {
 }
 
 void message_fail_all(comm *comm) {
+    /* The queues are emptied first, because a call may be freed as soon as it has failed. */
     memset(comm->peers, 0, (size_t)comm->segment.size * sizeof *comm->peers);
     comm->unmatched.first = NULL;
-    while (comm->messages) finish(comm, comm->messages, STATE_FAILED);
+    while (comm->messages) {
+        finish(comm, comm->messages, STATE_FAILED);
+    }
     while (comm->first_offer) {
         offer *offer = comm->first_offer;
         comm->first_offer = offer->next;

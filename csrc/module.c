@@ -1,4 +1,5 @@
-/* The module, and the system calls that some builds of Python lack. */
+/* Creates the module `hangless._native`, and wraps the system calls that some builds of Python lack.
+ * comm.h is the place to start reading this folder. */
 #include "bindings.h"
 
 #include <sys/mman.h>
@@ -8,10 +9,13 @@
 #endif
 
 unsigned fork_depth;
-PyTypeObject *ledger_type, *op_type;
+PyTypeObject *ledger_type;
+PyTypeObject *op_type;
 
+/* Runs in the child of every fork. */
 static void count_fork(void) { fork_depth++; }
 
+/* Returns the result of a system call, or raises OSError. */
 static PyObject *checked(long result) {
     return result < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(result);
 }
@@ -27,20 +31,28 @@ static PyObject *pidfd(PyObject *module, PyObject *args) {
 }
 
 static PyObject *signal_thread(PyObject *module, PyObject *args) {
-    int pid, thread, number;
-    return PyArg_ParseTuple(args, "iii", &pid, &thread, &number) ? checked(syscall(SYS_tgkill, pid, thread, number)) : NULL;
+    int pid;
+    int thread;
+    int number;
+    return PyArg_ParseTuple(args, "iii", &pid, &thread, &number)
+               ? checked(syscall(SYS_tgkill, pid, thread, number))
+               : NULL;
 }
 
 static PyObject *segment_bytes_function(PyObject *module, PyObject *args) {
     segment s = {0};
-    if (!PyArg_ParseTuple(args, "(innn)", &s.size, &s.buffer_bytes, &s.ring_bytes, &s.verdict_bytes)) return NULL;
+    if (!PyArg_ParseTuple(args, "(innn)", &s.size, &s.buffer_bytes, &s.ring_bytes, &s.verdict_bytes)) {
+        return NULL;
+    }
     return PyLong_FromSize_t(segment_bytes(&s));
 }
 
 static PyObject *can_reduce(PyObject *module, PyObject *args) {
-    unsigned dtype, op;
+    unsigned dtype;
+    unsigned op;
     reduction loops;
-    return PyArg_ParseTuple(args, "II", &dtype, &op) ? PyBool_FromLong(reduction_for(&loops, dtype, op)) : NULL;
+    return PyArg_ParseTuple(args, "II", &dtype, &op) ? PyBool_FromLong(reduction_for(&loops, dtype, op))
+                                                     : NULL;
 }
 
 static PyMethodDef functions[] = {
@@ -49,7 +61,8 @@ static PyMethodDef functions[] = {
     METHOD("signal_thread", signal_thread, METH_VARARGS),
     METHOD("segment_bytes", segment_bytes_function, METH_VARARGS),
     METHOD("can_reduce", can_reduce, METH_VARARGS),
-    {0}};
+    {0},
+};
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "hangless._native", NULL, -1, functions};
 
@@ -61,15 +74,21 @@ static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     if (!module) return NULL;
-    if (!(ledger_type = add_type(module, &ledger_spec)) || !add_type(module, &entry_spec) ||
-        !(op_type = add_type(module, &op_spec)) || !add_type(module, &comm_spec) ||
-        PyModule_AddFunctions(module, memory_functions) < 0 ||
-        PyModule_AddFunctions(module, caller_functions) < 0 || !caller_init() ||
-        PyModule_AddStringConstant(module, "REDUCE_LOOPS", reduce_init()) < 0 ||
-        PyModule_AddIntConstant(module, "MAX_RANKS", MAX_RANKS) < 0) {
-        Py_DECREF(module);
-        return NULL;
-    }
+    ledger_type = add_type(module, &ledger_spec);
+    if (!ledger_type) goto failed;
+    if (!add_type(module, &entry_spec)) goto failed;
+    op_type = add_type(module, &op_spec);
+    if (!op_type) goto failed;
+    if (!add_type(module, &comm_spec)) goto failed;
+    if (PyModule_AddFunctions(module, memory_functions) < 0) goto failed;
+    if (PyModule_AddFunctions(module, caller_functions) < 0) goto failed;
+    if (!caller_init()) goto failed;
+    if (PyModule_AddStringConstant(module, "REDUCE_LOOPS", reduce_init()) < 0) goto failed;
+    if (PyModule_AddIntConstant(module, "MAX_RANKS", MAX_RANKS) < 0) goto failed;
     pthread_atfork(NULL, NULL, count_fork);
     return module;
+
+failed:
+    Py_DECREF(module);
+    return NULL;
 }

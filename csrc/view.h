@@ -1,38 +1,51 @@
-/* A view presents any number of tensors, strided or not, as one run of bytes in logical order. */
+/* A view presents any number of tensors, strided or not, as one sequence of bytes in logical order.
+ *
+ * The protocols copy ranges of it to and from flat memory, so no tensor has to be made contiguous first.
+ * A view does not own the tensors' memory.
+ */
 #pragma once
 
 #include "os.h"
 
 typedef struct {
-    size_t size, stride; /* The stride is in bytes. */
+    size_t size;
+    size_t stride; /* In bytes. */
 } dimension;
 
+/* A range of one tensor's bytes. */
 typedef struct {
     char *base;
-    size_t start, bytes; /* Its place in the view. */
-    /* A strided piece is made of contiguous runs, and begins `skip` bytes into their sequence. */
-    size_t skip, run;
-    int depth;
-    dimension *dimensions; /* Outermost first; NULL if contiguous. */
+    size_t start; /* Its offset in the view. */
+    size_t bytes;
+    /* A strided tensor is a sequence of contiguous runs of `run` bytes each, which the dimensions arrange.
+     * The piece begins `skip` bytes into that sequence. */
+    size_t skip;
+    size_t run;
+    int depth;             /* The number of dimensions. */
+    dimension *dimensions; /* Outermost first, or NULL if the piece is contiguous. */
 } piece;
 
 typedef struct {
     piece *pieces;
-    size_t count, bytes;
-    bool streams; /* Writes go past the caches. */
-    piece only; /* Saves an allocation when there is one piece. */
+    size_t count;
+    size_t bytes;
+    bool streams; /* Writes bypass the caches. */
+    piece only;   /* Saves an allocation when there is one piece. So a view must not be moved. */
 } view;
 
 #define MAX_DEPTH 64
+/* A tensor of this size is taken not to fit in the caches. */
 #define MIN_UNCACHED_BYTES (16 << 20)
 
+/* Makes it a view of contiguous memory. */
 void view_wrap(view *, char *base, size_t bytes);
 void view_free(view *);
-/* Says that it is written without being read first, which for a large one has a faster way. */
+/* Says that the view will be written without being read first, for which a large one has a faster way. */
 void view_will_be_filled(view *);
-/* The address of a range if it is contiguous, else NULL. */
+/* The address of a range, or NULL if that is empty or not contiguous. */
 char *view_flat(const view *, size_t offset, size_t bytes);
 void view_read(const view *, size_t offset, size_t bytes, char *to);
 void view_write(const view *, size_t offset, size_t bytes, const char *from);
-/* Whether a piece of one may share memory with a piece of the other; a piece is not compared with itself. */
+/* Whether a piece of one may share memory with a piece of the other. Only their bounds are compared, and no
+ * piece is compared with itself. */
 bool views_overlap(const view *, const view *);

@@ -1,35 +1,62 @@
-"""The native module; csrc/ has its source. Durations are nanoseconds."""
+"""The native module: the shared-memory engine, the ledger's records, and the loops that copy and reduce.
+
+Its source is in csrc/, where comm.h is the place to start. Times and durations are nanoseconds.
+"""
 
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeAlias, final
 
-# (address, bytes), or for a strided tensor (address, bytes, skip, run, size, stride, size, stride, ...)
+# C reads all of the following tuples by position, so their order must change at both ends together.
+
+# A range of one tensor's bytes, in logical order; see `parse_piece` in csrc/bind_view.c.
+#   Contiguous: (address, bytes)
+#   Strided:    (address, bytes, skip, run, size, stride, size, stride, ...)
+# A strided tensor consists of contiguous runs of `run` bytes, and the range begins after `skip` of its bytes.
+# Its dimensions follow, outermost first, with strides in bytes.
 Piece: TypeAlias = tuple[int, ...]
+# Pieces that are taken as one sequence of bytes. None is no bytes.
 View: TypeAlias = Piece | list[Piece] | None
-# Bytes for each rank, or None for an even split
+# The bytes for each rank, or None for an even split.
 Sizes: TypeAlias = tuple[int, ...] | None
-# (whether the caller waits, the number of its line, that line's hash where it must agree, timeout)
+# How a call is made: (whether the caller waits for it, the number of its `CallSite`, that site's hash or 0 if
+# sites are not compared, timeout). csrc/bind_comm.c reads it by `enum options`, and `all_reduce_again` in
+# csrc/bind_caller.c builds one.
 CallOptions: TypeAlias = tuple[bool, int, int, int]
-# (kind, dtype, item size, reduce op, this rank's factor, peer, tag, signature)
+# What a call does: (kind, dtype, item size, reduce op, this rank's factor, root or peer, tag, signature).
+# csrc/bind_comm.c reads it by `enum spec`. The codes are those of record/_layout.py.
 CallSpec: TypeAlias = tuple[int, int, int, int, float, int, int, int]
-# (ranks, bytes per step buffer, bytes per channel, bytes for a verdict)
+# The sizes of a group's shared memory: (ranks, bytes of a step buffer, bytes of a ring, bytes for a verdict).
 Geometry: TypeAlias = tuple[int, int, int, int]
 
+# The most ranks that a group can have on one host.
 MAX_RANKS: int
+# The instruction set that reductions use on this processor.
 REDUCE_LOOPS: str
 
-def memfd(name: str, /) -> int: ...
-def pidfd(pid: int, /) -> int: ...
-def signal_thread(pid: int, thread: int, number: int, /) -> int: ...
-def segment_bytes(geometry: Geometry, /) -> int: ...
-def can_reduce(dtype: int, reduce_op: int, /) -> bool: ...
-def memory(address: int, length: int, /) -> memoryview: ...
+def memfd(name: str, /) -> int:
+    """`os.memfd_create`, which some builds of Python lack."""
+
+def pidfd(pid: int, /) -> int:
+    """`os.pidfd_open`, which some builds of Python lack."""
+
+def signal_thread(pid: int, thread: int, number: int, /) -> int:
+    """Sends a signal to one thread of a process, given by the kernel's id for it."""
+
+def segment_bytes(geometry: Geometry, /) -> int:
+    """The size of a group's shared memory."""
+
+def can_reduce(dtype: int, reduce_op: int, /) -> bool:
+    """Whether the op has a meaning on that dtype."""
+
+def memory(address: int, length: int, /) -> memoryview:
+    """A writable view of raw memory, which the caller must keep alive."""
+
 def copy(source: View, target: View, /) -> None:
-    """The two have the same length."""
+    """Copies between two views of the same length."""
 
 def overlap(first: View, second: View, /) -> bool:
-    """With `second` None: whether the pieces of `first` overlap each other."""
+    """Whether the views may share memory. With `second` None, whether the pieces of `first` may."""
 
 def reduce(
     dtype: int,
@@ -42,7 +69,7 @@ def reduce(
     ranks: int,
     /,
 ) -> None:
-    """One stage of a reduction over flat memory, as csrc/reduce.h describes it."""
+    """Reduces the contiguous buffers at these addresses. See `reduce_stage` in csrc/reduce.h."""
 
 def learn(
     tensor_type: type,
@@ -53,13 +80,20 @@ def learn(
     watchers: tuple[Callable[[], object], ...],
     /,
 ) -> None:
-    """What `flat` and `all_reduce_again` need of torch. While a watcher answers yes, the second declines."""
+    """Hands over the objects of torch that `flat` and `all_reduce_again` must recognise.
+
+    A watcher says whether something, such as the profiler, must see every call. While one does,
+    `all_reduce_again` issues nothing.
+    """
 
 def flat(tensor: object, /) -> Piece | None:
-    """The memory of a contiguous, dense CPU tensor of no subclass. None for all else."""
+    """The memory of a contiguous, dense CPU tensor that is of no subclass. None for anything else."""
 
 def users_frame(frame: FrameType, roles: dict[str, int], /) -> tuple[FrameType, tuple[str, int, int]]:
-    """The first frame outward whose file has role 0, or the last; its file, line and the roles passed."""
+    """Goes outward to the first frame whose file has role 0, or else to the last frame.
+
+    Returns that frame, and a key: its file, its line, and the bitwise or of the roles that were passed.
+    """
 
 def all_reduce_again(
     tensors: object,
@@ -67,20 +101,26 @@ def all_reduce_again(
     timeout: int,
     issue: Callable[..., Any],
     roles: dict[str, int],
-    origins: dict[tuple[str, int, int], Any],
+    sites: dict[tuple[str, int, int], Any],
     /,
 ) -> Op | None:
-    """Issues a blocking all-reduce if its tensor is flat and its line and kind are known. Otherwise None."""
+    """Issues a blocking all-reduce of one flat tensor from a known line. None for any other call.
+
+    `sites` has a `CallSite` of rank/_call_sites.py for each key of `users_frame`. C reads it by position, so
+    `number` must stay its first field.
+    """
 
 @final
 class Ledger:
+    """The mapped header and ring of a ledger's file, with room for `capacity` records."""
+
     def __new__(cls, fd: int, capacity: int, /) -> Ledger: ...
     def store(self, offset: int, value: int, /) -> None:
-        """Sets a word of the header atomically."""
+        """Sets a 64-bit word of the header atomically."""
 
 @final
 class Entry:
-    """The record of a call that Python moves."""
+    """The record of a call that Python moves. While the ring is nearly full, it may have to do without."""
 
     id: int
     def __new__(
@@ -104,24 +144,39 @@ class Entry:
         /,
     ) -> Entry: ...
     def hold(self) -> bool:
-        """Keeps the record in the ring until as many `release`s, or this object's end. False without one."""
+        """Keeps the record in the ring until a `release`, or this object's end. False if there is none."""
 
     def insist(self) -> None:
-        """Gets it a record even in a full ring."""
+        """Gets the call a record from the ring's reserve, if it has none."""
 
-    def release(self) -> None: ...
-    def blocked(self, look_began_at: int = 0, /) -> tuple[int, bool]:
-        """Notes a look that found it stuck. Returns the time waited, and whether anyone wants it done."""
+    def release(self) -> None:
+        """Undoes one `hold`."""
 
-    def moved(self) -> None: ...
-    def flag(self, flags: int, /) -> None: ...
-    def match(self, peer: int, offered: int, /) -> None: ...
-    def add_waiter(self, timed: bool, change: int, /) -> None: ...
+    def blocked(self, check_began_at: int = 0, /) -> tuple[int, bool]:
+        """Records that a check has found the call blocked.
+
+        Returns for how long it has been, and whether the program has shown that it needs the call done.
+        """
+
+    def moved(self) -> None:
+        """Records that the call has advanced, which restarts its timeout."""
+
+    def flag(self, flags: int, /) -> None:
+        """Adds flags of record/_layout.py."""
+
+    def match(self, peer: int, offered: int, /) -> None:
+        """Records that a send or a receive has been matched with a message of `offered` bytes."""
+
+    def add_waiter(self, timed: bool, change: int, /) -> None:
+        """Changes the number of threads that wait for the call, with or without a timeout of their own."""
+
     def finish(self, done: bool | None, /) -> None:
-        """None takes the record back, for a call that was refused after all."""
+        """Records that the call has succeeded or failed. None takes the record back instead."""
 
 @final
 class Op:
+    """One call of a `Comm`. `Op` in engines/_interface.py describes the members."""
+
     state: int
     id: int
     seq: int
@@ -129,19 +184,16 @@ class Op:
     peer: int
     mismatch: bool
     kept: Any
-    def wait(self, duration: int = -1, counted: bool = True, /) -> int:
-        """Returns the state. If a signal handler raises, the whole communicator is stopped first."""
-
+    def wait(self, duration: int = -1, counted: bool = True, /) -> int: ...
     def poll(self) -> int: ...
-    def notify(self) -> bool:
-        """Has its end counted on the completion descriptor; False if it is over already."""
-
+    def notify(self) -> bool: ...
     def sizes(self) -> tuple[tuple[int, ...], tuple[int, ...]]: ...
-    def received(self) -> bytearray:
-        """All ranks' parts of a sparse all-reduce, once."""
+    def received(self) -> bytearray: ...
 
 @final
 class Comm:
+    """The shared-memory communicator. `MemoryComm` in engines/_interface.py describes the members."""
+
     verdict: bytes | None
     departed: int
     alarmed: bool
@@ -165,8 +217,8 @@ class Comm:
     ) -> Comm: ...
     def issue(
         self,
-        how: CallOptions,
-        what: CallSpec,
+        options: CallOptions,
+        spec: CallSpec,
         input: View,
         output: View,
         kept: object,
@@ -174,10 +226,10 @@ class Comm:
         receive_sizes: Sizes = None,
         /,
     ) -> Op:
-        """Records and starts a call. On a failed or closed communicator the call has failed already."""
+        """Records and starts a call. On a failed or closed communicator, the call has failed already."""
 
     def pending(self) -> list[Op]:
-        """Also lets go of the tensors of calls that are over."""
+        """The calls that have not ended. This also lets go of the tensors of those that have."""
 
     def stop(self) -> None: ...
     def close(self) -> None: ...
