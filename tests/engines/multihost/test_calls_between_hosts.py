@@ -1,4 +1,4 @@
-"""The tests of calls on one host, run between hosts."""
+"""Runs the tests of calls on one host again between hosts, with one job for each file of them."""
 
 import importlib
 import inspect
@@ -6,6 +6,15 @@ import warnings
 
 import pytest
 import torch.distributed as dist
+from c10d import test_split
+from c10d.calls import (
+    test_groups_and_threads,
+    test_object_calls,
+    test_sends_and_receives,
+    test_sparse_all_reduce,
+    test_tensor_kinds,
+    test_work_handles,
+)
 
 LEFT_OUT = {
     "test_calls_progress_while_the_gil_is_held",  # Between hosts, Python moves them.
@@ -20,8 +29,10 @@ def _marks(module, test, name):
 
 
 def run_module(rank, name, tmp_path):
+    """Runs every case of the module's tests that is marked for this many ranks. Returns how many ran."""
     warnings.filterwarnings("ignore", ".*(deprecated|ComplexHalf)")
-    module, ran = importlib.import_module(name), 0
+    module = importlib.import_module(name)
+    ran = 0
     for title, test in vars(module).items():
         if not title.startswith("test_") or title in LEFT_OUT:
             continue
@@ -29,8 +40,9 @@ def run_module(rank, name, tmp_path):
             continue
         cases = [{"tmp_path": tmp_path} if "tmp_path" in inspect.signature(test).parameters else {}]
         for mark in _marks(module, test, "parametrize"):
-            name, values = mark.args[0], [getattr(value, "values", [value])[0] for value in mark.args[1]]
-            cases = [case | {name: value} for case in cases for value in values]
+            parameter = mark.args[0]
+            values = [getattr(value, "values", [value])[0] for value in mark.args[1]]
+            cases = [case | {parameter: value} for case in cases for value in values]
         for case in cases:
             test(**case)
             dist.barrier()
@@ -39,17 +51,18 @@ def run_module(rank, name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "hosts"),
+    ("module", "hosts"),
     [
-        ("collectives.test_sends_and_receives", "aab"),
-        ("collectives.test_sparse_all_reduce", "aba"),
-        ("collectives.test_tensor_kinds", "aab"),
-        ("collectives.test_object_calls", "abc"),
-        ("collectives.test_work_handles", "ab"),
-        ("collectives.test_groups_and_threads", "ab"),
-        ("groups.test_split", "abba"),
+        (test_sends_and_receives, "aab"),
+        (test_sparse_all_reduce, "aba"),
+        (test_tensor_kinds, "aab"),
+        (test_object_calls, "abc"),
+        (test_work_handles, "ab"),
+        (test_groups_and_threads, "ab"),
+        (test_split, "abba"),
     ],
+    ids=lambda value: getattr(value, "__name__", value),
 )
-def test_the_same_holds(jobs, tmp_path, name, hosts):
-    outcomes = jobs.start(run_module, len(hosts), name, tmp_path, hosts=hosts).wait(100)
+def test_the_same_holds(jobs, tmp_path, module, hosts):
+    outcomes = jobs.start(run_module, len(hosts), module.__name__, tmp_path, hosts=hosts).wait(100)
     assert all(outcome.value for outcome in outcomes), "".join(o.traceback + o.output for o in outcomes)

@@ -86,11 +86,14 @@ def test_sizes_that_differ_never_reach_gloo(jobs):
 
 
 def aborted_in_a_transfer(rank, kind, flag):
-    tensor = torch.ones(2**27)
+    tensor = torch.ones(2**27)  # Large enough to be still on its way when rank 0 aborts.
     if rank == 1:
         if kind == "never begun":
             os.kill(os.getpid(), signal.SIGSTOP)
-        caught(dist.send, tensor, 0) if kind == "receive" else caught(dist.all_reduce, tensor)
+        if kind == "receive":
+            caught(dist.send, tensor, 0)
+        else:
+            caught(dist.all_reduce, tensor)
         flag.touch()
         return None
     work = dist.irecv(tensor.zero_(), 1) if kind == "receive" else dist.all_reduce(tensor, async_op=True)
@@ -113,7 +116,7 @@ def test_nothing_is_written_once_a_call_has_raised(jobs, tmp_path, kind):
     until(lambda: "raised\n" in ranks.output(0) or ranks.processes[0].poll(0) is not None)
     if kind == "never begun":
         until(lambda: psutil.Process(ranks.pids[1]).status() == psutil.STATUS_STOPPED)
-        os.kill(ranks.pids[1], signal.SIGCONT)
+        ranks.processes[1].send_signal(signal.SIGCONT)
     verdict_of(ranks.wait(LIMIT, [0]), "aborted", (0,))
 
 
@@ -136,10 +139,13 @@ def test_a_forked_child_is_refused_and_exits(jobs):
 def outlasts_a_finished_peer(rank):
     _watchdog._DIAGNOSIS_TIMEOUT = 0.5
     if rank == 2:
-        steps = dist.group.WORLD._group.engine.comm._algorithms
-        moved, steps._moved = steps._moved, lambda: (time.sleep(0.2), moved())
+        algorithms = dist.group.WORLD._group.engine.comm._algorithms
+        moved = algorithms._moved
+        algorithms._moved = lambda: (time.sleep(0.2), moved())
     _algorithms._STEP_BYTES = 2**18
-    sends, receives = [2**18 * (rank == 2), 0, 0], [0, 0, 2**18 * (rank == 0)]
+    # Only rank 2 sends, to rank 0. So rank 1 is done at once, and leaves.
+    sends = [2**18 if rank == 2 else 0, 0, 0]
+    receives = [0, 0, 2**18 if rank == 0 else 0]
     received = torch.zeros(sum(receives))
     dist.all_to_all_single(received, torch.ones(sum(sends)), receives, sends)
     return bool(received.eq(1).all())

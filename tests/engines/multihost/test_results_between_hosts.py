@@ -1,4 +1,4 @@
-"""Every call between hosts against the local reference, bit for bit."""
+"""Compares the result of every call between hosts with a local computation, bit for bit."""
 
 import random
 import warnings
@@ -13,7 +13,8 @@ from c10d.calls.seeded_calls import CALLS, COPIES, REDUCTIONS, Case, run_a_mix
 
 from hangless.engines.multihost import _algorithms, _headers, _p2p
 
-# With all but the first host on one rank each, two levels add in rank order too.
+# A letter for each rank names its host. Where only the first host has several ranks, reducing within hosts
+# and then between them adds in rank order. Elsewhere only integers give the reference's bits.
 IN_RANK_ORDER = ["ab", "abc", "aab"]
 UNEVEN = ["aabb", "abab", "babcb", "abbcde"]
 
@@ -24,9 +25,11 @@ def quietly(rank, function, *args):
 
 
 def shrink_the_steps():
-    """So that small tensors take many of them."""
-    _algorithms._STEP_BYTES, _algorithms._MIN_PIECE_BYTES = 4096, 1024
-    _p2p._PIECE_BYTES, _p2p._MAX_INLINE_BYTES = 4096, 256
+    """Lowers the limits on steps and inline data, so that small tensors take many steps."""
+    _algorithms._STEP_BYTES = 4096
+    _algorithms._MIN_PIECE_BYTES = 1024
+    _p2p._PIECE_BYTES = 4096
+    _p2p._MAX_INLINE_BYTES = 256
     dist.group.WORLD._group.engine.comm._header_exchange.max_inline_bytes = 256
 
 
@@ -35,7 +38,8 @@ def all_calls(dtypes):
     shared = random.Random(dist.get_world_size())
     for call in CALLS:
         for count in (0, 1, 12, 420, 12 * shared.randrange(600)):
-            seed, dtype = shared.getrandbits(32), shared.choice(dtypes)
+            seed = shared.getrandbits(32)
+            dtype = shared.choice(dtypes)
             Case(seed, count, dtype, strided=seed % 3 > 0).start(call).verify()
 
 
@@ -61,16 +65,17 @@ def test_many_calls_in_flight(jobs):
 
 
 def at_full_size():
-    size, comm = dist.get_world_size(), dist.group.WORLD._group.engine.comm
+    size = dist.get_world_size()
+    comm = dist.group.WORLD._group.engine.comm
     max_inline = _headers._MAX_TOTAL_INLINE_BYTES // size // 16 * 16
     for count in (max_inline, max_inline + 1, 3 * _algorithms.piece_bytes(2) + 5):
         for call in REDUCTIONS + COPIES:
             Case(count, count, torch.uint8).start(call).verify()
-    staged = sum(stage.size for stage in comm._algorithms.stagings)
+    staged = sum(staging.size for staging in comm._algorithms.stagings)
     large = torch.ones(2**24, dtype=torch.bfloat16)
     dist.all_reduce(large)
     assert large.eq(size).all()
-    assert max(staged, sum(stage.size for stage in comm._algorithms.stagings)) <= 64 * 2**20
+    assert max(staged, sum(staging.size for staging in comm._algorithms.stagings)) <= 64 * 2**20
 
 
 @pytest.mark.parametrize("hosts", ["ab", "aba"])
