@@ -1,6 +1,7 @@
 """The verdicts, teardown and shrinks of one host, between hosts. `pytest --hosts=aba` spreads all tests."""
 
 import contextlib
+import inspect
 import os
 import signal
 import time
@@ -28,7 +29,14 @@ def hosts():
 
 
 def case(test, *args):
-    return pytest.param(test, args, id="-".join([test.__name__.removeprefix("test_"), *map(str, args)]))
+    """A test of another file. If it needs the interpreter's teardown there, it gets that here too."""
+    module_marks = getattr(inspect.getmodule(test), "pytestmark", [])
+    if not isinstance(module_marks, list):
+        module_marks = [module_marks]
+    marks = [*module_marks, *getattr(test, "pytestmark", [])]
+    needs_full_exit = any(mark.name == "full_exit" for mark in marks)
+    name = "-".join([test.__name__.removeprefix("test_"), *map(str, args)])
+    return pytest.param(test, args, id=name, marks=[pytest.mark.full_exit] if needs_full_exit else [])
 
 
 @pytest.mark.parametrize(
@@ -110,6 +118,7 @@ def aborted_in_a_transfer(rank, kind, flag):
     return error
 
 
+@pytest.mark.full_exit  # A thread may be left behind in Gloo.
 @pytest.mark.parametrize("kind", ["never begun", "collective", "receive"])
 def test_nothing_is_written_once_a_call_has_raised(jobs, tmp_path, kind):
     ranks = jobs.start(aborted_in_a_transfer, 2, kind, tmp_path / "over")
@@ -132,6 +141,7 @@ def forks(rank):
     return os.waitpid(child, 0)[1]
 
 
+@pytest.mark.full_exit
 def test_a_forked_child_is_refused_and_exits(jobs):
     assert jobs.succeed(forks, 2) == [0, 0]
 
@@ -176,5 +186,6 @@ def destroys_on_the_engines_thread(rank):
     dist.barrier()
 
 
+@pytest.mark.full_exit
 def test_a_finalizer_may_destroy_a_group_on_any_thread(jobs):
     assert [outcome.exit_code for outcome in jobs.run(destroys_on_the_engines_thread, 2)] == [0, 0]
