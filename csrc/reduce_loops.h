@@ -158,7 +158,7 @@ MINIFLOAT(F16, uint16_t)
         [OP_AND] = {n / 8, .fold = NAME(and_##n)},                                                  \
         [OP_OR] = {n / 8, .fold = NAME(or_##n)},                                                    \
         [OP_XOR] = {n / 8, .fold = NAME(xor_##n)},                                                  \
-        [OP_AVG] = {n / 8, NAME(widen_##sign##n), NAME(narrow_##n), NULL,                            \
+        [OP_AVG] = {n / 8, NAME(widen_##sign##n), NAME(narrow_##n), NULL,                           \
                     NAME(divide_##sign), NAME(sum_64)},                                             \
     }
 #define SUMS(f, sum, average, ...)                                                                  \

@@ -27,8 +27,8 @@ class _Released:
 class Gate:
     """A lock that a thread holds while it uses a user's memory, and that can be shut for good.
 
-    A thread inside it takes no other lock and waits for nothing, because `shut` waits for that thread while
-    it holds the job lock. Entering a gate that is shut raises `StoppedError`.
+    A thread inside it never takes the job lock and waits for no peer, because `shut` waits for that thread
+    with the job lock held. Entering a gate that is shut raises `StoppedError`.
     """
 
     def __init__(self) -> None:
