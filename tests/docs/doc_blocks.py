@@ -10,13 +10,22 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-LIMIT = 100
+# Every page, by its path from the root of the repository.
+PAGES = {
+    path.relative_to(ROOT).as_posix(): path
+    for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+}
+# Torchrun also takes its options from variables. These replace its fixed port with a free one on loopback.
+ANY_PORT = {"PET_RDZV_BACKEND": "c10d", "PET_RDZV_ENDPOINT": "127.0.0.1:0", "PET_LOCAL_ADDR": "127.0.0.1"}
+# Seconds after which a shell command is killed. It is below pytest's own limit, so that nothing is left.
+_SHELL_TIMEOUT = 100
 _FENCE = re.compile(r"(?P<margin>[\s>]*?(?:[-*] |\d+\. )? *)(?P<fence>`{3,}|~{3,})(?P<language>[^`]*)")
 
 
 @dataclass(frozen=True)
 class Block:
+    """One fenced block of a page: code, a command line or a sample of output."""
+
     page: str
     line: int
     """That of its opening fence."""
@@ -34,10 +43,14 @@ class Block:
 
 
 def parse(page, markdown):
-    blocks, opening = [], None
+    """The fenced blocks of a page, also those inside lists and quotations."""
+    blocks = []
+    opening = None
     for number, line in enumerate(markdown.splitlines(), 1):
         if opening is None:
-            opening, start, text = _FENCE.fullmatch(line), number, ""
+            opening = _FENCE.fullmatch(line)
+            start = number
+            text = ""
         elif re.fullmatch(rf"[\s>]*{opening['fence']}+\s*", line):
             blocks.append(Block(page, start, opening["language"].strip(), text))
             opening = None
@@ -51,7 +64,17 @@ def blocks_of(page):
     return parse(page, PAGES[page].read_text())
 
 
+def prose_of(page):
+    """The text of a page without its fenced blocks."""
+    lines = PAGES[page].read_text().splitlines()
+    for block in reversed(blocks_of(page)):
+        closing_fence = block.line + block.text.count("\n") + 1
+        del lines[block.line - 1 : closing_fence]
+    return "\n".join(lines)
+
+
 def find(page, phrase):
+    """The one block of the page that holds the phrase."""
     found = [block for block in blocks_of(page) if phrase in block.text]
     assert len(found) == 1, f"{len(found)} blocks of {page} hold {phrase!r}"
     return found[0]
@@ -85,7 +108,7 @@ def shell(script, folder, **env):
     command = ["bash", "-c", script]
     with subprocess.Popen(command, cwd=folder, env=inherited | ours | env, text=True, **pipes) as process:
         try:
-            stdout, stderr = process.communicate(timeout=LIMIT)
+            stdout, stderr = process.communicate(timeout=_SHELL_TIMEOUT)
         except BaseException:
             for child in psutil.Process(process.pid).children(recursive=True):
                 child.kill()

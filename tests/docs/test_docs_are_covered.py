@@ -28,9 +28,9 @@ def test_every_kind_of_fence_is_seen():
         parse("page", "text\n```\ncode")
 
 
-@covers("architecture.md", "◀── shared memory ──▶")
+@covers("docs/explanation/architecture.md", "◀── shared memory ──▶")
 def test_the_diagram_is_no_code_and_names_real_modules(block):
     assert block.language == ""
     modules = {path.stem.strip("_") for path in (ROOT / "src/hangless").rglob("*")}
-    for part in ("group", "engine", "watchdog", "monitor", "observer", "diagnosis", "report"):
+    for part in ("c10d", "group", "engine", "watchdog", "monitor", "observer", "diagnosis", "report"):
         assert part in block.text and {part, f"{part}s"} & modules

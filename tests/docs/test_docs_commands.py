@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from command_line import invoke, invoke_json
-from doc_blocks import PAGES, ROOT, covers, shell
+from doc_blocks import ANY_PORT, PAGES, ROOT, covers, shell
 from jobs import caught, monitors_of, until, verdict_of
+from made_up import RANK_2_IS_BEHIND
 
 TRAIN = """
 import os, sys
@@ -36,14 +37,12 @@ def train(block, folder, **env):
     return result.stdout.splitlines()
 
 
-@covers("run.md", "hangless run")
+@covers("docs/how-to/run-a-script-unchanged.md", "hangless run")
 def test_run_serves_a_gloo_script_and_passes_its_arguments(block, tmp_path):
-    # Torchrun also takes its options from variables; these replace its fixed port.
-    any_port = {"PET_RDZV_BACKEND": "c10d", "PET_RDZV_ENDPOINT": "127.0.0.1:0", "PET_LOCAL_ADDR": "127.0.0.1"}
-    assert train(block, tmp_path, **any_port) == ["gloo ProcessGroupHangless 4.0 ['--epochs', '3']"] * 4
+    assert train(block, tmp_path, **ANY_PORT) == ["gloo ProcessGroupHangless 2.0 ['--epochs', '3']"] * 2
 
 
-@covers("run.md", "srun")
+@covers("docs/how-to/run-a-script-unchanged.md", "srun")
 def test_the_variable_alone_does_the_takeover(block, tmp_path):
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/srun").write_text(SRUN)
@@ -51,11 +50,29 @@ def test_the_variable_alone_does_the_takeover(block, tmp_path):
     assert train(block, tmp_path) == ["gloo ProcessGroupHangless 2.0 []"] * 2
 
 
+def check_explains_a_log(block, folder, monkeypatch):
+    (folder / "job.log").write_text(RANK_2_IS_BEHIND)
+    monkeypatch.chdir(folder)
+    program, *words = block.text.split()
+    assert program == "hangless"
+    assert invoke_json(*words, status=1)["culprits"] == [2]
+
+
+@covers("README.md", "job.log")
+def test_the_readme_explains_a_log(block, tmp_path, monkeypatch):
+    check_explains_a_log(block, tmp_path, monkeypatch)
+
+
+@covers("docs/how-to/explain-a-dead-job.md", "job.log")
+def test_the_guide_explains_a_log(block, tmp_path, monkeypatch):
+    check_explains_a_log(block, tmp_path, monkeypatch)
+
+
 def reduces_another_size(rank):
     return caught(dist.all_reduce, torch.ones(2 if rank == 1 else 4))
 
 
-@covers("explain.md", "torchfrtrace")
+@covers("docs/how-to/explain-a-dead-job.md", "torchfrtrace")
 def test_torchfrtrace_finds_the_culprit_in_an_export(block, jobs, tmp_path):
     verdict_of(jobs.run(reduces_another_size, 3), "mismatch", (1,))
     jobs.output()
@@ -94,22 +111,22 @@ def check_synopsis(block):
     assert ours == theirs
 
 
-@covers("commands.md", "hangless bench [")
+@covers("docs/reference/commands.md", "hangless bench [")
 def test_the_synopsis_of_bench(block):
     check_synopsis(block)
 
 
-@covers("commands.md", "hangless bench faults [")
+@covers("docs/reference/commands.md", "hangless bench faults [")
 def test_the_synopsis_of_bench_faults(block):
     check_synopsis(block)
 
 
-@covers("explain.md", "hangless explain [")
+@covers("docs/reference/explain.md", "hangless explain [")
 def test_the_synopsis_of_explain(block):
     check_synopsis(block)
 
 
-@covers("status.md", "hangless status [")
+@covers("docs/reference/status.md", "hangless status [")
 def test_the_synopsis_of_status(block):
     check_synopsis(block)
 

@@ -1,13 +1,15 @@
-"""The examples of testing.md, saved as a user's project and run by a pytest and a unittest of their own."""
+"""The examples of write-tests.md, saved as a user's project and run by its own pytest and unittest."""
 
 import re
 
 import pytest
 from doc_blocks import ROOT, covers, find, shell
 
-PAGE = "testing.md"
+PAGE = "docs/how-to/write-tests.md"
 PYTEST_BLOCKS = ("def test_sum():", "def test_backend", "plant(")
-CASE, SETTINGS, REPORT = "(RanksTestCase)", "hangless_preload", "rank 1 of 3 failed"
+CASE = "(RanksTestCase)"
+SETTINGS = "hangless_preload"
+REPORT = "rank 1 of 3 failed"
 
 # The report says where the others are, so rank 1 fails only once they are there.
 CONFTEST = """

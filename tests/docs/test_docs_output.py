@@ -2,7 +2,6 @@
 
 import os
 import re
-import textwrap
 import time
 
 import torch
@@ -13,8 +12,6 @@ from gpu_jobs import on_gpu, warm_up
 from jobs import LONG, is_waiting, until
 from snapshot_builder import SAVE, Scene
 
-import hangless
-from hangless.cli.demo._demo import _break
 from hangless.record._snapshot import Frame, Kind, Thread
 from hangless.record._verdict import Cause
 
@@ -29,13 +26,13 @@ def message(scene, cause, culprits, group="world"):
     return scene.failure(cause, culprits, [group]).verdict.message + "\n"
 
 
-@covers("causes.md", "called a different collective")
+@covers("docs/reference/causes.md", "called a different collective")
 def test_the_sample_of_a_mismatch(block):
     scene = after_40_steps().call(VICTIMS).call(2, Kind.BROADCAST, dtype="int64", count=1, peer=0, site=SAVE)
     assert block.text == message(scene, Cause.MISMATCH, [2])
 
 
-@covers("causes.md", "deadlock:")
+@covers("docs/reference/causes.md", "deadlock:")
 def test_the_sample_of_a_deadlock(block):
     scene = after_40_steps().call(VICTIMS).call(2, Kind.RECV, peer=0, site=SAVE).threads(range(4))
     assert block.text == message(scene, Cause.DEADLOCK, [2])
@@ -46,7 +43,7 @@ def thread(name, text):
     return Thread(name, tuple(Frame(f"/home/me/{file}", int(line), inside) for file, line, inside in frames))
 
 
-@covers("causes.md", "did not come")
+@covers("docs/reference/causes.md", "did not come")
 def test_the_sample_of_an_absence(block):
     main, worker = block.text.partition("Its last call")[0].split("worker")
     stacks = {"main": thread("MainThread", main), "workers": (thread("pid 4230", worker),), "moving": False}
@@ -54,32 +51,19 @@ def test_the_sample_of_an_absence(block):
     assert block.text == message(scene, Cause.ABSENT, [2])
 
 
-@covers("causes.md", "cannot be reached")
+@covers("docs/reference/causes.md", "cannot be reached")
 def test_the_sample_of_a_lost_host(block):
     scene = after_40_steps(16).call(range(8), waited=15.2).silent(range(8, 16), 15.2, host="node1")
     assert block.text == message(scene, Cause.UNREACHABLE, range(8, 16))
 
 
-@covers("causes.md", "CUDA operation 41")
+@covers("docs/reference/causes.md", "CUDA operation 41")
 def test_the_sample_of_a_mismatch_on_streams(block):
     twin = "world/cuda"
     scene = Scene(4, description="dp").group(twin, range(4), description="dp", issued=39)
     for ranks, digest, count in [(range(4), 5, 1024), (VICTIMS, 6, 1024), (2, 7, 512)]:
         scene.done(ranks, group=twin, on_stream=True, tag=digest, count=count)
     assert block.text == message(scene, Cause.MISMATCH, [2], twin)
-
-
-@covers("README.md", "hangless.CollectiveError: rank")
-def test_the_first_verdict_is_that_of_the_demo(block, tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("HANGLESS_DIR", str(tmp_path))
-    assert _break("The demo's last act", "wrong-collective")
-    output = capsys.readouterr().out
-    shown = textwrap.dedent(output[re.search(r"^ *CollectiveError", output, re.M).start() :])
-    # The README names the error as a traceback does.
-    shown = f"{hangless.CollectiveError.__module__}.{shown.partition('Report:')[0].rstrip()}"
-    # Only the lines of the demo's source may move.
-    assert re.sub(r"\.py:\d+", "", block.text).split() == re.sub(r"\.py:\d+", "", shown).split()
-    assert shape(block.text) == shape(shown)
 
 
 def abandons_a_call(rank):
@@ -91,7 +75,7 @@ def abandons_a_call(rank):
     dist.destroy_process_group()
 
 
-@covers("gpus.md", "aborted group")
+@covers("docs/reference/gpus.md", "aborted group")
 def test_the_sample_of_an_abort(block, gpus):
     [outcome] = gpus.run(abandons_a_call, 2, ranks=[0], abort_timeout=gpus.abort_timeout)
     [line] = re.findall("hangless: aborted group.*", outcome.output)
@@ -114,7 +98,7 @@ def lags(rank, folder, steps):
         dist.all_reduce(torch.ones(4160))
 
 
-@covers("status.md", "Straggler:")
+@covers("docs/how-to/inspect-a-live-job.md", "Straggler:")
 def test_the_sample_of_status(block, jobs, tmp_path):
     steps = 24
     ranks = jobs.start(lags, 4, tmp_path, steps, hosts="aabb")

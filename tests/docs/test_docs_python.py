@@ -44,7 +44,7 @@ def test_the_name_alone_selects_the_backend(block, jobs, port):
     assert jobs.succeed(initialises, 2, port, block, False, timeout=None) == [("hangless", 2, 30)] * 2
 
 
-@covers("options.md", "pg_options")
+@covers("docs/reference/options.md", "pg_options")
 def test_an_option_comes_before_its_variable(block, jobs, port):
     results = jobs.succeed(initialises, 2, port, block, True, timeout=None, warn_after=77)
     assert results == [("hangless", 2, 10)] * 2
@@ -62,7 +62,7 @@ def initialises_a_gpu(rank, size, _, port, block):
     return result
 
 
-@covers("gpus.md", "device_id")
+@covers("docs/how-to/use-gpus.md", "device_id")
 def test_device_id_makes_nccl_at_once_and_the_group_serves_both_devices(block, gpus, port):
     assert gpus.succeed(initialises_a_gpu, 2, port, block, init=None) == [(GPU, 2)] * 2
 
@@ -72,22 +72,16 @@ def loses_a_rank(rank, block, lost):
     return dist.get_rank(), dist.get_world_size(), total()
 
 
-@covers("README.md", "hangless.shrink()")
-def test_the_survivors_print_what_the_comment_says_and_go_on(block, jobs):
+@covers("docs/how-to/survive-a-lost-rank.md", "hangless.shrink()")
+def test_the_survivors_of_rank_0_print_what_the_comment_says_and_keep_their_order(block, jobs):
     [printed] = [line.partition("# ")[2] for line in block.text.splitlines() if "print(" in line]
-    outcomes = jobs.run(loses_a_rank, 3, block, 2, ranks=[0, 1])
+    outcomes = jobs.run(loses_a_rank, 3, block, 0, ranks=[1, 2])
     assert [outcome.value for outcome in outcomes] == [(0, 2, 2), (1, 2, 2)], jobs.output_so_far()
     for outcome in outcomes:
         assert printed in outcome.output.splitlines()
 
 
-@covers("groups.md", "hangless.shrink()")
-def test_a_shrink_needs_no_rank_0_and_keeps_the_order(block, jobs):
-    outcomes = jobs.run(loses_a_rank, 3, block, 0, ranks=[1, 2])
-    assert [outcome.value for outcome in outcomes] == [(0, 2, 2), (1, 2, 2)], jobs.output_so_far()
-
-
-@covers("groups.md", "split_group")
+@covers("docs/reference/api.md", "split_group")
 @pytest.mark.ranks(5)
 def test_children_keep_the_order_given_and_an_unlisted_rank_gets_none(block):
     half = block.run(hangless=hangless)["half"]
@@ -116,6 +110,6 @@ def evaluates_slowly(rank, block, folder, timeout):
     return evaluated
 
 
-@covers("options.md", "hangless.grace")
+@covers("docs/reference/api.md", "hangless.grace")
 def test_a_grace_outlasts_the_timeout(block, jobs, tmp_path):
     assert jobs.succeed(evaluates_slowly, 2, block, tmp_path, 2) == [["model"], []]
