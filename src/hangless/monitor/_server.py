@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hangless.diagnosis._post_mortem import post_mortem
 from hangless.diagnosis.model._silent_hosts import with_unseen_ranks
 from hangless.monitor import _protocol as protocol
 from hangless.monitor._hosts import Network
@@ -25,6 +24,7 @@ from hangless.monitor.status._local import LocalStatus
 from hangless.monitor.status._server import StatusServer
 from hangless.monitor.verdicts._diagnoser import Diagnoser
 from hangless.monitor.verdicts._notifier import Notifier
+from hangless.monitor.verdicts._post_mortem import run_post_mortem
 from hangless.monitor.verdicts._stderr import StderrPrinter
 from hangless.record import _folders as folders
 from hangless.record._reader import LedgerReader
@@ -246,15 +246,14 @@ class Server:
         if self._judge.decided:
             return
         job = self._observer.own_snapshot(in_full=True)
-        if verdict := post_mortem(job):
-            filed = self._judge.write_report(job, verdict)
-            is_known = any(group.verdict for rank in job.ranks for group in rank.groups)
+        failed, verdict = run_post_mortem(job, self._judge, spans_hosts=False)
+        if not failed:
+            self._remove_ledgers()
+        elif verdict and not self._job.quiet:
             # After a mismatch that was found this late, all ranks have ended well.
             is_launchers = self._job.launcher_speaks and verdict.cause is not Cause.MISMATCH
-            if not (self._job.quiet or is_known or is_launchers):
-                self._voice.say(filed.message)
-        else:
-            self._remove_ledgers()
+            if not is_launchers:
+                self._voice.say(verdict.message)
 
     def _remove_ledgers(self) -> None:
         ranks = self._observer.snapshot().ranks

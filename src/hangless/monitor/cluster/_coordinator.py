@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from hangless.diagnosis._post_mortem import post_mortem
 from hangless.monitor._hosts import Host
 from hangless.monitor._protocol import JobInfo
 from hangless.monitor.cluster._gather import Round
@@ -23,6 +22,7 @@ from hangless.monitor.net._host_table import HostTable
 from hangless.monitor.net._messages import MAX_HISTORY, Digests, GroupFailure
 from hangless.monitor.net._rank_ranges import Runs, to_runs
 from hangless.monitor.verdicts._diagnoser import Diagnoser
+from hangless.monitor.verdicts._post_mortem import run_post_mortem
 from hangless.record._snapshot import JobSnapshot, Kind, State
 from hangless.record._verdict import Verdict
 
@@ -171,9 +171,5 @@ class Coordinator:
         """Covers the failure that nobody waited for, because the launchers killed the others first."""
         if self.judge.decided or any(view.verdict and not view.left for r in job.ranks for view in r.groups):
             return wire.JobEnded(failed=True)
-        verdict = post_mortem(job)
-        seen = {rank.rank for rank in job.ranks if rank.has_ledger and not rank.silence}
-        if verdict is None or not seen.issuperset(verdict.culprits):
-            return wire.JobEnded()
-        was_told = any(view.verdict for rank in job.ranks for view in rank.groups)
-        return wire.JobEnded(True, "" if was_told else self.judge.write_report(job, verdict).message)
+        failed, verdict = run_post_mortem(job, self.judge, spans_hosts=True)
+        return wire.JobEnded(failed, verdict.message if verdict else "")

@@ -1,0 +1,37 @@
+"""The last diagnosis of a job, made once all its ranks have ended.
+
+It finds the failure that no rank waited for, because the launcher killed the other ranks first.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from hangless.diagnosis._post_mortem import post_mortem
+from hangless.monitor.verdicts._diagnoser import Diagnoser
+from hangless.record._snapshot import JobSnapshot
+from hangless.record._verdict import Verdict
+
+
+class Outcome(NamedTuple):
+    """How a job has ended."""
+
+    failed: bool
+    new_verdict: Verdict | None = None
+    """The verdict if no rank has received one, in which case it is still to be printed."""
+
+
+def run_post_mortem(job: JobSnapshot, diagnoser: Diagnoser, *, spans_hosts: bool) -> Outcome:
+    """Diagnoses a job that ended before `diagnoser` had a verdict on it, and writes the report."""
+    verdict = post_mortem(job)
+    if verdict is None:
+        return Outcome(failed=False)
+    ranks_have_verdict = any(view.verdict for rank in job.ranks for view in rank.groups)
+    if spans_hosts:
+        readable = {rank.rank for rank in job.ranks if rank.has_ledger and not rank.silence}
+        if not readable.issuperset(verdict.culprits):  # A host that went silent may have ended well.
+            return Outcome(failed=False)
+        if ranks_have_verdict:  # The report is left to the host on which that verdict was made.
+            return Outcome(failed=True)
+    verdict = diagnoser.write_report(job, verdict)
+    return Outcome(failed=True, new_verdict=None if ranks_have_verdict else verdict)
