@@ -29,9 +29,12 @@ from hangless.monitor.shrink._waiters import Waiters
 from hangless.monitor.status._local import LocalStatus
 from hangless.monitor.status._remote import RemoteStatus
 from hangless.monitor.verdicts._notifier import Notifier
+from hangless.monitor.verdicts._stderr import StderrPrinter
 
 _LONGEST_NAP, _BUSY_NAP = 0.25, 0.02
 _WARN_AFTER = 5.0
+_VERDICT_TAKES = 1.0  # From another host, after this one's ranks have failed.
+_COMPARING_TAKES = 3.0  # Ranks that ended well may turn out to have made other CUDA calls than the rest.
 
 
 class ClusterNode:
@@ -41,6 +44,7 @@ class ClusterNode:
         observer: Observer,
         inspector: StackCollector,
         herald: Notifier,
+        voice: StderrPrinter,
         applicants: Waiters,
         arbiter: Arbiter,
         glimpse: LocalStatus,
@@ -59,11 +63,13 @@ class ClusterNode:
         self._survey = Gather(roster, pace, job.world_size, channel.call)
         self._hub = Coordinator(job, roster, channel.call)
         self._relay = Relay(applicants, roster, pace, channel.call)
-        self.canvass = RemoteStatus(roster, pace, glimpse, channel.call)
+        self.remote_status = RemoteStatus(roster, pace, glimpse, channel.call)
         self._is_hub = self._may_be_late = self._has_warned = False
         self._covered: list[str] | list[Runs] = []
         self._beat_at = -math.inf
         self._work_before_round = 0.0
+        self._voice = voice
+        self._needed_at = time.monotonic()
 
     def learn(self, network: Network, listener: socket.socket | None) -> None:
         for host in network.hosts:
@@ -76,28 +82,29 @@ class ClusterNode:
         """Whether a verdict may rightly be late."""
         return self._may_be_late or (not self._is_hub and self._election.silence > 1.5 * self._pace.beat)
 
-    def has_digests_to_compare(self) -> bool:
-        return bool(self._spoke.shared_digests())
+    def may_exit(self, *, is_over: bool) -> bool:
+        """It stays after its ranks, as a hub or an arbiter may have to."""
+        return self.farewell is not None
 
-    def alarm(self) -> None:
+    def on_alarm(self) -> None:
         self._spoke.report(Urgency.HIGH)
 
-    def nap(self) -> float:
+    def sleep_time(self) -> float:
         """How long the monitor may sleep, unless a socket wakes it."""
         if self._channel.has_input:
             return 0.0
         naps = [_LONGEST_NAP, self._pace.beat / 2]
-        if self._spoke.is_busy or self._survey.round or self.canvass.is_busy:
+        if self._spoke.is_busy or self._survey.round or self.remote_status.is_busy:
             naps.append(_BUSY_NAP)
         if self._survey.contacts:
             naps.append(self._beat_at + self._pace.beat - self._pace.now())
             naps.append(math.inf if self._survey.round else self._schedule.due_in())
         return max(0.0, min(naps))
 
-    def step(self, *, stirred: bool, is_over: bool) -> None:
+    def step(self, *, had_events: bool, ranks_changed: bool, is_over: bool) -> None:
         """Messages come first, so that no host is taken for silent whose answer is waiting here."""
         self._channel.maintain()
-        self._spoke.watch(stirred=stirred, is_over=is_over)
+        self._spoke.watch(stirred=ranks_changed, is_over=is_over)
         for route, call in self._channel.calls():
             self._on_call(route, call)
         for host, answer in self._channel.answers():
@@ -108,8 +115,27 @@ class ClusterNode:
             if self._pace.now() >= self._beat_at + self._pace.beat:
                 self._beat()
             self._run_rounds()
+        if not is_over:
+            self._needed_at = time.monotonic()
+        elif self.farewell is None and not self._voice.is_muted:
+            has_more_to_say = time.monotonic() < self._needed_at + self._more_to_say_within()
+            if not has_more_to_say:
+                self._voice.mute()
 
-    def close(self) -> None:
+    def _more_to_say_within(self) -> float:
+        if self._herald.has_ruled:
+            return 0.0
+        if not self._observer.ended_well():
+            return _VERDICT_TAKES
+        return _COMPARING_TAKES if self._spoke.shared_digests() else 0.0
+
+    def finish(self) -> None:
+        assert self.farewell is not None
+        if self.farewell.post_mortem and not self._observer.job.quiet:
+            self._voice.say(self.farewell.post_mortem)
+        self._voice.mute()
+        if not self.farewell.failed and not self._herald.has_ruled:
+            self._observer.remove_ledgers_if_clean()
         self._channel.close()
 
     def _on_call(self, route: bytes, call: wire.Call) -> None:
@@ -129,7 +155,7 @@ class ClusterNode:
             case wire.JobEnded():
                 self.farewell = call if self._spoke.is_over else None
             case wire.HostStatusRequest():
-                self._channel.answer(route, self.canvass.answer_to(call))
+                self._channel.answer(route, self.remote_status.answer_to(call))
             case HostJoinRequest():
                 if self._arbiter.hear(route, call, self._pace.now()):
                     self._schedule.want(Urgency.HIGH)
@@ -150,7 +176,7 @@ class ClusterNode:
                 if self._is_hub and answer.is_over and host in self._roster.finals:
                     self._on_finished(host)
             case wire.HostStatusReply():
-                self.canvass.on_answer(host, answer)
+                self.remote_status.on_answer(host, answer)
             case _:
                 self._relay.on_answer(host, answer)
 

@@ -196,6 +196,11 @@ class Observer:
         ranks = self.snapshot().ranks
         return all(not r.left.failure if r.left else r.death and r.death.status == 0 for r in ranks)
 
+    def remove_ledgers_if_clean(self) -> None:
+        ranks = self.snapshot().ranks
+        if self.job.ledger_folder and all(r.left or (r.death and r.death.status == 0) for r in ranks):
+            folders.remove(Path(self.job.ledger_folder))
+
     def read_headers(self) -> bool:
         news = [watched.read_header() for watched in self.ranks.values()]
         return any(news)

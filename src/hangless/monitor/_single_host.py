@@ -1,0 +1,119 @@
+"""What the monitor does in a job on one host: it reads all ranks itself, and diagnoses on the spot.
+
+This is not a cluster of one host, because that would load ZeroMQ.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection
+
+from hangless.diagnosis.model._silent_hosts import with_unseen_ranks
+from hangless.monitor.local._digests import DigestComparer
+from hangless.monitor.local._observer import Observer
+from hangless.monitor.local._stack_collector import StackCollector, timeout_is_near
+from hangless.monitor.shrink._arbiter import Arbiter
+from hangless.monitor.shrink._waiters import Waiters
+from hangless.monitor.verdicts._diagnoser import Diagnoser
+from hangless.monitor.verdicts._notifier import Notifier
+from hangless.monitor.verdicts._post_mortem import run_post_mortem
+from hangless.monitor.verdicts._stderr import StderrPrinter
+from hangless.record._verdict import Cause
+
+# While nothing happens, the ledgers' headers are read this often. A watchdog writes about as often.
+_POLL_INTERVAL = 0.25
+# Some findings hold only a moment after the event that causes them. So for `_FAST_POLL_DURATION`
+# after each event, the diagnosis is repeated at the fast interval.
+_FAST_POLL_INTERVAL = 0.02
+_FAST_POLL_DURATION = 0.12
+# The shortest pause after a diagnosis, so that many alarmed ranks cannot cause a busy loop.
+_MIN_DIAGNOSIS_DELAY = 0.005
+
+
+class SingleHost:
+    """The monitor's mode until a rank says that the job has other hosts. See `Mode` in `_server.py`."""
+
+    remote_status = None
+
+    def __init__(
+        self,
+        observer: Observer,
+        stack_collector: StackCollector,
+        notifier: Notifier,
+        printer: StderrPrinter,
+        waiters: Waiters,
+        arbiter: Arbiter,
+    ) -> None:
+        self._observer = observer
+        self._stack_collector = stack_collector
+        self._printer = printer
+        self._waiters = waiters
+        self._arbiter = arbiter
+        self._comparer = DigestComparer(observer)
+        self._diagnoser = Diagnoser(observer.job, notifier, self._has_stacks)
+        self._fast_until = 0.0
+        self._is_polling_fast = False
+
+    @property
+    def may_be_late(self) -> bool:
+        return self._diagnoser.may_be_late
+
+    def may_exit(self, *, is_over: bool) -> bool:
+        return is_over
+
+    def on_alarm(self) -> None:
+        """Does nothing: the rank's message is an event, and every event leads to a diagnosis."""
+
+    def sleep_time(self) -> float:
+        # Decided before the sleep, so that every short sleep is followed by a diagnosis.
+        self._is_polling_fast = time.monotonic() < self._fast_until
+        return _FAST_POLL_INTERVAL if self._is_polling_fast else _POLL_INTERVAL
+
+    def step(self, *, had_events: bool, ranks_changed: bool, is_over: bool) -> None:
+        if had_events:
+            self._fast_until = time.monotonic() + _FAST_POLL_DURATION
+        self._diagnoser.suspicions.add(self._comparer.compare())
+        has_news = self._observer.read_headers() or had_events
+        if has_news or self._is_polling_fast or self._observer.must_poll or self._diagnoser.expects_news:
+            self._diagnose()
+        self._decide_shrinks()
+
+    def _diagnose(self) -> None:
+        began_at = time.monotonic()
+        self._observer.discover()
+        job = self._diagnoser.look(lambda in_full: with_unseen_ranks(self._observer.own_snapshot(in_full)))
+        if timeout_is_near(job):
+            self._stack_collector.spy_ahead(job)
+        # Pause for as long as that took, within limits, to leave the processor to the ranks.
+        time.sleep(max(_MIN_DIAGNOSIS_DELAY, min(time.monotonic() - began_at, _FAST_POLL_INTERVAL)))
+
+    def _has_stacks(self, ranks: Collection[int]) -> bool:
+        is_ready = self._stack_collector.ready(ranks)
+        if not is_ready:  # A verdict waits for them, so diagnose again soon.
+            self._fast_until = time.monotonic() + _FAST_POLL_DURATION
+        return is_ready
+
+    def _decide_shrinks(self) -> None:
+        """Passes the ranks' requests straight to this monitor's arbiter, and its decisions back."""
+        for request in self._waiters.changes():
+            self._arbiter.hear(b"", request)
+            if decision := self._arbiter.answer_to(request):
+                self._waiters.answer(decision)
+        if self._arbiter.groups:
+            for _, decision in self._arbiter.settle(self._observer.snapshot()):
+                self._waiters.answer(decision)
+
+    def finish(self) -> None:
+        if self._diagnoser.decided:  # The report is written, and the ledgers stay beside it.
+            return
+        job = self._observer.job
+        snapshot = self._observer.own_snapshot(in_full=True)
+        failed, verdict = run_post_mortem(snapshot, self._diagnoser, spans_hosts=False)
+        if not failed:
+            self._observer.remove_ledgers_if_clean()
+        elif verdict and not job.quiet:
+            # `hangless run` prints only a verdict that has ended a rank. After a mismatch that was
+            # found this late, all ranks have ended well.
+            launcher_prints = job.launcher_speaks and verdict.cause is not Cause.MISMATCH
+            if not launcher_prints:
+                self._printer.say(verdict.message)
