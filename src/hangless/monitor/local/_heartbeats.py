@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import signal
 from collections.abc import Callable, Mapping
 
 from hangless.diagnosis._notices import silence_notice
@@ -58,5 +55,4 @@ class Heartbeats:
         self._say(silence_notice(snapshot, watched.silent_for, limit, verdict))
         if verdict:
             watched.silent_for = 0.0
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(watched.peer.pid, signal.SIGKILL)
+            watched.kill()

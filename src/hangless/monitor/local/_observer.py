@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import threading
 import time
 from collections import Counter
@@ -87,6 +88,23 @@ class RankProcess:
     @property
     def active(self) -> bool:
         return self.death is None and not (self.ledger and self.ledger.left)
+
+    def owns_pid(self) -> bool:
+        """Whether the rank's pid still belongs to it. Any thread may ask."""
+        try:
+            status = process.status_of(self.peer.pid)
+        except OSError:
+            return False
+        return status is not None and status.started == self.peer.started
+
+    def kill(self) -> None:
+        """Sends SIGKILL to the rank, and not to a process that has since been given its pid."""
+        with contextlib.suppress(ProcessLookupError):
+            # A Python that was built against old kernel headers lacks the function.
+            if self.pidfd is not None and hasattr(signal, "pidfd_send_signal"):
+                signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)
+            elif self.owns_pid():
+                os.kill(self.peer.pid, signal.SIGKILL)
 
     def probe(self) -> None:
         if self.death:

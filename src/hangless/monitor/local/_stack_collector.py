@@ -34,12 +34,20 @@ def threads_from_outside(watched: RankProcess, py_spy: str | None) -> list[Threa
     """For a rank whose watchdog cannot run."""
     pid, header = watched.peer.pid, watched.header
     libraries = watched.ledger.identity.libraries if watched.ledger else ()
-    threads = stacks.spied_threads(py_spy, pid, libraries, native=False) if py_spy else []
+    threads = (
+        stacks.spied_threads(py_spy, pid, libraries, native=False) if py_spy and watched.owns_pid() else []
+    )
     if threads or watched.stopped or header is None or watched.dump_fd is None:
         return threads
     with watched.dumping:
         return stacks.dumped_threads(
-            pid, header.dump_signal, watched.dump_fd, header.watchdog_thread, watched.gil_held, libraries
+            pid,
+            header.dump_signal,
+            watched.dump_fd,
+            header.watchdog_thread,
+            watched.gil_held,
+            libraries,
+            watched.owns_pid,
         )
 
 
@@ -116,6 +124,8 @@ class StackCollector:
             return
         with_earlier = self._add_native_frames(watched)
         with self._spies:
+            if not watched.owns_pid():
+                return
             watched.stacks = replace(
                 watched.stacks, workers=tuple(stacks.spied_workers(py_spy, pid, libraries))
             )
@@ -136,6 +146,8 @@ class StackCollector:
 
     def _spy_native_frames(self, watched: RankProcess, py_spy: str, libraries: tuple[str, ...]) -> None:
         with watched.tracing, self._spies:
+            if not watched.owns_pid():
+                return
             self._native[watched.peer.rank] = stacks.spied_threads(
                 py_spy, watched.peer.pid, libraries, native=True
             )

@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 
 from hangless import _native
 from hangless.record._frames import make_frame
@@ -93,14 +94,22 @@ def _dump(pid: int, thread: int, number: int, dump_fd: int, libraries: tuple[str
 
 
 def dumped_threads(
-    pid: int, number: int, dump_fd: int, watchdog: int, gil_held: bool, libraries: tuple[str, ...]
+    pid: int,
+    number: int,
+    dump_fd: int,
+    watchdog: int,
+    gil_held: bool,
+    libraries: tuple[str, ...],
+    owns_pid: Callable[[], bool],
 ) -> list[Thread]:
     """The main thread, and those that are running. Needs no ptrace."""
     if not number or not process.catches(pid, number):
         return []
     running = [thread for thread in process.running_threads(pid) if thread != watchdog]
     others = [thread for thread in running if thread != pid][:_MOST_THREADS]
-    stacks = {thread: _dump(pid, thread, number, dump_fd, libraries) for thread in [pid, *others]}
+    stacks = {
+        thread: _dump(pid, thread, number, dump_fd, libraries) for thread in [pid, *others] if owns_pid()
+    }
     busy = [thread for thread in running if stacks.get(thread)]
     return [
         Thread(
