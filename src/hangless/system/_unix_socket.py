@@ -1,4 +1,13 @@
-"""Local sockets that carry whole messages and descriptors between processes of one user."""
+"""Local sockets that carry whole messages and descriptors between processes of one user.
+
+The standard library does not do this job:
+- `socket.send_fds` and `socket.recv_fds` accept `flags` but do not pass them on (see their source in
+  Python 3.11 and 3.12). Without MSG_CMSG_CLOEXEC, a program that the user's code starts would inherit
+  a group's shared memory and keep it allocated. Without MSG_NOSIGNAL, POSIX lets a send to a lost
+  monitor raise SIGPIPE in a healthy rank.
+- `multiprocessing.connection` blocks until a whole message has been written to or read from a stream.
+  One frozen rank would hang the monitor, and a frozen monitor every watchdog.
+"""
 
 from __future__ import annotations
 

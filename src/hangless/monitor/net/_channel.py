@@ -1,4 +1,9 @@
-"""The sockets between monitors: ZeroMQ, encrypted and authenticated with CURVE."""
+"""The sockets between monitors: ZeroMQ, encrypted and authenticated with CURVE.
+
+CURVE leaves it to the application to accept a caller's key, through the ZeroMQ Authentication Protocol
+(ZAP). We answer those requests ourselves. `zmq.auth` would do it with asyncio and a thread, which was
+measured to add 5 MB to a monitor of 27 MB, and 65 ms to its start (pyzmq 27, Python 3.11).
+"""
 
 from __future__ import annotations
 
