@@ -8,19 +8,44 @@ import re
 import struct
 from typing import NamedTuple
 
-_EXITING = 0x4
-_PIDFD_GET_INFO, _PIDFD_INFO_EXIT, _PIDFD_INFO = 0xC040FF0B, 1 << 3, struct.Struct("Q52xi")
+# Values of `Status.state`.
+RUNNING = "R"
+STOPPED = "T"  # By a signal.
+TRACED = "t"  # Stopped by a debugger.
+ZOMBIE = "Z"
+DEAD = "X"
+
+# Indices of the fields of /proc/<pid>/stat, counted from the one after the command's name.
+_STATE = 0
+_FLAGS = 6
+_START_TIME = 19
+_EXIT_CODE = 49
+# The kernel's flag for a thread that has begun to exit.
+_PF_EXITING = 0x4
+
+# From <linux/pidfd.h>. Of `struct pidfd_info` we use only the first field, `mask`, and `exit_code`.
+_PIDFD_GET_INFO = 0xC040FF0B
+_PIDFD_INFO_EXIT = 1 << 3
+_PIDFD_INFO = struct.Struct("Q52xi")
 
 
 class Status(NamedTuple):
+    """The state of a process or a thread."""
+
     state: str
+    """One letter, as `ps` shows it."""
     started: int
+    """Clock ticks from boot to its start. With the pid, this identifies a process even if pids are reused."""
     exiting: bool
     wait_status: int
+    """How it ends, in the form that `os.waitpid` gives. It is 0 until it begins to exit."""
 
 
 def _read(path: str) -> str:
-    """Empty if the process is gone. Any other error, such as a lack of descriptors, proves nothing."""
+    """Reads a file of /proc, or returns "" if its process is gone.
+
+    Any other error, such as a lack of descriptors, proves nothing about the process, and is raised.
+    """
     try:
         with open(path, "rb") as file:
             return file.read().decode(errors="replace")
@@ -29,39 +54,50 @@ def _read(path: str) -> str:
 
 
 def status_of(pid: int, thread: int | None = None) -> Status | None:
-    fields = _read(f"/proc/{pid}/task/{thread or pid}/stat").rpartition(")")[2].split()
-    if len(fields) < 20:
+    """The status of a thread, by default the main one. None if it is gone."""
+    stat = _read(f"/proc/{pid}/task/{thread or pid}/stat")
+    fields = stat.rpartition(")")[2].split()  # The command's name may contain spaces and brackets.
+    if len(fields) <= _START_TIME:
         return None
-    wait_status = int(fields[49]) if len(fields) > 49 else 0
-    return Status(fields[0], int(fields[19]), bool(int(fields[6]) & _EXITING), wait_status)
+    return Status(
+        state=fields[_STATE],
+        started=int(fields[_START_TIME]),
+        exiting=bool(int(fields[_FLAGS]) & _PF_EXITING),
+        wait_status=int(fields[_EXIT_CODE]) if len(fields) > _EXIT_CODE else 0,
+    )
 
 
 def reaped_status(pidfd: int) -> int | None:
-    """The wait status of a process that its parent has collected. Linux 6.15 and later keep it."""
+    """The wait status of a process that its parent has collected. None before Linux 6.15."""
     try:
         answer = fcntl.ioctl(pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
     except OSError:
         return None
-    given, wait_status = _PIDFD_INFO.unpack(answer)
-    return wait_status if given & _PIDFD_INFO_EXIT else None
+    mask, wait_status = _PIDFD_INFO.unpack(answer)
+    return wait_status if mask & _PIDFD_INFO_EXIT else None
 
 
-def _field(pid: int, thread: int, name: str) -> str | None:
+def _status_field(pid: int, thread: int, name: str) -> str | None:
     found = re.search(rf"^{name}:\s*(\S+)", _read(f"/proc/{pid}/task/{thread}/status"), re.MULTILINE)
     return found[1] if found else None
 
 
 def times_slept(pid: int, thread: int) -> int:
-    return int(_field(pid, thread, "voluntary_ctxt_switches") or 0)
+    """How often a thread has gone to sleep of its own accord."""
+    return int(_status_field(pid, thread, "voluntary_ctxt_switches") or 0)
 
 
 def catches(pid: int, number: int) -> bool:
-    return bool(int(_field(pid, pid, "SigCgt") or "0", 16) >> (number - 1) & 1)
+    """Whether the process has a handler for this signal."""
+    caught = int(_status_field(pid, pid, "SigCgt") or "0", 16)
+    return bool(caught & (1 << (number - 1)))
 
 
 def running_threads(pid: int) -> list[int]:
+    """The ids of the process's threads that run, or are ready to."""
     try:
         threads = [int(name) for name in os.listdir(f"/proc/{pid}/task")]
     except OSError:
         return []
-    return [thread for thread in threads if (status := status_of(pid, thread)) and status.state == "R"]
+    statuses = {thread: status_of(pid, thread) for thread in threads}
+    return [thread for thread, status in statuses.items() if status and status.state == RUNNING]
