@@ -22,37 +22,44 @@ from hangless.record._layout import BROADCAST
 SECRET = "a secret"
 
 
-class Cables(threading.Thread):
-    """Carries each host's calls to each other. A connection that meets a cut is dead for good, and silent."""
+class Proxy(threading.Thread):
+    """Carries each host's connections to each other host, counts their bytes, and can cut them.
+
+    A connection that meets a cut stays silent for good, as when packets are dropped.
+    """
 
     def __init__(self):
         super().__init__(daemon=True)
-        self.cut, self.bytes, self.calls, self.is_open = set(), 0, [], True
+        self.cut = set()  # Pairs of a caller and the host that it cannot reach.
+        self.bytes = 0
+        self.connections = []  # Such a pair for each attempt to connect.
+        self.is_open = True
         self._selector = selectors.DefaultSelector()
         self._sockets = []
 
-    def lay(self, caller, called, port):
-        """Returns the port for `caller` to use."""
+    def add_route(self, caller, called, port):
+        """Returns a port through which `caller` reaches `port` of the host `called`."""
         listener = socket.create_server(("127.0.0.1", 0))
-        self._watch(listener, self._accept, (caller, called), port)
+        self._on_readable(listener, self._accept, (caller, called), port)
         return listener.getsockname()[1]
 
-    def _watch(self, source, *action):
+    def _on_readable(self, source, *action):
         self._sockets.append(source)
         self._selector.register(source, selectors.EVENT_READ, action)
 
     def _accept(self, listener, pair, port):
-        near, far = listener.accept()[0], socket.socket()
-        self.calls.append(pair)
+        near, _ = listener.accept()
+        far = socket.socket()
+        self.connections.append(pair)
         self._sockets += [near, far]
         if pair not in self.cut and far.connect_ex(("127.0.0.1", port)):
             near.close()
         elif pair not in self.cut:
             for source, target in ((near, far), (far, near)):
                 source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                self._watch(source, self._carry, pair, target)
+                self._on_readable(source, self._forward, pair, target)
 
-    def _carry(self, source, pair, target):
+    def _forward(self, source, pair, target):
         with contextlib.suppress(OSError):
             if pair not in self.cut and (data := source.recv(2**20)):
                 self.bytes += len(data)
@@ -66,14 +73,19 @@ class Cables(threading.Thread):
     def run(self):
         while self.is_open:
             for key, _ in self._selector.select(0.02):
-                key.data[0](key.fileobj, *key.data[1:])
+                action, *arguments = key.data
+                action(key.fileobj, *arguments)
         for each in (*self._sockets, self._selector):
             each.close()
 
 
 class Rank:
+    """A process that runs `fake_rank.py`, with the events that it has reported and its standard error."""
+
     def __init__(self, arguments, listener):
-        self.events, self.output, self._commands = [], "", 0
+        self.events = []
+        self.output = ""
+        self._commands = 0
         self.process = subprocess.Popen(
             [sys.executable, Path(__file__).with_name("fake_rank.py"), json.dumps(arguments)],
             stdin=subprocess.PIPE,
@@ -100,20 +112,25 @@ class Rank:
         self._commands += 1
         print(json.dumps([command, named]), file=self.process.stdin, flush=True)
 
-    def catch_up(self):
+    def wait_for_commands(self):
         until(lambda: len(self.all("Done")) == self._commands or self.process.poll() is not None)
 
     def all(self, kind):
         return [event for event in self.events if event["type"] == kind]
 
-    def hears(self, *kinds):
+    def wait_for(self, *kinds):
+        """Returns the first event with one of these tags, once there is one."""
         return until(lambda: [event for event in self.events if event["type"] in kinds])[0]
 
 
 class Hosts:
-    """`layout` has a host's letter for each rank. All but the `absent` ranks are in the group "world"."""
+    """A job on several made-up hosts, each with its own monitor.
 
-    def __init__(self, folder, layout, unreachable_after=600.0, cut=(), mute="", absent=()):
+    `layout` has a host's letter for each rank. All ranks are members of the group "world", but the
+    `absent` ones are never started. `cut` has the sides of a partition that is there from the start.
+    """
+
+    def __init__(self, folder, layout, unreachable_after=600.0, cut=(), without_port="", absent=()):
         self.names = list(dict.fromkeys(layout))
         self.folders = {name: folder / new_job_name() for name in self.names}
         listeners = {name: socket.create_server(("127.0.0.1", 0)) for name in self.names}
@@ -121,38 +138,44 @@ class Hosts:
         self.members = {
             n: tuple(r for r, on in enumerate(layout) if on == n and r not in absent) for n in self.names
         }
-        self.cables, self._beat = Cables(), Timing(unreachable_after, len(layout)).beat
+        self.proxy = Proxy()
+        self._heartbeat_interval = Timing(unreachable_after, len(layout)).heartbeat_interval
         self.cut(*cut)
-        self.networks = {name: self._network(name, unreachable_after, mute) for name in self.names}
-        self.cables.start()
-        self.ranks, fds = {}, {}
+        self.networks = {name: self._network(name, unreachable_after, without_port) for name in self.names}
+        self.proxy.start()
+        self.ranks = {}
+        fds = {}
         for name, members in self.members.items():
             with listeners[name] as listener:
                 for rank in members:
-                    own = listener if rank == members[0] and name not in mute else None
+                    own = listener if rank == members[0] and name not in without_port else None
                     self.ranks[rank] = Rank([rank, len(layout), name, str(self.folders[name])], own)
                     fds[rank] = own and own.fileno()
         self.do(self.ranks, "join", group="world", members=list(range(len(layout))))
         for rank in self.ranks:  # A monitor that has answered is up, however slow the machine.
-            self.ranks[rank].hears("Heard")
-        for rank, fd in fds.items() if self.names[1:] else ():
-            self.ranks[rank].do("network", network=self.networks[layout[rank]], listener=fd)
+            self.ranks[rank].wait_for("Heard")
+        if len(self.names) > 1:
+            for rank, fd in fds.items():
+                self.ranks[rank].do("network", network=self.networks[layout[rank]], listener=fd)
 
-    def _network(self, here, unreachable_after, mute):
+    def _network(self, here, unreachable_after, without_port):
         def port(name):
-            return self.ports[name] if name == here else self.cables.lay(here, name, self.ports[name])
+            return self.ports[name] if name == here else self.proxy.add_route(here, name, self.ports[name])
 
-        hosts = (Host(n, n, "127.0.0.1", 0 if n in mute else port(n), self.members[n]) for n in self.names)
+        hosts = (
+            Host(n, n, "127.0.0.1", 0 if n in without_port else port(n), self.members[n]) for n in self.names
+        )
         return msgspec.to_builtins(Network(SECRET, here, tuple(hosts), unreachable_after))
 
     def do(self, ranks, command, **named):
+        """Calls a method of `fake_rank.Rank` on these ranks, and waits until all have done it."""
         for rank in ranks:
             self.ranks[rank].do(command, **named)
         for rank in ranks:
-            self.ranks[rank].catch_up()
+            self.ranks[rank].wait_for_commands()
 
     def settle(self):
-        """Returns once the hub has heard all hosts, and all have had a beat that says so."""
+        """Returns once the coordinator has heard all hosts, and all have had a heartbeat that says so."""
         self.do(self.ranks, "join", group="settling", members=sorted(self.ranks))
         last = max(self.ranks)
         self.do([rank for rank in self.ranks if rank != last], "call", group="settling")
@@ -161,22 +184,23 @@ class Hosts:
         self.do(self.ranks, "call")  # Otherwise they would count as victims of that verdict.
         self.do(self.ranks, "finish")
         for rank in self.ranks.values():
-            rank.events.remove(rank.hears("Fail"))
-        self.await_beats()
+            rank.events.remove(rank.wait_for("Fail"))
+        self.await_heartbeats()
         return self
 
-    def await_beats(self):
-        """Messages are encrypted, but what the hub sends once a beat is due comes after that beat."""
+    def await_heartbeats(self):
+        """Waits for two heartbeats. They are encrypted, but what is sent once one is due follows it."""
         for _ in range(2):
-            time.sleep(self._beat)
-            until(lambda carried=self.cables.bytes: self.cables.bytes > carried)
+            time.sleep(self._heartbeat_interval)
+            until(lambda carried=self.proxy.bytes: self.proxy.bytes > carried)
 
     def cut(self, *sides):
         """No host on one side can reach one on another. With no sides, all is mended."""
-        self.cables.cut = {(a, b) for one in sides for two in sides if one != two for a in one for b in two}
+        self.proxy.cut = {(a, b) for one in sides for two in sides if one != two for a in one for b in two}
 
     def verdict(self, ranks, cause, culprits):
-        verdicts = [self.ranks[rank].hears("Fail")["verdict"] for rank in ranks]
+        """Checks that these ranks get a verdict with this cause and culprits, and returns its text."""
+        verdicts = [self.ranks[rank].wait_for("Fail")["verdict"] for rank in ranks]
         for verdict in verdicts:
             assert (verdict["cause"], tuple(verdict["culprits"])) == (cause, culprits), verdict["message"]
         return verdicts[0]["message"]
@@ -204,8 +228,8 @@ class Hosts:
     def close(self):
         for host in self.names:
             self.kill(host)
-        self.cables.is_open = False
-        self.cables.join(LIMIT)
+        self.proxy.is_open = False
+        self.proxy.join(LIMIT)
         for rank in self.ranks.values():
             rank.process.wait(LIMIT)
             with contextlib.suppress(OSError):

@@ -27,25 +27,35 @@ from hangless.system._procfs import status_of
 CALLS_A_SECOND = 5000
 
 
-def tell(**event):
+def report(**event):
     print(json.dumps(msgspec.to_builtins(event)), flush=True)
 
 
 class Rank:
+    """Writes to its ledger what a real rank would. A command is the name of a method, with its arguments."""
+
     def __init__(self, rank, size, host, folder):
-        pid, name = os.getpid(), Path(folder).name
+        pid = os.getpid()
+        name = Path(folder).name
         self.me = protocol.Peer(rank, pid, status_of(pid).started, store_port=1000 + rank)
         identity = notes.Identity(name, rank, size, host, pid, self.me.started, 16, 480.0)
         self.ledger = LedgerWriter(folders.create_ledger_file(Path(folder), rank), identity)
-        self.address, dump = local_address(folder, "monitor"), _native.memfd("dump")
+        self.address = local_address(folder, "monitor")
+        dump = _native.memfd("dump")
         job = protocol.JobInfo(name, size, folder, folder)
         self.link = MonitorClient(
             self.address, job, lambda: (protocol.Hello(rank, ()), [self.ledger.fd, dump])
         )
         self.link.maintain()
-        self.groups, self.last, self.pending, self.shrinking = {}, {}, {}, None
-        self.is_busy = self.is_alarmed = False
-        self.checkpoints, self.digest, self.stream = defaultdict(deque), 0, None
+        self.groups = {}  # For each name: the group's index, its members, and its last sequence number.
+        self.last = {}
+        self.pending = {}
+        self.shrinking = None  # The connection on which a shrink's answer is awaited.
+        self.is_busy = False
+        self.is_alarmed = False
+        self.checkpoints = defaultdict(deque)
+        self.digest = 0
+        self.stream = None
 
     def network(self, network, listener=None):
         self.ledger.note(notes.SpansHosts())
@@ -62,7 +72,8 @@ class Rank:
         index, _, seq = self.groups[group]
         entry = _native.Entry(self.ledger.native, index, seq, kind, 0, int(timeout * 1e9), 1)
         entry.hold()
-        self.last[group] = self.pending[group] = entry
+        self.last[group] = entry
+        self.pending[group] = entry
 
     def finish(self, group="world"):
         self.pending.pop(group).finish(True)
@@ -71,7 +82,7 @@ class Rank:
         self.is_busy = True
 
     def launch(self, calls, odd_at=None, hangs=False):
-        """Calls on "world/cuda", of which one may have another size. The last may never finish."""
+        """Makes calls on "world/cuda". That at `odd_at` has another size, and the last may never finish."""
         for left in reversed(range(calls)):
             self.groups["world/cuda"][2] += 1
             index, _, seq = self.groups["world/cuda"]
@@ -93,7 +104,7 @@ class Rank:
             entry.finish(True)
 
     def keep_launching(self, since, odd_at=None):
-        """By the clock, so that ranks keep about in step."""
+        """Goes on making CUDA calls. Their number follows the clock, so that ranks keep about in step."""
         self.stream = since, odd_at
 
     def destroy(self):
@@ -127,10 +138,12 @@ class Rank:
         self.link.ask(False)
 
     def tick(self):
+        """Does one round of what a watchdog does, and any calls that go on by themselves."""
         self.ledger.beat()
-        for _ in range(100 * self.is_busy):
-            self.call()
-            self.finish()
+        if self.is_busy:
+            for _ in range(100):
+                self.call()
+                self.finish()
         if self.stream:
             since, odd_at = self.stream
             self.launch(
@@ -141,15 +154,15 @@ class Rank:
         if self.pending and self.is_alarmed:
             self.link.ask(True)
         for message in self.link.messages():
-            self.obey(message)
-            tell(**msgspec.to_builtins(message))
+            self.handle_message(message)
+            report(**msgspec.to_builtins(message))
         self.link.maintain()
         answers = protocol.Admitted | protocol.LeftOut | protocol.NoArbiter
         if self.shrinking and (received := unix_socket.receive(self.shrinking, answers)):
-            tell(**msgspec.to_builtins(received[0]), memory=[os.fstat(fd).st_ino for fd in received[1]])
+            report(**msgspec.to_builtins(received[0]), memory=[os.fstat(fd).st_ino for fd in received[1]])
             self.withdraw()
 
-    def obey(self, message):
+    def handle_message(self, message):
         match message:
             case protocol.Gone():
                 self.is_alarmed = True
@@ -161,11 +174,13 @@ class Rank:
                 entry = self.pending.pop(group, None)
                 if entry:
                     entry.finish(False)
-                self.ledger.note(notes.Failed(index, verdict, time.monotonic(), seq, seq - bool(entry)))
+                completed = seq - 1 if entry else seq
+                self.ledger.note(notes.Failed(index, verdict, time.monotonic(), seq, completed))
 
 
 def main():
-    rank, unread = Rank(*json.loads(sys.argv[1])), b""
+    rank = Rank(*json.loads(sys.argv[1]))
+    unread = b""
     while True:
         if select.select([0], [], [], 0.02)[0]:
             data = os.read(0, 2**20)
@@ -175,7 +190,7 @@ def main():
             for line in lines:
                 command, named = json.loads(line)
                 getattr(rank, command)(**named)
-                tell(type="Done")
+                report(type="Done")
         rank.tick()
 
 

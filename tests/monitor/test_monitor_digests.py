@@ -17,7 +17,7 @@ def gpus(start):
         job = start(layout, unreachable_after)
         job.do(job.ranks, "join", group="world/cuda", members=list(job.ranks))
         if job.names[1:]:
-            job.await_beats()
+            job.await_heartbeats()
         return job
 
     return begin
@@ -35,7 +35,8 @@ def test_a_mismatch_is_found_when_nothing_is_pending(gpus, layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_mismatch_is_found_at_full_speed(gpus, layout):
-    job, since = gpus(layout, 3.0), time.monotonic()
+    job = gpus(layout, 3.0)
+    since = time.monotonic()
     job.do([0, 1], "keep_launching", since=since)
     job.do([2], "keep_launching", since=since, odd_at=4100)
     assert "cannot be trusted" in job.verdict(job.ranks, "mismatch", (2,))
@@ -58,24 +59,25 @@ def test_a_mismatch_in_the_last_call_is_printed_after_the_ranks_have_gone(gpus, 
     until(lambda: "rank 2 called all_reduce with different arguments" in "".join(map(job.output, layout)))
 
 
-def test_a_healthy_job_costs_a_few_digests_a_beat_and_ends_in_silence(gpus):
+def test_a_healthy_job_costs_a_few_digests_a_heartbeat_and_ends_in_silence(gpus):
     job = gpus("aab", 10.0)
     job.do(job.ranks, "keep_launching", since=time.monotonic())
-    began, before = time.monotonic(), job.cables.bytes
-    job.await_beats()
-    assert job.cables.bytes - before < 1000 * (time.monotonic() - began)
+    began = time.monotonic()
+    before = job.proxy.bytes
+    job.await_heartbeats()
+    assert job.proxy.bytes - before < 1000 * (time.monotonic() - began)
     job.do(job.ranks, "leave")
     until(lambda: not job.monitors())
     assert not job.events("Fail")
     assert not any(map(job.output, "ab"))
 
 
-def test_a_tally_stays_small_and_keeps_what_is_still_reported():
-    tally = DigestTable()
+def test_a_digest_table_stays_small_and_keeps_what_is_still_reported():
+    table = DigestTable()
     for seq in range(4097, 5000):
-        assert not tally.add({"g": {4096: 1, seq: seq}})
-    assert not tally.add({"g": {4097: 0}})
-    assert tally.add({"g": {4096: 2}, "h": {4096: 2}}) == {"g"}
+        assert not table.add({"g": {4096: 1, seq: seq}})
+    assert not table.add({"g": {4097: 0}})
+    assert table.add({"g": {4096: 2}, "h": {4096: 2}}) == {"g"}
 
 
 def test_checkpoints_travel_only_for_a_disputed_group():

@@ -1,4 +1,4 @@
-"""Snapshots on their way to the hub: clocks, packing, and sizes in a large job."""
+"""Snapshots on their way to the coordinator: clocks, packing, and sizes in a large job."""
 
 import math
 import runpy
@@ -15,7 +15,7 @@ from hangless.monitor import _protocol as protocol
 from hangless.monitor.net import _messages as wire
 from hangless.monitor.net._clocks import Offset, translate
 from hangless.monitor.net._packing import Packer, unpack
-from hangless.monitor.net._rank_ranges import fit, from_runs, to_runs
+from hangless.monitor.net._rank_ranges import from_ranges, ranges_fit, to_ranges
 from hangless.record._report import FILE_NAME, read_report
 from hangless.record._snapshot import Death, Kind, Membership, Operation, RankSnapshot
 from hangless.record._verdict import Cause, Verdict
@@ -42,6 +42,7 @@ def filled(kind, number):
 
 
 def floats(value, name=""):
+    """Yields each float in a nested value, with the name of its field."""
     if isinstance(value, float):
         yield name, value
     elif isinstance(value, dict):
@@ -54,10 +55,11 @@ def full_rank(number=50.0):
     return replace(filled(inspect.type_info(RankSnapshot), number), silence=None)
 
 
-def sent(ranks, world_size, names=()):
-    data = wire.encode(wire.SnapshotReply(1, 0.0, Packer().pack(ranks, names)))
-    sample = wire.decode_answer(data, world_size)
-    return sample and unpack(sample.packed, world_size), len(data)
+def sent(ranks, world_size, detailed_groups=()):
+    """Returns the snapshots as another monitor receives them, and the size of the message."""
+    data = wire.encode(wire.SnapshotReply(1, 0.0, Packer().pack(ranks, detailed_groups)))
+    reply = wire.decode_answer(data, world_size)
+    return reply and unpack(reply.packed, world_size), len(data)
 
 
 def test_every_time_is_moved_and_only_blocked_at_to_its_earliest():
@@ -72,17 +74,18 @@ def test_never_stays_never_and_nothing_else_becomes_it():
 
 
 def test_an_offset_keeps_the_quickest_trip_each_way_until_a_clock_jumps():
-    slow_back, slow_out = Offset.of_round_trip(10, 1010.25, 12), Offset.of_round_trip(20, 1022, 22.5)
+    slow_back = Offset.of_round_trip(10, 1010.25, 12)
+    slow_out = Offset.of_round_trip(20, 1022, 22.5)
     both = slow_back.narrowed(slow_out, 0)
     assert both == Offset(-1000.25, -999.5)
     assert both.narrowed(Offset.of_round_trip(30, 5030, 31), 10) is None
 
 
 @pytest.mark.parametrize("ranks", [(), (3,), (0, 1, 2, 9), (9, 6, 3, 0), (4, 0, 9, 1, 2), (0, 9)], ids=str)
-def test_runs_keep_any_order(ranks):
-    assert from_runs(to_runs(ranks)) == ranks
-    assert fit(to_runs(ranks), 10)
-    assert not ranks or not fit(to_runs(ranks), max(ranks))
+def test_ranges_keep_any_order(ranks):
+    assert from_ranges(to_ranges(ranks)) == ranks
+    assert ranges_fit(to_ranges(ranks), 10)
+    assert not ranks or not ranges_fit(to_ranges(ranks), max(ranks))
 
 
 def test_packing_loses_nothing():
@@ -91,18 +94,20 @@ def test_packing_loses_nothing():
 
 
 def test_a_large_group_and_its_verdict_are_sent_and_held_once():
-    members, verdict = tuple(range(16384)), Verdict(Cause.DIED, (9,), "x" * 2000)
-    view = Membership("world", "0", members, verdict=verdict, shrunk_to=members[1:])
+    members = tuple(range(16384))
+    verdict = Verdict(Cause.DIED, (9,), "x" * 2000)
+    group = Membership("world", "0", members, verdict=verdict, shrunk_to=members[1:])
     hosts = [
-        [RankSnapshot(r, groups=(replace(view, failed_at=r),)) for r in range(at, at + 8)] for at in (0, 8)
+        [RankSnapshot(r, groups=(replace(group, failed_at=r),)) for r in range(at, at + 8)] for at in (0, 8)
     ]
     (first, size), (second, _) = (sent(host, 16384) for host in hosts)
     assert size < 4000
-    one, other = first[0].groups[0], second[7].groups[0]
+    one = first[0].groups[0]
+    other = second[7].groups[0]
     assert one.members is other.members and one.shrunk_to is other.shrunk_to and one.verdict is other.verdict
 
 
-def test_groups_that_a_rank_only_passed_through_are_sent_when_asked_for():
+def test_groups_of_which_a_rank_is_no_member_are_sent_when_asked_for():
     rank = RankSnapshot(0, groups=(Membership("own", "1", (0, 1)), Membership("other", "2", (1, 2))))
     assert sent([rank], 3)[0][0].groups == rank.groups[:1]
     assert sent([rank], 3, {"2"})[0] == (rank,)
@@ -135,8 +140,10 @@ def test_a_rank_can_be_told_more_than_fits_one_message():
 
 def test_the_same_bug_on_every_host_costs_each_only_a_few_verdicts(tmp_path):
     job = SCALE["Simulation"](64, str(tmp_path))
-    job.beat()
-    job.strike(lambda rank: SCALE["waiting"](rank, SCALE["TENSOR"], 20.0, count=1 + (rank.rank % 8 == 3)))
+    job.heartbeat()
+    job.inject(
+        lambda rank: SCALE["waiting"](rank, SCALE["TENSOR"], 20.0, count=2 if rank.rank % 8 == 3 else 1)
+    )
     for _ in range(2):  # The second adds the history.
         job.round()
     for host in job.hosts:
@@ -148,8 +155,9 @@ def test_the_same_bug_on_every_host_costs_each_only_a_few_verdicts(tmp_path):
 @pytest.mark.parametrize("fault", SCALE["FAULTS"], ids=lambda fault: fault.__name__)
 @pytest.mark.parametrize("hosts", [32, 128])
 def test_the_simulated_job_names_its_culprit_on_every_host(fault, hosts):
-    result, is_lost = SCALE["simulate"](fault, hosts), fault.__name__ == "unreachable"
+    result = SCALE["simulate"](fault, hosts)
+    is_lost = fault.__name__ == "unreachable"
     assert result.verdict.cause == fault.__name__
     assert result.verdict.culprits == (tuple(range(40, 48)) if is_lost else (43,))
-    assert result.hosts_told == hosts - is_lost
+    assert result.hosts_told == (hosts - 1 if is_lost else hosts)
     assert len(result.verdict.message.splitlines()) <= 40

@@ -39,7 +39,7 @@ def spawn(tmp_path):
     with contextlib.ExitStack() as stack:
 
         def start():
-            dump = stack.enter_context(open(tmp_path / "dump", "a+b"))  # noqa: SIM115
+            dump = stack.enter_context(open(tmp_path / "dump", "a+b"))
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": dump}
             command = [sys.executable, "-S", "-c", PROGRAM]
             child = stack.enter_context(subprocess.Popen(command, bufsize=0, **pipes))

@@ -1,4 +1,4 @@
-"""Whatever is not a sound message from a monitor of this job is dropped without effect."""
+"""Whatever is not a valid message from a monitor of this job is dropped without effect."""
 
 import contextlib
 import math
@@ -21,13 +21,14 @@ from hangless.record._verdict import Cause, Verdict
 
 def forged(culprit=0, padding=0):
     verdict = Verdict(Cause.ABORTED, (culprit,), "forged" + " " * padding)
-    return wire.encode(wire.Commands(rulings=(GroupFailure(verdict, {"world": 0}, (), False),)))
+    return wire.encode(wire.Commands(failures=(GroupFailure(verdict, {"world": 0}, (), False),)))
 
 
 @contextlib.contextmanager
 def caller(port, server=SECRET, own=SECRET):
     with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
-        dealer.linger, dealer.rcvtimeo = 0, LIMIT * 1000
+        dealer.linger = 0
+        dealer.rcvtimeo = LIMIT * 1000
         if server:
             dealer.curve_serverkey = key_pair(server, "server")[0]
             dealer.curve_publickey, dealer.curve_secretkey = key_pair(own, "caller")
@@ -69,15 +70,20 @@ def test_strangers_other_jobs_and_oversized_messages_are_cut_off(start):
 @pytest.mark.parametrize("host", "ab")
 def test_malformed_and_absurd_messages_are_dropped(start, host):
     job = start("abc")
-    monitors, everyone = job.monitors("ab"), ((0, 3, 1),)
+    monitors = job.monitors("ab")
+    everyone = ((0, 3, 1),)
     thief = Host("x", "x", "127.0.0.1", 0, (2,))
     absurd = [
         wire.SnapshotRequest(1, Offset(math.nan, math.nan)),
         wire.SnapshotRequest(1, Offset(1, 0)),
         wire.SnapshotRequest(1, Offset(0, 0), history=-1),
-        wire.Heartbeat(thief, 1.0, None, wire.ClusterState(), is_hub=True),
-        wire.Heartbeat(Host("x", "x", "127.0.0.1", 0, (-1,)), 1.0, None, wire.ClusterState(), is_hub=True),
-        wire.Heartbeat(Host("x", "x", "127.0.0.1", 0, ()), 1.0, None, wire.ClusterState(), is_hub=True),
+        wire.Heartbeat(thief, 1.0, None, wire.ClusterState(), is_coordinator=True),
+        wire.Heartbeat(
+            Host("x", "x", "127.0.0.1", 0, (-1,)), 1.0, None, wire.ClusterState(), is_coordinator=True
+        ),
+        wire.Heartbeat(
+            Host("x", "x", "127.0.0.1", 0, ()), 1.0, None, wire.ClusterState(), is_coordinator=True
+        ),
         wire.Commands(dead=((0, 2**62, 1),)),
         wire.Commands(dead=((0, 1, 0),)),
         wire.Commands(inspect=(99,)),

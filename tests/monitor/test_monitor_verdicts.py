@@ -7,7 +7,7 @@ import psutil
 import pytest
 from waiting import until
 
-from hangless.monitor.cluster._stack_prefetch import WIDE
+from hangless.monitor.cluster._stack_prefetch import MIN_WIDE_JOB_RANKS
 from hangless.record import _layout as layout
 from hangless.record._report import read_report
 
@@ -29,7 +29,7 @@ def test_a_verdict_says_how_far_any_member_got(start):
     job.do([0, 1, 2], "call")
     job.do([1], "finish")
     job.ranks[2].process.kill()
-    assert job.ranks[0].hears("Fail")["completed"] == 1
+    assert job.ranks[0].wait_for("Fail")["completed"] == 1
 
 
 def test_an_absent_rank_on_another_host_is_shown_with_its_stack(start):
@@ -52,8 +52,8 @@ def test_a_deadlock_across_hosts_is_proven(start):
     assert "No other thread" in job.verdict([0, 1, 2], "deadlock", (2,))
 
 
-def test_in_a_wide_job_stacks_are_taken_before_the_hub_asks(start):
-    job = start("abc" + "c" * WIDE, absent=range(3, WIDE + 3))
+def test_in_a_wide_job_stacks_are_taken_before_the_coordinator_asks(start):
+    job = start("abc" + "c" * MIN_WIDE_JOB_RANKS, absent=range(3, MIN_WIDE_JOB_RANKS + 3))
     job.do([0, 1, 2], "join", group="part", members=[0, 1, 2])
     job.do([0, 1], "call", group="part", timeout=4)
     assert "train.py:102 in load" in job.verdict([0, 1], "absent", (2,))
@@ -88,11 +88,11 @@ def test_a_short_outage_is_no_alarm_and_loses_no_news(start):
     job.do([0, 1], "call")
     job.ranks[2].process.kill()
 
-    def is_excused():
+    def verdict_may_be_late():
         job.do([0], "ask")
         return job.ranks[0].all("Heard")[-1].get("excusing")
 
-    until(is_excused)
+    until(verdict_may_be_late)
     job.cut()
     job.verdict([0, 1], "died", (2,))
     assert not job.events("Log")
@@ -105,7 +105,7 @@ def test_time_while_all_were_suspended_is_no_silence(start):
     for process in processes:
         process.suspend()
     time.sleep(3)
-    for process in reversed(processes):  # The hub first, so that it looks before it is answered.
+    for process in reversed(processes):  # The coordinator first, so that it looks before it is answered.
         process.resume()
         time.sleep(0.1)
     job.do([1], "call", kind=layout.BROADCAST)
@@ -124,10 +124,10 @@ def test_a_restarted_monitor_takes_its_place_again(start, host):
 
 
 @pytest.mark.parametrize("limit", [1.0, math.inf])
-def test_behind_a_firewall_there_is_one_warning_and_each_host_judges_its_own(start, limit):
+def test_behind_a_firewall_there_is_one_warning_and_each_host_diagnoses_its_own(start, limit):
     job = start("aabb", limit, cut="ab")
     job.do([0, 1, 2], "call")
-    assert "the monitor on b (127.0.0.1 port" in job.ranks[0].hears("Log")["text"]
+    assert "the monitor on b (127.0.0.1 port" in job.ranks[0].wait_for("Log")["text"]
     assert not job.events("Fail")
     job.ranks[3].process.kill()
     job.verdict([2], "died", (3,))
@@ -139,7 +139,7 @@ def test_behind_a_firewall_there_is_one_warning_and_each_host_judges_its_own(sta
 
 
 def test_a_host_with_no_port_still_gets_verdicts_by_calling_the_others(start):
-    job = start("ab", 2.0, mute="b")
+    job = start("ab", 2.0, without_port="b")
     job.do([1], "call")
     job.ranks[0].process.kill()
     job.verdict([1], "died", (0,))
@@ -154,7 +154,7 @@ def test_ranks_that_exited_are_never_called_unreachable(start, finished):
     job.ranks[rank].readers[1].join(30)
     assert not job.ranks[rank].readers[1].is_alive(), "the monitor holds the launcher's pipe"
     assert job.monitors(finished)
-    job.await_beats()
+    job.await_heartbeats()
     job.kill(finished)
     job.kill("a")
     job.do([1, 3], "call", group="rest")
@@ -177,21 +177,23 @@ def test_a_host_that_is_lost_at_the_end_is_not_blamed_or_waited_for_for_ever(sta
     assert job.output("a").count("Report:") == 1  # That of settling.
 
 
-def test_healthy_traffic_is_only_beats_from_the_first_host(start):
+def test_healthy_traffic_is_only_heartbeats_from_the_first_host(start):
     job = start("abc", 10.0).settle()
 
     def bytes_a_second():
-        began, before = time.monotonic(), job.cables.bytes
+        began = time.monotonic()
+        before = job.proxy.bytes
         time.sleep(2.5)
-        return (job.cables.bytes - before) / (time.monotonic() - began)
+        return (job.proxy.bytes - before) / (time.monotonic() - began)
 
     def processor_seconds():
         return sum(sum(monitor.cpu_times()[:2]) for monitor in job.monitors())
 
-    before, idle = processor_seconds(), bytes_a_second()
+    before = processor_seconds()
+    idle = bytes_a_second()
     job.do(job.ranks, "work")
     assert bytes_a_second() < 2 * idle < 4000
-    assert all("a" in pair for pair in job.cables.calls)
+    assert all("a" in pair for pair in job.proxy.connections)
     assert processor_seconds() - before < 0.5
 
 

@@ -1,4 +1,4 @@
-"""The hosts of a job that has several."""
+"""The description of a job's hosts, which ranks put together and pass to their monitor."""
 
 from __future__ import annotations
 
@@ -6,24 +6,29 @@ from msgspec import Struct
 
 
 class Host(Struct, frozen=True, array_like=True):
+    """One host of a job: where its monitor can be reached, and which ranks run there."""
+
     id: str
     """Equal for processes that can share memory and see each other's pids."""
     name: str
-    """For people."""
+    """The name that messages show."""
     address: str
     port: int
-    """Where its monitor listens; 0 if no port was free."""
+    """The port on which its monitor listens, or 0 if none was free."""
     ranks: tuple[int, ...]
-    """Global ranks, as far as they are known."""
+    """Its global ranks, as far as they are known."""
 
 
 class Network(Struct, frozen=True):
-    """What a rank has learned through the store. Later ones add hosts and ranks, and take none away."""
+    """What a rank has learned about the job's hosts through the store.
+
+    A later `Network` may add hosts and ranks, but never takes one away.
+    """
 
     secret: str
-    """The same on all hosts, and known to nobody outside the job."""
+    """The source of the monitors' keys. It is the same on all hosts, and unknown outside the job."""
     here: str
     """The id of this host."""
     hosts: tuple[Host, ...]
     unreachable_after: float
-    """Infinite if no host is ever to count as lost."""
+    """Seconds of silence after which a host counts as lost. Infinite if none ever should."""

@@ -1,4 +1,4 @@
-"""What ranks and their monitor say to each other."""
+"""The messages between a rank and the monitor on its host. They travel over a Unix socket."""
 
 from __future__ import annotations
 
@@ -12,12 +12,14 @@ from hangless.record._verdict import Verdict
 class Message(Struct, frozen=True, omit_defaults=True):
     """The base of all messages.
 
-    A message's tag is what goes over the socket. It stays when its class is renamed, because
-    `hangless status` may be of another release than the monitor that it asks.
+    A message's tag and the names of its fields go over the socket. They stay when a class or an
+    attribute is renamed, because `hangless status` may be of another release than the monitor.
     """
 
 
 class JobInfo(Message, frozen=True, tag="JobInfo"):
+    """What a monitor is told about its job when it starts, on its command line."""
+
     name: str
     world_size: int
     ledger_folder: str | None
@@ -25,55 +27,73 @@ class JobInfo(Message, frozen=True, tag="JobInfo"):
     quiet: bool = False
     """The program has turned the `hangless` logger's warnings off."""
     launcher_speaks: bool = False
-    """`hangless run` prints the verdict that has ended a rank."""
+    """`hangless run` prints the verdict that has ended a rank, so the monitor need not."""
 
 
 class Peer(Message, frozen=True, tag="Peer"):
-    """Enough to find a rank's process, and its ledger even if that is not a file."""
+    """What is needed to find a rank's process, and its ledger even if that is not a file."""
 
     rank: int
     pid: int
     started: int
+    """The process's start time in clock ticks, which tells it from a later one with the same pid."""
     ledger_fd: int = -1
+    """The ledger's descriptor in that process. Others open it through /proc."""
     store_port: int = 0
+    """In a shrink across hosts, the port on which the rank offers a store."""
     monitor_port: int = 0
-    """In a shrink across hosts: where the rank offers a store, and a socket for a new job's monitor."""
+    """In a shrink across hosts, the port that the rank holds for a new job's monitor."""
 
 
 class Hello(Message, frozen=True, tag="Hello"):
-    """Comes with the rank's ledger, the file that its stack is dumped to, and its pidfd if it has one."""
+    """A rank introduces itself, and the other ranks that it knows on this host.
+
+    The message carries descriptors: the rank's ledger, the file that its stack is dumped to, and its
+    pidfd if it has one.
+    """
 
     rank: int
     peers: tuple[Peer, ...]
 
 
 class Networked(Message, frozen=True, tag="Networked"):
-    """The job has other hosts. From one rank, this comes with the socket on which they will call."""
+    """A rank says that the job has other hosts.
+
+    From one rank of the host, the message carries the listening socket that other monitors connect to.
+    """
 
     network: Network
 
 
 class DiagnosisRequest(Message, frozen=True, tag="Look"):
-    """Something here may need a verdict. The answer is `Ack`."""
+    """A rank says that it may need a verdict. The monitor answers with `Ack`."""
 
     alarmed: bool = True
-    """If not, a call has only been waiting for a while."""
+    """True if the rank has seen a fault or a timeout. False if a call has only waited for a while."""
 
 
 class Inspected(Message, frozen=True, tag="Inspected"):
+    """A watchdog's answer to `Inspect`."""
+
     stacks: Stacks
 
 
 class Ack(Message, frozen=True, tag="Heard"):
+    """The monitor has received a message. A rank that gets no `Ack` runs the diagnosis itself."""
+
     may_be_late: bool = field(default=False, name="excusing")
     """A verdict may rightly be late: some rank has used `grace`, or a silent host may yet answer."""
 
 
 class Gone(Message, frozen=True, tag="Gone"):
+    """The monitor tells a rank that another rank has died."""
+
     rank: int
 
 
 class Fail(Message, frozen=True, tag="Fail"):
+    """The monitor tells a rank to fail these groups with this verdict."""
+
     verdict: Verdict
     groups: tuple[str, ...]
     completed: int = -1
@@ -81,15 +101,21 @@ class Fail(Message, frozen=True, tag="Fail"):
 
 
 class Inspect(Message, frozen=True, tag="Inspect"):
-    pass
+    """The monitor asks a rank's watchdog for the stacks of the rank's threads."""
 
 
 class Log(Message, frozen=True, tag="Log"):
+    """The monitor asks a rank to log a warning, so that it goes through the user's logging set-up."""
+
     text: str
 
 
 class Join(Message, frozen=True, tag="Join"):
-    """A rank wants to be in a group after its shrink. Sent on a connection of its own."""
+    """A rank asks to be in a group after its shrink.
+
+    It is sent on a connection of its own, and closing that withdraws the request. The answer is
+    `Admitted`, `LeftOut` or `NoArbiter`.
+    """
 
     group: str
     members: tuple[int, ...]
@@ -103,16 +129,18 @@ class Join(Message, frozen=True, tag="Join"):
 
 
 class Admitted(Message, frozen=True, tag="Admitted"):
-    """Comes with the new group's memory, if that is on one host."""
+    """The rank is in the shrunk group. If that is on one host, the message carries its shared memory."""
 
     peers: tuple[Peer, ...]
-    """Those on other hosts have only their rank and ports; their pid is 0."""
+    """The members. Those on other hosts have only their rank and ports, and their pid is 0."""
     job: str
     secret: str
-    """For a new job, if the group needs one. Equal on all hosts."""
+    """With `job`, the identity of a new job, if the group needs one. Both are equal on all hosts."""
 
 
 class LeftOut(Message, frozen=True, tag="LeftOut"):
+    """The rank is not in the shrunk group."""
+
     reason: str
     members: tuple[int, ...]
 
@@ -121,8 +149,9 @@ class NoArbiter(Message, frozen=True, tag="NoArbiter"):
     """The monitor that would decide the shrink does not answer."""
 
     host: str
-    """Empty if it is not known."""
+    """The name of its host. Empty if that is not known."""
     seconds: float
+    """For how long it has not answered."""
 
 
 FromRank = Hello | Networked | DiagnosisRequest | Inspected | Join

@@ -1,4 +1,8 @@
-"""The monitor's main loop. It sleeps until a rank speaks, a process ends, or a tick comes."""
+"""The monitor's loop, and its connections to the ranks of its host.
+
+Each turn of the loop waits for events, steps the mode, checks the ranks' heartbeats, and serves
+`hangless status`. An event is a message, the end of a rank's process, or the arrival of stacks.
+"""
 
 from __future__ import annotations
 
@@ -28,102 +32,119 @@ from hangless.system import _unix_socket as unix_socket
 
 
 class Mode(Protocol):
-    """The part of the loop that differs between a job on one host and a job on several."""
+    """The part of the loop that differs between a job on one host and a job on several.
+
+    The mode is `SingleHost` until a `Networked` message makes it `ClusterNode`, and never changes back.
+    `is_over` says that every rank of this host has left or died, and that none is still connected.
+    """
 
     @property
-    def may_be_late(self) -> bool: ...
+    def may_be_late(self) -> bool:
+        """Whether a verdict may rightly be late, so that ranks should go on waiting for it."""
+
     @property
-    def remote_status(self) -> OtherHosts | None: ...
-    def may_exit(self, *, is_over: bool) -> bool: ...
-    def sleep_time(self) -> float: ...
-    def on_alarm(self) -> None: ...
-    def step(self, *, had_events: bool, ranks_changed: bool, is_over: bool) -> None: ...
-    def finish(self) -> None: ...
+    def remote_status(self) -> OtherHosts | None:
+        """What reads the other hosts for `hangless status`, if there are any."""
+
+    def may_exit(self, *, is_over: bool) -> bool:
+        """Whether the loop should end."""
+
+    def sleep_time(self) -> float:
+        """How long the loop may wait for an event before the next step."""
+
+    def on_alarm(self) -> None:
+        """Called when a rank of this host has seen a fault or a timeout."""
+
+    def step(self, *, had_events: bool, ranks_changed: bool, is_over: bool) -> None:
+        """Does the work that is due. `ranks_changed` says that a rank has ended or disconnected."""
+
+    def finish(self) -> None:
+        """Prints the post-mortem if there is one, and cleans up. Called once, after the loop."""
 
 
 class Server:
+    """The monitor of one job on one host. It makes the monitor's parts, and routes events to them."""
+
     def __init__(self, listener: socket.socket, job: protocol.JobInfo) -> None:
         self._job = job
-        self._observer = Observer(job)
-        self._inspector = StackCollector(self._observer, self._tell, self._wake)
-        self._voice = StderrPrinter(self._observer)
-        self._herald = Notifier(self._tell, self._voice.announce)
-        self._heartbeats = Heartbeats(self._observer, self._inspector, self._herald.decided, self._voice.say)
-        self._applicants, self._arbiter = Waiters(self._observer), Arbiter()
-        self._mode: Mode = SingleHost(
-            self._observer, self._inspector, self._herald, self._voice, self._applicants, self._arbiter
-        )
-        self._is_stirred = True
-        self._connections: dict[socket.socket, int | None] = {}
-        self._by_rank: dict[int, socket.socket] = {}
-        self._followed: set[int] = set()
-        self._wake_fd = os.eventfd(0, os.EFD_NONBLOCK)
         self._selector = selectors.DefaultSelector()
-        self._glimpse = LocalStatus(self._observer, self._tell, self._wake)
-        self._visitors = StatusServer(job.name, self._glimpse, self._selector)
+        self._wake_fd = os.eventfd(0, os.EFD_NONBLOCK)
+        # Each open connection with its rank. That is None before `Hello`, and on a shrink's connection.
+        self._connections: dict[socket.socket, int | None] = {}
+        self._connection_of: dict[int, socket.socket] = {}
+        self._ranks_in_selector: set[int] = set()
+        self._ranks_changed = True
+
+        self._observer = Observer(job)
+        self._stack_collector = StackCollector(self._observer, self._send, self._wake)
+        self._printer = StderrPrinter(self._observer)
+        self._notifier = Notifier(self._send, self._printer.print_verdict)
+        self._heartbeats = Heartbeats(
+            self._observer, self._stack_collector, self._notifier.decided, self._printer.print
+        )
+        self._waiters = Waiters(self._observer)
+        self._arbiter = Arbiter()
+        self._local_status = LocalStatus(self._observer, self._send, self._wake)
+        self._status_server = StatusServer(job.name, self._local_status, self._selector)
+        self._mode: Mode = SingleHost(
+            self._observer, self._stack_collector, self._notifier, self._printer, self._waiters, self._arbiter
+        )
         self._on_readable(listener, partial(self._accept, listener))
         self._on_readable(self._wake_fd, partial(os.eventfd_read, self._wake_fd))
 
     def serve(self) -> None:
+        """Runs until the job no longer needs this monitor."""
         self._observer.discover()
-        # Ranks have been talking since before this process began.
+        # Ranks have been sending since before this process began. Read that first, so that the job is
+        # not taken to be over, or to have only this host.
         while self._handle_events(0) and isinstance(self._mode, SingleHost):
             pass
-        self._prune()
-        while not self._mode.may_exit(is_over=not self._is_needed):
-            self._follow_processes()
+        self._prune_old_jobs()
+        while not self._mode.may_exit(is_over=self._is_over):
+            self._register_new_pidfds()
             had_events = self._handle_events(self._mode.sleep_time())
-            stirred, self._is_stirred = self._is_stirred, False
-            self._mode.step(had_events=had_events, ranks_changed=stirred, is_over=not self._is_needed)
+            ranks_changed, self._ranks_changed = self._ranks_changed, False
+            self._mode.step(had_events=had_events, ranks_changed=ranks_changed, is_over=self._is_over)
             self._heartbeats.check()
-            self._visitors.poll(self._mode.remote_status)
+            self._status_server.poll(self._mode.remote_status)
         self._mode.finish()
 
     @property
-    def _is_needed(self) -> bool:
-        return bool(self._connections) or any(watched.active for watched in self._observer.ranks.values())
+    def _is_over(self) -> bool:
+        return not self._connections and not any(process.active for process in self._observer.ranks.values())
 
-    def _join_star(self, network: Network, fds: list[int]) -> None:
-        from hangless.monitor.cluster._node import ClusterNode  # A job on one host never loads ZeroMQ.
-
-        if not isinstance(self._mode, ClusterNode):
-            parts = (
-                self._observer,
-                self._inspector,
-                self._herald,
-                self._voice,
-                self._applicants,
-                self._arbiter,
-            )
-            self._mode = ClusterNode(network, *parts, self._glimpse)
-            for fd in self._mode.fds:
-                self._on_readable(fd, lambda: None)
-        self._mode.learn(network, socket.socket(fileno=fds[0]) if fds else None)
+    def _prune_old_jobs(self) -> None:
+        for folder in {self._job.ledger_folder, self._job.report_folder}:
+            if folder:
+                folders.prune(Path(folder).parent)
 
     def _on_readable(self, source: socket.socket | int, action: Callable[[], object]) -> None:
         self._selector.register(source, selectors.EVENT_READ, action)
 
     def _handle_events(self, timeout: float) -> bool:
+        """Waits for events and runs their actions. Returns whether there were any."""
         events = self._selector.select(timeout)
         for key, _ in events:
             key.data()
         return bool(events)
 
     def _wake(self) -> None:
+        """Ends the loop's wait. Any thread may call this."""
         os.eventfd_write(self._wake_fd, 1)
 
-    def _follow_processes(self) -> None:
-        for rank, watched in self._observer.ranks.items():
-            if rank not in self._followed and watched.pidfd is not None:
-                self._followed.add(rank)
-                self._on_readable(watched.pidfd, partial(self._on_end, watched, watched.pidfd))
+    def _register_new_pidfds(self) -> None:
+        """Makes the end of each rank's process an event."""
+        for rank, process in self._observer.ranks.items():
+            if rank not in self._ranks_in_selector and process.pidfd is not None:
+                self._ranks_in_selector.add(rank)
+                self._on_readable(process.pidfd, partial(self._on_process_end, process, process.pidfd))
 
-    def _on_end(self, watched: RankProcess, pidfd: int) -> None:
+    def _on_process_end(self, process: RankProcess, pidfd: int) -> None:
         self._selector.unregister(pidfd)
-        watched.probe()
-        self._is_stirred = True
-        # A forked child may keep its socket open.
-        if connection := self._by_rank.get(watched.peer.rank):
+        process.probe()
+        self._ranks_changed = True
+        # A child that the rank forked may hold its socket open, and would keep this monitor alive.
+        if connection := self._connection_of.get(process.peer.rank):
             connection.shutdown(socket.SHUT_RDWR)
 
     def _accept(self, listener: socket.socket) -> None:
@@ -136,47 +157,70 @@ class Server:
             while received := unix_socket.receive(connection, protocol.FromRank):
                 self._on_message(connection, *received)
         except EOFError:
-            self._selector.unregister(connection)
-            self._is_stirred = True
-            self._applicants.withdraw(connection)
-            rank = self._connections.pop(connection)
-            if rank is not None and self._by_rank.get(rank) is connection:
-                del self._by_rank[rank]
-            connection.close()
+            self._on_disconnect(connection)
+
+    def _on_disconnect(self, connection: socket.socket) -> None:
+        self._selector.unregister(connection)
+        self._ranks_changed = True
+        self._waiters.withdraw(connection)
+        rank = self._connections.pop(connection)
+        if rank is not None and self._connection_of.get(rank) is connection:  # It may have a newer one.
+            del self._connection_of[rank]
+        connection.close()
 
     def _on_message(self, connection: socket.socket, message: protocol.FromRank, fds: list[int]) -> None:
         if isinstance(message, protocol.Join):
-            self._applicants.join(connection, message)
+            self._waiters.join(connection, message)
             return
         if isinstance(message, protocol.Networked):
-            self._join_star(message.network, fds)
+            self._on_networked(message.network, fds)
             return
         rank = self._connections[connection]
         if isinstance(message, protocol.Hello):
-            self._connections[connection] = message.rank
-            self._by_rank[message.rank] = connection
-            if len(fds) >= 2:
-                watched = self._observer.add_ledger(LedgerReader(fds[0]))
-                watched.dump_fd = fds[1]
-                for pidfd in fds[2:]:
-                    watched.adopt(pidfd)
-            for peer in message.peers:
-                self._observer.add(peer)
+            self._on_hello(connection, message, fds)
         elif isinstance(message, protocol.Inspected) and rank is not None:
-            if not self._glimpse.claim(rank, message.stacks) or self._inspector.awaits(rank):
-                self._inspector.on_answer(rank, message.stacks)
+            # Stacks that only `hangless status` asked for must not influence a verdict.
+            was_for_status = self._local_status.accept_stacks(rank, message.stacks)
+            if not was_for_status or self._stack_collector.awaits(rank):
+                self._stack_collector.on_answer(rank, message.stacks)
         elif isinstance(message, protocol.DiagnosisRequest) and message.alarmed:
             self._mode.on_alarm()
         unix_socket.send(connection, protocol.Ack(self._mode.may_be_late))
 
-    def _tell(self, rank: int, message: protocol.Message) -> bool:
-        if rank in self._by_rank and unix_socket.send(self._by_rank[rank], message):
+    def _on_hello(self, connection: socket.socket, hello: protocol.Hello, fds: list[int]) -> None:
+        self._connections[connection] = hello.rank
+        self._connection_of[hello.rank] = connection
+        if len(fds) >= 2:
+            ledger_fd, dump_fd, *pidfds = fds
+            process = self._observer.add_ledger(LedgerReader(ledger_fd))
+            process.dump_fd = dump_fd
+            for pidfd in pidfds:
+                process.adopt_pidfd(pidfd)
+        for peer in hello.peers:
+            self._observer.add(peer)
+
+    def _on_networked(self, network: Network, fds: list[int]) -> None:
+        from hangless.monitor.cluster._node import ClusterNode  # A job on one host never loads ZeroMQ.
+
+        if not isinstance(self._mode, ClusterNode):
+            self._mode = ClusterNode(
+                network,
+                self._observer,
+                self._stack_collector,
+                self._notifier,
+                self._printer,
+                self._waiters,
+                self._arbiter,
+                self._local_status,
+            )
+            for fd in self._mode.fds:
+                self._on_readable(fd, lambda: None)  # These only wake the loop. The step reads them.
+        self._mode.add_hosts(network, socket.socket(fileno=fds[0]) if fds else None)
+
+    def _send(self, rank: int, message: protocol.Message) -> bool:
+        """Returns whether the message is on its way. A warning that is not, the monitor prints itself."""
+        if rank in self._connection_of and unix_socket.send(self._connection_of[rank], message):
             return True
         if isinstance(message, protocol.Log):
-            self._voice.say(message.text)
+            self._printer.print(message.text)
         return False
-
-    def _prune(self) -> None:
-        for folder in {self._job.ledger_folder, self._job.report_folder}:
-            if folder:
-                folders.prune(Path(folder).parent)

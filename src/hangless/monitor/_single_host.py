@@ -74,7 +74,7 @@ class SingleHost:
             self._fast_until = time.monotonic() + _FAST_POLL_DURATION
         self._diagnoser.suspicions.add(self._comparer.compare())
         has_news = self._observer.read_headers() or had_events
-        if has_news or self._is_polling_fast or self._observer.must_poll or self._diagnoser.expects_news:
+        if has_news or self._is_polling_fast or self._observer.must_poll or self._diagnoser.needs_polling:
             self._diagnose()
         self._decide_shrinks()
 
@@ -83,24 +83,24 @@ class SingleHost:
         self._observer.discover()
         job = self._diagnoser.look(lambda in_full: with_unseen_ranks(self._observer.own_snapshot(in_full)))
         if timeout_is_near(job):
-            self._stack_collector.spy_ahead(job)
+            self._stack_collector.prefetch_native_frames(job)
         # Pause for as long as that took, within limits, to leave the processor to the ranks.
         time.sleep(max(_MIN_DIAGNOSIS_DELAY, min(time.monotonic() - began_at, _FAST_POLL_INTERVAL)))
 
     def _has_stacks(self, ranks: Collection[int]) -> bool:
-        is_ready = self._stack_collector.ready(ranks)
+        is_ready = self._stack_collector.collect(ranks)
         if not is_ready:  # A verdict waits for them, so diagnose again soon.
             self._fast_until = time.monotonic() + _FAST_POLL_DURATION
         return is_ready
 
     def _decide_shrinks(self) -> None:
         """Passes the ranks' requests straight to this monitor's arbiter, and its decisions back."""
-        for request in self._waiters.changes():
-            self._arbiter.hear(b"", request)
-            if decision := self._arbiter.answer_to(request):
+        for request in self._waiters.take_changed_requests():
+            self._arbiter.on_request(b"", request)
+            if decision := self._arbiter.decision_for(request):
                 self._waiters.answer(decision)
         if self._arbiter.groups:
-            for _, decision in self._arbiter.settle(self._observer.snapshot()):
+            for _, decision in self._arbiter.decide(self._observer.snapshot()):
                 self._waiters.answer(decision)
 
     def finish(self) -> None:
@@ -116,4 +116,4 @@ class SingleHost:
             # found this late, all ranks have ended well.
             launcher_prints = job.launcher_speaks and verdict.cause is not Cause.MISMATCH
             if not launcher_prints:
-                self._printer.say(verdict.message)
+                self._printer.print(verdict.message)

@@ -1,4 +1,7 @@
-"""The side of a monitor that answers: it tells callers of its ranks, and carries out a hub's orders."""
+"""The side of a monitor that answers calls: it reports on its ranks, and carries out commands.
+
+The callers are the coordinator and, during a shrink, that shrink's arbiter.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from hangless.monitor._hosts import Host
-from hangless.monitor.cluster._stack_prefetch import WIDE, StackPrefetch
-from hangless.monitor.local._digests import DigestComparer, changes, without_checkpoints
+from hangless.monitor.cluster._stack_prefetch import MIN_WIDE_JOB_RANKS, StackPrefetch
+from hangless.monitor.local._digests import DigestComparer, changed_digests, without_checkpoints
 from hangless.monitor.local._observer import Observer
 from hangless.monitor.local._stack_collector import StackCollector
 from hangless.monitor.net import _messages as wire
@@ -15,162 +18,217 @@ from hangless.monitor.net._clocks import Offset, translate
 from hangless.monitor.net._host_table import HostTable
 from hangless.monitor.net._messages import MAX_HISTORY, Digests, Urgency
 from hangless.monitor.net._packing import Packer
-from hangless.monitor.net._rank_ranges import from_runs, to_runs
+from hangless.monitor.net._rank_ranges import from_ranges, to_ranges
 from hangless.monitor.net._timing import Timing
 from hangless.monitor.verdicts._notifier import Notifier
 from hangless.record._snapshot import RankSnapshot, State
 
-_STALLED_AFTER = 0.5  # Shorter waits are ordinary, and cost no message.
-_READ_EVERY = 0.1
-_FORESEEN_STACKS_LAST = 3.0
+# A call that has waited this long is news. Shorter waits are ordinary, and cost no message.
+_STALL_TIMEOUT = 0.5
+# Ledgers that keep changing are read no more often than this.
+_READ_INTERVAL = 0.1
+# Stacks that were collected in advance count as recent for this long: they must last until their round.
+_MAX_PREFETCHED_STACK_AGE = 3.0
 
 
 @dataclass
 class _Caller:
+    """What the agent remembers about a monitor that calls it."""
+
     heard_at: float
     offset: Offset | None = None
+    """From this host's clock to the caller's."""
     news: Urgency = Urgency.NONE
-    """What has happened since its last sample."""
-    has_last_sample: bool = False
+    """The most urgent thing that has happened since the caller last asked for snapshots."""
+    has_final_snapshots: bool = False
     digests: Digests = field(default_factory=dict)
+    """The digests that it has been sent."""
 
 
-def _gravest(rank: RankSnapshot) -> tuple[Hashable, ...]:
-    views = (view for view in rank.groups if view.abort or view.left or view.verdict)
+def _urgent_facts(rank: RankSnapshot) -> tuple[Hashable, ...]:
+    """The facts about a rank in which any change may need a verdict. All are false on a healthy rank."""
+    groups = (group for group in rank.groups if group.abort or group.left or group.verdict)
+    calls = (call for call in rank.operations if call.mismatch or call.error)
     return (
         bool(rank.death),
         bool(rank.left),
         rank.signal,
-        tuple((view.key, bool(view.abort), bool(view.left), bool(view.verdict)) for view in views),
-        tuple((c.id, bool(c.error), bool(c.arguments)) for c in rank.operations if c.mismatch or c.error),
+        tuple((group.key, bool(group.abort), bool(group.left), bool(group.verdict)) for group in groups),
+        tuple((call.id, bool(call.error), bool(call.arguments)) for call in calls),
     )
 
 
 class Agent:
+    """Answers other monitors' calls about this host, and tells them when there is news."""
+
     def __init__(
         self,
-        roster: HostTable,
-        pace: Timing,
+        table: HostTable,
+        timing: Timing,
         observer: Observer,
-        inspector: StackCollector,
-        herald: Notifier,
+        stack_collector: StackCollector,
+        notifier: Notifier,
         answer: Callable[[bytes, wire.Answer], None],
     ) -> None:
         self.is_over = False
-        self._roster, self._pace, self._answer = roster, pace, answer
-        self._observer, self._inspector, self._herald = observer, inspector, herald
-        self._packer, self._comparer = Packer(), DigestComparer(observer)
-        self._foresight = StackPrefetch() if observer.job.world_size >= WIDE else None
-        self._callers: dict[bytes, _Caller] = {}
-        self._inspecting: set[int] = set()
-        self._inspected: set[int] = set()
-        self._grave: list[Hashable] = []
-        self._groups = 0
-        self._is_unread, self._read_at = True, -_READ_EVERY
+        """All ranks of this host have left or died."""
+        self._table = table
+        self._timing = timing
+        self._observer = observer
+        self._stack_collector = stack_collector
+        self._notifier = notifier
+        self._answer = answer
+        self._packer = Packer()
+        self._comparer = DigestComparer(observer)
+        self._prefetch = StackPrefetch() if observer.job.world_size >= MIN_WIDE_JOB_RANKS else None
+        self._callers: dict[bytes, _Caller] = {}  # By route.
+        # The ranks whose stacks are being collected, and those whose stacks the next reply announces.
+        self._collecting: set[int] = set()
+        self._collected: set[int] = set()
+        # What the last reading of the ledgers found.
+        self._urgent_facts: list[Hashable] = []
+        self._group_count = 0
+        self._has_unread_changes = True
+        self._read_at = -_READ_INTERVAL
 
     @property
     def is_busy(self) -> bool:
-        return self._is_unread or bool(self._inspecting)
+        """Whether `poll` has work left, and should be called again soon."""
+        return self._has_unread_changes or bool(self._collecting)
 
-    def watch(self, *, stirred: bool, is_over: bool) -> None:
-        """`stirred`: a rank has come or gone. Otherwise the ledgers' headers say whether to read on."""
-        self.is_over, now = is_over, self._pace.now()
-        self._callers = {r: c for r, c in self._callers.items() if now - c.heard_at < self._pace.lapse}
-        self._is_unread |= self._observer.read_headers() or self._observer.must_poll
-        if stirred or (self._is_unread and now >= self._read_at + _READ_EVERY):
-            self._is_unread, self._read_at = False, now
-            self.report(self._read())
-        self._dispute(self._comparer.compare())
-        if self._foresight and self._pace.clock() >= self._foresight.due_at:
-            self._inspector.ready(self._foresight.suspects(self._observer.snapshot().ranks))
-        if ready := {rank for rank in self._inspecting if self._inspector.ready([rank])}:
-            self._inspecting -= ready
-            self._inspected |= ready
-            if not self._inspecting:
-                self.report(Urgency.HIGH)
-        for route, caller in self._callers.items():
-            # At once, since whatever ran the ranks may end this process next.
-            if is_over and caller.offset and not caller.has_last_sample:
-                self._answer(route, self._sample(None, caller.offset, 0, frozenset()))
-            caller.has_last_sample = is_over and caller.offset is not None
+    def poll(self, *, ranks_changed: bool, is_over: bool) -> None:
+        """Looks at this host's ranks, and sends the callers any news."""
+        self.is_over = is_over
+        now = self._timing.now()
+        self._callers = {
+            route: caller
+            for route, caller in self._callers.items()
+            if now - caller.heard_at < self._timing.expiry_timeout
+        }
+        self._has_unread_changes |= self._observer.read_headers() or self._observer.must_poll
+        if ranks_changed or (self._has_unread_changes and now >= self._read_at + _READ_INTERVAL):
+            self._has_unread_changes = False
+            self._read_at = now
+            self.send_news(self._read_ledgers())
+        self._send_disputes(self._comparer.compare())
+        self._poll_stacks()
+        self._send_final_snapshots()
 
-    def _read(self) -> Urgency:
+    def _read_ledgers(self) -> Urgency:
+        """Returns how urgently the callers should look at this host."""
         self._observer.discover()
         ranks = self._observer.snapshot().ranks
-        if self._foresight:
-            self._inspector.list_threads(self._foresight.newly_blocked(ranks))
-        before = self._grave, self._groups
-        self._grave = [grave for rank in ranks if any(grave := _gravest(rank))]
-        self._groups = sum(len(rank.groups) for rank in ranks)
-        if self._grave != before[0]:
+        if self._prefetch:
+            self._stack_collector.ask_watchdogs(self._prefetch.newly_blocked(ranks))
+        facts_before = self._urgent_facts
+        group_count_before = self._group_count
+        self._urgent_facts = [facts for facts in map(_urgent_facts, ranks) if any(facts)]
+        self._group_count = sum(len(rank.groups) for rank in ranks)
+        if self._urgent_facts != facts_before:
             return Urgency.HIGH
         calls = (call for rank in ranks if not rank.death for call in rank.operations)
-        is_stalled = any(call.state is State.PENDING and call.waited >= _STALLED_AFTER for call in calls)
-        return Urgency.SOME if is_stalled or self._groups > before[1] else Urgency.NONE
+        is_stalled = any(call.state is State.PENDING and call.waited >= _STALL_TIMEOUT for call in calls)
+        return Urgency.SOME if is_stalled or self._group_count > group_count_before else Urgency.NONE
 
-    def report(self, urgency: Urgency) -> None:
-        """Callers hear of news once, until they have asked what it is."""
+    def _poll_stacks(self) -> None:
+        if self._prefetch and self._timing.clock() >= self._prefetch.due_at:
+            self._stack_collector.collect(self._prefetch.take_suspects(self._observer.snapshot().ranks))
+        if done := {rank for rank in self._collecting if self._stack_collector.collect([rank])}:
+            self._collecting -= done
+            self._collected |= done
+            if not self._collecting:
+                self.send_news(Urgency.HIGH)
+
+    def _send_final_snapshots(self) -> None:
+        """Sends them unasked as soon as the ranks have ended, since this process may be killed next."""
+        for route, caller in self._callers.items():
+            if self.is_over and caller.offset and not caller.has_final_snapshots:
+                self._answer(route, self._snapshot_reply(None, caller.offset, 0, frozenset()))
+            caller.has_final_snapshots = self.is_over and caller.offset is not None
+
+    def send_news(self, urgency: Urgency) -> None:
+        """Tells each caller to fetch snapshots, unless it has been told as urgently and has yet to."""
         for route, caller in self._callers.items():
             if urgency > caller.news:
                 caller.news = urgency
                 self._answer(route, wire.News(urgency))
 
-    def _dispute(self, keys: set[str]) -> None:
-        for route in self._callers if keys else ():
-            self._answer(route, wire.News(Urgency.HIGH, frozenset(keys)))
+    def _send_disputes(self, keys: set[str]) -> None:
+        if keys:
+            for route in self._callers:
+                self._answer(route, wire.News(Urgency.HIGH, frozenset(keys)))
 
     def shared_digests(self) -> Digests:
-        """Read now, so that all hosts tell of about the same moment."""
-        self._dispute(self._comparer.compare(unless_within=0.0))
+        """The digests of groups that span hosts. They are read afresh, so that all hosts' are of one time."""
+        self._send_disputes(self._comparer.compare(min_interval=0.0))
         furthest = self._comparer.furthest
-        spanning = self._observer.spanning(furthest)
+        spanning = self._observer.groups_spanning_hosts(furthest)
         return {key: digests for key, digests in furthest.items() if key in spanning}
 
-    def on_beat(self, route: bytes, beat: wire.Heartbeat, hub: Host | None) -> None:
-        roster, caller = self._roster, self._callers.get(route)
-        if caller is None:  # What was sent on an earlier connection may be lost.
-            news = Urgency.HIGH if self._grave else Urgency.SOME
-            caller = self._callers[route] = _Caller(0.0, news=news)
-        caller.heard_at, caller.offset = self._pace.now(), beat.offset
-        lore = None if beat.offset else roster.lore()
-        kept = to_runs(sorted(rank for host in roster.finals for rank in roster.hosts[host].ranks))
-        before, caller.digests = caller.digests, self.shared_digests() if beat.is_hub else {}
-        now, moved = self._pace.clock(), changes(before, caller.digests) or None
-        echo = wire.HeartbeatReply(
-            roster.here, beat.sent_at, now, caller.news, self.is_over, hub, lore, kept, moved
+    def on_heartbeat(self, route: bytes, heartbeat: wire.Heartbeat, coordinator: Host | None) -> None:
+        """Replies to a heartbeat. `coordinator` is the other host that this one follows, if any."""
+        table = self._table
+        if route not in self._callers:  # News that was sent on an earlier connection may be lost.
+            self._callers[route] = _Caller(0.0, news=Urgency.HIGH if self._urgent_facts else Urgency.SOME)
+        caller = self._callers[route]
+        caller.heard_at = self._timing.now()
+        caller.offset = heartbeat.offset
+        digests_before = caller.digests
+        caller.digests = self.shared_digests() if heartbeat.is_coordinator else {}
+        stored_ranks = sorted(rank for host in table.final_snapshots for rank in table.hosts[host].ranks)
+        reply = wire.HeartbeatReply(
+            host=table.here,
+            sent_at=heartbeat.sent_at,
+            answered_at=self._timing.clock(),
+            news=caller.news,
+            is_over=self.is_over,
+            coordinator=coordinator,
+            state=None if heartbeat.offset else table.state(),
+            stored_ranks=to_ranges(stored_ranks),
+            digests=changed_digests(digests_before, caller.digests) or None,
         )
-        self._answer(route, echo)
+        self._answer(route, reply)
 
-    def on_ask(self, route: bytes, ask: wire.SnapshotRequest) -> None:
-        caller = self._callers.setdefault(route, _Caller(self._pace.now()))
-        caller.offset, caller.news, caller.has_last_sample = ask.offset, Urgency.NONE, self.is_over
-        self._answer(route, self._sample(ask.round, ask.offset, ask.history, ask.names))
+    def on_snapshot_request(self, route: bytes, request: wire.SnapshotRequest) -> None:
+        caller = self._callers.setdefault(route, _Caller(self._timing.now()))
+        caller.offset = request.offset
+        caller.news = Urgency.NONE
+        caller.has_final_snapshots = self.is_over
+        reply = self._snapshot_reply(request.round, request.offset, request.history, request.detailed_groups)
+        self._answer(route, reply)
 
-    def _sample(
-        self, round: int | None, offset: Offset, history: int, names: frozenset[str]
+    def _snapshot_reply(
+        self, round: int | None, offset: Offset, history: int, detailed_groups: frozenset[str]
     ) -> wire.SnapshotReply:
-        if self._foresight:
-            self._inspected |= self._inspector.ended_within(_FORESEEN_STACKS_LAST)
+        if self._prefetch:
+            self._collected |= self._stack_collector.collected_within(_MAX_PREFETCHED_STACK_AGE)
         self._observer.discover()
-        history = MAX_HISTORY // self._observer.job.world_size if self.is_over else history
-        ranks = (without_checkpoints(rank, history, names) for rank in self._observer.snapshot(history).ranks)
-        packed = self._packer.pack((translate(rank, offset) for rank in ranks), names)
-        inspected, self._inspected = tuple(self._inspected), set()
-        return wire.SnapshotReply(round, self._pace.clock(), packed, self.is_over, inspected)
+        if self.is_over:  # Nobody will ask again, so include the history that a report needs.
+            history = MAX_HISTORY // self._observer.job.world_size
+        ranks = (
+            translate(without_checkpoints(rank, history, detailed_groups), offset)
+            for rank in self._observer.snapshot(history).ranks
+        )
+        packed = self._packer.pack(ranks, detailed_groups)
+        collected, self._collected = self._collected, set()
+        return wire.SnapshotReply(round, self._timing.clock(), packed, self.is_over, tuple(collected))
 
-    def on_orders(self, route: bytes, orders: wire.Commands) -> None:
+    def on_commands(self, route: bytes, commands: wire.Commands) -> None:
         job = self._observer.snapshot()
-        self._herald.spread_deaths(job, from_runs(orders.dead))
-        self._herald.deliver(job, orders.rulings)
-        for rank, text in orders.logs:
-            self._herald.log(rank, text)
-        self._inspecting.update(rank for rank in orders.inspect if rank in self._observer.ranks)
-        self._inspected.update(rank for rank in orders.inspect if rank not in self._observer.ranks)
-        if orders.timeout_is_near:
-            self._inspector.spy_ahead(job)
+        self._notifier.notify_deaths(job, from_ranges(commands.dead))
+        self._notifier.deliver(job, commands.failures)
+        for rank, text in commands.logs:
+            self._notifier.log(rank, text)
+        for rank in commands.inspect:
+            if rank in self._observer.ranks:
+                self._collecting.add(rank)
+            else:  # It has not been seen here, so there is nothing to wait for.
+                self._collected.add(rank)
+        if commands.timeout_is_near:
+            self._stack_collector.prefetch_native_frames(job)
         offset = self._callers[route].offset if route in self._callers else None
-        if self._foresight and offset and orders.timeout_at is not None:
-            self._foresight.expect_timeout(orders.timeout_at - offset.most, job.ranks)
-        if orders.forget:
-            self._observer.forget_groups(set(orders.forget))
-            self._packer.forget(orders.forget)
+        if self._prefetch and offset and commands.timeout_at is not None:
+            self._prefetch.expect_timeout(commands.timeout_at - offset.most, job.ranks)
+        if commands.forget:
+            self._observer.forget_groups(set(commands.forget))
+            self._packer.forget(commands.forget)

@@ -1,4 +1,4 @@
-"""What the hub does with a snapshot of all hosts: it has it judged, and sends each host its orders."""
+"""What the coordinator does with a snapshot of all hosts: it diagnoses it, and sends out commands."""
 
 from __future__ import annotations
 
@@ -13,163 +13,217 @@ from msgspec.structs import replace
 from hangless.monitor._hosts import Host
 from hangless.monitor._protocol import JobInfo
 from hangless.monitor.cluster._gather import Round
-from hangless.monitor.cluster._stack_prefetch import WIDE, next_timeout
+from hangless.monitor.cluster._stack_prefetch import MIN_WIDE_JOB_RANKS, seconds_to_next_timeout
 from hangless.monitor.local._digests import DigestTable
 from hangless.monitor.local._observer import finished_groups
-from hangless.monitor.local._stack_collector import FRESH_FOR, timeout_is_near
+from hangless.monitor.local._stack_collector import MAX_STACK_AGE, timeout_is_near
 from hangless.monitor.net import _messages as wire
 from hangless.monitor.net._host_table import HostTable
 from hangless.monitor.net._messages import MAX_HISTORY, Digests, GroupFailure
-from hangless.monitor.net._rank_ranges import Runs, to_runs
+from hangless.monitor.net._rank_ranges import RankRanges, to_ranges
 from hangless.monitor.verdicts._diagnoser import Diagnoser
 from hangless.monitor.verdicts._post_mortem import run_post_mortem
 from hangless.record._snapshot import JobSnapshot, Kind, State
 from hangless.record._verdict import Verdict
 
-_MOST_PASSED_THROUGH = 32768  # Views, over all ranks.
-_MOST_TOLD_TO_ALL = 3  # Of verdicts that come at once, a host otherwise hears only its own.
-_FEW_OBJECTS = 50_000
+# A group that is asked for by name costs a record from every rank. This limits their total in a round.
+_MAX_DETAILED_RECORDS = 32768
+# Of the new verdicts of one round, this many go to all hosts. The rest go only to the hosts that they
+# concern, because the same bug may strike every host of a large job.
+_MAX_BROADCAST_VERDICTS = 3
+# With fewer new objects than this, collecting garbage in advance is not worth it.
+_MIN_OBJECTS_TO_COLLECT = 50_000
 
 
 def collect_garbage_less_often(world_size: int) -> None:
-    """At the usual rate, the collector would walk a large snapshot again and again while it is being made."""
+    """Raises the collector's threshold, or it would walk a large snapshot many times while it is made."""
     gc.set_threshold(max(gc.get_threshold()[0], 256 * world_size))
 
 
 @dataclass
-class _Draft:
-    rulings: list[GroupFailure] = field(default_factory=list)
+class _PendingCommands:
+    """The part of `Commands` that is specific to one host, while a diagnosis still adds to it."""
+
+    failures: list[GroupFailure] = field(default_factory=list)
     inspect: list[int] = field(default_factory=list)
     logs: list[tuple[int, str]] = field(default_factory=list)
     forget: set[str] = field(default_factory=set)
 
 
 class Coordinator:
-    def __init__(self, job: JobInfo, roster: HostTable, call: Callable[[Host, wire.Call], None]) -> None:
-        self.judge = Diagnoser(job, self, self._has_stacks, roster.here.name)
+    """Diagnoses the whole job from each round's snapshot. Every monitor has one, but only one is in use.
+
+    It is its diagnoser's `VerdictSink`, and turns what that finds into one `Commands` for each host.
+    """
+
+    def __init__(self, job: JobInfo, table: HostTable, call: Callable[[Host, wire.Call], None]) -> None:
+        self.diagnoser = Diagnoser(job, self, self._has_stacks, table.here.name)
         self.history = 0
-        self.names: frozenset[str] = frozenset()
-        """These two are what the next round is to ask for."""
-        self.wants_more = self.awaits_stacks = False
-        self._roster, self._call, self._world_size = roster, call, job.world_size
-        self._drafts: dict[str, _Draft] = defaultdict(_Draft)
-        self._dead: Runs = ()
-        self._tally = DigestTable()
+        """How many past calls of each rank the next round should ask for."""
+        self.detailed_groups: frozenset[str] = frozenset()
+        """The groups that the next round should ask for in detail."""
+        self.needs_details = False
+        """The last round lacked history or details, so another should follow at once."""
+        self.awaits_stacks = False
+        """A finding is held back until hosts have collected stacks."""
+        self._table = table
+        self._call = call
+        self._world_size = job.world_size
+        self._pending: dict[str, _PendingCommands] = defaultdict(_PendingCommands)
+        self._dead: RankRanges = ()
+        self._digests = DigestTable()
         self._announced: set[Verdict] = set()
-        self._inspected: dict[int, tuple[int, float]] = {}
+        # For each rank, the number and the start of the last round that brought its stacks.
+        self._stacks_from: dict[int, tuple[int, float]] = {}
         self._round = Round(0, 0, frozenset(), 0.0, 0.0)
 
-    def compare(self, digests: Digests, disputed: Collection[str] = ()) -> bool:
-        """Returns whether there is a new disagreement to look into."""
-        keys = self._tally.add(digests).union(disputed).difference(self.judge.decided)
-        is_new = not keys <= self.names
-        self.judge.suspicions.add(keys)
-        self.names |= keys
+    def compare_digests(self, digests: Digests, disputed: Collection[str] = ()) -> bool:
+        """Takes one host's digests, or the groups on which its own ranks differ.
+
+        Returns whether there is a new disagreement, which needs a round.
+        """
+        keys = self._digests.add(digests).union(disputed).difference(self.diagnoser.decided)
+        is_new = not keys <= self.detailed_groups
+        self.diagnoser.suspicions.add(keys)
+        self.detailed_groups |= keys
         return is_new
 
-    def consider(self, round: Round, job: JobSnapshot) -> None:
-        self._round, self.awaits_stacks = round, False
-        self._inspected.update(dict.fromkeys(round.inspected, (round.number, round.began_at)))
-        self.names = self._disputed_names(job) | self.judge.suspicions.groups
-        history = MAX_HISTORY // self._world_size
-        has_names = self.names <= round.names
-        is_judged = self.judge.diagnose(job, in_full=has_names and round.history == history)
-        self.history = 0 if is_judged else history
-        self.wants_more = not is_judged or not has_names
-        if finished := finished_groups(job.ranks):
-            self._tally.forget(finished)
-            for rank in job.ranks:
-                keys = finished.intersection(view.key for view in rank.groups)
-                self._drafts[self._host_of(rank.rank)].forget.update(keys)
-        seconds = next_timeout(job) if self._world_size >= WIDE else None
-        self._send_orders(timeout_is_near(job), None if seconds is None else job.now + seconds)
+    def diagnose(self, round: Round, job: JobSnapshot) -> None:
+        """Diagnoses a round's snapshot, sends the commands, and decides what the next round needs."""
+        self._round = round
+        self.awaits_stacks = False
+        self._stacks_from.update(dict.fromkeys(round.inspected, (round.number, round.began_at)))
+        self.detailed_groups = self._doubtful_group_names(job) | self.diagnoser.suspicions.groups
+        full_history = MAX_HISTORY // self._world_size
+        has_details = self.detailed_groups <= round.detailed_groups
+        is_done = self.diagnoser.diagnose(job, in_full=has_details and round.history == full_history)
+        self.history = 0 if is_done else full_history
+        self.needs_details = not is_done or not has_details
+        self._forget_finished_groups(job)
+        seconds = seconds_to_next_timeout(job) if self._world_size >= MIN_WIDE_JOB_RANKS else None
+        self._send_commands(timeout_is_near(job), None if seconds is None else job.now + seconds)
 
-    def catch_up(self) -> None:
-        """What can wait until the orders are out."""
-        self.judge.catch_up()
-        if self._drafts:
-            self._send_orders()
-        # So that the collector's turn does not come between news and their verdict.
-        is_idle = not (self.wants_more or self.awaits_stacks)
-        if is_idle and gc.get_count()[0] > max(gc.get_threshold()[0] // 4, _FEW_OBJECTS):
+    def run_deferred_work(self) -> None:
+        """Does what could wait until the commands were sent."""
+        self.diagnoser.write_deferred_reports()
+        if self._pending:  # The warning that a report could not be written.
+            self._send_commands()
+        # Collect garbage while idle, so that the collector does not run between news and its verdict.
+        is_idle = not (self.needs_details or self.awaits_stacks)
+        if is_idle and gc.get_count()[0] > max(gc.get_threshold()[0] // 4, _MIN_OBJECTS_TO_COLLECT):
             gc.collect()
 
-    def _disputed_names(self, job: JobSnapshot) -> frozenset[str]:
-        """Numbered groups on whose members the ranks may disagree. The earliest matter most."""
-        keys: dict[str, str] = {}
-        names, creating = set(), set()
+    def post_mortem(self, job: JobSnapshot) -> wire.JobEnded:
+        """Diagnoses a job that is over, and returns what all hosts should be told."""
+        has_failed_group = any(
+            group.verdict and not group.left for rank in job.ranks for group in rank.groups
+        )
+        if self.diagnoser.decided or has_failed_group:
+            return wire.JobEnded(failed=True)
+        failed, verdict = run_post_mortem(job, self.diagnoser, spans_hosts=True)
+        return wire.JobEnded(failed, verdict.message if verdict else "")
+
+    def _forget_finished_groups(self, job: JobSnapshot) -> None:
+        if finished := finished_groups(job.ranks):
+            self._digests.forget(finished)
+            for rank in job.ranks:
+                keys = finished.intersection(group.key for group in rank.groups)
+                self._pending[self._host_of(rank.rank)].forget.update(keys)
+
+    def _doubtful_group_names(self, job: JobSnapshot) -> frozenset[str]:
+        """The numbered groups on whose members the ranks may disagree.
+
+        A group is doubtful if its name has two keys, or if it is still being created. The earliest are
+        preferred, since one disagreement puts the numbers of all later groups out of step.
+        """
+        key_of_name: dict[str, str] = {}
+        names = set()
+        being_created = set()
         for rank in job.ranks:
-            for view in rank.groups:
-                if keys.setdefault(view.name, view.key) != view.key and not view.left:
-                    names.add(view.name)
+            for group in rank.groups:
+                if key_of_name.setdefault(group.name, group.key) != group.key and not group.left:
+                    names.add(group.name)
             for call in rank.operations:
                 if call.kind is Kind.CREATE and call.state is State.PENDING:
-                    creating.add(call.group)
-        names.update(name for name, key in keys.items() if key in creating)
+                    being_created.add(call.group)
+        names.update(name for name, key in key_of_name.items() if key in being_created)
         ordered = sorted(filter(str.isdecimal, names), key=lambda name: (len(name), name))
-        return frozenset(ordered[: max(2, _MOST_PASSED_THROUGH // self._world_size)])
+        return frozenset(ordered[: max(2, _MAX_DETAILED_RECORDS // self._world_size)])
 
     def _host_of(self, rank: int) -> str:
-        return self._roster.host_of.get(rank) or self._round.strays.get(rank) or self._roster.here.id
+        """The id of a rank's host, or of this host if nobody knows the rank."""
+        return self._table.host_of.get(rank) or self._round.unlisted_ranks.get(rank) or self._table.here.id
 
     def _has_stacks(self, ranks: Collection[int]) -> bool:
-        round, is_ready = self._round, True
+        """Asks for those stacks that are not recent and can be had. Returns True if there are none."""
+        round = self._round
+        is_ready = True
         for rank in ranks:
-            host = self._roster.host_of.get(rank) or round.strays.get(rank)
-            number, at = self._inspected.get(rank, (-1, -math.inf))
+            host = self._table.host_of.get(rank) or round.unlisted_ranks.get(rank)
+            number, began_at = self._stacks_from.get(rank, (-1, -math.inf))
             # However long rounds take, stacks must last for the one that adds the history.
-            is_fresh = round.began_at < at + FRESH_FOR or (self.wants_more and number == round.number - 1)
-            if host in round.answered and host not in self._roster.finals and not is_fresh:
-                self._drafts[host].inspect.append(rank)
-                self.awaits_stacks, is_ready = True, False
+            is_from_previous_round = self.needs_details and number == round.number - 1
+            is_recent = round.began_at < began_at + MAX_STACK_AGE or is_from_previous_round
+            if host in round.answered and host not in self._table.final_snapshots and not is_recent:
+                self._pending[host].inspect.append(rank)
+                self.awaits_stacks = True
+                is_ready = False
         return is_ready
 
-    # The judge's audience.
-
-    def spread_deaths(self, job: JobSnapshot, dead: Sequence[int]) -> None:
-        self._dead = to_runs(dead)
-
-    def deliver(self, job: JobSnapshot, rulings: Sequence[GroupFailure]) -> None:
-        """A host gets the part that concerns it, until its snapshots show that it has, and all news."""
-        untold: dict[str, set[str]] = defaultdict(set)
-        for rank in job.ranks:
-            keys = untold[self._host_of(rank.rank)]
-            if not rank.death:
-                keys.update([view.key for view in rank.groups if not view.left and not view.verdict])
-        by_key = {key: place for place, ruling in enumerate(rulings) for key in ruling.completed}
-        news = [place for place, ruling in enumerate(rulings) if ruling.verdict not in self._announced]
-        del news[_MOST_TOLD_TO_ALL:]
-        self._announced.update(ruling.verdict for ruling in rulings)
-        waiting: dict[tuple[int, str], list[int]] = defaultdict(list)
-        for place, ruling in enumerate(rulings):
-            for waiter in ruling.waiting[1:]:
-                waiting[place, self._host_of(waiter)].append(waiter)
-        for host, keys in untold.items():
-            parts: dict[int, dict[str, int]] = {place: {} for place in news}
-            for key in keys & by_key.keys():
-                parts.setdefault(by_key[key], {})[key] = rulings[by_key[key]].completed[key]
-            for place, completed in parts.items():
-                ranks = (*rulings[place].waiting[:1], *waiting.get((place, host), ()))
-                self._drafts[host].rulings.append(replace(rulings[place], completed=completed, waiting=ranks))
-
-    def log(self, rank: int, text: str) -> None:
-        self._drafts[self._host_of(rank)].logs.append((rank, text))
-
-    def _send_orders(self, is_near_timeout: bool = False, timeout_at: float | None = None) -> None:
-        for host in {*self._round.answered, *self._roster.finals}:
-            draft = self._drafts.get(host) or _Draft()
-            rulings, inspect, logs = tuple(draft.rulings), tuple(draft.inspect), tuple(draft.logs)
-            orders = wire.Commands(
-                self._dead, rulings, inspect, logs, frozenset(draft.forget), is_near_timeout, timeout_at
+    def _send_commands(self, is_near_timeout: bool = False, timeout_at: float | None = None) -> None:
+        for host in {*self._round.answered, *self._table.final_snapshots}:
+            pending = self._pending.get(host) or _PendingCommands()
+            commands = wire.Commands(
+                dead=self._dead,
+                failures=tuple(pending.failures),
+                inspect=tuple(pending.inspect),
+                logs=tuple(pending.logs),
+                forget=frozenset(pending.forget),
+                timeout_is_near=is_near_timeout,
+                timeout_at=timeout_at,
             )
-            if orders != wire.Commands():
-                self._call(self._roster.hosts[host], orders)
-        self._drafts.clear()
+            if commands != wire.Commands():
+                self._call(self._table.hosts[host], commands)
+        self._pending.clear()
         self._dead = ()
 
-    def conclude(self, job: JobSnapshot) -> wire.JobEnded:
-        """Covers the failure that nobody waited for, because the launchers killed the others first."""
-        if self.judge.decided or any(view.verdict and not view.left for r in job.ranks for view in r.groups):
-            return wire.JobEnded(failed=True)
-        failed, verdict = run_post_mortem(job, self.judge, spans_hosts=True)
-        return wire.JobEnded(failed, verdict.message if verdict else "")
+    # The methods of `VerdictSink`.
+
+    def notify_deaths(self, job: JobSnapshot, dead: Sequence[int]) -> None:
+        self._dead = to_ranges(dead)
+
+    def deliver(self, job: JobSnapshot, failures: Sequence[GroupFailure]) -> None:
+        """Gives each host the part of each failure that concerns it, until its snapshots show it has it.
+
+        The first few new verdicts also go to the hosts that they do not concern, which print them.
+        """
+        failure_of_group = {key: index for index, failure in enumerate(failures) for key in failure.completed}
+        new = [index for index, failure in enumerate(failures) if failure.verdict not in self._announced]
+        broadcast = new[:_MAX_BROADCAST_VERDICTS]
+        self._announced.update(failure.verdict for failure in failures)
+        # Each host is told of the job's first waiting rank, and of its own.
+        waiting_on_host: dict[tuple[int, str], list[int]] = defaultdict(list)
+        for index, failure in enumerate(failures):
+            for rank in failure.waiting[1:]:
+                waiting_on_host[index, self._host_of(rank)].append(rank)
+        for host, keys in self._open_groups_by_host(job).items():
+            parts: dict[int, dict[str, int]] = {index: {} for index in broadcast}
+            for key in keys & failure_of_group.keys():
+                index = failure_of_group[key]
+                parts.setdefault(index, {})[key] = failures[index].completed[key]
+            for index, completed in parts.items():
+                failure = failures[index]
+                waiting = (*failure.waiting[:1], *waiting_on_host.get((index, host), ()))
+                self._pending[host].failures.append(replace(failure, completed=completed, waiting=waiting))
+
+    def _open_groups_by_host(self, job: JobSnapshot) -> dict[str, set[str]]:
+        """For every host, the groups that a living rank there has neither left nor had a verdict on."""
+        by_host: dict[str, set[str]] = defaultdict(set)
+        for rank in job.ranks:
+            keys = by_host[self._host_of(rank.rank)]
+            if not rank.death:
+                keys.update([group.key for group in rank.groups if not group.left and not group.verdict])
+        return by_host
+
+    def log(self, rank: int, text: str) -> None:
+        self._pending[self._host_of(rank)].logs.append((rank, text))

@@ -1,4 +1,9 @@
-"""Who is the hub: any monitor that has not heard an earlier one lately. Two at once do no harm."""
+"""Decides whether this monitor is the coordinator.
+
+Hosts are ordered by their lowest rank. A monitor becomes the coordinator when it has had no heartbeat from
+an earlier one for a while, and steps down when it gets one. There is no vote: two coordinators at once do
+no harm, and each side of a partition needs its own.
+"""
 
 from __future__ import annotations
 
@@ -10,43 +15,58 @@ from hangless.monitor.net._timing import Timing
 
 
 class Election:
-    def __init__(self, roster: HostTable, pace: Timing) -> None:
-        self._roster, self._pace = roster, pace
-        self._is_hub = False
-        self._hub: Host | None = None
-        self._heard_at = pace.now()
-        self._first = roster.here.id
+    """One monitor's knowledge of who coordinates. `is_over` says that this host's ranks have ended."""
+
+    def __init__(self, table: HostTable, timing: Timing) -> None:
+        self._table = table
+        self._timing = timing
+        self._is_coordinator = False
+        self._coordinator: Host | None = None
+        self._heard_at = timing.now()
+        self._first_host = table.here.id
 
     @property
-    def hub(self) -> Host | None:
-        """The other host that this one follows."""
-        return self._hub if self.silence < self._pace.lapse else None
+    def coordinator(self) -> Host | None:
+        """The other host that this one follows, if it has been heard lately."""
+        return self._coordinator if self.silence < self._timing.expiry_timeout else None
 
     @property
     def silence(self) -> float:
-        return self._pace.now() - self._heard_at
+        """The seconds since this monitor last heard a coordinator that it follows."""
+        return self._timing.now() - self._heard_at
 
-    def on_beat(self, host: Host, is_over: bool) -> bool:
-        """Returns whether to follow that hub. A host that has finished leaves the work to any other."""
-        here = self._roster.here
-        if host.id == here.id or not (host.ranks[0] < here.ranks[0] or (is_over and not self._is_hub)):
+    def on_heartbeat(self, host: Host, is_over: bool) -> bool:
+        """Takes a heartbeat from a host that acts as the coordinator. Returns whether to follow it."""
+        here = self._table.here
+        is_earlier = host.ranks[0] < here.ranks[0]
+        # A host that has finished may be taken away soon, so it leaves the work to any other.
+        leaves_it_to_others = is_over and not self._is_coordinator
+        if host.id == here.id or not (is_earlier or leaves_it_to_others):
             return False
-        if self.hub is None or host.ranks[0] <= self.hub.ranks[0]:
-            self._hub = host
-        self._is_hub, self._heard_at = False, self._pace.now()
+        if self.coordinator is None or host.ranks[0] <= self.coordinator.ranks[0]:
+            self._coordinator = host
+        self._is_coordinator = False
+        self._heard_at = self._timing.now()
         return True
 
     def new_first_host(self) -> Host | None:
-        """While a job starts, each host is the first that it knows of. An earlier one gets time to call."""
-        first = self._roster.order()[0]
-        if first == self._first:
-            return None
-        self._first, self._is_hub, self._heard_at = first, False, self._pace.now()
-        return self._roster.hosts[first]
+        """If a new host has become the first in the order, steps down and returns that host.
 
-    def is_hub(self, is_over: bool) -> bool:
-        delay = self._pace.claim_after(self._roster.position())
-        if is_over and delay > -math.inf:
-            delay += self._pace.lapse
-        self._is_hub = self._is_hub or self.silence > delay
-        return self._is_hub
+        While a job starts, a monitor may know of no earlier host. When it learns of one, it gives that
+        host time to call.
+        """
+        first = self._table.order()[0]
+        if first == self._first_host:
+            return None
+        self._first_host = first
+        self._is_coordinator = False
+        self._heard_at = self._timing.now()
+        return self._table.hosts[first]
+
+    def update(self, is_over: bool) -> bool:
+        """Becomes the coordinator if the silence has lasted long enough. Returns whether this host is it."""
+        delay = self._timing.election_delay(self._table.position())
+        if is_over and delay > -math.inf:  # Hosts that still run ranks go first.
+            delay += self._timing.expiry_timeout
+        self._is_coordinator = self._is_coordinator or self.silence > delay
+        return self._is_coordinator

@@ -1,6 +1,7 @@
-"""The caller's side: beats to a set of hosts, and rounds that make one snapshot of all their ranks.
+"""The side of a monitor that calls: heartbeats to a set of hosts, and rounds that gather their snapshots.
 
-In a round's snapshot, a rank was either read after the round began, or is over, or has a `silence`.
+In a round's snapshot, each rank was read after the round began, or has ended, or is marked with a
+`silence`. So the diagnosis never takes old information for new.
 """
 
 from __future__ import annotations
@@ -16,201 +17,251 @@ from hangless.monitor.net import _messages as wire
 from hangless.monitor.net._clocks import Offset
 from hangless.monitor.net._host_table import HostTable
 from hangless.monitor.net._packing import unpack
-from hangless.monitor.net._rank_ranges import Runs, to_runs
+from hangless.monitor.net._rank_ranges import RankRanges, to_ranges
 from hangless.monitor.net._timing import Timing
 from hangless.record._snapshot import Departure, JobSnapshot, RankSnapshot, Silence
 
-_PATIENCE = 0.5  # Counted from the last sample that came.
-_STARTING_TAKES = 3.0
+# A round goes on without the missing hosts once no reply has come for this long. It is counted from the
+# last reply, so that a large job, whose replies take long to read, loses none.
+_REPLY_TIMEOUT = 0.5
+# A new host that has never answered is waited for this long, since its monitor may still be starting.
+_STARTUP_TIMEOUT = 3.0
 
 
 @dataclass
 class Contact:
+    """What a caller knows about one of the hosts that it calls."""
+
     heard_at: float
-    called_at: float
+    """When it last answered."""
+    first_called_at: float
     is_over: bool
+    """All its ranks have left or died."""
     offset: Offset | None = None
+    """From its clock to ours. None until it has answered."""
     measured_at: float = 0.0
+    """When `offset` was last updated, on `Timing.clock`."""
     asked_at: float = -math.inf
+    """When this round's request was sent to it, on `Timing.clock`."""
     ranks: tuple[RankSnapshot, ...] = ()
-    kept: Runs = ()
-    over_at: float | None = None
+    """The last snapshots that it sent."""
+    stored_ranks: RankRanges = ()
+    """The ranks whose final snapshots it has."""
+    assumed_exit_at: float | None = None
+    """The time given to its ranks' exits, if it has finished and its final snapshots are lost."""
 
 
 @dataclass
 class Round:
+    """One request for snapshots to all hosts, and the state of the replies."""
+
     number: int
     history: int
-    names: frozenset[str]
+    detailed_groups: frozenset[str]
     began_at: float
-    """On the snapshot's clock."""
-    moved_at: float
+    """On `Timing.clock`, like the times in snapshots."""
+    progress_at: float
+    """When the last reply came, or a host was added."""
     awaited: set[str] = field(default_factory=set)
     answered: set[str] = field(default_factory=set)
     inspected: set[int] = field(default_factory=set)
-    strays: dict[int, str] = field(default_factory=dict)
-    """The hosts of ranks that only their own monitor knows of so far."""
+    """The ranks whose stacks have been collected, or cannot be."""
+    unlisted_ranks: dict[int, str] = field(default_factory=dict)
+    """The hosts of ranks that are not in the host table yet, and that only their own monitor knows of."""
 
 
 class Gather:
+    """Keeps in contact with a set of hosts, and runs one round at a time over them."""
+
     def __init__(
-        self, roster: HostTable, pace: Timing, world_size: int, call: Callable[[Host, wire.Call], None]
+        self, table: HostTable, timing: Timing, world_size: int, call: Callable[[Host, wire.Call], None]
     ) -> None:
         self.contacts: dict[str, Contact] = {}
         self.round: Round | None = None
-        self._roster, self._pace, self._world_size, self._call = roster, pace, world_size, call
-        self._rounds = 0
+        """The round that is under way."""
+        self._table = table
+        self._timing = timing
+        self._world_size = world_size
+        self._call = call
+        self._round_count = 0
 
-    def cover(self, hosts: Collection[str]) -> list[str]:
-        """Returns those that are new."""
-        roster, now = self._roster, self._pace.now()
+    def set_hosts(self, hosts: Collection[str]) -> list[str]:
+        """Sets the hosts to call, also for a round that is under way. Returns those that are new."""
+        table = self._table
+        now = self._timing.now()
         self.contacts = {host: self.contacts[host] for host in hosts if host in self.contacts}
-        new = roster.last_contacts(host for host in hosts if host not in self.contacts)
+        new = table.last_contacts(host for host in hosts if host not in self.contacts)
         for host, heard_at in new.items():
-            self.contacts[host] = Contact(heard_at, now, roster.ended.has_all(roster.hosts[host]))
+            self.contacts[host] = Contact(heard_at, now, table.ended.has_all(table.hosts[host]))
         if not self.contacts:
             self.round = None
         elif self.round:
-            self.round.awaited = (
-                self.round.awaited & self.contacts.keys()
-            ) | new.keys() - roster.finals.keys()
-            self.round.moved_at = now if new else self.round.moved_at
+            self.round.awaited.intersection_update(self.contacts)
+            self.round.awaited.update(new.keys() - table.final_snapshots.keys())
+            if new:
+                self.round.progress_at = now
         return list(new)
 
-    def beat(self, hosts: Collection[str], *, is_hub: bool, may_be_late: bool) -> None:
-        roster = self._roster
-        lost = (roster.hosts[host] for host, silence in self.silences() if silence >= self._pace.limit)
-        lore = roster.lore(to_runs(sorted(rank for host in lost for rank in host.ranks)))
+    def send_heartbeats(self, hosts: Collection[str], *, is_coordinator: bool, may_be_late: bool) -> None:
+        table = self._table
+        lost = (host for host, silence in self.silences() if silence >= self._timing.unreachable_after)
+        state = table.state(to_ranges(sorted(rank for host in lost for rank in table.hosts[host].ranks)))
         for host in hosts:
             offset = self.contacts[host].offset
-            beat = wire.Heartbeat(roster.here, self._pace.clock(), offset, lore, is_hub, may_be_late)
-            self._call(roster.hosts[host], beat)
+            sent_at = self._timing.clock()
+            heartbeat = wire.Heartbeat(table.here, sent_at, offset, state, is_coordinator, may_be_late)
+            self._call(table.hosts[host], heartbeat)
 
     def silences(self) -> Iterator[tuple[str, float]]:
-        """The hosts that were once heard and should still answer, but have missed a beat."""
-        now, roster = self._pace.now(), self._roster
+        """Yields each host that has missed a heartbeat, with the seconds since it last answered.
+
+        Hosts that have finished, and hosts that have never answered, do not count.
+        """
+        table = self._table
+        now = self._timing.now()
         for host, contact in self.contacts.items():
-            is_late = now - contact.heard_at > 1.5 * self._pace.beat
-            if is_late and not contact.is_over and roster.heard.has_any(roster.hosts[host]):
+            is_late = now - contact.heard_at > self._timing.late_after
+            if is_late and not contact.is_over and table.heard.has_any(table.hosts[host]):
                 yield host, now - contact.heard_at
 
-    def is_starting(self, host: str) -> bool:
-        """Its monitor has not been heard, but may only have been slow to start."""
-        roster = self._roster
-        is_new = self._pace.now() < roster.known_at[host] + _STARTING_TAKES
-        return is_new and roster.hosts[host].port > 0 and not roster.heard.has_any(roster.hosts[host])
+    def _is_starting(self, host: str) -> bool:
+        """Whether a host's monitor has never answered, but may only have been slow to start."""
+        table = self._table
+        is_new = self._timing.now() < table.known_at[host] + _STARTUP_TIMEOUT
+        return is_new and table.hosts[host].port > 0 and not table.heard.has_any(table.hosts[host])
 
     def has_nothing_to_wait_for(self) -> bool:
-        """Each host has finished, or has been silent for too long, or could never be reached."""
-        now, roster = self._pace.now(), self._roster
+        """Whether each host has finished, or has been silent for too long, or could never be reached."""
+        table = self._table
+        now = self._timing.now()
 
         def may_answer(host: str, contact: Contact) -> bool:
-            if roster.heard.has_any(roster.hosts[host]):
-                return now < contact.heard_at + self._pace.stay
-            return self.is_starting(host) or now < contact.called_at + _PATIENCE
+            if table.heard.has_any(table.hosts[host]):
+                return now < contact.heard_at + self._timing.exit_timeout
+            return self._is_starting(host) or now < contact.first_called_at + _REPLY_TIMEOUT
 
-        return not any(may_answer(*pair) for pair in self.contacts.items() if not pair[1].is_over)
+        return all(
+            contact.is_over or not may_answer(host, contact) for host, contact in self.contacts.items()
+        )
 
-    def on_echo(self, host: str, echo: wire.HeartbeatReply) -> None:
-        roster, contact = self._roster, self.contacts.get(host)
-        if contact is None or echo.host.id != host or echo.sent_at > self._pace.clock():
+    def on_heartbeat_reply(self, host: str, reply: wire.HeartbeatReply) -> None:
+        table = self._table
+        contact = self.contacts.get(host)
+        if contact is None or reply.host.id != host or reply.sent_at > self._timing.clock():
             return
-        if (known := roster.add(echo.host)) is None:
+        known = table.add(reply.host)
+        if known is None:
             return
-        if echo.hub:
-            roster.add(echo.hub)
-        if echo.lore:
-            roster.learn(echo.lore, from_hub=False)
-        roster.heard.add(known.ranks)
-        self._measure(contact, echo.sent_at, echo.answered_at)
-        contact.heard_at, contact.is_over, contact.kept = self._pace.now(), echo.is_over, echo.kept
-        if not echo.is_over:
-            roster.finals.pop(host, None)
+        if reply.coordinator:
+            table.add(reply.coordinator)
+        if reply.state:
+            table.merge(reply.state, from_coordinator=False)
+        table.heard.add(known.ranks)
+        self._update_offset(contact, reply.sent_at, reply.answered_at)
+        contact.heard_at = self._timing.now()
+        contact.is_over = reply.is_over
+        contact.stored_ranks = reply.stored_ranks
+        if not reply.is_over:
+            table.final_snapshots.pop(host, None)
         round = self.round
-        # Messages keep their order, so the echo of a later beat shows that the question was lost.
-        if (
-            round
-            and host not in round.answered
-            and (host not in round.awaited or echo.sent_at > contact.asked_at)
-        ):
-            self._ask(host, round)
+        if round and host not in round.answered:
+            # Messages keep their order, so the reply to a later heartbeat shows that a request was lost.
+            request_was_lost = reply.sent_at > contact.asked_at
+            if request_was_lost or host not in round.awaited:
+                self._request_snapshots(host, round)
 
-    def _measure(self, contact: Contact, sent_at: float, answered_at: float) -> bool:
-        """Returns whether the earlier offset still holds."""
-        now = self._pace.clock()
+    def _update_offset(self, contact: Contact, sent_at: float, answered_at: float) -> bool:
+        """Refines a host's offset with a round trip that ends now. Returns whether the old offset held."""
+        now = self._timing.clock()
         newer = Offset.of_round_trip(sent_at, answered_at, now)
         narrowed = contact.offset and contact.offset.narrowed(newer, now - contact.measured_at)
-        contact.offset, contact.measured_at = narrowed or newer, now
+        contact.offset = narrowed or newer
+        contact.measured_at = now
         return narrowed is not None
 
-    def begin_round(self, history: int, names: frozenset[str]) -> None:
-        self._rounds += 1
-        now = self._pace.now()
-        round = self.round = Round(self._rounds, history, names, self._pace.clock(), now)
+    def begin_round(self, history: int, detailed_groups: frozenset[str]) -> None:
+        """Asks the hosts for snapshots. One that is known to be silent is not, so that it delays no round."""
+        self._round_count += 1
+        now = self._timing.now()
+        self.round = Round(self._round_count, history, detailed_groups, self._timing.clock(), now)
         for host, contact in self.contacts.items():
             contact.asked_at = -math.inf
-            last_sign = max(contact.heard_at + self._pace.beat, contact.called_at)
-            if now < last_sign + _PATIENCE or self.is_starting(host):
-                self._ask(host, round)
+            answer_due_at = max(contact.heard_at + self._timing.heartbeat_interval, contact.first_called_at)
+            if now < answer_due_at + _REPLY_TIMEOUT or self._is_starting(host):
+                self._request_snapshots(host, self.round)
 
-    def _ask(self, host: str, round: Round) -> None:
-        contact = self.contacts[host]
-        if host in self._roster.finals:
+    def _request_snapshots(self, host: str, round: Round) -> None:
+        if host in self._table.final_snapshots:
             return
         round.awaited.add(host)
-        if contact.offset:  # Otherwise its first echo brings us back.
-            contact.asked_at = self._pace.clock()
-            ask = wire.SnapshotRequest(round.number, contact.offset, round.history, round.names)
-            self._call(self._roster.hosts[host], ask)
+        contact = self.contacts[host]
+        if contact.offset:  # Otherwise it is asked when its first heartbeat reply has given the offset.
+            contact.asked_at = self._timing.clock()
+            request = wire.SnapshotRequest(round.number, contact.offset, round.history, round.detailed_groups)
+            self._call(self._table.hosts[host], request)
 
-    def on_sample(self, host: str, sample: wire.SnapshotReply) -> None:
-        roster, contact, round = self._roster, self.contacts.get(host), self.round
-        is_awaited = round is not None and sample.round == round.number and host in round.awaited
-        ranks = unpack(sample.packed, self._world_size)
-        if contact is None or ranks is None or any(roster.host_of.get(r.rank, host) != host for r in ranks):
+    def on_snapshot_reply(self, host: str, reply: wire.SnapshotReply) -> None:
+        table = self._table
+        contact = self.contacts.get(host)
+        ranks = unpack(reply.packed, self._world_size)
+        if contact is None or ranks is None:
             return
-        is_awaited = is_awaited and contact.asked_at > -math.inf
-        if round and is_awaited and not self._measure(contact, contact.asked_at, sample.answered_at):
-            self._ask(host, round)  # Its times were moved by an offset that no longer holds.
+        if any(table.host_of.get(rank.rank, host) != host for rank in ranks):
             return
-        contact.heard_at, contact.ranks, contact.is_over = self._pace.now(), ranks, sample.is_over
-        if sample.is_over:
-            roster.finals[host] = ranks
-            roster.ended.add(rank.rank for rank in ranks)
-        if round and (is_awaited or sample.is_over):
+        round = self.round
+        is_awaited = (
+            round is not None
+            and reply.round == round.number
+            and host in round.awaited
+            and contact.asked_at > -math.inf
+        )
+        if round and is_awaited and not self._update_offset(contact, contact.asked_at, reply.answered_at):
+            self._request_snapshots(host, round)  # Its times were moved by an offset that no longer holds.
+            return
+        contact.heard_at = self._timing.now()
+        contact.ranks = ranks
+        contact.is_over = reply.is_over
+        if reply.is_over:
+            table.final_snapshots[host] = ranks
+            table.ended.add(rank.rank for rank in ranks)
+        if round and (is_awaited or reply.is_over):
             round.awaited.discard(host)
             round.answered.add(host)
-            round.inspected.update(sample.inspected)
-            round.strays.update({rank.rank: host for rank in ranks if rank.rank not in roster.host_of})
-            round.moved_at = contact.heard_at
+            round.inspected.update(reply.inspected)
+            round.unlisted_ranks.update({rank.rank: host for rank in ranks if rank.rank not in table.host_of})
+            round.progress_at = contact.heard_at
 
     def finish_round(self) -> tuple[Round, JobSnapshot] | None:
-        """None while there is a host worth waiting for."""
-        round, now = self.round, self._pace.now()
-        if round is None or (round.awaited and now < round.moved_at + _PATIENCE):
+        """Ends the round and returns its snapshot, or returns None while a host is worth waiting for."""
+        round = self.round
+        now = self._timing.now()
+        if round is None or (round.awaited and now < round.progress_at + _REPLY_TIMEOUT):
             return None
-        if any(map(self.is_starting, round.awaited)):
+        if any(map(self._is_starting, round.awaited)):
             return None
         self.round = None
-        ranks: dict[int, RankSnapshot] = {}
+        by_rank: dict[int, RankSnapshot] = {}
         for host, contact in self.contacts.items():
             if host in round.answered:
                 known = contact.ranks
             else:
-                known = self._roster.finals.get(host) or self._from_memory(self._roster.hosts[host], now)
-            ranks.update({rank.rank: rank for rank in known})
-        # What was read later than `now` does no harm, but a rule that waits for news must not be misled.
-        return round, JobSnapshot(
-            self._world_size, round.began_at, tuple(map(ranks.__getitem__, sorted(ranks)))
-        )
+                known = self._table.final_snapshots.get(host) or self._last_known(host, now)
+            by_rank.update({rank.rank: rank for rank in known})
+        ranks = tuple(map(by_rank.__getitem__, sorted(by_rank)))
+        # The snapshot is dated at the round's start, before any rank was read. With a later date, a rule
+        # that gives ranks time to act could count time in which nobody was looking.
+        return round, JobSnapshot(self._world_size, round.began_at, ranks)
 
-    def _from_memory(self, host: Host, now: float) -> tuple[RankSnapshot, ...]:
-        contact, limit = self.contacts[host.id], self._pace.limit
+    def _last_known(self, host_id: str, now: float) -> tuple[RankSnapshot, ...]:
+        """Snapshots for a host that has not answered: what it last sent, marked with its silence."""
+        host = self._table.hosts[host_id]
+        contact = self.contacts[host_id]
         ranks = {rank: RankSnapshot(rank, host.name, has_ledger=False) for rank in host.ranks}
-        if contact.is_over:  # Its last snapshots were lost with a hub.
-            contact.over_at = contact.over_at or self._pace.clock()
-            return tuple(replace(rank, left=Departure(contact.over_at, "exited")) for rank in ranks.values())
+        if contact.is_over:  # Its final snapshots were lost with an earlier coordinator.
+            contact.assumed_exit_at = contact.assumed_exit_at or self._timing.clock()
+            departure = Departure(contact.assumed_exit_at, "exited")
+            return tuple(replace(rank, left=departure) for rank in ranks.values())
         ranks.update((rank.rank, rank) for rank in contact.ranks)
-        ever_heard = self._roster.heard.has_any(host)
-        silence = Silence(now - contact.heard_at, None if math.isinf(limit) else limit, ever_heard)
+        limit = None if math.isinf(self._timing.unreachable_after) else self._timing.unreachable_after
+        silence = Silence(now - contact.heard_at, limit, ever_heard=self._table.heard.has_any(host))
         return tuple(replace(rank, silence=silence) for rank in ranks.values())

@@ -1,4 +1,8 @@
-"""Passes on the last snapshots of hosts that have finished, so that they outlive the hub's host."""
+"""Copies the final snapshots of hosts that have finished to the host that would coordinate next.
+
+A host that has finished may be taken away, and so may the coordinator's. With a copy, the next coordinator
+can still say how those ranks ended.
+"""
 
 from __future__ import annotations
 
@@ -8,46 +12,49 @@ from itertools import islice
 from hangless.monitor._hosts import Host
 from hangless.monitor.cluster._gather import Gather
 from hangless.monitor.net import _messages as wire
-from hangless.monitor.net._clocks import translate
+from hangless.monitor.net._clocks import Offset, translate
 from hangless.monitor.net._host_table import HostTable
 from hangless.monitor.net._packing import Packer, unpack
-from hangless.monitor.net._rank_ranges import from_runs
+from hangless.monitor.net._rank_ranges import from_ranges
 
-_MOST_AT_ONCE = 64
+# The rest follow with later heartbeats, since a connection queues only so many messages.
+_MAX_HOSTS_AT_ONCE = 64
 
 
 def send_final_snapshots(
-    finished: Iterable[str], roster: HostTable, survey: Gather, call: Callable[[Host, wire.Call], None]
+    finished: Iterable[str], table: HostTable, gather: Gather, call: Callable[[Host, wire.Call], None]
 ) -> None:
-    """The heir is the first other host that still runs ranks, since that would be the next hub."""
-    silent = dict(survey.silences())
-    for heir in roster.order():
-        contact = survey.contacts.get(heir)
-        if (
-            heir != roster.here.id
-            and heir not in silent
-            and contact
-            and contact.offset
-            and not contact.is_over
-        ):
-            break
-    else:
+    """Sends the next coordinator the snapshots of those finished hosts that it does not have yet."""
+    found = _next_coordinator(table, gather)
+    if found is None:
         return
-    kept, offset = set(from_runs(contact.kept)), contact.offset.reversed()
-    lacking = (host for host in finished if kept.isdisjoint(roster.hosts[host].ranks))
-    for host in islice(lacking, _MOST_AT_ONCE):
-        packed = Packer().pack(translate(rank, offset) for rank in roster.finals[host])
-        call(roster.hosts[heir], wire.FinalSnapshots(roster.hosts[host], packed))
+    successor, offset = found
+    stored = set(from_ranges(gather.contacts[successor].stored_ranks))
+    missing = (host for host in finished if stored.isdisjoint(table.hosts[host].ranks))
+    for host in islice(missing, _MAX_HOSTS_AT_ONCE):
+        packed = Packer().pack(translate(rank, offset) for rank in table.final_snapshots[host])
+        call(table.hosts[successor], wire.FinalSnapshots(table.hosts[host], packed))
 
 
-def store_final_snapshots(legacy: wire.FinalSnapshots, roster: HostTable, world_size: int) -> None:
-    ranks, host = unpack(legacy.packed, world_size), legacy.host.id
-    if (
-        ranks is None
-        or host == roster.here.id
-        or any(roster.host_of.get(r.rank, host) != host for r in ranks)
-    ):
+def _next_coordinator(table: HostTable, gather: Gather) -> tuple[str, Offset] | None:
+    """The first other host that answers and still runs ranks, with the offset from our clock to its."""
+    silent = dict(gather.silences())
+    for host in table.order():
+        if host == table.here.id or host in silent:
+            continue
+        contact = gather.contacts.get(host)
+        if contact and contact.offset and not contact.is_over:
+            return host, contact.offset.reversed()
+    return None
+
+
+def store_final_snapshots(message: wire.FinalSnapshots, table: HostTable, world_size: int) -> None:
+    """Keeps snapshots that the coordinator has sent, unless they contradict what this host knows."""
+    host = message.host.id
+    ranks = unpack(message.packed, world_size)
+    if ranks is None or host == table.here.id:
         return
-    if roster.add(legacy.host):
-        roster.finals[host] = ranks
-        roster.ended.add(rank.rank for rank in ranks)
+    has_foreign_rank = any(table.host_of.get(rank.rank, host) != host for rank in ranks)
+    if not has_foreign_rank and table.add(message.host):
+        table.final_snapshots[host] = ranks
+        table.ended.add(rank.rank for rank in ranks)

@@ -1,4 +1,8 @@
-"""A monitor among those of other hosts. The hub calls all, and so does an arbiter during its shrink."""
+"""What the monitor does in a job on several hosts: it routes messages to its parts, and runs the rounds.
+
+Every monitor answers calls. The coordinator also calls all hosts. So does an arbiter during its shrink,
+but only the hosts of that group.
+"""
 
 from __future__ import annotations
 
@@ -9,19 +13,19 @@ from collections.abc import Collection
 
 from hangless.diagnosis import _text as text
 from hangless.monitor._hosts import Network
-from hangless.monitor.cluster import _handover as heir
 from hangless.monitor.cluster._agent import Agent
 from hangless.monitor.cluster._coordinator import Coordinator, collect_garbage_less_often
 from hangless.monitor.cluster._election import Election
-from hangless.monitor.cluster._gather import Gather
+from hangless.monitor.cluster._gather import Gather, Round
+from hangless.monitor.cluster._handover import send_final_snapshots, store_final_snapshots
 from hangless.monitor.cluster._schedule import Schedule
 from hangless.monitor.local._observer import Observer
 from hangless.monitor.local._stack_collector import StackCollector
 from hangless.monitor.net import _messages as wire
 from hangless.monitor.net._channel import Channel
 from hangless.monitor.net._host_table import HostTable
-from hangless.monitor.net._messages import HostJoinRequest, Urgency
-from hangless.monitor.net._rank_ranges import Runs, from_runs
+from hangless.monitor.net._messages import Urgency
+from hangless.monitor.net._rank_ranges import RankRanges, from_ranges
 from hangless.monitor.net._timing import Timing
 from hangless.monitor.shrink._arbiter import Arbiter
 from hangless.monitor.shrink._relay import Relay
@@ -30,234 +34,289 @@ from hangless.monitor.status._local import LocalStatus
 from hangless.monitor.status._remote import RemoteStatus
 from hangless.monitor.verdicts._notifier import Notifier
 from hangless.monitor.verdicts._stderr import StderrPrinter
+from hangless.record._snapshot import JobSnapshot
 
-_LONGEST_NAP, _BUSY_NAP = 0.25, 0.02
-_WARN_AFTER = 5.0
-_VERDICT_TAKES = 1.0  # From another host, after this one's ranks have failed.
-_COMPARING_TAKES = 3.0  # Ranks that ended well may turn out to have made other CUDA calls than the rest.
+# The longest sleep between two steps: when idle, and while some part has work under way.
+_POLL_INTERVAL = 0.25
+_BUSY_POLL_INTERVAL = 0.02
+# A host that has never answered gets a warning after this long, which leaves time for a slow start.
+_FIRST_ANSWER_TIMEOUT = 5.0
+# Once this host's ranks have ended, the monitor gives up standard error, for which a launcher may wait.
+# If they failed, it first waits this long for the coordinator's verdict, so that it can print that.
+_VERDICT_TIMEOUT = 1.0
+# If they ended well, it waits this long only where their CUDA calls are still to be compared with those
+# of other hosts. Digests travel with heartbeats, so that takes longer.
+_COMPARISON_TIMEOUT = 3.0
 
 
 class ClusterNode:
+    """The monitor's mode in a job on several hosts. See `Mode` in `monitor/_server.py`."""
+
     def __init__(
         self,
         network: Network,
         observer: Observer,
-        inspector: StackCollector,
-        herald: Notifier,
-        voice: StderrPrinter,
-        applicants: Waiters,
+        stack_collector: StackCollector,
+        notifier: Notifier,
+        printer: StderrPrinter,
+        waiters: Waiters,
         arbiter: Arbiter,
-        glimpse: LocalStatus,
+        local_status: LocalStatus,
     ) -> None:
         job = observer.job
         collect_garbage_less_often(job.world_size)
         here = next(host for host in network.hosts if host.id == network.here)
-        pace = self._pace = Timing(network.unreachable_after, job.world_size)
-        roster = self._roster = HostTable(here, pace)
-        channel = self._channel = Channel(network.secret, here, job.world_size, pace)
+        timing = Timing(network.unreachable_after, job.world_size)
+        table = HostTable(here, timing)
+        channel = Channel(network.secret, here, job.world_size, timing)
         self.fds = channel.fds
-        self.farewell: wire.JobEnded | None = None
-        self._observer, self._herald, self._arbiter = observer, herald, arbiter
-        self._election, self._schedule = Election(roster, pace), Schedule(pace, job.world_size)
-        self._spoke = Agent(roster, pace, observer, inspector, herald, channel.answer)
-        self._survey = Gather(roster, pace, job.world_size, channel.call)
-        self._hub = Coordinator(job, roster, channel.call)
-        self._relay = Relay(applicants, roster, pace, channel.call)
-        self.remote_status = RemoteStatus(roster, pace, glimpse, channel.call)
-        self._is_hub = self._may_be_late = self._has_warned = False
-        self._covered: list[str] | list[Runs] = []
-        self._beat_at = -math.inf
-        self._work_before_round = 0.0
-        self._voice = voice
-        self._needed_at = time.monotonic()
+        self.remote_status = RemoteStatus(table, timing, local_status, channel.call)
+        self._timing = timing
+        self._table = table
+        self._channel = channel
+        self._observer = observer
+        self._notifier = notifier
+        self._printer = printer
+        self._arbiter = arbiter
+        self._election = Election(table, timing)
+        self._schedule = Schedule(timing, job.world_size)
+        self._agent = Agent(table, timing, observer, stack_collector, notifier, channel.answer)
+        self._gather = Gather(table, timing, job.world_size, channel.call)
+        self._coordinator = Coordinator(job, table, channel.call)
+        self._relay = Relay(waiters, table, timing, channel.call)
 
-    def learn(self, network: Network, listener: socket.socket | None) -> None:
+        self._is_coordinator = False
+        self._may_be_late = False
+        self._has_warned = False
+        self._job_ended: wire.JobEnded | None = None
+        # What the hosts to call were last chosen from: all hosts, or the members of shrinking groups.
+        self._hosts_chosen_from: list[str] | list[RankRanges] = []
+        self._heartbeats_sent_at = -math.inf
+        self._cpu_time_before_round = 0.0
+        self._ranks_last_active_at = time.monotonic()
+
+    def add_hosts(self, network: Network, listener: socket.socket | None) -> None:
+        """Takes what a rank knows of the hosts, and the socket to listen on if it has sent that."""
         for host in network.hosts:
-            self._roster.add(host)
+            self._table.add(host)
         if listener:
             self._channel.listen(listener)
 
     @property
     def may_be_late(self) -> bool:
-        """Whether a verdict may rightly be late."""
-        return self._may_be_late or (not self._is_hub and self._election.silence > 1.5 * self._pace.beat)
+        coordinator_is_silent = not self._is_coordinator and self._election.silence > self._timing.late_after
+        return self._may_be_late or coordinator_is_silent
 
     def may_exit(self, *, is_over: bool) -> bool:
-        """It stays after its ranks, as a hub or an arbiter may have to."""
-        return self.farewell is not None
+        """Only once the whole job has ended: until then this monitor may have to coordinate or arbitrate."""
+        return self._job_ended is not None
 
     def on_alarm(self) -> None:
-        self._spoke.report(Urgency.HIGH)
+        self._agent.send_news(Urgency.HIGH)
 
     def sleep_time(self) -> float:
-        """How long the monitor may sleep, unless a socket wakes it."""
         if self._channel.has_input:
             return 0.0
-        naps = [_LONGEST_NAP, self._pace.beat / 2]
-        if self._spoke.is_busy or self._survey.round or self.remote_status.is_busy:
-            naps.append(_BUSY_NAP)
-        if self._survey.contacts:
-            naps.append(self._beat_at + self._pace.beat - self._pace.now())
-            naps.append(math.inf if self._survey.round else self._schedule.due_in())
-        return max(0.0, min(naps))
+        timing = self._timing
+        limits = [_POLL_INTERVAL, timing.heartbeat_interval / 2]  # `Timing.now` relies on the second.
+        if self._agent.is_busy or self._gather.round or self.remote_status.is_busy:
+            limits.append(_BUSY_POLL_INTERVAL)
+        if self._gather.contacts:
+            limits.append(self._heartbeats_sent_at + timing.heartbeat_interval - timing.now())
+            if not self._gather.round:
+                limits.append(self._schedule.due_in())
+        return max(0.0, min(limits))
 
     def step(self, *, had_events: bool, ranks_changed: bool, is_over: bool) -> None:
-        """Messages come first, so that no host is taken for silent whose answer is waiting here."""
         self._channel.maintain()
-        self._spoke.watch(stirred=ranks_changed, is_over=is_over)
+        self._agent.poll(ranks_changed=ranks_changed, is_over=is_over)
+        # Messages come before timeouts, so that no host is taken for silent whose answer is waiting here.
         for route, call in self._channel.calls():
             self._on_call(route, call)
         for host, answer in self._channel.answers():
             self._on_answer(host, answer)
         self._relay.poll()
-        self._choose_whom_to_call()
-        if self._survey.contacts:
-            if self._pace.now() >= self._beat_at + self._pace.beat:
-                self._beat()
-            self._run_rounds()
-        if not is_over:
-            self._needed_at = time.monotonic()
-        elif self.farewell is None and not self._voice.is_muted:
-            has_more_to_say = time.monotonic() < self._needed_at + self._more_to_say_within()
-            if not has_more_to_say:
-                self._voice.mute()
-
-    def _more_to_say_within(self) -> float:
-        if self._herald.has_ruled:
-            return 0.0
-        if not self._observer.ended_well():
-            return _VERDICT_TAKES
-        return _COMPARING_TAKES if self._spoke.shared_digests() else 0.0
+        self._choose_hosts_to_call()
+        if self._gather.contacts:
+            if self._timing.now() >= self._heartbeats_sent_at + self._timing.heartbeat_interval:
+                self._send_heartbeats()
+            self._advance_round()
+        if is_over:
+            self._release_stderr_if_due()
+        else:
+            self._ranks_last_active_at = time.monotonic()
 
     def finish(self) -> None:
-        assert self.farewell is not None
-        if self.farewell.post_mortem and not self._observer.job.quiet:
-            self._voice.say(self.farewell.post_mortem)
-        self._voice.mute()
-        if not self.farewell.failed and not self._herald.has_ruled:
+        assert self._job_ended is not None
+        if self._job_ended.post_mortem and not self._observer.job.quiet:
+            self._printer.print(self._job_ended.post_mortem)
+        self._printer.release()
+        if not self._job_ended.failed and not self._notifier.has_verdict:
             self._observer.remove_ledgers_if_clean()
         self._channel.close()
 
     def _on_call(self, route: bytes, call: wire.Call) -> None:
         match call:
             case wire.Heartbeat():
-                if host := self._roster.add(call.host):
-                    follows = call.is_hub and self._election.on_beat(host, self._spoke.is_over)
-                    self._roster.learn(call.lore, from_hub=follows)
-                    self._may_be_late = call.may_be_late if follows else self._may_be_late
-                    self._spoke.on_beat(route, call, self._election.hub)
+                self._on_heartbeat(route, call)
             case wire.SnapshotRequest():
-                self._spoke.on_ask(route, call)
+                self._agent.on_snapshot_request(route, call)
             case wire.Commands():
-                self._spoke.on_orders(route, call)
+                self._agent.on_commands(route, call)
             case wire.FinalSnapshots():
-                heir.store_final_snapshots(call, self._roster, self._observer.job.world_size)
-            case wire.JobEnded():
-                self.farewell = call if self._spoke.is_over else None
+                store_final_snapshots(call, self._table, self._observer.job.world_size)
+            case wire.JobEnded():  # A monitor whose ranks still run stays, whatever it is told.
+                self._job_ended = call if self._agent.is_over else None
             case wire.HostStatusRequest():
-                self._channel.answer(route, self.remote_status.answer_to(call))
-            case HostJoinRequest():
-                if self._arbiter.hear(route, call, self._pace.now()):
-                    self._schedule.want(Urgency.HIGH)
-                self._channel.answer(route, self._arbiter.answer_to(call) or wire.Undecided(call.group))
+                self._channel.answer(route, self.remote_status.reply_to(call))
+            case wire.HostJoinRequest():
+                if self._arbiter.on_request(route, call, self._timing.now()):
+                    self._schedule.request_round(Urgency.HIGH)
+                self._channel.answer(route, self._arbiter.decision_for(call) or wire.Undecided(call.group))
+
+    def _on_heartbeat(self, route: bytes, heartbeat: wire.Heartbeat) -> None:
+        host = self._table.add(heartbeat.host)
+        if host is None:
+            return
+        follows = heartbeat.is_coordinator and self._election.on_heartbeat(host, self._agent.is_over)
+        self._table.merge(heartbeat.state, from_coordinator=follows)
+        if follows:
+            self._may_be_late = heartbeat.may_be_late
+        self._agent.on_heartbeat(route, heartbeat, self._election.coordinator)
 
     def _on_answer(self, host: str, answer: wire.Answer) -> None:
+        coordinator = self._coordinator
         match answer:
             case wire.HeartbeatReply():
-                self._survey.on_echo(host, answer)
-                self._schedule.want(answer.news)
-                if answer.digests and self._is_hub and self._hub.compare(answer.digests):
-                    self._schedule.want(Urgency.HIGH)
+                self._gather.on_heartbeat_reply(host, answer)
+                self._schedule.request_round(answer.news)
+                if answer.digests and self._is_coordinator and coordinator.compare_digests(answer.digests):
+                    self._schedule.request_round(Urgency.HIGH)
+            case wire.News() if answer.disputed:
+                if self._is_coordinator and coordinator.compare_digests({}, answer.disputed):
+                    self._schedule.request_round(answer.urgency)
             case wire.News():
-                if not answer.disputed or (self._is_hub and self._hub.compare({}, answer.disputed)):
-                    self._schedule.want(answer.urgency)
+                self._schedule.request_round(answer.urgency)
             case wire.SnapshotReply():
-                self._survey.on_sample(host, answer)
-                if self._is_hub and answer.is_over and host in self._roster.finals:
-                    self._on_finished(host)
+                self._gather.on_snapshot_reply(host, answer)
+                if self._is_coordinator and answer.is_over and host in self._table.final_snapshots:
+                    self._on_host_finished(host)
             case wire.HostStatusReply():
-                self.remote_status.on_answer(host, answer)
-            case _:
+                self.remote_status.on_reply(host, answer)
+            case wire.Undecided() | wire.Decision():
                 self._relay.on_answer(host, answer)
 
-    def _on_finished(self, host: str) -> None:
-        self._schedule.want(Urgency.HIGH)
-        heir.send_final_snapshots([host], self._roster, self._survey, self._channel.call)
-        if host == self._roster.here.id:  # All should know before this host is taken away.
-            self._beat_at = -math.inf
+    def _on_host_finished(self, host: str) -> None:
+        self._schedule.request_round(Urgency.HIGH)
+        send_final_snapshots([host], self._table, self._gather, self._channel.call)
+        if host == self._table.here.id:  # Send heartbeats at once: all should know before this host goes.
+            self._heartbeats_sent_at = -math.inf
 
-    def _choose_whom_to_call(self) -> None:
-        roster = self._roster
-        if first := self._election.new_first_host():  # It may not know of this one yet.
-            self._channel.call(first, wire.Heartbeat(roster.here, self._pace.clock(), None, roster.lore()))
-        self._is_hub = self._election.is_hub(self._spoke.is_over)
-        covered = roster.order() if self._is_hub else self._arbiter.groups
-        if covered is self._covered or covered == self._covered:
+    def _choose_hosts_to_call(self) -> None:
+        """Runs the election. The coordinator calls all hosts, an arbiter its groups', and others none."""
+        table = self._table
+        if first := self._election.new_first_host():  # It may not know of this host yet.
+            self._channel.call(first, wire.Heartbeat(table.here, self._timing.clock(), None, table.state()))
+        self._is_coordinator = self._election.update(self._agent.is_over)
+        basis = table.order() if self._is_coordinator else self._arbiter.groups
+        # The test of identity saves comparing thousands of hosts in every step.
+        if basis is self._hosts_chosen_from or basis == self._hosts_chosen_from:
             return
-        self._covered = covered
-        hosts: Collection[str] = roster.order()
-        if not self._is_hub:
-            members = (rank for group in self._arbiter.groups for rank in from_runs(group))
-            hosts = {roster.host_of[rank] for rank in members if rank in roster.host_of}
-        if new := self._survey.cover(hosts):
-            self._survey.beat(new, is_hub=self._is_hub, may_be_late=self._may_be_late)
+        self._hosts_chosen_from = basis
+        hosts: Collection[str] = table.order()
+        if not self._is_coordinator:
+            members = (rank for group in self._arbiter.groups for rank in from_ranges(group))
+            hosts = {table.host_of[rank] for rank in members if rank in table.host_of}
+        if new := self._gather.set_hosts(hosts):
+            self._gather.send_heartbeats(
+                new, is_coordinator=self._is_coordinator, may_be_late=self._may_be_late
+            )
 
-    def _beat(self) -> None:
-        pace, survey = self._pace, self._survey
-        self._beat_at = pace.now()
-        if self._is_hub:
-            may_answer_yet = any(seconds < pace.limit + pace.lapse for _, seconds in survey.silences())
-            self._may_be_late = may_answer_yet or self._hub.judge.may_be_late
+    def _send_heartbeats(self) -> None:
+        gather = self._gather
+        self._heartbeats_sent_at = self._timing.now()
+        if self._is_coordinator:
+            longest_wait = self._timing.unreachable_after + self._timing.expiry_timeout
+            host_may_yet_answer = any(silence < longest_wait for _, silence in gather.silences())
+            self._may_be_late = host_may_yet_answer or self._coordinator.diagnoser.may_be_late
             self._warn_of_unheard_hosts()
-            if self._roster.finals:
-                heir.send_final_snapshots(self._roster.finals, self._roster, survey, self._channel.call)
-        survey.beat(survey.contacts, is_hub=self._is_hub, may_be_late=self._may_be_late)
+            if self._table.final_snapshots:
+                send_final_snapshots(self._table.final_snapshots, self._table, gather, self._channel.call)
+        gather.send_heartbeats(
+            gather.contacts, is_coordinator=self._is_coordinator, may_be_late=self._may_be_late
+        )
 
-    def _run_rounds(self) -> None:
-        survey, hub, schedule = self._survey, self._hub, self._schedule
-        is_ending = self._is_hub and self._spoke.is_over and survey.has_nothing_to_wait_for()
-        if is_ending:
-            schedule.want(Urgency.HIGH)
-        elif self._arbiter.groups or (self._is_hub and hub.judge.expects_news):
-            schedule.want(Urgency.SOME)
-        if survey.round is None and not schedule.due_in():
-            schedule.begin()
-            self._work_before_round = time.thread_time()
-            survey.begin_round(hub.history, hub.names)
-        if finished := survey.finish_round():
-            round, job = finished
-            for route, decision in self._arbiter.settle(job, self._pace.now() - self._pace.lapse):
-                self._channel.answer(route, decision)
-            if is_ending:
-                self._say_farewell(hub.conclude(job))
-            elif self._is_hub:
-                hub.consider(round, job)
-                hub.catch_up()
-            cost = time.thread_time() - self._work_before_round
-            wants_more, awaits_stacks = self._is_hub and hub.wants_more, self._is_hub and hub.awaits_stacks
-            schedule.end(cost, wants_more=wants_more, awaits_stacks=awaits_stacks)
+    def _advance_round(self) -> None:
+        """Begins a round if one is due, and acts on a round that has finished."""
+        gather = self._gather
+        coordinator = self._coordinator
+        schedule = self._schedule
+        job_is_over = self._is_coordinator and self._agent.is_over and gather.has_nothing_to_wait_for()
+        if job_is_over:
+            schedule.request_round(Urgency.HIGH)
+        elif self._arbiter.groups or (self._is_coordinator and coordinator.diagnoser.needs_polling):
+            schedule.request_round(Urgency.SOME)
+        if gather.round is None and schedule.due_in() == 0:
+            schedule.on_round_begin()
+            self._cpu_time_before_round = time.thread_time()
+            gather.begin_round(coordinator.history, coordinator.detailed_groups)
+        if finished := gather.finish_round():
+            self._on_round_finished(*finished, job_is_over)
 
-    def _say_farewell(self, farewell: wire.JobEnded) -> None:
-        self.farewell = farewell
-        for host in self._survey.contacts:
-            self._channel.call(self._roster.hosts[host], farewell)
+    def _on_round_finished(self, round: Round, job: JobSnapshot, job_is_over: bool) -> None:
+        coordinator = self._coordinator
+        renewed_since = self._timing.now() - self._timing.expiry_timeout
+        for route, decision in self._arbiter.decide(job, renewed_since):
+            self._channel.answer(route, decision)
+        if job_is_over:
+            self._job_ended = coordinator.post_mortem(job)
+            for host in self._gather.contacts:
+                self._channel.call(self._table.hosts[host], self._job_ended)
+        elif self._is_coordinator:
+            coordinator.diagnose(round, job)
+            coordinator.run_deferred_work()
+        self._schedule.on_round_end(
+            cost=time.thread_time() - self._cpu_time_before_round,
+            needs_details=self._is_coordinator and coordinator.needs_details,
+            awaits_stacks=self._is_coordinator and coordinator.awaits_stacks,
+        )
+
+    def _release_stderr_if_due(self) -> None:
+        """Gives up standard error once no verdict is expected any more. This host's ranks have ended."""
+        if self._job_ended is not None or self._printer.is_released:
+            return
+        if self._notifier.has_verdict:
+            timeout = 0.0
+        elif not self._observer.ended_well():
+            timeout = _VERDICT_TIMEOUT
+        elif self._agent.shared_digests():
+            timeout = _COMPARISON_TIMEOUT
+        else:
+            timeout = 0.0
+        if time.monotonic() >= self._ranks_last_active_at + timeout:
+            self._printer.release()
 
     def _warn_of_unheard_hosts(self) -> None:
-        """Behind a firewall every monitor is a hub, so only the one with rank 0 warns."""
-        roster, now = self._roster, self._pace.now()
-        active = [rank for rank, watched in self._observer.ranks.items() if watched.active]
-        if self._has_warned or roster.here.ranks[0] != 0 or not active:
+        """Warns once if some host's monitor has never answered, as behind a firewall.
+
+        Every monitor is then a coordinator, so only the one with rank 0 warns.
+        """
+        table = self._table
+        active = [rank for rank, process in self._observer.ranks.items() if process.active]
+        if self._has_warned or table.here.ranks[0] != 0 or not active:
             return
-        unheard = [
-            roster.hosts[host] for host in roster.order() if not roster.heard.has_any(roster.hosts[host])
-        ]
-        if any(now > roster.known_at[host.id] + _WARN_AFTER for host in unheard):
-            self._has_warned, first = True, unheard[0]
-            where = f"{first.address} port {first.port}" if first.port else "it found no free port"
-            others = f" and {text.plural(len(unheard) - 1, 'more host')}" if unheard[1:] else ""
-            self._herald.log(
-                min(active),
-                f"the monitor on {text.clean(first.name, 64)} ({where}){others} cannot be reached. "
-                "The job is not affected, but verdicts will have less detail. If there is a firewall, "
-                "open a range of ports in it and set HANGLESS_PORTS to that.",
-            )
+        hosts = (table.hosts[host] for host in table.order())
+        unheard = [host for host in hosts if not table.heard.has_any(host)]
+        now = self._timing.now()
+        if not any(now > table.known_at[host.id] + _FIRST_ANSWER_TIMEOUT for host in unheard):
+            return
+        self._has_warned = True
+        first, *rest = unheard
+        where = f"{first.address} port {first.port}" if first.port else "it found no free port"
+        others = f" and {text.plural(len(rest), 'more host')}" if rest else ""
+        self._notifier.log(
+            min(active),
+            f"the monitor on {text.clean(first.name, 64)} ({where}){others} cannot be reached. "
+            "The job is not affected, but verdicts will have less detail. If there is a firewall, "
+            "open a range of ports in it and set HANGLESS_PORTS to that.",
+        )

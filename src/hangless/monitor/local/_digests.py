@@ -1,6 +1,10 @@
-"""Compares the digests of finished CUDA calls, since mismatched ones may complete without a sign.
+"""Compares the ranks' digests of finished CUDA calls, since mismatched calls may finish without an error.
 
-This only raises a suspicion, and cheaply. The verdict comes from a look at the whole job, like any other.
+A digest is a hash of all the CUDA calls that a rank has made in a group, up to a sequence number. A rank
+keeps the records of a few finished calls for their digests, and these are called checkpoints.
+
+The comparison is cheap, and only raises a suspicion. The verdict comes from a diagnosis of the whole job,
+like any other.
 """
 
 from __future__ import annotations
@@ -15,26 +19,32 @@ from hangless.monitor.local._observer import Observer
 from hangless.monitor.net._messages import Digests
 from hangless.record._snapshot import POINT_TO_POINT, RankSnapshot, State
 
-_COMPARE_EVERY = 0.45
-_REMEMBERED = 32  # Digests of a group; it grows to twice this between two prunings.
+# Just under two of the loop's idle sleeps, so that every second turn compares.
+_COMPARE_INTERVAL = 0.45
+# How many digests of a group are kept when its table is pruned. It grows to twice this in between.
+_KEPT_DIGESTS = 32
 
 
 class DigestTable:
-    """Remembers recent digests, because ranks do not all report the same operation at the same time."""
+    """The recent digests of each group. Ranks reach the same call at different times, so they are kept."""
 
     def __init__(self) -> None:
         self._known: Digests = {}
 
     def add(self, digests: Digests) -> set[str]:
-        """Returns the groups in which one differs from what was known."""
+        """Records digests, and returns the groups in which one differs from what was recorded before."""
         disputed = set()
-        for key, fresh in digests.items():
+        for key, reported in digests.items():
             known = self._known.setdefault(key, {})
-            if not fresh.items() <= known.items():
-                if len(known) > 2 * _REMEMBERED:
-                    kept = [*list(known)[-_REMEMBERED:], *(known.keys() & fresh.keys())]
-                    known = self._known[key] = {seq: known[seq] for seq in kept}
-                if [seq for seq, digest in fresh.items() if known.setdefault(seq, digest) != digest]:
+            if reported.items() <= known.items():
+                continue
+            if len(known) > 2 * _KEPT_DIGESTS:
+                # Keep the newest, and older ones that are still being reported.
+                kept = [*list(known)[-_KEPT_DIGESTS:], *(known.keys() & reported.keys())]
+                known = {seq: known[seq] for seq in kept}
+                self._known[key] = known
+            for seq, digest in reported.items():
+                if known.setdefault(seq, digest) != digest:
                     disputed.add(key)
         return disputed
 
@@ -44,49 +54,67 @@ class DigestTable:
 
 
 class DigestComparer:
-    """For the ranks of one host."""
+    """Reads and compares the digests of this host's ranks."""
 
     def __init__(self, observer: Observer) -> None:
         self.furthest: Digests = {}
         """For each group, the digests of the rank that has come furthest."""
-        self._observer, self._tally = observer, DigestTable()
-        self._read_when: dict[int, tuple[int, int]] = {}
+        self._observer = observer
+        self._table = DigestTable()
         self._by_rank: dict[int, Digests] = {}
+        self._version_read: dict[int, tuple[int, int]] = {}  # To skip a ledger that has not changed.
         self._compared_at = -math.inf
 
-    def compare(self, unless_within: float = _COMPARE_EVERY) -> set[str]:
-        """Returns the groups in which ranks have newly been seen to differ."""
-        now, disputed, has_read = time.monotonic(), set[str](), False
-        if now < self._compared_at + unless_within:
+    def compare(self, min_interval: float = _COMPARE_INTERVAL) -> set[str]:
+        """Returns the groups in which ranks have newly been seen to differ.
+
+        It does nothing if the last comparison was less than `min_interval` ago.
+        """
+        now = time.monotonic()
+        disputed: set[str] = set()
+        if now < self._compared_at + min_interval:
             return disputed
         self._compared_at = now
-        for rank, watched in self._observer.ranks.items():
-            if watched.ledger and watched.ledger.has_gpus:
-                header = watched.ledger.header()
-                if self._read_when.get(rank) != (moment := (header.changed_at, header.notes_end)):
-                    self._read_when[rank], has_read = moment, True
-                    before, self._by_rank[rank] = self._by_rank.get(rank, {}), watched.ledger.digests()
-                    disputed |= self._tally.add(changes(before, self._by_rank[rank]))
+        has_read = False
+        for rank, process in self._observer.ranks.items():
+            if not (process.ledger and process.ledger.has_gpus):
+                continue
+            header = process.ledger.header()
+            version = header.changed_at, header.notes_end
+            if self._version_read.get(rank) != version:
+                self._version_read[rank] = version
+                has_read = True
+                before = self._by_rank.get(rank, {})
+                self._by_rank[rank] = process.ledger.digests()
+                disputed |= self._table.add(changed_digests(before, self._by_rank[rank]))
         if has_read:
-            groups = [group for digests in self._by_rank.values() for group in digests.items()]
-            before, self.furthest = self.furthest, dict(sorted(groups, key=lambda group: max(group[1])))
-            self._tally.forget(before.keys() - self.furthest.keys())
+            self._update_furthest()
         return disputed
 
+    def _update_furthest(self) -> None:
+        groups = [group for digests in self._by_rank.values() for group in digests.items()]
+        groups.sort(key=lambda group: max(group[1]))  # In the dict, the last entry for a key wins.
+        before, self.furthest = self.furthest, dict(groups)
+        self._table.forget(before.keys() - self.furthest.keys())
 
-def changes(before: Mapping[str, dict[int, int]], now: Digests) -> Digests:
+
+def changed_digests(before: Mapping[str, dict[int, int]], now: Digests) -> Digests:
+    """The part of `now` for the groups whose digests differ from `before`."""
     return {key: digests for key, digests in now.items() if before.get(key) != digests}
 
 
 def without_checkpoints(rank: RankSnapshot, history: int, disputed: Collection[str]) -> RankSnapshot:
-    """They are a dozen records a group, which would be most of a wide job's snapshot."""
-    finished = [
+    """Drops all but the last checkpoint of each group that is not disputed, and keeps the history.
+
+    Checkpoints are a dozen records for each group, which would be most of a large job's snapshot.
+    """
+    checkpoints = [
         call
         for call in rank.operations[: max(0, len(rank.operations) - history)]
         if call.on_stream and call.state is State.DONE and call.kind not in POINT_TO_POINT
     ]
-    last = {call.group: call for call in finished}
-    dropped = {call.id for call in finished if call is not last[call.group] and call.group not in disputed}
+    last = {call.group: call for call in checkpoints}
+    dropped = {call.id for call in checkpoints if call is not last[call.group] and call.group not in disputed}
     if not dropped:
         return rank
     return replace(rank, operations=tuple(call for call in rank.operations if call.id not in dropped))

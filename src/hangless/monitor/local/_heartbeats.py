@@ -1,4 +1,8 @@
-"""Watches the watchdogs. Silence alone gets a dump; with a verdict undelivered it ends the rank."""
+"""Acts on a rank whose watchdog has stopped writing its heartbeat.
+
+Silence alone only gets the rank's stacks printed, since it may be in a long call that holds the GIL. If
+one of its groups has a verdict that the rank cannot take, it is killed, because it would never raise.
+"""
 
 from __future__ import annotations
 
@@ -10,49 +14,60 @@ from hangless.monitor.local._stack_collector import StackCollector
 from hangless.record import _layout as layout
 from hangless.record._verdict import Verdict
 
+# A shorter silence may be the ordinary time between two heartbeats, whatever the user has set.
+_MIN_HEARTBEAT_TIMEOUT = 0.5
+
 
 class Heartbeats:
+    """Enforces the option `heartbeat_timeout` on this host's ranks."""
+
     def __init__(
         self,
         observer: Observer,
-        inspector: StackCollector,
+        stack_collector: StackCollector,
         decided: Mapping[str, Verdict],
-        say: Callable[[str], None],
+        print_notice: Callable[[str], None],
     ) -> None:
+        """`decided` has the verdict of each group that has failed. Its owner keeps adding to it."""
         self._observer = observer
-        self._inspector = inspector
+        self._stack_collector = stack_collector
         self._decided = decided
-        self._say = say
-        self._dumped: dict[int, int] = {}  # Rank to the last heartbeat before its silence.
+        self._print_notice = print_notice
+        # For each rank, the last heartbeat before the silence that was reported, so that it is only once.
+        self._reported: dict[int, int] = {}
 
     def check(self) -> None:
-        active = [watched for watched in self._observer.ranks.values() if watched.active]
-        suspended = all(watched.stopped for watched in active)
-        for watched in active:
-            if watched.ledger and watched.header and watched.header.phase == layout.RUNNING:
-                limit = watched.ledger.identity.heartbeat_timeout
-                # Shorter gaps are the ordinary time between two beats.
-                if watched.silent_for >= max(limit, 0.5):
-                    self._on_silence(watched, watched.header.heartbeat_at, limit, suspended)
+        active = [process for process in self._observer.ranks.values() if process.active]
+        job_is_suspended = all(process.stopped for process in active)
+        for process in active:
+            if process.ledger and process.header and process.header.phase == layout.RUNNING:
+                timeout = process.ledger.identity.heartbeat_timeout
+                if process.silent_for >= max(timeout, _MIN_HEARTBEAT_TIMEOUT):
+                    self._on_silence(process, process.header.heartbeat_at, timeout, job_is_suspended)
 
-    def _on_silence(self, watched: RankProcess, last_beat: int, limit: float, job_is_suspended: bool) -> None:
-        rank = watched.peer.rank
-        undelivered = (g.key for g in watched.snapshot(0).groups if not g.left and not g.verdict)
-        verdict = next((self._decided[key] for key in undelivered if key in self._decided), None)
+    def _on_silence(
+        self, process: RankProcess, last_heartbeat: int, timeout: float, job_is_suspended: bool
+    ) -> None:
+        rank = process.peer.rank
+        verdict = self._undelivered_verdict(process)
         if verdict is None and job_is_suspended:
-            watched.silent_for = 0.0
+            process.silent_for = 0.0
             return
-        if (verdict is None and self._dumped.get(rank) == last_beat) or not self._inspector.ready([rank]):
+        if verdict is None and self._reported.get(rank) == last_heartbeat:
             return
-        snapshot = watched.snapshot(0)
-        if (
-            snapshot.death
-            or snapshot.left
-            or (watched.ledger and watched.ledger.header().heartbeat_at != last_beat)
-        ):
+        if not self._stack_collector.collect([rank]):
+            return  # A later check will find the stacks there.
+        snapshot = process.snapshot(0)
+        has_resumed = process.ledger and process.ledger.header().heartbeat_at != last_heartbeat
+        if snapshot.death or snapshot.left or has_resumed:
             return
-        self._dumped[rank] = last_beat
-        self._say(silence_notice(snapshot, watched.silent_for, limit, verdict))
+        self._reported[rank] = last_heartbeat
+        self._print_notice(silence_notice(snapshot, process.silent_for, timeout, verdict))
         if verdict:
-            watched.silent_for = 0.0
-            watched.kill()
+            process.silent_for = 0.0
+            process.kill()
+
+    def _undelivered_verdict(self, process: RankProcess) -> Verdict | None:
+        """The verdict of a failed group that the rank still takes for healthy."""
+        keys = (group.key for group in process.snapshot(0).groups if not group.left and not group.verdict)
+        return next((self._decided[key] for key in keys if key in self._decided), None)

@@ -1,4 +1,4 @@
-"""Keeps track of a host's ranks from outside, and turns what it sees into snapshots."""
+"""Keeps track of a host's ranks from outside, through their ledgers and /proc, and makes snapshots."""
 
 from __future__ import annotations
 
@@ -21,18 +21,21 @@ from hangless.record import _folders as folders
 from hangless.record._layout import UnreadableError
 from hangless.record._reader import Header, LedgerReader, open_ledger
 from hangless.record._snapshot import Death, JobSnapshot, RankSnapshot, Stacks
-from hangless.system import _procfs as process
+from hangless.system import _procfs as procfs
 
-# A watchdog beats five times a second.
-_SILENT_AFTER = 0.45
-# A longer gap between two readings means that the observer was not running.
+# A watchdog writes five heartbeats a second. Once it has missed two, we look for the reason.
+_SILENCE_TIMEOUT = 0.45
+# A longer gap between two readings means that the reader was suspended, so no more of it is counted.
 MAX_COUNTED_GAP = 1.0
-_FORGET_GROUPS_BEYOND = 128
+# A silent watchdog that has woken this often is waiting for the GIL.
+_MIN_WAKEUPS_FOR_GIL = 8
+# Finished groups are forgotten once a rank has more groups than this.
+_MAX_REMEMBERED_GROUPS = 128
 
 
 def finished_groups(ranks: tuple[RankSnapshot, ...]) -> set[str]:
-    """The groups that all members have left, once there are enough of them to be worth forgetting."""
-    if not any(len(rank.groups) > _FORGET_GROUPS_BEYOND for rank in ranks):
+    """The healthy groups that all members have left. Empty while too few exist to be worth forgetting."""
+    if not any(len(rank.groups) > _MAX_REMEMBERED_GROUPS for rank in ranks):
         return set()
     groups = [group for rank in ranks for group in rank.groups if group.left and not group.verdict]
     left = Counter(group.key for group in groups)
@@ -44,55 +47,62 @@ def _death_from(wait_status: int | None, at: float) -> Death:
         return Death(at)
     if not os.WIFSIGNALED(wait_status):
         return Death(at, status=os.WEXITSTATUS(wait_status))
-    number = os.WTERMSIG(wait_status)
-    return Death(at, signal_name(number))
+    return Death(at, signal_name(os.WTERMSIG(wait_status)))
 
 
 class RankProcess:
-    """One rank."""
+    """A handle on one rank's process and ledger, with what was last seen of them."""
 
     def __init__(self, peer: Peer) -> None:
         self.peer = peer
         self.ledger: LedgerReader | None = None
         self.header: Header | None = None
+        """The ledger's header as it was last read."""
         self.death: Death | None = None
         self.stopped = False
-        self.tracing = threading.Lock()
-        """Held while py-spy pauses the rank, which is then not stopped by anyone's debugger."""
-        self.dumping = threading.Lock()
+        """A signal or a debugger has stopped the process."""
         self.gil_held = False
-        self.stacks: Stacks | None = None
+        """The watchdog is silent because another thread does not release the GIL."""
         self.silent_for = 0.0
+        """The seconds for which the heartbeat has been seen not to change."""
+        self.stacks: Stacks | None = None
         self.dump_fd: int | None = None
+        """The file that the rank writes a stack to when it gets its dump signal."""
         self.pidfd: int | None = None
-        self._read_at = time.monotonic()
-        self._slept_at_silence: int | None = None
-        with contextlib.suppress(OSError):  # Gone, or a kernel without them: `probe` covers both.
+        self.trace_lock = threading.Lock()
+        """Held while our py-spy pauses the rank, so that `probe` does not take that for a debugger."""
+        self.dump_lock = threading.Lock()
+        """Guards the dump file, in which the stacks of two dumps at once could not be told apart."""
+        self._header_read_at = time.monotonic()
+        self._sleeps_before_silence: int | None = None
+        with contextlib.suppress(OSError):  # It is gone, or the kernel has no pidfds. `probe` covers both.
             pidfd = _native.pidfd(peer.pid)
-            status = process.status_of(peer.pid)
+            # Checked after the opening, so that the pid cannot be reused in between.
+            status = procfs.status_of(peer.pid)
             if status and status.started != peer.started:
                 os.close(pidfd)
             else:
                 self.pidfd = pidfd
         self.probe()
 
-    def adopt(self, pidfd: int) -> None:
-        """The rank's own pidfd, which tells how it ended even if that was before we began."""
+    def adopt_pidfd(self, pidfd: int) -> None:
+        """Takes over a pidfd that the rank sent. It tells how the rank ended, even before we started."""
         if self.pidfd is not None:
             os.close(pidfd)
             return
         self.pidfd = pidfd
         if self.death:
-            self.death = _death_from(process.reaped_status(pidfd), self.death.at)
+            self.death = _death_from(procfs.reaped_status(pidfd), self.death.at)
 
     @property
     def active(self) -> bool:
+        """Whether the rank has neither died nor left the job."""
         return self.death is None and not (self.ledger and self.ledger.left)
 
     def owns_pid(self) -> bool:
         """Whether the rank's pid still belongs to it. Any thread may ask."""
         try:
-            status = process.status_of(self.peer.pid)
+            status = procfs.status_of(self.peer.pid)
         except OSError:
             return False
         return status is not None and status.started == self.peer.started
@@ -107,54 +117,61 @@ class RankProcess:
                 os.kill(self.peer.pid, signal.SIGKILL)
 
     def probe(self) -> None:
+        """Updates `death` and `stopped` from /proc."""
         if self.death:
             return
         try:
-            status = process.status_of(self.peer.pid)
-        except OSError:
+            status = procfs.status_of(self.peer.pid)
+        except OSError:  # We may be out of descriptors, which says nothing about the rank.
             return
-        if status is None or status.started != self.peer.started or status.state == "X":
-            reaped = None if self.pidfd is None else process.reaped_status(self.pidfd)
+        if status is None or status.started != self.peer.started or status.state == procfs.DEAD:
+            reaped = None if self.pidfd is None else procfs.reaped_status(self.pidfd)
             self.death = _death_from(reaped, time.monotonic())
-        # A large process takes long to free its memory; it is dead from the moment it begins to.
-        elif status.state == "Z" or (status.exiting and status.wait_status):
+            self.stopped = False
+        # A large process takes long to free its memory. It counts as dead from the moment it begins to.
+        elif status.state == procfs.ZOMBIE or (status.exiting and status.wait_status):
             self.death = _death_from(status.wait_status, time.monotonic())
-        self.stopped = (
-            not self.death
-            and status is not None
-            and (status.state == "T" or (status.state == "t" and not self.tracing.locked()))
-        )
+            self.stopped = False
+        else:
+            is_debugged = status.state == procfs.TRACED and not self.trace_lock.locked()
+            self.stopped = status.state == procfs.STOPPED or is_debugged
 
     def read_header(self) -> bool:
-        """The cheap check. Returns whether the rank has news or a stalled call."""
+        """Reads only the ledger's header, which is cheap. Returns whether there is a new note or a stall."""
         if self.ledger is None:
             return False
-        before, self.header, now = self.header, self.ledger.header(), time.monotonic()
-        if before and before.heartbeat_at == self.header.heartbeat_at:
-            self.silent_for += min(now - self._read_at, MAX_COUNTED_GAP)
+        before = self.header
+        header = self.ledger.header()
+        now = time.monotonic()
+        if before and before.heartbeat_at == header.heartbeat_at:
+            self.silent_for += min(now - self._header_read_at, MAX_COUNTED_GAP)
         else:
-            self.silent_for, self.gil_held, self._slept_at_silence = 0.0, False, None
-        self._read_at = now
-        if self.active and now - self.header.heartbeat_at / 1e9 > _SILENT_AFTER:
-            self._ask_why_silent(self.header.watchdog_thread)
-        return not before or (before.notes_end, before.stalled_at) != (
-            self.header.notes_end,
-            self.header.stalled_at,
-        )
+            self.silent_for = 0.0
+            self.gil_held = False
+            self._sleeps_before_silence = None
+        self.header = header
+        self._header_read_at = now
+        if self.active and now - header.heartbeat_at / 1e9 > _SILENCE_TIMEOUT:
+            self._explain_silence(header.watchdog_thread)
+        return not before or before.notes_end != header.notes_end or before.stalled_at != header.stalled_at
 
-    def _ask_why_silent(self, watchdog: int) -> None:
-        """A thread that waits for the GIL wakes every few milliseconds; one stuck elsewhere does not."""
+    def _explain_silence(self, watchdog: int) -> None:
+        """Finds out whether the rank is dead or stopped, or its watchdog waits for the GIL.
+
+        A thread that waits for the GIL wakes every few milliseconds. One that is stuck elsewhere does not.
+        """
         self.probe()
-        slept = process.times_slept(self.peer.pid, watchdog) if watchdog else 0
-        if self._slept_at_silence is None or self.stopped:
-            self._slept_at_silence = slept
-        self.gil_held = slept - self._slept_at_silence >= 8
+        sleeps = procfs.times_slept(self.peer.pid, watchdog) if watchdog else 0
+        if self._sleeps_before_silence is None or self.stopped:
+            self._sleeps_before_silence = sleeps
+        self.gil_held = sleeps - self._sleeps_before_silence >= _MIN_WAKEUPS_FOR_GIL
 
     def snapshot(self, history: int) -> RankSnapshot:
-        self.probe()  # First: the ledger of a rank seen dead is then known to be final.
-        bare = RankSnapshot(self.peer.rank, pid=self.peer.pid, has_ledger=False)
+        """The rank's state, with up to `history` past calls."""
+        self.probe()  # First: the ledger of a rank that was seen dead is then known to be final.
+        without_ledger = RankSnapshot(self.peer.rank, pid=self.peer.pid, has_ledger=False)
         return replace(
-            self.ledger.snapshot(history) if self.ledger else bare,
+            self.ledger.snapshot(history) if self.ledger else without_ledger,
             death=self.death,
             stopped=self.stopped,
             gil_held=self.gil_held,
@@ -168,24 +185,34 @@ class RankProcess:
 
 
 class Observer:
+    """All known ranks of one job on this host.
+
+    The monitor has one. When it does not answer, watchdogs and `hangless status` use their own.
+    """
+
     def __init__(self, job: JobInfo) -> None:
         self.job = job
         self.ranks: dict[int, RankProcess] = {}
 
     def add(self, peer: Peer, ledger: LedgerReader | None = None) -> RankProcess:
-        watched = self.ranks.get(peer.rank) or self.ranks.setdefault(peer.rank, RankProcess(peer))
-        if watched.ledger is None and ledger is None and peer.ledger_fd >= 0:
-            ledger = self._open(f"/proc/{peer.pid}/fd/{peer.ledger_fd}")
-        if watched.ledger is None:
-            watched.ledger = ledger
+        """Adds a rank unless it is known. Takes over `ledger`, or else opens the rank's if it can."""
+        if peer.rank not in self.ranks:
+            self.ranks[peer.rank] = RankProcess(peer)
+        process = self.ranks[peer.rank]
+        if process.ledger is None and ledger is None and peer.ledger_fd >= 0:
+            ledger = self._open_ledger(f"/proc/{peer.pid}/fd/{peer.ledger_fd}")
+        if process.ledger is None:
+            process.ledger = ledger
         elif ledger:
             ledger.close()
-        return watched
+        return process
 
     def add_ledger(self, ledger: LedgerReader) -> RankProcess:
+        """Adds the rank that writes this ledger, and takes the ledger over."""
         return self.add(Peer(ledger.identity.rank, ledger.identity.pid, ledger.identity.started), ledger)
 
-    def _open(self, path: str | Path) -> LedgerReader | None:
+    def _open_ledger(self, path: str | Path) -> LedgerReader | None:
+        """Returns None unless the path is a readable ledger of this job."""
         try:
             ledger = open_ledger(path) if os.path.isfile(path) else None
         except (OSError, UnreadableError):
@@ -196,54 +223,67 @@ class Observer:
         return ledger
 
     def discover(self) -> None:
-        """Finds the ranks that wrote a ledger but have not spoken to this observer."""
-        known = {rank for rank, watched in self.ranks.items() if watched.ledger}
+        """Adds the ranks that have a ledger in the job's folder, but have not introduced themselves."""
+        known = {rank for rank, process in self.ranks.items() if process.ledger}
         if self.job.ledger_folder is None or len(known) == self.job.world_size:
             return
         folder = Path(self.job.ledger_folder)
         for path in set(folders.ledgers_in(folder)) - {folders.ledger_path(folder, rank) for rank in known}:
-            if ledger := self._open(path):
+            if ledger := self._open_ledger(path):
                 self.add_ledger(ledger)
 
     @property
     def must_poll(self) -> bool:
-        """Without a pidfd, nothing says when a rank ends."""
-        return any(watched.active and watched.pidfd is None for watched in self.ranks.values())
+        """Whether some rank has no pidfd, so that only polling can show its end."""
+        return any(process.active and process.pidfd is None for process in self.ranks.values())
 
     def ended_well(self) -> bool:
-        ranks = self.snapshot().ranks
-        return all(not r.left.failure if r.left else r.death and r.death.status == 0 for r in ranks)
+        """Whether every rank has left without an exception, or else exited with status 0."""
+        return all(
+            not rank.left.failure if rank.left else _exited_with_0(rank) for rank in self.snapshot().ranks
+        )
 
     def remove_ledgers_if_clean(self) -> None:
+        """Removes the job's ledger folder, unless some rank has died and it may be needed to say why."""
         ranks = self.snapshot().ranks
-        if self.job.ledger_folder and all(r.left or (r.death and r.death.status == 0) for r in ranks):
+        if self.job.ledger_folder and all(rank.left or _exited_with_0(rank) for rank in ranks):
             folders.remove(Path(self.job.ledger_folder))
 
     def read_headers(self) -> bool:
-        news = [watched.read_header() for watched in self.ranks.values()]
-        return any(news)
+        """Reads every ledger's header. Returns whether any rank has a new note or a stalled call."""
+        has_news = [process.read_header() for process in self.ranks.values()]  # A list, to skip none.
+        return any(has_news)
 
     def snapshot(self, history: int = 0) -> JobSnapshot:
-        ranks = tuple(watched.snapshot(history) for _, watched in sorted(self.ranks.items()))
+        """The state of this host's ranks, with up to `history` past calls for each."""
+        ranks = tuple(process.snapshot(history) for _, process in sorted(self.ranks.items()))
         if finished := finished_groups(ranks):
             self.forget_groups(finished)
         return JobSnapshot(self.job.world_size, time.monotonic(), ranks)
 
     def own_snapshot(self, in_full: bool) -> JobSnapshot:
-        """For a judge that has no other."""
+        """A snapshot for a diagnosis of this host alone. `in_full` adds the history for a report."""
         return self.snapshot(MAX_HISTORY // max(1, len(self.ranks)) if in_full else 0)
 
-    def spanning(self, keys: Collection[str]) -> set[str]:
-        """Those of the groups that have a member on another host."""
-        ledgers = (watched.ledger for watched in self.ranks.values() if watched.ledger and keys)
-        views = {view.key: view for ledger in ledgers for view in ledger.groups() if view.key in keys}
-        return {key for key, view in views.items() if not all(rank in self.ranks for rank in view.members)}
+    def groups_spanning_hosts(self, keys: Collection[str]) -> set[str]:
+        """Those of the given groups that have a member on another host."""
+        if not keys:
+            return set()
+        ledgers = (process.ledger for process in self.ranks.values() if process.ledger)
+        groups = {group.key: group for ledger in ledgers for group in ledger.groups() if group.key in keys}
+        return {key for key, group in groups.items() if not all(rank in self.ranks for rank in group.members)}
 
     def forget_groups(self, finished: set[str]) -> None:
-        for watched in self.ranks.values():
-            if watched.ledger:
-                watched.ledger.forget_groups(finished)
+        """Leaves these groups out of later snapshots."""
+        for process in self.ranks.values():
+            if process.ledger:
+                process.ledger.forget_groups(finished)
 
     def close(self) -> None:
         while self.ranks:
-            self.ranks.popitem()[1].close()
+            _, process = self.ranks.popitem()
+            process.close()
+
+
+def _exited_with_0(rank: RankSnapshot) -> bool:
+    return rank.death is not None and rank.death.status == 0

@@ -24,186 +24,227 @@ from hangless.monitor.net import _messages as wire
 from hangless.monitor.net._timing import Timing
 from hangless.system._addresses import family_of
 
-HERE = b""
-"""The route of calls that a monitor makes to itself."""
+# The route of the calls that a monitor makes to itself. They go through a queue, and not a socket.
+_OWN_ROUTE = b""
 
-_MOST_QUEUED = 256
-_MOST_AT_ONCE = 8192
-_SHORTEST_REDIAL, _LONGEST_REDIAL = 0.3, 30.0
-_REBIND_EVERY = 0.05
-_LAST_WORDS_MS = 500
-_KEEPALIVE = 30
+# Further messages to a peer that does not read are dropped.
+_MAX_QUEUED_MESSAGES = 256
+# One step reads no more from a socket, so that a flood cannot keep the monitor from its ranks.
+_MAX_MESSAGES_PER_STEP = 8192
+# Room for what encryption adds to a message.
+_ENCRYPTION_BYTES = 64
+# A connection that brings no answers is replaced after a delay that grows with the silence.
+_MIN_RECONNECT_DELAY = 0.3
+_MAX_RECONNECT_DELAY = 30.0
+# ZeroMQ's own retries when a connection is refused, as while the other monitor is being restarted.
+_MIN_RETRY_INTERVAL_MS = 50
+_MAX_RETRY_INTERVAL_MS = 1000
+# How often `maintain` does its work. It is short so that a restarted monitor soon listens again.
+_MAINTENANCE_INTERVAL = 0.05
+# At exit, messages that are still queued, such as `JobEnded`, are dropped after this long.
+_FLUSH_TIMEOUT_MS = 500
+# After this many idle seconds TCP probes a connection, so that one from a lost host is closed.
+_KEEPALIVE_DELAY = 30
 
 
 def key_pair(secret: str, role: str) -> tuple[bytes, bytes]:
-    """Public, then private. All monitors of a job have the same two pairs."""
+    """The public and the private key of "server" or "caller". All monitors of a job have both pairs."""
     private = z85.encode(hashlib.sha256(f"{secret}/monitor {role}".encode()).digest())
     return zmq.curve_public(private), private
 
 
-def endpoint(host: Host) -> str:
-    return (
-        f"tcp://[{host.address}]:{host.port}" if ":" in host.address else f"tcp://{host.address}:{host.port}"
-    )
+def _endpoint(host: Host) -> str:
+    address = f"[{host.address}]" if ":" in host.address else host.address
+    return f"tcp://{address}:{host.port}"
 
 
 @dataclass
-class _Line:
-    """An outgoing connection."""
+class _Connection:
+    """This monitor's connection to a host that it calls."""
 
     endpoint: str
     used_at: float
     answered_at: float
-    dialled_at: float = 0.0
+    connected_at: float = 0.0
     route: bytes = b""
+    """Empty before the first attempt to connect."""
 
 
 class Channel:
-    """Never blocks, and drops what cannot be sent."""
+    """Sends and receives a monitor's calls and answers. It never blocks, and drops what it cannot send.
 
-    def __init__(self, secret: str, here: Host, world_size: int, pace: Timing) -> None:
-        self._here, self._world_size, self._pace = here, world_size, pace
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with contextlib.suppress(OSError, ValueError):  # A hub has a connection to each host.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    One socket receives calls and sends their answers. Another sends calls and receives their answers.
+    A route is ZeroMQ's name for one of the connections of such a socket.
+    """
+
+    def __init__(self, secret: str, here: Host, world_size: int, timing: Timing) -> None:
+        self._here = here
+        self._world_size = world_size
+        self._timing = timing
+        _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with contextlib.suppress(OSError, ValueError):  # A coordinator has a connection to each host.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
+
+        server_public, server_private = key_pair(secret, "server")
+        caller_public, caller_private = key_pair(secret, "caller")
+        self._accepted_key = z85.decode(caller_public)
         self._context = zmq.Context()
-        self._gate = self._context.socket(zmq.REP)
-        self._gate.bind("inproc://zeromq.zap.01")
-        server, caller = key_pair(secret, "server"), key_pair(secret, "caller")
-        self._caller_key = z85.decode(caller[0])
-        self._incoming, self._outgoing = self._router(), self._router()
+        self._zap = self._context.socket(zmq.REP)
+        self._zap.bind("inproc://zeromq.zap.01")  # Where ZeroMQ asks whether to accept a connection.
+        self._incoming = self._new_router()
         self._incoming.zap_domain = b"hangless"
-        self._incoming.curve_server, self._incoming.curve_secretkey = True, server[1]
-        self._outgoing.curve_serverkey = server[0]
-        self._outgoing.curve_publickey, self._outgoing.curve_secretkey = caller
+        self._incoming.curve_server = True
+        self._incoming.curve_secretkey = server_private
+        self._outgoing = self._new_router()
+        self._outgoing.curve_serverkey = server_public
+        self._outgoing.curve_publickey = caller_public
+        self._outgoing.curve_secretkey = caller_private
+
         self._is_listening = False
-        self._bind_at = 0.0
-        self._lines: dict[str, _Line] = {}
-        self._hosts: dict[bytes, str] = {}
-        self._numbers = itertools.count()
+        self._maintenance_due_at = 0.0
+        self._connections: dict[str, _Connection] = {}
+        self._host_of_route: dict[bytes, str] = {}
+        self._route_numbers = itertools.count()
         self._own_calls: deque[wire.Call] = deque()
         self._own_answers: deque[wire.Answer] = deque()
 
-    def _router(self) -> zmq.Socket[bytes]:
+    def _new_router(self) -> zmq.Socket[bytes]:
         router = self._context.socket(zmq.ROUTER)
-        router.maxmsgsize, router.sndhwm, router.linger = wire.MAX_MESSAGE_BYTES, _MOST_QUEUED, 0
-        router.reconnect_ivl, router.reconnect_ivl_max = 50, 1000
-        router.tcp_keepalive, router.tcp_keepalive_idle = 1, _KEEPALIVE
+        router.maxmsgsize = wire.MAX_MESSAGE_BYTES
+        router.sndhwm = _MAX_QUEUED_MESSAGES
+        router.linger = 0
+        router.reconnect_ivl = _MIN_RETRY_INTERVAL_MS
+        router.reconnect_ivl_max = _MAX_RETRY_INTERVAL_MS
+        router.tcp_keepalive = 1
+        router.tcp_keepalive_idle = _KEEPALIVE_DELAY
         return router
 
     @property
     def fds(self) -> list[int]:
-        """They signal only a change, so look at `has_input` before sleeping on them."""
-        return [each.fileno() for each in (self._gate, self._incoming, self._outgoing)]
+        """The descriptors to sleep on. They signal only a change, so check `has_input` first."""
+        return [each.fileno() for each in (self._zap, self._incoming, self._outgoing)]
 
     @property
     def has_input(self) -> bool:
-        sockets = (self._gate, self._incoming, self._outgoing)
+        sockets = (self._zap, self._incoming, self._outgoing)
         return bool(self._own_calls or self._own_answers) or any(map(_is_readable, sockets))
 
     def listen(self, listener: socket.socket) -> None:
+        """Accepts calls on a socket that is already bound, or closes it if the channel has one."""
         with listener:
             if not self._is_listening:
                 listener.setblocking(False)
                 self._incoming.ipv6 = listener.family == socket.AF_INET6
                 self._incoming.use_fd = listener.detach()
-                self._incoming.bind(endpoint(self._here))
+                self._incoming.bind(_endpoint(self._here))
                 self._is_listening = True
 
     def maintain(self) -> None:
-        """Listens where the monitor before this one did, and hangs up the lines that are not used."""
-        here, now = self._here, self._pace.now()
-        if now < self._bind_at:
+        """Closes unused connections. A restarted monitor, which is given no socket, also binds its port."""
+        now = self._timing.now()
+        if now < self._maintenance_due_at:
             return
-        self._bind_at = now + _REBIND_EVERY
+        self._maintenance_due_at = now + _MAINTENANCE_INTERVAL
+        here = self._here
         if here.port and not self._is_listening:
             with contextlib.suppress(OSError):
                 self.listen(socket.create_server((here.address, here.port), family=family_of(here.address)))
-        for host in [host for host, line in self._lines.items() if now - line.used_at > self._pace.lapse]:
-            self._disconnect(self._lines.pop(host))
+        timeout = self._timing.expiry_timeout
+        unused = [host for host, each in self._connections.items() if now - each.used_at > timeout]
+        for host in unused:
+            self._disconnect(self._connections.pop(host))
 
     def call(self, host: Host, message: wire.Call) -> None:
+        """Sends a call, and connects first if need be. A host without a port cannot be called."""
         if host.id == self._here.id:
             self._own_calls.append(message)
         elif host.port:
-            now = self._pace.now()
-            line = self._lines.get(host.id) or self._lines.setdefault(
-                host.id, _Line(endpoint(host), now, now)
-            )
-            line.used_at = now
-            if not line.route or self._should_redial(line, now):
-                self._dial(host, line, now)
-            self._send(self._outgoing, line.route, message)
+            now = self._timing.now()
+            if host.id not in self._connections:
+                self._connections[host.id] = _Connection(_endpoint(host), used_at=now, answered_at=now)
+            connection = self._connections[host.id]
+            connection.used_at = now
+            if not connection.route or self._should_reconnect(connection, now):
+                self._connect(host, connection, now)
+            _send(self._outgoing, connection.route, message)
 
-    def _should_redial(self, line: _Line, now: float) -> bool:
-        """TCP retransmits ever more slowly, and would make a short outage last twice as long."""
-        pause = max(
-            1.5 * self._pace.beat, _SHORTEST_REDIAL, min((now - line.answered_at) / 8, _LONGEST_REDIAL)
-        )
-        return now - max(line.answered_at, line.dialled_at) > pause
+    def _should_reconnect(self, connection: _Connection, now: float) -> bool:
+        """Whether to replace a connection that brings no answers.
 
-    def _dial(self, host: Host, line: _Line, now: float) -> None:
-        self._disconnect(line)
-        line.route, line.dialled_at = b"%d" % next(self._numbers), now  # ZeroMQ aborts on one used twice.
-        self._hosts[line.route] = host.id
+        TCP retransmits ever more slowly, and would make a short outage last twice as long. With a new
+        connection, it lasts about an eighth longer.
+        """
+        silence = now - connection.answered_at
+        delay = max(self._timing.late_after, _MIN_RECONNECT_DELAY, min(silence / 8, _MAX_RECONNECT_DELAY))
+        return now - max(connection.answered_at, connection.connected_at) > delay
+
+    def _connect(self, host: Host, connection: _Connection, now: float) -> None:
+        self._disconnect(connection)
+        connection.route = b"%d" % next(self._route_numbers)  # ZeroMQ aborts on a route that is used twice.
+        connection.connected_at = now
+        self._host_of_route[connection.route] = host.id
         self._outgoing.ipv6 = ":" in host.address
-        self._outgoing.setsockopt(zmq.CONNECT_ROUTING_ID, line.route)
-        with contextlib.suppress(zmq.ZMQError):  # Not an address. The host is then never heard.
-            self._outgoing.connect(line.endpoint)
+        self._outgoing.setsockopt(zmq.CONNECT_ROUTING_ID, connection.route)
+        with contextlib.suppress(zmq.ZMQError):  # The address is not valid. The host then never answers.
+            self._outgoing.connect(connection.endpoint)
 
-    def _disconnect(self, line: _Line) -> None:
-        if self._hosts.pop(line.route, None) is not None:
+    def _disconnect(self, connection: _Connection) -> None:
+        if self._host_of_route.pop(connection.route, None) is not None:
             with contextlib.suppress(zmq.ZMQError):
-                self._outgoing.disconnect(line.endpoint)
+                self._outgoing.disconnect(connection.endpoint)
 
     def answer(self, route: bytes, message: wire.Answer) -> None:
-        if route == HERE:
+        if route == _OWN_ROUTE:
             self._own_answers.append(message)
         else:
-            self._send(self._incoming, route, message)
-
-    @staticmethod
-    def _send(router: zmq.Socket[bytes], route: bytes, message: wire.Call | wire.Answer) -> None:
-        if len(data := wire.encode(message)) < wire.MAX_MESSAGE_BYTES - 64:  # Encryption adds a little.
-            with contextlib.suppress(zmq.Again):
-                router.send_multipart([route, data], zmq.DONTWAIT)
+            _send(self._incoming, route, message)
 
     def calls(self) -> Iterator[tuple[bytes, wire.Call]]:
-        """Each with the route on which to answer it."""
-        for _, request, _, _, _, mechanism, *keys in _frames(self._gate):
-            is_ours = mechanism == b"CURVE" and keys == [self._caller_key]
-            self._gate.send_multipart([b"1.0", request, b"200" if is_ours else b"400", b"", b"", b""])
+        """Yields the valid calls that have arrived, each with the route on which to answer it."""
+        self._authenticate_callers()
         while self._own_calls:
-            yield HERE, self._own_calls.popleft()
-        for route, *parts in _frames(self._incoming):
+            yield _OWN_ROUTE, self._own_calls.popleft()
+        for route, *parts in _receive_all(self._incoming):
             if len(parts) == 1 and (call := wire.decode_call(parts[0], self._world_size)):
                 yield route, call
 
+    def _authenticate_callers(self) -> None:
+        """Accepts the new connections that present this job's caller key, and refuses all others."""
+        for _version, request_id, _domain, _address, _identity, mechanism, *keys in _receive_all(self._zap):
+            is_ours = mechanism == b"CURVE" and keys == [self._accepted_key]
+            status = b"200" if is_ours else b"400"
+            self._zap.send_multipart([b"1.0", request_id, status, b"", b"", b""])
+
     def answers(self) -> Iterator[tuple[str, wire.Answer]]:
-        """Each with the id of the host that was called."""
+        """Yields the valid answers that have arrived, each with the id of the host that was called."""
         while self._own_answers:
             yield self._here.id, self._own_answers.popleft()
-        for route, *parts in _frames(self._outgoing):
-            host = self._hosts.get(route)
-            if (
-                host is not None
-                and len(parts) == 1
-                and (answer := wire.decode_answer(parts[0], self._world_size))
-            ):
-                self._lines[host].answered_at = self._pace.now()
+        for route, *parts in _receive_all(self._outgoing):
+            host = self._host_of_route.get(route)
+            if host is None or len(parts) != 1:
+                continue
+            if answer := wire.decode_answer(parts[0], self._world_size):
+                self._connections[host].answered_at = self._timing.now()
                 yield host, answer
 
     def close(self) -> None:
-        self._context.destroy(_LAST_WORDS_MS)
+        self._context.destroy(_FLUSH_TIMEOUT_MS)
+
+
+def _send(router: zmq.Socket[bytes], route: bytes, message: wire.Call | wire.Answer) -> None:
+    data = wire.encode(message)
+    if len(data) < wire.MAX_MESSAGE_BYTES - _ENCRYPTION_BYTES:
+        with contextlib.suppress(zmq.Again):
+            router.send_multipart([route, data], zmq.DONTWAIT)
 
 
 def _is_readable(source: zmq.Socket[bytes]) -> bool:
     return bool(int(source.getsockopt(zmq.EVENTS)) & zmq.POLLIN)
 
 
-def _frames(source: zmq.Socket[bytes]) -> Iterator[list[bytes]]:
-    """Not all that there is, so that a flood cannot keep the monitor from its ranks."""
-    for _ in range(_MOST_AT_ONCE):
+def _receive_all(source: zmq.Socket[bytes]) -> Iterator[list[bytes]]:
+    """Yields the parts of each message that is waiting, up to the limit for one step."""
+    for _ in range(_MAX_MESSAGES_PER_STEP):
         if not _is_readable(source):
             return
         yield source.recv_multipart(zmq.DONTWAIT)

@@ -1,4 +1,4 @@
-"""Moves a snapshot from one host's clock to another's."""
+"""Estimates the offset between two hosts' clocks, and moves a snapshot from one clock to the other."""
 
 from __future__ import annotations
 
@@ -18,29 +18,36 @@ from hangless.record._snapshot import (
     Signal,
 )
 
-LATEST = 1e12
-Time = Annotated[float, Meta(ge=-LATEST, le=LATEST)]
+# No monotonic clock shows more seconds than this. A message with a larger time is dropped.
+MAX_TIME = 1e12
+Time = Annotated[float, Meta(ge=-MAX_TIME, le=MAX_TIME)]
 
-_DRIFT = 1e-3  # NTP may slew each of two clocks by half of this.
-_EARLIEST = 1e-9  # Zero means never.
+# Seconds by which two clocks may drift apart in a second. NTP may slew each by half of this.
+_MAX_DRIFT = 1e-3
+# A time of zero means "never", so no other time may be moved to zero.
+_MIN_TIME = 1e-9
 _Event = TypeVar("_Event", Abort, Death, Departure, Signal)
 
 
 class Offset(Struct, frozen=True, array_like=True):
-    """What must be added to a time on one clock to give the time on another lies within these."""
+    """The bounds on what must be added to a time on one host's clock to give the time on another's."""
 
     least: Time
     most: Time
 
     @classmethod
     def of_round_trip(cls, sent_at: float, answered_at: float, received_at: float) -> Offset:
-        """From the clock of the host that answered to that of the host that asked."""
+        """The offset from the clock of the host that answered to the clock of the host that asked."""
         return cls(sent_at - answered_at, received_at - answered_at)
 
     def narrowed(self, newer: Offset, seconds_later: float) -> Offset | None:
-        """Keeps the quickest trip in each direction. None if both cannot hold: a clock has jumped."""
-        drift = _DRIFT * seconds_later
-        least, most = max(self.least - drift, newer.least), min(self.most + drift, newer.most)
+        """Combines two measurements, which keeps the quickest trip in each direction.
+
+        Returns None if they contradict each other, which means that a clock has jumped.
+        """
+        drift = _MAX_DRIFT * seconds_later
+        least = max(self.least - drift, newer.least)
+        most = min(self.most + drift, newer.most)
         return Offset(least, most) if least <= most else None
 
     def reversed(self) -> Offset:
@@ -48,49 +55,53 @@ class Offset(Struct, frozen=True, array_like=True):
 
 
 def translate(rank: RankSnapshot, offset: Offset) -> RankSnapshot:
-    """Every time becomes the latest that it may be, and `blocked_at` the earliest.
+    """Moves every time in a rank's snapshot to another host's clock.
 
-    Proofs rest on a call having been seen blocked after something else, so no error in an offset makes one.
+    Each becomes the latest that it may be, except `blocked_at`, which becomes the earliest. A proof rests
+    on a call having been seen blocked after some other event, so an inexact offset cannot produce one.
     """
     by = offset.most
     return replace(
         rank,
-        changed_at=_moved(rank.changed_at, by),
-        heartbeat_at=_moved(rank.heartbeat_at, by),
-        groups=tuple(_view(view, by) for view in rank.groups),
-        operations=tuple(_operation(call, offset) for call in rank.operations),
-        graces=tuple(_grace(grace, by) for grace in rank.graces),
-        signal=_event(rank.signal, by),
-        left=_event(rank.left, by),
-        death=_event(rank.death, by),
-        stacks=rank.stacks and replace(rank.stacks, taken_at=_moved(rank.stacks.taken_at, by)),
+        changed_at=_move_time(rank.changed_at, by),
+        heartbeat_at=_move_time(rank.heartbeat_at, by),
+        groups=tuple(_move_membership(group, by) for group in rank.groups),
+        operations=tuple(_move_operation(call, offset) for call in rank.operations),
+        graces=tuple(_move_grace(grace, by) for grace in rank.graces),
+        signal=_move_event(rank.signal, by),
+        left=_move_event(rank.left, by),
+        death=_move_event(rank.death, by),
+        stacks=rank.stacks and replace(rank.stacks, taken_at=_move_time(rank.stacks.taken_at, by)),
     )
 
 
-def _moved(time: float, by: float) -> float:
-    return time and max(time + by, _EARLIEST)
+def _move_time(time: float, by: float) -> float:
+    return max(time + by, _MIN_TIME) if time else time
 
 
-def _event(event: _Event | None, by: float) -> _Event | None:
-    return event and replace(event, at=_moved(event.at, by))
+def _move_event(event: _Event | None, by: float) -> _Event | None:
+    return event and replace(event, at=_move_time(event.at, by))
 
 
-def _grace(grace: Grace, by: float) -> Grace:
-    ended_at = None if grace.ended_at is None else _moved(grace.ended_at, by)
-    return replace(grace, began_at=_moved(grace.began_at, by), ended_at=ended_at)
+def _move_grace(grace: Grace, by: float) -> Grace:
+    ended_at = None if grace.ended_at is None else _move_time(grace.ended_at, by)
+    return replace(grace, began_at=_move_time(grace.began_at, by), ended_at=ended_at)
 
 
-def _view(view: Membership, by: float) -> Membership:
+def _move_membership(group: Membership, by: float) -> Membership:
     return replace(
-        view, abort=_event(view.abort, by), failed_at=_moved(view.failed_at, by), left=_event(view.left, by)
+        group,
+        abort=_move_event(group.abort, by),
+        failed_at=_move_time(group.failed_at, by),
+        left=_move_event(group.left, by),
     )
 
 
-def _operation(call: Operation, offset: Offset) -> Operation:
+def _move_operation(call: Operation, offset: Offset) -> Operation:
     return replace(
         call,
-        issued_at=_moved(call.issued_at, offset.most),
-        finished_at=_moved(call.finished_at, offset.most),
-        error_at=_moved(call.error_at, offset.most),
-        blocked_at=_moved(call.blocked_at, offset.least),
+        issued_at=_move_time(call.issued_at, offset.most),
+        finished_at=_move_time(call.finished_at, offset.most),
+        error_at=_move_time(call.error_at, offset.most),
+        blocked_at=_move_time(call.blocked_at, offset.least),
     )

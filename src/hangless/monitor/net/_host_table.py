@@ -1,4 +1,4 @@
-"""What a monitor knows of its job's hosts: who they are, and what has become of them."""
+"""What a monitor knows of its job's hosts: where they are, and which have answered or finished."""
 
 from __future__ import annotations
 
@@ -8,27 +8,30 @@ from msgspec.structs import replace
 
 from hangless.monitor._hosts import Host
 from hangless.monitor.net._messages import ClusterState
-from hangless.monitor.net._rank_ranges import Runs, from_runs, to_runs
+from hangless.monitor.net._rank_ranges import RankRanges, from_ranges, to_ranges
 from hangless.monitor.net._timing import Timing
 from hangless.record._snapshot import RankSnapshot
 
 
 class RankSet:
-    """A set of ranks that only grows, and is told and heard far more often than it changes."""
+    """A set of ranks that only grows.
+
+    It travels with every heartbeat but seldom changes, so its conversions to and from ranges are cached.
+    """
 
     def __init__(self) -> None:
         self._ranks: set[int] = set()
-        self._runs: Runs = ()
-        self._merged: Runs = ()
-        self._counted = 0
+        self._last_merged: RankRanges = ()
+        self._ranges: RankRanges = ()
+        self._size_of_ranges = 0
 
     def add(self, ranks: Iterable[int]) -> None:
         self._ranks.update(ranks)
 
-    def merge(self, runs: Runs) -> None:
-        if runs != self._merged:
-            self._merged = runs
-            self._ranks.update(rank for run in runs for rank in range(*run))
+    def merge(self, ranges: RankRanges) -> None:
+        if ranges != self._last_merged:
+            self._last_merged = ranges
+            self._ranks.update(rank for each in ranges for rank in range(*each))
 
     def has_any(self, host: Host) -> bool:
         return not self._ranks.isdisjoint(host.ranks)
@@ -36,26 +39,33 @@ class RankSet:
     def has_all(self, host: Host) -> bool:
         return self._ranks.issuperset(host.ranks)
 
-    def runs(self) -> Runs:
-        if self._counted != len(self._ranks):
-            self._counted, self._runs = len(self._ranks), to_runs(sorted(self._ranks))
-        return self._runs
+    def ranges(self) -> RankRanges:
+        if self._size_of_ranges != len(self._ranks):
+            self._size_of_ranges = len(self._ranks)
+            self._ranges = to_ranges(sorted(self._ranks))
+        return self._ranges
 
 
 class HostTable:
-    """Hosts are ordered by their lowest rank."""
+    """The hosts that this monitor knows of, by id. They are ordered by their lowest rank."""
 
-    def __init__(self, here: Host, pace: Timing) -> None:
-        self._here, self._pace = here.id, pace
+    def __init__(self, here: Host, timing: Timing) -> None:
         self.hosts: dict[str, Host] = {}
         self.host_of: dict[int, str] = {}
         self.known_at: dict[str, float] = {}
-        self.heard, self.ended = RankSet(), RankSet()
-        self.finals: dict[str, tuple[RankSnapshot, ...]] = {}
+        """When this monitor first learned of each host."""
+        self.heard = RankSet()
+        """The ranks of hosts that have ever answered. Only such a host can become unreachable."""
+        self.ended = RankSet()
+        """The ranks of hosts that have finished."""
+        self.final_snapshots: dict[str, tuple[RankSnapshot, ...]] = {}
         """The last snapshots of hosts that have finished, on this host's clock."""
-        self._lost: Runs = ()
-        self._vouched_at: float | None = None
-        self._order: list[str] = []
+        self._here = here.id
+        self._timing = timing
+        # The ranks that the coordinator's last heartbeat called unreachable, and when that came.
+        self._lost: RankRanges = ()
+        self._coordinator_heard_at: float | None = None
+        self._order: list[str] = []  # Empty if it must be sorted again.
         self._position = 0
         self.add(here)
         self.heard.add(here.ranks)
@@ -65,7 +75,10 @@ class HostTable:
         return self.hosts[self._here]
 
     def add(self, host: Host) -> Host | None:
-        """Returns all that is now known of it. None, and no change, if it claims another's ranks."""
+        """Adds a host, or ranks to a known one, and returns all that is known of it.
+
+        Returns None, and changes nothing, if the host has no ranks or claims those of another.
+        """
         known = self.hosts.get(host.id)
         if host == known:
             return known
@@ -74,40 +87,48 @@ class HostTable:
         ranks = tuple(sorted({*host.ranks, *(known.ranks if known else ())}))
         self.hosts[host.id] = replace(known or host, ranks=ranks)
         self.host_of.update(dict.fromkeys(ranks, host.id))
-        self.known_at.setdefault(host.id, self._pace.now())
+        self.known_at.setdefault(host.id, self._timing.now())
         if known is None or ranks[0] != known.ranks[0]:
             self._order = []
         return self.hosts[host.id]
 
     def order(self) -> list[str]:
-        """The same object until the order changes."""
+        """The hosts' ids in order. This is the same object for as long as the order does not change."""
         if not self._order:
             self._order = sorted(self.hosts, key=lambda host: self.hosts[host].ranks[0])
             self._position = self._order.index(self._here)
         return self._order
 
     def position(self) -> int:
+        """This host's index in the order."""
         self.order()
         return self._position
 
-    def learn(self, lore: ClusterState, *, from_hub: bool) -> None:
-        self.heard.merge(lore.heard)
-        self.ended.merge(lore.ended)
-        if from_hub:
-            self._lost, self._vouched_at = lore.lost, self._pace.now()
+    def state(self, lost: RankRanges = ()) -> ClusterState:
+        """What this monitor can tell another."""
+        return ClusterState(self.heard.ranges(), self.ended.ranges(), lost)
 
-    def lore(self, lost: Runs = ()) -> ClusterState:
-        return ClusterState(self.heard.runs(), self.ended.runs(), lost)
+    def merge(self, state: ClusterState, *, from_coordinator: bool) -> None:
+        """Adds what another monitor knows. Only the coordinator is believed about lost hosts."""
+        self.heard.merge(state.heard)
+        self.ended.merge(state.ended)
+        if from_coordinator:
+            self._lost = state.lost
+            self._coordinator_heard_at = self._timing.now()
 
     def last_contacts(self, hosts: Iterable[str]) -> dict[str, float]:
-        """For a monitor that begins to call these: when the hub last knew them to answer."""
-        now, lost = self._pace.now(), set(from_runs(self._lost))
-        vouched_at = now if self._vouched_at is None else self._vouched_at
+        """Estimates when each of these hosts last answered, for a monitor that begins to call them.
+
+        A new coordinator thus goes on counting a silence that the one before it had seen.
+        """
+        now = self._timing.now()
+        lost = set(from_ranges(self._lost))
+        confirmed_at = now if self._coordinator_heard_at is None else self._coordinator_heard_at
 
         def last_contact(host: Host) -> float:
             if not lost.isdisjoint(host.ranks):
-                return vouched_at - self._pace.limit
+                return confirmed_at - self._timing.unreachable_after
             known_at = self.known_at[host.id]
-            return max(vouched_at, known_at) if self.heard.has_any(host) else known_at
+            return max(confirmed_at, known_at) if self.heard.has_any(host) else known_at
 
         return {host: last_contact(self.hosts[host]) for host in hosts}

@@ -1,7 +1,8 @@
-"""What monitors say to each other.
+"""The messages between monitors, and the checks on those that arrive.
 
-One calls and the other answers. Any message may be lost or come twice: each tells a state, and is
-sent again for as long as that state matters.
+The monitor that opened a connection is the caller. It sends a `Call`, and the other sends an `Answer`.
+Any message may be lost or arrive twice. So each describes a state, and is sent again for as long as that
+state matters.
 """
 
 from __future__ import annotations
@@ -11,178 +12,231 @@ from collections.abc import Iterable
 from enum import IntEnum
 from typing import Annotated
 
-from msgspec import DecodeError, Meta, Struct, msgpack
+from msgspec import DecodeError, Meta, Struct, field, msgpack
 
 from hangless.monitor._hosts import Host
 from hangless.monitor._protocol import Message
 from hangless.monitor.net._clocks import Offset, Time
 from hangless.monitor.net._packing import Packed
-from hangless.monitor.net._rank_ranges import Runs, fit, from_runs
+from hangless.monitor.net._rank_ranges import RankRanges, from_ranges, ranges_fit
 from hangless.record._verdict import Verdict
 
+# A larger message is not sent, and a peer that sends one is disconnected.
 MAX_MESSAGE_BYTES = 32 * 2**20
 
-
-# Past calls, over all ranks, that are read to word a verdict and kept in its report.
+# The number of past calls, over all ranks, that are read to word a verdict and kept in its report.
 MAX_HISTORY = 8192
 
 Digests = dict[str, dict[int, int]]
-"""By group, then place in its order."""
+"""Hashes of a rank's CUDA calls so far, by the group's key and then by the last call's sequence number."""
 
 
 class GroupFailure(Struct, frozen=True, array_like=True):
+    """A verdict, with the groups that must fail with it."""
+
     verdict: Verdict
     completed: dict[str, int]
-    """The groups that fail, each with the last collective that any member has finished."""
+    """The keys of the groups, each with the last collective that any member has finished."""
     waiting: tuple[int, ...]
+    """The ranks that wait in those groups."""
     blameless: bool
+    """The verdict blames nobody, so the monitor does not print it."""
 
 
 class RankJoinRequest(Struct, frozen=True, array_like=True):
+    """One rank's part of a `HostJoinRequest`."""
+
     rank: int
     ports: tuple[int, int]
-    exclude: Runs
+    """The ports that it offers for a store and for a new job's monitor."""
+    exclude: RankRanges
 
 
 class HostJoinRequest(Message, frozen=True, tag="Petition"):
-    """All ranks of one host that want to be in a group after its shrink. It replaces the one before."""
+    """Tells the arbiter all ranks of one host that want to be in a group after its shrink.
+
+    It replaces that host's earlier request, so one with no ranks is a withdrawal.
+    """
 
     group: str
-    members: Runs
+    members: RankRanges
+    """The group's members before the shrink."""
     timeout: float
-    applications: tuple[RankJoinRequest, ...]
+    ranks: tuple[RankJoinRequest, ...] = field(name="applications")
 
 
 class Decision(Message, frozen=True, tag="Decision"):
+    """The arbiter's answer to a `HostJoinRequest`: who is in the group after the shrink."""
+
     group: str
-    members: Runs
+    members: RankRanges
     ports: bytes = b""
-    """Two for each member."""
+    """The two ports that each member offered, as 16-bit numbers."""
     job: str = ""
-    """Empty if an arbiter that has since been lost decided, so that only the members are known."""
+    """A name for a new job. Empty if an earlier arbiter decided, and only the members are still known."""
     secret: str = ""
     reasons: tuple[tuple[int, str], ...] = ()
-    """Why ranks are not members."""
+    """For the ranks of the request that were left out, why."""
+
+
+class Undecided(Message, frozen=True, tag="Undecided"):
+    """The arbiter's answer to a `HostJoinRequest` while it waits for other ranks. It shows that it lives."""
+
+    group: str
 
 
 class Urgency(IntEnum):
+    """How soon a caller should fetch new snapshots."""
+
     NONE = 0
     SOME = 1
     """A call has waited for a while, or a group has been made."""
     HIGH = 2
+    """Something has happened that may need a verdict."""
 
 
 class ClusterState(Struct, frozen=True, array_like=True):
-    """What a new hub must know. Hosts are given by their ranks."""
+    """What a monitor must know in order to become the coordinator. Hosts are given by their ranks."""
 
-    heard: Runs = ()
-    ended: Runs = ()
-    lost: Runs = ()
+    heard: RankRanges = ()
+    """The hosts that have ever answered."""
+    ended: RankRanges = ()
+    """The hosts that have finished."""
+    lost: RankRanges = ()
+    """The hosts that have been silent for `unreachable_after`."""
 
 
 class Heartbeat(Message, frozen=True, tag="Beat"):
+    """A caller's regular message. The reply shows that the host lives, and measures the clocks' offset."""
+
     host: Host
+    """The caller."""
     sent_at: Time
     offset: Offset | None
     """From the clock of the host that is called to the caller's. None until that host has answered."""
-    lore: ClusterState
-    is_hub: bool = False
-    """If not, it is an arbiter that needs snapshots."""
+    state: ClusterState = field(name="lore")
+    is_coordinator: bool = field(default=False, name="is_hub")
+    """False from an arbiter that needs snapshots, and from a host that only introduces itself."""
     may_be_late: bool = False
+    """The coordinator's value for the `Ack` that each monitor sends to its ranks."""
 
 
 class HeartbeatReply(Message, frozen=True, tag="Echo"):
+    """The answer to a `Heartbeat`."""
+
     host: Host
+    """The host that answers."""
     sent_at: Time
-    """That of the beat."""
+    """Copied from the heartbeat."""
     answered_at: Time
     news: Urgency = Urgency.NONE
+    """Repeats the last `News`, which may have been lost, until the caller has asked for snapshots."""
     is_over: bool = False
-    hub: Host | None = None
-    """The earliest host that it hears, which the caller may not know of."""
-    lore: ClusterState | None = None
-    """Only in a first echo."""
-    kept: Runs = ()
-    """Ranks whose last snapshots it has inherited."""
+    """All ranks of this host have left or died."""
+    coordinator: Host | None = field(default=None, name="hub")
+    """The coordinator that this host follows, which the caller may not know of."""
+    state: ClusterState | None = field(default=None, name="lore")
+    """Only in the reply to a first heartbeat."""
+    stored_ranks: RankRanges = field(default=(), name="kept")
+    """The ranks whose final snapshots this host has."""
     digests: Digests | None = None
-    """For the hub: those of groups that span hosts and have moved since the last echo."""
+    """For the coordinator: the digests that have changed since the last reply, of groups that span hosts."""
 
 
 class News(Message, frozen=True, tag="News"):
+    """Tells a caller, unasked, that something has changed here and that it should fetch snapshots."""
+
     urgency: Urgency
     disputed: frozenset[str] = frozenset()
-    """Groups in which this host's ranks have made different CUDA calls."""
+    """The groups in which this host's ranks have made different CUDA calls."""
 
 
 class SnapshotRequest(Message, frozen=True, tag="Ask"):
+    """Asks a host for the snapshots of its ranks."""
+
     round: int
     offset: Offset
+    """What the host must add to its times to put them on the caller's clock."""
     history: Annotated[int, Meta(ge=0, le=MAX_HISTORY)] = 0
-    names: frozenset[str] = frozenset()
-    """Groups of which ranks that only passed through are to tell as well.
+    """How many past calls to include for each rank."""
+    detailed_groups: frozenset[str] = field(default=frozenset(), name="names")
+    """The groups for which the reply should include what is usually left out.
 
-    With the key of a group's CUDA part, its members tell all the digests that they keep.
+    For a group's name, that is the records of ranks that created the group without being members. For
+    the key of a group's CUDA part, it is all the digests that the members keep.
     """
 
 
 class SnapshotReply(Message, frozen=True, tag="Sample"):
-    """A host's snapshots, on the caller's clock. Once its ranks are over, it sends the last unasked."""
+    """A host's snapshots, on the caller's clock. When its ranks have ended, a host sends one unasked."""
 
     round: int | None
+    """None if it was not asked for."""
     answered_at: Time
     packed: Packed
     is_over: bool = False
     inspected: tuple[int, ...] = ()
-    """Ranks whose stacks are as good as they will get."""
+    """The ranks whose stacks have been collected, or cannot be."""
 
 
 class Commands(Message, frozen=True, tag="Orders"):
-    dead: Runs = ()
-    rulings: tuple[GroupFailure, ...] = ()
+    """What the coordinator wants one host to do after a diagnosis."""
+
+    dead: RankRanges = ()
+    """Tell your ranks that these have died."""
+    failures: tuple[GroupFailure, ...] = field(default=(), name="rulings")
+    """Deliver these verdicts."""
     inspect: tuple[int, ...] = ()
+    """Collect the stacks of these ranks."""
     logs: tuple[tuple[int, str], ...] = ()
+    """Have each of these ranks log its warning."""
     forget: frozenset[str] = frozenset()
-    """Groups that all members have left."""
+    """Drop the records of these groups, which all members have left."""
     timeout_is_near: bool = False
+    """Begin to read native frames, which is slow."""
     timeout_at: Time | None = None
-    """In a wide job, when the next call will run out of time, on the hub's clock."""
+    """In a wide job, when the next call will time out, on the coordinator's clock."""
 
 
 class FinalSnapshots(Message, frozen=True, tag="Legacy"):
-    """The last snapshots of a host that has finished, for the host that would be the next hub."""
+    """The last snapshots of a host that has finished, sent to the host that would coordinate next."""
 
     host: Host
     packed: Packed
 
 
 class JobEnded(Message, frozen=True, tag="Farewell"):
-    """The job is over on all hosts that the hub can reach."""
+    """The job is over on all hosts that the coordinator can reach, so their monitors may exit."""
 
     failed: bool = False
     post_mortem: str = ""
-
-
-class Undecided(Message, frozen=True, tag="Undecided"):
-    group: str
+    """A verdict that no rank has received, which each monitor is to print."""
 
 
 class HostStatusRequest(Message, frozen=True, tag="Peek"):
-    """For `hangless status`, from any host. The first ones measure the clocks and wait for stacks."""
+    """Asks a host about its ranks for `hangless status`. Any monitor may send it.
 
-    visit: str
+    The first few only measure the clocks' offset and wait for stacks. The last has `read` set.
+    """
+
+    query_id: str = field(name="visit")
     sent_at: Time
     stacks: bool = False
     read: bool = False
 
 
 class HostStatusReply(Message, frozen=True, tag="Peeked"):
-    visit: str
+    """The answer to a `HostStatusRequest`."""
+
+    query_id: str = field(name="visit")
     sent_at: Time
+    """Copied from the request."""
     heard_at: Time
     answered_at: Time
     is_ready: bool
+    """The host has any stacks that were asked for."""
     packed: Packed | None = None
-    """On the clock of the host that answers."""
+    """The snapshots, if `read` was set. They are on the clock of the host that answers."""
 
 
 Call = (
@@ -193,57 +247,67 @@ Answer = HeartbeatReply | News | SnapshotReply | Undecided | Decision | HostStat
 encode = msgpack.Encoder().encode
 _decode_call = msgpack.Decoder(Call).decode
 _decode_answer = msgpack.Decoder(Answer).decode
-_MALFORMED = (DecodeError, UnicodeDecodeError, RecursionError)
+_DECODING_ERRORS = (DecodeError, UnicodeDecodeError, RecursionError)
 
 
 def decode_call(data: bytes, world_size: int) -> Call | None:
+    """Returns None if the message is malformed, or has values that are impossible in this job."""
     try:
         call: Call = _decode_call(data)
-    except _MALFORMED:
+    except _DECODING_ERRORS:
         return None
-    return call if _is_sound(call, world_size) else None
+    return call if _is_valid(call, world_size) else None
 
 
 def decode_answer(data: bytes, world_size: int) -> Answer | None:
+    """Returns None if the message is malformed, or has values that are impossible in this job."""
     try:
         answer: Answer = _decode_answer(data)
-    except _MALFORMED:
+    except _DECODING_ERRORS:
         return None
-    return answer if _is_sound(answer, world_size) else None
+    return answer if _is_valid(answer, world_size) else None
 
 
-def _is_sound(message: Call | Answer, world_size: int) -> bool:
-    """Snapshots are checked as they are unpacked."""
+def _is_valid(message: Call | Answer, world_size: int) -> bool:
+    """Checks what the types cannot say. Snapshots are checked later, as they are unpacked."""
 
     def are_ranks(ranks: Iterable[int]) -> bool:
         return all(0 <= rank < world_size for rank in ranks)
 
+    def are_ranges(*lists: RankRanges) -> bool:
+        return all(ranges_fit(ranges, world_size) for ranges in lists)
+
     def is_host(host: Host | None) -> bool:
         return host is None or (bool(host.ranks) and are_ranks(host.ranks) and 0 <= host.port < 2**16)
 
-    def is_lore(lore: ClusterState | None) -> bool:
-        return lore is None or all(fit(runs, world_size) for runs in (lore.heard, lore.ended, lore.lost))
+    def is_state(state: ClusterState | None) -> bool:
+        return state is None or are_ranges(state.heard, state.ended, state.lost)
 
     match message:
-        case Heartbeat(host, _, offset, lore):
-            return is_host(host) and is_lore(lore) and (offset is None or offset.least <= offset.most)
-        case HeartbeatReply(host, hub=hub, lore=known, kept=kept):
-            return is_host(host) and is_host(hub) and is_lore(known) and fit(kept, world_size)
-        case SnapshotRequest(offset=given):
-            return given.least <= given.most
-        case FinalSnapshots(host):
+        case Heartbeat(host=host, offset=offset, state=state):
+            return is_host(host) and is_state(state) and (offset is None or offset.least <= offset.most)
+        case HeartbeatReply():
+            return (
+                is_host(message.host)
+                and is_host(message.coordinator)
+                and is_state(message.state)
+                and ranges_fit(message.stored_ranks, world_size)
+            )
+        case SnapshotRequest():
+            return message.offset.least <= message.offset.most
+        case FinalSnapshots(host=host):
             return is_host(host)
-        case Commands(dead, rulings):
-            named = (rank for ruling in rulings for rank in (*ruling.verdict.culprits, *ruling.waiting))
-            return fit(dead, world_size) and are_ranks(named)
-        case HostJoinRequest(_, members, timeout, applications):
+        case Commands(dead=dead, failures=failures):
+            named = (rank for failure in failures for rank in (*failure.verdict.culprits, *failure.waiting))
+            return ranges_fit(dead, world_size) and are_ranks(named)
+        case HostJoinRequest(members=members, timeout=timeout, ranks=requests):
             return (
                 bool(members)
                 and 0 < timeout < math.inf
-                and all(fit(runs, world_size) for runs in (members, *(a.exclude for a in applications)))
-                and are_ranks(a.rank for a in applications)
-                and all(0 <= port < 2**16 for a in applications for port in a.ports)
+                and are_ranges(members, *(request.exclude for request in requests))
+                and are_ranks(request.rank for request in requests)
+                and all(0 <= port < 2**16 for request in requests for port in request.ports)
             )
-        case Decision(_, members, ports):
-            return fit(members, world_size) and len(ports) in (0, 4 * len(from_runs(members)))
+        case Decision(members=members, ports=ports):
+            return ranges_fit(members, world_size) and len(ports) in (0, 4 * len(from_ranges(members)))
     return True

@@ -1,4 +1,4 @@
-"""Lists of ranks as runs, so that a group of any size usually takes a few bytes."""
+"""Writes a list of ranks as ranges, so that a group of any size usually takes a few bytes to send."""
 
 from __future__ import annotations
 
@@ -6,37 +6,38 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import chain
 
-Runs = tuple[tuple[int, int, int], ...]
-"""Start, stop and step of each, as in `range`."""
+RankRanges = tuple[tuple[int, int, int], ...]
+"""The start, stop and step of each range, as in `range`."""
 
 
-def to_runs(ranks: Sequence[int]) -> Runs:
-    """Keeps the order. No rank may follow itself."""
-    runs, first = [], 0
+def to_ranges(ranks: Sequence[int]) -> RankRanges:
+    """Compresses a list of ranks, and keeps its order. No rank may come twice in a row."""
+    ranges = []
+    first = 0
     while first < len(ranks):
-        after = first + 1
-        step = ranks[after] - ranks[first] if after < len(ranks) else 1
-        while after < len(ranks) and ranks[after] - ranks[after - 1] == step:
-            after += 1
-        runs.append((ranks[first], ranks[after - 1] + step, step))
-        first = after
-    return tuple(runs)
+        end = first + 1
+        step = ranks[end] - ranks[first] if end < len(ranks) else 1
+        while end < len(ranks) and ranks[end] - ranks[end - 1] == step:
+            end += 1
+        ranges.append((ranks[first], ranks[end - 1] + step, step))
+        first = end
+    return tuple(ranges)
 
 
 @lru_cache(maxsize=8192)
-def from_runs(runs: Runs) -> tuple[int, ...]:
-    """Equal runs give the same object, so that all views of a group share one list of members."""
-    return tuple(chain.from_iterable(range(*run) for run in runs))
+def from_ranges(ranges: RankRanges) -> tuple[int, ...]:
+    """Expands ranges. The cache lets the snapshots of all a group's ranks share one tuple of members."""
+    return tuple(chain.from_iterable(range(*each) for each in ranges))
 
 
-def fit(runs: Runs, world_size: int) -> bool:
-    """Whether they could be ranks of this job, without expanding them."""
+def ranges_fit(ranges: RankRanges, world_size: int) -> bool:
+    """Whether these could be ranks of the job. It expands nothing, since a bad range may be huge."""
     count = 0
-    for start, stop, step in runs:
+    for start, stop, step in ranges:
         if not step or abs(stop) > 2 * world_size or not 0 <= start < world_size:
             return False
-        run = range(start, stop, step)
-        if not run or not 0 <= run[-1] < world_size:
+        ranks = range(start, stop, step)
+        if not ranks or not 0 <= ranks[-1] < world_size:
             return False
-        count += len(run)
+        count += len(ranks)
     return count <= world_size

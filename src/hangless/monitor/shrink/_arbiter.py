@@ -1,4 +1,4 @@
-"""Decides who is in a group after a shrink. There is one arbiter, so all ranks hear the same list."""
+"""The arbiter, which decides who is in a group after a shrink."""
 
 from __future__ import annotations
 
@@ -14,87 +14,104 @@ from msgspec.structs import replace
 from hangless.diagnosis._survivors import earlier_decision, left_out
 from hangless.monitor.local._observer import MAX_COUNTED_GAP
 from hangless.monitor.net._messages import Decision, HostJoinRequest
-from hangless.monitor.net._rank_ranges import Runs, from_runs, to_runs
+from hangless.monitor.net._rank_ranges import RankRanges, from_ranges, to_ranges
 from hangless.record._folders import new_job_name
 from hangless.record._snapshot import JobSnapshot
 
+# One member's entry in `Decision.ports`: its port for a store, then its port for a monitor.
 PORTS = struct.Struct("<HH")
 
 
 @dataclass
-class _Round:
-    request: HostJoinRequest
-    petitions: dict[bytes, HostJoinRequest] = field(default_factory=dict)
+class _PendingShrink:
+    """The shrink of one group, while it is not decided."""
+
+    first_request: HostJoinRequest
+    """It gives the group's members and the timeout."""
+    requests: dict[bytes, HostJoinRequest] = field(default_factory=dict)
+    """The latest request from each route."""
     renewed_at: dict[bytes, float] = field(default_factory=dict)
     excluded: set[int] = field(default_factory=set)
-    exclusions: set[Runs] = field(default_factory=set)
+    seen_exclusions: set[RankRanges] = field(default_factory=set)
+    """The lists that are in `excluded` already. Most ranks send the same, and it is expanded once."""
     waited: float = 0.0
+    """The seconds since the first request, without those for which the monitor was suspended."""
     checked_at: float = field(default_factory=time.monotonic)
 
 
 class Arbiter:
-    """A petition's source is whatever the answer can be sent back to."""
+    """Decides which ranks are in a group after a shrink.
+
+    It waits until each member has asked to join or is known to be out, or until the timeout. Only one
+    monitor decides for a group, so all ranks get the same list. A route says where a host's request came
+    from, and so where its answer goes.
+    """
 
     def __init__(self) -> None:
-        self._rounds: dict[str, _Round] = {}
+        self._pending: dict[str, _PendingShrink] = {}
+        # Each decision, with the reason for each rank that it leaves out.
         self._decisions: dict[str, tuple[Decision, dict[int, str]]] = {}
 
     @property
-    def groups(self) -> list[Runs]:
+    def groups(self) -> list[RankRanges]:
         """The members of each group that waits for a decision."""
-        return [round.request.members for round in self._rounds.values()]
+        return [shrink.first_request.members for shrink in self._pending.values()]
 
-    def hear(self, source: bytes, petition: HostJoinRequest, now: float = 0.0) -> bool:
-        """Returns whether it is news."""
-        if petition.group in self._decisions:
+    def on_request(self, route: bytes, request: HostJoinRequest, now: float = 0.0) -> bool:
+        """Records or renews a host's request. Returns whether it says anything new."""
+        if request.group in self._decisions:
             return False
-        round = self._rounds.setdefault(petition.group, _Round(petition))
-        is_news = round.petitions.get(source) != petition
-        round.petitions[source], round.renewed_at[source] = petition, now
-        for application in petition.applications:
-            # Of two ranks that exclude each other, the first stays.
-            if application.rank not in round.excluded and application.exclude not in round.exclusions:
-                round.exclusions.add(application.exclude)
-                round.excluded.update(from_runs(application.exclude))
-        return is_news
+        shrink = self._pending.setdefault(request.group, _PendingShrink(request))
+        is_new = shrink.requests.get(route) != request
+        shrink.requests[route] = request
+        shrink.renewed_at[route] = now
+        for join in request.ranks:
+            # Of two ranks that exclude each other, the one that asked first stays.
+            if join.rank not in shrink.excluded and join.exclude not in shrink.seen_exclusions:
+                shrink.seen_exclusions.add(join.exclude)
+                shrink.excluded.update(from_ranges(join.exclude))
+        return is_new
 
-    def answer_to(self, petition: HostJoinRequest) -> Decision | None:
-        if petition.group not in self._decisions:
+    def decision_for(self, request: HostJoinRequest) -> Decision | None:
+        """The group's decision, if there is one, with the reasons that concern this request's ranks."""
+        if request.group not in self._decisions:
             return None
-        decision, out = self._decisions[petition.group]
-        ranks = (application.rank for application in petition.applications)
-        return replace(decision, reasons=tuple((rank, out[rank]) for rank in ranks if rank in out))
+        decision, reasons = self._decisions[request.group]
+        ranks = (join.rank for join in request.ranks)
+        return replace(decision, reasons=tuple((rank, reasons[rank]) for rank in ranks if rank in reasons))
 
-    def settle(self, job: JobSnapshot, renewed_since: float = -math.inf) -> Iterator[tuple[bytes, Decision]]:
-        """Older petitions count as withdrawn, since a withdrawal may be lost."""
-        for key, round in list(self._rounds.items()):
+    def decide(self, job: JobSnapshot, renewed_since: float = -math.inf) -> Iterator[tuple[bytes, Decision]]:
+        """Decides the shrinks that are ready, and yields each answer with its route.
+
+        A request that is older than `renewed_since` counts as withdrawn, since a withdrawal may be lost.
+        """
+        for key, shrink in list(self._pending.items()):
             now = time.monotonic()
-            round.waited += min(now - round.checked_at, MAX_COUNTED_GAP)
-            round.checked_at = now
-            round.petitions = {
-                source: petition
-                for source, petition in round.petitions.items()
-                if petition.applications and round.renewed_at[source] >= renewed_since
+            shrink.waited += min(now - shrink.checked_at, MAX_COUNTED_GAP)
+            shrink.checked_at = now
+            shrink.requests = {
+                route: request
+                for route, request in shrink.requests.items()
+                if request.ranks and shrink.renewed_at[route] >= renewed_since
             }
-            if not round.petitions or self._decide(job, key, round):
-                del self._rounds[key]
-            for source, petition in round.petitions.items():
-                if decision := self.answer_to(petition):
-                    yield source, decision
+            if not shrink.requests or self._try_to_decide(job, key, shrink):
+                del self._pending[key]
+            for route, request in shrink.requests.items():
+                if decision := self.decision_for(request):
+                    yield route, decision
 
-    def _decide(self, job: JobSnapshot, key: str, round: _Round) -> bool:
-        members = from_runs(round.request.members)
-        out = left_out(job, key, members) | dict.fromkeys(round.excluded, "it was excluded")
-        if earlier := earlier_decision(job, key):
-            self._decisions[key] = Decision(key, to_runs(earlier)), out
+    def _try_to_decide(self, job: JobSnapshot, key: str, shrink: _PendingShrink) -> bool:
+        members = from_ranges(shrink.first_request.members)
+        reasons = left_out(job, key, members) | dict.fromkeys(shrink.excluded, "it was excluded")
+        if earlier := earlier_decision(job, key):  # That of a monitor which has since been lost.
+            self._decisions[key] = Decision(key, to_ranges(earlier)), reasons
             return True
-        joined = {a.rank: a.ports for petition in round.petitions.values() for a in petition.applications}
-        if not {*joined, *out}.issuperset(members) and round.waited < round.request.timeout:
+        ports_of = {join.rank: join.ports for request in shrink.requests.values() for join in request.ranks}
+        all_accounted_for = {*ports_of, *reasons}.issuperset(members)
+        if not all_accounted_for and shrink.waited < shrink.first_request.timeout:
             return False
-        decided = [rank for rank in members if rank in joined and rank not in out]
-        ports = b"".join(PORTS.pack(*joined[rank]) for rank in decided)
-        self._decisions[key] = (
-            Decision(key, to_runs(decided), ports, new_job_name(), secrets.token_hex(16)),
-            out,
-        )
+        admitted = [rank for rank in members if rank in ports_of and rank not in reasons]
+        ports = b"".join(PORTS.pack(*ports_of[rank]) for rank in admitted)
+        decision = Decision(key, to_ranges(admitted), ports, new_job_name(), secrets.token_hex(16))
+        self._decisions[key] = decision, reasons
         return True

@@ -1,4 +1,4 @@
-"""Takes this host's petitions to their arbiters, and brings back the answer or a refusal."""
+"""Carries this host's shrink requests to their arbiters, and brings back the decisions."""
 
 from __future__ import annotations
 
@@ -16,46 +16,59 @@ from hangless.monitor.shrink._waiters import Waiters
 
 
 @dataclass
-class _Case:
-    petition: HostJoinRequest
+class _OpenRequest:
+    """This host's request for one group, while it has no decision."""
+
+    request: HostJoinRequest
     answered_at: float
+    """When the arbiter last answered, or else when the first rank asked."""
     sent_at: float = -math.inf
 
 
 class Relay:
-    def __init__(
-        self, applicants: Waiters, roster: HostTable, pace: Timing, call: Callable[[Host, wire.Call], None]
-    ) -> None:
-        self._applicants, self._roster, self._pace, self._call = applicants, roster, pace, call
-        self._cases: dict[str, _Case] = {}
+    """Repeats each request once in each heartbeat interval, until the arbiter decides or is given up on."""
 
-    def _arbiter_of(self, petition: HostJoinRequest) -> Host | None:
-        first_member = petition.members[0][0]
-        return self._roster.hosts.get(self._roster.host_of.get(first_member, ""))
+    def __init__(
+        self, waiters: Waiters, table: HostTable, timing: Timing, call: Callable[[Host, wire.Call], None]
+    ) -> None:
+        self._waiters = waiters
+        self._table = table
+        self._timing = timing
+        self._call = call
+        self._open: dict[str, _OpenRequest] = {}  # By the group's key.
+
+    def _arbiter_of(self, request: HostJoinRequest) -> Host | None:
+        """The host of the group's first member, if it is known."""
+        first_member = request.members[0][0]
+        return self._table.hosts.get(self._table.host_of.get(first_member, ""))
 
     def poll(self) -> None:
-        now = self._pace.now()
-        for petition in self._applicants.changes():
-            earlier = self._cases.get(petition.group)
-            self._cases[petition.group] = _Case(petition, earlier.answered_at if earlier else now)
-        for group, case in list(self._cases.items()):
-            arbiter, silent_for = self._arbiter_of(case.petition), now - case.answered_at
-            if arbiter and now >= case.sent_at + self._pace.beat:
-                case.sent_at = now
-                self._call(arbiter, case.petition)
-            if not case.petition.applications:
-                del self._cases[group]
-            # An arbiter answers once a beat, which may be longer than a short timeout.
-            elif silent_for >= min(self._pace.limit, max(case.petition.timeout, 2 * self._pace.beat)):
-                del self._cases[group]
-                self._applicants.refuse(group, NoArbiter(arbiter.name if arbiter else "", silent_for))
+        """Sends the requests that are due, and refuses the ranks whose arbiter stays silent."""
+        now = self._timing.now()
+        interval = self._timing.heartbeat_interval
+        for request in self._waiters.take_changed_requests():
+            earlier = self._open.get(request.group)
+            self._open[request.group] = _OpenRequest(request, earlier.answered_at if earlier else now)
+        for group, entry in list(self._open.items()):
+            arbiter = self._arbiter_of(entry.request)
+            if arbiter and now >= entry.sent_at + interval:
+                entry.sent_at = now
+                self._call(arbiter, entry.request)
+            silent_for = now - entry.answered_at
+            # An arbiter answers once in each interval, which may be longer than a short timeout.
+            timeout = min(self._timing.unreachable_after, max(entry.request.timeout, 2 * interval))
+            if not entry.request.ranks:  # A withdrawal is sent only once.
+                del self._open[group]
+            elif silent_for >= timeout:
+                del self._open[group]
+                self._waiters.refuse(group, NoArbiter(arbiter.name if arbiter else "", silent_for))
 
     def on_answer(self, host: str, answer: wire.Undecided | Decision) -> None:
-        case = self._cases.get(answer.group)
-        arbiter = self._arbiter_of(case.petition) if case else None
-        if case is None or arbiter is None or arbiter.id != host:
+        entry = self._open.get(answer.group)
+        arbiter = self._arbiter_of(entry.request) if entry else None
+        if entry is None or arbiter is None or arbiter.id != host:
             return
-        case.answered_at = self._pace.now()
+        entry.answered_at = self._timing.now()
         if isinstance(answer, Decision):
-            del self._cases[answer.group]
-            self._applicants.answer(answer, self._roster.here.ranks)
+            del self._open[answer.group]
+            self._waiters.answer(answer, self._table.here.ranks)

@@ -1,4 +1,4 @@
-"""A host's ranks as `hangless status` sees them. Nothing found here reaches a verdict or a report."""
+"""Reads this host's ranks for `hangless status`, with stacks that are kept apart from the diagnosis."""
 
 from __future__ import annotations
 
@@ -18,70 +18,83 @@ from hangless.monitor.net._messages import MAX_HISTORY
 from hangless.monitor.net._packing import Packed, Packer
 from hangless.record._snapshot import Stacks
 
-_PATIENCE = 2.0
-_MOST_VISITS = 64  # At once, each from another host.
-_MOST_CALLS, _FEWEST_CALLS, _CALLS_IN_JOB = 1024, 16, 2**17
+# After this, a query goes on without the missing stacks. No verdict waits, so it can be generous.
+_STACKS_TIMEOUT = 2.0
+# How many queries, each from another host, are told apart at once.
+_MAX_QUERIES = 64
+# The ranks share a budget of past calls for the whole job, within limits for each rank.
+_CALLS_PER_JOB = 2**17
+_MIN_CALLS_PER_RANK = 16
+_MAX_CALLS_PER_RANK = 1024
 
 
 def history_for(observer: Observer) -> int:
-    """Past calls for each rank: no more work for a monitor than the wording of a verdict."""
-    in_job = max(_FEWEST_CALLS, _CALLS_IN_JOB // observer.job.world_size)
-    return min(_MOST_CALLS, in_job, MAX_HISTORY // max(1, len(observer.ranks)))
+    """How many past calls to read of each rank. It costs a monitor no more than a verdict's history."""
+    share_of_job = max(_MIN_CALLS_PER_RANK, _CALLS_PER_JOB // observer.job.world_size)
+    share_of_host = MAX_HISTORY // max(1, len(observer.ranks))
+    return min(_MAX_CALLS_PER_RANK, share_of_job, share_of_host)
 
 
 class LocalStatus:
-    def __init__(self, observer: Observer, tell: Callable[[int, Message], bool], wake: Callable[[], None]):
-        self._observer, self._tell, self._wake = observer, tell, wake
+    """This host's part in a query, whichever host the query was made on."""
+
+    def __init__(self, observer: Observer, send: Callable[[int, Message], bool], wake: Callable[[], None]):
+        self._observer = observer
+        self._send = send
+        self._wake = wake
         self._stacks: dict[int, Stacks] = {}
         self._asked: set[int] = set()
-        """Watchdogs that owe an answer, which may come much later."""
-        self._spied: set[int] = set()
-        self._visits: deque[str] = deque(maxlen=_MOST_VISITS)
+        """The ranks whose watchdogs owe an answer, which may come much later."""
+        self._reading: set[int] = set()
+        """The ranks that a thread is reading from outside."""
+        self._seen_queries: deque[str] = deque(maxlen=_MAX_QUERIES)
         self._began_at = -math.inf
 
-    def has_stacks(self, visit: str) -> bool:
-        """Begins to take them for a new visit, unless that is under way. True once it is over."""
-        if visit not in self._visits:
-            self._visits.append(visit)
-            if self._is_over:
-                self._begin()
-        return self._is_over
+    def collect_stacks(self, query_id: str) -> bool:
+        """Begins to collect stacks for a new query, unless that is under way. Returns whether it is over."""
+        if query_id not in self._seen_queries:
+            self._seen_queries.append(query_id)
+            if self._is_collection_over:
+                self._begin_collection()
+        return self._is_collection_over
 
     @property
-    def _is_over(self) -> bool:
-        ranks = self._observer.ranks
-        owed = any(ranks[r].active and not (ranks[r].stopped or ranks[r].gil_held) for r in self._asked)
-        return not (owed or self._spied) or time.monotonic() > self._began_at + _PATIENCE
+    def _is_collection_over(self) -> bool:
+        asked = (self._observer.ranks[rank] for rank in self._asked)
+        may_answer = any(process.active and not (process.stopped or process.gil_held) for process in asked)
+        return not (may_answer or self._reading) or time.monotonic() > self._began_at + _STACKS_TIMEOUT
 
-    def _begin(self) -> None:
-        self._stacks, self._began_at = {}, time.monotonic()
-        for rank, watched in self._observer.ranks.items():
-            if not watched.active or rank in self._spied:
+    def _begin_collection(self) -> None:
+        self._stacks = {}
+        self._began_at = time.monotonic()
+        for rank, process in self._observer.ranks.items():
+            if not process.active or rank in self._reading:
                 continue
-            if watched.stopped or watched.gil_held:
-                self._spied.add(rank)
-                threading.Thread(target=self._spy, args=(watched,), daemon=True).start()
-            elif rank not in self._asked and self._tell(rank, Inspect()):
+            if process.stopped or process.gil_held:
+                self._reading.add(rank)
+                threading.Thread(target=self._read_from_outside, args=(process,), daemon=True).start()
+            elif rank not in self._asked and self._send(rank, Inspect()):
                 self._asked.add(rank)
 
-    def _spy(self, watched: RankProcess) -> None:
+    def _read_from_outside(self, process: RankProcess) -> None:
         try:
-            if threads := threads_from_outside(watched, find_py_spy()):
-                self._stacks[watched.peer.rank] = Stacks(time.monotonic(), tuple(threads))
+            if threads := threads_from_outside(process, find_py_spy()):
+                self._stacks[process.peer.rank] = Stacks(time.monotonic(), tuple(threads))
         finally:
-            self._spied.discard(watched.peer.rank)
+            self._reading.discard(process.peer.rank)  # After the stacks: the loop may read them at once.
             self._wake()
 
-    def claim(self, rank: int, answer: Stacks) -> bool:
-        """Returns whether that answer of a watchdog was asked for here."""
+    def accept_stacks(self, rank: int, stacks: Stacks) -> bool:
+        """Keeps a watchdog's stacks if a query asked for them. Returns whether one did."""
         if rank not in self._asked:
             return False
         self._asked.remove(rank)
-        self._stacks[rank] = answer
+        self._stacks[rank] = stacks
         return True
 
     def read(self, *, with_stacks: bool) -> Packed:
+        """The packed snapshots of this host's ranks, on this host's clock."""
         self._observer.discover()
-        known = self._stacks if with_stacks else {}
+        stacks = self._stacks if with_stacks else {}
         ranks = self._observer.snapshot(history_for(self._observer)).ranks
-        return Packer().pack(replace(rank, stacks=known.get(rank.rank)) for rank in ranks)
+        return Packer().pack(replace(rank, stacks=stacks.get(rank.rank)) for rank in ranks)

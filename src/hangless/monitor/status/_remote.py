@@ -1,4 +1,8 @@
-"""Asks the other hosts on behalf of a visitor. It is apart from the hub's rounds, and changes none."""
+"""Reads the other hosts for `hangless status`. This is apart from the coordinator's rounds.
+
+A query has two phases. In the first, a few round trips to each host measure the offset of its clock, while
+it collects any stacks. In the second, all hosts are read at once.
+"""
 
 from __future__ import annotations
 
@@ -15,94 +19,138 @@ from hangless.monitor.net._timing import Timing
 from hangless.monitor.status._local import LocalStatus
 from hangless.monitor.status._server import Part
 
-_TRIPS = 4  # The first also pays for the connection; the quickest bound the offset of the clocks.
-_PATIENCE = 1.5  # Counted from the last answer that brought a host further.
-_LONGEST = 10.0
-_POLL_EVERY, _REPEAT_AFTER = 0.05, 0.4
+# The first trip also pays for the connection. The quickest trips bound the offset of the clocks.
+_MIN_ROUND_TRIPS = 4
+# A phase goes on without the missing hosts once no host has replied for this long, or at the latest after
+# `_PHASE_TIMEOUT`. Both phases together must end before `hangless status` gives up on the monitor.
+_REPLY_TIMEOUT = 1.5
+_PHASE_TIMEOUT = 10.0
+# How often a host that is still collecting stacks is asked again.
+_POLL_INTERVAL = 0.05
+# A request that has had no reply for this long is taken for lost, and sent again.
+_RETRY_INTERVAL = 0.4
 
 
 @dataclass
-class _Peer:
+class _HostProgress:
+    """How far the current query has come with one host."""
+
     host: Host
-    due_at: float = -math.inf
-    trips: int = 0
+    next_request_at: float = -math.inf
+    round_trips: int = 0
     offset: Offset | None = None
+    """From its clock to ours. None until it has replied."""
     is_ready: bool = False
+    """It has finished the first phase."""
     packed: Packed | None = None
 
 
 class RemoteStatus:
+    """Runs this host's query on the other hosts, and replies to theirs. See `OtherHosts` in `_server.py`."""
+
     def __init__(
-        self, roster: HostTable, pace: Timing, glimpse: LocalStatus, call: Callable[[Host, wire.Call], None]
+        self,
+        table: HostTable,
+        timing: Timing,
+        local_status: LocalStatus,
+        call: Callable[[Host, wire.Call], None],
     ) -> None:
-        self._roster, self._pace, self._glimpse, self._call = roster, pace, glimpse, call
-        self._peers: dict[str, _Peer] = {}
-        self._visit, self._stacks, self._is_reading = "", False, False
-        self._began_at = self._moved_at = 0.0
+        self._table = table
+        self._timing = timing
+        self._local_status = local_status
+        self._call = call
+        self._hosts: dict[str, _HostProgress] = {}  # Empty between queries.
+        self._query_id = ""
+        self._with_stacks = False
+        self._is_reading = False
+        self._phase_began_at = 0.0
+        self._progress_at = 0.0
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._peers)
+        return bool(self._hosts)
 
-    def answer_to(self, peek: wire.HostStatusRequest) -> wire.HostStatusReply:
-        heard_at = self._pace.clock()
-        packed = self._glimpse.read(with_stacks=peek.stacks) if peek.read else None
-        is_ready = peek.read or not peek.stacks or self._glimpse.has_stacks(peek.visit)
-        return wire.HostStatusReply(peek.visit, peek.sent_at, heard_at, self._pace.clock(), is_ready, packed)
-
-    def begin(self, visit: str, *, stacks: bool) -> None:
-        roster = self._roster
-        self._peers = {id: _Peer(host) for id, host in roster.hosts.items() if id != roster.here.id}
-        self._visit, self._stacks, self._is_reading = visit, stacks, False
-        self._began_at = self._moved_at = self._pace.now()
-
-    def are_ready(self) -> bool:
-        return self._press([peer for peer in self._peers.values() if not peer.is_ready])
-
-    def read(self) -> None:
-        self._is_reading = True
-        self._began_at = self._moved_at = self._pace.now()
-        for peer in self._peers.values():
-            if peer.offset:
-                self._ask(peer)
-
-    def parts(self) -> list[Part] | None:
-        """None while a host is worth waiting for."""
-        if not self._press([peer for peer in self._peers.values() if peer.offset and peer.packed is None]):
-            return None
-        peers, self._peers = self._peers.values(), {}
-        ended, same = self._roster.ended, Offset(0.0, 0.0)
-        return [
-            Part(p.packed, p.offset or same, p.host.name, p.host.ranks, ended.has_all(p.host)) for p in peers
-        ]
-
-    def _press(self, awaited: list[_Peer]) -> bool:
-        """Asks them again when it is time. Returns whether to go on without them."""
-        now = self._pace.now()
-        if not awaited or now > min(self._moved_at + _PATIENCE, self._began_at + _LONGEST):
-            return True
-        for peer in awaited:
-            if now >= peer.due_at:
-                self._ask(peer)
-        return False
-
-    def _ask(self, peer: _Peer) -> None:
-        # A line that is not used for three beats is hung up.
-        peer.due_at = self._pace.now() + min(_REPEAT_AFTER, 2 * self._pace.beat)
-        self._call(
-            peer.host, wire.HostStatusRequest(self._visit, self._pace.clock(), self._stacks, self._is_reading)
+    def reply_to(self, request: wire.HostStatusRequest) -> wire.HostStatusReply:
+        """This host's reply in another host's query."""
+        heard_at = self._timing.clock()
+        packed = self._local_status.read(with_stacks=request.stacks) if request.read else None
+        is_ready = request.read or not request.stacks or self._local_status.collect_stacks(request.query_id)
+        answered_at = self._timing.clock()
+        return wire.HostStatusReply(
+            request.query_id, request.sent_at, heard_at, answered_at, is_ready, packed
         )
 
-    def on_answer(self, host: str, answer: wire.HostStatusReply) -> None:
-        peer = self._peers.get(host)
-        if peer is None or answer.visit != self._visit:
+    def begin(self, query_id: str, *, with_stacks: bool) -> None:
+        here = self._table.here
+        self._hosts = {
+            host.id: _HostProgress(host) for host in self._table.hosts.values() if host.id != here.id
+        }
+        self._query_id = query_id
+        self._with_stacks = with_stacks
+        self._begin_phase(is_reading=False)
+
+    def are_ready(self) -> bool:
+        return self._poll_phase([each for each in self._hosts.values() if not each.is_ready])
+
+    def begin_reading(self) -> None:
+        self._begin_phase(is_reading=True)
+        for progress in self._hosts.values():
+            if progress.offset:
+                self._send_request(progress)
+
+    def take_parts(self) -> list[Part] | None:
+        awaited = [each for each in self._hosts.values() if each.offset and each.packed is None]
+        if not self._poll_phase(awaited):
+            return None
+        hosts, self._hosts = self._hosts, {}
+        return [
+            Part(
+                packed=each.packed,
+                offset=each.offset or Offset(0.0, 0.0),
+                host=each.host.name,
+                ranks=each.host.ranks,
+                has_finished=self._table.ended.has_all(each.host),
+            )
+            for each in hosts.values()
+        ]
+
+    def _begin_phase(self, *, is_reading: bool) -> None:
+        self._is_reading = is_reading
+        self._phase_began_at = self._timing.now()
+        self._progress_at = self._phase_began_at
+
+    def _poll_phase(self, awaited: list[_HostProgress]) -> bool:
+        """Asks the awaited hosts again when that is due. Returns whether the phase is over."""
+        now = self._timing.now()
+        deadline = min(self._progress_at + _REPLY_TIMEOUT, self._phase_began_at + _PHASE_TIMEOUT)
+        if not awaited or now > deadline:
+            return True
+        for progress in awaited:
+            if now >= progress.next_request_at:
+                self._send_request(progress)
+        return False
+
+    def _send_request(self, progress: _HostProgress) -> None:
+        # The channel closes a connection that is unused for three heartbeat intervals, so retry sooner.
+        delay = min(_RETRY_INTERVAL, 2 * self._timing.heartbeat_interval)
+        progress.next_request_at = self._timing.now() + delay
+        request = wire.HostStatusRequest(
+            self._query_id, self._timing.clock(), self._with_stacks, self._is_reading
+        )
+        self._call(progress.host, request)
+
+    def on_reply(self, host: str, reply: wire.HostStatusReply) -> None:
+        progress = self._hosts.get(host)
+        if progress is None or reply.query_id != self._query_id:
             return
-        newer = Offset(answer.sent_at - answer.heard_at, self._pace.clock() - answer.answered_at)
-        now = self._pace.now()
-        peer.offset = (peer.offset and peer.offset.narrowed(newer, max(0.0, now - self._moved_at))) or newer
-        self._moved_at, peer.trips = now, peer.trips + 1
-        if answer.packed is not None:
-            peer.packed = answer.packed
+        newer = Offset(reply.sent_at - reply.heard_at, self._timing.clock() - reply.answered_at)
+        now = self._timing.now()
+        narrowed = progress.offset and progress.offset.narrowed(newer, max(0.0, now - self._progress_at))
+        progress.offset = narrowed or newer
+        progress.round_trips += 1
+        self._progress_at = now
+        if reply.packed is not None:
+            progress.packed = reply.packed
         elif not self._is_reading:
-            peer.is_ready = answer.is_ready and peer.trips >= _TRIPS
-            peer.due_at = now + _POLL_EVERY * (not answer.is_ready)
+            progress.is_ready = reply.is_ready and progress.round_trips >= _MIN_ROUND_TRIPS
+            progress.next_request_at = now if reply.is_ready else now + _POLL_INTERVAL

@@ -1,4 +1,4 @@
-"""The monitor's socket for `hangless status`. It changes nothing, and gives no secret away."""
+"""The monitor's socket for `hangless status`, and the messages on it."""
 
 from __future__ import annotations
 
@@ -22,50 +22,67 @@ from hangless.system._addresses import local_address
 
 
 class StatusRequest(protocol.Message, frozen=True, tag="Visit"):
-    """The answers are `Heard` at once, then `StatusReply`."""
+    """A client asks for the job's snapshots. It gets an `Ack` at once, and later a `StatusReply`."""
 
     stacks: bool = False
 
 
 class Part(Struct, frozen=True):
-    """One host. Its snapshots stay packed, as opening those of a large job would hold the monitor up."""
+    """One host's part of a `StatusReply`."""
 
     packed: Packed | None
-    """None if it did not answer."""
+    """None if the host did not answer. The client unpacks it, which would hold up a large job's monitor."""
     offset: Offset = Offset(0.0, 0.0)
-    """From its clock to that of the sight."""
+    """From that host's clock to the clock of the monitor that replies."""
     host: str = ""
     ranks: tuple[int, ...] = ()
     has_finished: bool = False
 
 
 class StatusReply(protocol.Message, frozen=True, tag="Sight"):
+    """The snapshots of all hosts. The first part is that of the monitor that replies."""
+
     now: float
     parts: tuple[Part, ...]
 
 
 class OtherHosts(Protocol):
-    def begin(self, visit: str, *, stacks: bool) -> None: ...
-    def are_ready(self) -> bool: ...
-    def read(self) -> None: ...
-    def parts(self) -> list[Part] | None: ...
+    """Runs a query on the job's other hosts. The methods are called in this order, and none blocks."""
+
+    def begin(self, query_id: str, *, with_stacks: bool) -> None:
+        """Starts a query."""
+
+    def are_ready(self) -> bool:
+        """Whether all hosts that are worth waiting for can be read. It is called until it says so."""
+
+    def begin_reading(self) -> None:
+        """Asks all hosts for their snapshots."""
+
+    def take_parts(self) -> list[Part] | None:
+        """Ends the query and returns the hosts' parts, or returns None while one is worth waiting for."""
 
 
 def status_address(job: str) -> str:
-    """Not made from the job's secret, which a visitor lacks. Each end still checks the other's user."""
+    """The socket's address. It is made from the job's name, since a client does not have the secret."""
     return local_address(job, "status")
 
 
 class StatusServer:
-    """All who have asked by the time a visit begins share it, so that many cost no more than one."""
+    """Serves clients, one query at a time.
 
-    def __init__(self, job: str, glimpse: LocalStatus, selector: selectors.BaseSelector) -> None:
-        self._glimpse, self._selector = glimpse, selector
-        self._queue: dict[socket.socket, StatusRequest] = {}
-        self._served: list[socket.socket] = []
-        self._visit, self._stacks = "", False
-        self._own: Part | None = None
-        with contextlib.suppress(OSError):  # Visitors then read the ledgers themselves.
+    All clients that have asked by the time a query begins share it, so many cost no more than one.
+    """
+
+    def __init__(self, job: str, local_status: LocalStatus, selector: selectors.BaseSelector) -> None:
+        self._local_status = local_status
+        self._selector = selector
+        self._queued: dict[socket.socket, StatusRequest] = {}
+        # The query that is under way. Its id is empty if there is none.
+        self._query_id = ""
+        self._clients: list[socket.socket] = []
+        self._with_stacks = False
+        self._local_part: Part | None = None
+        with contextlib.suppress(OSError):  # Without the socket, clients read the ledgers themselves.
             listener = unix_socket.listen(status_address(job))
             self._on_readable(listener, partial(self._accept, listener))
 
@@ -79,33 +96,48 @@ class StatusServer:
     def _read(self, connection: socket.socket) -> None:
         try:
             while received := unix_socket.receive(connection, StatusRequest):
-                self._queue[connection], fds = received
+                request, fds = received
+                self._queued[connection] = request
                 for fd in fds:
                     os.close(fd)
                 unix_socket.send(connection, protocol.Ack())
         except EOFError:
-            self._queue.pop(connection, None)
+            self._queued.pop(connection, None)
             self._selector.unregister(connection)
             connection.close()
 
     def poll(self, others: OtherHosts | None) -> None:
-        """Stacks come first. Then all hosts are read at once, so that their histories overlap."""
-        if not self._visit:
-            if not self._queue:
+        """Takes the current query as far as it can go without waiting.
+
+        Stacks are collected first. Then all hosts are read at once, so that their histories overlap.
+        """
+        if not self._query_id:
+            if not self._queued:
                 return
-            self._visit, self._stacks = os.urandom(8).hex(), any(v.stacks for v in self._queue.values())
-            self._served, self._queue = list(self._queue), {}
-            if others:
-                others.begin(self._visit, stacks=self._stacks)
-        if self._own is None:
-            is_ready = not self._stacks or self._glimpse.has_stacks(self._visit)
-            if (others and not others.are_ready()) or not is_ready:
+            self._begin_query(others)
+        if self._local_part is None:
+            is_ready_here = not self._with_stacks or self._local_status.collect_stacks(self._query_id)
+            are_others_ready = others is None or others.are_ready()
+            if not (is_ready_here and are_others_ready):
                 return
             if others:
-                others.read()
-            self._own = Part(self._glimpse.read(with_stacks=self._stacks))
-        if (parts := others.parts() if others else []) is not None:
-            sight = StatusReply(time.monotonic(), (self._own, *parts))
-            for connection in self._served:
-                unix_socket.send(connection, sight)
-            self._visit, self._served, self._own = "", [], None
+                others.begin_reading()
+            self._local_part = Part(self._local_status.read(with_stacks=self._with_stacks))
+        parts = others.take_parts() if others else []
+        if parts is not None:
+            self._end_query(StatusReply(time.monotonic(), (self._local_part, *parts)))
+
+    def _begin_query(self, others: OtherHosts | None) -> None:
+        self._query_id = os.urandom(8).hex()
+        self._with_stacks = any(request.stacks for request in self._queued.values())
+        self._clients = list(self._queued)
+        self._queued = {}
+        if others:
+            others.begin(self._query_id, with_stacks=self._with_stacks)
+
+    def _end_query(self, reply: StatusReply) -> None:
+        for connection in self._clients:
+            unix_socket.send(connection, reply)
+        self._query_id = ""
+        self._clients = []
+        self._local_part = None

@@ -1,7 +1,7 @@
-"""Acts on the diagnosis: verdicts to the ranks and the report, warnings to one rank's log.
+"""Runs the diagnosis and acts on it: verdicts go to the ranks and the report, warnings to one rank's log.
 
-The monitor has one, or on several hosts the hub. A rank whose monitor is silent makes its own, which
-can reach only that rank.
+On one host the monitor has the diagnoser, and on several the coordinator. A rank whose monitor is silent
+uses one of its own, which can reach only that rank.
 """
 
 from __future__ import annotations
@@ -24,124 +24,161 @@ from hangless.record._report import FILE_NAME, add_to_report
 from hangless.record._snapshot import JobSnapshot
 from hangless.record._verdict import Verdict
 
-# Each verdict that is filed rewrites the report, and the same bug may strike every host of a large job.
-# A report of more ranks than this takes long enough to be written after the ranks have been told.
-_MOST_RANKS_FILED_AT_ONCE = 1024
+# Each verdict rewrites the report, and the same bug may strike every host of a large job. So one
+# diagnosis stops adding verdicts once it has written this many ranks' snapshots. A report with more
+# ranks than this is slow enough to be written only after the ranks have been told.
+_MAX_RANKS_WRITTEN_AT_ONCE = 1024
+# Begins the line of a verdict that says where its report is.
 _REPORT_LINE = "\n\n  Report: "
 
 
 class VerdictSink(Protocol):
-    """Hears the same again for as long as snapshots show that it holds."""
+    """Carries a diagnoser's results to the ranks.
 
-    def spread_deaths(self, job: JobSnapshot, dead: Sequence[int]) -> None: ...
-    def deliver(self, job: JobSnapshot, rulings: Sequence[GroupFailure]) -> None: ...
-    def log(self, rank: int, text: str) -> None: ...
+    It is given the same deaths and failures again for as long as snapshots show them.
+    """
+
+    def notify_deaths(self, job: JobSnapshot, dead: Sequence[int]) -> None:
+        """Tells the living ranks that these have died."""
+
+    def deliver(self, job: JobSnapshot, failures: Sequence[GroupFailure]) -> None:
+        """Tells the members of the failed groups their verdicts."""
+
+    def log(self, rank: int, text: str) -> None:
+        """Has this rank log a warning."""
 
 
 class Diagnoser:
+    """Diagnoses one snapshot after another, and remembers which groups have failed.
+
+    Most snapshots have no past calls, which keeps them cheap. A new verdict is only made from a snapshot
+    in full, which has the history that its wording and its report need.
+    """
+
     def __init__(
         self,
         job: JobInfo,
-        audience: VerdictSink,
+        sink: VerdictSink,
         has_stacks: Callable[[Collection[int]], bool] = lambda ranks: True,
         host: str = "",
     ) -> None:
-        """`has_stacks` starts to inspect those ranks, and says whether that is over.
+        """`has_stacks` begins to collect those ranks' stacks, and returns whether that is over.
 
-        `host` is where the report lies, for a job in which that is not obvious.
+        `host` names this host in verdicts, so that users of a job on several hosts can find the report.
         """
         self.decided: dict[str, Verdict] = {}
+        """The verdict of each group that has failed, by the group's key."""
         self.may_be_late = False
+        """Some rank has used `grace`, so a verdict may rightly come after a call's timeout."""
         self.suspicions = Suspicions()
         self._folder = job.report_folder
-        self._audience = audience
+        self._sink = sink
         self._has_stacks = has_stacks
         self._host = host
-        self._warner = Warnings(audience.log, has_stacks)
-        self._unfiled: list[tuple[JobSnapshot, Verdict]] = []
-        self._warned_of_disk = False
+        self._warnings = Warnings(sink.log, has_stacks)
+        self._deferred_reports: list[tuple[JobSnapshot, Verdict]] = []
+        self._has_warned_of_disk = False
 
     @property
-    def expects_news(self) -> bool:
-        return self._warner.expects_news or bool(self.suspicions.groups)
+    def needs_polling(self) -> bool:
+        """Whether to diagnose again even without news, because a stall or a suspicion is still open."""
+        return self._warnings.has_open_stalls or bool(self.suspicions.groups)
 
-    def look(self, snapshot: Callable[[bool], JobSnapshot]) -> JobSnapshot:
-        """For a job that can be read at once. `snapshot` is told whether to add the history."""
-        if not self.diagnose(job := snapshot(False), in_full=False):
-            self.diagnose(job := snapshot(True), in_full=True)
-        self.catch_up()
+    def look(self, take_snapshot: Callable[[bool], JobSnapshot]) -> JobSnapshot:
+        """Makes a whole diagnosis of a job that can be read at once, and returns the snapshot that it used.
+
+        `take_snapshot` is told whether the snapshot must be in full.
+        """
+        job = take_snapshot(False)
+        if not self.diagnose(job, in_full=False):
+            job = take_snapshot(True)
+            self.diagnose(job, in_full=True)
+        self.write_deferred_reports()
         return job
 
     def diagnose(self, job: JobSnapshot, *, in_full: bool) -> bool:
-        """Returns False if there is a suspicion or a new verdict. Both need a snapshot in full."""
+        """Diagnoses one snapshot, and passes the results to the sink.
+
+        Returns False if it needs a snapshot in full to go on, for a suspicion or a new verdict.
+        """
         if dead := [rank.rank for rank in job.ranks if rank.death and not rank.left]:
-            self._audience.spread_deaths(job, dead)
-        self.suspicions.notice(job)
+            self._sink.notify_deaths(job, dead)
+        self.suspicions.update(job)
         if not in_full and self.suspicions.groups:
             return False
         findings = diagnose(job)
-        if not in_full and any(self._is_new(f) and self._has_stacks(f.inspect) for f in findings):
-            return False
         if in_full:
-            self._decide(job, [f for f in findings if self._is_new(f) and self._has_stacks(f.inspect)])
-            self.suspicions.drop(self.decided)
-        if failures := [f for f in findings if f.action is Action.RAISE and not self._is_new(f)]:
-            self._audience.deliver(job, self._rulings(job, failures))
-        self._warner.warn(job, (f for f in findings if f.action is Action.WARN), self.decided)
+            self._decide(job, list(filter(self._is_ready_to_decide, findings)))
+            self.suspicions.expire(self.decided)
+        elif any(map(self._is_ready_to_decide, findings)):
+            return False
+        if decided := [each for each in findings if each.action is Action.RAISE and not self._is_new(each)]:
+            self._sink.deliver(job, self._group_failures(job, decided))
+        self._warnings.warn(job, (each for each in findings if each.action is Action.WARN), self.decided)
         self.may_be_late = any(rank.graces for rank in job.ranks)
         return True
 
     def _is_new(self, finding: Finding) -> bool:
+        """Whether the finding fails a group that has no verdict yet."""
         return finding.action is Action.RAISE and not finding.groups <= self.decided.keys()
 
+    def _is_ready_to_decide(self, finding: Finding) -> bool:
+        """Whether the finding is new and has the stacks that it needs. It begins to collect them if not."""
+        return self._is_new(finding) and self._has_stacks(finding.inspect)
+
     def _decide(self, job: JobSnapshot, findings: Sequence[Finding]) -> None:
-        ranks_filed = 0
+        """Makes the findings' verdicts final, and writes them to the report."""
+        ranks_written = 0
         for finding in findings:
             verdict = finding.verdict
-            if not finding.blameless and ranks_filed < _MOST_RANKS_FILED_AT_ONCE:
-                verdict = self.write_report(job, verdict, later=len(job.ranks) > _MOST_RANKS_FILED_AT_ONCE)
-                ranks_filed += len(job.ranks)
+            if not finding.blameless and ranks_written < _MAX_RANKS_WRITTEN_AT_ONCE:
+                verdict = self.write_report(job, verdict, defer=len(job.ranks) > _MAX_RANKS_WRITTEN_AT_ONCE)
+                ranks_written += len(job.ranks)
             for key in finding.groups:
                 self.decided.setdefault(key, verdict)
 
-    def _rulings(self, job: JobSnapshot, failures: Sequence[Finding]) -> list[GroupFailure]:
-        completed = {key: -1 for finding in failures for key in finding.groups}
+    def _group_failures(self, job: JobSnapshot, findings: Sequence[Finding]) -> list[GroupFailure]:
+        """What the ranks must be told of these findings. Each group keeps the verdict that it got first."""
+        completed = {key: -1 for finding in findings for key in finding.groups}
         for rank in job.ranks:
-            for view in rank.groups:
-                if view.completed > completed.get(view.key, view.completed):
-                    completed[view.key] = view.completed
-        rulings = []
-        for finding in failures:
+            for group in rank.groups:
+                if group.key in completed and group.completed > completed[group.key]:
+                    completed[group.key] = group.completed
+        failures = []
+        for finding in findings:
             by_verdict: dict[Verdict, dict[str, int]] = {}
             for key in finding.groups:
                 by_verdict.setdefault(self.decided[key], {})[key] = completed[key]
-            rulings += [
-                GroupFailure(*pair, finding.waiting, is_blameless(pair[0])) for pair in by_verdict.items()
-            ]
-        return rulings
+            for verdict, groups in by_verdict.items():
+                failures.append(GroupFailure(verdict, groups, finding.waiting, is_blameless(verdict)))
+        return failures
 
-    def write_report(self, job: JobSnapshot, verdict: Verdict, *, later: bool = False) -> Verdict:
-        """Writes the report. Returns the verdict with a line that says where."""
+    def write_report(self, job: JobSnapshot, verdict: Verdict, *, defer: bool = False) -> Verdict:
+        """Adds a verdict to the report, and returns it with a line that says where that is.
+
+        It comes back unchanged if it has such a line already, or if the report cannot be written.
+        """
         if self._folder is None or _REPORT_LINE in verdict.message:
             return verdict
         where = f"on {clean(self._host, 64)}; " if self._host else ""
         line = f"{_REPORT_LINE}{Path(self._folder, FILE_NAME)}   ({where}hangless explain shows it in full)"
-        filed = replace(verdict, message=verdict.message + line)
-        if later:
-            self._unfiled.append((job, filed))
-        return filed if later or self._write(job, filed) else verdict
+        with_line = replace(verdict, message=verdict.message + line)
+        if defer:
+            self._deferred_reports.append((job, with_line))
+            return with_line
+        return with_line if self._try_to_write(job, with_line) else verdict
 
-    def catch_up(self) -> None:
-        """Writes what was left until the ranks had been told."""
-        while self._unfiled:
-            self._write(*self._unfiled.pop(0))
+    def write_deferred_reports(self) -> None:
+        """Writes the reports that were left until the ranks had been told."""
+        while self._deferred_reports:
+            self._try_to_write(*self._deferred_reports.pop(0))
 
-    def _write(self, job: JobSnapshot, verdict: Verdict) -> bool:
+    def _try_to_write(self, job: JobSnapshot, verdict: Verdict) -> bool:
         try:
             add_to_report(Path(self._folder or ""), verdict, job)
         except OSError as error:
-            if not self._warned_of_disk:
-                self._warned_of_disk = True
-                self._warner.remark(job, f"the report could not be written: {error}")
+            if not self._has_warned_of_disk:
+                self._has_warned_of_disk = True
+                self._warnings.log_once(job, f"the report could not be written: {error}")
             return False
         return True

@@ -1,4 +1,4 @@
-"""Tells this host's ranks what a judge has found, each thing once."""
+"""Tells this host's ranks what the diagnosis has found, each thing once."""
 
 from __future__ import annotations
 
@@ -11,43 +11,48 @@ from hangless.record._verdict import Verdict
 
 
 class Notifier:
+    """The `VerdictSink` that sends messages to the ranks of this host."""
+
     def __init__(
         self,
-        tell: Callable[[int, Message], bool],
-        announce: Callable[[JobSnapshot, GroupFailure], None] = lambda job, ruling: None,
+        send: Callable[[int, Message], bool],
+        print_verdict: Callable[[JobSnapshot, GroupFailure], None] = lambda job, failure: None,
     ) -> None:
+        """`send` returns whether the message is on its way to that rank. If not, it is tried again later."""
         self.decided: dict[str, Verdict] = {}
-        self.has_ruled = False
-        self._tell = tell
-        self._announce = announce
-        self._told: set[tuple[int, int | str]] = set()
-        self._verdicts: set[Verdict] = set()
+        """The first verdict that arrived for each group, by the group's key."""
+        self.has_verdict = False
+        """Some verdict has arrived, even if it concerns no group on this host."""
+        self._send = send
+        self._print_verdict = print_verdict
+        self._sent: set[tuple[int, int | str]] = set()  # A rank, and a dead rank or a group's key.
+        self._printed: set[Verdict] = set()
 
-    def spread_deaths(self, job: JobSnapshot, dead: Sequence[int]) -> None:
+    def notify_deaths(self, job: JobSnapshot, dead: Sequence[int]) -> None:
         for rank in job.ranks:
             if not (rank.death or rank.left or rank.silence):
-                for gone in dead:
-                    self._tell_once(rank.rank, gone, Gone(gone))
+                for dead_rank in dead:
+                    self._send_once(rank.rank, dead_rank, Gone(dead_rank))
 
-    def deliver(self, job: JobSnapshot, rulings: Sequence[GroupFailure]) -> None:
-        for ruling in rulings:
-            self.has_ruled = True
-            # For a moment there may be two hubs, each with its own words for the same failure.
-            is_repeated = bool(ruling.completed) and ruling.completed.keys() <= self.decided.keys()
-            for key in ruling.completed:
-                self.decided.setdefault(key, ruling.verdict)
+    def deliver(self, job: JobSnapshot, failures: Sequence[GroupFailure]) -> None:
+        for failure in failures:
+            self.has_verdict = True
+            # For a moment there may be two coordinators, each with its own words for the same failure.
+            is_repeated = bool(failure.completed) and failure.completed.keys() <= self.decided.keys()
+            for key in failure.completed:
+                self.decided.setdefault(key, failure.verdict)
             for rank in job.ranks:
-                for view in rank.groups:
-                    if view.key in ruling.completed and not view.left and not view.verdict:
-                        fail = Fail(self.decided[view.key], (view.key,), ruling.completed[view.key])
-                        self._tell_once(rank.rank, view.key, fail)
-            if not (ruling.blameless or is_repeated or ruling.verdict in self._verdicts):
-                self._verdicts.add(ruling.verdict)
-                self._announce(job, ruling)
+                for group in rank.groups:
+                    if group.key in failure.completed and not group.left and not group.verdict:
+                        message = Fail(self.decided[group.key], (group.key,), failure.completed[group.key])
+                        self._send_once(rank.rank, group.key, message)
+            if not (failure.blameless or is_repeated or failure.verdict in self._printed):
+                self._printed.add(failure.verdict)
+                self._print_verdict(job, failure)
 
     def log(self, rank: int, text: str) -> None:
-        self._tell(rank, Log(text))
+        self._send(rank, Log(text))
 
-    def _tell_once(self, rank: int, subject: int | str, message: Message) -> None:
-        if (rank, subject) not in self._told and self._tell(rank, message):
-            self._told.add((rank, subject))
+    def _send_once(self, rank: int, subject: int | str, message: Message) -> None:
+        if (rank, subject) not in self._sent and self._send(rank, message):
+            self._sent.add((rank, subject))

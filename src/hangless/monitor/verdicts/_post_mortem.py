@@ -26,7 +26,7 @@ def run_post_mortem(job: JobSnapshot, diagnoser: Diagnoser, *, spans_hosts: bool
     verdict = post_mortem(job)
     if verdict is None:
         return Outcome(failed=False)
-    ranks_have_verdict = any(view.verdict for rank in job.ranks for view in rank.groups)
+    ranks_have_verdict = any(group.verdict for rank in job.ranks for group in rank.groups)
     if spans_hosts:
         readable = {rank.rank for rank in job.ranks if rank.has_ledger and not rank.silence}
         if not readable.issuperset(verdict.culprits):  # A host that went silent may have ended well.

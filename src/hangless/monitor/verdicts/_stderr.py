@@ -1,4 +1,4 @@
-"""What the monitor prints. It has the standard error of the rank that started it."""
+"""The monitor's own output. Its standard error is that of the rank that started it."""
 
 from __future__ import annotations
 
@@ -11,27 +11,37 @@ from hangless.monitor.local._observer import Observer
 from hangless.monitor.net._messages import GroupFailure
 from hangless.record._snapshot import JobSnapshot
 
+_STDERR = 2
+
 
 class StderrPrinter:
+    """Prints verdicts and notices to standard error, until it is told to release that."""
+
     def __init__(self, observer: Observer) -> None:
-        self.is_muted = False
+        self.is_released = False
         self._observer = observer
 
     @staticmethod
-    def say(*texts: str) -> None:
+    def print(*texts: str) -> None:
+        """Prints the texts in one write, so that the ranks' output does not come between them."""
+        output = "".join(f"hangless monitor: {text}\n" for text in texts)
         with contextlib.suppress(OSError):
-            os.write(2, "".join(f"hangless monitor: {text}\n" for text in texts).encode(errors="replace"))
+            os.write(_STDERR, output.encode(errors="replace"))
 
-    def announce(self, job: JobSnapshot, ruling: GroupFailure) -> None:
-        """Said from here as well, since a launcher may kill the ranks before any prints its error."""
-        ledgers = {rank: watched.ledger for rank, watched in self._observer.ranks.items()}
-        limits = {rank: ledger.identity.heartbeat_timeout for rank, ledger in ledgers.items() if ledger}
-        if not (self._observer.job.quiet or self._observer.job.launcher_speaks):
-            finding = Finding(Action.RAISE, ruling.verdict, frozenset(ruling.completed), ruling.waiting)
-            self.say(ruling.verdict.message, *failure_notices(job, finding, limits))
+    def print_verdict(self, job: JobSnapshot, failure: GroupFailure) -> None:
+        """Prints a verdict that the ranks raise too, since a launcher may kill them before they print it."""
+        if self._observer.job.quiet or self._observer.job.launcher_speaks:
+            return
+        heartbeat_timeouts = {
+            rank: process.ledger.identity.heartbeat_timeout
+            for rank, process in self._observer.ranks.items()
+            if process.ledger
+        }
+        finding = Finding(Action.RAISE, failure.verdict, frozenset(failure.completed), failure.waiting)
+        self.print(failure.verdict.message, *failure_notices(job, finding, heartbeat_timeouts))
 
-    def mute(self) -> None:
-        """A launcher may wait until nobody holds the pipe that it gave a rank."""
-        self.is_muted = True
-        with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
+    def release(self) -> None:
+        """Lets go of standard error. A launcher may wait until nobody holds the pipe that it gave a rank."""
+        self.is_released = True
+        with contextlib.suppress(OSError), open(os.devnull, "wb") as devnull:
+            os.dup2(devnull.fileno(), _STDERR)

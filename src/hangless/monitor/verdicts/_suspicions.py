@@ -1,4 +1,8 @@
-"""When a judge reads past calls although it has no verdict yet: a mismatch on streams may hide there."""
+"""Tracks the groups whose past calls must be read although there is no verdict yet.
+
+Mismatched CUDA calls may finish on some ranks, or on all. The evidence is then only in the ranks' history,
+which ordinary snapshots leave out.
+"""
 
 from __future__ import annotations
 
@@ -7,43 +11,55 @@ from collections.abc import Iterable
 
 from hangless.record._snapshot import POINT_TO_POINT, JobSnapshot, State
 
-_LOOK_FOR = 3.0  # Longer than a mismatch waits for ranks to be counted.
-_STALLED_AFTER = 0.5
+# A suspicion is dropped after this long. That is longer than the diagnosis holds a mismatch back while
+# it waits for more ranks to arrive.
+_SUSPICION_TIMEOUT = 3.0
+# A CUDA call that has waited this long counts as stalled. Shorter waits are ordinary.
+_STALL_TIMEOUT = 0.5
 
 
 class Suspicions:
+    """The groups that are suspected of a mismatch. While there are any, snapshots are taken in full."""
+
     def __init__(self) -> None:
-        self._until: dict[str, float] = {}
-        self._outrun: set[tuple[str, int, int]] = set()
+        self._expires_at: dict[str, float] = {}
+        # A group's key, the sequence number of its stalled call, and a rank that has gone past that call.
+        self._overtaken: set[tuple[str, int, int]] = set()
 
     @property
     def groups(self) -> frozenset[str]:
-        return frozenset(self._until)
+        return frozenset(self._expires_at)
 
     def add(self, keys: Iterable[str]) -> None:
-        self._until.update(dict.fromkeys(keys, time.monotonic() + _LOOK_FOR))
+        self._expires_at.update(dict.fromkeys(keys, time.monotonic() + _SUSPICION_TIMEOUT))
 
-    def notice(self, job: JobSnapshot) -> None:
-        """A rank that has run past a stalled call has no record of it but in its history."""
+    def update(self, job: JobSnapshot) -> None:
+        """Suspects each group in which a rank is newly seen past a CUDA call that another is stalled in."""
         stalled = {
             call.group: call.seq
             for rank in job.ranks
             for call in rank.operations
-            if call.on_stream and call.waited >= _STALLED_AFTER
+            if call.on_stream and call.waited >= _STALL_TIMEOUT
             if call.state is State.PENDING and call.kind not in POINT_TO_POINT
         }
-        outrun = {
-            (view.key, stalled[view.key], rank.rank)
-            for rank in (job.ranks if stalled else ())
-            for view in rank.groups
-            if view.completed > stalled.get(view.key, view.completed)
-        }
-        self.add(key for key, _, _ in outrun - self._outrun)
-        self._outrun = outrun
+        overtaken = set()
+        if stalled:
+            overtaken = {
+                (group.key, stalled[group.key], rank.rank)
+                for rank in job.ranks
+                for group in rank.groups
+                if group.key in stalled and group.completed > stalled[group.key]
+            }
+        self.add(key for key, _, _ in overtaken - self._overtaken)
+        self._overtaken = overtaken
 
-    def drop(self, failed: Iterable[str]) -> None:
-        """After a look in full, so that each gets one however slow looks are."""
+    def expire(self, failed: Iterable[str]) -> None:
+        """Drops the suspicions that are old, and those of groups that have failed.
+
+        Call it only after a diagnosis in full, so that each suspicion gets one however slow that is.
+        """
         now = time.monotonic()
-        self._until = {key: until for key, until in self._until.items() if until > now}
-        for key in failed if self._until else ():
-            self._until.pop(key, None)
+        self._expires_at = {key: at for key, at in self._expires_at.items() if at > now}
+        if self._expires_at:
+            for key in failed:
+                self._expires_at.pop(key, None)
