@@ -48,6 +48,7 @@ class Browser:
         )
 
     def close(self):
+        # Chromium is reaped only when this block ends, so its group id cannot have been reused.
         with self._process, contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
 

@@ -81,10 +81,10 @@ def stuck(tmp_path_factory):
     with job(root, 600) as ranks:
         until(lambda: has_waited(root, 0, 0.7) and has_waited(root, 1, 0.7))
         while_running = invoke_json("explain", root, status=0), invoke("explain", root).stdout
-        everyone = [*(monitor.pid for monitor in find_monitors(str(root))), *ranks.pids]
+        everyone = [*find_monitors(str(root)), *ranks.processes]
         for number in (signal.SIGSTOP, signal.SIGKILL):  # Stopped first, so that none sees another die.
-            for pid in everyone:
-                os.kill(pid, number)
+            for process in everyone:
+                process.send_signal(number)
         ranks.wait(LIMIT)
     (folder,) = root.iterdir()
     return folder, while_running

@@ -229,10 +229,10 @@ def test_a_watch_tells_of_a_job_whose_ranks_were_killed_before_any_verdict(jobs,
     from_monitor(ranks.pids[0])
     with watching(ranks.pids[0], "--json") as watch:
         output = read_until(watch.stdout.fileno(), b'"waiting"')
-        os.kill(ranks.pids[0], signal.SIGSTOP)
-        os.kill(ranks.pids[1], signal.SIGKILL)
+        ranks.processes[0].send_signal(signal.SIGSTOP)
+        ranks.processes[1].send_signal(signal.SIGKILL)
         output += read_until(watch.stdout.fileno(), b'"dead"')
-        os.kill(ranks.pids[0], signal.SIGKILL)
+        ranks.processes[0].send_signal(signal.SIGKILL)
         output += watch.communicate(timeout=LIMIT)[0]
     last = json.loads(output.splitlines()[-1])
     [report] = map(read_report, jobs.folder.glob("*/report.json"))

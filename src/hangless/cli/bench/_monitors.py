@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import time
 
 import psutil
+
+from hangless.cli.bench._signals import send_signal
 
 MARK = "_HANGLESS_STARTED_FOR"
 """A variable of the ranks, with a value of its own for each job. Their monitor inherits it."""
@@ -86,8 +89,7 @@ def see_off_monitors(mark: str) -> None:
     while monitors := find_monitors(mark):
         if time.monotonic() > deadline:
             for process in monitors:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
+                send_signal(process, signal.SIGKILL)
             return
         time.sleep(0.02)
 

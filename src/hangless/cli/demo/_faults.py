@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -17,8 +16,8 @@ import torch
 import torch.distributed as dist
 
 import hangless
-from hangless.cli.bench._monitors import await_monitor
 from hangless.cli.demo._freezer import freeze_threads
+from hangless.cli.demo._power_cut import prepare_power_cut
 from hangless.record._verdict import Cause
 
 WORLD_SIZE = 3
@@ -110,10 +109,10 @@ def get_stopped(stage: Stage) -> None:
 
 def lose_the_host(stage: Stage) -> None:
     """As in a power cut, the rank closes no connection. Stopped, it cannot start another monitor."""
-    monitor = f"; kill -KILL {await_monitor().pid}" if stage.backend == "hangless" else ""
+    cut_power = prepare_power_cut(with_monitor=stage.backend == "hangless")
     dist.barrier()
     stage.strike()
-    subprocess.run(f"kill -STOP {os.getpid()}{monitor}", shell=True)
+    cut_power()
 
 
 def step_after_barrier(stage: Stage) -> None:

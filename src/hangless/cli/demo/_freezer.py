@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import os
 import subprocess
 import sys
@@ -21,7 +22,10 @@ def freeze_threads(name: str) -> subprocess.Popen[str]:
     if not threads:
         raise LookupError(f"this process has no thread named {name}")
     tracer = subprocess.Popen(
-        [sys.executable, "-I", "-S", __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        [sys.executable, "-I", "-S", __file__, str(os.getpid())],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
     )
     assert tracer.stdin and tracer.stdout
     # Under Yama, a process must name the child that may trace it. Elsewhere this fails and is not needed.
@@ -34,10 +38,20 @@ def freeze_threads(name: str) -> subprocess.Popen[str]:
     return tracer
 
 
-def _trace() -> None:
+def _is_parents_thread(parent: int, thread: int) -> bool:
+    """Whether `parent` is still this process's parent, and has a thread with this id."""
+    return os.path.exists(f"/proc/{parent}/task/{thread}") and os.getppid() == parent
+
+
+def _trace(parent: int) -> None:
     libc = ctypes.CDLL(None, use_errno=True)
     for thread in map(int, input().split()):
         for request in (_PTRACE_SEIZE, _PTRACE_INTERRUPT):
+            # A thread's id can be reused once the thread has ended. Seizing stops nothing but keeps the id
+            # from being reused, so the second check settles whose thread is about to be stopped.
+            if not _is_parents_thread(parent, thread):
+                print(os.strerror(errno.ESRCH))
+                return
             if libc.ptrace(request, thread, None, None):
                 print(os.strerror(ctypes.get_errno()))
                 return
@@ -47,4 +61,4 @@ def _trace() -> None:
 
 
 if __name__ == "__main__":
-    _trace()
+    _trace(int(sys.argv[1]))
