@@ -20,7 +20,7 @@ from hangless.cli.bench._jobs import BACKENDS
 from hangless.cli.bench._workloads import WORKLOADS
 from hangless.cli.demo._faults import FAULTS
 from hangless.cli.demo._freezer import freeze_threads
-from hangless.cli.demo._play import Played, Seen, play
+from hangless.cli.demo._play import CallResult, FaultRun, play
 from hangless.cli.demo._scoring import is_right, score
 
 
@@ -134,15 +134,15 @@ def test_a_wrong_verdict_fails_the_command(monkeypatch):
 )
 def test_a_plain_exception_gets_credit_for_the_culprits_rank_alone(texts, named):
     result = score(
-        FAULTS["asleep"], Played(1, {rank: Seen(2 + rank, text) for rank, text in enumerate(texts)})
+        FAULTS["asleep"], FaultRun(1, {rank: CallResult(2 + rank, text) for rank, text in enumerate(texts)})
     )
     assert (result.named, result.seconds) == (named, 2)
 
 
 def test_ranks_without_an_exception_are_reported_as_they_ended():
-    seen = {0: Seen(2, "timed out")}
-    assert score(FAULTS["asleep"], Played(1, seen, crashed=[1])).outcome == "crashed"
-    assert score(FAULTS["asleep"], Played(1, seen, blocked=[1])).outcome == "still blocked"
+    seen = {0: CallResult(2, "timed out")}
+    assert score(FAULTS["asleep"], FaultRun(1, seen, crashed=[1])).outcome == "crashed"
+    assert score(FAULTS["asleep"], FaultRun(1, seen, blocked=[1])).outcome == "still blocked"
 
 
 def processes_using(folder):
@@ -173,14 +173,14 @@ def test_ctrl_c_leaves_no_process_and_no_file(tmp_path):
     assert list(tmp_path.glob("hangless*")) == []
 
 
-def with_the_engine_already_traced(stage):
+def with_the_engine_already_traced(setup):
     with contextlib.suppress(PermissionError):
         _tracer = freeze_threads("hangless-shm")  # A thread can have only one tracer.
-    FAULTS["engine-stuck"].culprit_does(stage)
+    FAULTS["engine-stuck"].culprit_action(setup)
 
 
 def test_where_ptrace_is_refused_the_fault_is_not_played():
-    fault = dataclasses.replace(FAULTS["engine-stuck"], culprit_does=with_the_engine_already_traced)
+    fault = dataclasses.replace(FAULTS["engine-stuck"], culprit_action=with_the_engine_already_traced)
     result = score(fault, play(fault, "hangless", 30))
     assert result.outcome == "not played"
     assert "ptrace is refused" in result.reason

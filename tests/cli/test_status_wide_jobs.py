@@ -5,7 +5,7 @@ from command_line import invoke, invoke_json
 
 from hangless.cli.status import _status
 from hangless.cli.status._jobs import RunningJob
-from hangless.cli.status._source import Reading, Source
+from hangless.cli.status._source import SnapshotReading, SnapshotSource
 from hangless.record._snapshot import JobSnapshot, Kind, Membership, Operation, RankSnapshot, Site
 
 SIZE = 4096
@@ -33,7 +33,7 @@ def chain(rank):
 def test_a_wide_job_fits_a_screen_and_its_json_is_linear(monkeypatch, fields, awaited, phrase):
     job = JobSnapshot(SIZE, 9.0, tuple(RankSnapshot(rank, **fields(rank)) for rank in range(SIZE)))
     monkeypatch.setattr(_status, "running_jobs", lambda: [RunningJob("wide", SIZE, "node0")])
-    monkeypatch.setattr(Source, "read", lambda self, stacks: Reading(job, "monitor", 0.0))
+    monkeypatch.setattr(SnapshotSource, "read", lambda self, stacks: SnapshotReading(job, "monitor", 0.0))
     text = invoke("status").stdout
     assert phrase in text
     assert len(text.splitlines()) <= 24 and max(map(len, text.splitlines())) <= 100

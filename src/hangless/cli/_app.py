@@ -9,17 +9,17 @@ from typing import Annotated
 
 import typer
 
-from hangless.cli._conventions import FAULT, Json, exit_statuses
-from hangless.cli._terminal import say
+from hangless.cli._conventions import EXIT_FAULT, JsonOption, exit_statuses
+from hangless.cli._terminal import print_text
 from hangless.cli.bench._sizes import parse_size
 from hangless.cli.explain._command import explain
 from hangless.cli.status._command import status
 
-_MOST_RANKS = 64
-_RANKS = "2,4"
-_SIZES = "8,4KiB,64KiB,256KiB,1MiB,16MiB,256MiB"
+_MAX_RANKS = 64
+_DEFAULT_RANKS = "2,4"
+_DEFAULT_SIZES = "8,4KiB,64KiB,256KiB,1MiB,16MiB,256MiB"
 _DTYPES = ("float32", "bfloat16")
-_LISTS = ("--ops", "--dtypes", "--ranks", "--sizes")
+_LIST_OPTIONS = ("--ops", "--dtypes", "--ranks", "--sizes")
 
 app = typer.Typer(
     add_completion=False,
@@ -35,7 +35,7 @@ def _print_version(wanted: bool) -> None:
     if wanted:
         from importlib.metadata import version
 
-        say(f"hangless {version('hangless')}")
+        print_text(f"hangless {version('hangless')}")
         raise typer.Exit
 
 
@@ -60,7 +60,7 @@ def demo() -> None:
     with exit_statuses():
         from hangless.cli.demo._demo import run_demo
 
-        raise typer.Exit(0 if run_demo() else FAULT)
+        raise typer.Exit(0 if run_demo() else EXIT_FAULT)
 
 
 @app.command(
@@ -79,23 +79,21 @@ app.command(short_help="Show what the ranks of a running job are doing.")(status
 app.command(short_help="Say what went wrong in a job, from what it left behind.")(explain)
 
 
-def _items(lists: list[str]) -> list[str]:
-    return [item.strip() for text in lists for item in text.split(",")]
+def _split_commas(values: list[str]) -> list[str]:
+    return [item.strip() for text in values for item in text.split(",")]
 
 
-def _rank_counts(lists: list[str]) -> list[int]:
-    allowed = [str(count) for count in range(2, _MOST_RANKS + 1)]
-    for item in _items(lists):
+def _parse_rank_counts(values: list[str]) -> list[int]:
+    allowed = [str(count) for count in range(2, _MAX_RANKS + 1)]
+    for item in _split_commas(values):
         if item not in allowed:
-            raise typer.BadParameter(
-                f"{item!r} is not a number from 2 to {_MOST_RANKS}", param_hint="--ranks"
-            )
-    return list(dict.fromkeys(map(int, _items(lists))))
+            raise typer.BadParameter(f"{item!r} is not a number from 2 to {_MAX_RANKS}", param_hint="--ranks")
+    return list(dict.fromkeys(map(int, _split_commas(values))))
 
 
-def _sizes(lists: list[str]) -> list[int]:
+def _parse_sizes(values: list[str]) -> list[int]:
     try:
-        sizes = [parse_size(item) for item in _items(lists)]
+        sizes = [parse_size(item) for item in _split_commas(values)]
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--sizes") from None
     for size in sizes:
@@ -105,11 +103,11 @@ def _sizes(lists: list[str]) -> list[int]:
     return list(dict.fromkeys(sizes))
 
 
-def _dtypes(lists: list[str]) -> list[str]:
-    for item in _items(lists):
+def _parse_dtypes(values: list[str]) -> list[str]:
+    for item in _split_commas(values):
         if item not in _DTYPES:
             raise typer.BadParameter(f"{item!r} is not {' or '.join(_DTYPES)}", param_hint="--dtypes")
-    return list(dict.fromkeys(_items(lists) or _DTYPES))
+    return list(dict.fromkeys(_split_commas(values) or _DTYPES))
 
 
 @bench_app.callback(invoke_without_command=True)
@@ -127,16 +125,17 @@ def bench(
         list[str] | None, typer.Option(metavar="DTYPE...", help=f"[default: {','.join(_DTYPES)}]")
     ] = None,
     ranks: Annotated[
-        list[str] | None, typer.Option(metavar="N...", help=f"Numbers of ranks.  [default: {_RANKS}]")
+        list[str] | None, typer.Option(metavar="N...", help=f"Numbers of ranks.  [default: {_DEFAULT_RANKS}]")
     ] = None,
     sizes: Annotated[
-        list[str] | None, typer.Option(metavar="SIZE...", help=f"Bytes per tensor.  [default: {_SIZES}]")
+        list[str] | None,
+        typer.Option(metavar="SIZE...", help=f"Bytes per tensor.  [default: {_DEFAULT_SIZES}]"),
     ] = None,
     mpi: Annotated[
         bool | None, typer.Option(help="Time Open MPI too.  [default: if the mpi extra is installed]")
     ] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Measure briefly, for rough figures.")] = False,
-    as_json: Json = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Time each operation on hangless, Gloo and Open MPI, and measure what supervision costs.
 
@@ -148,15 +147,15 @@ def bench(
             context.fail(f"options of 'bench {context.invoked_subcommand}' go after that word")
         return
     chosen = (
-        list(dict.fromkeys(_items(ops or []))),
-        _dtypes(dtypes or []),
-        _rank_counts(ranks or [_RANKS]),
-        _sizes(sizes or [_SIZES]),
+        list(dict.fromkeys(_split_commas(ops or []))),
+        _parse_dtypes(dtypes or []),
+        _parse_rank_counts(ranks or [_DEFAULT_RANKS]),
+        _parse_sizes(sizes or [_DEFAULT_SIZES]),
     )
     with exit_statuses():
         from hangless.cli.bench._bench import run_bench
 
-        raise typer.Exit(0 if run_bench(*chosen, with_mpi=mpi, quick=quick, as_json=as_json) else FAULT)
+        raise typer.Exit(0 if run_bench(*chosen, with_mpi=mpi, quick=quick, as_json=as_json) else EXIT_FAULT)
 
 
 @bench_app.command(short_help="Play each fault against hangless and Gloo.")
@@ -170,7 +169,7 @@ def faults(
         ),
     ] = None,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="The group's timeout.")] = 3.0,
-    as_json: Json = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Play each fault on three ranks, against hangless and against Gloo.
 
@@ -182,21 +181,21 @@ def faults(
     with exit_statuses():
         from hangless.cli.demo._bench_faults import run_faults
 
-        raise typer.Exit(0 if run_faults(names or [], timeout, as_json=as_json) else FAULT)
+        raise typer.Exit(0 if run_faults(names or [], timeout, as_json=as_json) else EXIT_FAULT)
 
 
 app.add_typer(bench_app, name="bench", short_help="Compare speed, or behaviour under faults, with Gloo.")
 
 
-def _spell_out_lists(words: list[str]) -> list[str]:
+def _repeat_list_options(words: list[str]) -> list[str]:
     """Typer's options take a fixed number of values, so `--ranks 2 4` becomes `--ranks 2 --ranks 4`."""
-    spelt: list[str] = []
+    expanded: list[str] = []
     for word in words:
         is_value = word != "faults" and not word.startswith("-")
-        if is_value and spelt[:1] == ["bench"] and len(spelt) > 2 and spelt[-2] in _LISTS:
-            spelt.append(spelt[-2])
-        spelt.append(word)
-    return spelt
+        if is_value and expanded[:1] == ["bench"] and len(expanded) > 2 and expanded[-2] in _LIST_OPTIONS:
+            expanded.append(expanded[-2])
+        expanded.append(word)
+    return expanded
 
 
 def main() -> None:
@@ -204,4 +203,4 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     # Leaving by an exception ends the ranks and removes their files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    app(_spell_out_lists(sys.argv[1:]), prog_name="hangless", obj=sys.argv[2:])
+    app(_repeat_list_options(sys.argv[1:]), prog_name="hangless", obj=sys.argv[2:])

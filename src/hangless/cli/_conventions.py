@@ -9,10 +9,10 @@ from typing import Annotated
 
 import typer
 
-from hangless.cli._terminal import CommandError, complain
+from hangless.cli._terminal import CommandError, print_notice
 
-FAULT, _UNUSABLE = 1, 2
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
+EXIT_FAULT, _EXIT_UNUSABLE = 1, 2
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
 
 
 @contextlib.contextmanager
@@ -21,7 +21,7 @@ def exit_statuses() -> Iterator[None]:
         yield
     except CommandError as error:
         for line in str(error).split("\n"):
-            complain(line)
-        raise typer.Exit(_UNUSABLE) from None
+            print_notice(line)
+        raise typer.Exit(_EXIT_UNUSABLE) from None
     except KeyboardInterrupt:
         raise typer.Exit(128 + signal.SIGINT) from None

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hangless._options import TAKEOVER, Options, backends_to_take_over, resolve
 from hangless.cli._run_supervisor import Supervisor
-from hangless.cli._terminal import CommandError, complain
+from hangless.cli._terminal import CommandError, print_notice
 from hangless.compat import _elastic
 from hangless.rank import _launcher
 
@@ -41,7 +41,7 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(words)
 
 
-def _configure(arguments: argparse.Namespace) -> None:
+def _configure_ranks(arguments: argparse.Namespace) -> None:
     """Bad settings are refused here, once, and not by every rank."""
     if arguments.run_path and arguments.start_method == "forkserver":
         raise CommandError("--start-method forkserver hides how ranks end; use spawn or fork")
@@ -56,19 +56,19 @@ def _configure(arguments: argparse.Namespace) -> None:
         raise CommandError(str(error).removeprefix("hangless: ")) from None
     os.environ[TAKEOVER] = takeover
     if "nccl" not in backends:
-        complain('"nccl" is left to torch, as our NCCL path has not yet run on a GPU; see --takeover')
+        print_notice('"nccl" is left to torch, as our NCCL path has not yet run on a GPU; see --takeover')
 
 
 def run(words: Sequence[str]) -> int:
     arguments = _parse(words)
-    _configure(arguments)
-    with tempfile.NamedTemporaryFile(prefix="hangless-run-") as roll:
-        os.environ[_launcher.ARRIVALS_VARIABLE] = roll.name
-        supervisor = Supervisor(Path(roll.name), keep_survivors=arguments.keep_survivors)
+    _configure_ranks(arguments)
+    with tempfile.NamedTemporaryFile(prefix="hangless-run-") as arrivals_file:
+        os.environ[_launcher.ARRIVALS_VARIABLE] = arrivals_file.name
+        supervisor = Supervisor(Path(arrivals_file.name), keep_survivors=arguments.keep_survivors)
         try:
             status = _elastic.launch(arguments, supervisor)
         except (AssertionError, OSError, RuntimeError, ValueError) as error:
             raise CommandError(f"the launcher failed: {type(error).__name__}: {error}") from None
         finally:
-            supervisor.say_last_words()
+            supervisor.print_summary()
     return status

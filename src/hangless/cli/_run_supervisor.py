@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 from msgspec.structs import replace
 
-from hangless.cli._terminal import complain, say, say_verdict
+from hangless.cli._terminal import print_notice, print_text, print_verdict
 from hangless.diagnosis._post_mortem import post_mortem
 from hangless.diagnosis._text import ranks, signal_name
 from hangless.diagnosis.model._job_index import is_blameless, received_at, shared_verdict
@@ -25,10 +25,10 @@ from hangless.record._snapshot import Death, JobSnapshot, Membership
 from hangless.record._verdict import Cause, Verdict
 
 # Ranks that have their verdict get this long to end by themselves. Those that wait for nobody get none.
-_TO_UNWIND = 2.0
+_EXIT_TIMEOUT = 2.0
 # Long enough for a monitor that is still starting, on a busy machine.
-_FOR_A_VERDICT = 5.0
-_NAP = 0.02
+_VERDICT_TIMEOUT = 5.0
+_POLL_INTERVAL = 0.02
 
 
 def _exit_code(pid: int) -> int | None:
@@ -37,97 +37,99 @@ def _exit_code(pid: int) -> int | None:
     return ended and (ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status)
 
 
-def _how(code: int) -> str:
+def _describe_exit(code: int) -> str:
     return f"died of {signal_name(-code)}" if code < 0 else f"exited with status {code}"
 
 
-def _as_launched(arrivals: list[Arrival], job: str, ranks: set[int]) -> set[int]:
+def _launcher_ranks(arrivals: list[Arrival], job: str, ranks: set[int]) -> set[int]:
     return {
         int(a.first_rank) for a in arrivals if a.job == job and a.rank in ranks and a.first_rank.isdecimal()
     }
 
 
 class Supervisor:
-    def __init__(self, roll: Path, *, keep_survivors: bool) -> None:
-        self._roll, self._keep_survivors = roll, keep_survivors
+    def __init__(self, arrivals_file: Path, *, keep_survivors: bool) -> None:
+        self._arrivals_file, self._keep_survivors = arrivals_file, keep_survivors
         self._pids: Mapping[int, int] = {}
-        self._arrivals_before = 0
-        self._last_words: Verdict | str | None = None
-        self._begin({})
+        self._earlier_arrivals = 0
+        self._summary: Verdict | str | None = None
+        self._begin_attempt({})
 
-    def _begin(self, pids: Mapping[int, int]) -> None:
+    def _begin_attempt(self, pids: Mapping[int, int]) -> None:
         self._pids = pids
-        self._ends: dict[int, tuple[int, float]] = {}  # Each rank's exit code and when it was seen.
+        self._exits: dict[int, tuple[int, float]] = {}  # Each rank's exit code and when it was seen.
         self._verdict_seen_at: float | None = None
         self._traceback = ""
         self._is_over = self._has_survived = False
 
     def _arrivals(self) -> list[Arrival]:
-        return read_arrivals(self._roll)[self._arrivals_before :]
+        return read_arrivals(self._arrivals_file)[self._earlier_arrivals :]
 
     def is_over(self, pids: Mapping[int, int]) -> bool:
         if pids != self._pids:
-            self._begin(pids)
+            self._begin_attempt(pids)
         if not self._is_over:
-            for rank in pids.keys() - self._ends.keys():
+            for rank in pids.keys() - self._exits.keys():
                 if (code := _exit_code(pids[rank])) is not None:
-                    self._ends[rank] = code, time.monotonic()
-            self._is_over = self._survivors_are_done() if self._keep_survivors else self._has_had_its_time()
+                    self._exits[rank] = code, time.monotonic()
+            self._is_over = (
+                self._is_over_keeping_survivors() if self._keep_survivors else self._is_over_by_default()
+            )
             if self._is_over:
-                self._end_stragglers()
+                self._kill_leftover_ranks()
         return self._is_over
 
     def _failures(self) -> dict[int, tuple[int, float]]:
-        return {rank: end for rank, end in self._ends.items() if end[0]}
+        return {rank: end for rank, end in self._exits.items() if end[0]}
 
-    def _has_had_its_time(self) -> bool:
+    def _is_over_by_default(self) -> bool:
         failures, now = self._failures(), time.monotonic()
-        if not failures or len(self._ends) == len(self._pids):
-            return len(self._ends) == len(self._pids)
+        if not failures or len(self._exits) == len(self._pids):
+            return len(self._exits) == len(self._pids)
         failed_at = min(at for _, at in failures.values())
         if not any(arrival.first_rank in map(str, failures) for arrival in self._arrivals()):
             return True  # It never got as far as a group.
         if self._verdict_seen_at is None and self._verdicts():
             self._verdict_seen_at = now
         return now > (
-            self._verdict_seen_at + _TO_UNWIND if self._verdict_seen_at else failed_at + _FOR_A_VERDICT
+            self._verdict_seen_at + _EXIT_TIMEOUT if self._verdict_seen_at else failed_at + _VERDICT_TIMEOUT
         )
 
-    def _survivors_are_done(self) -> bool:
-        if not self._ends:
+    def _is_over_keeping_survivors(self) -> bool:
+        if not self._exits:
             return False
         arrivals = self._arrivals()
         if not self._failures().keys() <= {int(a.first_rank) for a in arrivals if a.first_rank.isdecimal()}:
-            return self._has_had_its_time()
-        survivors = self._pids.keys() - self._lost(arrivals)
-        running = (survivors or self._pids.keys()) - self._ends.keys()
+            return self._is_over_by_default()
+        survivors = self._pids.keys() - self._ranks_left_out(arrivals)
+        running = (survivors or self._pids.keys()) - self._exits.keys()
         if running:  # Once a victim has given up, culprits that never came are not waited for.
-            blamed = self._blamed(arrivals, (Cause.ABSENT, Cause.FROZEN))
+            blamed = self._blamed_ranks(arrivals, (Cause.ABSENT, Cause.FROZEN))
             return running <= blamed and bool(self._failures().keys() & survivors - blamed)
         self._has_survived = bool(survivors) and survivors.isdisjoint(self._failures())
         return True
 
-    def _lost(self, arrivals: list[Arrival]) -> set[int]:
+    def _ranks_left_out(self, arrivals: list[Arrival]) -> set[int]:
         """The launcher's ranks that a shrink left out: of the default group, or of another for a fault."""
-        blamed = self._blamed(arrivals, tuple(Cause))
+        blamed = self._blamed_ranks(arrivals, tuple(Cause))
         lost: set[int] = set()
-        for job, view in self._views():
-            out = _as_launched(arrivals, job, set(view.members) - set(view.shrunk_to or view.members))
+        for job, view in self._memberships():
+            out = _launcher_ranks(arrivals, job, set(view.members) - set(view.shrunk_to or view.members))
             lost |= out if view.description == "default_pg" else out & blamed
         return lost
 
-    def _blamed(self, arrivals: list[Arrival], causes: tuple[Cause, ...]) -> set[int]:
-        verdicts = {(job, view.verdict) for job, view in self._views() if view.verdict}
-        found = (_as_launched(arrivals, job, set(v.culprits)) for job, v in verdicts if v.cause in causes)
+    def _blamed_ranks(self, arrivals: list[Arrival], causes: tuple[Cause, ...]) -> set[int]:
+        verdicts = {(job, view.verdict) for job, view in self._memberships() if view.verdict}
+        found = (_launcher_ranks(arrivals, job, set(v.culprits)) for job, v in verdicts if v.cause in causes)
         return set().union(*found)
 
-    def _views(self) -> list[tuple[str, Membership]]:
+    def _memberships(self) -> list[tuple[str, Membership]]:
         snapshots = self._snapshots().items()
         return [(job, view) for job, snapshot in snapshots for rank in snapshot.ranks for view in rank.groups]
 
-    def _end_stragglers(self) -> None:
+    def _kill_leftover_ranks(self) -> None:
         """A stopped rank would sit out the launcher's SIGTERM, and one that was left out is not needed."""
-        for rank in self._pids.keys() - self._ends.keys():
+        for rank in self._pids.keys() - self._exits.keys():
             with contextlib.suppress(psutil.Error):
                 process = psutil.Process(self._pids[rank])
                 if self._has_survived or process.status() == psutil.STATUS_STOPPED:
@@ -138,7 +140,7 @@ class Supervisor:
         arrivals, snapshots = self._arrivals(), {}
         deaths = {
             self._pids[rank]: Death(at, signal_name(-code)) if code < 0 else Death(at, status=code)
-            for rank, (code, at) in self._ends.items()
+            for rank, (code, at) in self._exits.items()
         }
         for job, folder in {arrival.job: arrival.ledger_folder for arrival in arrivals}.items():
             found, world_size = [], 0
@@ -170,29 +172,29 @@ class Supervisor:
 
     def has_succeeded(self, will_restart: bool) -> bool:
         failures = self._failures()
-        self._last_words = self._account(failures) if failures or self._has_survived else None
-        self._arrivals_before += len(self._arrivals())
+        self._summary = self._summarise(failures) if failures or self._has_survived else None
+        self._earlier_arrivals += len(self._arrivals())
         succeeded = self._has_survived or not failures
         if will_restart and not succeeded:
-            self.say_last_words()
-            complain("starting the ranks again")
+            self.print_summary()
+            print_notice("starting the ranks again")
         return succeeded
 
-    def _account(self, failures: dict[int, tuple[int, float]]) -> Verdict | str | None:
+    def _summarise(self, failures: dict[int, tuple[int, float]]) -> Verdict | str | None:
         if self._has_survived:
-            lost = self._lost(self._arrivals())
+            lost = self._ranks_left_out(self._arrivals())
             return f"the job finished without {ranks(lost)}" if lost else None
         rank, (code, _) = min(failures.items(), key=lambda pair: (pair[1][1], pair[0]))
         if not any(arrival.first_rank == str(rank) for arrival in self._arrivals()):
-            return f"rank {rank} {_how(code)} before it was in a group of hangless; its own output says why"
+            return f"rank {rank} {_describe_exit(code)} before it was in a group of hangless; its own output says why"
         # If nobody waited for the rank, the monitor writes its report only now that all are gone.
-        deadline = time.monotonic() + _TO_UNWIND
+        deadline = time.monotonic() + _EXIT_TIMEOUT
         while not (verdicts := self._verdicts()) and self._snapshots() and time.monotonic() < deadline:
-            time.sleep(_NAP)
+            time.sleep(_POLL_INTERVAL)
         if own := self._verdict_on(self._pids[rank]):  # The job may have got over an earlier one.
             return own
         verdicts = verdicts or list(filter(None, map(post_mortem, self._snapshots().values())))
-        return verdicts[-1] if verdicts else f"rank {rank} {_how(code)}; no collective had failed"
+        return verdicts[-1] if verdicts else f"rank {rank} {_describe_exit(code)}; no collective had failed"
 
     def _verdict_on(self, pid: int) -> Verdict | None:
         """The one that ended this process, or that blames it."""
@@ -205,13 +207,13 @@ class Supervisor:
                 return next(blaming, None)
         return None
 
-    def say_last_words(self) -> None:
-        words, self._last_words = self._last_words, None
+    def print_summary(self) -> None:
+        summary, self._summary = self._summary, None
         if not self._is_over:  # The launcher was told to stop.
-            words = words or next(reversed(self._verdicts()), None)
-        if isinstance(words, Verdict):
-            say_verdict(f"hangless: {words.message}", stderr=True)
-        elif words:
+            summary = summary or next(reversed(self._verdicts()), None)
+        if isinstance(summary, Verdict):
+            print_verdict(f"hangless: {summary.message}", stderr=True)
+        elif summary:
             if self._traceback:
-                say(self._traceback, stderr=True)
-            complain(words)
+                print_text(self._traceback, stderr=True)
+            print_notice(summary)

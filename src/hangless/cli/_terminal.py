@@ -16,7 +16,7 @@ from rich.text import Text
 
 from hangless.diagnosis._text import clean
 
-_LONGEST_LINE = 2000
+_MAX_LINE_LENGTH = 2000
 
 
 class CommandError(Exception):
@@ -26,10 +26,10 @@ class CommandError(Exception):
 class _Console(Console):
     def on_broken_pipe(self) -> None:
         """Rich would exit with 1, which here means a fault."""
-        _leave_broken_pipe(self.file.fileno())
+        _exit_on_broken_pipe(self.file.fileno())
 
 
-def _leave_broken_pipe(fd: int) -> NoReturn:
+def _exit_on_broken_pipe(fd: int) -> NoReturn:
     os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
     raise SystemExit(128 + signal.SIGPIPE)
 
@@ -38,31 +38,31 @@ def _console(*, stderr: bool = False) -> Console:
     return _Console(stderr=stderr, soft_wrap=True, color_system=None if os.getenv("NO_COLOR") else "auto")
 
 
-def say(text: str = "", style: str = "", *, indent: int = 0, stderr: bool = False) -> None:
-    lines = (clean(" " * indent + line, _LONGEST_LINE).rstrip() for line in text.split("\n"))
+def print_text(text: str = "", style: str = "", *, indent: int = 0, stderr: bool = False) -> None:
+    lines = (clean(" " * indent + line, _MAX_LINE_LENGTH).rstrip() for line in text.split("\n"))
     _console(stderr=stderr).print(Text("\n".join(lines), style))
 
 
-def say_verdict(message: str, *, indent: int = 0, stderr: bool = False) -> None:
+def print_verdict(message: str, *, indent: int = 0, stderr: bool = False) -> None:
     headline, _, rest = message.partition("\n")
-    say(headline, "bold red", indent=indent, stderr=stderr)
+    print_text(headline, "bold red", indent=indent, stderr=stderr)
     if rest:
-        say(rest, indent=indent, stderr=stderr)
+        print_text(rest, indent=indent, stderr=stderr)
 
 
-def complain(text: str) -> None:
-    say(f"hangless: {text}", stderr=True)
+def print_notice(text: str) -> None:
+    print_text(f"hangless: {text}", stderr=True)
 
 
-def say_json(value: object) -> None:
+def print_json(value: object) -> None:
     _console().print(Text(json.dumps(msgspec.to_builtins(value), indent=2)))
 
 
-def say_json_line(value: object) -> None:
+def print_json_line(value: object) -> None:
     try:
         print(json.dumps(msgspec.to_builtins(value)), flush=True)
     except BrokenPipeError:
-        _leave_broken_pipe(sys.stdout.fileno())
+        _exit_on_broken_pipe(sys.stdout.fileno())
 
 
 class Table:
@@ -75,7 +75,7 @@ class Table:
 
     def row(self, cells: Sequence[str], style: str = "") -> None:
         padded = (format(cell, layout) for cell, layout in zip(cells, self._formats, strict=True))
-        say("  ".join(padded), style, indent=self._indent)
+        print_text("  ".join(padded), style, indent=self._indent)
 
 
 @contextlib.contextmanager

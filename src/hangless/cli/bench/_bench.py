@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import psutil
 
-from hangless.cli._terminal import CommandError, Table, busy, complain, duration, say, say_json
+from hangless.cli._terminal import CommandError, Table, busy, duration, print_json, print_notice, print_text
 from hangless.cli.bench import _jobs, _mpi
 from hangless.cli.bench._costs import Cost, measure_costs
 from hangless.cli.bench._machine import describe_machine
@@ -32,11 +32,11 @@ def run_bench(
     if unknown := [operation for operation in operations if operation not in WORKLOADS]:
         raise CommandError(f"--ops: there is no operation {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
     _check_memory(max(rank_counts), max(sizes))
-    with_mpi = _decide_on_mpi(with_mpi)
+    with_mpi = _should_use_mpi(with_mpi)
     machine, effort = describe_machine(), _QUICK if quick else _THOROUGH
     if not as_json:
-        say(f"Medians of up to {effort.rounds} rounds; {machine}")
-        say("GB/s is bus bandwidth. A ratio is the other's time over that of hangless.")
+        print_text(f"Medians of up to {effort.rounds} rounds; {machine}")
+        print_text("GB/s is bus bandwidth. A ratio is the other's time over that of hangless.")
     timings: list[Timing] = []
     for operation in operations or WORKLOADS:
         for count in rank_counts:
@@ -49,17 +49,17 @@ def run_bench(
         costs = measure_costs(1.0, imports=1) if quick else measure_costs(4.0, imports=3)
 
     if as_json:
-        say_json({"machine": machine, "rounds": effort.rounds, "timings": timings, "costs": costs})
+        print_json({"machine": machine, "rounds": effort.rounds, "timings": timings, "costs": costs})
     else:
         _show_costs(list(costs.values()))
     for timing in timings:
         for backend in timing.wrong:
             call = f"{timing.operation} of {format_size(timing.bytes)} on {timing.ranks} ranks"
-            complain(f"{TITLES[backend]} gave a wrong result for {call}")
+            print_notice(f"{TITLES[backend]} gave a wrong result for {call}")
     return not any(timing.wrong for timing in timings)
 
 
-def _decide_on_mpi(wanted: bool | None) -> bool:
+def _should_use_mpi(wanted: bool | None) -> bool:
     if wanted is False or _mpi.is_installed():
         return wanted is not False
     if wanted:
@@ -77,22 +77,22 @@ def _check_memory(ranks: int, size: int) -> None:
 
 
 def show_timings(timings: Sequence[Timing]) -> None:
-    peers = [name for name in TITLES if any(name in timing.speedup for timing in timings)]
-    say(f"\n{timings[0].operation} on {timings[0].ranks} ranks", "bold")
+    others = [name for name in TITLES if any(name in timing.speedup for timing in timings)]
+    print_text(f"\n{timings[0].operation} on {timings[0].ranks} ranks", "bold")
     columns = [("dtype", "<8"), ("size", ">8"), ("hangless", ">8"), ("GB/s", ">5")]
-    table = Table(*columns, *((TITLES[peer], ">15") for peer in peers))
+    table = Table(*columns, *((TITLES[other], ">15") for other in others))
     for timing in timings:
         bandwidth = timing.bus_bandwidth.get("hangless")
         ours = [duration(timing.seconds["hangless"]), f"{bandwidth / 1e9:.2f}" if bandwidth else "-"]
         size = format_size(timing.bytes) if timing.bytes else "-"
-        table.row([timing.dtype or "-", size, *ours, *(_compared(timing, peer) for peer in peers)])
+        table.row([timing.dtype or "-", size, *ours, *(_comparison_cell(timing, other) for other in others)])
 
 
-def _compared(timing: Timing, peer: str) -> str:
-    if peer not in timing.speedup:
+def _comparison_cell(timing: Timing, other: str) -> str:
+    if other not in timing.speedup:
         return "-"
-    ratio = timing.speedup[peer]
-    return f"{duration(timing.seconds[peer])} {ratio:5.{2 if ratio < 10 else 0}f}x"
+    ratio = timing.speedup[other]
+    return f"{duration(timing.seconds[other])} {ratio:5.{2 if ratio < 10 else 0}f}x"
 
 
 def _show_costs(costs: list[Cost]) -> None:
@@ -101,8 +101,8 @@ def _show_costs(costs: list[Cost]) -> None:
             return duration(value)
         return f"{value / 1e6:.3g} MB" if unit == "bytes" else f"{round(value * 100, 2):g}%"
 
-    say("\nCosts", "bold")
-    say("2 ranks; CPU as a share of one core\n")
+    print_text("\nCosts", "bold")
+    print_text("2 ranks; CPU as a share of one core\n")
     table = Table(("", "<34"), ("measured", ">9"), ("target", ">9"), ("", ""))
     for cost in costs:
         missed = "missed" * (cost.value >= cost.target)

@@ -18,8 +18,8 @@ from hangless.cli._terminal import CommandError
 from hangless.cli.bench._jobs import run_job
 from hangless.cli.bench._monitors import await_monitor, cpu_seconds
 
-_TIMEOUT = timedelta(minutes=2)
-_SETTLE = 0.3  # After news, such as a new rank, the monitor looks more often for a moment.
+_GROUP_TIMEOUT = timedelta(minutes=2)
+_SETTLE_DELAY = 0.3  # After news, such as a new rank, the monitor looks more often for a moment.
 
 # Does to our entry point what `import torch` does. Comparing two whole imports would drown it in noise.
 _TIME_ENTRY_POINT = """\
@@ -43,7 +43,7 @@ class Cost(Struct, frozen=True):
 
 def measure_costs(seconds: float, imports: int) -> dict[str, Cost]:
     """`seconds` is how long each share of a core is observed."""
-    found = run_job(_observe, 2, seconds)[0]
+    found = run_job(_run_rank, 2, seconds)[0]
     added = statistics.median(_time_entry_point() for _ in range(imports))
     return {
         "waiting_rank_cpu": Cost("CPU of a rank that waits", found["waiting"], 0.02, "cores"),
@@ -54,10 +54,10 @@ def measure_costs(seconds: float, imports: int) -> dict[str, Cost]:
     }
 
 
-def _observe(rank: int, world_size: int, init_method: str, seconds: float) -> dict[str, float]:
+def _run_rank(rank: int, world_size: int, init_method: str, seconds: float) -> dict[str, float]:
     began = time.monotonic()
-    dist.init_process_group("hangless", init_method, _TIMEOUT, world_size, rank)
-    found = _measure(began, seconds) if rank == 0 else _keep_company(seconds)
+    dist.init_process_group("hangless", init_method, _GROUP_TIMEOUT, world_size, rank)
+    found = _measure(began, seconds) if rank == 0 else _act_as_peer(seconds)
     dist.destroy_process_group()
     return found
 
@@ -65,7 +65,7 @@ def _observe(rank: int, world_size: int, init_method: str, seconds: float) -> di
 def _measure(began: float, seconds: float) -> dict[str, float]:
     monitor = await_monitor()
     start = time.monotonic() - began
-    time.sleep(_SETTLE)
+    time.sleep(_SETTLE_DELAY)
 
     began, used = time.monotonic(), cpu_seconds(monitor.pid)
     while time.monotonic() < began + seconds:
@@ -80,7 +80,7 @@ def _measure(began: float, seconds: float) -> dict[str, float]:
     return {"start": start, "busy": busy, "memory": memory, "waiting": waiting}
 
 
-def _keep_company(seconds: float) -> dict[str, float]:
+def _act_as_peer(seconds: float) -> dict[str, float]:
     """Reduces until rank 0 adds something other than zeros, then keeps it waiting."""
     tensor = torch.zeros(1024)
     while not tensor[0]:

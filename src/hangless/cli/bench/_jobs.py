@@ -18,7 +18,7 @@ BACKENDS = ("gloo", "hangless")
 TITLES = {"gloo": "Gloo", "hangless": "hangless"}
 
 _T = TypeVar("_T")
-_OUTPUT_LINES = 30
+_MAX_OUTPUT_LINES = 30
 
 
 @contextlib.contextmanager
@@ -28,7 +28,7 @@ def scratch_folder() -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def job_surroundings(keep_report: bool = False) -> Iterator[tuple[Path, dict[str, str]]]:
+def job_environment(keep_report: bool = False) -> Iterator[tuple[Path, dict[str, str]]]:
     """A scratch folder, and the variables for the ranks."""
     with scratch_folder() as scratch:
         # The user's settings, such as a timeout, would change what is measured. Empty means unset.
@@ -48,7 +48,7 @@ def start_job(
 ) -> Iterator[Ranks]:
     # Imports then happen once, in the fork server, and count toward no timing.
     preload(function.__module__, "hangless.c10d._api")
-    with job_surroundings(keep_report) as (_, env), launch(function, world_size, *args, env=env) as ranks:
+    with job_environment(keep_report) as (_, env), launch(function, world_size, *args, env=env) as ranks:
         yield ranks
 
 
@@ -58,17 +58,17 @@ def run_job(function: Callable[..., _T], world_size: int, *args: object) -> list
         while True:
             codes = [process.poll() for process in ranks.processes]
             if any(codes):
-                raise failure(ranks, next(rank for rank, code in enumerate(codes) if code))
+                raise rank_failure(ranks, next(rank for rank, code in enumerate(codes) if code))
             if None not in codes:
                 return [outcome.value for outcome in ranks.wait(0)]
             ranks.processes[codes.index(None)].poll(time.monotonic() + 1)
 
 
-def failure(ranks: Ranks, rank: int) -> CommandError:
+def rank_failure(ranks: Ranks, rank: int) -> CommandError:
     code = ranks.processes[rank].poll() or 0
     how = f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
-    return CommandError(last_lines(f"rank {rank} {how} before its work was done", ranks.output(rank)))
+    return CommandError(with_output_tail(f"rank {rank} {how} before its work was done", ranks.output(rank)))
 
 
-def last_lines(problem: str, output: str) -> str:
-    return "\n".join([problem, *output.splitlines()[-_OUTPUT_LINES:]])
+def with_output_tail(problem: str, output: str) -> str:
+    return "\n".join([problem, *output.splitlines()[-_MAX_OUTPUT_LINES:]])

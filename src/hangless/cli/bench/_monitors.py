@@ -14,10 +14,10 @@ from hangless.cli.bench._signals import send_signal
 MARK = "_HANGLESS_STARTED_FOR"
 """A variable of the ranks, with a value of its own for each job. Their monitor inherits it."""
 
-_HOST = "HANGLESS_HOST_ID"
-_START_LIMIT = 60.0
-_LEAVE_LIMIT = 5.0
-_FIRST_BEAT = 1.0
+_HOST_VARIABLE = "HANGLESS_HOST_ID"
+_START_TIMEOUT = 60.0
+_EXIT_TIMEOUT = 5.0
+_FIRST_HEARTBEAT_DELAY = 1.0
 
 
 def find_monitors(mark: str) -> list[psutil.Process]:
@@ -31,14 +31,14 @@ def find_monitors(mark: str) -> list[psutil.Process]:
     return found
 
 
-def pretend_host(number: int) -> None:
+def simulate_host(number: int) -> None:
     """In a rank, before it makes a group."""
-    os.environ[_HOST] = f"host{number}"
+    os.environ[_HOST_VARIABLE] = f"host{number}"
 
 
 def _is_on_this_host(process: psutil.Process) -> bool:
     with contextlib.suppress(psutil.Error):
-        return process.environ().get(_HOST) == os.getenv(_HOST)
+        return process.environ().get(_HOST_VARIABLE) == os.getenv(_HOST_VARIABLE)
     return False
 
 
@@ -52,7 +52,7 @@ def _is_serving(process: psutil.Process) -> bool:
 
 def await_monitor() -> psutil.Process:
     """In a rank: waits until its monitor has started, which takes CPU time that would spoil a timing."""
-    deadline = time.monotonic() + _START_LIMIT
+    deadline = time.monotonic() + _START_TIMEOUT
     monitors: list[psutil.Process] = []
     while time.monotonic() < deadline:
         if not (monitors and all(map(_is_alive, monitors))):  # It forks once as it starts.
@@ -60,20 +60,20 @@ def await_monitor() -> psutil.Process:
         if serving := next(filter(_is_serving, monitors), None):
             return serving
         time.sleep(0.005)
-    raise TimeoutError(f"the job's monitor did not start within {_START_LIMIT:g} s")
+    raise TimeoutError(f"the job's monitor did not start within {_START_TIMEOUT:g} s")
 
 
-def await_contact(monitor: psutil.Process) -> None:
+def await_other_host(monitor: psutil.Process) -> None:
     """Waits until it has heard from another host. Before that, verdicts are as plain as behind a firewall."""
-    deadline = time.monotonic() + _START_LIMIT
+    deadline = time.monotonic() + _START_TIMEOUT
     while not any(
         (link.pid, link.status) == (monitor.pid, psutil.CONN_ESTABLISHED)
         for link in psutil.net_connections("tcp")
     ):
         if time.monotonic() > deadline:
-            raise TimeoutError(f"the job's monitors did not meet within {_START_LIMIT:g} s")
+            raise TimeoutError(f"the job's monitors did not meet within {_START_TIMEOUT:g} s")
         time.sleep(0.02)
-    time.sleep(_FIRST_BEAT)
+    time.sleep(_FIRST_HEARTBEAT_DELAY)
 
 
 def _is_alive(process: psutil.Process) -> bool:
@@ -85,7 +85,7 @@ def _is_alive(process: psutil.Process) -> bool:
 
 def see_off_monitors(mark: str) -> None:
     """After the ranks have ended. A monitor then leaves by itself, but may write a report first."""
-    deadline = time.monotonic() + _LEAVE_LIMIT
+    deadline = time.monotonic() + _EXIT_TIMEOUT
     while monitors := find_monitors(mark):
         if time.monotonic() > deadline:
             for process in monitors:

@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from hangless.cli._terminal import CommandError
-from hangless.cli.bench._jobs import job_surroundings, last_lines
+from hangless.cli.bench._jobs import job_environment, with_output_tail
 
 _T = TypeVar("_T")
 # Shared memory only. Ranks are bound to cores for MPI's turns alone; see `bound`.
-_SETTINGS = "--allow-run-as-root --oversubscribe --bind-to none --mca pml ob1 --mca btl self,sm"
+_MPIRUN_OPTIONS = "--allow-run-as-root --oversubscribe --bind-to none --mca pml ob1 --mca btl self,sm"
 _SCRIPTS = Path(sysconfig.get_path("scripts"))
-_LEAVE_LIMIT = 10
+_EXIT_TIMEOUT = 10
 
 
 def is_installed() -> bool:
@@ -29,7 +29,7 @@ def is_installed() -> bool:
 
 
 @contextlib.contextmanager
-def bound(rank: int, ranks: int) -> Iterator[None]:
+def pinned_to_core(rank: int, ranks: int) -> Iterator[None]:
     """To a core of its own if there is one, as Open MPI does by default."""
     cores = os.sched_getaffinity(0)
     if ranks <= len(cores):
@@ -42,12 +42,12 @@ def bound(rank: int, ranks: int) -> Iterator[None]:
 
 def run_job(function: Callable[..., _T], world_size: int, *args: object) -> list[_T]:
     """Like `_jobs.run_job`."""
-    with job_surroundings() as (folder, env):
+    with job_environment() as (folder, env):
         (folder / "call").write_bytes(pickle.dumps((function, args)))
         rank = [sys.executable, "-m", __name__, str(folder)]
         with (folder / "output").open("w") as output:
             launcher = subprocess.Popen(
-                [_SCRIPTS / "mpirun", *_SETTINGS.split(), "-n", str(world_size), *rank],
+                [_SCRIPTS / "mpirun", *_MPIRUN_OPTIONS.split(), "-n", str(world_size), *rank],
                 env=os.environ | env | {"OMP_NUM_THREADS": "1", "TMPDIR": str(folder)},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -56,17 +56,17 @@ def run_job(function: Callable[..., _T], world_size: int, *args: object) -> list
         try:
             status = launcher.wait()
         finally:
-            _end(launcher)
+            _end_launcher(launcher)
         if status:
             problem = f"mpirun ended with status {status}; --no-mpi leaves Open MPI out"
-            raise CommandError(last_lines(problem, (folder / "output").read_text(errors="replace")))
+            raise CommandError(with_output_tail(problem, (folder / "output").read_text(errors="replace")))
         return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(world_size)]
 
 
-def _end(launcher: subprocess.Popen[bytes]) -> None:
+def _end_launcher(launcher: subprocess.Popen[bytes]) -> None:
     launcher.terminate()  # It passes this on to the ranks.
     with contextlib.suppress(subprocess.TimeoutExpired):
-        launcher.wait(_LEAVE_LIMIT)
+        launcher.wait(_EXIT_TIMEOUT)
     launcher.kill()
     launcher.wait()
 

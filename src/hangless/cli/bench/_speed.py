@@ -23,12 +23,12 @@ import torch.distributed as dist
 from msgspec import Struct
 
 from hangless.cli.bench import _jobs, _mpi
-from hangless.cli.bench._monitors import await_monitor, pretend_host
+from hangless.cli.bench._monitors import await_monitor, simulate_host
 from hangless.cli.bench._workloads import WORKLOADS, AllReduce, Call, Workload, memory_of
 
-_TIMEOUT = timedelta(minutes=5)
-_FEWEST_ROUNDS = 5
-_MOST_CALLS = 2000
+_GROUP_TIMEOUT = timedelta(minutes=5)
+_MIN_ROUNDS = 5
+_MAX_BATCH_CALLS = 2000
 
 
 @dataclass(frozen=True)
@@ -72,11 +72,11 @@ class Timing(Struct, frozen=True):
 class _Contender:
     call: Call
     has_result: bool = True
-    setting: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
+    context: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
 
 
 @dataclass
-class _Measured:
+class _RankTimes:
     dtype: str
     bytes: int
     means: dict[str, list[float]] = field(default_factory=dict)
@@ -95,7 +95,7 @@ def time_operation(trial: Trial, world_size: int) -> list[Timing]:
     return [_summarise(trial.operation, ranks) for ranks in zip(*by_rank, strict=True)]
 
 
-def _summarise(operation: str, ranks: Sequence[_Measured]) -> Timing:
+def _summarise(operation: str, ranks: Sequence[_RankTimes]) -> Timing:
     first, factor = ranks[0], WORKLOADS[operation].bus_factor(len(ranks))
     seconds = {
         name: statistics.median(map(max, *(rank.means[name] for rank in ranks))) for name in first.means
@@ -117,19 +117,19 @@ def _summarise(operation: str, ranks: Sequence[_Measured]) -> Timing:
     )
 
 
-def _time_sizes(rank: int, world_size: int, init_method: str, trial: Trial) -> list[_Measured]:
+def _time_sizes(rank: int, world_size: int, init_method: str, trial: Trial) -> list[_RankTimes]:
     if trial.hosts > 1:
-        pretend_host(rank * trial.hosts // world_size)
+        simulate_host(rank * trial.hosts // world_size)
     mpi = importlib.import_module("mpi4py.MPI") if trial.with_mpi else None
-    dist.init_process_group("hangless", init_method, _TIMEOUT, world_size, rank)
-    groups = {backend: dist.new_group(timeout=_TIMEOUT, backend=backend) for backend in _jobs.BACKENDS}
+    dist.init_process_group("hangless", init_method, _GROUP_TIMEOUT, world_size, rank)
+    groups = {backend: dist.new_group(timeout=_GROUP_TIMEOUT, backend=backend) for backend in _jobs.BACKENDS}
     if rank % (world_size // trial.hosts) == 0:
         await_monitor()
     cases = [(dtype, size) for dtype in trial.dtypes for size in trial.sizes]
     results = []
     for dtype, size in [("float32", 0)] if trial.operation == "barrier" else cases:
         workload = WORKLOADS[trial.operation](size, getattr(torch, dtype), rank, world_size)
-        results.append(_Measured(dtype, workload.input.nbytes))
+        results.append(_RankTimes(dtype, workload.input.nbytes))
         _take_turns(workload, _contenders(workload, groups, mpi), trial.effort, results[-1])
         del workload
     dist.barrier()
@@ -140,7 +140,9 @@ def _time_sizes(rank: int, world_size: int, init_method: str, trial: Trial) -> l
 def _contenders(workload: Workload, groups: dict[str, Any], mpi: Any) -> dict[str, _Contender]:
     found = {backend: _Contender(workload.on_torch(group)) for backend, group in groups.items()}
     if mpi and (call := workload.on_mpi(mpi)):
-        found["mpi"] = _Contender(call, setting=functools.partial(_mpi.bound, workload.rank, workload.ranks))
+        found["mpi"] = _Contender(
+            call, context=functools.partial(_mpi.pinned_to_core, workload.rank, workload.ranks)
+        )
     if workload.input.nbytes:
         copy = functools.partial(
             memory_of(workload.output).__setitem__, slice(None), memory_of(workload.input)
@@ -153,20 +155,20 @@ def _contenders(workload: Workload, groups: dict[str, Any], mpi: Any) -> dict[st
 
 
 def _take_turns(
-    workload: Workload, contenders: dict[str, _Contender], effort: Effort, measured: _Measured
+    workload: Workload, contenders: dict[str, _Contender], effort: Effort, measured: _RankTimes
 ) -> None:
-    measured.wrong |= _wrong_among(workload, contenders)
-    batches = {name: _size_batch(contender, effort) for name, contender in contenders.items()}
+    measured.wrong |= _check_results(workload, contenders)
+    batches = {name: _calibrate_batch(contender, effort) for name, contender in contenders.items()}
     affordable = effort.seconds / sum(seconds for _, seconds in batches.values())
     order = list(contenders)
-    for _ in range(int(min(effort.rounds, max(_FEWEST_ROUNDS, affordable)))):
+    for _ in range(int(min(effort.rounds, max(_MIN_ROUNDS, affordable)))):
         for name in order:
             measured.means.setdefault(name, []).append(_time_batch(contenders[name], batches[name][0]))
         order.reverse()
-    measured.wrong |= _wrong_among(workload, contenders)
+    measured.wrong |= _check_results(workload, contenders)
 
 
-def _wrong_among(workload: Workload, contenders: dict[str, _Contender]) -> set[str]:
+def _check_results(workload: Workload, contenders: dict[str, _Contender]) -> set[str]:
     wrong = set()
     for name, contender in contenders.items():
         if contender.has_result:
@@ -178,13 +180,13 @@ def _wrong_among(workload: Workload, contenders: dict[str, _Contender]) -> set[s
     return wrong
 
 
-def _size_batch(contender: _Contender, effort: Effort) -> tuple[int, float]:
+def _calibrate_batch(contender: _Contender, effort: Effort) -> tuple[int, float]:
     """The calls in a batch and how long it takes, the same on all ranks."""
     calls = 1
     for _ in range(3):
         slowest = torch.tensor(_time_batch(contender, calls))
         dist.all_reduce(slowest, dist.ReduceOp.MAX)
-        calls = min(math.ceil(effort.batch_seconds / slowest.item()), _MOST_CALLS)
+        calls = min(math.ceil(effort.batch_seconds / slowest.item()), _MAX_BATCH_CALLS)
         if calls == 1:
             break
     return calls, calls * slowest.item()
@@ -192,7 +194,7 @@ def _size_batch(contender: _Contender, effort: Effort) -> tuple[int, float]:
 
 def _time_batch(contender: _Contender, calls: int) -> float:
     call = contender.call
-    with contender.setting():
+    with contender.context():
         dist.barrier()
         began = time.perf_counter()
         for _ in range(calls):

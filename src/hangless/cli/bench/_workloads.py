@@ -15,16 +15,16 @@ from torch import Tensor
 Call: TypeAlias = Callable[[], object]
 
 # A prime, so that a block in the wrong place shows.
-_PERIOD = 1021
+_PATTERN_LENGTH = 1021
 # Up to here, bfloat16 has every whole number.
-_EXACT_UP_TO = 256
+_MAX_EXACT_SUM = 256
 # Torch 2.13 renamed these, and warns of the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 def _tiled(pattern: Tensor, start: int, count: int) -> Tensor:
-    return pattern.roll(-start).repeat(-(-count // _PERIOD))[:count]
+    return pattern.roll(-start).repeat(-(-count // _PATTERN_LENGTH))[:count]
 
 
 def memory_of(tensor: Tensor) -> memoryview:
@@ -35,16 +35,19 @@ class Workload:
     """One rank's tensors for one operation at one size."""
 
     TENSORS = 3  # With the one that a check makes.
-    IS_IN_PARTS = False
+    IS_SPLIT = False
 
     def __init__(self, size: int, dtype: torch.dtype, rank: int, ranks: int) -> None:
         self.rank, self.ranks = rank, ranks
-        parts = ranks if self.IS_IN_PARTS else 1
-        self.part = -(-size // (dtype.itemsize * parts))
-        self.input, self.output = (torch.zeros(self.part * parts, dtype=dtype) for _ in range(2))
+        parts = ranks if self.IS_SPLIT else 1
+        self.part_length = -(-size // (dtype.itemsize * parts))
+        self.input, self.output = (torch.zeros(self.part_length * parts, dtype=dtype) for _ in range(2))
         self._patterns = [
             torch.randint(
-                1, _EXACT_UP_TO // ranks + 1, (_PERIOD,), generator=torch.Generator().manual_seed(seed)
+                1,
+                _MAX_EXACT_SUM // ranks + 1,
+                (_PATTERN_LENGTH,),
+                generator=torch.Generator().manual_seed(seed),
             ).to(dtype)
             for seed in range(ranks)
         ]
@@ -72,11 +75,13 @@ class Workload:
         return _tiled(self._patterns[rank], start, count)
 
     def _sum(self, start: int) -> Tensor:
-        return _tiled(torch.stack(self._patterns).sum(0), start, self.part)
+        return _tiled(torch.stack(self._patterns).sum(0), start, self.part_length)
 
-    def _has_a_part_of_each(self, start: int) -> bool:
-        parts = enumerate(self.output.split(self.part))
-        return all(part.equal(self._input_of(rank, start, self.part)) for rank, part in parts)
+    def _has_part_of_each_rank(self, start: int) -> bool:
+        parts = enumerate(self.output.split(self.part_length))
+        return all(
+            part_length.equal(self._input_of(rank, start, self.part_length)) for rank, part_length in parts
+        )
 
 
 class AllReduce(Workload):
@@ -98,43 +103,47 @@ class AllReduce(Workload):
         return self.input.equal(self._sum(0))
 
 
-class _InParts(Workload):
-    IS_IN_PARTS = True
+class _SplitWorkload(Workload):
+    IS_SPLIT = True
 
     @staticmethod
     def bus_factor(ranks: int) -> float:
         return (ranks - 1) / ranks
 
 
-class AllGather(_InParts):
+class AllGather(_SplitWorkload):
     def on_torch(self, group: dist.ProcessGroup) -> Call:
-        output, input = self.output, self.input[: self.part]
+        output, input = self.output, self.input[: self.part_length]
         return lambda: _all_gather(output, input, group=group)
 
     def on_mpi(self, mpi: Any) -> Call:
-        world, output, input = mpi.COMM_WORLD, memory_of(self.output), memory_of(self.input[: self.part])
+        world, output, input = (
+            mpi.COMM_WORLD,
+            memory_of(self.output),
+            memory_of(self.input[: self.part_length]),
+        )
         return lambda: world.Allgather(input, output)
 
     def is_right(self) -> bool:
-        return self._has_a_part_of_each(0)
+        return self._has_part_of_each_rank(0)
 
 
-class ReduceScatter(_InParts):
+class ReduceScatter(_SplitWorkload):
     def on_torch(self, group: dist.ProcessGroup) -> Call:
-        output, input = self.output[: self.part], self.input
+        output, input = self.output[: self.part_length], self.input
         return lambda: _reduce_scatter(output, input, group=group)
 
     def on_mpi(self, mpi: Any) -> Call | None:
         if self.input.dtype != torch.float32:
             return None
-        world, output, input = mpi.COMM_WORLD, self.output[: self.part].numpy(), self.input.numpy()
+        world, output, input = mpi.COMM_WORLD, self.output[: self.part_length].numpy(), self.input.numpy()
         return lambda: world.Reduce_scatter_block(input, output)
 
     def is_right(self) -> bool:
-        return self.output[: self.part].equal(self._sum(self.rank * self.part))
+        return self.output[: self.part_length].equal(self._sum(self.rank * self.part_length))
 
 
-class AllToAll(_InParts):
+class AllToAll(_SplitWorkload):
     def on_torch(self, group: dist.ProcessGroup) -> Call:
         output, input = self.output, self.input
         return lambda: dist.all_to_all_single(output, input, group=group)
@@ -144,7 +153,7 @@ class AllToAll(_InParts):
         return lambda: world.Alltoall(input, output)
 
     def is_right(self) -> bool:
-        return self._has_a_part_of_each(self.rank * self.part)
+        return self._has_part_of_each_rank(self.rank * self.part_length)
 
 
 class Broadcast(Workload):
@@ -157,7 +166,7 @@ class Broadcast(Workload):
         return lambda: world.Bcast(memory, 0)
 
     def is_right(self) -> bool:
-        return self.input.equal(self._input_of(0, 0, self.part))
+        return self.input.equal(self._input_of(0, 0, self.part_length))
 
 
 class SendRecv(Workload):
@@ -167,22 +176,22 @@ class SendRecv(Workload):
         return (self.rank + 1) % self.ranks, (self.rank - 1) % self.ranks
 
     def on_torch(self, group: dist.ProcessGroup) -> Call:
-        output, input, (after, before) = self.output, self.input, self._neighbours()
+        output, input, (next_rank, previous_rank) = self.output, self.input, self._neighbours()
 
         def exchange() -> None:
-            sending: Any = dist.isend(input, after, group=group)
-            dist.recv(output, before, group=group)
+            sending: Any = dist.isend(input, next_rank, group=group)
+            dist.recv(output, previous_rank, group=group)
             sending.wait()
 
         return exchange
 
     def on_mpi(self, mpi: Any) -> Call:
         world, output, input = mpi.COMM_WORLD, memory_of(self.output), memory_of(self.input)
-        after, before = self._neighbours()
-        return lambda: world.Sendrecv(input, after, 0, output, before, 0)
+        next_rank, previous_rank = self._neighbours()
+        return lambda: world.Sendrecv(input, next_rank, 0, output, previous_rank, 0)
 
     def is_right(self) -> bool:
-        return self.output.equal(self._input_of(self._neighbours()[1], 0, self.part))
+        return self.output.equal(self._input_of(self._neighbours()[1], 0, self.part_length))
 
 
 class Barrier(Workload):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hangless.cli._terminal import CommandError, Table, busy, complain, duration, say, say_json
+from hangless.cli._terminal import CommandError, Table, busy, duration, print_json, print_notice, print_text
 from hangless.cli.bench._jobs import BACKENDS, TITLES
 from hangless.cli.bench._machine import describe_machine
 from hangless.cli.demo._faults import CULPRIT, FAULTS, WORLD_SIZE, Fault
@@ -28,8 +28,8 @@ def run_faults(names: Sequence[str], timeout: float, *, as_json: bool) -> bool:
         raise CommandError(f"there is no fault named {unknown[0]!r}; choose from {', '.join(FAULTS)}")
     machine, table = describe_machine(), None
     if not as_json:
-        say(f"Time from a fault on rank {CULPRIT} to the last waiting rank's exception", "bold")
-        say(f"{WORLD_SIZE} ranks, timeout {timeout:g} s; {machine}\n")
+        print_text(f"Time from a fault on rank {CULPRIT} to the last waiting rank's exception", "bold")
+        print_text(f"{WORLD_SIZE} ranks, timeout {timeout:g} s; {machine}\n")
         table = Table(*_COLUMNS)
 
     results: dict[Fault, dict[str, Score]] = {}
@@ -43,12 +43,12 @@ def run_faults(names: Sequence[str], timeout: float, *, as_json: bool) -> bool:
 
     if as_json:
         rows = [_as_json(fault, scores, timeout) for fault, scores in results.items()]
-        say_json({"machine": machine, "ranks": WORLD_SIZE, "timeout": timeout, "faults": rows})
+        print_json({"machine": machine, "ranks": WORLD_SIZE, "timeout": timeout, "faults": rows})
     else:
-        _footnotes(results, timeout)
+        _print_footnotes(results, timeout)
     wrong = [fault for fault, scores in results.items() if _went_wrong(fault, scores["hangless"])]
     for fault in wrong:
-        complain(
+        print_notice(
             f"{fault.name}: not every waiting rank got the verdict '{fault.cause}' with the right culprit"
         )
     return not wrong
@@ -77,14 +77,16 @@ def _cells(fault: Fault, scores: dict[str, Score], timeout: float) -> list[str]:
     return [fault.name, target, late + took(ours), ours.cause or "-", named(ours), took(gloo), named(gloo)]
 
 
-def _footnotes(results: dict[Fault, dict[str, Score]], timeout: float) -> None:
-    say("\nnamed: every waiting rank's exception gives the culprit's rank. A peer's address does not count.")
+def _print_footnotes(results: dict[Fault, dict[str, Score]], timeout: float) -> None:
+    print_text(
+        "\nnamed: every waiting rank's exception gives the culprit's rank. A peer's address does not count."
+    )
     if any(_is_late(fault, scores["hangless"], timeout) for fault, scores in results.items()):
-        say("*: later than the target.")
+        print_text("*: later than the target.")
     for fault, scores in results.items():
         for backend, result in scores.items():
             if result.reason:
-                say(f"{fault.name} on {TITLES[backend]}: {result.reason}.")
+                print_text(f"{fault.name} on {TITLES[backend]}: {result.reason}.")
 
 
 def _as_json(fault: Fault, scores: dict[str, Score], timeout: float) -> dict[str, object]:

@@ -4,14 +4,22 @@ from __future__ import annotations
 
 from importlib.util import find_spec
 
-from hangless.cli._terminal import CommandError, Table, busy, complain, duration, say, say_verdict
+from hangless.cli._terminal import (
+    CommandError,
+    Table,
+    busy,
+    duration,
+    print_notice,
+    print_text,
+    print_verdict,
+)
 from hangless.cli.bench._jobs import BACKENDS, TITLES, run_job
 from hangless.diagnosis import _text as text
 from hangless.testing.processes._launch import preload
 
-_TIMEOUT = 60.0
-_LEAST_ACCURACY = 0.9
-_ACCURACY_GAP = 0.02
+_GROUP_TIMEOUT = 60.0
+_MIN_ACCURACY = 0.9
+_MAX_ACCURACY_GAP = 0.02
 
 
 def run_demo() -> bool:
@@ -21,22 +29,22 @@ def run_demo() -> bool:
             "the demo needs scikit-learn, which the 'demo' extra brings\n"
             'in a clone of hangless, run: pip install ".[demo]"'
         )
-    behaved = [
+    passed = [
         _train("1. Two ranks train a digit classifier with DDP"),
         _break("2. Of three ranks, rank 2 is killed while the others wait for it", "killed"),
         _break(
             "3. Of three ranks, rank 2 calls broadcast while the others call all_reduce", "wrong-collective"
         ),
     ]
-    if all(behaved):
-        say('\nIn your own script:  dist.init_process_group("hangless")')
-        say("The last report:     hangless explain")
-        say("More faults:         hangless bench faults")
-    return all(behaved)
+    if all(passed):
+        print_text('\nIn your own script:  dist.init_process_group("hangless")')
+        print_text("The last report:     hangless explain")
+        print_text("More faults:         hangless bench faults")
+    return all(passed)
 
 
 def _train(title: str) -> bool:
-    say(f"{title}\n", "bold")
+    print_text(f"{title}\n", "bold")
     with busy("loading torch and the data"):
         from hangless.cli.demo._digits import EPOCHS, load_digits, train
 
@@ -50,10 +58,10 @@ def _train(title: str) -> bool:
         table.row([TITLES[backend], f"{trained.accuracy:.1%}", duration(trained.step_seconds)])
         accuracies.append(trained.accuracy)
     counts = f"{EPOCHS} epochs on {len(data.labels)} images, accuracy on {len(held_out.labels)} others"
-    say(f"\nscikit-learn's digits: {counts}; median step.", "dim", indent=3)
+    print_text(f"\nscikit-learn's digits: {counts}; median step.", "dim", indent=3)
 
-    if min(accuracies) < _LEAST_ACCURACY or max(accuracies) - min(accuracies) > _ACCURACY_GAP:
-        complain(f"both backends should reach the same accuracy, above {_LEAST_ACCURACY:.0%}")
+    if min(accuracies) < _MIN_ACCURACY or max(accuracies) - min(accuracies) > _MAX_ACCURACY_GAP:
+        print_notice(f"both backends should reach the same accuracy, above {_MIN_ACCURACY:.0%}")
         return False
     return True
 
@@ -63,17 +71,18 @@ def _break(title: str, name: str) -> bool:
     from hangless.cli.demo._play import play
     from hangless.cli.demo._scoring import is_right, score
 
-    say(f"\n{title}\n", "bold")
+    print_text(f"\n{title}\n", "bold")
     fault = FAULTS[name]
     with busy(" starting the ranks"):
-        played = play(fault, "hangless", _TIMEOUT, keep_report=True)  # The verdict points to its report.
-    result = score(fault, played)
+        run = play(fault, "hangless", _GROUP_TIMEOUT, keep_report=True)  # The verdict points to its report.
+    result = score(fault, run)
     took = "" if result.seconds is None else f" {duration(result.seconds)} later"
     for error, ranks in text.fold(result.errors.items()).items():
-        say(
-            f"{text.ranks(ranks).capitalize()} caught this{took} (the timeout is {_TIMEOUT:g} s):\n", indent=3
+        print_text(
+            f"{text.ranks(ranks).capitalize()} caught this{took} (the timeout is {_GROUP_TIMEOUT:g} s):\n",
+            indent=3,
         )
-        say_verdict(error, indent=3)
+        print_verdict(error, indent=3)
     if not is_right(fault, result):
-        complain(f"every waiting rank should have got the verdict '{fault.cause}' ({result.outcome})")
+        print_notice(f"every waiting rank should have got the verdict '{fault.cause}' ({result.outcome})")
     return is_right(fault, result)

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from hangless.cli.bench._monitors import await_monitor
 
 EPOCHS = 15
-_BATCH = 32
+_BATCH_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -52,10 +52,10 @@ def train(
     model = DistributedDataParallel(network)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 
-    steps, times = len(data.labels) // (_BATCH * world_size), []
+    steps, times = len(data.labels) // (_BATCH_SIZE * world_size), []
     for _ in range(EPOCHS):
         shuffled = torch.randperm(len(data.labels))  # Alike on all ranks, which then take their share.
-        for batch in shuffled[rank::world_size].split(_BATCH)[:steps]:
+        for batch in shuffled[rank::world_size].split(_BATCH_SIZE)[:steps]:
             began = time.perf_counter()
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(data.images[batch]), data.labels[batch]).backward()

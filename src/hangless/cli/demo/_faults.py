@@ -23,7 +23,7 @@ from hangless.record._verdict import Cause
 WORLD_SIZE = 3
 CULPRIT = 2
 _ELEMENTS = 1024
-_LARGE = 4 * 2**20  # More than the engine's buffers hold.
+_LARGE_ELEMENTS = 4 * 2**20  # More than the engine's buffers hold.
 
 
 class NotPlayedError(Exception):
@@ -31,17 +31,17 @@ class NotPlayedError(Exception):
 
 
 @dataclass(frozen=True)
-class Stage:
+class RankSetup:
     rank: int
     backend: str
     group: dist.ProcessGroup
     timeout: timedelta
-    strike: Callable[[], None]
+    mark_fault: Callable[[], None]
     """Notes that the fault happens now."""
 
 
-def step(stage: Stage) -> None:
-    dist.all_reduce(torch.ones(_ELEMENTS), group=stage.group)
+def step(setup: RankSetup) -> None:
+    dist.all_reduce(torch.ones(_ELEMENTS), group=setup.group)
 
 
 def sleep_for_ever() -> None:
@@ -49,125 +49,125 @@ def sleep_for_ever() -> None:
         time.sleep(3600)
 
 
-def _once_the_others_wait(stage: Stage) -> None:
+def _mark_fault_once_others_wait(setup: RankSetup) -> None:
     time.sleep(0.1)
-    stage.strike()
+    setup.mark_fault()
 
 
-def get_killed(stage: Stage) -> None:
-    _once_the_others_wait(stage)
+def get_killed(setup: RankSetup) -> None:
+    _mark_fault_once_others_wait(setup)
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def exit_early(stage: Stage) -> None:
-    _once_the_others_wait(stage)
+def exit_early(setup: RankSetup) -> None:
+    _mark_fault_once_others_wait(setup)
     sys.exit(0)
 
 
-def raise_an_error(stage: Stage) -> None:
-    _once_the_others_wait(stage)
+def raise_an_error(setup: RankSetup) -> None:
+    _mark_fault_once_others_wait(setup)
     raise ValueError("a bad batch")
 
 
-def save_checkpoint(stage: Stage) -> None:
-    _once_the_others_wait(stage)
-    dist.broadcast(torch.zeros(1, dtype=torch.int64), src=0, group=stage.group)
+def save_checkpoint(setup: RankSetup) -> None:
+    _mark_fault_once_others_wait(setup)
+    dist.broadcast(torch.zeros(1, dtype=torch.int64), src=0, group=setup.group)
 
 
-def reduce_another_size(stage: Stage) -> None:
-    _once_the_others_wait(stage)
-    dist.all_reduce(torch.ones(_ELEMENTS // 2), group=stage.group)
+def reduce_another_size(setup: RankSetup) -> None:
+    _mark_fault_once_others_wait(setup)
+    dist.all_reduce(torch.ones(_ELEMENTS // 2), group=setup.group)
 
 
-def reduce_with_another_op(stage: Stage) -> None:
-    _once_the_others_wait(stage)
-    dist.all_reduce(torch.ones(_ELEMENTS), dist.ReduceOp.MAX, group=stage.group)
+def reduce_with_another_op(setup: RankSetup) -> None:
+    _mark_fault_once_others_wait(setup)
+    dist.all_reduce(torch.ones(_ELEMENTS), dist.ReduceOp.MAX, group=setup.group)
 
 
-def create_a_group(stage: Stage) -> None:
+def create_a_group(setup: RankSetup) -> None:
     members = list(range(WORLD_SIZE))
-    if stage.rank == CULPRIT:
-        _once_the_others_wait(stage)
+    if setup.rank == CULPRIT:
+        _mark_fault_once_others_wait(setup)
         members.remove(1)
-    dist.all_reduce(torch.ones(_ELEMENTS), group=dist.new_group(members, stage.timeout))
+    dist.all_reduce(torch.ones(_ELEMENTS), group=dist.new_group(members, setup.timeout))
 
 
-def receive_instead(stage: Stage) -> None:
-    _once_the_others_wait(stage)
-    dist.recv(torch.ones(_ELEMENTS), src=0, group=stage.group)
+def receive_instead(setup: RankSetup) -> None:
+    _mark_fault_once_others_wait(setup)
+    dist.recv(torch.ones(_ELEMENTS), src=0, group=setup.group)
 
 
-def fall_asleep(stage: Stage) -> None:
-    stage.strike()
+def fall_asleep(setup: RankSetup) -> None:
+    setup.mark_fault()
     sleep_for_ever()
 
 
-def get_stopped(stage: Stage) -> None:
-    stage.strike()
+def get_stopped(setup: RankSetup) -> None:
+    setup.mark_fault()
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
-def lose_the_host(stage: Stage) -> None:
+def lose_the_host(setup: RankSetup) -> None:
     """As in a power cut, the rank closes no connection. Stopped, it cannot start another monitor."""
-    cut_power = prepare_power_cut(with_monitor=stage.backend == "hangless")
+    cut_power = prepare_power_cut(with_monitor=setup.backend == "hangless")
     dist.barrier()
-    stage.strike()
+    setup.mark_fault()
     cut_power()
 
 
-def step_after_barrier(stage: Stage) -> None:
+def step_after_barrier(setup: RankSetup) -> None:
     dist.barrier()
-    step(stage)
+    step(setup)
 
 
-def hold_the_gil(stage: Stage) -> None:
+def hold_the_gil(setup: RankSetup) -> None:
     libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)  # PyDLL's calls keep the GIL.
     libc.pthread_mutex_lock(mutex)
-    stage.strike()
+    setup.mark_fault()
     libc.pthread_mutex_lock(mutex)
 
 
-def abort(stage: Stage) -> None:
-    _once_the_others_wait(stage)
-    if stage.backend == "hangless":
-        hangless.abort(stage.group, "the loss is NaN")
+def abort(setup: RankSetup) -> None:
+    _mark_fault_once_others_wait(setup)
+    if setup.backend == "hangless":
+        hangless.abort(setup.group, "the loss is NaN")
     else:
-        stage.group.abort()
+        setup.group.abort()
 
 
-def step_unless_first(stage: Stage) -> None:
+def step_unless_first(setup: RankSetup) -> None:
     """Rank 0 stays away, so that there is a wait to interrupt."""
-    if stage.rank != 0:
-        step(stage)
+    if setup.rank != 0:
+        step(setup)
 
 
-def get_interrupted(stage: Stage) -> None:
+def get_interrupted(setup: RankSetup) -> None:
     def press_ctrl_c() -> None:
-        _once_the_others_wait(stage)
+        _mark_fault_once_others_wait(setup)
         os.kill(os.getpid(), signal.SIGINT)
 
     threading.Thread(target=press_ctrl_c).start()
-    step(stage)
+    step(setup)
 
 
-def large_step(stage: Stage) -> None:
-    tensor = torch.ones(_LARGE)
-    dist.barrier(stage.group)
-    dist.all_reduce(tensor, group=stage.group)
+def large_step(setup: RankSetup) -> None:
+    tensor = torch.ones(_LARGE_ELEMENTS)
+    dist.barrier(setup.group)
+    dist.all_reduce(tensor, group=setup.group)
 
 
-def lose_the_engine(stage: Stage) -> None:
-    if stage.backend != "hangless":
+def lose_the_engine(setup: RankSetup) -> None:
+    if setup.backend != "hangless":
         raise NotPlayedError("only the engine of hangless has a thread that can be frozen alone")
-    tensor = torch.ones(_LARGE)
+    tensor = torch.ones(_LARGE_ELEMENTS)
     try:
         # Before the call: the thread is idle then, so it is not frozen with a lock in its hand.
         _tracer = freeze_threads("hangless-shm")
     except PermissionError as error:
         raise NotPlayedError(str(error)) from None
-    dist.barrier(stage.group)
-    stage.strike()
-    _work = dist.all_reduce(tensor, group=stage.group, async_op=True)
+    dist.barrier(setup.group)
+    setup.mark_fault()
+    _work = dist.all_reduce(tensor, group=setup.group, async_op=True)
     sleep_for_ever()  # A thread that waited for the call would move it itself.
 
 
@@ -175,10 +175,10 @@ def lose_the_engine(stage: Stage) -> None:
 class Fault:
     name: str
     cause: Cause
-    within: float
+    target_seconds: float
     """The target in seconds, beyond the timeout for a fault that only the timeout can prove."""
-    culprit_does: Callable[[Stage], None]
-    others_do: Callable[[Stage], None] = step
+    culprit_action: Callable[[RankSetup], None]
+    others_action: Callable[[RankSetup], None] = step
     waiting: tuple[int, ...] = (0, 1)
     """The ranks that must get an exception."""
     on_another_host: bool = False
@@ -189,21 +189,21 @@ class Fault:
 
     def target(self, timeout: float) -> float:
         slow = (Cause.ABSENT, Cause.FROZEN, Cause.UNREACHABLE, Cause.TRANSPORT)
-        return self.within + timeout * (self.cause in slow)
+        return self.target_seconds + timeout * (self.cause in slow)
 
 
-_ALL = tuple(range(WORLD_SIZE))
+_ALL_RANKS = tuple(range(WORLD_SIZE))
 FAULTS = {
     fault.name: fault
     for fault in (
         Fault("killed", Cause.DIED, 0.1, get_killed),
         Fault("exits", Cause.EXITED, 0.1, exit_early),
         Fault("raises", Cause.RAISED, 0.1, raise_an_error),
-        Fault("wrong-collective", Cause.MISMATCH, 2, save_checkpoint, waiting=_ALL),
-        Fault("wrong-size", Cause.MISMATCH, 2, reduce_another_size, waiting=_ALL),
-        Fault("wrong-op", Cause.MISMATCH, 2, reduce_with_another_op, waiting=_ALL),
-        Fault("wrong-members", Cause.MISMATCH, 2, create_a_group, create_a_group, waiting=_ALL),
-        Fault("wait-cycle", Cause.DEADLOCK, 2, receive_instead, waiting=_ALL),
+        Fault("wrong-collective", Cause.MISMATCH, 2, save_checkpoint, waiting=_ALL_RANKS),
+        Fault("wrong-size", Cause.MISMATCH, 2, reduce_another_size, waiting=_ALL_RANKS),
+        Fault("wrong-op", Cause.MISMATCH, 2, reduce_with_another_op, waiting=_ALL_RANKS),
+        Fault("wrong-members", Cause.MISMATCH, 2, create_a_group, create_a_group, waiting=_ALL_RANKS),
+        Fault("wait-cycle", Cause.DEADLOCK, 2, receive_instead, waiting=_ALL_RANKS),
         Fault("asleep", Cause.ABSENT, 1, fall_asleep),
         Fault("stopped", Cause.FROZEN, 1, get_stopped),
         Fault("holds-gil", Cause.FROZEN, 1, hold_the_gil),

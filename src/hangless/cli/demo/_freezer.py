@@ -11,7 +11,7 @@ from pathlib import Path
 
 _PTRACE_SEIZE, _PTRACE_INTERRUPT = 0x4206, 0x4207
 _PR_SET_PTRACER = 0x59616D61
-_WAIT_FOR_THREADS_TOO = 0x40000000
+_WALL = 0x40000000
 _FROZEN = "frozen"
 
 
@@ -55,7 +55,7 @@ def _trace(parent: int) -> None:
             if libc.ptrace(request, thread, None, None):
                 print(os.strerror(ctypes.get_errno()))
                 return
-        os.waitpid(thread, _WAIT_FOR_THREADS_TOO)
+        os.waitpid(thread, _WALL)
     print(_FROZEN, flush=True)
     sys.stdin.read()
 

@@ -17,19 +17,27 @@ import msgspec
 import torch.distributed as dist
 
 from hangless import CollectiveError, Verdict
-from hangless.cli.bench._jobs import failure, scratch_folder, start_job
-from hangless.cli.bench._monitors import await_contact, await_monitor, pretend_host
-from hangless.cli.demo._faults import CULPRIT, WORLD_SIZE, Fault, NotPlayedError, Stage, sleep_for_ever, step
+from hangless.cli.bench._jobs import rank_failure, scratch_folder, start_job
+from hangless.cli.bench._monitors import await_monitor, await_other_host, simulate_host
+from hangless.cli.demo._faults import (
+    CULPRIT,
+    WORLD_SIZE,
+    Fault,
+    NotPlayedError,
+    RankSetup,
+    sleep_for_ever,
+    step,
+)
 from hangless.record._verdict import Cause
 from hangless.testing.processes._launch import Ranks
 
 _SETUP_TIMEOUT = timedelta(seconds=120)
 _HEALTHY_STEPS = 3
-_EXTRA_PATIENCE = 10.0
-_LEAST_UNREACHABLE_AFTER = 3.0
+_EXTRA_TIMEOUT = 10.0
+_MIN_UNREACHABLE_AFTER = 3.0
 
 
-class Seen(msgspec.Struct, frozen=True):
+class CallResult(msgspec.Struct, frozen=True):
     """How one rank's call ended."""
 
     at: float
@@ -40,93 +48,95 @@ class Seen(msgspec.Struct, frozen=True):
 
 
 @dataclass
-class Played:
-    struck_at: float = 0.0
-    seen: dict[int, Seen] = field(default_factory=dict)
+class FaultRun:
+    fault_at: float = 0.0
+    results: dict[int, CallResult] = field(default_factory=dict)
     crashed: list[int] = field(default_factory=list)
     blocked: list[int] = field(default_factory=list)
     not_played: str | None = None
     """The reason."""
 
 
-def play(fault: Fault, backend: str, timeout: float, *, keep_report: bool = False) -> Played:
+def play(fault: Fault, backend: str, timeout: float, *, keep_report: bool = False) -> FaultRun:
     with (
-        scratch_folder() as board,
-        start_job(_act, WORLD_SIZE, fault, backend, timeout, board, keep_report=keep_report) as ranks,
+        scratch_folder() as folder,
+        start_job(_run_rank, WORLD_SIZE, fault, backend, timeout, folder, keep_report=keep_report) as ranks,
     ):
         while True:
-            played = _look(fault, ranks, board)
-            out_of_patience = played.struck_at and (
-                time.monotonic() > played.struck_at + 2 * timeout + _EXTRA_PATIENCE
+            run = _read_progress(fault, ranks, folder)
+            out_of_patience = run.fault_at and (
+                time.monotonic() > run.fault_at + 2 * timeout + _EXTRA_TIMEOUT
             )
-            if played.not_played or (played.struck_at and not played.blocked) or out_of_patience:
-                return played
+            if run.not_played or (run.fault_at and not run.blocked) or out_of_patience:
+                return run
             time.sleep(0.05)
 
 
-def _look(fault: Fault, ranks: Ranks, board: Path) -> Played:
+def _read_progress(fault: Fault, ranks: Ranks, folder: Path) -> FaultRun:
     # First: what a rank that has ended had to say is then already there.
     ended = [rank for rank, process in enumerate(ranks.processes) if process.poll() is not None]
-    if (board / "not-played").exists():
-        return Played(not_played=msgspec.json.decode((board / "not-played").read_bytes(), type=str))
-    if not (board / "struck").exists():
+    if (folder / "not-played").exists():
+        return FaultRun(not_played=msgspec.json.decode((folder / "not-played").read_bytes(), type=str))
+    if not (folder / "struck").exists():
         if ended:
-            raise failure(ranks, ended[0])
-        return Played()
-    played = Played(msgspec.json.decode((board / "struck").read_bytes(), type=float))
+            raise rank_failure(ranks, ended[0])
+        return FaultRun()
+    run = FaultRun(msgspec.json.decode((folder / "struck").read_bytes(), type=float))
     for rank in fault.waiting:
-        if (board / str(rank)).exists():
-            played.seen[rank] = msgspec.json.decode((board / str(rank)).read_bytes(), type=Seen)
+        if (folder / str(rank)).exists():
+            run.results[rank] = msgspec.json.decode((folder / str(rank)).read_bytes(), type=CallResult)
         else:
-            (played.crashed if rank in ended else played.blocked).append(rank)
-    return played
+            (run.crashed if rank in ended else run.blocked).append(rank)
+    return run
 
 
-def _post(path: Path, value: object) -> None:
+def _write_atomically(path: Path, value: object) -> None:
     draft = path.with_suffix(".draft")
     draft.write_bytes(msgspec.json.encode(value))
     draft.replace(path)
 
 
-def _act(
-    rank: int, world_size: int, init_method: str, fault: Fault, backend: str, timeout: float, board: Path
+def _run_rank(
+    rank: int, world_size: int, init_method: str, fault: Fault, backend: str, timeout: float, folder: Path
 ) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Some faults make Gloo abort the process.
     if fault.on_another_host:
-        pretend_host(int(rank == CULPRIT))
+        simulate_host(int(rank == CULPRIT))
     if fault.cause is Cause.UNREACHABLE:  # Or the other monitor would outstay the job, hoping for this host.
-        os.environ["HANGLESS_UNREACHABLE_AFTER"] = str(max(timeout, _LEAST_UNREACHABLE_AFTER))
+        os.environ["HANGLESS_UNREACHABLE_AFTER"] = str(max(timeout, _MIN_UNREACHABLE_AFTER))
     dist.init_process_group(backend, init_method, _SETUP_TIMEOUT, world_size, rank)
     if backend == "hangless" and rank == 0:
         await_monitor()
     if backend == "hangless" and fault.on_another_host and rank == CULPRIT:
-        await_contact(await_monitor())
+        await_other_host(await_monitor())
     dist.barrier()
     # A group of its own, so that the short timeout does not apply to a slow start.
-    short = timedelta(seconds=timeout)
-    group = dist.new_group(timeout=short, group_desc="workers")
-    stage = Stage(rank, backend, group, short, lambda: _post(board / "struck", time.monotonic()))
+    short_timeout = timedelta(seconds=timeout)
+    group = dist.new_group(timeout=short_timeout, group_desc="workers")
+    setup = RankSetup(
+        rank, backend, group, short_timeout, lambda: _write_atomically(folder / "struck", time.monotonic())
+    )
     for _ in range(_HEALTHY_STEPS):
-        step(stage)
+        step(setup)
 
-    action = fault.culprit_does if rank == CULPRIT else fault.others_do
+    action = fault.culprit_action if rank == CULPRIT else fault.others_action
     try:
         if rank in fault.waiting:
-            _post(board / str(rank), _watch(action, stage))
+            _write_atomically(folder / str(rank), _result_of(action, setup))
         else:
-            action(stage)
+            action(setup)
     except NotPlayedError as reason:
-        _post(board / "not-played", str(reason))
+        _write_atomically(folder / "not-played", str(reason))
     sleep_for_ever()  # By ending, this rank would free the others, which is the backend's job.
 
 
-def _watch(action: Callable[[Stage], None], stage: Stage) -> Seen:
+def _result_of(action: Callable[[RankSetup], None], setup: RankSetup) -> CallResult:
     try:
         try:
-            action(stage)
+            action(setup)
         except Exception as error:
             at, verdict = time.monotonic(), error.verdict if isinstance(error, CollectiveError) else None
-            return Seen(at, f"{type(error).__name__}: {error}", verdict)
-        return Seen(time.monotonic())
+            return CallResult(at, f"{type(error).__name__}: {error}", verdict)
+        return CallResult(time.monotonic())
     except KeyboardInterrupt:  # Where a wait ignores Ctrl-C, this comes on top of its own exception.
-        return Seen(time.monotonic(), "KeyboardInterrupt", interrupted=True)
+        return CallResult(time.monotonic(), "KeyboardInterrupt", interrupted=True)

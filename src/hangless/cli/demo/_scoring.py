@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from hangless.cli.demo._faults import Fault
-from hangless.cli.demo._play import Played, Seen
+from hangless.cli.demo._play import CallResult, FaultRun
 from hangless.record._verdict import Cause
 
 _RANK_LIST = re.compile(r"\branks?[\s:=#\[]*(\d+(?:(?:,\s*|\s+and\s+)\d+)*)", re.IGNORECASE)
@@ -27,22 +27,22 @@ class Score(Struct, frozen=True):
     reason: str | None = None
 
 
-def score(fault: Fault, played: Played) -> Score:
-    if played.not_played:
-        return Score("not played", reason=played.not_played)
-    errors = {rank: seen.error for rank, seen in played.seen.items() if seen.error}
+def score(fault: Fault, run: FaultRun) -> Score:
+    if run.not_played:
+        return Score("not played", reason=run.not_played)
+    errors = {rank: seen.error for rank, seen in run.results.items() if seen.error}
     # The worst that any rank met. No result is right after any of these faults.
-    if len(errors) < len(played.seen):
+    if len(errors) < len(run.results):
         return Score("wrong result", errors=errors)
-    if played.crashed or played.blocked:
-        return Score("crashed" if played.crashed else "still blocked", errors=errors)
-    told = [seen for seen in played.seen.values() if not seen.interrupted]
-    causes = {seen.verdict.cause if seen.verdict else None for seen in told}
+    if run.crashed or run.blocked:
+        return Score("crashed" if run.crashed else "still blocked", errors=errors)
+    uninterrupted = [seen for seen in run.results.values() if not seen.interrupted]
+    causes = {seen.verdict.cause if seen.verdict else None for seen in uninterrupted}
     return Score(
         "raised",
-        seconds=max(seen.at for seen in played.seen.values()) - played.struck_at,
+        seconds=max(seen.at for seen in run.results.values()) - run.fault_at,
         cause=causes.pop() if len(causes) == 1 else None,
-        named=all(_names_the_culprit(fault, rank, played.seen[rank]) for rank in played.seen),
+        named=all(_names_the_culprit(fault, rank, run.results[rank]) for rank in run.results),
         errors=errors,
     )
 
@@ -51,7 +51,7 @@ def is_right(fault: Fault, result: Score) -> bool:
     return result.named and result.cause is fault.cause
 
 
-def _names_the_culprit(fault: Fault, rank: int, seen: Seen) -> bool:
+def _names_the_culprit(fault: Fault, rank: int, seen: CallResult) -> bool:
     if seen.verdict:
         return seen.verdict.culprits == fault.culprits
     if rank in fault.culprits:  # It is enough that the others know.

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from hangless.cli._conventions import FAULT, Json, exit_statuses
+from hangless.cli._conventions import EXIT_FAULT, JsonOption, exit_statuses
 
 
 def explain(
@@ -21,7 +21,7 @@ def explain(
             readable=False,  # One unreadable file among good ones is only a warning.
         ),
     ] = None,
-    as_json: Json = False,
+    as_json: JsonOption = False,
     html: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Also write a self-contained page, to attach to a ticket."),
@@ -52,4 +52,4 @@ def explain(
         from hangless.cli.explain import _explain
 
         healthy = _explain.explain(paths or [], as_json=as_json, html=html, export=export_dumps)
-        raise typer.Exit(0 if healthy else FAULT)
+        raise typer.Exit(0 if healthy else EXIT_FAULT)

@@ -9,11 +9,11 @@ from pathlib import Path
 from hangless.cli import _terminal as terminal
 from hangless.cli._terminal import CommandError
 from hangless.cli.explain._imports import import_job
-from hangless.cli.explain._ours import examine, join_ledgers
+from hangless.cli.explain._ours import explain_own_job, join_ledgers
 from hangless.cli.explain._result import Explanation
-from hangless.cli.explain._search import Found, find_job, reason
-from hangless.cli.explain._source import STANDARD_INPUT, input_is_waiting
-from hangless.cli.explain._text import origin, show
+from hangless.cli.explain._search import SearchResult, error_text, find_job
+from hangless.cli.explain._source import STANDARD_INPUT, is_input_piped
+from hangless.cli.explain._text import describe_source, print_explanation
 from hangless.diagnosis import _text as text
 from hangless.importers.flight_recorder._export import export_dumps
 from hangless.record._folders import default_root
@@ -26,22 +26,22 @@ def explain(
     paths: Sequence[Path], *, as_json: bool, html: Path | None = None, export: Path | None = None
 ) -> bool:
     """Returns whether the job was healthy."""
-    paths = paths or [STANDARD_INPUT if input_is_waiting() else _default_folder()]
+    paths = paths or [STANDARD_INPUT if is_input_piped() else _default_folder()]
     found = find_job(paths, _WHOLE_HISTORY) if export else find_job(paths)
-    explanation, job = examine(found.job, found) if found.job else _import(found)
+    explanation, job = explain_own_job(found.job, found) if found.job else _explain_imported_job(found)
     for warning in explanation.warnings:
-        terminal.complain(f"warning: {warning}")
+        terminal.print_notice(f"warning: {warning}")
     try:
         if export:
             _export(export, found, job)
         if html:
             _write_page(html, explanation, job)
     except OSError as error:
-        raise CommandError(f"{error.filename or html or export}: {reason(error)}") from None
+        raise CommandError(f"{error.filename or html or export}: {error_text(error)}") from None
     if as_json:
-        terminal.say_json(explanation)
+        terminal.print_json(explanation)
     else:
-        show(explanation, job)
+        print_explanation(explanation, job)
     return explanation.cause is None
 
 
@@ -53,27 +53,27 @@ def _default_folder() -> Path:
     return folder
 
 
-def _import(found: Found) -> tuple[Explanation, JobSnapshot]:
+def _explain_imported_job(found: SearchResult) -> tuple[Explanation, JobSnapshot]:
     imported = import_job(found)
-    account = imported.account
+    result = imported.result
     explanation = Explanation(
-        cause=account.verdict.cause if account.verdict else None,
-        culprits=account.verdict.culprits if account.verdict else (),
-        message=account.message,
+        cause=result.verdict.cause if result.verdict else None,
+        culprits=result.verdict.culprits if result.verdict else (),
+        message=result.message,
         later_verdicts=(),
         job=imported.name,
         source=imported.source,
         files=imported.files,
-        world_size=account.job.world_size,
-        missing_ranks=account.missing_ranks,
+        world_size=result.job.world_size,
+        missing_ranks=result.missing_ranks,
         running=False,
         other_jobs=imported.other_jobs,
         warnings=found.problems,
-        certainty=account.certainty,
-        suspects=account.suspects,
-        missing_evidence=account.missing_evidence,
+        certainty=result.certainty,
+        suspects=result.suspects,
+        missing_evidence=result.missing_evidence,
     )
-    return explanation, account.job
+    return explanation, result.job
 
 
 def _write_page(path: Path, explanation: Explanation, job: JobSnapshot) -> None:
@@ -82,12 +82,16 @@ def _write_page(path: Path, explanation: Explanation, job: JobSnapshot) -> None:
     if os.path.realpath(path) in map(os.path.realpath, explanation.files):
         raise CommandError(f"{path}: is one of the inputs; give --html another name")
     healthy = [] if explanation.cause else [explanation.message]
-    notes = [*healthy, origin(explanation), *(f"Warning: {warning}" for warning in explanation.warnings)]
+    notes = [
+        *healthy,
+        describe_source(explanation),
+        *(f"Warning: {warning}" for warning in explanation.warnings),
+    ]
     page = render_page(f"Job {explanation.job}", explanation.verdicts, job, notes)
     path.write_text(page, encoding="utf-8", errors="backslashreplace")
 
 
-def _export(folder: Path, found: Found, job: JobSnapshot) -> None:
+def _export(folder: Path, found: SearchResult, job: JobSnapshot) -> None:
     if not found.job:
         raise CommandError("--export-dumps needs hangless's own ledgers or report")
     if found.job.ledgers and len((ledgers := join_ledgers(found.job)).ranks) >= len(job.ranks):
@@ -99,4 +103,4 @@ def _export(folder: Path, found: Found, job: JobSnapshot) -> None:
     for rank, data in export_dumps(job):
         (folder / f"trace_{rank}").write_bytes(data)
         count += 1
-    terminal.complain(f"wrote {text.plural(count, 'Flight Recorder dump')} to {folder}")
+    terminal.print_notice(f"wrote {text.plural(count, 'Flight Recorder dump')} to {folder}")

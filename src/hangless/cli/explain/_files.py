@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from hangless import _native
-from hangless.cli.explain._source import Sort, Source
+from hangless.cli.explain._source import FileKind, Source
 from hangless.importers.flight_recorder._format import as_text
 from hangless.record._folders import is_locked
 from hangless.record._layout import UnreadableError
@@ -17,8 +17,8 @@ from hangless.record._reader import LedgerReader, open_ledger
 from hangless.record._report import Report, decode_report
 from hangless.record._snapshot import RankSnapshot
 
-_LARGEST_FILE = 512 * 2**20
-_LARGEST_JOB = 2**20
+_MAX_FILE_BYTES = 512 * 2**20
+_MAX_WORLD_SIZE = 2**20
 
 
 @dataclass(frozen=True)
@@ -32,16 +32,16 @@ class Ledger:
 
 def read_file(source: Source, history: int) -> Report | Ledger:
     """Raises OSError or UnreadableError."""
-    if source.size > _LARGEST_FILE:
-        raise UnreadableError(f"larger than the limit of {_LARGEST_FILE // 2**20} MiB")
+    if source.size > _MAX_FILE_BYTES:
+        raise UnreadableError(f"larger than the limit of {_MAX_FILE_BYTES // 2**20} MiB")
     found: Report | Ledger
-    if source.sort is Sort.LEDGER:
+    if source.kind is FileKind.LEDGER:
         with contextlib.closing(_open(source)) as reader:
             found = _read_ledger(reader, history)
     else:
-        found = decode_report(as_text(source.content(_LARGEST_FILE)))
+        found = decode_report(as_text(source.content(_MAX_FILE_BYTES)))
     world_size = found.world_size if isinstance(found, Ledger) else found.snapshot.world_size
-    if not 0 < world_size <= _LARGEST_JOB:
+    if not 0 < world_size <= _MAX_WORLD_SIZE:
         raise UnreadableError(f"damaged: it speaks of a job of {world_size} ranks")
     return found
 
@@ -50,7 +50,7 @@ def _open(source: Source) -> LedgerReader:
     if not (source.is_pipe or source.gzipped):
         return open_ledger(source.path)
     with open(_native.memfd("ledger"), "wb") as copy:
-        copy.write(source.content(_LARGEST_FILE))
+        copy.write(source.content(_MAX_FILE_BYTES))
         copy.flush()
         return open_ledger(f"/proc/self/fd/{copy.fileno()}")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hangless.cli.explain._result import Explanation
-from hangless.cli.explain._search import Found, JobFiles
+from hangless.cli.explain._search import JobFiles, SearchResult
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._diagnose import diagnose
 from hangless.diagnosis._finding import Action
@@ -13,8 +13,8 @@ from hangless.record._snapshot import JobSnapshot
 from hangless.record._verdict import Cause, Verdict
 
 
-def examine(files: JobFiles, found: Found) -> tuple[Explanation, JobSnapshot]:
-    unused = (source.name for source in found.sources if source.asked_for)
+def explain_own_job(files: JobFiles, found: SearchResult) -> tuple[Explanation, JobSnapshot]:
+    unused = (source.name for source in found.sources if source.explicit)
     warnings = [
         *found.problems,
         *(f"{name}: not used, as hangless's own files were found" for name in unused),
@@ -27,7 +27,7 @@ def examine(files: JobFiles, found: Found) -> tuple[Explanation, JobSnapshot]:
         verdict, message = report.verdict, report.verdict.message
     else:
         used, job, later = list(files.ledgers), join_ledgers(files), ()
-        verdict, message = _judge(job, running)
+        verdict, message = _diagnose_ledgers(job, running)
         warnings += [
             f"{path}: cut off, so the last things that rank {ledger.rank.rank} noted are missing"
             for path, ledger in files.ledgers.items()
@@ -69,7 +69,7 @@ def join_ledgers(files: JobFiles) -> JobSnapshot:
     )
 
 
-def _judge(job: JobSnapshot, running: bool) -> tuple[Verdict | None, str]:
+def _diagnose_ledgers(job: JobSnapshot, running: bool) -> tuple[Verdict | None, str]:
     job = with_unseen_ranks(job)
     unseen = [rank.rank for rank in job.ranks if rank.silence]
     elsewhere = (

@@ -21,8 +21,8 @@ from hangless.record._snapshot import (
 )
 from hangless.record._verdict import headline
 
-_CALL_ROWS = 12
-_ERRORS = 3
+_MAX_CALL_ROWS = 12
+_MAX_ERRORS = 3
 
 
 def describe_rank(rank: RankSnapshot, *, ended: bool) -> list[str]:
@@ -42,9 +42,9 @@ def describe_imported_rank(rank: RankSnapshot) -> tuple[str, ...]:
     lines = [
         f"{pending[0].kind} is unfinished" if pending else "no call is known to be unfinished",
         *(
-            f"Issued {v.issued} and finished {v.completed} in {text.group(v)}."
-            for v in rank.groups[:_CALL_ROWS]
-            if v.issued > 0
+            f"Issued {group.issued} and finished {group.completed} in {text.group(group)}."
+            for group in rank.groups[:_MAX_CALL_ROWS]
+            if group.issued > 0
         ),
         *(_calls(replace(rank, operations=calls)) if calls else ()),
     ]
@@ -105,7 +105,7 @@ def _calls(rank: RankSnapshot) -> Iterator[str]:
         return
     groups = {group.key: text.group(group) for group in rank.groups}
     rows = []
-    for _, alike in groupby(rank.operations, _likeness):
+    for _, alike in groupby(rank.operations, _row_key):
         calls = list(alike)
         last = calls[-1]
         state = str(last.state)
@@ -114,16 +114,18 @@ def _calls(rank: RankSnapshot) -> Iterator[str]:
         place = groups.get(last.group, "a closed group") + _numbers(calls)
         rows.append((state, text.clean(text.action(last), 80), place, text.line(last.site)))
     # However old, a call that never finished is part of the story.
-    shown = [row for row in rows[:-_CALL_ROWS] if row[0] != State.DONE][:_CALL_ROWS] + rows[-_CALL_ROWS:]
+    shown = [row for row in rows[:-_MAX_CALL_ROWS] if row[0] != State.DONE][:_MAX_CALL_ROWS] + rows[
+        -_MAX_CALL_ROWS:
+    ]
     widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
     yield f"Last {'known ' * bool(rank.silence)}calls, oldest first:"
     for row in shown:
         yield "  " + "   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
-    for error in list(dict.fromkeys(call.error for call in rank.operations if call.error))[:_ERRORS]:
+    for error in list(dict.fromkeys(call.error for call in rank.operations if call.error))[:_MAX_ERRORS]:
         yield f"The engine said: {error}"
 
 
-def _likeness(call: Operation) -> object:
+def _row_key(call: Operation) -> object:
     return call.state, call.group, text.action(call), call.site
 
 

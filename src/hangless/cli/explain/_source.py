@@ -22,20 +22,20 @@ from hangless.record import _layout as layout
 from hangless.record._layout import UnreadableError
 
 STANDARD_INPUT = Path("-")
-_PIECE = 2**16
-_SEARCHED_PIECES = 512  # Of a JSON object, whose keys a tool may have put in another order.
-_GZIP = b"\x1f\x8b"
-_MOST_INFLATION = 500  # A log of one repeated line stays below this; a run of one byte does not.
-_INFLATED_FREELY = 64 * 2**20
+_CHUNK_BYTES = 2**16
+_MAX_SEARCHED_CHUNKS = 512  # Of a JSON object, whose keys a tool may have put in another order.
+_GZIP_MAGIC = b"\x1f\x8b"
+_MAX_INFLATION = 500  # A log of one repeated line stays below this; a run of one byte does not.
+_ALWAYS_ALLOWED_BYTES = 64 * 2**20
 _OPEN_PIPE = re.compile(r"/dev/stdin|/dev/fd/\d+|/proc/self/fd/\d+")
 _DUMP_KEY = re.compile(r'"(?:pg_config|profiling_name|collective_seq_id)"\s*:')
 
 
-class ForeignError(UnreadableError):
+class NotOurFileError(UnreadableError):
     """Nothing suggests that the file is meant for us."""
 
 
-class Sort(Enum):
+class FileKind(Enum):
     REPORT = auto()
     LEDGER = auto()
     DUMP = auto()
@@ -45,9 +45,9 @@ class Sort(Enum):
 
 
 class Source:
-    def __init__(self, path: Path, *, asked_for: bool) -> None:
+    def __init__(self, path: Path, *, explicit: bool) -> None:
         """Raises OSError or UnreadableError."""
-        self.path, self.asked_for = path, asked_for
+        self.path, self.explicit = path, explicit
         self.name = "standard input" if path == STANDARD_INPUT else str(path)
         self.is_pipe = path == STANDARD_INPUT or bool(_OPEN_PIPE.fullmatch(self.name))
         self.size, self.written_at, self.gzipped = 0, 0.0, False
@@ -56,15 +56,15 @@ class Source:
         if not self.is_pipe:
             status = path.stat()
             if not stat.S_ISREG(status.st_mode):  # Opening a pipe or a device may block, or disturb it.
-                raise ForeignError("not a regular file; save it to one, or pass it as - on standard input")
+                raise NotOurFileError("not a regular file; save it to one, or pass it as - on standard input")
             self.size, self.written_at = status.st_size, status.st_mtime
-        pieces, head = self._read(), list[bytes]()
-        self.sort = _recognise(pieces, head)
-        self._rest = itertools.chain(head, pieces) if self.is_pipe else None
+        chunks, head = self._read(), list[bytes]()
+        self.kind = _recognise(chunks, head)
+        self._rest = itertools.chain(head, chunks) if self.is_pipe else None
         if not self.is_pipe:
-            pieces.close()
+            chunks.close()
 
-    def pieces(self) -> Iterator[bytes]:
+    def chunks(self) -> Iterator[bytes]:
         """The content. That of a pipe can be had once."""
         return self._rest or self._read()
 
@@ -73,8 +73,8 @@ class Source:
         if self.size > limit:
             raise too_large
         whole = io.BytesIO()
-        for piece in self.pieces():
-            if whole.write(piece) and whole.tell() > limit:
+        for chunk in self.chunks():
+            if whole.write(chunk) and whole.tell() > limit:
                 raise too_large
         return whole.getvalue()
 
@@ -83,31 +83,31 @@ class Source:
             if self.path != STANDARD_INPUT:
                 file: IO[bytes] = stack.enter_context(self.path.open("rb"))
             elif sys.stdin is None:
-                raise ForeignError("it is closed")
+                raise NotOurFileError("it is closed")
             else:
                 file = sys.stdin.buffer
-            counted = _Counted(file)
-            self.gzipped = counted.first == _GZIP
+            counted = _CountingReader(file)
+            self.gzipped = counted.first == _GZIP_MAGIC
             read = gzip.GzipFile(fileobj=cast(IO[bytes], counted)).read1 if self.gzipped else counted.read
             inflated = 0
             try:
-                while piece := read(_PIECE):
-                    self.consumed, inflated = counted.count, inflated + len(piece)
-                    if inflated > max(_INFLATED_FREELY, _MOST_INFLATION * counted.count):
+                while chunk := read(_CHUNK_BYTES):
+                    self.consumed, inflated = counted.count, inflated + len(chunk)
+                    if inflated > max(_ALWAYS_ALLOWED_BYTES, _MAX_INFLATION * counted.count):
                         raise UnreadableError(
-                            f"it inflates past the limit of {_MOST_INFLATION} times its size"
+                            f"it inflates past the limit of {_MAX_INFLATION} times its size"
                         )
-                    yield piece
+                    yield chunk
             except (EOFError, zlib.error, gzip.BadGzipFile) as error:
                 raise UnreadableError(f"a gzip file that is cut off or damaged ({error})") from None
 
 
-class _Counted:
+class _CountingReader:
     """A stream whose first bytes are known beforehand, which a pipe cannot promise through `peek`."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self.count = file, 0
-        self.first = file.read(len(_GZIP))
+        self.first = file.read(len(_GZIP_MAGIC))
 
     def read(self, size: int) -> bytes:
         held = self.first[self.count : self.count + size]
@@ -116,29 +116,33 @@ class _Counted:
         return data
 
 
-def _recognise(pieces: Iterator[bytes], head: list[bytes]) -> Sort:
+def _recognise(chunks: Iterator[bytes], head: list[bytes]) -> FileKind:
     """Adds what it reads to `head`."""
-    head += itertools.islice(pieces, 1)
+    head += itertools.islice(chunks, 1)
     if not head:
-        raise ForeignError("an empty file")
+        raise NotOurFileError("an empty file")
     if head[0].startswith(layout.MAGIC) and b"\0" in head[0][:16]:  # A log may begin with HANGLESS_DIR=.
-        return Sort.LEDGER
+        return FileKind.LEDGER
     if is_pickle(head[0]):
-        return Sort.DUMP if b"pg_config" in head[0] or b"profiling_name" in head[0] else Sort.OTHER_PICKLE
+        return (
+            FileKind.DUMP
+            if b"pg_config" in head[0] or b"profiling_name" in head[0]
+            else FileKind.OTHER_PICKLE
+        )
     text = as_text(head[0])
     if text.lstrip().startswith("{"):
         if not ('"hangless-report"' in text or _DUMP_KEY.search(text)):
             with contextlib.suppress(UnreadableError):
-                head += itertools.islice(pieces, _SEARCHED_PIECES)
+                head += itertools.islice(chunks, _MAX_SEARCHED_CHUNKS)
             text = as_text(b"".join(head))
         if '"hangless-report"' in text:
-            return Sort.REPORT
+            return FileKind.REPORT
         if _DUMP_KEY.search(text):
-            return Sort.DUMP
-    return Sort.BINARY if "\0" in text[:1024] else Sort.TEXT
+            return FileKind.DUMP
+    return FileKind.BINARY if "\0" in text[:1024] else FileKind.TEXT
 
 
-def input_is_waiting() -> bool:
+def is_input_piped() -> bool:
     """Whether something is piped in. A pipe that was only inherited, as under ssh, stays silent for ever."""
     try:
         status = os.fstat(sys.stdin.fileno())

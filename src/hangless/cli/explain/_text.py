@@ -3,72 +3,76 @@
 from __future__ import annotations
 
 from hangless.cli import _terminal as terminal
-from hangless.cli._terminal import say
+from hangless.cli._terminal import print_text
 from hangless.cli.explain._rank_details import describe_imported_rank, describe_rank
 from hangless.cli.explain._result import Explanation
 from hangless.diagnosis import _text as text
 from hangless.diagnosis.model._silent_hosts import last_contact
 from hangless.record._snapshot import JobSnapshot
 
-_STORIES = 8
+_MAX_DESCRIPTIONS = 8
 
 
-def show(explanation: Explanation, job: JobSnapshot) -> None:
+def print_explanation(explanation: Explanation, job: JobSnapshot) -> None:
     if explanation.cause:
-        terminal.say_verdict(explanation.message)
+        terminal.print_verdict(explanation.message)
     else:
-        say(explanation.message)
+        print_text(explanation.message)
     for verdict in explanation.later_verdicts:
-        say("\nLater", "bold")
-        terminal.say_verdict(verdict.message, indent=2)
+        print_text("\nLater", "bold")
+        terminal.print_verdict(verdict.message, indent=2)
 
-    say("\nIn full", "bold")
-    say(origin(explanation), indent=2)
+    print_text("\nIn full", "bold")
+    print_text(describe_source(explanation), indent=2)
     if explanation.running:
-        say("The job is still running.", indent=2)
+        print_text("The job is still running.", indent=2)
     if explanation.other_jobs:
         others = text.plural(explanation.other_jobs, "older job")
-        say(f"Also found: {others}. To explain one, give its own folder or files.", indent=2)
+        print_text(f"Also found: {others}. To explain one, give its own folder or files.", indent=2)
     if explanation.source in ("dumps", "logs"):
-        _show_imported_ranks(explanation, job)
+        _print_imported_ranks(explanation, job)
     else:
-        _show_ranks(explanation, job)
+        _print_ranks(explanation, job)
     if explanation.missing_ranks:
         where = " on this host" * (job.spans_hosts and explanation.source == "ledgers")
-        say(f"\n{text.ranks(explanation.missing_ranks)}: no record{where}", "bold", indent=2)
+        print_text(f"\n{text.ranks(explanation.missing_ranks)}: no record{where}", "bold", indent=2)
 
 
-def origin(explanation: Explanation) -> str:
+def describe_source(explanation: Explanation) -> str:
     files = text.plural(len(explanation.files), explanation.source.removesuffix("s"))
     size = text.plural(explanation.world_size, "rank")
     source = "its report" if explanation.source == "report" else files
     return f"Job {text.clean(explanation.job)}, {size}, from {source}."
 
 
-def _show_imported_ranks(explanation: Explanation, job: JobSnapshot) -> None:
+def _print_imported_ranks(explanation: Explanation, job: JobSnapshot) -> None:
     """Ranks with the same story share it, and the culprits' comes first."""
     culprits = set(explanation.culprits)
     seen = sorted(
         (rank for rank in job.ranks if not rank.silence), key=lambda rank: rank.rank not in culprits
     )
-    stories = list(text.fold((rank.rank, describe_imported_rank(rank)) for rank in seen).items())
-    for (state, *lines), ranks in stories[:_STORIES]:
-        say(f"\n{text.ranks(ranks)}: {state}", "bold red" if ranks[0] in culprits else "bold", indent=2)
+    descriptions = list(text.fold((rank.rank, describe_imported_rank(rank)) for rank in seen).items())
+    for (state, *lines), ranks in descriptions[:_MAX_DESCRIPTIONS]:
+        print_text(
+            f"\n{text.ranks(ranks)}: {state}", "bold red" if ranks[0] in culprits else "bold", indent=2
+        )
         if lines:
-            say("\n".join(lines), indent=4)
-    if rest := [rank for _, ranks in stories[_STORIES:] for rank in ranks]:
-        say(f"\n... and {text.ranks(rest)}; --html shows all.", indent=2)
+            print_text("\n".join(lines), indent=4)
+    if rest := [rank for _, ranks in descriptions[_MAX_DESCRIPTIONS:] for rank in ranks]:
+        print_text(f"\n... and {text.ranks(rest)}; --html shows all.", indent=2)
 
 
-def _show_ranks(explanation: Explanation, job: JobSnapshot) -> None:
+def _print_ranks(explanation: Explanation, job: JobSnapshot) -> None:
     ended = explanation.source == "ledgers" and not explanation.running
     unknown = {
-        r.rank: (r.host, r.silence) for r in job.ranks if r.silence and not (r.groups or r.left or r.death)
+        rank.rank: (rank.host, rank.silence)
+        for rank in job.ranks
+        if rank.silence and not (rank.groups or rank.left or rank.death)
     }
     for rank in (rank for rank in job.ranks if rank.rank not in unknown):
         heading, *lines = describe_rank(rank, ended=ended)
-        say(f"\n{heading}", "bold red" if rank.rank in explanation.culprits else "bold", indent=2)
-        say("\n".join(lines), indent=4)
+        print_text(f"\n{heading}", "bold red" if rank.rank in explanation.culprits else "bold", indent=2)
+        print_text("\n".join(lines), indent=4)
     for (host, silence), ranks in text.fold(unknown.items()).items():
         where = f" on {text.clean(host, 64)}" if host else ""
-        say(f"\n{text.ranks(ranks)}{where}: out of reach, {last_contact(silence)}", "bold", indent=2)
+        print_text(f"\n{text.ranks(ranks)}{where}: out of reach, {last_contact(silence)}", "bold", indent=2)

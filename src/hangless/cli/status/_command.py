@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from hangless.cli._conventions import FAULT, Json, exit_statuses
+from hangless.cli._conventions import EXIT_FAULT, JsonOption, exit_statuses
 
 
 def status(
@@ -24,7 +24,7 @@ def status(
     ] = False,
     interval: Annotated[float, typer.Option(metavar="SECONDS", help="The pause between looks.")] = 2.0,
     stacks: Annotated[bool, typer.Option("--stacks", help="Add the ranks' stacks, merged.")] = False,
-    as_json: Json = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Show what each rank of a running job is doing, who waits for whom, and which rank is the straggler.
 
@@ -39,5 +39,7 @@ def status(
     with exit_statuses():
         from hangless.cli.status import _status
 
-        healthy = _status.status(job, every=interval if watch else None, as_json=as_json, stacks=stacks)
-        raise typer.Exit(0 if healthy else FAULT)
+        healthy = _status.status(
+            job, watch_interval=interval if watch else None, as_json=as_json, stacks=stacks
+        )
+        raise typer.Exit(0 if healthy else EXIT_FAULT)

@@ -16,10 +16,10 @@ from hangless.record._notes import Identity
 from hangless.record._reader import LedgerReader, open_ledger
 from hangless.system._procfs import status_of
 
-_LEDGER = re.compile(
+_LEDGER_LINK = re.compile(
     r"(?:(?P<folder>/.*)/rank-\d+\.ledger|/memfd:hangless-ledger)(?: \(deleted\))?", re.DOTALL
 )
-_MONITOR = "hangless.monitor._start"
+_MONITOR_MODULE = "hangless.monitor._start"
 
 
 @dataclass
@@ -66,7 +66,7 @@ def _ledgers_held_by(pid: int) -> Iterator[tuple[str, str | None]]:
         for fd in os.listdir(f"/proc/{pid}/fd"):
             with contextlib.suppress(OSError):
                 path = f"/proc/{pid}/fd/{fd}"
-                if (found := _LEDGER.fullmatch(os.readlink(path))) and os.path.isfile(path):
+                if (found := _LEDGER_LINK.fullmatch(os.readlink(path))) and os.path.isfile(path):
                     yield path, found["folder"]
 
 
@@ -84,22 +84,22 @@ def running_jobs() -> list[RunningJob]:
                 contextlib.suppress(OSError, UnreadableError),
                 contextlib.closing(open_ledger(path)) as ledger,
             ):
-                _add(jobs, ledger, pid, path, folder)
+                _add_ledger(jobs, ledger, pid, path, folder)
     # The monitor of a host whose ranks have finished stays while other hosts go on.
     return [job for _, job in sorted(jobs.items()) if job.pids or (job.monitor and job.spans_hosts)]
 
 
-def _add(
+def _add_ledger(
     jobs: dict[str, RunningJob], ledger: LedgerReader, holder: int, path: str, folder: str | None
 ) -> None:
-    who = ledger.identity
-    job = jobs.setdefault(who.job, RunningJob(who.job, who.world_size, who.host))
+    identity = ledger.identity
+    job = jobs.setdefault(identity.job, RunningJob(identity.job, identity.world_size, identity.host))
     job.folder = job.folder or folder
-    job.ledgers.setdefault(who.rank, []).append(path)
-    if holder == who.pid:
-        if not ledger.left and _is_alive(who):
-            job.pids[who.rank] = who.pid
-    elif not job.monitor and any(_MONITOR in word for word in _command_line(holder)):
+    job.ledgers.setdefault(identity.rank, []).append(path)
+    if holder == identity.pid:
+        if not ledger.left and _is_alive(identity):
+            job.pids[identity.rank] = identity.pid
+    elif not job.monitor and any(_MONITOR_MODULE in word for word in _command_line(holder)):
         job.monitor, job.spans_hosts = holder, ledger.snapshot().spans_hosts
 
 
@@ -112,7 +112,7 @@ def _has_process(job: RunningJob, pid: int) -> bool:
     return pid in family
 
 
-def choose(jobs: list[RunningJob], wanted: str) -> RunningJob:
+def choose_job(jobs: list[RunningJob], wanted: str) -> RunningJob:
     """By the pid of one of its processes, else by its name, or by how that or its last part begins."""
     is_pid = wanted.isascii() and wanted.isdecimal() and len(wanted) < 8
     matches = [job for job in jobs if is_pid and _has_process(job, int(wanted))] or [

@@ -17,10 +17,10 @@ from hangless.diagnosis.model._needs import Need
 from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation
 from hangless.record._verdict import Cause, Verdict
 
-_MOST_AWAITED = 64  # Otherwise the output would grow with the square of the job.
+_MAX_AWAITED = 64  # Otherwise the output would grow with the square of the job.
 
 
-class Listed(Struct):
+class ListedJob(Struct):
     job: str
     world_size: int
     host: str
@@ -30,7 +30,7 @@ class Listed(Struct):
 
 
 class Listing(Struct):
-    jobs: list[Listed]
+    jobs: list[ListedJob]
 
 
 class Call(Struct):
@@ -76,8 +76,10 @@ class JobStatus(Struct, kw_only=True):
     warnings: list[str]
 
 
-def listed(job: RunningJob) -> Listed:
-    return Listed(job.name, job.world_size, job.host, dict(sorted(job.pids.items())), job.command, job.folder)
+def list_job(job: RunningJob) -> ListedJob:
+    return ListedJob(
+        job.name, job.world_size, job.host, dict(sorted(job.pids.items())), job.command, job.folder
+    )
 
 
 def open_verdict(job: JobIndex) -> Verdict | None:
@@ -88,34 +90,34 @@ def open_verdict(job: JobIndex) -> Verdict | None:
     return min(failed, key=received_at).verdict if failed else None
 
 
-def seconds_in_state(job: JobIndex, one: RankState) -> float | None:
-    rank = job.rank(one.rank)
-    if one.wait:
-        return one.wait.waited or max(0.0, job.now - one.wait.call.issued_at)
+def seconds_in_state(job: JobIndex, state: RankState) -> float | None:
+    rank = job.rank(state.rank)
+    if state.wait:
+        return state.wait.waited or max(0.0, job.now - state.wait.call.issued_at)
     since = {
         Activity.RUNNING: rank.changed_at,
         Activity.STOPPED: rank.heartbeat_at,
         Activity.GIL: rank.heartbeat_at,
-    }.get(one.activity)
+    }.get(state.activity)
     return max(0.0, job.now - since) if since else None
 
 
-def rank_statuses(job: JobIndex, everyone: list[RankState]) -> list[RankStatus]:
+def rank_statuses(job: JobIndex, states: list[RankState]) -> list[RankStatus]:
     awaited = functools.cache(_awaited)
     statuses = []
-    for one in everyone:
-        rank = job.rank(one.rank)
-        others = awaited(one.wait.need) if one.wait else []
-        itself = bool(one.wait and one.wait.need.any_one and others[1:])
-        first = islice((other for other in others if not itself or other != one.rank), _MOST_AWAITED)
+    for state in states:
+        rank = job.rank(state.rank)
+        others = awaited(state.wait.need) if state.wait else []
+        itself = bool(state.wait and state.wait.need.any_one and others[1:])
+        first = islice((other for other in others if not itself or other != state.rank), _MAX_AWAITED)
         statuses.append(
             RankStatus(
-                rank=one.rank,
+                rank=state.rank,
                 host=rank.host or None,
                 pid=rank.pid or None,
-                state=one.activity,
-                seconds=seconds_in_state(job, one),
-                operation=_call(job, one.call) if one.call else None,
+                state=state.activity,
+                seconds=seconds_in_state(job, state),
+                operation=_call(job, state.call) if state.call else None,
                 waits_for=list(first),
                 waits_for_count=len(others) - itself,
             )

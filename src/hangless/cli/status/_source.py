@@ -28,19 +28,19 @@ from hangless.record._snapshot import Departure, JobSnapshot, RankSnapshot, Sile
 from hangless.record._verdict import Verdict
 from hangless.system import _unix_socket as unix_socket
 
-_HEARD_WITHIN, _PER_RANK = 2.0, 2.5e-4  # A hub may be busy with the diagnosis of all hosts.
-_SIGHT_WITHIN, _REPORT_WITHIN = 25.0, 2.0
-_GIL_SHOWS_IN = 0.1
+_ACK_TIMEOUT, _ACK_TIMEOUT_PER_RANK = 2.0, 2.5e-4  # A hub may be busy with the diagnosis of all hosts.
+_REPLY_TIMEOUT, _REPORT_TIMEOUT = 25.0, 2.0
+_GIL_CHECK_DELAY = 0.1
 
 
-class Reading(NamedTuple):
+class SnapshotReading(NamedTuple):
     job: JobSnapshot
     source: Literal["monitor", "ledgers"]
     clock_error: float
     """By how much the times of two ranks may be off against each other."""
 
 
-class Source:
+class SnapshotSource:
     def __init__(self, job: RunningJob) -> None:
         self._job = job
         self._observer = Observer(protocol.JobInfo(job.name, job.world_size, job.folder, None))
@@ -56,21 +56,24 @@ class Source:
     def close(self) -> None:
         self._observer.close()
 
-    def read(self, *, stacks: bool) -> Reading:
+    def read(self, *, stacks: bool) -> SnapshotReading:
         self._observer.discover()
-        if sight := self._ask_monitor(stacks):
-            ranks = sorted((rank for part in sight.parts for rank in self._open(part)), key=lambda r: r.rank)
-            job = JobSnapshot(self._job.world_size, sight.now, tuple(ranks))
-            error = max(part.offset.most - part.offset.least for part in sight.parts)
-            return Reading(with_unseen_ranks(job), "monitor", error)
+        if reply := self._ask_monitor(stacks):
+            ranks = sorted(
+                (rank for part in reply.parts for rank in self._unpack_ranks(part)),
+                key=lambda rank: rank.rank,
+            )
+            job = JobSnapshot(self._job.world_size, reply.now, tuple(ranks))
+            error = max(part.offset.most - part.offset.least for part in reply.parts)
+            return SnapshotReading(with_unseen_ranks(job), "monitor", error)
         self._observer.read_headers()
-        time.sleep(_GIL_SHOWS_IN)
+        time.sleep(_GIL_CHECK_DELAY)
         self._observer.read_headers()
-        return Reading(
+        return SnapshotReading(
             with_unseen_ranks(self._observer.snapshot(history_for(self._observer))), "ledgers", 0.0
         )
 
-    def is_over(self, reading: Reading) -> bool:
+    def is_over(self, reading: SnapshotReading) -> bool:
         """A monitor that has just been started may not know all ranks of its host yet."""
         ranks = (*reading.job.ranks, *self._observer.snapshot().ranks)
         return all(rank.left or rank.death or rank.silence for rank in ranks)
@@ -80,7 +83,7 @@ class Source:
         # A launcher may kill the ranks before they are told, and then only the monitor knows.
         if self._job.monitor and not self.ended_well():
             with contextlib.suppress(psutil.Error):
-                psutil.Process(self._job.monitor).wait(_REPORT_WITHIN)
+                psutil.Process(self._job.monitor).wait(_REPORT_TIMEOUT)
         if self._job.folder:
             with contextlib.suppress(OSError, UnreadableError):
                 return read_report(Path(self._job.folder, FILE_NAME)).verdict
@@ -95,18 +98,21 @@ class Source:
             return None
         with connection, contextlib.suppress(EOFError):
             unix_socket.send(connection, StatusRequest(stacks))
-            if _receive(connection, protocol.Ack, _HEARD_WITHIN + _PER_RANK * self._job.world_size):
-                sight = _receive(connection, StatusReply, _SIGHT_WITHIN)
-                return sight if isinstance(sight, StatusReply) else None
+            if _receive(
+                connection, protocol.Ack, _ACK_TIMEOUT + _ACK_TIMEOUT_PER_RANK * self._job.world_size
+            ):
+                reply = _receive(connection, StatusReply, _REPLY_TIMEOUT)
+                return reply if isinstance(reply, StatusReply) else None
         return None
 
-    def _open(self, part: Part) -> Iterator[RankSnapshot]:
+    def _unpack_ranks(self, part: Part) -> Iterator[RankSnapshot]:
         ranks = None if part.packed is None else unpack(part.packed, self._job.world_size)
         if ranks is None:
             left = Departure(0.0, "exited") if part.has_finished else None
             silence = None if left else Silence(0.0, ever_heard=False)
             return (
-                RankSnapshot(r, part.host, has_ledger=False, left=left, silence=silence) for r in part.ranks
+                RankSnapshot(rank, part.host, has_ledger=False, left=left, silence=silence)
+                for rank in part.ranks
             )
         middle = (part.offset.least + part.offset.most) / 2
         return (translate(rank, Offset(middle, middle)) if middle else rank for rank in ranks)

@@ -6,27 +6,27 @@ import contextlib
 import time
 
 from hangless.cli import _terminal as terminal
-from hangless.cli._terminal import CommandError, say
-from hangless.cli.status._jobs import RunningJob, choose, running_jobs
+from hangless.cli._terminal import CommandError, print_text
+from hangless.cli.status._jobs import RunningJob, choose_job, running_jobs
 from hangless.cli.status._report import (
     JobStatus,
     Listing,
-    listed,
+    list_job,
     open_verdict,
     rank_statuses,
     stack_branches,
 )
-from hangless.cli.status._source import Reading, Source
+from hangless.cli.status._source import SnapshotReading, SnapshotSource
 from hangless.cli.status._straggler import find_straggler
-from hangless.cli.status._text import clear_screen, show, show_listing
-from hangless.cli.views._similar_ranks import standings
+from hangless.cli.status._text import clear_screen, print_listing, print_status
+from hangless.cli.views._similar_ranks import rank_states
 from hangless.cli.views._stack_tree import merge_stacks
 from hangless.diagnosis import _text as text
 from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._wait_graph import WaitGraph
 
 
-def status(wanted: str | None, *, every: float | None, as_json: bool, stacks: bool) -> bool:
+def status(wanted: str | None, *, watch_interval: float | None, as_json: bool, stacks: bool) -> bool:
     """Returns whether the job is healthy. With `every`, goes on until the job is over."""
     jobs = running_jobs()
     if wanted is None and not jobs:
@@ -34,41 +34,45 @@ def status(wanted: str | None, *, every: float | None, as_json: bool, stacks: bo
             "you have no hangless job running on this host; for one that failed, try 'explain'"
         )
     if wanted is None and jobs[1:]:
-        if every is not None:
+        if watch_interval is not None:
             raise CommandError(f"say which job to watch: {', '.join(job.name for job in jobs)}")
-        (terminal.say_json if as_json else show_listing)(Listing([listed(job) for job in jobs]))
+        (terminal.print_json if as_json else print_listing)(Listing([list_job(job) for job in jobs]))
         return True
-    job = jobs[0] if wanted is None else choose(jobs, wanted)
-    with contextlib.closing(Source(job)) as source:
-        return _follow(job, source, every, as_json, stacks)
+    job = jobs[0] if wanted is None else choose_job(jobs, wanted)
+    with contextlib.closing(SnapshotSource(job)) as source:
+        return _follow(job, source, watch_interval, as_json, stacks)
 
 
-def _follow(job: RunningJob, source: Source, every: float | None, as_json: bool, stacks: bool) -> bool:
+def _follow(
+    job: RunningJob, source: SnapshotSource, watch_interval: float | None, as_json: bool, stacks: bool
+) -> bool:
     command, warned = job.command, list[str]()
     while True:
         status, graph = _examine(job, source, stacks)
-        redraws = every is not None and not as_json and clear_screen()
+        redraws = watch_interval is not None and not as_json and clear_screen()
         for warning in status.warnings:
             if redraws or warning not in warned:
-                terminal.complain(f"warning: {warning}")
+                terminal.print_notice(f"warning: {warning}")
         warned = status.warnings
         if as_json:
-            (terminal.say_json if every is None else terminal.say_json_line)(status)
+            (terminal.print_json if watch_interval is None else terminal.print_json_line)(status)
         else:
-            if every is not None:
-                say(time.strftime("%H:%M:%S" if redraws else "--- %H:%M:%S"))
-            show(status, graph, command)
+            if watch_interval is not None:
+                print_text(time.strftime("%H:%M:%S" if redraws else "--- %H:%M:%S"))
+            print_status(status, graph, command)
             if not status.running:
                 unseen = any(rank.silence for rank in graph.job.ranks.values())
-                say(f"\nThe job has ended{' on this host' * unseen}.")
+                print_text(f"\nThe job has ended{' on this host' * unseen}.")
                 if not status.healthy and not status.cause:
-                    say("Not all ranks ended cleanly. Try hangless explain" + " on each host" * unseen + ".")
-        if every is None or not status.running:
+                    print_text(
+                        "Not all ranks ended cleanly. Try hangless explain" + " on each host" * unseen + "."
+                    )
+        if watch_interval is None or not status.running:
             return status.healthy
-        time.sleep(every)
+        time.sleep(watch_interval)
 
 
-def _examine(job: RunningJob, source: Source, stacks: bool) -> tuple[JobStatus, WaitGraph]:
+def _examine(job: RunningJob, source: SnapshotSource, stacks: bool) -> tuple[JobStatus, WaitGraph]:
     reading = source.read(stacks=stacks)
     indexed, is_over = JobIndex(reading.job), source.is_over(reading)
     graph = WaitGraph(indexed)
@@ -83,7 +87,7 @@ def _examine(job: RunningJob, source: Source, stacks: bool) -> tuple[JobStatus, 
         cause=verdict.cause if verdict else None,
         culprits=verdict.culprits if verdict else (),
         message=verdict.message if verdict else None,
-        ranks=rank_statuses(indexed, standings(graph)),
+        ranks=rank_statuses(indexed, rank_states(graph)),
         straggler=straggler,
         calls_compared=compared,
         stacks=stack_branches(merge_stacks(reading.job)) if stacks else None,
@@ -92,7 +96,7 @@ def _examine(job: RunningJob, source: Source, stacks: bool) -> tuple[JobStatus, 
     return status, graph
 
 
-def _warnings(reading: Reading, stacks: bool) -> list[str]:
+def _warnings(reading: SnapshotReading, stacks: bool) -> list[str]:
     ranks = reading.job.ranks
     unseen = [rank.rank for rank in ranks if rank.silence]
     if reading.source == "ledgers":
@@ -101,6 +105,12 @@ def _warnings(reading: Reading, stacks: bool) -> list[str]:
             "the monitor does not answer, so this is from the ledgers" + f", without {lacks}" * bool(lacks)
         ]
     warnings = [f"no answer from the host of {text.ranks(unseen)}"] if unseen else []
-    if stacks and (bare := [r.rank for r in ranks if not (r.stacks or r.left or r.death or r.silence)]):
-        warnings.append(f"no stack of {text.ranks(bare)}; that of a stopped rank needs py-spy and ptrace")
+    if stacks and (
+        without_stacks := [
+            rank.rank for rank in ranks if not (rank.stacks or rank.left or rank.death or rank.silence)
+        ]
+    ):
+        warnings.append(
+            f"no stack of {text.ranks(without_stacks)}; that of a stopped rank needs py-spy and ptrace"
+        )
     return warnings

@@ -14,11 +14,11 @@ from msgspec import Struct
 from hangless.diagnosis.model._job_index import JobIndex
 from hangless.record._snapshot import Kind, Operation
 
-FEWEST_CALLS = 8
-_NOTICEABLE = 1e-3
-_HICCUPS = 2  # A rank's longest delays, such as its start or a checkpoint, do not make it a straggler.
-_LEAST_SHARE = 0.05
-_CHANCE = 0.01
+MIN_CALLS = 8
+_MIN_DELAY = 1e-3
+_IGNORED_DELAYS = 2  # A rank's longest delays, such as its start or a checkpoint, do not make it a straggler.
+_MIN_SHARE = 0.05
+_MAX_CHANCE = 0.01
 
 
 class Straggler(Struct):
@@ -33,26 +33,26 @@ class Straggler(Struct):
     window_seconds: float
 
 
-class _Delay(NamedTuple):
+class _Wait(NamedTuple):
     at: float
     blamed: int
     seconds: float
 
 
 @dataclass
-class _Account:
-    leads: list[float] = field(default_factory=list)
+class _Lateness:
+    delays: list[float] = field(default_factory=list)
     """For each call that it was late for: how long the median rank waited."""
     calls: int = 0
     cost: float = 0.0
     held_up: set[int] = field(default_factory=set)
 
     @property
-    def usual_leads(self) -> list[float]:
-        return sorted(self.leads)[:-_HICCUPS]
+    def usual_delays(self) -> list[float]:
+        return sorted(self.delays)[:-_IGNORED_DELAYS]
 
 
-def _whole_calls(job: JobIndex) -> Iterator[list[tuple[int, Operation]]]:
+def _complete_collectives(job: JobIndex) -> Iterator[list[tuple[int, Operation]]]:
     """The collectives of which every member has a record, each in order of arrival."""
     for key, view in job.groups.items():
         for calls in job.calls[key].values():
@@ -60,74 +60,76 @@ def _whole_calls(job: JobIndex) -> Iterator[list[tuple[int, Operation]]]:
                 yield sorted(calls.items(), key=lambda pair: pair[1].issued_at)
 
 
-class _Tally:
+class _DelayCounter:
     def __init__(self, clock_error: float) -> None:
-        self.accounts: dict[int, _Account] = defaultdict(_Account)
-        self._noticeable = _NOTICEABLE + clock_error
-        self._delays: dict[int, list[_Delay]] = defaultdict(list)
-        self._met_at: dict[str, float] = {}
+        self.by_rank: dict[int, _Lateness] = defaultdict(_Lateness)
+        self._min_delay = _MIN_DELAY + clock_error
+        self._waits: dict[int, list[_Wait]] = defaultdict(list)
+        self._last_arrival_at: dict[str, float] = {}
 
     def add(self, arrivals: list[tuple[int, Operation]]) -> None:
         """In order of their last arrivals."""
         (last, late), (median, typical) = arrivals[-1], arrivals[(len(arrivals) - 2) // 2]
-        at, since = late.issued_at, self._met_at.get(late.group, -math.inf)
-        self._met_at[late.group] = at
+        at, since = late.issued_at, self._last_arrival_at.get(late.group, -math.inf)
+        self._last_arrival_at[late.group] = at
         for rank, _ in arrivals:
-            self.accounts[rank].calls += 1
-        if (lead := self._waited(median, typical, at)) < self._noticeable:
+            self.by_rank[rank].calls += 1
+        if (late_by := self._waited(median, typical, at)) < self._min_delay:
             return
-        blamed = self._origin(last, median, since, lead)
-        account = self.accounts[blamed]
-        account.leads.append(lead)
-        account.calls += all(rank != blamed for rank, _ in arrivals)
+        blamed = self._rank_to_blame(last, median, since, late_by)
+        lateness = self.by_rank[blamed]
+        lateness.delays.append(late_by)
+        lateness.calls += all(rank != blamed for rank, _ in arrivals)
         for rank, call in arrivals[:-1]:
             if rank != blamed and (seconds := self._waited(rank, call, at)) > 0:
-                self._delays[rank].append(_Delay(at, blamed, seconds))
-                account.cost += seconds
-                account.held_up.add(rank)
+                self._waits[rank].append(_Wait(at, blamed, seconds))
+                lateness.cost += seconds
+                lateness.held_up.add(rank)
 
     def _waited(self, rank: int, call: Operation, until: float) -> float:
         """Asynchronous calls wait side by side, and that time counts once."""
-        delays = self._delays[rank]
-        return min(until, call.finished_at or until) - max(call.issued_at, delays[-1].at if delays else 0.0)
+        waits = self._waits[rank]
+        return min(until, call.finished_at or until) - max(call.issued_at, waits[-1].at if waits else 0.0)
 
-    def _origin(self, last: int, median: int, since: float, lead: float) -> int:
+    def _rank_to_blame(self, last: int, median: int, since: float, late_by: float) -> int:
         """A rank that is late because it waited in another group passes the blame on."""
         excess: dict[int, float] = defaultdict(float)
         for rank, sign in ((last, 1), (median, -1)):
-            for delay in takewhile(lambda delay: delay.at > since, reversed(self._delays[rank])):
-                excess[delay.blamed] += sign * delay.seconds
+            for wait in takewhile(lambda wait: wait.at > since, reversed(self._waits[rank])):
+                excess[wait.blamed] += sign * wait.seconds
         blamed = max(excess, key=excess.__getitem__, default=last)
-        return blamed if excess[blamed] > lead / 2 else last
+        return blamed if excess[blamed] > late_by / 2 else last
 
 
 def find_straggler(job: JobIndex, clock_error: float = 0.0) -> tuple[Straggler | None, int]:
     """The rank that stands out, if one does, and how many collectives could be compared."""
-    calls = sorted(_whole_calls(job), key=lambda arrivals: arrivals[-1][1].issued_at)
-    if len(calls) < FEWEST_CALLS:
+    calls = sorted(_complete_collectives(job), key=lambda arrivals: arrivals[-1][1].issued_at)
+    if len(calls) < MIN_CALLS:
         return None, len(calls)
-    tally = _Tally(clock_error)
+    counter = _DelayCounter(clock_error)
     for arrivals in calls:
-        tally.add(arrivals)
-    totals = {rank: sum(account.usual_leads) for rank, account in tally.accounts.items()}
+        counter.add(arrivals)
+    totals = {rank: sum(lateness.usual_delays) for rank, lateness in counter.by_rank.items()}
     rank, second, *_ = sorted(totals, key=totals.__getitem__, reverse=True)
-    account = tally.accounts[rank]
+    lateness = counter.by_rank[rank]
     window = calls[-1][-1][1].issued_at - min(arrivals[0][1].issued_at for arrivals in calls)
-    if totals[rank] <= max(2 * totals[second], _LEAST_SHARE * window) or _may_be_chance(account, tally):
+    if totals[rank] <= max(2 * totals[second], _MIN_SHARE * window) or _may_be_chance(lateness, counter):
         return None, len(calls)
-    cost = account.cost / len(account.held_up)
-    return Straggler(rank, len(account.leads), account.calls, cost, len(account.held_up), window), len(calls)
+    cost = lateness.cost / len(lateness.held_up)
+    return Straggler(rank, len(lateness.delays), lateness.calls, cost, len(lateness.held_up), window), len(
+        calls
+    )
 
 
-def _may_be_chance(account: _Account, tally: _Tally) -> bool:
+def _may_be_chance(lateness: _Lateness, counter: _DelayCounter) -> bool:
     """Whether some rank might have that share of the long delays if all were alike (Chernoff's bound)."""
-    long = sum(account.usual_leads) / len(account.usual_leads) / 2
-    own = sum(lead >= long for lead in account.leads)
-    total = sum(lead >= long for other in tally.accounts.values() for lead in other.leads)
-    share, fair = own / total, 1 / len(tally.accounts)
+    long = sum(lateness.usual_delays) / len(lateness.usual_delays) / 2
+    own = sum(late_by >= long for late_by in lateness.delays)
+    total = sum(late_by >= long for other in counter.by_rank.values() for late_by in other.delays)
+    share, fair = own / total, 1 / len(counter.by_rank)
     if share <= fair:
         return True
     surprise = own * math.log(share / fair)
     if own < total:
         surprise += (total - own) * math.log((1 - share) / (1 - fair))
-    return surprise < math.log(len(tally.accounts) / _CHANCE)
+    return surprise < math.log(len(counter.by_rank) / _MAX_CHANCE)

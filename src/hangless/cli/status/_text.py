@@ -7,16 +7,16 @@ import sys
 from itertools import groupby
 
 from hangless.cli import _terminal as terminal
-from hangless.cli._terminal import duration, say
+from hangless.cli._terminal import duration, print_text
 from hangless.cli.status._report import JobStatus, Listing, StackBranch, seconds_in_state
-from hangless.cli.status._straggler import FEWEST_CALLS
-from hangless.cli.views._similar_ranks import Activity, SimilarRanks, fold, name_of
+from hangless.cli.status._straggler import MIN_CALLS
+from hangless.cli.views._similar_ranks import Activity, SimilarRanks, cluster_ranks, short_name
 from hangless.diagnosis import _text as text
 from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._wait_graph import WaitGraph
 
-_CROWDS = 8
-_CALM = (Activity.RUNNING, Activity.WAITING, Activity.EXITED)
+_MAX_CLUSTERS = 8
+_NORMAL_ACTIVITIES = (Activity.RUNNING, Activity.WAITING, Activity.EXITED)
 
 
 def clear_screen() -> bool:
@@ -27,8 +27,8 @@ def clear_screen() -> bool:
     return has_screen
 
 
-def show_listing(listing: Listing) -> None:
-    say(f"{text.plural(len(listing.jobs), 'job')} running. To see one: hangless status JOB\n")
+def print_listing(listing: Listing) -> None:
+    print_text(f"{text.plural(len(listing.jobs), 'job')} running. To see one: hangless status JOB\n")
     table = terminal.Table(("Job", "<24"), ("Ranks", ">5"), ("Here", "<12"), ("Pid", ">7"), ("Command", ""))
     for job in listing.jobs:
         pid = str(next(iter(job.pids.values()), ""))
@@ -36,47 +36,50 @@ def show_listing(listing: Listing) -> None:
         table.row([job.job, str(job.world_size), here, pid, text.clean(job.command, 60)])
 
 
-def show(status: JobStatus, graph: WaitGraph, command: str) -> None:
+def print_status(status: JobStatus, graph: WaitGraph, command: str) -> None:
     hosts = len({rank.host for rank in status.ranks if rank.host})
     size = text.plural(status.world_size, "rank") + f" on {hosts} hosts" * (hosts > 1)
-    say(f"Job {status.job}, {size}" + f": {text.clean(command, 60)}" * bool(command), "bold")
+    print_text(f"Job {status.job}, {size}" + f": {text.clean(command, 60)}" * bool(command), "bold")
     if status.message:
-        say()
-        terminal.say_verdict(status.message)
-    say()
-    for crowd in fold(graph, _CROWDS, status.culprits):
-        _show_crowd(graph.job, crowd, with_host=hosts > 1)
-    say(f"\n{_straggler(status)}", "bold" if status.straggler else "")
+        print_text()
+        terminal.print_verdict(status.message)
+    print_text()
+    for cluster in cluster_ranks(graph, _MAX_CLUSTERS, status.culprits):
+        _print_cluster(graph.job, cluster, with_host=hosts > 1)
+    print_text(f"\n{_describe_straggler(status)}", "bold" if status.straggler else "")
     if status.stacks is not None:
-        _show_stacks(status.stacks)
+        _print_stacks(status.stacks)
 
 
-def _show_crowd(job: JobIndex, crowd: SimilarRanks, *, with_host: bool) -> None:
-    who, state = name_of(crowd.ranks), crowd.activity
-    if len(crowd.members) == 1 and (rank := job.rank(crowd.ranks[0])).pid:
+def _print_cluster(job: JobIndex, cluster: SimilarRanks, *, with_host: bool) -> None:
+    who, state = short_name(cluster.ranks), cluster.activity
+    if len(cluster.members) == 1 and (rank := job.rank(cluster.ranks[0])).pid:
         who += f" (pid {rank.pid}{f' on {text.clean(rank.host, 40)}' * with_host})"
-    times = [seconds for one in crowd.members if (seconds := seconds_in_state(job, one)) is not None]
+    times = [seconds for one in cluster.members if (seconds := seconds_in_state(job, one)) is not None]
     if times:
-        state += " for" * (not crowd.awaited) + " up to" * (min(times) < 0.9 * max(times))
+        state += " for" * (not cluster.awaited) + " up to" * (min(times) < 0.9 * max(times))
         state += f" {duration(max(times))}"
-    if crowd.awaited:
-        state += f" for {crowd.awaited_name}"
-    elif crowd.waits:
+    if cluster.awaited:
+        state += f" for {cluster.awaited_name}"
+    elif cluster.waits:
         state += ", all have arrived"
-    graces = {g.reason for r in crowd.ranks for g in job.rank(r).graces if g.ended_at is None}
-    if len(graces) == 1 and not crowd.waits:
+    graces = {g.reason for r in cluster.ranks for g in job.rank(r).graces if g.ended_at is None}
+    if len(graces) == 1 and not cluster.waits:
         state += f", in a grace ({text.clean(graces.pop(), 40)})"
-    style = "yellow" if crowd.waits else "" if crowd.activity in _CALM else "red"
-    say(f"{who}: {state}", style, indent=2)
-    if crowd.calls:
-        line = f" at {crowd.line}" if crowd.line else ""
-        say(f"{'in' if crowd.waits else 'last call:'} {crowd.action} ({crowd.place(job)}){line}", indent=6)
+    style = "yellow" if cluster.waits else "" if cluster.activity in _NORMAL_ACTIVITIES else "red"
+    print_text(f"{who}: {state}", style, indent=2)
+    if cluster.calls:
+        line = f" at {cluster.line}" if cluster.line else ""
+        print_text(
+            f"{'in' if cluster.waits else 'last call:'} {cluster.action} ({cluster.place(job)}){line}",
+            indent=6,
+        )
 
 
-def _straggler(status: JobStatus) -> str:
+def _describe_straggler(status: JobStatus) -> str:
     slow = status.straggler
     if slow is None:
-        if status.calls_compared < FEWEST_CALLS:
+        if status.calls_compared < MIN_CALLS:
             return "Straggler: too few collectives to tell."
         return f"Straggler: no rank stands out in the last {status.calls_compared} collectives."
     whom = "1 other rank" if slow.ranks_held_up == 1 else f"each of {slow.ranks_held_up} other ranks"
@@ -87,9 +90,9 @@ def _straggler(status: JobStatus) -> str:
     )
 
 
-def _show_stacks(branches: list[StackBranch]) -> None:
+def _print_stacks(branches: list[StackBranch]) -> None:
     for thread, own in groupby(branches, lambda branch: branch.thread):
-        say(f"\n{thread}, innermost last:", "bold")
+        print_text(f"\n{thread}, innermost last:", "bold")
         for branch in own:
-            say(name_of(branch.ranks), "bold", indent=2 + 4 * branch.depth)
-            say("\n".join(branch.frames), indent=4 + 4 * branch.depth)
+            print_text(short_name(branch.ranks), "bold", indent=2 + 4 * branch.depth)
+            print_text("\n".join(branch.frames), indent=4 + 4 * branch.depth)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from hangless.cli.views._similar_ranks import Activity, SimilarRanks, name_of
+from hangless.cli.views._similar_ranks import Activity, SimilarRanks, short_name
 from hangless.diagnosis import _text as text
 from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._needs import Need
@@ -13,8 +13,8 @@ from hangless.diagnosis.rules._mismatch import fingerprint
 from hangless.record._snapshot import POINT_TO_POINT
 
 # In pixels, as in the style sheet.
-_PITCH, _GAP, _GUTTER = 68, 10, 96
-_WORTH_TELLING = 0.1
+_ROW_HEIGHT, _GAP, _GUTTER = 68, 10, 96
+_MIN_SHOWN_WAIT = 0.1
 
 
 class Box(NamedTuple):
@@ -39,78 +39,80 @@ class Drawing(NamedTuple):
     height: int
 
 
-def draw(job: JobIndex, crowds: list[SimilarRanks], culprits: Collection[int]) -> Drawing:
+def draw_graph(job: JobIndex, clusters: list[SimilarRanks], culprits: Collection[int]) -> Drawing:
     # Waits lead downward, and bystanders come last.
-    bystanders = [crowd for crowd in crowds if not (crowd.waits or _is_awaited(crowd, crowds))]
-    crowds = [crowd for crowd in reversed(crowds) if crowd not in bystanders] + bystanders
-    row = {rank: index for index, crowd in enumerate(crowds) for rank in crowd.ranks}
-    edges = dict.fromkeys(_disagreements(crowds), "disagrees")
-    for index, crowd in enumerate(crowds):
-        edges |= {(index, row[rank]): "waits" for rank in crowd.awaited if rank in row}
-    names = [text.ranks(crowd.ranks) for crowd in crowds]
+    bystanders = [cluster for cluster in clusters if not (cluster.waits or _is_awaited(cluster, clusters))]
+    clusters = [cluster for cluster in reversed(clusters) if cluster not in bystanders] + bystanders
+    row = {rank: index for index, cluster in enumerate(clusters) for rank in cluster.ranks}
+    edges = dict.fromkeys(_disagreements(clusters), "disagrees")
+    for index, cluster in enumerate(clusters):
+        edges |= {(index, row[rank]): "waits" for rank in cluster.awaited if rank in row}
+    names = [text.ranks(cluster.ranks) for cluster in clusters]
     downward, upward = list[Arrow](), list[Arrow]()
     for (start, end), style in sorted(edges.items()):
         title = f"{names[start]} {'→' if style == 'waits' else '≠'} {names[end]}"
         (downward if end > start else upward).append(Arrow(style, _path(start, end), title))
     disagreeing = {start for (start, _), style in edges.items() if style == "disagrees"}
-    boxes = [_box(job, crowd, culprits, index in disagreeing) for index, crowd in enumerate(crowds)]
-    return Drawing(boxes, downward, upward, len(boxes) * _PITCH - _GAP)
+    boxes = [_box(job, cluster, culprits, index in disagreeing) for index, cluster in enumerate(clusters)]
+    return Drawing(boxes, downward, upward, len(boxes) * _ROW_HEIGHT - _GAP)
 
 
-def _is_awaited(crowd: SimilarRanks, crowds: list[SimilarRanks]) -> bool:
-    return any(not other.awaited.isdisjoint(crowd.ranks) for other in crowds)
+def _is_awaited(cluster: SimilarRanks, clusters: list[SimilarRanks]) -> bool:
+    return any(not other.awaited.isdisjoint(cluster.ranks) for other in clusters)
 
 
-def _disagreements(crowds: list[SimilarRanks]) -> Iterator[tuple[int, int]]:
+def _disagreements(clusters: list[SimilarRanks]) -> Iterator[tuple[int, int]]:
     """Pairs of crowds that are in one collective with calls that do not fit."""
     sides: dict[Need, set[tuple[int, object]]] = {}
-    for index, crowd in enumerate(crowds):
-        for wait in crowd.waits:
+    for index, cluster in enumerate(clusters):
+        for wait in cluster.waits:
             if (call := wait.call).kind not in POINT_TO_POINT:
-                likeness = fingerprint(call), call.site if call.mismatch and call.sites_differ else None
-                sides.setdefault(wait.need, set()).add((index, likeness))
+                call_key = fingerprint(call), call.site if call.mismatch and call.sites_differ else None
+                sides.setdefault(wait.need, set()).add((index, call_key))
     for own in sides.values():
-        if len({likeness for _, likeness in own}) > 1:
+        if len({call_key for _, call_key in own}) > 1:
             rows = {index for index, _ in own}
             yield from ((a, b) for a in rows for b in rows if a != b)
 
 
 def _path(start: int, end: int) -> str:
-    middle = (_PITCH - _GAP) // 2
+    middle = (_ROW_HEIGHT - _GAP) // 2
     # Arrows leave and arrive on the sides of the middle that keep them apart.
     shift = 12 if end > start else -12
-    y0, y1 = start * _PITCH + middle + shift, end * _PITCH + middle - shift
+    y0, y1 = start * _ROW_HEIGHT + middle + shift, end * _ROW_HEIGHT + middle - shift
     reach = min(_GUTTER + 20, 36 + 14 * abs(end - start))
     x0, x1, bend = (_GUTTER, _GUTTER - 2, _GUTTER - reach) if end > start else (0, 2, reach)
     return f"M{x0} {y0}C{bend} {y0} {bend} {y1} {x1} {y1}"
 
 
-def _box(job: JobIndex, crowd: SimilarRanks, culprits: Collection[int], disagrees: bool) -> Box:
-    where = " · ".join(filter(None, (crowd.place(job), crowd.line)))
+def _box(job: JobIndex, cluster: SimilarRanks, culprits: Collection[int], disagrees: bool) -> Box:
+    where = " · ".join(filter(None, (cluster.place(job), cluster.line)))
     outcome = ""
-    if crowd.waits:
-        style, doing, detail = "waiting", f"in {crowd.action}", where
+    if cluster.waits:
+        style, doing, detail = "waiting", f"in {cluster.action}", where
         outcome = "calls differ" if disagrees else "all have arrived"
-        if crowd.awaited:
-            outcome = f"waiting for {crowd.awaited_name}"
-        if (longest := max(wait.waited for wait in crowd.waits)) >= _WORTH_TELLING:
+        if cluster.awaited:
+            outcome = f"waiting for {cluster.awaited_name}"
+        if (longest := max(wait.waited for wait in cluster.waits)) >= _MIN_SHOWN_WAIT:
             doing += f" for {text.seconds(longest)}"
     else:
-        style, doing = "idle", _whereabouts(job, crowd)
-        detail = f"last call: {crowd.action} · {where}".rstrip(" ·") if crowd.calls else "no call is known"
-    if any(rank in culprits for rank in crowd.ranks):
+        style, doing = "idle", _describe_idle(job, cluster)
+        detail = (
+            f"last call: {cluster.action} · {where}".rstrip(" ·") if cluster.calls else "no call is known"
+        )
+    if any(rank in culprits for rank in cluster.ranks):
         style = "culprit"
-    return Box(name_of(crowd.ranks), style, doing, detail, outcome)
+    return Box(short_name(cluster.ranks), style, doing, detail, outcome)
 
 
-def _whereabouts(job: JobIndex, crowd: SimilarRanks) -> str:
+def _describe_idle(job: JobIndex, cluster: SimilarRanks) -> str:
     """What ranks that are in no call are doing instead."""
-    ranks = [job.rank(rank) for rank in crowd.ranks]
-    if crowd.activity in (Activity.RUNNING, Activity.FAILED):
+    ranks = [job.rank(rank) for rank in cluster.ranks]
+    if cluster.activity in (Activity.RUNNING, Activity.FAILED):
         stacks = (rank.stacks.threads[0].frames for rank in ranks if rank.stacks and rank.stacks.threads)
-        lines = {next((f for f in reversed(frames) if not f.library), None) for frames in stacks}
+        lines = {next((frame for frame in reversed(frames) if not frame.library), None) for frames in stacks}
         return f"in no call, at {text.line(*lines)}" if len(lines) == 1 and any(lines) else "in no call"
     signals = {rank.death.signal if rank.death else None for rank in ranks}
-    if crowd.activity == Activity.DEAD and len(signals) == 1 and (signal := signals.pop()):
+    if cluster.activity == Activity.DEAD and len(signals) == 1 and (signal := signals.pop()):
         return f"killed by {text.clean(signal, 20)}"
-    return crowd.activity
+    return cluster.activity

@@ -7,30 +7,30 @@ from msgspec.structs import replace
 from hangless.record._snapshot import POINT_TO_POINT, JobSnapshot, Membership, RankSnapshot, State
 
 
-def at_the_failure(job: JobSnapshot) -> JobSnapshot:
+def rewind_to_failure(job: JobSnapshot) -> JobSnapshot:
     moment = min(
         (view.failed_at for rank in job.ranks for view in rank.groups if view.failed_at), default=0.0
     )
-    return replace(job, ranks=tuple(_back_to(moment, rank) for rank in job.ranks)) if moment else job
+    return replace(job, ranks=tuple(_rewind_rank(moment, rank) for rank in job.ranks)) if moment else job
 
 
-def _back_to(moment: float, rank: RankSnapshot) -> RankSnapshot:
-    calls, first_later, first_open = [], dict[str, int](), dict[str, int]()
+def _rewind_rank(moment: float, rank: RankSnapshot) -> RankSnapshot:
+    calls, first_later, first_unfinished = [], dict[str, int](), dict[str, int]()
     for call in rank.operations:
         unfinished = call.state is not State.DONE or call.finished_at > moment
         if call.kind not in POINT_TO_POINT:
             if call.issued_at > moment:
                 first_later.setdefault(call.group, call.seq)
             if unfinished:
-                first_open.setdefault(call.group, call.seq)
+                first_unfinished.setdefault(call.group, call.seq)
         if call.issued_at <= moment:
             calls.append(replace(call, state=State.PENDING, waiters=1) if unfinished else call)
 
-    def turned_back(view: Membership) -> Membership:
+    def rewound(view: Membership) -> Membership:
         return replace(
             view,
             issued=min(view.issued, first_later.get(view.key, view.issued + 1) - 1),
-            completed=min(view.completed, first_open.get(view.key, view.completed + 1) - 1),
+            completed=min(view.completed, first_unfinished.get(view.key, view.completed + 1) - 1),
             left=view.left if view.left and view.left.at < moment else None,
             verdict=None,
         )
@@ -38,7 +38,7 @@ def _back_to(moment: float, rank: RankSnapshot) -> RankSnapshot:
     return replace(
         rank,
         operations=tuple(calls),
-        groups=tuple(map(turned_back, rank.groups)),
+        groups=tuple(map(rewound, rank.groups)),
         left=rank.left if rank.left and rank.left.at < moment else None,
         death=rank.death if rank.death and rank.death.at < moment else None,
     )

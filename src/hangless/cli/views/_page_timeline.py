@@ -6,16 +6,16 @@ from collections import Counter
 from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
-from hangless.cli.views._similar_ranks import name_of
+from hangless.cli.views._similar_ranks import short_name
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._evidence import lines_of
 from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.rules._mismatch import fingerprint
 from hangless.record._snapshot import POINT_TO_POINT, REDUCTIONS, Operation, State
 
-_GROUPS = 3
-_COLUMNS = 6
-_ROWS = 10
+_MAX_GROUPS = 3
+_MAX_COLUMNS = 6
+_MAX_ROWS = 10
 
 
 class Column(NamedTuple):
@@ -53,25 +53,27 @@ def timelines(job: JobIndex, culprits: Collection[int], *, failed: bool) -> tupl
     """Those of the groups that tell most, and how many other groups there are."""
     stuck = {call.group for calls in job.pending.values() for call in calls}
 
-    def dullness(key: str) -> tuple[bool, bool, int]:
+    def relevance_key(key: str) -> tuple[bool, bool, int]:
         members = job.groups[key].members
         return key not in stuck, not any(rank in culprits for rank in members), -len(members)
 
-    keys = sorted((key for key, view in job.groups.items() if view.members and job.calls[key]), key=dullness)
-    shown = ([key for key in keys if key in stuck] or keys)[:_GROUPS]
+    keys = sorted(
+        (key for key, view in job.groups.items() if view.members and job.calls[key]), key=relevance_key
+    )
+    shown = ([key for key in keys if key in stuck] or keys)[:_MAX_GROUPS]
     return [_timeline(job, key, culprits, failed) for key in shown], len(keys) - len(shown)
 
 
 def _timeline(job: JobIndex, key: str, culprits: Collection[int], failed: bool) -> Timeline:
     view, calls = job.groups[key], job.calls[key]
-    places = sorted(calls)
-    at, how = next(((seq, how) for seq in places if (how := _divergence(job, key, seq, failed))), (None, ""))
-    shown = places[-_COLUMNS:]
+    seqs = sorted(calls)
+    at, how = next(((seq, how) for seq in seqs if (how := _divergence(job, key, seq, failed))), (None, ""))
+    shown = seqs[-_MAX_COLUMNS:]
     if at is not None and at < shown[0]:
-        index = places.index(at)
-        early = places[max(0, index - 2) : index + 2]
-        shown = sorted({*early, *places[len(early) - _COLUMNS :]})
-    usual = {seq: _commonest(calls[seq]) for seq in shown}
+        index = seqs.index(at)
+        early = seqs[max(0, index - 2) : index + 2]
+        shown = sorted({*early, *seqs[len(early) - _MAX_COLUMNS :]})
+    usual = {seq: _most_common_call(calls[seq]) for seq in shown}
     columns = [
         Column(seq, _action(call), text.line(call.site) if call.site else "", seq - 1 > before)
         for before, (seq, call) in zip([shown[0], *shown], usual.items(), strict=False)
@@ -83,8 +85,11 @@ def _timeline(job: JobIndex, key: str, culprits: Collection[int], failed: bool) 
 
     folded = text.fold((rank, row(rank)) for rank in view.members)
     kept = sorted(folded, key=lambda row: (not row.culprit, -len(folded[row])))
-    rows = [row._replace(ranks=name_of(folded[row])) for row in sorted(kept[:_ROWS], key=folded.__getitem__)]
-    hidden = text.ranks(rank for row in kept[_ROWS:] for rank in folded[row]) if kept[_ROWS:] else ""
+    rows = [
+        row._replace(ranks=short_name(folded[row]))
+        for row in sorted(kept[:_MAX_ROWS], key=folded.__getitem__)
+    ]
+    hidden = text.ranks(rank for row in kept[_MAX_ROWS:] for rank in folded[row]) if kept[_MAX_ROWS:] else ""
     return Timeline(text.group(view), text.operation(view), len(view.members), columns, rows, hidden, at, how)
 
 
@@ -92,15 +97,15 @@ def _action(call: Operation) -> str:
     return text.clean(text.action(call), 60)
 
 
-def _likeness(call: Operation) -> Hashable:
+def _call_key(call: Operation) -> Hashable:
     """Any line may lead to a copy or a barrier, but reducing from different lines mixes unrelated values."""
     site = call.site if call.kind in REDUCTIONS and call.site and not call.site.by_torch else None
     return fingerprint(call), (site.file, site.line) if site else None
 
 
-def _commonest(calls: dict[int, Operation]) -> Operation:
-    [(likeness, _)] = Counter(map(_likeness, calls.values())).most_common(1)
-    return next(call for call in calls.values() if _likeness(call) == likeness)
+def _most_common_call(calls: dict[int, Operation]) -> Operation:
+    [(call_key, _)] = Counter(map(_call_key, calls.values())).most_common(1)
+    return next(call for call in calls.values() if _call_key(call) == call_key)
 
 
 def _divergence(job: JobIndex, key: str, seq: int, failed: bool) -> str:
@@ -112,8 +117,10 @@ def _divergence(job: JobIndex, key: str, seq: int, failed: bool) -> str:
         return "the ranks came from different lines"
     # In a healthy job, a rank that has not come may yet.
     members = job.groups[key].members if unfinished and failed else ()
-    late = [r for r in members if r not in calls and job.issued(r, key) < seq and _is_seen(job, r)]
-    return f"{name_of(late)} did not make this call" if late else ""
+    late = [
+        rank for rank in members if rank not in calls and job.issued(rank, key) < seq and _is_seen(job, rank)
+    ]
+    return f"{short_name(late)} did not make this call" if late else ""
 
 
 def _is_seen(job: JobIndex, rank: int) -> bool:
@@ -129,7 +136,7 @@ def _cell(job: JobIndex, key: str, rank: int, usual: Operation) -> Cell:
             return Cell("unknown", "unknown")
         return Cell("missing", "not called")
     if fingerprint(call) != fingerprint(usual) or (
-        call.site and not call.site.by_torch and _likeness(call) != _likeness(usual)
+        call.site and not call.site.by_torch and _call_key(call) != _call_key(usual)
     ):
         return Cell("odd", _action(call), text.line(call.site) if call.site else "")
     return Cell(str(call.state), "waiting" if call.state is State.PENDING else str(call.state))

@@ -12,8 +12,8 @@ from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation, RankSnapshot
 from hangless.record._verdict import Word
 
-_FARTHEST = 4
-_LONGEST_NAME = 36
+_MAX_DISTANCE = 4
+_MAX_NAME_LENGTH = 36
 
 
 class Activity(Word):
@@ -59,16 +59,16 @@ class SimilarRanks:
     @property
     def awaited_name(self) -> str:
         among = len(self.members) > 1 and self.awaited <= set(self.ranks)
-        return "each other" if among else name_of(self.awaited)
+        return "each other" if among else short_name(self.awaited)
 
     @property
     def activity(self) -> str:
-        return _one_of((str(member.activity) for member in self.members), "various")
+        return _common_value((str(member.activity) for member in self.members), "various")
 
     @property
     def action(self) -> str:
-        kind = _one_of((str(call.kind) for call in self.calls), "various calls")
-        return text.clean(_one_of(map(text.action, self.calls), kind), 60)
+        kind = _common_value((str(call.kind) for call in self.calls), "various calls")
+        return text.clean(_common_value(map(text.action, self.calls), kind), 60)
 
     @property
     def line(self) -> str:
@@ -87,25 +87,25 @@ class SimilarRanks:
         return f"{group}, {noun} {numbers.pop()}" if numbers else group
 
 
-def name_of(ranks: Collection[int]) -> str:
+def short_name(ranks: Collection[int]) -> str:
     """Short even for thousands of scattered ranks."""
     whole = text.ranks(ranks)
-    if len(whole) <= _LONGEST_NAME:
+    if len(whole) <= _MAX_NAME_LENGTH:
         return whole
     return f"{len(ranks)} ranks ({', '.join(text.ranges(ranks).split(', ')[:2])}, ...)"
 
 
-def _one_of(values: Iterable[str], otherwise: str) -> str:
+def _common_value(values: Iterable[str], otherwise: str) -> str:
     distinct = set(values)
     return otherwise if len(distinct) > 1 else distinct.pop() if distinct else ""
 
 
-def standings(graph: WaitGraph) -> list[RankState]:
+def rank_states(graph: WaitGraph) -> list[RankState]:
     job = graph.job
-    return [_standing(graph, job.rank(rank)) for rank in sorted({*range(job.world_size), *job.ranks})]
+    return [_rank_state(graph, job.rank(rank)) for rank in sorted({*range(job.world_size), *job.ranks})]
 
 
-def _standing(graph: WaitGraph, rank: RankSnapshot) -> RankState:
+def _rank_state(graph: WaitGraph, rank: RankSnapshot) -> RankState:
     own = graph.of.get(rank.rank, ())
     # An asynchronous call that nobody awaits holds no rank up, unless it is stuck.
     held = [wait for wait in own if wait.blocking or wait.waited or wait.call.mismatch or graph.job.ended]
@@ -134,26 +134,26 @@ def _activity(rank: RankSnapshot, wait: Wait | None) -> Activity:
     return Activity.RUNNING if rank.has_ledger else Activity.UNKNOWN
 
 
-def fold(graph: WaitGraph, most: int, apart: Collection[int] = ()) -> list[SimilarRanks]:
+def cluster_ranks(graph: WaitGraph, limit: int, set_apart: Collection[int] = ()) -> list[SimilarRanks]:
     """At most `most` crowds, as fine as that allows. Those that the others wait for come first."""
-    everyone = standings(graph)
-    distance = _distances(graph, everyone, apart)
-    likenesses: tuple[Callable[[Operation], Hashable], ...] = (
+    states = rank_states(graph)
+    distance = _distances(graph, states, set_apart)
+    call_keys: tuple[Callable[[Operation], Hashable], ...] = (
         lambda call: (call.group, call.seq, call.kind, call.site, _details(call)),
         lambda call: (call.kind, call.site, call.dtype, call.count),
         lambda call: call.kind,
         lambda call: None,
     )
-    for likeness in likenesses:
+    for call_key in call_keys:
         alike: dict[Hashable, list[RankState]] = {}
-        for one in sorted(everyone, key=lambda one: distance[one.rank]):
-            key = distance[one.rank], one.activity, likeness(one.call) if one.call else None
-            alike.setdefault(key, []).append(one)
-        if len(alike) <= most:
+        for state in sorted(states, key=lambda state: distance[state.rank]):
+            key = distance[state.rank], state.activity, call_key(state.call) if state.call else None
+            alike.setdefault(key, []).append(state)
+        if len(alike) <= limit:
             break
     parts = list(alike.values())
-    if len(parts) > most:
-        parts[most - 1 :] = [[one for part in parts[most - 1 :] for one in part]]
+    if len(parts) > limit:
+        parts[limit - 1 :] = [[state for part in parts[limit - 1 :] for state in part]]
     return [SimilarRanks(part, _awaited(part)) for part in parts]
 
 
@@ -168,17 +168,17 @@ def _awaited(members: list[RankState]) -> set[int]:
     return awaited - {members[0].rank} if len(members) == 1 and len(awaited) > 1 else awaited
 
 
-def _distances(graph: WaitGraph, everyone: list[RankState], apart: Collection[int]) -> dict[int, int]:
+def _distances(graph: WaitGraph, states: list[RankState], set_apart: Collection[int]) -> dict[int, int]:
     """How many waits lie between each rank and one that is set apart, or is awaited but does not wait."""
-    waiting = {one.rank: one.wait.need for one in everyone if one.wait}
-    users: dict[Need, list[int]] = {}
+    waiting = {state.rank: state.wait.need for state in states if state.wait}
+    waiters: dict[Need, list[int]] = {}
     for rank, need in waiting.items():
-        users.setdefault(need, []).append(rank)
-    ends = {rank for need in users for rank in (*need.ranks, *need.unseen) if rank not in waiting}
-    distance = dict.fromkeys(ends, 0) | dict.fromkeys(apart, -1)
+        waiters.setdefault(need, []).append(rank)
+    ends = {rank for need in waiters for rank in (*need.ranks, *need.unseen) if rank not in waiting}
+    distance = dict.fromkeys(ends, 0) | dict.fromkeys(set_apart, -1)
     for rank in (queue := sorted(distance)):
         for need in graph.needing.get(rank, ()):
-            fresh = [user for user in users.pop(need, ()) if user not in distance]
-            distance.update(dict.fromkeys(fresh, min(max(distance[rank], 0) + 1, _FARTHEST)))
+            fresh = [waiter for waiter in waiters.pop(need, ()) if waiter not in distance]
+            distance.update(dict.fromkeys(fresh, min(max(distance[rank], 0) + 1, _MAX_DISTANCE)))
             queue += fresh
-    return {one.rank: distance.get(one.rank, _FARTHEST + 1 + (not one.wait)) for one in everyone}
+    return {state.rank: distance.get(state.rank, _MAX_DISTANCE + 1 + (not state.wait)) for state in states}

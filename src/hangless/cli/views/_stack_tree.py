@@ -11,12 +11,12 @@ from typing import NamedTuple
 from hangless.diagnosis import _text as text
 from hangless.record._snapshot import Frame, JobSnapshot, RankSnapshot
 
-_TREES = 6
-_BRANCHES = 16
-_FORKS = 5
-_DEEPEST = 6
-_LINES = 40
-_LIBRARY_LINES = 3
+_MAX_TREES = 6
+_MAX_BRANCHES = 16
+_MAX_FORKS = 5
+_MAX_DEPTH = 6
+_MAX_LINES = 40
+_MAX_LIBRARY_LINES = 3
 
 
 class Line(NamedTuple):
@@ -35,7 +35,7 @@ class Branch(NamedTuple):
 _Stacks = dict[tuple[Line, ...], list[int]]
 
 
-def merge_stacks(job: JobSnapshot, first: Collection[int] = ()) -> dict[str, list[Branch]]:
+def merge_stacks(job: JobSnapshot, preferred: Collection[int] = ()) -> dict[str, list[Branch]]:
     """A tree for each kind of thread. Where there are too many forks, those of `first` are kept."""
     shortened = functools.cache(_shortened)
     trees: dict[str, _Stacks] = {}
@@ -43,7 +43,9 @@ def merge_stacks(job: JobSnapshot, first: Collection[int] = ()) -> dict[str, lis
         for title, frames in _threads(rank):
             if frames:
                 trees.setdefault(title, {}).setdefault(shortened(frames), []).append(rank.rank)
-    return {title: _branches(stacks, frozenset(first)) for title, stacks in list(trees.items())[:_TREES]}
+    return {
+        title: _branches(stacks, frozenset(preferred)) for title, stacks in list(trees.items())[:_MAX_TREES]
+    }
 
 
 def _threads(rank: RankSnapshot) -> Iterator[tuple[str, tuple[Frame, ...]]]:
@@ -64,21 +66,21 @@ def _shortened(frames: tuple[Frame, ...]) -> tuple[Line, ...]:
     lines: list[Line] = []
     for library, run in groupby(frames[start:], lambda frame: frame.library):
         own = [Line(text.line(frame), library) for frame in run]
-        lines += _cut(own, _LIBRARY_LINES + 1, "library frames") if library else own
-    return tuple(_cut(lines, _LINES, "frames"))
+        lines += _cut(own, _MAX_LIBRARY_LINES + 1, "library frames") if library else own
+    return tuple(_cut(lines, _MAX_LINES, "frames"))
 
 
-def _cut(lines: list[Line], most: int, noun: str) -> list[Line]:
-    if len(lines) <= most:
+def _cut(lines: list[Line], limit: int, noun: str) -> list[Line]:
+    if len(lines) <= limit:
         return lines
-    return [lines[0], Line(f"... {len(lines) - most + 1} {noun}", True), *lines[2 - most :]]
+    return [lines[0], Line(f"... {len(lines) - limit + 1} {noun}", True), *lines[2 - limit :]]
 
 
 def _ranks(stacks: _Stacks) -> list[int]:
     return sorted({rank for ranks in stacks.values() for rank in ranks})
 
 
-def _branches(stacks: _Stacks, first: frozenset[int]) -> list[Branch]:
+def _branches(stacks: _Stacks, preferred: frozenset[int]) -> list[Branch]:
     branches: list[Branch] = []
 
     def grow(stacks: _Stacks, start: int, depth: int) -> None:
@@ -87,11 +89,13 @@ def _branches(stacks: _Stacks, first: frozenset[int]) -> list[Branch]:
             if stack[start:]:
                 forks.setdefault(stack[start], {})[stack] = ranks
         # The rarest stack is the likeliest to explain a hang; the commonest shows what is normal.
-        ordered = sorted(forks.values(), key=lambda fork: (first.isdisjoint(own := _ranks(fork)), len(own)))
-        if len(ordered) > _FORKS:
-            ordered.insert(_FORKS - 1, ordered.pop())
+        ordered = sorted(
+            forks.values(), key=lambda fork: (preferred.isdisjoint(own := _ranks(fork)), len(own))
+        )
+        if len(ordered) > _MAX_FORKS:
+            ordered.insert(_MAX_FORKS - 1, ordered.pop())
         for index, fork in enumerate(ordered):
-            if index >= _FORKS or depth >= _DEEPEST or len(branches) >= _BRANCHES:
+            if index >= _MAX_FORKS or depth >= _MAX_DEPTH or len(branches) >= _MAX_BRANCHES:
                 rest = {stack: ranks for other in ordered[index:] for stack, ranks in other.items()}
                 note = Line(f"... {text.plural(len(rest), 'other stack')}", True)
                 branches.append(Branch(depth, _ranks(rest), [note]))
