@@ -23,8 +23,11 @@ def find_chromium():
 
 class Browser:
     def __init__(self, folder):
-        self._folder, self._numbers, self._unread = folder, itertools.count(1), b""
-        self._session, self._events = {}, []
+        self._folder = folder
+        self._numbers = itertools.count(1)
+        self._unread = b""
+        self._session = {}
+        self._events = []
         flags = [
             *_FLAGS.split(),
             f"--user-data-dir={folder}/profile",

@@ -146,16 +146,17 @@ def bench(
         if ops or dtypes or ranks or sizes or mpi is not None or quick or as_json:
             context.fail(f"options of 'bench {context.invoked_subcommand}' go after that word")
         return
-    chosen = (
-        list(dict.fromkeys(_split_commas(ops or []))),
-        _parse_dtypes(dtypes or []),
-        _parse_rank_counts(ranks or [_DEFAULT_RANKS]),
-        _parse_sizes(sizes or [_DEFAULT_SIZES]),
-    )
+    operations = list(dict.fromkeys(_split_commas(ops or [])))
+    dtype_names = _parse_dtypes(dtypes or [])
+    rank_counts = _parse_rank_counts(ranks or [_DEFAULT_RANKS])
+    byte_sizes = _parse_sizes(sizes or [_DEFAULT_SIZES])
     with exit_statuses():
         from hangless.cli.bench._bench import run_bench
 
-        raise typer.Exit(0 if run_bench(*chosen, with_mpi=mpi, quick=quick, as_json=as_json) else EXIT_FAULT)
+        all_right = run_bench(
+            operations, dtype_names, rank_counts, byte_sizes, with_mpi=mpi, quick=quick, as_json=as_json
+        )
+        raise typer.Exit(0 if all_right else EXIT_FAULT)
 
 
 @bench_app.command(short_help="Play each fault against hangless and Gloo.")
@@ -192,7 +193,8 @@ def _repeat_list_options(words: list[str]) -> list[str]:
     expanded: list[str] = []
     for word in words:
         is_value = word != "faults" and not word.startswith("-")
-        if is_value and expanded[:1] == ["bench"] and len(expanded) > 2 and expanded[-2] in _LIST_OPTIONS:
+        continues_a_list = expanded[:1] == ["bench"] and len(expanded) > 2 and expanded[-2] in _LIST_OPTIONS
+        if is_value and continues_a_list:
             expanded.append(expanded[-2])
         expanded.append(word)
     return expanded

@@ -11,7 +11,9 @@ import typer
 
 from hangless.cli._terminal import CommandError, print_notice
 
-EXIT_FAULT, _EXIT_UNUSABLE = 1, 2
+EXIT_FAULT = 1
+_EXIT_UNUSABLE = 2
+
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
 
 

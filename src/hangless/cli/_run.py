@@ -22,7 +22,8 @@ last three are torchrun's own."""
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:
     parser = _elastic.parser()
-    parser.prog, parser.description = "hangless run", _DESCRIPTION
+    parser.prog = "hangless run"
+    parser.description = _DESCRIPTION
     parser.usage = "%(prog)s [options] SCRIPT [the script's arguments]"
     ours = parser.add_argument_group("options of hangless")
     ours.add_argument(
@@ -45,7 +46,9 @@ def _configure_ranks(arguments: argparse.Namespace) -> None:
     """Bad settings are refused here, once, and not by every rank."""
     if arguments.run_path and arguments.start_method == "forkserver":
         raise CommandError("--start-method forkserver hides how ranks end; use spawn or fork")
-    takeover = arguments.takeover if arguments.takeover is not None else os.environ.get(TAKEOVER) or "gloo"
+    takeover = arguments.takeover
+    if takeover is None:
+        takeover = os.environ.get(TAKEOVER) or "gloo"
     try:
         backends = backends_to_take_over(takeover, "--takeover" if arguments.takeover else TAKEOVER)
         if arguments.timeout is not None:

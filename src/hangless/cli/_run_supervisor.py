@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 from msgspec.structs import replace
@@ -31,10 +32,17 @@ _VERDICT_TIMEOUT = 5.0
 _POLL_INTERVAL = 0.02
 
 
+class _Exit(NamedTuple):
+    code: int
+    seen_at: float
+
+
 def _exit_code(pid: int) -> int | None:
     """Negative for a signal. It leaves the process for the launcher to reap."""
     ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    return ended and (ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status)
+    if ended is None:
+        return None
+    return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
 
 
 def _describe_exit(code: int) -> str:
@@ -43,69 +51,79 @@ def _describe_exit(code: int) -> str:
 
 def _launcher_ranks(arrivals: list[Arrival], job: str, ranks: set[int]) -> set[int]:
     return {
-        int(a.first_rank) for a in arrivals if a.job == job and a.rank in ranks and a.first_rank.isdecimal()
+        int(arrival.first_rank)
+        for arrival in arrivals
+        if arrival.job == job and arrival.rank in ranks and arrival.first_rank.isdecimal()
     }
 
 
 class Supervisor:
     def __init__(self, arrivals_file: Path, *, keep_survivors: bool) -> None:
-        self._arrivals_file, self._keep_survivors = arrivals_file, keep_survivors
+        self._arrivals_file = arrivals_file
+        self._keep_survivors = keep_survivors
         self._pids: Mapping[int, int] = {}
-        self._earlier_arrivals = 0
+        self._earlier_arrivals = 0  # The lines of the arrivals file that belong to earlier attempts.
         self._summary: Verdict | str | None = None
         self._begin_attempt({})
 
     def _begin_attempt(self, pids: Mapping[int, int]) -> None:
         self._pids = pids
-        self._exits: dict[int, tuple[int, float]] = {}  # Each rank's exit code and when it was seen.
+        self._exits: dict[int, _Exit] = {}
         self._verdict_seen_at: float | None = None
         self._traceback = ""
-        self._is_over = self._has_survived = False
+        self._is_over = False
+        self._has_survived = False  # Every rank that no shrink left out has ended well.
 
     def _arrivals(self) -> list[Arrival]:
         return read_arrivals(self._arrivals_file)[self._earlier_arrivals :]
 
     def is_over(self, pids: Mapping[int, int]) -> bool:
-        if pids != self._pids:
+        if pids != self._pids:  # The launcher has started the ranks, or started them again.
             self._begin_attempt(pids)
-        if not self._is_over:
-            for rank in pids.keys() - self._exits.keys():
-                if (code := _exit_code(pids[rank])) is not None:
-                    self._exits[rank] = code, time.monotonic()
-            self._is_over = (
-                self._is_over_keeping_survivors() if self._keep_survivors else self._is_over_by_default()
-            )
-            if self._is_over:
-                self._kill_leftover_ranks()
+        if self._is_over:
+            return True
+        for rank in pids.keys() - self._exits.keys():
+            if (code := _exit_code(pids[rank])) is not None:
+                self._exits[rank] = _Exit(code, time.monotonic())
+        if self._keep_survivors:
+            self._is_over = self._is_over_keeping_survivors()
+        else:
+            self._is_over = self._is_over_by_default()
+        if self._is_over:
+            self._kill_leftover_ranks()
         return self._is_over
 
-    def _failures(self) -> dict[int, tuple[int, float]]:
-        return {rank: end for rank, end in self._exits.items() if end[0]}
+    def _failures(self) -> dict[int, _Exit]:
+        return {rank: ended for rank, ended in self._exits.items() if ended.code != 0}
 
     def _is_over_by_default(self) -> bool:
-        failures, now = self._failures(), time.monotonic()
-        if not failures or len(self._exits) == len(self._pids):
-            return len(self._exits) == len(self._pids)
-        failed_at = min(at for _, at in failures.values())
+        if len(self._exits) == len(self._pids):
+            return True
+        failures = self._failures()
+        if not failures:
+            return False
+        now = time.monotonic()
         if not any(arrival.first_rank in map(str, failures) for arrival in self._arrivals()):
-            return True  # It never got as far as a group.
+            return True  # No failed rank got as far as a group, so there is no verdict to wait for.
         if self._verdict_seen_at is None and self._verdicts():
             self._verdict_seen_at = now
-        return now > (
-            self._verdict_seen_at + _EXIT_TIMEOUT if self._verdict_seen_at else failed_at + _VERDICT_TIMEOUT
-        )
+        if self._verdict_seen_at:
+            return now > self._verdict_seen_at + _EXIT_TIMEOUT
+        return now > min(failure.seen_at for failure in failures.values()) + _VERDICT_TIMEOUT
 
     def _is_over_keeping_survivors(self) -> bool:
         if not self._exits:
             return False
         arrivals = self._arrivals()
-        if not self._failures().keys() <= {int(a.first_rank) for a in arrivals if a.first_rank.isdecimal()}:
+        arrived = {int(arrival.first_rank) for arrival in arrivals if arrival.first_rank.isdecimal()}
+        if not self._failures().keys() <= arrived:  # A rank failed before it was in any group.
             return self._is_over_by_default()
         survivors = self._pids.keys() - self._ranks_left_out(arrivals)
         running = (survivors or self._pids.keys()) - self._exits.keys()
         if running:  # Once a victim has given up, culprits that never came are not waited for.
             blamed = self._blamed_ranks(arrivals, (Cause.ABSENT, Cause.FROZEN))
-            return running <= blamed and bool(self._failures().keys() & survivors - blamed)
+            failed_victims = self._failures().keys() & (survivors - blamed)
+            return running <= blamed and bool(failed_victims)
         self._has_survived = bool(survivors) and survivors.isdisjoint(self._failures())
         return True
 
@@ -120,8 +138,11 @@ class Supervisor:
 
     def _blamed_ranks(self, arrivals: list[Arrival], causes: tuple[Cause, ...]) -> set[int]:
         verdicts = {(job, view.verdict) for job, view in self._memberships() if view.verdict}
-        found = (_launcher_ranks(arrivals, job, set(v.culprits)) for job, v in verdicts if v.cause in causes)
-        return set().union(*found)
+        blamed: set[int] = set()
+        for job, verdict in verdicts:
+            if verdict.cause in causes:
+                blamed |= _launcher_ranks(arrivals, job, set(verdict.culprits))
+        return blamed
 
     def _memberships(self) -> list[tuple[str, Membership]]:
         snapshots = self._snapshots().items()
@@ -137,13 +158,15 @@ class Supervisor:
 
     def _snapshots(self) -> dict[str, JobSnapshot]:
         """By job, oldest first. The launcher knows how processes ended, which their ledgers do not."""
-        arrivals, snapshots = self._arrivals(), {}
+        arrivals = self._arrivals()
+        snapshots = {}
         deaths = {
             self._pids[rank]: Death(at, signal_name(-code)) if code < 0 else Death(at, status=code)
             for rank, (code, at) in self._exits.items()
         }
         for job, folder in {arrival.job: arrival.ledger_folder for arrival in arrivals}.items():
-            found, world_size = [], 0
+            found = []
+            world_size = 0
             for path in ledgers_in(Path(folder)) if folder else ():
                 with (
                     contextlib.suppress(OSError, UnreadableError),
@@ -157,14 +180,17 @@ class Supervisor:
 
     def _verdicts(self) -> list[Verdict]:
         """Each job's first, from its report or else as its ranks here received it."""
-        snapshots, verdicts = self._snapshots(), []
+        snapshots = self._snapshots()
+        verdicts = []
         for job, folder in {arrival.job: arrival.report_folder for arrival in self._arrivals()}.items():
             try:
                 verdicts.append(read_report(Path(folder or os.devnull, FILE_NAME)).verdict)
             except (OSError, UnreadableError):
                 own = snapshots[job].ranks if job in snapshots else ()
                 held = [view for rank in own for view in rank.groups if shared_verdict(rank.rank, view)]
-                verdicts += filter(None, [min(held, key=received_at).verdict] if held else [])
+                first = min(held, key=received_at, default=None)
+                if first and first.verdict:
+                    verdicts.append(first.verdict)
         return [verdict for verdict in verdicts if not is_blameless(verdict)]
 
     def on_traceback(self, text: str) -> None:
@@ -180,35 +206,39 @@ class Supervisor:
             print_notice("starting the ranks again")
         return succeeded
 
-    def _summarise(self, failures: dict[int, tuple[int, float]]) -> Verdict | str | None:
+    def _summarise(self, failures: dict[int, _Exit]) -> Verdict | str | None:
         if self._has_survived:
             lost = self._ranks_left_out(self._arrivals())
             return f"the job finished without {ranks(lost)}" if lost else None
-        rank, (code, _) = min(failures.items(), key=lambda pair: (pair[1][1], pair[0]))
+        rank = min(failures, key=lambda rank: (failures[rank].seen_at, rank))
+        code = failures[rank].code
         if not any(arrival.first_rank == str(rank) for arrival in self._arrivals()):
             return f"rank {rank} {_describe_exit(code)} before it was in a group of hangless; its own output says why"
         # If nobody waited for the rank, the monitor writes its report only now that all are gone.
         deadline = time.monotonic() + _EXIT_TIMEOUT
-        while not (verdicts := self._verdicts()) and self._snapshots() and time.monotonic() < deadline:
+        verdicts = self._verdicts()
+        while not verdicts and self._snapshots() and time.monotonic() < deadline:
             time.sleep(_POLL_INTERVAL)
+            verdicts = self._verdicts()
         if own := self._verdict_on(self._pids[rank]):  # The job may have got over an earlier one.
             return own
         verdicts = verdicts or list(filter(None, map(post_mortem, self._snapshots().values())))
         return verdicts[-1] if verdicts else f"rank {rank} {_describe_exit(code)}; no collective had failed"
 
     def _verdict_on(self, pid: int) -> Verdict | None:
-        """The one that ended this process, or that blames it."""
         for snapshot in reversed(self._snapshots().values()):
-            held = filter(None, (shared_verdict(r.rank, view) for r in snapshot.ranks for view in r.groups))
-            for rank in (rank for rank in snapshot.ranks if rank.pid == pid):
-                if rank.left and rank.left.failure and rank.left.failure.verdict:
-                    return rank.left.failure.verdict
-                blaming = (v for v in held if rank.rank in v.culprits)
-                return next(blaming, None)
+            rank = next((rank for rank in snapshot.ranks if rank.pid == pid), None)
+            if rank is None:
+                continue
+            if rank.left and rank.left.failure and rank.left.failure.verdict:
+                return rank.left.failure.verdict
+            held = (shared_verdict(other.rank, view) for other in snapshot.ranks for view in other.groups)
+            return next((verdict for verdict in held if verdict and rank.rank in verdict.culprits), None)
         return None
 
     def print_summary(self) -> None:
-        summary, self._summary = self._summary, None
+        summary = self._summary
+        self._summary = None
         if not self._is_over:  # The launcher was told to stop.
             summary = summary or next(reversed(self._verdicts()), None)
         if isinstance(summary, Verdict):

@@ -15,7 +15,8 @@ from hangless.cli.bench._speed import Effort, Timing, Trial, time_operation
 from hangless.cli.bench._workloads import WORKLOADS, Workload
 
 TITLES = _jobs.TITLES | {"mpi": "Open MPI", "memcpy": "memcpy", "empty": "empty call"}
-_QUICK, _THOROUGH = Effort(3, 0.005), Effort(21, 0.01, seconds=2)
+_QUICK = Effort(rounds=3, batch_seconds=0.005)
+_THOROUGH = Effort(rounds=21, batch_seconds=0.01, seconds=2)
 
 
 def run_bench(
@@ -33,7 +34,8 @@ def run_bench(
         raise CommandError(f"--ops: there is no operation {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
     _check_memory(max(rank_counts), max(sizes))
     with_mpi = _should_use_mpi(with_mpi)
-    machine, effort = describe_machine(), _QUICK if quick else _THOROUGH
+    machine = describe_machine()
+    effort = _QUICK if quick else _THOROUGH
     if not as_json:
         print_text(f"Medians of up to {effort.rounds} rounds; {machine}")
         print_text("GB/s is bus bandwidth. A ratio is the other's time over that of hangless.")
@@ -60,16 +62,18 @@ def run_bench(
 
 
 def _should_use_mpi(wanted: bool | None) -> bool:
-    if wanted is False or _mpi.is_installed():
-        return wanted is not False
-    if wanted:
+    if wanted is False:
+        return False
+    is_installed = _mpi.is_installed()
+    if wanted and not is_installed:
         raise CommandError('--mpi needs the mpi extra: pip install ".[mpi]" in a clone')
-    return False
+    return is_installed
 
 
 def _check_memory(ranks: int, size: int) -> None:
     needed = ranks * size * Workload.TENSORS
-    if needed > (free := psutil.virtual_memory().available):
+    free = psutil.virtual_memory().available
+    if needed > free:
         raise CommandError(
             f"{format_size(size)} on {ranks} ranks needs {needed / 2**30:.1f} GiB of memory, and "
             f"{free / 2**30:.1f} GiB are free; choose smaller --sizes or fewer --ranks"
@@ -92,7 +96,8 @@ def _comparison_cell(timing: Timing, other: str) -> str:
     if other not in timing.speedup:
         return "-"
     ratio = timing.speedup[other]
-    return f"{duration(timing.seconds[other])} {ratio:5.{2 if ratio < 10 else 0}f}x"
+    decimals = 2 if ratio < 10 else 0
+    return f"{duration(timing.seconds[other])} {ratio:5.{decimals}f}x"
 
 
 def _show_costs(costs: list[Cost]) -> None:
@@ -105,7 +110,7 @@ def _show_costs(costs: list[Cost]) -> None:
     print_text("2 ranks; CPU as a share of one core\n")
     table = Table(("", "<34"), ("measured", ">9"), ("target", ">9"), ("", ""))
     for cost in costs:
-        missed = "missed" * (cost.value >= cost.target)
+        missed = "missed" if cost.value >= cost.target else ""
         table.row(
             [cost.description, amount(cost.value, cost.unit), f"< {amount(cost.target, cost.unit)}", missed]
         )

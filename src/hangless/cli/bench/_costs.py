@@ -67,14 +67,16 @@ def _measure(began: float, seconds: float) -> dict[str, float]:
     start = time.monotonic() - began
     time.sleep(_SETTLE_DELAY)
 
-    began, used = time.monotonic(), cpu_seconds(monitor.pid)
+    began = time.monotonic()
+    used = cpu_seconds(monitor.pid)
     while time.monotonic() < began + seconds:
         dist.all_reduce(torch.zeros(1024))
     busy = (cpu_seconds(monitor.pid) - used) / (time.monotonic() - began)
     memory = monitor.memory_info().rss
     dist.all_reduce(torch.ones(1024))
 
-    began, used = time.monotonic(), time.process_time()
+    began = time.monotonic()
+    used = time.process_time()
     dist.barrier()
     waiting = (time.process_time() - used) / (time.monotonic() - began)
     return {"start": start, "busy": busy, "memory": memory, "waiting": waiting}

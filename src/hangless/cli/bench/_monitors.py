@@ -24,9 +24,8 @@ def find_monitors(mark: str) -> list[psutil.Process]:
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            if any("hangless.monitor" in word for word in process.cmdline()) and (
-                process.environ().get(MARK) == mark
-            ):
+            is_monitor = any("hangless.monitor" in word for word in process.cmdline())
+            if is_monitor and process.environ().get(MARK) == mark:
                 found.append(process)
     return found
 

@@ -44,10 +44,10 @@ def run_job(function: Callable[..., _T], world_size: int, *args: object) -> list
     """Like `_jobs.run_job`."""
     with job_environment() as (folder, env):
         (folder / "call").write_bytes(pickle.dumps((function, args)))
-        rank = [sys.executable, "-m", __name__, str(folder)]
+        rank_command = [sys.executable, "-m", __name__, str(folder)]
         with (folder / "output").open("w") as output:
             launcher = subprocess.Popen(
-                [_SCRIPTS / "mpirun", *_MPIRUN_OPTIONS.split(), "-n", str(world_size), *rank],
+                [_SCRIPTS / "mpirun", *_MPIRUN_OPTIONS.split(), "-n", str(world_size), *rank_command],
                 env=os.environ | env | {"OMP_NUM_THREADS": "1", "TMPDIR": str(folder)},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -72,7 +72,8 @@ def _end_launcher(launcher: subprocess.Popen[bytes]) -> None:
 
 
 def _run_rank(folder: Path) -> None:
-    rank, world_size = (int(os.environ[f"OMPI_COMM_WORLD_{name}"]) for name in ("RANK", "SIZE"))
+    rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
+    world_size = int(os.environ["OMPI_COMM_WORLD_SIZE"])
     function, args = pickle.loads((folder / "call").read_bytes())
     result = function(rank, world_size, f"file://{folder / 'rendezvous'}", *args)
     (folder / f"{rank}.result").write_bytes(pickle.dumps(result))

@@ -12,7 +12,9 @@ def parse_size(text: str) -> int:
     found = _SIZE.fullmatch(text.strip())
     if not found:
         raise ValueError(f"{text!r} is not a size; write it like 8, 4KiB, 16MiB or 1GiB")
-    return int(found[1]) * (_UNITS[f"{found[2].upper()}iB"] if found[2] else 1)
+    number, prefix = found.groups()
+    unit = f"{prefix.upper()}iB" if prefix else "B"
+    return int(number) * _UNITS[unit]
 
 
 def format_size(size: int) -> str:

@@ -91,29 +91,32 @@ class _EmptyGroup(dist.ProcessGroup):
 
 
 def time_operation(trial: Trial, world_size: int) -> list[Timing]:
-    by_rank = (_mpi if trial.with_mpi else _jobs).run_job(_time_sizes, world_size, trial)
+    run_job = _mpi.run_job if trial.with_mpi else _jobs.run_job
+    by_rank = run_job(_time_sizes, world_size, trial)
     return [_summarise(trial.operation, ranks) for ranks in zip(*by_rank, strict=True)]
 
 
 def _summarise(operation: str, ranks: Sequence[_RankTimes]) -> Timing:
-    first, factor = ranks[0], WORKLOADS[operation].bus_factor(len(ranks))
+    first = ranks[0]
+    factor = WORKLOADS[operation].bus_factor(len(ranks))
     seconds = {
         name: statistics.median(map(max, *(rank.means[name] for rank in ranks))) for name in first.means
     }
+    bus_bandwidth = {
+        name: first.bytes * (1 if name == "memcpy" else factor) / seconds[name]
+        for name in seconds
+        if first.bytes and name != "empty"
+    }
     return Timing(
-        operation,
-        first.dtype if first.bytes else None,
-        len(ranks),
-        first.bytes,
-        len(first.means["hangless"]),
-        seconds,
-        {
-            name: first.bytes * (1 if name == "memcpy" else factor) / seconds[name]
-            for name in seconds
-            if first.bytes and name != "empty"
-        },
-        {name: seconds[name] / seconds["hangless"] for name in seconds if name != "hangless"},
-        sorted(set().union(*(rank.wrong for rank in ranks))),
+        operation=operation,
+        dtype=first.dtype if first.bytes else None,
+        ranks=len(ranks),
+        bytes=first.bytes,
+        rounds=len(first.means["hangless"]),
+        seconds=seconds,
+        bus_bandwidth=bus_bandwidth,
+        speedup={name: seconds[name] / seconds["hangless"] for name in seconds if name != "hangless"},
+        wrong=sorted(set().union(*(rank.wrong for rank in ranks))),
     )
 
 
@@ -123,11 +126,15 @@ def _time_sizes(rank: int, world_size: int, init_method: str, trial: Trial) -> l
     mpi = importlib.import_module("mpi4py.MPI") if trial.with_mpi else None
     dist.init_process_group("hangless", init_method, _GROUP_TIMEOUT, world_size, rank)
     groups = {backend: dist.new_group(timeout=_GROUP_TIMEOUT, backend=backend) for backend in _jobs.BACKENDS}
-    if rank % (world_size // trial.hosts) == 0:
+    is_first_on_its_host = rank % (world_size // trial.hosts) == 0
+    if is_first_on_its_host:
         await_monitor()
-    cases = [(dtype, size) for dtype in trial.dtypes for size in trial.sizes]
+    if trial.operation == "barrier":
+        cases = [("float32", 0)]
+    else:
+        cases = [(dtype, size) for dtype in trial.dtypes for size in trial.sizes]
     results = []
-    for dtype, size in [("float32", 0)] if trial.operation == "barrier" else cases:
+    for dtype, size in cases:
         workload = WORKLOADS[trial.operation](size, getattr(torch, dtype), rank, world_size)
         results.append(_RankTimes(dtype, workload.input.nbytes))
         _take_turns(workload, _contenders(workload, groups, mpi), trial.effort, results[-1])
@@ -139,7 +146,8 @@ def _time_sizes(rank: int, world_size: int, init_method: str, trial: Trial) -> l
 
 def _contenders(workload: Workload, groups: dict[str, Any], mpi: Any) -> dict[str, _Contender]:
     found = {backend: _Contender(workload.on_torch(group)) for backend, group in groups.items()}
-    if mpi and (call := workload.on_mpi(mpi)):
+    call = workload.on_mpi(mpi) if mpi else None
+    if call:
         found["mpi"] = _Contender(
             call, context=functools.partial(_mpi.pinned_to_core, workload.rank, workload.ranks)
         )
@@ -159,11 +167,13 @@ def _take_turns(
 ) -> None:
     measured.wrong |= _check_results(workload, contenders)
     batches = {name: _calibrate_batch(contender, effort) for name, contender in contenders.items()}
-    affordable = effort.seconds / sum(seconds for _, seconds in batches.values())
+    affordable_rounds = effort.seconds / sum(seconds for _, seconds in batches.values())
+    rounds = int(min(effort.rounds, max(_MIN_ROUNDS, affordable_rounds)))
     order = list(contenders)
-    for _ in range(int(min(effort.rounds, max(_MIN_ROUNDS, affordable)))):
+    for _ in range(rounds):
         for name in order:
-            measured.means.setdefault(name, []).append(_time_batch(contenders[name], batches[name][0]))
+            calls, _ = batches[name]
+            measured.means.setdefault(name, []).append(_time_batch(contenders[name], calls))
         order.reverse()
     measured.wrong |= _check_results(workload, contenders)
 

@@ -5,6 +5,7 @@ Sizes and bus bandwidth follow nccl-tests: the size is that of the larger of a r
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -24,7 +25,11 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 
 def _tiled(pattern: Tensor, start: int, count: int) -> Tensor:
-    return pattern.roll(-start).repeat(-(-count // _PATTERN_LENGTH))[:count]
+    return pattern.roll(-start).repeat(math.ceil(count / _PATTERN_LENGTH))[:count]
+
+
+def _random_pattern(seed: int, highest: int) -> Tensor:
+    return torch.randint(1, highest + 1, (_PATTERN_LENGTH,), generator=torch.Generator().manual_seed(seed))
 
 
 def memory_of(tensor: Tensor) -> memoryview:
@@ -38,19 +43,14 @@ class Workload:
     IS_SPLIT = False
 
     def __init__(self, size: int, dtype: torch.dtype, rank: int, ranks: int) -> None:
-        self.rank, self.ranks = rank, ranks
+        self.rank = rank
+        self.ranks = ranks
         parts = ranks if self.IS_SPLIT else 1
-        self.part_length = -(-size // (dtype.itemsize * parts))
-        self.input, self.output = (torch.zeros(self.part_length * parts, dtype=dtype) for _ in range(2))
-        self._patterns = [
-            torch.randint(
-                1,
-                _MAX_EXACT_SUM // ranks + 1,
-                (_PATTERN_LENGTH,),
-                generator=torch.Generator().manual_seed(seed),
-            ).to(dtype)
-            for seed in range(ranks)
-        ]
+        self.part_length = math.ceil(size / (dtype.itemsize * parts))
+        self.input = torch.zeros(self.part_length * parts, dtype=dtype)
+        self.output = torch.zeros(self.part_length * parts, dtype=dtype)
+        # Each rank knows every rank's input, so it can check a result without communicating.
+        self._patterns = [_random_pattern(seed, _MAX_EXACT_SUM // ranks).to(dtype) for seed in range(ranks)]
 
     @staticmethod
     def bus_factor(ranks: int) -> float:
@@ -79,9 +79,7 @@ class Workload:
 
     def _has_part_of_each_rank(self, start: int) -> bool:
         parts = enumerate(self.output.split(self.part_length))
-        return all(
-            part_length.equal(self._input_of(rank, start, self.part_length)) for rank, part_length in parts
-        )
+        return all(part.equal(self._input_of(rank, start, self.part_length)) for rank, part in parts)
 
 
 class AllReduce(Workload):
@@ -96,7 +94,9 @@ class AllReduce(Workload):
     def on_mpi(self, mpi: Any) -> Call | None:
         if self.input.dtype != torch.float32:
             return None
-        world, in_place, array = mpi.COMM_WORLD, mpi.IN_PLACE, self.input.numpy()
+        world = mpi.COMM_WORLD
+        in_place = mpi.IN_PLACE
+        array = self.input.numpy()
         return lambda: world.Allreduce(in_place, array)
 
     def is_right(self) -> bool:
@@ -113,15 +113,14 @@ class _SplitWorkload(Workload):
 
 class AllGather(_SplitWorkload):
     def on_torch(self, group: dist.ProcessGroup) -> Call:
-        output, input = self.output, self.input[: self.part_length]
+        output = self.output
+        input = self.input[: self.part_length]
         return lambda: _all_gather(output, input, group=group)
 
     def on_mpi(self, mpi: Any) -> Call:
-        world, output, input = (
-            mpi.COMM_WORLD,
-            memory_of(self.output),
-            memory_of(self.input[: self.part_length]),
-        )
+        world = mpi.COMM_WORLD
+        output = memory_of(self.output)
+        input = memory_of(self.input[: self.part_length])
         return lambda: world.Allgather(input, output)
 
     def is_right(self) -> bool:
@@ -130,13 +129,16 @@ class AllGather(_SplitWorkload):
 
 class ReduceScatter(_SplitWorkload):
     def on_torch(self, group: dist.ProcessGroup) -> Call:
-        output, input = self.output[: self.part_length], self.input
+        output = self.output[: self.part_length]
+        input = self.input
         return lambda: _reduce_scatter(output, input, group=group)
 
     def on_mpi(self, mpi: Any) -> Call | None:
         if self.input.dtype != torch.float32:
             return None
-        world, output, input = mpi.COMM_WORLD, self.output[: self.part_length].numpy(), self.input.numpy()
+        world = mpi.COMM_WORLD
+        output = self.output[: self.part_length].numpy()
+        input = self.input.numpy()
         return lambda: world.Reduce_scatter_block(input, output)
 
     def is_right(self) -> bool:
@@ -145,11 +147,14 @@ class ReduceScatter(_SplitWorkload):
 
 class AllToAll(_SplitWorkload):
     def on_torch(self, group: dist.ProcessGroup) -> Call:
-        output, input = self.output, self.input
+        output = self.output
+        input = self.input
         return lambda: dist.all_to_all_single(output, input, group=group)
 
     def on_mpi(self, mpi: Any) -> Call:
-        world, output, input = mpi.COMM_WORLD, memory_of(self.output), memory_of(self.input)
+        world = mpi.COMM_WORLD
+        output = memory_of(self.output)
+        input = memory_of(self.input)
         return lambda: world.Alltoall(input, output)
 
     def is_right(self) -> bool:
@@ -162,7 +167,8 @@ class Broadcast(Workload):
         return lambda: dist.broadcast(tensor, 0, group=group)
 
     def on_mpi(self, mpi: Any) -> Call:
-        world, memory = mpi.COMM_WORLD, memory_of(self.input)
+        world = mpi.COMM_WORLD
+        memory = memory_of(self.input)
         return lambda: world.Bcast(memory, 0)
 
     def is_right(self) -> bool:
@@ -176,7 +182,9 @@ class SendRecv(Workload):
         return (self.rank + 1) % self.ranks, (self.rank - 1) % self.ranks
 
     def on_torch(self, group: dist.ProcessGroup) -> Call:
-        output, input, (next_rank, previous_rank) = self.output, self.input, self._neighbours()
+        output = self.output
+        input = self.input
+        next_rank, previous_rank = self._neighbours()
 
         def exchange() -> None:
             sending: Any = dist.isend(input, next_rank, group=group)
@@ -186,12 +194,15 @@ class SendRecv(Workload):
         return exchange
 
     def on_mpi(self, mpi: Any) -> Call:
-        world, output, input = mpi.COMM_WORLD, memory_of(self.output), memory_of(self.input)
+        world = mpi.COMM_WORLD
+        output = memory_of(self.output)
+        input = memory_of(self.input)
         next_rank, previous_rank = self._neighbours()
         return lambda: world.Sendrecv(input, next_rank, 0, output, previous_rank, 0)
 
     def is_right(self) -> bool:
-        return self.output.equal(self._input_of(self._neighbours()[1], 0, self.part_length))
+        _, previous_rank = self._neighbours()
+        return self.output.equal(self._input_of(previous_rank, 0, self.part_length))
 
 
 class Barrier(Workload):

@@ -26,7 +26,8 @@ def run_faults(names: Sequence[str], timeout: float, *, as_json: bool) -> bool:
     """Returns whether every verdict of hangless was the right one."""
     if unknown := [name for name in names if name not in FAULTS]:
         raise CommandError(f"there is no fault named {unknown[0]!r}; choose from {', '.join(FAULTS)}")
-    machine, table = describe_machine(), None
+    machine = describe_machine()
+    table = None
     if not as_json:
         print_text(f"Time from a fault on rank {CULPRIT} to the last waiting rank's exception", "bold")
         print_text(f"{WORLD_SIZE} ranks, timeout {timeout:g} s; {machine}\n")
@@ -34,12 +35,14 @@ def run_faults(names: Sequence[str], timeout: float, *, as_json: bool) -> bool:
 
     results: dict[Fault, dict[str, Score]] = {}
     for fault in (FAULTS[name] for name in dict.fromkeys(names or FAULTS)):
-        results[fault] = scores = {}
+        scores = {}
         for backend in BACKENDS:
             with busy(f"{fault.name} on {TITLES[backend]}"):
                 scores[backend] = score(fault, play(fault, backend, timeout))
+        results[fault] = scores
         if table:
-            table.row(_cells(fault, scores, timeout), "red" * _went_wrong(fault, scores["hangless"]))
+            style = "red" if _went_wrong(fault, scores["hangless"]) else ""
+            table.row(_cells(fault, scores, timeout), style)
 
     if as_json:
         rows = [_as_json(fault, scores, timeout) for fault, scores in results.items()]
@@ -71,8 +74,9 @@ def _cells(fault: Fault, scores: dict[str, Score], timeout: float) -> list[str]:
             return "-"
         return "yes" if result.named else "no"
 
-    ours, gloo = scores["hangless"], scores["gloo"]
-    late = "* " * _is_late(fault, ours, timeout)
+    ours = scores["hangless"]
+    gloo = scores["gloo"]
+    late = "* " if _is_late(fault, ours, timeout) else ""
     target = duration(fault.target(timeout))
     return [fault.name, target, late + took(ours), ours.cause or "-", named(ours), took(gloo), named(gloo)]
 

@@ -35,9 +35,11 @@ def load_digits() -> tuple[Digits, Digits]:
     from sklearn import datasets
 
     pixels, classes = datasets.load_digits(return_X_y=True)
-    images, labels = torch.tensor(pixels, dtype=torch.float32) / 16, torch.tensor(classes)
+    images = torch.tensor(pixels, dtype=torch.float32) / 16  # Pixels range from 0 to 16.
+    labels = torch.tensor(classes)
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
-    held_out, rest = order[: len(order) // 5], order[len(order) // 5 :]
+    held_out = order[: len(order) // 5]
+    rest = order[len(order) // 5 :]
     return Digits(images[rest], labels[rest]), Digits(images[held_out], labels[held_out])
 
 
@@ -52,7 +54,8 @@ def train(
     model = DistributedDataParallel(network)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 
-    steps, times = len(data.labels) // (_BATCH_SIZE * world_size), []
+    steps = len(data.labels) // (_BATCH_SIZE * world_size)
+    times = []
     for _ in range(EPOCHS):
         shuffled = torch.randperm(len(data.labels))  # Alike on all ranks, which then take their share.
         for batch in shuffled[rank::world_size].split(_BATCH_SIZE)[:steps]:

@@ -25,6 +25,8 @@ CULPRIT = 2
 _ELEMENTS = 1024
 _LARGE_ELEMENTS = 4 * 2**20  # More than the engine's buffers hold.
 
+_FAULT_DELAY = 0.1
+
 
 class NotPlayedError(Exception):
     """This backend or this machine cannot be made to have the fault."""
@@ -50,7 +52,7 @@ def sleep_for_ever() -> None:
 
 
 def _mark_fault_once_others_wait(setup: RankSetup) -> None:
-    time.sleep(0.1)
+    time.sleep(_FAULT_DELAY)
     setup.mark_fault()
 
 
@@ -121,7 +123,8 @@ def step_after_barrier(setup: RankSetup) -> None:
 
 
 def hold_the_gil(setup: RankSetup) -> None:
-    libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)  # PyDLL's calls keep the GIL.
+    libc = ctypes.PyDLL(None)  # Unlike CDLL, it keeps the GIL during a call.
+    mutex = ctypes.create_string_buffer(64)
     libc.pthread_mutex_lock(mutex)
     setup.mark_fault()
     libc.pthread_mutex_lock(mutex)
@@ -188,8 +191,8 @@ class Fault:
         return () if self.cause is Cause.TRANSPORT else (CULPRIT,)
 
     def target(self, timeout: float) -> float:
-        slow = (Cause.ABSENT, Cause.FROZEN, Cause.UNREACHABLE, Cause.TRANSPORT)
-        return self.target_seconds + timeout * (self.cause in slow)
+        needs_timeout = self.cause in (Cause.ABSENT, Cause.FROZEN, Cause.UNREACHABLE, Cause.TRANSPORT)
+        return self.target_seconds + timeout if needs_timeout else self.target_seconds
 
 
 _ALL_RANKS = tuple(range(WORLD_SIZE))

@@ -9,7 +9,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-_PTRACE_SEIZE, _PTRACE_INTERRUPT = 0x4206, 0x4207
+# From <sys/ptrace.h>, <sys/prctl.h> and <sys/wait.h>.
+_PTRACE_SEIZE = 0x4206
+_PTRACE_INTERRUPT = 0x4207
 _PR_SET_PTRACER = 0x59616D61
 _WALL = 0x40000000
 _FROZEN = "frozen"

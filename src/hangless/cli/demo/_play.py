@@ -35,6 +35,7 @@ _SETUP_TIMEOUT = timedelta(seconds=120)
 _HEALTHY_STEPS = 3
 _EXTRA_TIMEOUT = 10.0
 _MIN_UNREACHABLE_AFTER = 3.0
+_POLL_INTERVAL = 0.05
 
 
 class CallResult(msgspec.Struct, frozen=True):
@@ -64,12 +65,13 @@ def play(fault: Fault, backend: str, timeout: float, *, keep_report: bool = Fals
     ):
         while True:
             run = _read_progress(fault, ranks, folder)
-            out_of_patience = run.fault_at and (
-                time.monotonic() > run.fault_at + 2 * timeout + _EXTRA_TIMEOUT
-            )
-            if run.not_played or (run.fault_at and not run.blocked) or out_of_patience:
+            if run.not_played:
                 return run
-            time.sleep(0.05)
+            if run.fault_at:
+                deadline = run.fault_at + 2 * timeout + _EXTRA_TIMEOUT
+                if not run.blocked or time.monotonic() > deadline:
+                    return run
+            time.sleep(_POLL_INTERVAL)
 
 
 def _read_progress(fault: Fault, ranks: Ranks, folder: Path) -> FaultRun:
@@ -77,16 +79,18 @@ def _read_progress(fault: Fault, ranks: Ranks, folder: Path) -> FaultRun:
     ended = [rank for rank, process in enumerate(ranks.processes) if process.poll() is not None]
     if (folder / "not-played").exists():
         return FaultRun(not_played=msgspec.json.decode((folder / "not-played").read_bytes(), type=str))
-    if not (folder / "struck").exists():
+    if not (folder / "fault-at").exists():
         if ended:
             raise rank_failure(ranks, ended[0])
         return FaultRun()
-    run = FaultRun(msgspec.json.decode((folder / "struck").read_bytes(), type=float))
+    run = FaultRun(msgspec.json.decode((folder / "fault-at").read_bytes(), type=float))
     for rank in fault.waiting:
         if (folder / str(rank)).exists():
             run.results[rank] = msgspec.json.decode((folder / str(rank)).read_bytes(), type=CallResult)
+        elif rank in ended:
+            run.crashed.append(rank)
         else:
-            (run.crashed if rank in ended else run.blocked).append(rank)
+            run.blocked.append(rank)
     return run
 
 
@@ -101,7 +105,7 @@ def _run_rank(
 ) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Some faults make Gloo abort the process.
     if fault.on_another_host:
-        simulate_host(int(rank == CULPRIT))
+        simulate_host(1 if rank == CULPRIT else 0)
     if fault.cause is Cause.UNREACHABLE:  # Or the other monitor would outstay the job, hoping for this host.
         os.environ["HANGLESS_UNREACHABLE_AFTER"] = str(max(timeout, _MIN_UNREACHABLE_AFTER))
     dist.init_process_group(backend, init_method, _SETUP_TIMEOUT, world_size, rank)
@@ -114,7 +118,7 @@ def _run_rank(
     short_timeout = timedelta(seconds=timeout)
     group = dist.new_group(timeout=short_timeout, group_desc="workers")
     setup = RankSetup(
-        rank, backend, group, short_timeout, lambda: _write_atomically(folder / "struck", time.monotonic())
+        rank, backend, group, short_timeout, lambda: _write_atomically(folder / "fault-at", time.monotonic())
     )
     for _ in range(_HEALTHY_STEPS):
         step(setup)
@@ -135,7 +139,8 @@ def _result_of(action: Callable[[RankSetup], None], setup: RankSetup) -> CallRes
         try:
             action(setup)
         except Exception as error:
-            at, verdict = time.monotonic(), error.verdict if isinstance(error, CollectiveError) else None
+            at = time.monotonic()
+            verdict = error.verdict if isinstance(error, CollectiveError) else None
             return CallResult(at, f"{type(error).__name__}: {error}", verdict)
         return CallResult(time.monotonic())
     except KeyboardInterrupt:  # Where a wait ignores Ctrl-C, this comes on top of its own exception.

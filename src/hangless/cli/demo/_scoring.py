@@ -30,19 +30,19 @@ class Score(Struct, frozen=True):
 def score(fault: Fault, run: FaultRun) -> Score:
     if run.not_played:
         return Score("not played", reason=run.not_played)
-    errors = {rank: seen.error for rank, seen in run.results.items() if seen.error}
-    # The worst that any rank met. No result is right after any of these faults.
+    errors = {rank: call.error for rank, call in run.results.items() if call.error}
+    # The outcome is the worst that any rank met. After these faults, a call that returns is always wrong.
     if len(errors) < len(run.results):
         return Score("wrong result", errors=errors)
     if run.crashed or run.blocked:
         return Score("crashed" if run.crashed else "still blocked", errors=errors)
-    uninterrupted = [seen for seen in run.results.values() if not seen.interrupted]
-    causes = {seen.verdict.cause if seen.verdict else None for seen in uninterrupted}
+    uninterrupted = [call for call in run.results.values() if not call.interrupted]
+    causes = {call.verdict.cause if call.verdict else None for call in uninterrupted}
     return Score(
         "raised",
-        seconds=max(seen.at for seen in run.results.values()) - run.fault_at,
+        seconds=max(call.at for call in run.results.values()) - run.fault_at,
         cause=causes.pop() if len(causes) == 1 else None,
-        named=all(_names_the_culprit(fault, rank, run.results[rank]) for rank in run.results),
+        named=all(_names_the_culprit(fault, rank, call) for rank, call in run.results.items()),
         errors=errors,
     )
 
@@ -51,11 +51,11 @@ def is_right(fault: Fault, result: Score) -> bool:
     return result.named and result.cause is fault.cause
 
 
-def _names_the_culprit(fault: Fault, rank: int, seen: CallResult) -> bool:
-    if seen.verdict:
-        return seen.verdict.culprits == fault.culprits
+def _names_the_culprit(fault: Fault, rank: int, call: CallResult) -> bool:
+    if call.verdict:
+        return call.verdict.culprits == fault.culprits
     if rank in fault.culprits:  # It is enough that the others know.
         return True
-    lists = _RANK_LIST.findall(seen.error or "")
+    lists = _RANK_LIST.findall(call.error or "")
     mentioned = {int(number) for found in lists for number in re.findall(r"\d+", found)} - {rank}
     return bool(mentioned) and mentioned == set(fault.culprits)

@@ -26,9 +26,13 @@ def explain(
     paths: Sequence[Path], *, as_json: bool, html: Path | None = None, export: Path | None = None
 ) -> bool:
     """Returns whether the job was healthy."""
-    paths = paths or [STANDARD_INPUT if is_input_piped() else _default_folder()]
+    if not paths:
+        paths = [STANDARD_INPUT if is_input_piped() else _default_folder()]
     found = find_job(paths, _WHOLE_HISTORY) if export else find_job(paths)
-    explanation, job = explain_own_job(found.job, found) if found.job else _explain_imported_job(found)
+    if found.job:
+        explanation, job = explain_own_job(found.job, found)
+    else:
+        explanation, job = _explain_imported_job(found)
     for warning in explanation.warnings:
         terminal.print_notice(f"warning: {warning}")
     try:
@@ -94,8 +98,10 @@ def _write_page(path: Path, explanation: Explanation, job: JobSnapshot) -> None:
 def _export(folder: Path, found: SearchResult, job: JobSnapshot) -> None:
     if not found.job:
         raise CommandError("--export-dumps needs hangless's own ledgers or report")
-    if found.job.ledgers and len((ledgers := join_ledgers(found.job)).ranks) >= len(job.ranks):
-        job = ledgers  # They reach further back than a report does.
+    if found.job.ledgers:
+        from_ledgers = join_ledgers(found.job)
+        if len(from_ledgers.ranks) >= len(job.ranks):
+            job = from_ledgers  # Ledgers reach further back than a report does.
     folder.mkdir(parents=True, exist_ok=True)
     if any(folder.iterdir()):  # `torchfrtrace` would mix the old files with the new.
         raise CommandError(f"{folder}: not empty; give --export-dumps a new folder")

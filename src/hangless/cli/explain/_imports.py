@@ -8,7 +8,7 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -52,7 +52,8 @@ class Imported:
 
 def import_job(found: SearchResult) -> Imported:
     """Adds its warnings to `found.problems`."""
-    if imported := _from_dumps(found) or _from_logs(found):
+    imported = _from_dumps(found) or _from_logs(found)
+    if imported:
         return imported
     # Nothing was usable, so what lay in the folders deserves its reason too.
     unread = [source for source in found.sources if not source.explicit][:_MAX_NAMED_FILES]
@@ -96,15 +97,7 @@ def _from_dumps(found: SearchResult) -> Imported | None:
             if _name_pattern(source.name) in patterns
         }
     ranks = ranks_by_name([*dumps, *rejected])
-    by_rank: dict[int, list[str]] = defaultdict(list)
-    for name, dump in dumps.items():
-        try:
-            owners = possible_owners(dump)
-            if name not in ranks and len(owners) != 1:
-                raise UnreadableError(_NO_OWNER)
-            by_rank[ranks[name] if name in ranks else owners.pop()].append(name)
-        except UnreadableError as error:
-            rejected[name] = str(error)
+    by_rank = _names_by_rank(dumps, ranks, rejected)
     if not any(dump.recording for dump in dumps.values()):
         rejected = dict.fromkeys(dumps, _NOT_RECORDING) | rejected
         by_rank.clear()
@@ -128,6 +121,25 @@ def _from_dumps(found: SearchResult) -> Imported | None:
     except UnreadableError as error:
         raise CommandError(f"{Path(next(iter(chosen.values()))).parent}: {error}") from None
     return Imported("dumps", [chosen[rank] for rank in sorted(chosen)], result, others)
+
+
+def _names_by_rank(
+    dumps: dict[str, Dump], ranks: Mapping[str, int], rejected: dict[str, str]
+) -> dict[int, list[str]]:
+    by_rank: dict[int, list[str]] = defaultdict(list)
+    for name, dump in dumps.items():
+        try:
+            owners = possible_owners(dump)
+        except UnreadableError as error:
+            rejected[name] = str(error)
+            continue
+        if name in ranks:
+            by_rank[ranks[name]].append(name)
+        elif len(owners) == 1:
+            by_rank[owners.pop()].append(name)
+        else:
+            rejected[name] = _NO_OWNER
+    return by_rank
 
 
 def _read_dumps(sources: list[Source], rejected: dict[str, str]) -> dict[str, Dump]:
@@ -160,7 +172,8 @@ def _latest_dump_per_rank(
     """The latest, and how many other sets of dumps there are. Sets are told apart by their names' shape."""
 
     def recency(name: str) -> tuple[float, bool]:
-        return max((call.issued_at for call in dumps[name].operations), default=0.0), bool(dumps[name].frames)
+        last_call_at = max((call.issued_at for call in dumps[name].operations), default=0.0)
+        return last_call_at, bool(dumps[name].frames)  # Of two dumps of one moment, prefer one with stacks.
 
     def set_of(name: str) -> tuple[str, str]:
         return os.path.dirname(name), _name_pattern(os.path.basename(name))
@@ -179,7 +192,10 @@ def _latest_dump_per_rank(
 
 def _from_logs(found: SearchResult) -> Imported | None:
     sources = [source for source in found.sources if source.kind is FileKind.TEXT or source.explicit]
-    facts, used, uninformative, done = LogFacts(), [], [], 0
+    facts = LogFacts()
+    used = []
+    uninformative = []
+    done = 0
     with progress("Reading logs", sum(source.size for source in sources)) as show:
         for source in sources:
             chunks = _decoded_chunks(source, done, show, found.problems)
@@ -204,9 +220,8 @@ def _decoded_chunks(
     try:
         chunks = source.chunks()
         first = next(chunks, b"")
-        for chunk in codecs.iterdecode(
-            itertools.chain([first], chunks), json.detect_encoding(first), "replace"
-        ):
+        encoding = json.detect_encoding(first)  # It tells UTF-8, UTF-16 and UTF-32 apart in any text.
+        for chunk in codecs.iterdecode(itertools.chain([first], chunks), encoding, "replace"):
             yield chunk
             show(before + source.consumed)
     except (OSError, UnreadableError) as error:

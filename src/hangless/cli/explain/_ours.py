@@ -23,10 +23,15 @@ def explain_own_job(files: JobFiles, found: SearchResult) -> tuple[Explanation, 
     verdict: Verdict | None
     if files.reports:
         path, report = max(files.reports.items(), key=lambda pair: len(pair[1].later_verdicts))
-        used, job, later = [path], report.snapshot, report.later_verdicts
-        verdict, message = report.verdict, report.verdict.message
+        used = [path]
+        job = report.snapshot
+        later = report.later_verdicts
+        verdict = report.verdict
+        message = report.verdict.message
     else:
-        used, job, later = list(files.ledgers), join_ledgers(files), ()
+        used = list(files.ledgers)
+        job = join_ledgers(files)
+        later = ()
         verdict, message = _diagnose_ledgers(job, running)
         warnings += [
             f"{path}: cut off, so the last things that rank {ledger.rank.rank} noted are missing"
@@ -79,7 +84,9 @@ def _diagnose_ledgers(job: JobSnapshot, running: bool) -> tuple[Verdict | None, 
     if not running or any(group.verdict for rank in job.ranks for group in rank.groups):
         verdict = post_mortem(job)
         healthy = "no fault: the job was healthy until it finished or was stopped as a whole"
-        return verdict, verdict.message if verdict else elsewhere if unseen else healthy
+        if verdict:
+            return verdict, verdict.message
+        return None, elsewhere if unseen else healthy
     # A post-mortem takes any long wait for a fault, but here the awaited rank may still come.
     # Nor is a broken connection explained by these ledgers alone: the job's monitors see more.
     findings = [

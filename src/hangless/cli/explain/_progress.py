@@ -23,7 +23,8 @@ def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
     console = Console(stderr=True, color_system=None if os.getenv("NO_COLOR") else "auto")
     columns = TextColumn(title), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
     bar = Progress(*columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False)
-    task, due = bar.add_task("", total=total or None), time.monotonic() + _PAUSE
+    task = bar.add_task("", total=total or None)
+    due = time.monotonic() + _PAUSE
 
     def show(done: int) -> None:
         nonlocal due

@@ -70,10 +70,10 @@ def _state(rank: RankSnapshot, ended: bool) -> str:
     awaited = [call for call in pending if call.waiters or call.timed_waiters]
     if awaited:
         doing = f"waiting in {awaited[0].kind}"
+    elif pending:
+        doing = f"busy elsewhere, with {text.plural(len(pending), 'call')} pending"
     else:
-        doing = (
-            f"busy elsewhere, with {text.plural(len(pending), 'call')} pending" if pending else "in no call"
-        )
+        doing = "in no call"
     return f"ended while {doing}" if ended else doing
 
 
@@ -113,12 +113,11 @@ def _calls(rank: RankSnapshot) -> Iterator[str]:
             state += f" ({text.seconds(last.waited)})"
         place = groups.get(last.group, "a closed group") + _numbers(calls)
         rows.append((state, text.clean(text.action(last), 80), place, text.line(last.site)))
-    # However old, a call that never finished is part of the story.
-    shown = [row for row in rows[:-_MAX_CALL_ROWS] if row[0] != State.DONE][:_MAX_CALL_ROWS] + rows[
-        -_MAX_CALL_ROWS:
-    ]
+    # An unfinished call may explain the hang, so it is shown even if it is older than the last rows.
+    older_unfinished = [row for row in rows[:-_MAX_CALL_ROWS] if row[0] != State.DONE]
+    shown = older_unfinished[:_MAX_CALL_ROWS] + rows[-_MAX_CALL_ROWS:]
     widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
-    yield f"Last {'known ' * bool(rank.silence)}calls, oldest first:"
+    yield "Last known calls, oldest first:" if rank.silence else "Last calls, oldest first:"
     for row in shown:
         yield "  " + "   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
     for error in list(dict.fromkeys(call.error for call in rank.operations if call.error))[:_MAX_ERRORS]:
@@ -132,14 +131,16 @@ def _row_key(call: Operation) -> object:
 def _numbers(calls: Sequence[Operation]) -> str:
     if calls[0].kind in POINT_TO_POINT or calls[0].kind is Kind.CREATE:
         return f", {len(calls)} times" if calls[1:] else ""
-    return f", operation{'s' * (len(calls) > 1)} {text.ranges(call.seq for call in calls)}"
+    noun = "operations" if len(calls) > 1 else "operation"
+    return f", {noun} {text.ranges(call.seq for call in calls)}"
 
 
 def _stacks(stacks: Stacks) -> Iterator[str]:
     for noun, threads in (("Thread", stacks.threads), ("Worker", stacks.workers)):
         for thread in threads:
             if thread.frames:
-                yield f"{noun} {thread.name}{', holding the GIL' * thread.holds_gil}, innermost last:"
+                gil = ", holding the GIL" if thread.holds_gil else ""
+                yield f"{noun} {thread.name}{gil}, innermost last:"
                 yield from _frames(thread.frames)
 
 

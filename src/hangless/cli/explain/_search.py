@@ -79,9 +79,8 @@ class _Search:
         self._is_ours: dict[Path, bool] = {}
 
     def add_problem(self, path: Path, error: Exception) -> None:
-        self.found.problems.append(
-            f"{'standard input' if path == STANDARD_INPUT else path}: {error_text(error)}"
-        )
+        name = "standard input" if path == STANDARD_INPUT else path
+        self.found.problems.append(f"{name}: {error_text(error)}")
 
     def add(self, path: Path) -> None:
         if path == STANDARD_INPUT or not path.is_dir():
@@ -90,7 +89,8 @@ class _Search:
         known = len(self.found.sources)
         if self._add_files_in(path):
             return
-        if not any(source.kind is FileKind.DUMP for source in self.found.sources[known:]):
+        has_dumps = any(source.kind is FileKind.DUMP for source in self.found.sources[known:])
+        if not has_dumps:
             if self._add_newest_below(path):
                 return
             self._add_all_below(path)
@@ -111,7 +111,8 @@ class _Search:
                     raise NotOurFileError("neither a hangless report nor a ledger")
                 self.found.sources.append(source)
                 return False
-            ours, content = True, read_file(source, self._history)
+            ours = True
+            content = read_file(source, self._history)
         except (OSError, UnreadableError) as error:
             if ours or explicit:
                 self.add_problem(path, error)
@@ -127,11 +128,9 @@ class _Search:
 
     def _add_files_in(self, folder: Path) -> bool:
         files = [path for path in sorted(folder.iterdir()) if not os.path.isdir(path)]
-        # `Path(".") / "-"` would be standard input.
-        ours = [
-            self._add_file(path.absolute() if path == STANDARD_INPUT else path, explicit=False)
-            for path in files
-        ]
+        # A file named "-" in the current folder must not be taken for standard input.
+        files = [path.absolute() if path == STANDARD_INPUT else path for path in files]
+        ours = [self._add_file(path, explicit=False) for path in files]  # A list, so that all are added.
         return any(ours)
 
     def _add_newest_below(self, root: Path) -> bool:

@@ -27,6 +27,7 @@ _MAX_SEARCHED_CHUNKS = 512  # Of a JSON object, whose keys a tool may have put i
 _GZIP_MAGIC = b"\x1f\x8b"
 _MAX_INFLATION = 500  # A log of one repeated line stays below this; a run of one byte does not.
 _ALWAYS_ALLOWED_BYTES = 64 * 2**20
+_PIPE_TIMEOUT = 1
 _OPEN_PIPE = re.compile(r"/dev/stdin|/dev/fd/\d+|/proc/self/fd/\d+")
 _DUMP_KEY = re.compile(r'"(?:pg_config|profiling_name|collective_seq_id)"\s*:')
 
@@ -47,18 +48,23 @@ class FileKind(Enum):
 class Source:
     def __init__(self, path: Path, *, explicit: bool) -> None:
         """Raises OSError or UnreadableError."""
-        self.path, self.explicit = path, explicit
+        self.path = path
+        self.explicit = explicit
         self.name = "standard input" if path == STANDARD_INPUT else str(path)
         self.is_pipe = path == STANDARD_INPUT or bool(_OPEN_PIPE.fullmatch(self.name))
-        self.size, self.written_at, self.gzipped = 0, 0.0, False
+        self.size = 0
+        self.written_at = 0.0
+        self.gzipped = False
         self.consumed = 0
         """Of the bytes on disk, by the latest reading."""
         if not self.is_pipe:
             status = path.stat()
             if not stat.S_ISREG(status.st_mode):  # Opening a pipe or a device may block, or disturb it.
                 raise NotOurFileError("not a regular file; save it to one, or pass it as - on standard input")
-            self.size, self.written_at = status.st_size, status.st_mtime
-        chunks, head = self._read(), list[bytes]()
+            self.size = status.st_size
+            self.written_at = status.st_mtime
+        chunks = self._read()
+        head: list[bytes] = []
         self.kind = _recognise(chunks, head)
         self._rest = itertools.chain(head, chunks) if self.is_pipe else None
         if not self.is_pipe:
@@ -74,7 +80,8 @@ class Source:
             raise too_large
         whole = io.BytesIO()
         for chunk in self.chunks():
-            if whole.write(chunk) and whole.tell() > limit:
+            whole.write(chunk)
+            if whole.tell() > limit:
                 raise too_large
         return whole.getvalue()
 
@@ -92,7 +99,8 @@ class Source:
             inflated = 0
             try:
                 while chunk := read(_CHUNK_BYTES):
-                    self.consumed, inflated = counted.count, inflated + len(chunk)
+                    self.consumed = counted.count
+                    inflated = inflated + len(chunk)
                     if inflated > max(_ALWAYS_ALLOWED_BYTES, _MAX_INFLATION * counted.count):
                         raise UnreadableError(
                             f"it inflates past the limit of {_MAX_INFLATION} times its size"
@@ -106,7 +114,8 @@ class _CountingReader:
     """A stream whose first bytes are known beforehand, which a pipe cannot promise through `peek`."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self._file, self.count = file, 0
+        self._file = file
+        self.count = 0
         self.first = file.read(len(_GZIP_MAGIC))
 
     def read(self, size: int) -> bytes:
@@ -149,7 +158,7 @@ def is_input_piped() -> bool:
         if stat.S_ISFIFO(status.st_mode):
             poll = select.poll()
             poll.register(sys.stdin, select.POLLIN)
-            return any(events & select.POLLIN for _, events in poll.poll(1000))
+            return any(events & select.POLLIN for _, events in poll.poll(_PIPE_TIMEOUT * 1000))
     except (AttributeError, OSError, ValueError):
         return False
     return stat.S_ISREG(status.st_mode) and status.st_size > 0

@@ -34,7 +34,8 @@ def print_explanation(explanation: Explanation, job: JobSnapshot) -> None:
     else:
         _print_ranks(explanation, job)
     if explanation.missing_ranks:
-        where = " on this host" * (job.spans_hosts and explanation.source == "ledgers")
+        is_one_of_several_hosts = job.spans_hosts and explanation.source == "ledgers"
+        where = " on this host" if is_one_of_several_hosts else ""
         print_text(f"\n{text.ranks(explanation.missing_ranks)}: no record{where}", "bold", indent=2)
 
 

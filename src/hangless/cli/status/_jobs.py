@@ -66,7 +66,8 @@ def _ledgers_held_by(pid: int) -> Iterator[tuple[str, str | None]]:
         for fd in os.listdir(f"/proc/{pid}/fd"):
             with contextlib.suppress(OSError):
                 path = f"/proc/{pid}/fd/{fd}"
-                if (found := _LEDGER_LINK.fullmatch(os.readlink(path))) and os.path.isfile(path):
+                found = _LEDGER_LINK.fullmatch(os.readlink(path))
+                if found and os.path.isfile(path):
                     yield path, found["folder"]
 
 
@@ -100,7 +101,8 @@ def _add_ledger(
         if not ledger.left and _is_alive(identity):
             job.pids[identity.rank] = identity.pid
     elif not job.monitor and any(_MONITOR_MODULE in word for word in _command_line(holder)):
-        job.monitor, job.spans_hosts = holder, ledger.snapshot().spans_hosts
+        job.monitor = holder
+        job.spans_hosts = ledger.snapshot().spans_hosts
 
 
 def _has_process(job: RunningJob, pid: int) -> bool:
@@ -115,12 +117,17 @@ def _has_process(job: RunningJob, pid: int) -> bool:
 def choose_job(jobs: list[RunningJob], wanted: str) -> RunningJob:
     """By the pid of one of its processes, else by its name, or by how that or its last part begins."""
     is_pid = wanted.isascii() and wanted.isdecimal() and len(wanted) < 8
-    matches = [job for job in jobs if is_pid and _has_process(job, int(wanted))] or [
-        job for job in jobs if job.name.startswith(wanted) or job.name.rpartition("-")[2].startswith(wanted)
-    ]
+    matches = [job for job in jobs if is_pid and _has_process(job, int(wanted))]
+    if not matches:
+        matches = [
+            job
+            for job in jobs
+            if job.name.startswith(wanted) or job.name.rpartition("-")[2].startswith(wanted)
+        ]
     if len(matches) == 1:
         return matches[0]
     names = ", ".join(job.name for job in matches or jobs)
     if matches:
         raise CommandError(f"{wanted!r} fits several jobs: {names}")
-    raise CommandError(f"no running job has the name or pid {wanted!r}" + f"; running: {names}" * bool(jobs))
+    running = f"; running: {names}" if jobs else ""
+    raise CommandError(f"no running job has the name or pid {wanted!r}{running}")

@@ -103,13 +103,14 @@ def seconds_in_state(job: JobIndex, state: RankState) -> float | None:
 
 
 def rank_statuses(job: JobIndex, states: list[RankState]) -> list[RankStatus]:
-    awaited = functools.cache(_awaited)
+    awaited = functools.cache(_awaited)  # Thousands of ranks may share one need.
     statuses = []
     for state in states:
         rank = job.rank(state.rank)
         others = awaited(state.wait.need) if state.wait else []
-        itself = bool(state.wait and state.wait.need.any_one and others[1:])
-        first = islice((other for other in others if not itself or other != state.rank), _MAX_AWAITED)
+        # A receive from anyone lists the receiver too, but a rank does not wait for itself.
+        lists_itself = state.wait is not None and state.wait.need.any_one and len(others) > 1
+        first = islice((other for other in others if not lists_itself or other != state.rank), _MAX_AWAITED)
         statuses.append(
             RankStatus(
                 rank=state.rank,
@@ -119,7 +120,7 @@ def rank_statuses(job: JobIndex, states: list[RankState]) -> list[RankStatus]:
                 seconds=seconds_in_state(job, state),
                 operation=_call(job, state.call) if state.call else None,
                 waits_for=list(first),
-                waits_for_count=len(others) - itself,
+                waits_for_count=len(others) - 1 if lists_itself else len(others),
             )
         )
     return statuses
@@ -130,7 +131,8 @@ def _awaited(need: Need) -> list[int]:
 
 
 def _call(job: JobIndex, call: Operation) -> Call:
-    view, site = job.groups.get(call.group), call.site
+    view = job.groups.get(call.group)
+    site = call.site
     group = view.title if view else None
     line = (site.file, site.line, site.function) if site else (None, None, None)
     return Call(call.kind, group, None if call.kind in POINT_TO_POINT else call.seq, *line)

@@ -28,8 +28,10 @@ from hangless.record._snapshot import Departure, JobSnapshot, RankSnapshot, Sile
 from hangless.record._verdict import Verdict
 from hangless.system import _unix_socket as unix_socket
 
-_ACK_TIMEOUT, _ACK_TIMEOUT_PER_RANK = 2.0, 2.5e-4  # A hub may be busy with the diagnosis of all hosts.
-_REPLY_TIMEOUT, _REPORT_TIMEOUT = 25.0, 2.0
+_ACK_TIMEOUT = 2.0
+_ACK_TIMEOUT_PER_RANK = 2.5e-4
+_REPLY_TIMEOUT = 25.0
+_REPORT_TIMEOUT = 2.0
 _GIL_CHECK_DELAY = 0.1
 
 
@@ -59,19 +61,16 @@ class SnapshotSource:
     def read(self, *, stacks: bool) -> SnapshotReading:
         self._observer.discover()
         if reply := self._ask_monitor(stacks):
-            ranks = sorted(
-                (rank for part in reply.parts for rank in self._unpack_ranks(part)),
-                key=lambda rank: rank.rank,
-            )
+            ranks = [rank for part in reply.parts for rank in self._unpack_ranks(part)]
+            ranks.sort(key=lambda rank: rank.rank)
             job = JobSnapshot(self._job.world_size, reply.now, tuple(ranks))
             error = max(part.offset.most - part.offset.least for part in reply.parts)
             return SnapshotReading(with_unseen_ranks(job), "monitor", error)
         self._observer.read_headers()
         time.sleep(_GIL_CHECK_DELAY)
         self._observer.read_headers()
-        return SnapshotReading(
-            with_unseen_ranks(self._observer.snapshot(history_for(self._observer))), "ledgers", 0.0
-        )
+        job = self._observer.snapshot(history_for(self._observer))
+        return SnapshotReading(with_unseen_ranks(job), "ledgers", 0.0)
 
     def is_over(self, reading: SnapshotReading) -> bool:
         """A monitor that has just been started may not know all ranks of its host yet."""

@@ -33,10 +33,14 @@ def status(wanted: str | None, *, watch_interval: float | None, as_json: bool, s
         raise CommandError(
             "you have no hangless job running on this host; for one that failed, try 'explain'"
         )
-    if wanted is None and jobs[1:]:
+    if wanted is None and len(jobs) > 1:
         if watch_interval is not None:
             raise CommandError(f"say which job to watch: {', '.join(job.name for job in jobs)}")
-        (terminal.print_json if as_json else print_listing)(Listing([list_job(job) for job in jobs]))
+        listing = Listing([list_job(job) for job in jobs])
+        if as_json:
+            terminal.print_json(listing)
+        else:
+            print_listing(listing)
         return True
     job = jobs[0] if wanted is None else choose_job(jobs, wanted)
     with contextlib.closing(SnapshotSource(job)) as source:
@@ -46,7 +50,8 @@ def status(wanted: str | None, *, watch_interval: float | None, as_json: bool, s
 def _follow(
     job: RunningJob, source: SnapshotSource, watch_interval: float | None, as_json: bool, stacks: bool
 ) -> bool:
-    command, warned = job.command, list[str]()
+    command = job.command  # Read once: it comes from a rank's process, which may end.
+    warned: list[str] = []
     while True:
         status, graph = _examine(job, source, stacks)
         redraws = watch_interval is not None and not as_json and clear_screen()
@@ -54,27 +59,33 @@ def _follow(
             if redraws or warning not in warned:
                 terminal.print_notice(f"warning: {warning}")
         warned = status.warnings
-        if as_json:
-            (terminal.print_json if watch_interval is None else terminal.print_json_line)(status)
+        if as_json and watch_interval is None:
+            terminal.print_json(status)
+        elif as_json:
+            terminal.print_json_line(status)
         else:
             if watch_interval is not None:
                 print_text(time.strftime("%H:%M:%S" if redraws else "--- %H:%M:%S"))
             print_status(status, graph, command)
             if not status.running:
-                unseen = any(rank.silence for rank in graph.job.ranks.values())
-                print_text(f"\nThe job has ended{' on this host' * unseen}.")
-                if not status.healthy and not status.cause:
-                    print_text(
-                        "Not all ranks ended cleanly. Try hangless explain" + " on each host" * unseen + "."
-                    )
+                _print_ending(status, graph.job)
         if watch_interval is None or not status.running:
             return status.healthy
         time.sleep(watch_interval)
 
 
+def _print_ending(status: JobStatus, job: JobIndex) -> None:
+    has_unseen_ranks = any(rank.silence for rank in job.ranks.values())
+    print_text("\nThe job has ended on this host." if has_unseen_ranks else "\nThe job has ended.")
+    if not status.healthy and not status.cause:
+        where = " on each host" if has_unseen_ranks else ""
+        print_text(f"Not all ranks ended cleanly. Try hangless explain{where}.")
+
+
 def _examine(job: RunningJob, source: SnapshotSource, stacks: bool) -> tuple[JobStatus, WaitGraph]:
     reading = source.read(stacks=stacks)
-    indexed, is_over = JobIndex(reading.job), source.is_over(reading)
+    indexed = JobIndex(reading.job)
+    is_over = source.is_over(reading)
     graph = WaitGraph(indexed)
     verdict = source.last_verdict() if is_over else open_verdict(indexed)
     straggler, compared = find_straggler(indexed, reading.clock_error)
@@ -100,16 +111,18 @@ def _warnings(reading: SnapshotReading, stacks: bool) -> list[str]:
     ranks = reading.job.ranks
     unseen = [rank.rank for rank in ranks if rank.silence]
     if reading.source == "ledgers":
-        lacks = " or ".join(["other hosts"] * bool(unseen) + ["stacks"] * stacks)
-        return [
-            "the monitor does not answer, so this is from the ledgers" + f", without {lacks}" * bool(lacks)
-        ]
+        lacking = []
+        if unseen:
+            lacking.append("other hosts")
+        if stacks:
+            lacking.append("stacks")
+        without = f", without {' or '.join(lacking)}" if lacking else ""
+        return [f"the monitor does not answer, so this is from the ledgers{without}"]
     warnings = [f"no answer from the host of {text.ranks(unseen)}"] if unseen else []
-    if stacks and (
-        without_stacks := [
-            rank.rank for rank in ranks if not (rank.stacks or rank.left or rank.death or rank.silence)
-        ]
-    ):
+    without_stacks = [
+        rank.rank for rank in ranks if not (rank.stacks or rank.left or rank.death or rank.silence)
+    ]
+    if stacks and without_stacks:
         warnings.append(
             f"no stack of {text.ranks(without_stacks)}; that of a stopped rank needs py-spy and ptrace"
         )

@@ -56,7 +56,8 @@ def _complete_collectives(job: JobIndex) -> Iterator[list[tuple[int, Operation]]
     """The collectives of which every member has a record, each in order of arrival."""
     for key, view in job.groups.items():
         for calls in job.calls[key].values():
-            if len(calls) == len(view.members) > 1 and next(iter(calls.values())).kind is not Kind.CREATE:
+            has_all_members = len(calls) == len(view.members)
+            if has_all_members and len(calls) > 1 and next(iter(calls.values())).kind is not Kind.CREATE:
                 yield sorted(calls.items(), key=lambda pair: pair[1].issued_at)
 
 
@@ -69,19 +70,24 @@ class _DelayCounter:
 
     def add(self, arrivals: list[tuple[int, Operation]]) -> None:
         """In order of their last arrivals."""
-        (last, late), (median, typical) = arrivals[-1], arrivals[(len(arrivals) - 2) // 2]
-        at, since = late.issued_at, self._last_arrival_at.get(late.group, -math.inf)
-        self._last_arrival_at[late.group] = at
+        last, last_call = arrivals[-1]
+        median, median_call = arrivals[(len(arrivals) - 2) // 2]  # The median of all but the last.
+        at = last_call.issued_at
+        since = self._last_arrival_at.get(last_call.group, -math.inf)
+        self._last_arrival_at[last_call.group] = at
         for rank, _ in arrivals:
             self.by_rank[rank].calls += 1
-        if (late_by := self._waited(median, typical, at)) < self._min_delay:
+        late_by = self._waited(median, median_call, at)
+        if late_by < self._min_delay:
             return
         blamed = self._rank_to_blame(last, median, since, late_by)
         lateness = self.by_rank[blamed]
         lateness.delays.append(late_by)
-        lateness.calls += all(rank != blamed for rank, _ in arrivals)
+        if all(rank != blamed for rank, _ in arrivals):  # It is no member, so this call is not counted yet.
+            lateness.calls += 1
         for rank, call in arrivals[:-1]:
-            if rank != blamed and (seconds := self._waited(rank, call, at)) > 0:
+            seconds = self._waited(rank, call, at)
+            if rank != blamed and seconds > 0:
                 self._waits[rank].append(_Wait(at, blamed, seconds))
                 lateness.cost += seconds
                 lateness.held_up.add(rank)
@@ -89,7 +95,9 @@ class _DelayCounter:
     def _waited(self, rank: int, call: Operation, until: float) -> float:
         """Asynchronous calls wait side by side, and that time counts once."""
         waits = self._waits[rank]
-        return min(until, call.finished_at or until) - max(call.issued_at, waits[-1].at if waits else 0.0)
+        start = max(call.issued_at, waits[-1].at if waits else 0.0)
+        end = min(until, call.finished_at or until)
+        return end - start
 
     def _rank_to_blame(self, last: int, median: int, since: float, late_by: float) -> int:
         """A rank that is late because it waited in another group passes the blame on."""
@@ -112,8 +120,10 @@ def find_straggler(job: JobIndex, clock_error: float = 0.0) -> tuple[Straggler |
     totals = {rank: sum(lateness.usual_delays) for rank, lateness in counter.by_rank.items()}
     rank, second, *_ = sorted(totals, key=totals.__getitem__, reverse=True)
     lateness = counter.by_rank[rank]
-    window = calls[-1][-1][1].issued_at - min(arrivals[0][1].issued_at for arrivals in calls)
-    if totals[rank] <= max(2 * totals[second], _MIN_SHARE * window) or _may_be_chance(lateness, counter):
+    _, last_call = calls[-1][-1]
+    window = last_call.issued_at - min(first_call.issued_at for (_, first_call), *_ in calls)
+    stands_out = totals[rank] > max(2 * totals[second], _MIN_SHARE * window)
+    if not stands_out or _may_be_chance(lateness, counter):
         return None, len(calls)
     cost = lateness.cost / len(lateness.held_up)
     return Straggler(rank, len(lateness.delays), lateness.calls, cost, len(lateness.held_up), window), len(
@@ -126,7 +136,8 @@ def _may_be_chance(lateness: _Lateness, counter: _DelayCounter) -> bool:
     long = sum(lateness.usual_delays) / len(lateness.usual_delays) / 2
     own = sum(late_by >= long for late_by in lateness.delays)
     total = sum(late_by >= long for other in counter.by_rank.values() for late_by in other.delays)
-    share, fair = own / total, 1 / len(counter.by_rank)
+    share = own / total
+    fair = 1 / len(counter.by_rank)
     if share <= fair:
         return True
     surprise = own * math.log(share / fair)

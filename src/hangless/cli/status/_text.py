@@ -38,8 +38,12 @@ def print_listing(listing: Listing) -> None:
 
 def print_status(status: JobStatus, graph: WaitGraph, command: str) -> None:
     hosts = len({rank.host for rank in status.ranks if rank.host})
-    size = text.plural(status.world_size, "rank") + f" on {hosts} hosts" * (hosts > 1)
-    print_text(f"Job {status.job}, {size}" + f": {text.clean(command, 60)}" * bool(command), "bold")
+    heading = f"Job {status.job}, {text.plural(status.world_size, 'rank')}"
+    if hosts > 1:
+        heading += f" on {hosts} hosts"
+    if command:
+        heading += f": {text.clean(command, 60)}"
+    print_text(heading, "bold")
     if status.message:
         print_text()
         terminal.print_verdict(status.message)
@@ -52,28 +56,44 @@ def print_status(status: JobStatus, graph: WaitGraph, command: str) -> None:
 
 
 def _print_cluster(job: JobIndex, cluster: SimilarRanks, *, with_host: bool) -> None:
-    who, state = short_name(cluster.ranks), cluster.activity
-    if len(cluster.members) == 1 and (rank := job.rank(cluster.ranks[0])).pid:
-        who += f" (pid {rank.pid}{f' on {text.clean(rank.host, 40)}' * with_host})"
-    times = [seconds for one in cluster.members if (seconds := seconds_in_state(job, one)) is not None]
+    who = short_name(cluster.ranks)
+    if len(cluster.members) == 1:
+        rank = job.rank(cluster.ranks[0])
+        if rank.pid:
+            host = f" on {text.clean(rank.host, 40)}" if with_host else ""
+            who += f" (pid {rank.pid}{host})"
+    if cluster.waits:
+        style = "yellow"
+    else:
+        style = "" if cluster.activity in _NORMAL_ACTIVITIES else "red"
+    state = _describe_state(job, cluster)
+    print_text(f"{who}: {state}", style, indent=2)
+    if cluster.calls:
+        line = f" at {cluster.line}" if cluster.line else ""
+        label = "in" if cluster.waits else "last call:"
+        print_text(f"{label} {cluster.action} ({cluster.place(job)}){line}", indent=6)
+
+
+def _describe_state(job: JobIndex, cluster: SimilarRanks) -> str:
+    state = cluster.activity
+    durations = (seconds_in_state(job, member) for member in cluster.members)
+    times = [seconds for seconds in durations if seconds is not None]
     if times:
-        state += " for" * (not cluster.awaited) + " up to" * (min(times) < 0.9 * max(times))
+        if not cluster.awaited:  # Otherwise the "for" goes before the awaited ranks.
+            state += " for"
+        if min(times) < 0.9 * max(times):
+            state += " up to"
         state += f" {duration(max(times))}"
     if cluster.awaited:
         state += f" for {cluster.awaited_name}"
     elif cluster.waits:
         state += ", all have arrived"
-    graces = {g.reason for r in cluster.ranks for g in job.rank(r).graces if g.ended_at is None}
+    graces = {
+        grace.reason for rank in cluster.ranks for grace in job.rank(rank).graces if grace.ended_at is None
+    }
     if len(graces) == 1 and not cluster.waits:
         state += f", in a grace ({text.clean(graces.pop(), 40)})"
-    style = "yellow" if cluster.waits else "" if cluster.activity in _NORMAL_ACTIVITIES else "red"
-    print_text(f"{who}: {state}", style, indent=2)
-    if cluster.calls:
-        line = f" at {cluster.line}" if cluster.line else ""
-        print_text(
-            f"{'in' if cluster.waits else 'last call:'} {cluster.action} ({cluster.place(job)}){line}",
-            indent=6,
-        )
+    return state
 
 
 def _describe_straggler(status: JobStatus) -> str:

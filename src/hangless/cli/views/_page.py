@@ -25,7 +25,8 @@ from hangless.record._verdict import Verdict
 _MAX_BOXES = 10
 _MAX_VERDICTS = 8
 _MAX_NOTES = 20
-_MAX_LINES, _MAX_LINE_LENGTH = 200, 2000
+_MAX_LINES = 200
+_MAX_LINE_LENGTH = 2000
 _REPORT_LINE = re.compile(r"\n\n  Report: .*$")
 
 

@@ -13,7 +13,9 @@ from hangless.diagnosis.rules._mismatch import fingerprint
 from hangless.record._snapshot import POINT_TO_POINT
 
 # In pixels, as in the style sheet.
-_ROW_HEIGHT, _GAP, _GUTTER = 68, 10, 96
+_ROW_HEIGHT = 68
+_GAP = 10
+_GUTTER = 96
 _MIN_SHOWN_WAIT = 0.1
 
 
@@ -48,10 +50,12 @@ def draw_graph(job: JobIndex, clusters: list[SimilarRanks], culprits: Collection
     for index, cluster in enumerate(clusters):
         edges |= {(index, row[rank]): "waits" for rank in cluster.awaited if rank in row}
     names = [text.ranks(cluster.ranks) for cluster in clusters]
-    downward, upward = list[Arrow](), list[Arrow]()
+    downward: list[Arrow] = []
+    upward: list[Arrow] = []
     for (start, end), style in sorted(edges.items()):
         title = f"{names[start]} {'→' if style == 'waits' else '≠'} {names[end]}"
-        (downward if end > start else upward).append(Arrow(style, _path(start, end), title))
+        arrows = downward if end > start else upward
+        arrows.append(Arrow(style, _path(start, end), title))
     disagreeing = {start for (start, _), style in edges.items() if style == "disagrees"}
     boxes = [_box(job, cluster, culprits, index in disagreeing) for index, cluster in enumerate(clusters)]
     return Drawing(boxes, downward, upward, len(boxes) * _ROW_HEIGHT - _GAP)
@@ -66,8 +70,10 @@ def _disagreements(clusters: list[SimilarRanks]) -> Iterator[tuple[int, int]]:
     sides: dict[Need, set[tuple[int, object]]] = {}
     for index, cluster in enumerate(clusters):
         for wait in cluster.waits:
-            if (call := wait.call).kind not in POINT_TO_POINT:
-                call_key = fingerprint(call), call.site if call.mismatch and call.sites_differ else None
+            call = wait.call
+            if call.kind not in POINT_TO_POINT:
+                site = call.site if call.mismatch and call.sites_differ else None
+                call_key = (fingerprint(call), site)
                 sides.setdefault(wait.need, set()).add((index, call_key))
     for own in sides.values():
         if len({call_key for _, call_key in own}) > 1:
@@ -79,9 +85,17 @@ def _path(start: int, end: int) -> str:
     middle = (_ROW_HEIGHT - _GAP) // 2
     # Arrows leave and arrive on the sides of the middle that keep them apart.
     shift = 12 if end > start else -12
-    y0, y1 = start * _ROW_HEIGHT + middle + shift, end * _ROW_HEIGHT + middle - shift
+    y0 = start * _ROW_HEIGHT + middle + shift
+    y1 = end * _ROW_HEIGHT + middle - shift
     reach = min(_GUTTER + 20, 36 + 14 * abs(end - start))
-    x0, x1, bend = (_GUTTER, _GUTTER - 2, _GUTTER - reach) if end > start else (0, 2, reach)
+    if end > start:  # In the left gutter, whose right edge touches the boxes.
+        x0 = _GUTTER
+        x1 = _GUTTER - 2
+        bend = _GUTTER - reach
+    else:
+        x0 = 0
+        x1 = 2
+        bend = reach
     return f"M{x0} {y0}C{bend} {y0} {bend} {y1} {x1} {y1}"
 
 
@@ -89,14 +103,18 @@ def _box(job: JobIndex, cluster: SimilarRanks, culprits: Collection[int], disagr
     where = " · ".join(filter(None, (cluster.place(job), cluster.line)))
     outcome = ""
     if cluster.waits:
-        style, doing, detail = "waiting", f"in {cluster.action}", where
+        style = "waiting"
+        doing = f"in {cluster.action}"
+        detail = where
         outcome = "calls differ" if disagrees else "all have arrived"
         if cluster.awaited:
             outcome = f"waiting for {cluster.awaited_name}"
-        if (longest := max(wait.waited for wait in cluster.waits)) >= _MIN_SHOWN_WAIT:
+        longest = max(wait.waited for wait in cluster.waits)
+        if longest >= _MIN_SHOWN_WAIT:
             doing += f" for {text.seconds(longest)}"
     else:
-        style, doing = "idle", _describe_idle(job, cluster)
+        style = "idle"
+        doing = _describe_idle(job, cluster)
         detail = (
             f"last call: {cluster.action} · {where}".rstrip(" ·") if cluster.calls else "no call is known"
         )
@@ -113,6 +131,7 @@ def _describe_idle(job: JobIndex, cluster: SimilarRanks) -> str:
         lines = {next((frame for frame in reversed(frames) if not frame.library), None) for frames in stacks}
         return f"in no call, at {text.line(*lines)}" if len(lines) == 1 and any(lines) else "in no call"
     signals = {rank.death.signal if rank.death else None for rank in ranks}
-    if cluster.activity == Activity.DEAD and len(signals) == 1 and (signal := signals.pop()):
+    signal = signals.pop() if len(signals) == 1 else None
+    if cluster.activity == Activity.DEAD and signal:
         return f"killed by {text.clean(signal, 20)}"
     return cluster.activity

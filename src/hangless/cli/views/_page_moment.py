@@ -15,7 +15,10 @@ def rewind_to_failure(job: JobSnapshot) -> JobSnapshot:
 
 
 def _rewind_rank(moment: float, rank: RankSnapshot) -> RankSnapshot:
-    calls, first_later, first_unfinished = [], dict[str, int](), dict[str, int]()
+    calls = []
+    # By group, the number of the first collective that had not been issued, or not finished, at that moment.
+    first_later: dict[str, int] = {}
+    first_unfinished: dict[str, int] = {}
     for call in rank.operations:
         unfinished = call.state is not State.DONE or call.finished_at > moment
         if call.kind not in POINT_TO_POINT:

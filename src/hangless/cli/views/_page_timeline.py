@@ -65,11 +65,13 @@ def timelines(job: JobIndex, culprits: Collection[int], *, failed: bool) -> tupl
 
 
 def _timeline(job: JobIndex, key: str, culprits: Collection[int], failed: bool) -> Timeline:
-    view, calls = job.groups[key], job.calls[key]
+    view = job.groups[key]
+    calls = job.calls[key]
     seqs = sorted(calls)
-    at, how = next(((seq, how) for seq in seqs if (how := _divergence(job, key, seq, failed))), (None, ""))
+    at, how = _first_divergence(job, key, failed)
     shown = seqs[-_MAX_COLUMNS:]
     if at is not None and at < shown[0]:
+        # Keep the divergence in view, with two calls before it and one after. The last calls fill the rest.
         index = seqs.index(at)
         early = seqs[max(0, index - 2) : index + 2]
         shown = sorted({*early, *seqs[len(early) - _MAX_COLUMNS :]})
@@ -108,6 +110,13 @@ def _most_common_call(calls: dict[int, Operation]) -> Operation:
     return next(call for call in calls.values() if _call_key(call) == call_key)
 
 
+def _first_divergence(job: JobIndex, key: str, failed: bool) -> tuple[int | None, str]:
+    for seq in sorted(job.calls[key]):
+        if how := _divergence(job, key, seq, failed):
+            return seq, how
+    return None, ""
+
+
 def _divergence(job: JobIndex, key: str, seq: int, failed: bool) -> str:
     calls = job.calls[key][seq]
     unfinished = any(call.state is not State.DONE for call in calls.values())
@@ -135,9 +144,8 @@ def _cell(job: JobIndex, key: str, rank: int, usual: Operation) -> Cell:
         if job.issued(rank, key) >= usual.seq or not _is_seen(job, rank):
             return Cell("unknown", "unknown")
         return Cell("missing", "not called")
-    if fingerprint(call) != fingerprint(usual) or (
-        call.site and not call.site.by_torch and _call_key(call) != _call_key(usual)
-    ):
+    has_own_line = call.site is not None and not call.site.by_torch
+    if fingerprint(call) != fingerprint(usual) or (has_own_line and _call_key(call) != _call_key(usual)):
         return Cell("odd", _action(call), text.line(call.site) if call.site else "")
     return Cell(str(call.state), "waiting" if call.state is State.PENDING else str(call.state))
 
@@ -147,6 +155,7 @@ def _elsewhere(job: JobIndex, key: str, rank: int) -> Cell:
     for call in job.pending.get(rank, ()):
         if call.group != key or call.kind in POINT_TO_POINT:
             view = job.groups.get(call.group)
-            line = text.line(call.site) if call.site else text.group(view) if view else ""
+            group = text.group(view) if view else ""
+            line = text.line(call.site) if call.site else group
             return Cell("pending", str(call.kind), line)
     return Cell("", "")

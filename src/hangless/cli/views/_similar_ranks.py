@@ -73,7 +73,9 @@ class SimilarRanks:
     @property
     def line(self) -> str:
         sites = {call.site for call in self.calls if call.site}
-        return text.plural(len(sites), "line") if len(sites) > 1 else text.line(sites.pop()) if sites else ""
+        if len(sites) > 1:
+            return text.plural(len(sites), "line")
+        return text.line(sites.pop()) if sites else ""
 
     def place(self, job: JobIndex) -> str:
         views = {call.group: job.groups[call.group] for call in self.calls if call.group in job.groups}
@@ -81,7 +83,8 @@ class SimilarRanks:
             return text.plural(len(views), "group") if views else ""
         numbers = {call.seq for call in self.calls if call.kind not in (*POINT_TO_POINT, Kind.CREATE)}
         [view] = views.values()
-        group, noun = text.group(view), text.operation(view)
+        group = text.group(view)
+        noun = text.operation(view)
         if len(numbers) > 1:
             return f"{group}, {noun}s {min(numbers)} to {max(numbers)}"
         return f"{group}, {noun} {numbers.pop()}" if numbers else group
@@ -92,12 +95,15 @@ def short_name(ranks: Collection[int]) -> str:
     whole = text.ranks(ranks)
     if len(whole) <= _MAX_NAME_LENGTH:
         return whole
-    return f"{len(ranks)} ranks ({', '.join(text.ranges(ranks).split(', ')[:2])}, ...)"
+    first_ranges = text.ranges(ranks).split(", ")[:2]
+    return f"{len(ranks)} ranks ({', '.join(first_ranges)}, ...)"
 
 
 def _common_value(values: Iterable[str], otherwise: str) -> str:
     distinct = set(values)
-    return otherwise if len(distinct) > 1 else distinct.pop() if distinct else ""
+    if len(distinct) > 1:
+        return otherwise
+    return distinct.pop() if distinct else ""
 
 
 def rank_states(graph: WaitGraph) -> list[RankState]:
@@ -176,9 +182,12 @@ def _distances(graph: WaitGraph, states: list[RankState], set_apart: Collection[
         waiters.setdefault(need, []).append(rank)
     ends = {rank for need in waiters for rank in (*need.ranks, *need.unseen) if rank not in waiting}
     distance = dict.fromkeys(ends, 0) | dict.fromkeys(set_apart, -1)
-    for rank in (queue := sorted(distance)):
+    queue = sorted(distance)
+    for rank in queue:  # Breadth first: the queue grows as it is walked.
         for need in graph.needing.get(rank, ()):
             fresh = [waiter for waiter in waiters.pop(need, ()) if waiter not in distance]
             distance.update(dict.fromkeys(fresh, min(max(distance[rank], 0) + 1, _MAX_DISTANCE)))
             queue += fresh
-    return {state.rank: distance.get(state.rank, _MAX_DISTANCE + 1 + (not state.wait)) for state in states}
+    for state in states:
+        distance.setdefault(state.rank, _MAX_DISTANCE + (1 if state.wait else 2))
+    return {state.rank: distance[state.rank] for state in states}

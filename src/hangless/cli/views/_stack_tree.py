@@ -83,15 +83,17 @@ def _ranks(stacks: _Stacks) -> list[int]:
 def _branches(stacks: _Stacks, preferred: frozenset[int]) -> list[Branch]:
     branches: list[Branch] = []
 
+    def priority(fork: _Stacks) -> tuple[bool, int]:
+        ranks = _ranks(fork)
+        return preferred.isdisjoint(ranks), len(ranks)
+
     def grow(stacks: _Stacks, start: int, depth: int) -> None:
         forks: dict[Line, _Stacks] = {}
         for stack, ranks in stacks.items():
             if stack[start:]:
                 forks.setdefault(stack[start], {})[stack] = ranks
         # The rarest stack is the likeliest to explain a hang; the commonest shows what is normal.
-        ordered = sorted(
-            forks.values(), key=lambda fork: (preferred.isdisjoint(own := _ranks(fork)), len(own))
-        )
+        ordered = sorted(forks.values(), key=priority)
         if len(ordered) > _MAX_FORKS:
             ordered.insert(_MAX_FORKS - 1, ordered.pop())
         for index, fork in enumerate(ordered):
@@ -100,7 +102,8 @@ def _branches(stacks: _Stacks, preferred: frozenset[int]) -> list[Branch]:
                 note = Line(f"... {text.plural(len(rest), 'other stack')}", True)
                 branches.append(Branch(depth, _ranks(rest), [note]))
                 return
-            low, high = min(fork), max(fork)
+            low = min(fork)
+            high = max(fork)
             shared = min(len(low), len(high))
             end = next((at for at in range(start, shared) if low[at] != high[at]), shared)
             branches.append(Branch(depth, _ranks(fork), low[start:end]))
