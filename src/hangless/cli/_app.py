@@ -1,4 +1,8 @@
-"""The command line's arguments. Each command imports its own code, since most of it needs torch."""
+"""The list of commands and their arguments, and the entry point of the `hangless` program.
+
+Typer shows each command's docstring as its help. A command imports its implementation when it is called,
+because most of them need torch, which takes seconds to load.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +23,7 @@ _MAX_RANKS = 64
 _DEFAULT_RANKS = "2,4"
 _DEFAULT_SIZES = "8,4KiB,64KiB,256KiB,1MiB,16MiB,256MiB"
 _DTYPES = ("float32", "bfloat16")
+# The options of `bench` that take several values, separated by commas or spaces.
 _LIST_OPTIONS = ("--ops", "--dtypes", "--ranks", "--sizes")
 
 app = typer.Typer(
@@ -80,10 +85,12 @@ app.command(short_help="Say what went wrong in a job, from what it left behind."
 
 
 def _split_commas(values: list[str]) -> list[str]:
+    """Flatten the values of a list option, each of which may hold several items."""
     return [item.strip() for text in values for item in text.split(",")]
 
 
 def _parse_rank_counts(values: list[str]) -> list[int]:
+    """Check the values of `--ranks`, and return them in order without repeats."""
     allowed = [str(count) for count in range(2, _MAX_RANKS + 1)]
     for item in _split_commas(values):
         if item not in allowed:
@@ -92,6 +99,7 @@ def _parse_rank_counts(values: list[str]) -> list[int]:
 
 
 def _parse_sizes(values: list[str]) -> list[int]:
+    """Check the values of `--sizes`, and return them as bytes, in order without repeats."""
     try:
         sizes = [parse_size(item) for item in _split_commas(values)]
     except ValueError as error:
@@ -104,6 +112,7 @@ def _parse_sizes(values: list[str]) -> list[int]:
 
 
 def _parse_dtypes(values: list[str]) -> list[str]:
+    """Check the values of `--dtypes`, and return them in order without repeats. None given means all."""
     for item in _split_commas(values):
         if item not in _DTYPES:
             raise typer.BadParameter(f"{item!r} is not {' or '.join(_DTYPES)}", param_hint="--dtypes")
@@ -189,7 +198,7 @@ app.add_typer(bench_app, name="bench", short_help="Compare speed, or behaviour u
 
 
 def _repeat_list_options(words: list[str]) -> list[str]:
-    """Typer's options take a fixed number of values, so `--ranks 2 4` becomes `--ranks 2 --ranks 4`."""
+    """Turn `--ranks 2 4` into `--ranks 2 --ranks 4`, as typer's options take a fixed number of values."""
     expanded: list[str] = []
     for word in words:
         is_value = word != "faults" and not word.startswith("-")
@@ -201,8 +210,9 @@ def _repeat_list_options(words: list[str]) -> list[str]:
 
 
 def main() -> None:
+    """Run the command that `sys.argv` names, and exit with its status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Leaving by an exception ends the ranks and removes their files.
+    # SIGTERM becomes an exception, so that the `with` blocks end the ranks and remove their files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     app(_repeat_list_options(sys.argv[1:]), prog_name="hangless", obj=sys.argv[2:])

@@ -11,7 +11,9 @@ import typer
 
 from hangless.cli._terminal import CommandError, print_notice
 
+# The command did its work, and found a fault or a wrong result.
 EXIT_FAULT = 1
+# The command could not do its work. Typer uses the same status for bad arguments.
 _EXIT_UNUSABLE = 2
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
@@ -19,6 +21,7 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object 
 
 @contextlib.contextmanager
 def exit_statuses() -> Iterator[None]:
+    """Turn a `CommandError` or Ctrl-C in the block into an exit status, with no traceback."""
     try:
         yield
     except CommandError as error:

@@ -21,6 +21,7 @@ last three are torchrun's own."""
 
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:
+    """Parse the command line with torchrun's own parser, extended by our three options."""
     parser = _elastic.parser()
     parser.prog = "hangless run"
     parser.description = _DESCRIPTION
@@ -43,7 +44,10 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
 
 
 def _configure_ranks(arguments: argparse.Namespace) -> None:
-    """Bad settings are refused here, once, and not by every rank."""
+    """Pass our options on in the variables that the ranks inherit.
+
+    Bad settings are refused here, so that the user reads one message and not one from every rank.
+    """
     if arguments.run_path and arguments.start_method == "forkserver":
         raise CommandError("--start-method forkserver hides how ranks end; use spawn or fork")
     takeover = arguments.takeover
@@ -52,7 +56,7 @@ def _configure_ranks(arguments: argparse.Namespace) -> None:
     try:
         backends = backends_to_take_over(takeover, "--takeover" if arguments.takeover else TAKEOVER)
         if arguments.timeout is not None:
-            Options(timeout=arguments.timeout)
+            Options(timeout=arguments.timeout)  # Raises if the value is no valid timeout.
             os.environ["HANGLESS_TIMEOUT"] = arguments.timeout
         resolve(Options(), warn=False)
     except (TypeError, ValueError) as error:
@@ -63,6 +67,7 @@ def _configure_ranks(arguments: argparse.Namespace) -> None:
 
 
 def run(words: Sequence[str]) -> int:
+    """Launch the job, and return the status to exit with. `words` are the arguments after `run`."""
     arguments = _parse(words)
     _configure_ranks(arguments)
     with tempfile.NamedTemporaryFile(prefix="hangless-run-") as arrivals_file:

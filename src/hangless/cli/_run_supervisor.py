@@ -1,4 +1,10 @@
-"""Decides when `hangless run` ends a failed job's other ranks, and what it then says."""
+"""Decides when `hangless run` ends the other ranks of a failed job, and what it prints at the end.
+
+Torchrun ends all ranks as soon as one fails, often before any has its verdict. The supervisor holds it back.
+It finds the job's ledgers and report through the arrivals file, to which each rank adds a line when it joins
+a job. An *attempt* is one start of the ranks, and may hold several jobs, one after another. Ranks are
+numbered as the launcher numbered them.
+"""
 
 from __future__ import annotations
 
@@ -25,20 +31,28 @@ from hangless.record._report import FILE_NAME, read_report
 from hangless.record._snapshot import Death, JobSnapshot, Membership
 from hangless.record._verdict import Cause, Verdict
 
-# Ranks that have their verdict get this long to end by themselves. Those that wait for nobody get none.
+# After a verdict, the ranks get this long to end by themselves, so that their handlers and `finally` blocks
+# can run. Then the launcher ends them. It also bounds the wait for a report once all ranks are gone.
 _EXIT_TIMEOUT = 2.0
-# Long enough for a monitor that is still starting, on a busy machine.
+# If no verdict comes this long after a failure, the launcher ends the ranks anyway. It is long enough for a
+# monitor that is still starting, on a busy machine.
 _VERDICT_TIMEOUT = 5.0
+# The pause between looks for the monitor's report.
 _POLL_INTERVAL = 0.02
 
 
 class _Exit(NamedTuple):
+    """A rank's exit code, negative for a signal, and when the supervisor first saw it."""
+
     code: int
     seen_at: float
 
 
 def _exit_code(pid: int) -> int | None:
-    """Negative for a signal. It leaves the process for the launcher to reap."""
+    """Return a child's exit code, negative for a signal, or None while it runs. The launcher reaps it.
+
+    Raises ChildProcessError if `pid` is not an unreaped child of this process.
+    """
     ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     if ended is None:
         return None
@@ -50,6 +64,7 @@ def _describe_exit(code: int) -> str:
 
 
 def _launcher_ranks(arrivals: list[Arrival], job: str, ranks: set[int]) -> set[int]:
+    """Translate ranks of `job` into the numbers that the launcher gave those processes."""
     return {
         int(arrival.first_rank)
         for arrival in arrivals
@@ -58,6 +73,12 @@ def _launcher_ranks(arrivals: list[Arrival], job: str, ranks: set[int]) -> set[i
 
 
 class Supervisor:
+    """Tells torchrun's agent when an attempt is over and whether it succeeded.
+
+    It implements the protocol in `compat/_elastic.py`. The agent calls it from its polling loop, on one
+    thread.
+    """
+
     def __init__(self, arrivals_file: Path, *, keep_survivors: bool) -> None:
         self._arrivals_file = arrivals_file
         self._keep_survivors = keep_survivors
@@ -75,9 +96,11 @@ class Supervisor:
         self._has_survived = False  # Every rank that no shrink left out has ended well.
 
     def _arrivals(self) -> list[Arrival]:
+        """Read the current attempt's lines of the arrivals file."""
         return read_arrivals(self._arrivals_file)[self._earlier_arrivals :]
 
     def is_over(self, pids: Mapping[int, int]) -> bool:
+        """Whether the launcher may end and reap the ranks. `pids` is by global rank."""
         if pids != self._pids:  # The launcher has started the ranks, or started them again.
             self._begin_attempt(pids)
         if self._is_over:
@@ -97,6 +120,7 @@ class Supervisor:
         return {rank: ended for rank, ended in self._exits.items() if ended.code != 0}
 
     def _is_over_by_default(self) -> bool:
+        """Whether all ranks have ended, or one has failed and the others have had time for the verdict."""
         if len(self._exits) == len(self._pids):
             return True
         failures = self._failures()
@@ -112,6 +136,7 @@ class Supervisor:
         return now > min(failure.seen_at for failure in failures.values()) + _VERDICT_TIMEOUT
 
     def _is_over_keeping_survivors(self) -> bool:
+        """Whether the ranks that no shrink left out have all ended, or have given up on the rest."""
         if not self._exits:
             return False
         arrivals = self._arrivals()
@@ -128,7 +153,7 @@ class Supervisor:
         return True
 
     def _ranks_left_out(self, arrivals: list[Arrival]) -> set[int]:
-        """The launcher's ranks that a shrink left out: of the default group, or of another for a fault."""
+        """The ranks that a shrink of the default group left out, and culprits left out of any other group."""
         blamed = self._blamed_ranks(arrivals, tuple(Cause))
         lost: set[int] = set()
         for job, view in self._memberships():
@@ -137,6 +162,7 @@ class Supervisor:
         return lost
 
     def _blamed_ranks(self, arrivals: list[Arrival], causes: tuple[Cause, ...]) -> set[int]:
+        """The culprits of all verdicts that have one of these causes."""
         verdicts = {(job, view.verdict) for job, view in self._memberships() if view.verdict}
         blamed: set[int] = set()
         for job, verdict in verdicts:
@@ -145,11 +171,17 @@ class Supervisor:
         return blamed
 
     def _memberships(self) -> list[tuple[str, Membership]]:
+        """Each rank's view of each of its groups, with the name of the job."""
         snapshots = self._snapshots().items()
         return [(job, view) for job, snapshot in snapshots for rank in snapshot.ranks for view in rank.groups]
 
     def _kill_leftover_ranks(self) -> None:
-        """A stopped rank would sit out the launcher's SIGTERM, and one that was left out is not needed."""
+        """Kill stopped ranks, which would not act on the launcher's SIGTERM, and those that a shrink left
+        out.
+
+        Their pids cannot have been reused: `is_over` has just found each to be an unreaped child, and the
+        launcher reaps none until that returns.
+        """
         for rank in self._pids.keys() - self._exits.keys():
             with contextlib.suppress(psutil.Error):
                 process = psutil.Process(self._pids[rank])
@@ -157,7 +189,7 @@ class Supervisor:
                     process.kill()
 
     def _snapshots(self) -> dict[str, JobSnapshot]:
-        """By job, oldest first. The launcher knows how processes ended, which their ledgers do not."""
+        """Read each job's ledgers, oldest job first, and add how the processes ended, which only we know."""
         arrivals = self._arrivals()
         snapshots = {}
         deaths = {
@@ -179,7 +211,7 @@ class Supervisor:
         return snapshots
 
     def _verdicts(self) -> list[Verdict]:
-        """Each job's first, from its report or else as its ranks here received it."""
+        """Each job's first verdict, from its report or else as its ranks on this host received it."""
         snapshots = self._snapshots()
         verdicts = []
         for job, folder in {arrival.job: arrival.report_folder for arrival in self._arrivals()}.items():
@@ -194,9 +226,11 @@ class Supervisor:
         return [verdict for verdict in verdicts if not is_blameless(verdict)]
 
     def on_traceback(self, text: str) -> None:
+        """Keep the first traceback that a rank did not print itself, for a failure that has no verdict."""
         self._traceback = self._traceback or text
 
     def has_succeeded(self, will_restart: bool) -> bool:
+        """Close the attempt once all ranks are gone. If a restart follows, print its summary now."""
         failures = self._failures()
         self._summary = self._summarise(failures) if failures or self._has_survived else None
         self._earlier_arrivals += len(self._arrivals())
@@ -207,6 +241,7 @@ class Supervisor:
         return succeeded
 
     def _summarise(self, failures: dict[int, _Exit]) -> Verdict | str | None:
+        """The verdict on the first rank that failed, or else a sentence about how the attempt ended."""
         if self._has_survived:
             lost = self._ranks_left_out(self._arrivals())
             return f"the job finished without {ranks(lost)}" if lost else None
@@ -226,6 +261,7 @@ class Supervisor:
         return verdicts[-1] if verdicts else f"rank {rank} {_describe_exit(code)}; no collective had failed"
 
     def _verdict_on(self, pid: int) -> Verdict | None:
+        """The verdict that ended this process or that blames it, in the last job that it joined."""
         for snapshot in reversed(self._snapshots().values()):
             rank = next((rank for rank in snapshot.ranks if rank.pid == pid), None)
             if rank is None:
@@ -237,6 +273,7 @@ class Supervisor:
         return None
 
     def print_summary(self) -> None:
+        """Print the last attempt's verdict or summary, unless it has been printed already."""
         summary = self._summary
         self._summary = None
         if not self._is_over:  # The launcher was told to stop.

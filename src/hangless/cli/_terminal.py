@@ -1,4 +1,8 @@
-"""All output of the commands. Text is never read as markup, and never reaches the terminal raw."""
+"""Prints the output of the commands.
+
+Text may come from a job or a file, so it is never read as Rich markup, and its control characters are escaped
+before they reach the terminal.
+"""
 
 from __future__ import annotations
 
@@ -24,12 +28,16 @@ class CommandError(Exception):
 
 
 class _Console(Console):
+    """A Rich console that ends the command quietly when its reader is gone, as with `| head`."""
+
     def on_broken_pipe(self) -> None:
-        """Rich would exit with 1, which here means a fault."""
+        """Replace Rich's exit status of 1, which here would mean that a fault was found."""
         _exit_on_broken_pipe(self.file.fileno())
 
 
 def _exit_on_broken_pipe(fd: int) -> NoReturn:
+    """Exit as if SIGPIPE had ended the process."""
+    # Python flushes the stream again as it exits, which would print a second error.
     os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
     raise SystemExit(128 + signal.SIGPIPE)
 
@@ -39,11 +47,13 @@ def _console(*, stderr: bool = False) -> Console:
 
 
 def print_text(text: str = "", style: str = "", *, indent: int = 0, stderr: bool = False) -> None:
+    """Print lines of untrusted text, escaped and cut to length, in a Rich style such as "bold"."""
     lines = (clean(" " * indent + line, _MAX_LINE_LENGTH).rstrip() for line in text.split("\n"))
     _console(stderr=stderr).print(Text("\n".join(lines), style))
 
 
 def print_verdict(message: str, *, indent: int = 0, stderr: bool = False) -> None:
+    """Print a verdict's message, with its first line highlighted."""
     headline, _, rest = message.partition("\n")
     print_text(headline, "bold red", indent=indent, stderr=stderr)
     if rest:
@@ -51,6 +61,7 @@ def print_verdict(message: str, *, indent: int = 0, stderr: bool = False) -> Non
 
 
 def print_notice(text: str) -> None:
+    """Print a warning, an error or a remark on standard error, after the program's name."""
     print_text(f"hangless: {text}", stderr=True)
 
 
@@ -59,6 +70,7 @@ def print_json(value: object) -> None:
 
 
 def print_json_line(value: object) -> None:
+    """Print one object on one line and flush it, for a reader that follows the output."""
     try:
         print(json.dumps(msgspec.to_builtins(value)), flush=True)
     except BrokenPipeError:
@@ -66,7 +78,10 @@ def print_json_line(value: object) -> None:
 
 
 class Table:
-    """Prints rows as they come, so each column's alignment and width are given first, as in `>9`."""
+    """A table that prints each row as it comes.
+
+    Widths cannot depend on later rows, so each column is given as a title and a format such as `>9`.
+    """
 
     def __init__(self, *columns: tuple[str, str], indent: int = 2) -> None:
         self._formats = [layout for _, layout in columns]
@@ -80,7 +95,7 @@ class Table:
 
 @contextlib.contextmanager
 def busy(text: str) -> Iterator[None]:
-    """A line that is shown meanwhile. It stands still, as a spinner would take time from the ranks."""
+    """Show a line on the terminal while the block runs. A spinner would take CPU time from the ranks."""
     console = _console(stderr=True)
     shown = f"  {text} ..."[: console.width - 1] if sys.stderr.isatty() else ""
     print(shown, end="", file=sys.stderr, flush=True)
@@ -92,7 +107,7 @@ def busy(text: str) -> Iterator[None]:
 
 
 def duration(seconds: float) -> str:
-    """Three digits, in the unit that suits."""
+    """Format a time with three digits, in microseconds, milliseconds or seconds."""
     for unit, scale in (("us", 1e-6), ("ms", 1e-3)):
         if seconds < 999.5 * scale:
             return f"{seconds / scale:.3g} {unit}"

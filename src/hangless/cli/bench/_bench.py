@@ -1,4 +1,4 @@
-"""`hangless bench`: speed beside the other backends, then the costs."""
+"""`hangless bench`: times each operation beside the other backends, then prints the costs."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from hangless.cli.bench._sizes import format_size
 from hangless.cli.bench._speed import Effort, Timing, Trial, time_operation
 from hangless.cli.bench._workloads import WORKLOADS, Workload
 
+# The column title of each contender, in the order of the columns.
 TITLES = _jobs.TITLES | {"mpi": "Open MPI", "memcpy": "memcpy", "empty": "empty call"}
 _QUICK = Effort(rounds=3, batch_seconds=0.005)
 _THOROUGH = Effort(rounds=21, batch_seconds=0.01, seconds=2)
@@ -29,7 +30,10 @@ def run_bench(
     quick: bool,
     as_json: bool,
 ) -> bool:
-    """Returns whether every result was right. With `with_mpi` None, Open MPI takes part if installed."""
+    """Run the benchmark and print its figures. Return whether every backend's results were right.
+
+    If `with_mpi` is None, Open MPI takes part where it is installed.
+    """
     if unknown := [operation for operation in operations if operation not in WORKLOADS]:
         raise CommandError(f"--ops: there is no operation {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
     _check_memory(max(rank_counts), max(sizes))
@@ -71,6 +75,7 @@ def _should_use_mpi(wanted: bool | None) -> bool:
 
 
 def _check_memory(ranks: int, size: int) -> None:
+    """Refuse a run whose largest tensors would not fit in the free memory."""
     needed = ranks * size * Workload.TENSORS
     free = psutil.virtual_memory().available
     if needed > free:
@@ -81,6 +86,7 @@ def _check_memory(ranks: int, size: int) -> None:
 
 
 def show_timings(timings: Sequence[Timing]) -> None:
+    """Print the table of one operation on one number of ranks."""
     others = [name for name in TITLES if any(name in timing.speedup for timing in timings)]
     print_text(f"\n{timings[0].operation} on {timings[0].ranks} ranks", "bold")
     columns = [("dtype", "<8"), ("size", ">8"), ("hangless", ">8"), ("GB/s", ">5")]
@@ -93,6 +99,7 @@ def show_timings(timings: Sequence[Timing]) -> None:
 
 
 def _comparison_cell(timing: Timing, other: str) -> str:
+    """Another contender's time per call, and its ratio to that of hangless."""
     if other not in timing.speedup:
         return "-"
     ratio = timing.speedup[other]

@@ -18,10 +18,13 @@ from hangless.cli._terminal import CommandError
 from hangless.cli.bench._jobs import run_job
 from hangless.cli.bench._monitors import await_monitor, cpu_seconds
 
+# Fails a job that is stuck. It is far longer than the wait that is measured.
 _GROUP_TIMEOUT = timedelta(minutes=2)
-_SETTLE_DELAY = 0.3  # After news, such as a new rank, the monitor looks more often for a moment.
+# After an event such as a new rank, the monitor polls more often for a moment. Measuring starts after that.
+_SETTLE_DELAY = 0.3
 
-# Does to our entry point what `import torch` does. Comparing two whole imports would drown it in noise.
+# A script that loads our entry point as `import torch` does, and times that alone. The difference between two
+# whole imports would be lost in noise.
 _TIME_ENTRY_POINT = """\
 import time, torch
 from importlib.metadata import entry_points
@@ -33,7 +36,7 @@ print(time.perf_counter() - began)
 
 
 class Cost(Struct, frozen=True):
-    """Part of `bench --json`."""
+    """One measured cost and the value that it should stay below. It is part of `bench --json`."""
 
     description: str
     value: float
@@ -42,7 +45,7 @@ class Cost(Struct, frozen=True):
 
 
 def measure_costs(seconds: float, imports: int) -> dict[str, Cost]:
-    """`seconds` is how long each share of a core is observed."""
+    """Measure all costs. Each use of CPU is observed for `seconds`, and the import is timed `imports` times."""
     found = run_job(_run_rank, 2, seconds)[0]
     added = statistics.median(_time_entry_point() for _ in range(imports))
     return {
@@ -63,6 +66,7 @@ def _run_rank(rank: int, world_size: int, init_method: str, seconds: float) -> d
 
 
 def _measure(began: float, seconds: float) -> dict[str, float]:
+    """On rank 0: measure the monitor's start, its CPU and memory in a busy job, and a waiting rank's CPU."""
     monitor = await_monitor()
     start = time.monotonic() - began
     time.sleep(_SETTLE_DELAY)
@@ -73,7 +77,7 @@ def _measure(began: float, seconds: float) -> dict[str, float]:
         dist.all_reduce(torch.zeros(1024))
     busy = (cpu_seconds(monitor.pid) - used) / (time.monotonic() - began)
     memory = monitor.memory_info().rss
-    dist.all_reduce(torch.ones(1024))
+    dist.all_reduce(torch.ones(1024))  # The ones tell rank 1 to stop reducing.
 
     began = time.monotonic()
     used = time.process_time()
@@ -83,7 +87,7 @@ def _measure(began: float, seconds: float) -> dict[str, float]:
 
 
 def _act_as_peer(seconds: float) -> dict[str, float]:
-    """Reduces until rank 0 adds something other than zeros, then keeps it waiting."""
+    """On rank 1: reduce until rank 0 adds something other than zeros, then keep it waiting."""
     tensor = torch.zeros(1024)
     while not tensor[0]:
         dist.all_reduce(tensor)

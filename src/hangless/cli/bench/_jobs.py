@@ -18,6 +18,7 @@ BACKENDS = ("gloo", "hangless")
 TITLES = {"gloo": "Gloo", "hangless": "hangless"}
 
 _T = TypeVar("_T")
+# How much of a failed process's output is quoted in the error.
 _MAX_OUTPUT_LINES = 30
 
 
@@ -29,7 +30,10 @@ def scratch_folder() -> Iterator[Path]:
 
 @contextlib.contextmanager
 def job_environment(keep_report: bool = False) -> Iterator[tuple[Path, dict[str, str]]]:
-    """A scratch folder, and the variables for the ranks."""
+    """Provide a scratch folder and the variables for one job's ranks, and see its monitors gone afterwards.
+
+    The job's files go to the scratch folder, unless `keep_report` leaves them in the usual place.
+    """
     with scratch_folder() as scratch:
         # The user's settings, such as a timeout, would change what is measured. Empty means unset.
         env = {name: "" for name in os.environ if name.startswith("HANGLESS_") and name != "HANGLESS_DIR"}
@@ -46,6 +50,7 @@ def job_environment(keep_report: bool = False) -> Iterator[tuple[Path, dict[str,
 def start_job(
     function: Callable[..., object], world_size: int, *args: object, keep_report: bool = False
 ) -> Iterator[Ranks]:
+    """Start ranks that call `function(rank, world_size, init_method, *args)`. Leaving the block kills them."""
     # Imports then happen once, in the fork server, and count toward no timing.
     preload(function.__module__, "hangless.c10d._api")
     with job_environment(keep_report) as (_, env), launch(function, world_size, *args, env=env) as ranks:
@@ -53,7 +58,10 @@ def start_job(
 
 
 def run_job(function: Callable[..., _T], world_size: int, *args: object) -> list[_T]:
-    """Each rank's result, of a job that should not fail. The groups' timeouts bound it."""
+    """Run a job that should succeed, and return each rank's result. Raise CommandError if a rank fails.
+
+    There is no time limit here: the timeouts of the job's groups bound it.
+    """
     with start_job(function, world_size, *args) as ranks:
         while True:
             codes = [process.poll() for process in ranks.processes]
@@ -61,10 +69,12 @@ def run_job(function: Callable[..., _T], world_size: int, *args: object) -> list
                 raise rank_failure(ranks, next(rank for rank, code in enumerate(codes) if code))
             if None not in codes:
                 return [outcome.value for outcome in ranks.wait(0)]
+            # Wait for one running rank, but look at the others every second, in case one of them fails.
             ranks.processes[codes.index(None)].poll(time.monotonic() + 1)
 
 
 def rank_failure(ranks: Ranks, rank: int) -> CommandError:
+    """The error for a rank that ended too early, with the end of its output."""
     code = ranks.processes[rank].poll() or 0
     how = f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
     return CommandError(with_output_tail(f"rank {rank} {how} before its work was done", ranks.output(rank)))

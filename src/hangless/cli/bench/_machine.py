@@ -1,4 +1,4 @@
-"""What a benchmark ran on, without which its figures mean little."""
+"""Describes the machine that a benchmark ran on, without which its figures mean little."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from hangless.diagnosis._text import plural
 
 
 class Machine(Struct, frozen=True):
+    """The versions in use, and the cores that this process may run on. It is part of `bench --json`."""
+
     hangless: str
     torch: str
     python: str

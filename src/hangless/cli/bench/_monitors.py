@@ -1,4 +1,8 @@
-"""Finds the monitors of the jobs that a command has started. They are nobody's children."""
+"""Finds, awaits and ends the monitors of the jobs that a command has started.
+
+A monitor detaches itself, so it is no child of ours. It is recognised by its command line and by a variable
+that it inherits from the job's ranks.
+"""
 
 from __future__ import annotations
 
@@ -11,16 +15,21 @@ import psutil
 
 from hangless.cli.bench._signals import send_signal
 
+# A variable that is set for the ranks, with a different value for each job. Their monitor inherits it.
 MARK = "_HANGLESS_STARTED_FOR"
-"""A variable of the ranks, with a value of its own for each job. Their monitor inherits it."""
 
 _HOST_VARIABLE = "HANGLESS_HOST_ID"
+# A rank raises TimeoutError if its monitor has not started, or not met another, by then. Either takes well
+# under a second on an idle machine; the rest is room for a loaded one.
 _START_TIMEOUT = 60.0
+# A monitor that is still there this long after its ranks is killed. It only has a report left to write.
 _EXIT_TIMEOUT = 5.0
+# In a small job, monitors send a heartbeat at least this often, so one is due this long after they connect.
 _FIRST_HEARTBEAT_DELAY = 1.0
 
 
 def find_monitors(mark: str) -> list[psutil.Process]:
+    """The running monitors whose `MARK` variable has this value."""
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
@@ -31,18 +40,19 @@ def find_monitors(mark: str) -> list[psutil.Process]:
 
 
 def simulate_host(number: int) -> None:
-    """In a rank, before it makes a group."""
+    """Make this rank behave as if it were on the host of that number. Call it before making a group."""
     os.environ[_HOST_VARIABLE] = f"host{number}"
 
 
 def _is_on_this_host(process: psutil.Process) -> bool:
+    """Whether the process is on the same simulated host as this one."""
     with contextlib.suppress(psutil.Error):
         return process.environ().get(_HOST_VARIABLE) == os.getenv(_HOST_VARIABLE)
     return False
 
 
 def _is_serving(process: psutil.Process) -> bool:
-    """A monitor makes its selector once it has imported everything."""
+    """Whether a monitor has finished starting. It opens its selector only after it has imported everything."""
     folder = f"/proc/{process.pid}/fd"
     with contextlib.suppress(OSError):
         return any("eventpoll" in os.readlink(f"{folder}/{fd}") for fd in os.listdir(folder))
@@ -50,7 +60,7 @@ def _is_serving(process: psutil.Process) -> bool:
 
 
 def await_monitor() -> psutil.Process:
-    """In a rank: waits until its monitor has started, which takes CPU time that would spoil a timing."""
+    """In a rank: wait until its monitor has started, and return it. The start would spoil a timing."""
     deadline = time.monotonic() + _START_TIMEOUT
     monitors: list[psutil.Process] = []
     while time.monotonic() < deadline:
@@ -63,7 +73,10 @@ def await_monitor() -> psutil.Process:
 
 
 def await_other_host(monitor: psutil.Process) -> None:
-    """Waits until it has heard from another host. Before that, verdicts are as plain as behind a firewall."""
+    """Wait until the monitor has heard from another host's monitor.
+
+    Until then it cannot tell a lost host from one behind a firewall, and its verdicts say less.
+    """
     deadline = time.monotonic() + _START_TIMEOUT
     while not any(
         (link.pid, link.status) == (monitor.pid, psutil.CONN_ESTABLISHED)
@@ -83,7 +96,7 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def see_off_monitors(mark: str) -> None:
-    """After the ranks have ended. A monitor then leaves by itself, but may write a report first."""
+    """Wait for a job's monitors to exit after its ranks have ended, and kill those that stay too long."""
     deadline = time.monotonic() + _EXIT_TIMEOUT
     while monitors := find_monitors(mark):
         if time.monotonic() > deadline:
@@ -94,5 +107,5 @@ def see_off_monitors(mark: str) -> None:
 
 
 def cpu_seconds(pid: int) -> float:
-    """Of all the process's threads. /proc counts in ticks, too coarse for a share below 1%."""
+    """The CPU time of all of a process's threads. /proc counts in ticks, too coarse for a share below 1%."""
     return time.clock_gettime((~pid << 3) | 2)  # As clock_getcpuclockid(3) makes the id.

@@ -1,6 +1,7 @@
 """The operations that `hangless bench` times, each as torch.distributed and as MPI spell it.
 
-Sizes and bus bandwidth follow nccl-tests: the size is that of the larger of a rank's two tensors.
+Sizes and bus bandwidth follow nccl-tests: the size is that of the larger of a rank's two tensors. The calls
+that are timed use local names only, so that no attribute lookup on the workload counts toward a timing.
 """
 
 from __future__ import annotations
@@ -15,9 +16,10 @@ from torch import Tensor
 
 Call: TypeAlias = Callable[[], object]
 
-# A prime, so that a block in the wrong place shows.
+# Each rank's input repeats a random pattern of this length. It is a prime, so a block in the wrong place
+# shows.
 _PATTERN_LENGTH = 1021
-# Up to here, bfloat16 has every whole number.
+# bfloat16 holds every whole number up to this one. Sums stay within it, so results can be compared exactly.
 _MAX_EXACT_SUM = 256
 # Torch 2.13 renamed these, and warns of the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -25,6 +27,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 
 def _tiled(pattern: Tensor, start: int, count: int) -> Tensor:
+    """Return `count` elements of the endlessly repeated pattern, from index `start` on."""
     return pattern.roll(-start).repeat(math.ceil(count / _PATTERN_LENGTH))[:count]
 
 
@@ -33,14 +36,17 @@ def _random_pattern(seed: int, highest: int) -> Tensor:
 
 
 def memory_of(tensor: Tensor) -> memoryview:
+    """The tensor's bytes, without a copy. Unlike a numpy array, this works for bfloat16 too."""
     return tensor.view(torch.uint8).numpy().data
 
 
 class Workload:
-    """One rank's tensors for one operation at one size."""
+    """One rank's tensors for one operation at one size, the calls that run it, and the check of its result."""
 
-    TENSORS = 3  # With the one that a check makes.
+    TENSORS = 3
+    """How many tensors of the full size a rank holds at once: input, output, and one that a check makes."""
     IS_SPLIT = False
+    """Whether the tensors consist of one part for each rank."""
 
     def __init__(self, size: int, dtype: torch.dtype, rank: int, ranks: int) -> None:
         self.rank = rank
@@ -54,35 +60,42 @@ class Workload:
 
     @staticmethod
     def bus_factor(ranks: int) -> float:
+        """What the size is multiplied by in the bus bandwidth, as in nccl-tests."""
         return 1
 
     def on_torch(self, group: dist.ProcessGroup) -> Call:
+        """Return a function that makes the call once on this group."""
         raise NotImplementedError
 
     def on_mpi(self, mpi: Any) -> Call | None:
-        """None if MPI cannot do it."""
+        """Return a function that makes the call once through mpi4py, or None if MPI lacks the dtype."""
         raise NotImplementedError
 
     def reset(self) -> None:
+        """Fill the input with this rank's pattern, and clear the output."""
         self.input.copy_(self._input_of(self.rank, 0, len(self.input)))
         self.output.zero_()
 
     def is_right(self) -> bool:
-        """After `reset` and one call."""
+        """Whether the result is exact, after `reset` and one call."""
         raise NotImplementedError
 
     def _input_of(self, rank: int, start: int, count: int) -> Tensor:
         return _tiled(self._patterns[rank], start, count)
 
     def _sum(self, start: int) -> Tensor:
+        """The part of the sum of all ranks' inputs that begins at index `start`."""
         return _tiled(torch.stack(self._patterns).sum(0), start, self.part_length)
 
     def _has_part_of_each_rank(self, start: int) -> bool:
+        """Whether the output holds, rank after rank, the part of each input that begins at index `start`."""
         parts = enumerate(self.output.split(self.part_length))
         return all(part.equal(self._input_of(rank, start, self.part_length)) for rank, part in parts)
 
 
 class AllReduce(Workload):
+    """Sums the ranks' inputs in place."""
+
     @staticmethod
     def bus_factor(ranks: int) -> float:
         return 2 * (ranks - 1) / ranks
@@ -104,6 +117,8 @@ class AllReduce(Workload):
 
 
 class _SplitWorkload(Workload):
+    """An operation whose tensors consist of one part for each rank."""
+
     IS_SPLIT = True
 
     @staticmethod
@@ -112,6 +127,8 @@ class _SplitWorkload(Workload):
 
 
 class AllGather(_SplitWorkload):
+    """Collects the first part of every rank's input."""
+
     def on_torch(self, group: dist.ProcessGroup) -> Call:
         output = self.output
         input = self.input[: self.part_length]
@@ -128,6 +145,8 @@ class AllGather(_SplitWorkload):
 
 
 class ReduceScatter(_SplitWorkload):
+    """Gives each rank its own part of the sum of the inputs."""
+
     def on_torch(self, group: dist.ProcessGroup) -> Call:
         output = self.output[: self.part_length]
         input = self.input
@@ -146,6 +165,8 @@ class ReduceScatter(_SplitWorkload):
 
 
 class AllToAll(_SplitWorkload):
+    """Gives each rank its own part of every rank's input."""
+
     def on_torch(self, group: dist.ProcessGroup) -> Call:
         output = self.output
         input = self.input
@@ -162,6 +183,8 @@ class AllToAll(_SplitWorkload):
 
 
 class Broadcast(Workload):
+    """Copies rank 0's input over that of the others."""
+
     def on_torch(self, group: dist.ProcessGroup) -> Call:
         tensor = self.input
         return lambda: dist.broadcast(tensor, 0, group=group)
@@ -206,6 +229,8 @@ class SendRecv(Workload):
 
 
 class Barrier(Workload):
+    """Waits for all ranks, and moves no data."""
+
     def on_torch(self, group: dist.ProcessGroup) -> Call:
         return lambda: dist.barrier(group)
 
@@ -213,7 +238,7 @@ class Barrier(Workload):
         return mpi.COMM_WORLD.Barrier  # type: ignore[no-any-return]
 
     def reset(self) -> None:
-        """It moves no data."""
+        """There is nothing to fill."""
 
     def is_right(self) -> bool:
         return True

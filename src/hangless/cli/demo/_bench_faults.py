@@ -1,4 +1,4 @@
-"""`hangless bench faults`: each fault against each backend."""
+"""`hangless bench faults`: plays each fault against each backend, and prints a table of the outcomes."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _COLUMNS = (
 
 
 def run_faults(names: Sequence[str], timeout: float, *, as_json: bool) -> bool:
-    """Returns whether every verdict of hangless was the right one."""
+    """Play the named faults, or all of them. Return whether every verdict of hangless was the right one."""
     if unknown := [name for name in names if name not in FAULTS]:
         raise CommandError(f"there is no fault named {unknown[0]!r}; choose from {', '.join(FAULTS)}")
     machine = describe_machine()
@@ -66,6 +66,8 @@ def _is_late(fault: Fault, ours: Score, timeout: float) -> bool:
 
 
 def _cells(fault: Fault, scores: dict[str, Score], timeout: float) -> list[str]:
+    """One fault's row of the table, in the order of `_COLUMNS`."""
+
     def took(result: Score) -> str:
         return result.outcome if result.seconds is None else duration(result.seconds)
 

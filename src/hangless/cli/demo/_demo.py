@@ -17,13 +17,18 @@ from hangless.cli.bench._jobs import BACKENDS, TITLES, run_job
 from hangless.diagnosis import _text as text
 from hangless.testing.processes._launch import preload
 
+# The timeout of the jobs that are broken. It is long, to show that the verdicts do not wait for it.
 _GROUP_TIMEOUT = 60.0
+# The demo fails if a backend's accuracy is lower than this, or if the two differ by more than the gap.
 _MIN_ACCURACY = 0.9
 _MAX_ACCURACY_GAP = 0.02
 
 
 def run_demo() -> bool:
-    """Returns whether everything behaved. Torch is imported late, so that the first line comes at once."""
+    """Run the three parts of the demo, and return whether each went as it should.
+
+    Torch is imported only inside the parts, so that the first line appears at once.
+    """
     if find_spec("sklearn") is None:
         raise CommandError(
             "the demo needs scikit-learn, which the 'demo' extra brings\n"
@@ -44,6 +49,7 @@ def run_demo() -> bool:
 
 
 def _train(title: str) -> bool:
+    """Train on each backend and print the results. Return whether both reached about the same, good accuracy."""
     print_text(f"{title}\n", "bold")
     with busy("loading torch and the data"):
         from hangless.cli.demo._digits import EPOCHS, load_digits, train
@@ -67,6 +73,9 @@ def _train(title: str) -> bool:
 
 
 def _break(title: str, name: str) -> bool:
+    """Play the fault `name` on hangless and print what the ranks caught. Return whether the verdict was
+    right.
+    """
     from hangless.cli.demo._faults import FAULTS
     from hangless.cli.demo._play import play
     from hangless.cli.demo._scoring import is_right, score

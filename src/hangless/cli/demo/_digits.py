@@ -20,18 +20,22 @@ _BATCH_SIZE = 32
 
 @dataclass(frozen=True)
 class Digits:
+    """Images of handwritten digits, each flattened to 64 pixels, and the digit that each shows."""
+
     images: torch.Tensor
     labels: torch.Tensor
 
 
 @dataclass(frozen=True)
 class Trained:
+    """The accuracy on the held-out images, and the median time of a training step."""
+
     accuracy: float
     step_seconds: float
 
 
 def load_digits() -> tuple[Digits, Digits]:
-    """Those to train on, and a fifth that is held out."""
+    """Return scikit-learn's digits as a set to train on and a fifth that is held out."""
     from sklearn import datasets
 
     pixels, classes = datasets.load_digits(return_X_y=True)
@@ -46,6 +50,7 @@ def load_digits() -> tuple[Digits, Digits]:
 def train(
     rank: int, world_size: int, init_method: str, backend: str, data: Digits, held_out: Digits
 ) -> Trained:
+    """The main function of each rank."""
     dist.init_process_group(backend, init_method, timedelta(minutes=2), world_size, rank)
     if backend == "hangless" and rank == 0:
         await_monitor()

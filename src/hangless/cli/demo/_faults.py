@@ -1,4 +1,7 @@
-"""The faults that `bench faults` and the demo play: what each rank does, and the verdict that is due."""
+"""The faults that `bench faults` and the demo play: what each rank does, and the verdict that is due.
+
+The names of the functions here appear in those verdicts, in the place of the user's code.
+"""
 
 from __future__ import annotations
 
@@ -23,8 +26,10 @@ from hangless.record._verdict import Cause
 WORLD_SIZE = 3
 CULPRIT = 2
 _ELEMENTS = 1024
-_LARGE_ELEMENTS = 4 * 2**20  # More than the engine's buffers hold.
+# More than the engine's buffers hold, so that such a call cannot finish unless every rank keeps moving it.
+_LARGE_ELEMENTS = 4 * 2**20
 
+# The culprit waits this long before its fault, so that the others are already blocked in their call.
 _FAULT_DELAY = 0.1
 
 
@@ -34,15 +39,18 @@ class NotPlayedError(Exception):
 
 @dataclass(frozen=True)
 class RankSetup:
+    """What a rank's part in a fault gets to work with. `timeout` is that of `group`."""
+
     rank: int
     backend: str
     group: dist.ProcessGroup
     timeout: timedelta
     mark_fault: Callable[[], None]
-    """Notes that the fault happens now."""
+    """Records that the fault happens now. The time to the exceptions is counted from here."""
 
 
 def step(setup: RankSetup) -> None:
+    """One healthy training step."""
     dist.all_reduce(torch.ones(_ELEMENTS), group=setup.group)
 
 
@@ -72,6 +80,7 @@ def raise_an_error(setup: RankSetup) -> None:
 
 
 def save_checkpoint(setup: RankSetup) -> None:
+    """Call a different collective from the others, as a branch that only one rank takes would."""
     _mark_fault_once_others_wait(setup)
     dist.broadcast(torch.zeros(1, dtype=torch.int64), src=0, group=setup.group)
 
@@ -87,6 +96,7 @@ def reduce_with_another_op(setup: RankSetup) -> None:
 
 
 def create_a_group(setup: RankSetup) -> None:
+    """Create a group, for which the culprit lists other members than the rest do."""
     members = list(range(WORLD_SIZE))
     if setup.rank == CULPRIT:
         _mark_fault_once_others_wait(setup)
@@ -95,6 +105,7 @@ def create_a_group(setup: RankSetup) -> None:
 
 
 def receive_instead(setup: RankSetup) -> None:
+    """Wait for a message from rank 0, which waits for this rank in its `all_reduce`."""
     _mark_fault_once_others_wait(setup)
     dist.recv(torch.ones(_ELEMENTS), src=0, group=setup.group)
 
@@ -110,7 +121,7 @@ def get_stopped(setup: RankSetup) -> None:
 
 
 def lose_the_host(setup: RankSetup) -> None:
-    """As in a power cut, the rank closes no connection. Stopped, it cannot start another monitor."""
+    """Fall silent together with the monitor, and close no connection, as in a power cut."""
     cut_power = prepare_power_cut(with_monitor=setup.backend == "hangless")
     dist.barrier()
     setup.mark_fault()
@@ -123,6 +134,7 @@ def step_after_barrier(setup: RankSetup) -> None:
 
 
 def hold_the_gil(setup: RankSetup) -> None:
+    """Block for ever with the GIL held, by locking a mutex twice."""
     libc = ctypes.PyDLL(None)  # Unlike CDLL, it keeps the GIL during a call.
     mutex = ctypes.create_string_buffer(64)
     libc.pthread_mutex_lock(mutex)
@@ -139,12 +151,14 @@ def abort(setup: RankSetup) -> None:
 
 
 def step_unless_first(setup: RankSetup) -> None:
-    """Rank 0 stays away, so that there is a wait to interrupt."""
+    """Take a step, except on rank 0. It stays away, so that the culprit has a wait to be interrupted in."""
     if setup.rank != 0:
         step(setup)
 
 
 def get_interrupted(setup: RankSetup) -> None:
+    """Take a step, and receive SIGINT while waiting in it."""
+
     def press_ctrl_c() -> None:
         _mark_fault_once_others_wait(setup)
         os.kill(os.getpid(), signal.SIGINT)
@@ -160,11 +174,12 @@ def large_step(setup: RankSetup) -> None:
 
 
 def lose_the_engine(setup: RankSetup) -> None:
+    """Freeze the engine's thread, then start a call that only this thread would move."""
     if setup.backend != "hangless":
         raise NotPlayedError("only the engine of hangless has a thread that can be frozen alone")
     tensor = torch.ones(_LARGE_ELEMENTS)
     try:
-        # Before the call: the thread is idle then, so it is not frozen with a lock in its hand.
+        # Before the call: the thread is idle then, so it holds no lock when it is frozen.
         _tracer = freeze_threads("hangless-shm")
     except PermissionError as error:
         raise NotPlayedError(str(error)) from None
@@ -176,21 +191,26 @@ def lose_the_engine(setup: RankSetup) -> None:
 
 @dataclass(frozen=True)
 class Fault:
+    """One fault: what the culprit and the other ranks do, and the cause that the verdict should give."""
+
     name: str
     cause: Cause
     target_seconds: float
-    """The target in seconds, beyond the timeout for a fault that only the timeout can prove."""
+    """How soon the exceptions should come. Where only the timeout proves the fault, this comes on top."""
     culprit_action: Callable[[RankSetup], None]
     others_action: Callable[[RankSetup], None] = step
     waiting: tuple[int, ...] = (0, 1)
     """The ranks that must get an exception."""
     on_another_host: bool = False
+    """Whether the culprit runs on a simulated host of its own."""
 
     @property
     def culprits(self) -> tuple[int, ...]:
+        """The ranks that the verdict should blame. A stuck transport is no rank's fault."""
         return () if self.cause is Cause.TRANSPORT else (CULPRIT,)
 
     def target(self, timeout: float) -> float:
+        """The seconds from the fault within which every waiting rank should have its exception."""
         needs_timeout = self.cause in (Cause.ABSENT, Cause.FROZEN, Cause.UNREACHABLE, Cause.TRANSPORT)
         return self.target_seconds + timeout if needs_timeout else self.target_seconds
 

@@ -1,4 +1,8 @@
-"""Stops threads of this process. Only ptrace can, and only from another process: this file, as a script."""
+"""Freezes single threads of this process, while the others run on.
+
+Only ptrace can do that, and only from another process. That process, the tracer, is this file run as a
+script. It reads thread ids from its standard input, and answers with one line.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +17,16 @@ from pathlib import Path
 _PTRACE_SEIZE = 0x4206
 _PTRACE_INTERRUPT = 0x4207
 _PR_SET_PTRACER = 0x59616D61
-_WALL = 0x40000000
+_WALL = 0x40000000  # Lets `waitpid` wait for a thread.
 _FROZEN = "frozen"
 
 
 def freeze_threads(name: str) -> subprocess.Popen[str]:
-    """They stay frozen while the result lives. Raises PermissionError where ptrace is refused."""
+    """Freeze this process's threads of that name, and return the tracer.
+
+    They stay frozen until the tracer's standard input is closed, so keep a reference to it. Raises
+    PermissionError where ptrace is refused.
+    """
     tasks = Path("/proc/self/task").iterdir()
     threads = [task.name for task in tasks if (task / "comm").read_text().strip() == name]
     if not threads:
@@ -46,6 +54,7 @@ def _is_parents_thread(parent: int, thread: int) -> bool:
 
 
 def _trace(parent: int) -> None:
+    """The main function of the tracer. When it exits, the kernel lets the threads run again."""
     libc = ctypes.CDLL(None, use_errno=True)
     for thread in map(int, input().split()):
         for request in (_PTRACE_SEIZE, _PTRACE_INTERRUPT):

@@ -31,10 +31,15 @@ from hangless.cli.demo._faults import (
 from hangless.record._verdict import Cause
 from hangless.testing.processes._launch import Ranks
 
+# The timeout of the default group, which has to cover the start of the ranks on a loaded machine.
 _SETUP_TIMEOUT = timedelta(seconds=120)
+# Steps before the fault, so that the verdict has a history to refer to.
 _HEALTHY_STEPS = 3
+# A rank that has no exception after twice the group's timeout plus this counts as still blocked.
 _EXTRA_TIMEOUT = 10.0
+# Even with a short timeout, a host must be silent this long to count as lost, so that a busy one is not.
 _MIN_UNREACHABLE_AFTER = 3.0
+# The pause between looks at the ranks' files. It affects no figure, as the ranks note their own times.
 _POLL_INTERVAL = 0.05
 
 
@@ -50,15 +55,19 @@ class CallResult(msgspec.Struct, frozen=True):
 
 @dataclass
 class FaultRun:
+    """What has become of the waiting ranks in one play of a fault. Each has a result, crashed or is blocked."""
+
     fault_at: float = 0.0
+    """When the fault happened; 0 until it has."""
     results: dict[int, CallResult] = field(default_factory=dict)
     crashed: list[int] = field(default_factory=list)
     blocked: list[int] = field(default_factory=list)
     not_played: str | None = None
-    """The reason."""
+    """Why the fault cannot be played on this backend or machine, if it cannot."""
 
 
 def play(fault: Fault, backend: str, timeout: float, *, keep_report: bool = False) -> FaultRun:
+    """Run a job with this fault until no waiting rank is blocked or time is up, then kill it."""
     with (
         scratch_folder() as folder,
         start_job(_run_rank, WORLD_SIZE, fault, backend, timeout, folder, keep_report=keep_report) as ranks,
@@ -75,7 +84,8 @@ def play(fault: Fault, backend: str, timeout: float, *, keep_report: bool = Fals
 
 
 def _read_progress(fault: Fault, ranks: Ranks, folder: Path) -> FaultRun:
-    # First: what a rank that has ended had to say is then already there.
+    """Read what the ranks have written so far. Raise CommandError if one ended before the fault."""
+    # Before the files are read, so that a rank that wrote its result and then ended is not taken as crashed.
     ended = [rank for rank, process in enumerate(ranks.processes) if process.poll() is not None]
     if (folder / "not-played").exists():
         return FaultRun(not_played=msgspec.json.decode((folder / "not-played").read_bytes(), type=str))
@@ -95,6 +105,7 @@ def _read_progress(fault: Fault, ranks: Ranks, folder: Path) -> FaultRun:
 
 
 def _write_atomically(path: Path, value: object) -> None:
+    """Write a value as JSON, so that a reader finds either all of it or no file."""
     draft = path.with_suffix(".draft")
     draft.write_bytes(msgspec.json.encode(value))
     draft.replace(path)
@@ -103,10 +114,12 @@ def _write_atomically(path: Path, value: object) -> None:
 def _run_rank(
     rank: int, world_size: int, init_method: str, fault: Fault, backend: str, timeout: float, folder: Path
 ) -> None:
+    """The main function of each rank: set up, take healthy steps, then do this rank's part in the fault."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Some faults make Gloo abort the process.
     if fault.on_another_host:
         simulate_host(1 if rank == CULPRIT else 0)
-    if fault.cause is Cause.UNREACHABLE:  # Or the other monitor would outstay the job, hoping for this host.
+    if fault.cause is Cause.UNREACHABLE:
+        # With the default, the remaining monitor would wait for the lost host long after the job has ended.
         os.environ["HANGLESS_UNREACHABLE_AFTER"] = str(max(timeout, _MIN_UNREACHABLE_AFTER))
     dist.init_process_group(backend, init_method, _SETUP_TIMEOUT, world_size, rank)
     if backend == "hangless" and rank == 0:
@@ -135,6 +148,7 @@ def _run_rank(
 
 
 def _result_of(action: Callable[[RankSetup], None], setup: RankSetup) -> CallResult:
+    """Run the action, and return how and when it ended."""
     try:
         try:
             action(setup)
@@ -143,5 +157,5 @@ def _result_of(action: Callable[[RankSetup], None], setup: RankSetup) -> CallRes
             verdict = error.verdict if isinstance(error, CollectiveError) else None
             return CallResult(at, f"{type(error).__name__}: {error}", verdict)
         return CallResult(time.monotonic())
-    except KeyboardInterrupt:  # Where a wait ignores Ctrl-C, this comes on top of its own exception.
+    except KeyboardInterrupt:  # Where a wait ignores Ctrl-C, this follows the wait's own exception.
         return CallResult(time.monotonic(), "KeyboardInterrupt", interrupted=True)

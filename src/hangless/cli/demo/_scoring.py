@@ -11,23 +11,27 @@ from hangless.cli.demo._faults import Fault
 from hangless.cli.demo._play import CallResult, FaultRun
 from hangless.record._verdict import Cause
 
+# Finds the ranks that an exception's text mentions, as in "Rank 2", "rank=2" or "Ranks 1, 2 and 3".
 _RANK_LIST = re.compile(r"\branks?[\s:=#\[]*(\d+(?:(?:,\s*|\s+and\s+)\d+)*)", re.IGNORECASE)
 
 
 class Score(Struct, frozen=True):
-    """Part of `bench faults --json`."""
+    """How one backend handled one fault. It is part of `bench faults --json`."""
 
     outcome: Literal["raised", "wrong result", "crashed", "still blocked", "not played"]
     seconds: float | None = None
     """From the fault to the last waiting rank's exception, if all had one."""
     cause: Cause | None = None
+    """The cause in the ranks' verdicts, if they all gave the same."""
     named: bool = False
     """Every waiting rank was told the culprit and no other, or that there is none."""
     errors: dict[int, str] = {}
     reason: str | None = None
+    """Why the fault was not played."""
 
 
 def score(fault: Fault, run: FaultRun) -> Score:
+    """Reduce the waiting ranks' results to one outcome."""
     if run.not_played:
         return Score("not played", reason=run.not_played)
     errors = {rank: call.error for rank, call in run.results.items() if call.error}
@@ -48,10 +52,12 @@ def score(fault: Fault, run: FaultRun) -> Score:
 
 
 def is_right(fault: Fault, result: Score) -> bool:
+    """Whether every waiting rank was told the right culprit and the right cause."""
     return result.named and result.cause is fault.cause
 
 
 def _names_the_culprit(fault: Fault, rank: int, call: CallResult) -> bool:
+    """Whether this rank's exception blames exactly the culprits, in its verdict or else in its text."""
     if call.verdict:
         return call.verdict.culprits == fault.culprits
     if rank in fault.culprits:  # It is enough that the others know.

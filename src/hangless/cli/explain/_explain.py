@@ -19,13 +19,14 @@ from hangless.importers.flight_recorder._export import export_dumps
 from hangless.record._folders import default_root
 from hangless.record._snapshot import JobSnapshot
 
+# More calls than any ledger holds: an export takes all that there are.
 _WHOLE_HISTORY = 2**32
 
 
 def explain(
     paths: Sequence[Path], *, as_json: bool, html: Path | None = None, export: Path | None = None
 ) -> bool:
-    """Returns whether the job was healthy."""
+    """Print the explanation, and write the page or the dumps if asked to. Return whether the job was healthy."""
     if not paths:
         paths = [STANDARD_INPUT if is_input_piped() else _default_folder()]
     found = find_job(paths, _WHOLE_HISTORY) if export else find_job(paths)
@@ -50,6 +51,7 @@ def explain(
 
 
 def _default_folder() -> Path:
+    """The folder that jobs write to, for when no path was given."""
     chosen = os.getenv("HANGLESS_DIR")
     folder = Path(os.path.expanduser(chosen)) if chosen else default_root()
     if not os.path.lexists(folder):
@@ -58,6 +60,7 @@ def _default_folder() -> Path:
 
 
 def _explain_imported_job(found: SearchResult) -> tuple[Explanation, JobSnapshot]:
+    """Explain a job that did not use hangless, from its dumps or logs."""
     imported = import_job(found)
     result = imported.result
     explanation = Explanation(
@@ -81,7 +84,7 @@ def _explain_imported_job(found: SearchResult) -> tuple[Explanation, JobSnapshot
 
 
 def _write_page(path: Path, explanation: Explanation, job: JobSnapshot) -> None:
-    from hangless.cli.views._page import render_page
+    from hangless.cli.views._page import render_page  # Here, so that only --html pays for loading jinja2.
 
     if os.path.realpath(path) in map(os.path.realpath, explanation.files):
         raise CommandError(f"{path}: is one of the inputs; give --html another name")
@@ -96,6 +99,7 @@ def _write_page(path: Path, explanation: Explanation, job: JobSnapshot) -> None:
 
 
 def _export(folder: Path, found: SearchResult, job: JobSnapshot) -> None:
+    """Write the job's calls to an empty folder as Flight Recorder dumps, one for each rank."""
     if not found.job:
         raise CommandError("--export-dumps needs hangless's own ledgers or report")
     if found.job.ledgers:

@@ -17,21 +17,26 @@ from hangless.record._reader import LedgerReader, open_ledger
 from hangless.record._report import Report, decode_report
 from hangless.record._snapshot import RankSnapshot
 
+# A damaged or hostile file must not exhaust the memory, whether by its size or by the job that it claims.
 _MAX_FILE_BYTES = 512 * 2**20
 _MAX_WORLD_SIZE = 2**20
 
 
 @dataclass(frozen=True)
 class Ledger:
+    """What was read from one rank's ledger file."""
+
     job: str
     world_size: int
     rank: RankSnapshot
     in_use: bool
+    """Whether a process still holds the file's lock, which means that the job is running."""
     cut_off: bool
+    """Whether the file ends before the last of its notes."""
 
 
 def read_file(source: Source, history: int) -> Report | Ledger:
-    """Raises OSError or UnreadableError."""
+    """Read a report, or a ledger with up to `history` past calls. Raises OSError or UnreadableError."""
     if source.size > _MAX_FILE_BYTES:
         raise UnreadableError(f"larger than the limit of {_MAX_FILE_BYTES // 2**20} MiB")
     found: Report | Ledger
@@ -47,6 +52,7 @@ def read_file(source: Source, history: int) -> Report | Ledger:
 
 
 def _open(source: Source) -> LedgerReader:
+    """Open a ledger. The reader needs a plain file, so a pipe or a gzipped one is copied into memory first."""
     if not (source.is_pipe or source.gzipped):
         return open_ledger(source.path)
     with open(_native.memfd("ledger"), "wb") as copy:
@@ -58,7 +64,7 @@ def _open(source: Source) -> LedgerReader:
 def _read_ledger(reader: LedgerReader, history: int) -> Ledger:
     rank = reader.snapshot(history)
     cut_off = os.fstat(reader.fd).st_size < reader.header().notes_end
-    if cut_off:  # As for notes that its rank could not write: what is missing proves nothing.
+    if cut_off:  # Count it as unrecorded, so that the diagnosis concludes nothing from what is missing.
         rank = replace(rank, unrecorded=rank.unrecorded + 1)
     in_use = False
     with contextlib.suppress(OSError):  # A copy may lie on a file system without locks.

@@ -31,6 +31,7 @@ _UNRECOGNISED = (
     "neither a hangless report nor a ledger, a Flight Recorder dump, "
     "or a log with NCCL's or Gloo's failure lines"
 )
+# When nothing is usable, the error gives the reason for this many of the files found in folders.
 _MAX_NAMED_FILES = 5
 _NOT_RECORDING = "a dump without entries; set TORCH_FR_BUFFER_SIZE=2000 to turn the recorder on"
 _NO_OWNER = "cannot tell whose dump this is; put its rank in its name, as in trace_7"
@@ -38,6 +39,8 @@ _NO_OWNER = "cannot tell whose dump this is; put its rank in its name, as in tra
 
 @dataclass(frozen=True)
 class Imported:
+    """The diagnosis of a job's dumps or logs, and the files that it rests on."""
+
     source: Literal["dumps", "logs"]
     files: list[str]
     result: Result
@@ -45,17 +48,21 @@ class Imported:
 
     @property
     def name(self) -> str:
+        """A name for the job: that of its one file, or else of the folder that holds all its files."""
         if len(self.files) == 1:
             return Path(self.files[0]).name
         return Path(os.path.commonpath([os.path.abspath(file) for file in self.files])).name
 
 
 def import_job(found: SearchResult) -> Imported:
-    """Adds its warnings to `found.problems`."""
+    """Diagnose the dumps, or else the logs. Raise CommandError if nothing is usable.
+
+    Warnings are added to `found.problems`.
+    """
     imported = _from_dumps(found) or _from_logs(found)
     if imported:
         return imported
-    # Nothing was usable, so what lay in the folders deserves its reason too.
+    # Nothing was usable, so also say what was wrong with the first files found in the folders.
     unread = [source for source in found.sources if not source.explicit][:_MAX_NAMED_FILES]
     reasons = {name: why for name, why in found.unopened.items() if why}
     _read_dumps([source for source in unread if source.kind is FileKind.OTHER_PICKLE], reasons)
@@ -71,12 +78,14 @@ def import_job(found: SearchResult) -> Imported:
 
 
 def _name_pattern(name: str) -> str:
+    """The name with each number replaced, so that the files of one job's ranks have the same pattern."""
     return re.sub(r"\d+", "0", name)
 
 
 def _from_dumps(found: SearchResult) -> Imported | None:
+    """Diagnose the dumps among the sources, and take them out of `found.sources`. None if none is usable."""
     patterns = {_name_pattern(source.name) for source in found.sources if source.kind is FileKind.DUMP}
-    # Whatever is named like the dumps beside it was meant to be one.
+    # A file that is named like the dumps beside it was meant to be one, so it is read or reported.
     sources = [
         source
         for source in found.sources
@@ -126,6 +135,7 @@ def _from_dumps(found: SearchResult) -> Imported | None:
 def _names_by_rank(
     dumps: dict[str, Dump], ranks: Mapping[str, int], rejected: dict[str, str]
 ) -> dict[int, list[str]]:
+    """Assign each dump to the rank in its name, or else to its one possible owner. Reject the rest."""
     by_rank: dict[int, list[str]] = defaultdict(list)
     for name, dump in dumps.items():
         try:
@@ -143,6 +153,8 @@ def _names_by_rank(
 
 
 def _read_dumps(sources: list[Source], rejected: dict[str, str]) -> dict[str, Dump]:
+    """Parse the sources as dumps, by name. Those that fail are added to `rejected`, with the reason."""
+
     def contents() -> Iterator[tuple[str, bytes]]:
         for source in sources:
             try:
@@ -158,7 +170,7 @@ def _read_dumps(sources: list[Source], rejected: dict[str, str]) -> dict[str, Du
                 rejected[name] = result
             else:
                 dumps[name] = result
-                # Each rank lists all members, which would take memory by the square of the job.
+                # Each dump lists all members. Sharing equal lists keeps the memory linear in the job's size.
                 result.member_lists = [lists.setdefault(ranks, ranks) for ranks in result.member_lists]
                 for group in result.groups.values():
                     group.ranks = lists.setdefault(group.ranks, group.ranks)
@@ -169,7 +181,10 @@ def _read_dumps(sources: list[Source], rejected: dict[str, str]) -> dict[str, Du
 def _latest_dump_per_rank(
     by_rank: dict[int, list[str]], dumps: dict[str, Dump], warnings: list[str]
 ) -> tuple[dict[int, str], int]:
-    """The latest, and how many other sets of dumps there are. Sets are told apart by their names' shape."""
+    """Return the name of each rank's latest dump, and how many older sets of dumps were left out.
+
+    The dumps of one set lie in one folder, and their names have one pattern.
+    """
 
     def recency(name: str) -> tuple[float, bool]:
         last_call_at = max((call.issued_at for call in dumps[name].operations), default=0.0)
@@ -191,6 +206,7 @@ def _latest_dump_per_rank(
 
 
 def _from_logs(found: SearchResult) -> Imported | None:
+    """Diagnose the text files as logs. None if none of them holds a line that we know."""
     sources = [source for source in found.sources if source.kind is FileKind.TEXT or source.explicit]
     facts = LogFacts()
     used = []
@@ -204,7 +220,7 @@ def _from_logs(found: SearchResult) -> Imported | None:
             elif source.explicit:
                 uninformative.append(source)
             done += source.size
-    # Among a job's logs, a quiet one is no surprise.
+    # A text file without failure lines is worth a warning only if no other log had any.
     found.problems += [
         f"{source.name}: {_UNRECOGNISED}"
         for source in uninformative
@@ -216,7 +232,10 @@ def _from_logs(found: SearchResult) -> Imported | None:
 def _decoded_chunks(
     source: Source, before: int, show: Callable[[int], None], warnings: list[str]
 ) -> Iterator[str]:
-    """What can be read of it; the rest is a warning."""
+    """Yield a log's text and show the progress. A read error ends it, and becomes a warning.
+
+    `before` is the number of bytes in the logs that were read before this one.
+    """
     try:
         chunks = source.chunks()
         first = next(chunks, b"")

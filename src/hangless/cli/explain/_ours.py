@@ -14,6 +14,7 @@ from hangless.record._verdict import Cause, Verdict
 
 
 def explain_own_job(files: JobFiles, found: SearchResult) -> tuple[Explanation, JobSnapshot]:
+    """Return the explanation of a job that used hangless, and the snapshot that it rests on."""
     unused = (source.name for source in found.sources if source.explicit)
     warnings = [
         *found.problems,
@@ -22,6 +23,7 @@ def explain_own_job(files: JobFiles, found: SearchResult) -> tuple[Explanation, 
     running = any(ledger.in_use for ledger in files.ledgers.values())
     verdict: Verdict | None
     if files.reports:
+        # A report grows with each verdict, so of several copies, that with the most is the latest.
         path, report = max(files.reports.items(), key=lambda pair: len(pair[1].later_verdicts))
         used = [path]
         job = report.snapshot
@@ -62,6 +64,7 @@ def explain_own_job(files: JobFiles, found: SearchResult) -> tuple[Explanation, 
 
 
 def join_ledgers(files: JobFiles) -> JobSnapshot:
+    """Put the ranks' ledgers together as a snapshot of the job, taken at the last heartbeat in them."""
     # Of several copies of one rank's ledger, the latest whole one counts.
     ledgers = sorted(
         files.ledgers.values(), key=lambda ledger: (not ledger.cut_off, ledger.rank.heartbeat_at)
@@ -75,6 +78,7 @@ def join_ledgers(files: JobFiles) -> JobSnapshot:
 
 
 def _diagnose_ledgers(job: JobSnapshot, running: bool) -> tuple[Verdict | None, str]:
+    """Return the verdict on a job that has no report, if there is one, and the text to print."""
     job = with_unseen_ranks(job)
     unseen = [rank.rank for rank in job.ranks if rank.silence]
     elsewhere = (

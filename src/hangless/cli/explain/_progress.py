@@ -11,12 +11,14 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+# The bar appears only after this long, so that quick work prints nothing, and is then redrawn at most this
+# often.
 _PAUSE = 0.2
 
 
 @contextlib.contextmanager
 def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function that takes how much is done. A total of 0 is unknown."""
+    """Provide a function to call with the amount that is done. A `total` of 0 means that it is unknown."""
     if not sys.stderr.isatty():
         yield lambda _: None
         return

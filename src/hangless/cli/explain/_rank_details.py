@@ -1,4 +1,4 @@
-"""All that a snapshot holds about one rank, as lines of text."""
+"""Describes all that a snapshot holds about one rank, for the "In full" part of the output."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _MAX_ERRORS = 3
 
 
 def describe_rank(rank: RankSnapshot, *, ended: bool) -> list[str]:
-    """A heading, then the details. With `ended`, the process is known to be gone."""
+    """Return a heading, then lines of details. `ended` says that the process is known to be gone."""
     host = f" on {text.clean(rank.host, 64)}" if rank.host else ""
     process = f" (pid {rank.pid}{host})" if rank.pid else host
     heading = f"rank {rank.rank}{process}: {_state(rank, ended)}"
@@ -35,7 +35,10 @@ def describe_rank(rank: RankSnapshot, *, ended: bool) -> list[str]:
 
 
 def describe_imported_rank(rank: RankSnapshot) -> tuple[str, ...]:
-    """Its state, then the details, without what differs between ranks that did the same."""
+    """Return the state of a rank from a dump or log, then lines of details.
+
+    Times are left out, so that ranks that did the same get equal lines and can be shown together.
+    """
     pending = [call for call in rank.operations if call.state is State.PENDING]
     numbered = (call for call in rank.operations if call.seq or call.kind in POINT_TO_POINT)
     calls = tuple(replace(call, waited=0.0) for call in numbered)
@@ -54,6 +57,7 @@ def describe_imported_rank(rank: RankSnapshot) -> tuple[str, ...]:
 
 
 def _state(rank: RankSnapshot, ended: bool) -> str:
+    """What the rank was doing, or how it ended, in a few words."""
     if rank.left:
         return rank.left.how
     if death := rank.death:
@@ -78,6 +82,7 @@ def _state(rank: RankSnapshot, ended: bool) -> str:
 
 
 def _events(rank: RankSnapshot) -> Iterator[str]:
+    """Lines about the rank's signals, graces, aborts, verdicts and exceptions."""
     if rank.signal:
         yield f"Received {rank.signal.name}."
     for grace in rank.graces:
@@ -100,6 +105,7 @@ def _events(rank: RankSnapshot) -> Iterator[str]:
 
 
 def _calls(rank: RankSnapshot) -> Iterator[str]:
+    """A table of the rank's last calls, in which a run of equal calls takes one row."""
     if not rank.operations:
         yield "Its calls are not known." if rank.silence else "No call is recorded."
         return
@@ -125,10 +131,12 @@ def _calls(rank: RankSnapshot) -> Iterator[str]:
 
 
 def _row_key(call: Operation) -> object:
+    """Consecutive calls share a row if this is equal for them."""
     return call.state, call.group, text.action(call), call.site
 
 
 def _numbers(calls: Sequence[Operation]) -> str:
+    """The operation numbers of a row's calls, or how many they are if they have no place in that order."""
     if calls[0].kind in POINT_TO_POINT or calls[0].kind is Kind.CREATE:
         return f", {len(calls)} times" if calls[1:] else ""
     noun = "operations" if len(calls) > 1 else "operation"

@@ -1,4 +1,4 @@
-"""What `explain` finds out, whatever it was given."""
+"""The result of `explain`, which is the same type for reports, ledgers, dumps and logs."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from hangless.record._verdict import Cause, Verdict
 
 
 class Explanation(Struct):
-    """What `--json` prints. Fields may be added, but none may go or change its meaning."""
+    """The verdict on a job, and the evidence behind it.
+
+    This is what `--json` prints. Fields may be added, but none may go or change its meaning.
+    """
 
     cause: Cause | None
     culprits: tuple[int, ...]
@@ -32,5 +35,6 @@ class Explanation(Struct):
 
     @property
     def verdicts(self) -> list[Verdict]:
+        """All verdicts, the first one first. Empty for a healthy job."""
         first = [Verdict(self.cause, self.culprits, self.message)] if self.cause else []
         return [*first, *self.later_verdicts]

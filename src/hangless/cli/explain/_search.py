@@ -1,4 +1,7 @@
-"""Turns the paths given to `explain` into the files of one job."""
+"""Turns the paths given to `explain` into the files of one job.
+
+Here a file is *ours* if it is a report or a ledger. Those are read at once, since they name their job.
+"""
 
 from __future__ import annotations
 
@@ -16,15 +19,20 @@ from hangless.record._folders import JOB_NAME
 from hangless.record._layout import UnreadableError
 from hangless.record._report import Report
 
-# In a folder, other people's files are passed over in silence, but these should have been readable.
+# Files found in a folder are skipped in silence if we cannot read them, unless they have one of these names.
 _OUR_NAMES = re.compile(r"rank-\d+\.ledger|report\.json")
+# How many past calls are read from each ledger.
 _DEFAULT_HISTORY = 512
-_MAX_DEPTH = 4  # Torchrun's logs lie in run/attempt/rank/.
+# How many levels of folders are searched for dumps and logs. Torchrun's logs lie in run/attempt/rank/.
+_MAX_DEPTH = 4
+# Ends the search of a folder that holds far more than a job's files, such as a data set.
 _MAX_FILES = 2**17
 
 
 @dataclass
 class JobFiles:
+    """The reports and ledgers of one job, by path, and when the newest of them was written."""
+
     name: str
     written_at: float = 0.0
     reports: dict[str, Report] = field(default_factory=dict)
@@ -33,19 +41,26 @@ class JobFiles:
 
 @dataclass
 class SearchResult:
+    """Everything that the given paths lead to."""
+
     job: JobFiles | None = None
-    """The newest that used hangless."""
+    """The newest job that used hangless."""
     other_jobs: int = 0
     sources: list[Source] = field(default_factory=list)
-    """All that are neither reports nor ledgers, still unread."""
+    """The files that are neither reports nor ledgers. Only their first bytes have been read."""
     unopened: dict[str, str] = field(default_factory=dict)
-    """Files in folders that could not be opened, with the reason. One may prove to be a rank's dump."""
+    """The files that could not be opened, each with the reason, or with "" if that is in `problems` already.
+
+    One of them may turn out to be a rank's dump, and is reported then.
+    """
     problems: list[str] = field(default_factory=list)
+    """Warnings for the user. If nothing is usable, they become the error."""
     folders: list[Path] = field(default_factory=list)
-    """Those given that hold nothing of ours."""
+    """The folders among the given paths that hold no report and no ledger."""
 
 
 def find_job(paths: Sequence[Path], history: int = _DEFAULT_HISTORY) -> SearchResult:
+    """Search the paths, and choose the newest job among the reports and ledgers found."""
     search = _Search(history)
     for path in dict.fromkeys(paths):
         try:
@@ -60,17 +75,24 @@ def find_job(paths: Sequence[Path], history: int = _DEFAULT_HISTORY) -> SearchRe
 
 
 def error_text(error: Exception) -> str:
+    """An error's text, without the number and the path that an OSError adds."""
     return str(getattr(error, "strerror", None) or error)
 
 
 def _start_time_key(name: str, written_at: float) -> tuple[str, float]:
-    """A job's name begins with its start time, which survives copying as a file's own time does not."""
+    """A key that sorts jobs from oldest to newest.
+
+    A job's name begins with its start time, which survives copying. A file's own time does not, and is used
+    only for other names and to break ties.
+    """
     if JOB_NAME.fullmatch(name):
         return name.rpartition("-")[0], written_at
     return time.strftime("%Y%m%d-%H%M%S", time.localtime(written_at)), written_at
 
 
 class _Search:
+    """The state of one search. Each file is examined once, however many of the paths lead to it."""
+
     def __init__(self, history: int) -> None:
         self.jobs: dict[str, JobFiles] = {}
         self.unread_jobs: set[str] = set()
@@ -83,6 +105,11 @@ class _Search:
         self.found.problems.append(f"{name}: {error_text(error)}")
 
     def add(self, path: Path) -> None:
+        """Add a file, or search a folder until something is found.
+
+        The order is: the folder's own files, then the newest job in a folder directly below it, then
+        everything below it.
+        """
         if path == STANDARD_INPUT or not path.is_dir():
             self._add_file(path, explicit=True)
             return
@@ -97,12 +124,13 @@ class _Search:
         self.found.folders.append(path)
 
     def _add_file(self, path: Path, *, explicit: bool) -> bool:
-        """Returns whether the file is ours, readable or not."""
+        """Add a file unless it is known already. Return whether it is ours, readable or not."""
         if path not in self._is_ours:
             self._is_ours[path] = self._examine(path, explicit)
         return self._is_ours[path]
 
     def _examine(self, path: Path, explicit: bool) -> bool:
+        """Read a file that is ours into its job, and keep any other as a source. Return whether it is ours."""
         ours = bool(_OUR_NAMES.fullmatch(path.name))
         try:
             source = Source(path, explicit=explicit)
@@ -127,6 +155,7 @@ class _Search:
         return True
 
     def _add_files_in(self, folder: Path) -> bool:
+        """Add the files directly in a folder. Return whether any is ours."""
         files = [path for path in sorted(folder.iterdir()) if not os.path.isdir(path)]
         # A file named "-" in the current folder must not be taken for standard input.
         files = [path.absolute() if path == STANDARD_INPUT else path for path in files]
@@ -134,6 +163,7 @@ class _Search:
         return any(ours)
 
     def _add_newest_below(self, root: Path) -> bool:
+        """Add sub-folders, newest first, until one holds a file of ours. Older jobs are only counted."""
         dated = []
         for folder in root.iterdir():
             with contextlib.suppress(OSError):
@@ -153,6 +183,7 @@ class _Search:
         return False
 
     def _add_all_below(self, root: Path) -> None:
+        """Add every file below `root`, within the limits, except those in hidden folders."""
         for folder, below, _ in os.walk(root):
             is_deepest = len(Path(folder).relative_to(root).parts) >= _MAX_DEPTH
             below[:] = [] if is_deepest else sorted(name for name in below if not name.startswith("."))

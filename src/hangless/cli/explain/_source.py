@@ -23,20 +23,28 @@ from hangless.record._layout import UnreadableError
 
 STANDARD_INPUT = Path("-")
 _CHUNK_BYTES = 2**16
-_MAX_SEARCHED_CHUNKS = 512  # Of a JSON object, whose keys a tool may have put in another order.
+# How far a JSON object is searched for a key that identifies it. A tool may have reordered the keys.
+_MAX_SEARCHED_CHUNKS = 512
 _GZIP_MAGIC = b"\x1f\x8b"
-_MAX_INFLATION = 500  # A log of one repeated line stays below this; a run of one byte does not.
+# Refuses gzip bombs. A log of one repeated line inflates by less than this factor, a run of one byte by more.
+_MAX_INFLATION = 500
+# Up to this much content, the factor does not matter.
 _ALWAYS_ALLOWED_BYTES = 64 * 2**20
+# A pipe on standard input that stays empty this long is ignored. Its writer may need a moment to start.
 _PIPE_TIMEOUT = 1
+# Paths that stand for an open descriptor, as from a shell's `<(...)`. They are read once, like a pipe.
 _OPEN_PIPE = re.compile(r"/dev/stdin|/dev/fd/\d+|/proc/self/fd/\d+")
+# Keys that mark JSON as a Flight Recorder dump.
 _DUMP_KEY = re.compile(r'"(?:pg_config|profiling_name|collective_seq_id)"\s*:')
 
 
 class NotOurFileError(UnreadableError):
-    """Nothing suggests that the file is meant for us."""
+    """Nothing suggests that `explain` is meant to read this file."""
 
 
 class FileKind(Enum):
+    """What a file is, judging by its first bytes."""
+
     REPORT = auto()
     LEDGER = auto()
     DUMP = auto()
@@ -46,8 +54,13 @@ class FileKind(Enum):
 
 
 class Source:
+    """A file or pipe whose kind is known, and whose content can be read on demand."""
+
     def __init__(self, path: Path, *, explicit: bool) -> None:
-        """Raises OSError or UnreadableError."""
+        """Read enough to recognise the content. Raises OSError or UnreadableError.
+
+        `explicit` says that the user named this path, and not a folder above it.
+        """
         self.path = path
         self.explicit = explicit
         self.name = "standard input" if path == STANDARD_INPUT else str(path)
@@ -56,7 +69,7 @@ class Source:
         self.written_at = 0.0
         self.gzipped = False
         self.consumed = 0
-        """Of the bytes on disk, by the latest reading."""
+        """How many bytes the latest pass has read, counted before they are inflated."""
         if not self.is_pipe:
             status = path.stat()
             if not stat.S_ISREG(status.st_mode):  # Opening a pipe or a device may block, or disturb it.
@@ -66,15 +79,17 @@ class Source:
         chunks = self._read()
         head: list[bytes] = []
         self.kind = _recognise(chunks, head)
+        # A pipe cannot be read again, so what was read is kept. A file is closed, as there may be thousands.
         self._rest = itertools.chain(head, chunks) if self.is_pipe else None
         if not self.is_pipe:
             chunks.close()
 
     def chunks(self) -> Iterator[bytes]:
-        """The content. That of a pipe can be had once."""
+        """Iterate over the content, inflated if it is gzipped. A pipe's content can be read only once."""
         return self._rest or self._read()
 
     def content(self, limit: int) -> bytes:
+        """Return the whole content, or raise UnreadableError if it exceeds `limit` bytes."""
         too_large = UnreadableError(f"larger than the limit of {limit // 2**20} MiB")
         if self.size > limit:
             raise too_large
@@ -111,7 +126,10 @@ class Source:
 
 
 class _CountingReader:
-    """A stream whose first bytes are known beforehand, which a pipe cannot promise through `peek`."""
+    """A stream that counts the bytes read, and shows its first two in advance.
+
+    On a pipe, `peek` may return fewer bytes than are needed to recognise gzip.
+    """
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -126,7 +144,7 @@ class _CountingReader:
 
 
 def _recognise(chunks: Iterator[bytes], head: list[bytes]) -> FileKind:
-    """Adds what it reads to `head`."""
+    """Tell a file's kind from its first chunks, which are appended to `head`."""
     head += itertools.islice(chunks, 1)
     if not head:
         raise NotOurFileError("an empty file")
@@ -152,7 +170,7 @@ def _recognise(chunks: Iterator[bytes], head: list[bytes]) -> FileKind:
 
 
 def is_input_piped() -> bool:
-    """Whether something is piped in. A pipe that was only inherited, as under ssh, stays silent for ever."""
+    """Whether data is waiting on standard input. An inherited pipe, as under ssh, may stay empty for ever."""
     try:
         status = os.fstat(sys.stdin.fileno())
         if stat.S_ISFIFO(status.st_mode):

@@ -1,4 +1,4 @@
-"""An explanation, for a terminal."""
+"""Prints an explanation for people: the verdicts first, then what is known about each rank."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from hangless.diagnosis import _text as text
 from hangless.diagnosis.model._silent_hosts import last_contact
 from hangless.record._snapshot import JobSnapshot
 
+# Dumps and logs may come from thousands of ranks. After this many different descriptions, the rest are only
+# named.
 _MAX_DESCRIPTIONS = 8
 
 
@@ -40,6 +42,7 @@ def print_explanation(explanation: Explanation, job: JobSnapshot) -> None:
 
 
 def describe_source(explanation: Explanation) -> str:
+    """A sentence that says which job this is, and which files it was read from."""
     files = text.plural(len(explanation.files), explanation.source.removesuffix("s"))
     size = text.plural(explanation.world_size, "rank")
     source = "its report" if explanation.source == "report" else files
@@ -47,7 +50,7 @@ def describe_source(explanation: Explanation) -> str:
 
 
 def _print_imported_ranks(explanation: Explanation, job: JobSnapshot) -> None:
-    """Ranks with the same story share it, and the culprits' comes first."""
+    """Print ranks that have the same description together, the culprits first."""
     culprits = set(explanation.culprits)
     seen = sorted(
         (rank for rank in job.ranks if not rank.silence), key=lambda rank: rank.rank not in culprits
@@ -64,6 +67,7 @@ def _print_imported_ranks(explanation: Explanation, job: JobSnapshot) -> None:
 
 
 def _print_ranks(explanation: Explanation, job: JobSnapshot) -> None:
+    """Print each rank in full. Unreachable ranks of which nothing is known share a line for each host."""
     ended = explanation.source == "ledgers" and not explanation.running
     unknown = {
         rank.rank: (rank.host, rank.silence)

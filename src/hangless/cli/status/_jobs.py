@@ -16,15 +16,17 @@ from hangless.record._notes import Identity
 from hangless.record._reader import LedgerReader, open_ledger
 from hangless.system._procfs import status_of
 
+# What a link under /proc/PID/fd reads if it leads to a ledger, which may be a file or live in memory only.
 _LEDGER_LINK = re.compile(
     r"(?:(?P<folder>/.*)/rank-\d+\.ledger|/memfd:hangless-ledger)(?: \(deleted\))?", re.DOTALL
 )
+# A monitor is recognised by this in its command line.
 _MONITOR_MODULE = "hangless.monitor._start"
 
 
 @dataclass
 class RunningJob:
-    """As far as it is on this host."""
+    """The part of a running job that is on this host."""
 
     name: str
     world_size: int
@@ -33,13 +35,14 @@ class RunningJob:
     ledgers: dict[int, list[str]] = field(default_factory=dict)
     """For each rank, paths under /proc that lead to its ledger for as long as some process holds it."""
     pids: dict[int, int] = field(default_factory=dict)
-    """Of the ranks that are still in the job."""
+    """By rank, the pids of the ranks that are still in the job."""
     monitor: int | None = None
+    """The pid of this host's monitor."""
     spans_hosts: bool = False
 
     @property
     def command(self) -> str:
-        """The script and its arguments."""
+        """The script and its arguments, without the interpreter."""
         words = _command_line(self.pids[min(self.pids)]) if self.pids else []
         if words and os.path.basename(words[0]).startswith("python"):
             words = words[2:] if words[1:2] == ["-u"] else words[1:]
@@ -47,6 +50,7 @@ class RunningJob:
 
 
 def own_processes() -> Iterator[int]:
+    """The pids of this user's other processes."""
     for pid in psutil.pids():
         with contextlib.suppress(OSError):
             if pid != os.getpid() and os.stat(f"/proc/{pid}").st_uid == os.geteuid():
@@ -61,7 +65,7 @@ def _command_line(pid: int) -> list[str]:
 
 
 def _ledgers_held_by(pid: int) -> Iterator[tuple[str, str | None]]:
-    """A path to each, and its folder if it has one."""
+    """For each ledger that the process has open, a path under /proc, and the ledger's folder if it has one."""
     with contextlib.suppress(OSError):
         for fd in os.listdir(f"/proc/{pid}/fd"):
             with contextlib.suppress(OSError):
@@ -72,12 +76,13 @@ def _ledgers_held_by(pid: int) -> Iterator[tuple[str, str | None]]:
 
 
 def _is_alive(identity: Identity) -> bool:
+    """Whether the rank's process still runs. The start time tells it from another with the same pid."""
     status = status_of(identity.pid)
     return status is not None and status.started == identity.started and status.state not in "ZX"
 
 
 def running_jobs() -> list[RunningJob]:
-    """Oldest first. It takes no lock, and speaks to no process."""
+    """Return this user's jobs on this host, oldest first. The search takes no lock and contacts no process."""
     jobs: dict[str, RunningJob] = {}
     for pid in own_processes():
         for path, folder in _ledgers_held_by(pid):
@@ -93,6 +98,7 @@ def running_jobs() -> list[RunningJob]:
 def _add_ledger(
     jobs: dict[str, RunningJob], ledger: LedgerReader, holder: int, path: str, folder: str | None
 ) -> None:
+    """Add what one open ledger tells about its job. `holder` is the pid of the process that has it open."""
     identity = ledger.identity
     job = jobs.setdefault(identity.job, RunningJob(identity.job, identity.world_size, identity.host))
     job.folder = job.folder or folder
@@ -106,7 +112,7 @@ def _add_ledger(
 
 
 def _has_process(job: RunningJob, pid: int) -> bool:
-    """As a rank, its monitor, or something that started a rank."""
+    """Whether `pid` is one of the job's ranks, its monitor, or an ancestor of a rank, such as the launcher."""
     family = {job.monitor, *job.pids.values()}
     for rank in job.pids.values():
         with contextlib.suppress(psutil.Error):
@@ -115,7 +121,11 @@ def _has_process(job: RunningJob, pid: int) -> bool:
 
 
 def choose_job(jobs: list[RunningJob], wanted: str) -> RunningJob:
-    """By the pid of one of its processes, else by its name, or by how that or its last part begins."""
+    """Return the one job that `wanted` stands for, or raise CommandError.
+
+    It may be the pid of one of the job's processes, or else the start of its name or of the name's last part.
+    """
+    # A pid has at most seven digits. Eight are the date that a job's name begins with.
     is_pid = wanted.isascii() and wanted.isdecimal() and len(wanted) < 8
     matches = [job for job in jobs if is_pid and _has_process(job, int(wanted))]
     if not matches:

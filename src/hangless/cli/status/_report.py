@@ -17,10 +17,13 @@ from hangless.diagnosis.model._needs import Need
 from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation
 from hangless.record._verdict import Cause, Verdict
 
-_MAX_AWAITED = 64  # Otherwise the output would grow with the square of the job.
+# The most ranks listed in one `waits_for`. Otherwise the output would grow with the square of the job.
+_MAX_AWAITED = 64
 
 
 class ListedJob(Struct):
+    """One job in the list. `pids` holds its ranks on this host."""
+
     job: str
     world_size: int
     host: str
@@ -30,10 +33,14 @@ class ListedJob(Struct):
 
 
 class Listing(Struct):
+    """The output when several jobs are running and none was chosen."""
+
     jobs: list[ListedJob]
 
 
 class Call(Struct):
+    """A call and the user's line that made it. `number` is its place among the group's collectives."""
+
     kind: Kind
     group: str | None
     number: int | None
@@ -43,6 +50,8 @@ class Call(Struct):
 
 
 class RankStatus(Struct):
+    """What one rank is doing, and for how many seconds. `operation` is the call it waits in, or its last."""
+
     rank: int
     host: str | None
     pid: int | None
@@ -54,6 +63,8 @@ class RankStatus(Struct):
 
 
 class StackBranch(Struct):
+    """Frames that these ranks share. They continue the nearest earlier branch of lower depth."""
+
     thread: str
     depth: int
     ranks: list[int]
@@ -61,6 +72,8 @@ class StackBranch(Struct):
 
 
 class JobStatus(Struct, kw_only=True):
+    """The output for one job. `source` says whether the monitor answered or the ledgers were read."""
+
     job: str
     world_size: int
     running: bool
@@ -83,7 +96,7 @@ def list_job(job: RunningJob) -> ListedJob:
 
 
 def open_verdict(job: JobIndex) -> Verdict | None:
-    """The first one for a group that the ranks have not left behind by a shrink."""
+    """The first verdict on a group that the ranks have neither left nor replaced by a shrink."""
     views = [view for rank in job.ranks.values() for view in rank.groups]
     shrunk = {view.key for view in views if view.shrunk_to}
     failed = [view for view in views if view.verdict and not view.left and view.key not in shrunk]
@@ -91,6 +104,7 @@ def open_verdict(job: JobIndex) -> Verdict | None:
 
 
 def seconds_in_state(job: JobIndex, state: RankState) -> float | None:
+    """How long the rank has been waiting, running or frozen. None in other states, or if it is unknown."""
     rank = job.rank(state.rank)
     if state.wait:
         return state.wait.waited or max(0.0, job.now - state.wait.call.issued_at)
@@ -139,6 +153,7 @@ def _call(job: JobIndex, call: Operation) -> Call:
 
 
 def stack_branches(trees: dict[str, list[Branch]]) -> list[StackBranch]:
+    """Flatten the trees of stacks into one list, thread after thread."""
     return [
         StackBranch(thread, branch.depth, branch.ranks, [line.text for line in branch.lines])
         for thread, branches in trees.items()

@@ -28,21 +28,33 @@ from hangless.record._snapshot import Departure, JobSnapshot, RankSnapshot, Sile
 from hangless.record._verdict import Verdict
 from hangless.system import _unix_socket as unix_socket
 
+# A monitor that does not acknowledge a request within this time is taken to be stuck, and the ledgers are
+# read instead. The time grows with the job, as the coordinating monitor may be busy diagnosing all hosts.
 _ACK_TIMEOUT = 2.0
 _ACK_TIMEOUT_PER_RANK = 2.5e-4
+# After the acknowledgement, the ledgers are read if no reply comes within this time. It is longer because the
+# monitor may have to collect stacks and wait for other hosts.
 _REPLY_TIMEOUT = 25.0
+# How long the monitor of a failed job gets to write its report and exit. Then we diagnose the ledgers
+# ourselves.
 _REPORT_TIMEOUT = 2.0
+# The time between two looks at the ledgers. A held GIL shows only in what the rank's watchdog does in
+# between.
 _GIL_CHECK_DELAY = 0.1
 
 
 class SnapshotReading(NamedTuple):
+    """One snapshot of a job, and where it came from."""
+
     job: JobSnapshot
     source: Literal["monitor", "ledgers"]
     clock_error: float
-    """By how much the times of two ranks may be off against each other."""
+    """The most by which the clocks of two ranks may disagree, in seconds."""
 
 
 class SnapshotSource:
+    """Takes snapshots of one job. It keeps the ledgers open, so they can be read after the job has ended."""
+
     def __init__(self, job: RunningJob) -> None:
         self._job = job
         self._observer = Observer(protocol.JobInfo(job.name, job.world_size, job.folder, None))
@@ -59,6 +71,7 @@ class SnapshotSource:
         self._observer.close()
 
     def read(self, *, stacks: bool) -> SnapshotReading:
+        """Ask the monitor for a snapshot of all hosts. If it does not answer, read this host's ledgers."""
         self._observer.discover()
         if reply := self._ask_monitor(stacks):
             ranks = [rank for part in reply.parts for rank in self._unpack_ranks(part)]
@@ -73,13 +86,14 @@ class SnapshotSource:
         return SnapshotReading(with_unseen_ranks(job), "ledgers", 0.0)
 
     def is_over(self, reading: SnapshotReading) -> bool:
-        """A monitor that has just been started may not know all ranks of its host yet."""
+        """Whether every rank has left, died or is out of reach."""
+        # The ledgers count too: a monitor that has just been started may not know all ranks of its host yet.
         ranks = (*reading.job.ranks, *self._observer.snapshot().ranks)
         return all(rank.left or rank.death or rank.silence for rank in ranks)
 
     def last_verdict(self) -> Verdict | None:
-        """Of a job that is over. Its ledgers are still open here, even if their files are gone."""
-        # A launcher may kill the ranks before they are told, and then only the monitor knows.
+        """The verdict on a job that is over, from its report or else from its ledgers."""
+        # A launcher may kill the ranks before they get the verdict. Then it is only in the monitor's report.
         if self._job.monitor and not self.ended_well():
             with contextlib.suppress(psutil.Error):
                 psutil.Process(self._job.monitor).wait(_REPORT_TIMEOUT)
@@ -92,6 +106,7 @@ class SnapshotSource:
         return self._observer.ended_well()
 
     def _ask_monitor(self, stacks: bool) -> StatusReply | None:
+        """Return the monitor's reply, or None if there is no monitor or it does not answer in time."""
         connection = unix_socket.connect(status_address(self._job.name))
         if connection is None:
             return None
@@ -105,6 +120,7 @@ class SnapshotSource:
         return None
 
     def _unpack_ranks(self, part: Part) -> Iterator[RankSnapshot]:
+        """One host's ranks on this host's clock, or placeholders if that host sent no readable snapshot."""
         ranks = None if part.packed is None else unpack(part.packed, self._job.world_size)
         if ranks is None:
             left = Departure(0.0, "exited") if part.has_finished else None
@@ -118,6 +134,7 @@ class SnapshotSource:
 
 
 def _receive(connection: socket.socket, expected: type[protocol.Message], seconds: float) -> object:
+    """Wait up to `seconds` for a message, and return it or None."""
     waiting = select.poll()
     waiting.register(connection, select.POLLIN)
     waiting.poll(seconds * 1000)

@@ -27,7 +27,10 @@ from hangless.diagnosis.model._wait_graph import WaitGraph
 
 
 def status(wanted: str | None, *, watch_interval: float | None, as_json: bool, stacks: bool) -> bool:
-    """Returns whether the job is healthy. With `every`, goes on until the job is over."""
+    """Print the status of the job that `wanted` names, or list the jobs. Return whether all is healthy.
+
+    With a `watch_interval`, print it again and again until the job is over.
+    """
     jobs = running_jobs()
     if wanted is None and not jobs:
         raise CommandError(
@@ -50,6 +53,7 @@ def status(wanted: str | None, *, watch_interval: float | None, as_json: bool, s
 def _follow(
     job: RunningJob, source: SnapshotSource, watch_interval: float | None, as_json: bool, stacks: bool
 ) -> bool:
+    """Print the job's status once, or until it ends. A warning is repeated only if the screen was cleared."""
     command = job.command  # Read once: it comes from a rank's process, which may end.
     warned: list[str] = []
     while True:
@@ -83,6 +87,7 @@ def _print_ending(status: JobStatus, job: JobIndex) -> None:
 
 
 def _examine(job: RunningJob, source: SnapshotSource, stacks: bool) -> tuple[JobStatus, WaitGraph]:
+    """Take one snapshot, and return the status and the graph of who waits for whom."""
     reading = source.read(stacks=stacks)
     indexed = JobIndex(reading.job)
     is_over = source.is_over(reading)
@@ -108,6 +113,7 @@ def _examine(job: RunningJob, source: SnapshotSource, stacks: bool) -> tuple[Job
 
 
 def _warnings(reading: SnapshotReading, stacks: bool) -> list[str]:
+    """Say what is missing from this snapshot, and why."""
     ranks = reading.job.ranks
     unseen = [rank.rank for rank in ranks if rank.silence]
     if reading.source == "ledgers":

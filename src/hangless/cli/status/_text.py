@@ -1,4 +1,4 @@
-"""`hangless status` for people. However wide the job, its ranks fit one screen."""
+"""Prints a job's status for people. Similar ranks share a line, so a job of any size fits one screen."""
 
 from __future__ import annotations
 
@@ -16,11 +16,12 @@ from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._wait_graph import WaitGraph
 
 _MAX_CLUSTERS = 8
+# Ranks that do anything else are shown in red.
 _NORMAL_ACTIVITIES = (Activity.RUNNING, Activity.WAITING, Activity.EXITED)
 
 
 def clear_screen() -> bool:
-    """Returns whether there is one to clear."""
+    """Clear the screen if the output goes to a terminal that can do so. Return whether it did."""
     has_screen = sys.stdout.isatty() and os.getenv("TERM") != "dumb"
     if has_screen:
         print("\x1b[H\x1b[J", end="", flush=True)
@@ -37,6 +38,7 @@ def print_listing(listing: Listing) -> None:
 
 
 def print_status(status: JobStatus, graph: WaitGraph, command: str) -> None:
+    """Print the heading, any verdict, what the ranks are doing, the straggler, and the stacks if asked for."""
     hosts = len({rank.host for rank in status.ranks if rank.host})
     heading = f"Job {status.job}, {text.plural(status.world_size, 'rank')}"
     if hosts > 1:
@@ -56,6 +58,7 @@ def print_status(status: JobStatus, graph: WaitGraph, command: str) -> None:
 
 
 def _print_cluster(job: JobIndex, cluster: SimilarRanks, *, with_host: bool) -> None:
+    """Print a line for the state of these ranks, and one for their current or last call."""
     who = short_name(cluster.ranks)
     if len(cluster.members) == 1:
         rank = job.rank(cluster.ranks[0])
@@ -75,6 +78,7 @@ def _print_cluster(job: JobIndex, cluster: SimilarRanks, *, with_host: bool) -> 
 
 
 def _describe_state(job: JobIndex, cluster: SimilarRanks) -> str:
+    """What these ranks are doing, such as "waiting 3 s for rank 2" or "running for up to 5 ms"."""
     state = cluster.activity
     durations = (seconds_in_state(job, member) for member in cluster.members)
     times = [seconds for seconds in durations if seconds is not None]

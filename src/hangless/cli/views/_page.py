@@ -31,7 +31,10 @@ _REPORT_LINE = re.compile(r"\n\n  Report: .*$")
 
 
 def render_page(title: str, verdicts: Sequence[Verdict], job: JobSnapshot, notes: Sequence[str]) -> str:
-    """The first verdict is the job's; with none, it was healthy. `notes` are caveats for the reader."""
+    """Return the page's HTML.
+
+    The first of `verdicts` is the job's; with none, the job was healthy. `notes` are caveats for the reader.
+    """
     culprits = frozenset(verdicts[0].culprits if verdicts else ())
     indexed = JobIndex(rewind_to_failure(job), ended=True)
     graph = WaitGraph(indexed)
@@ -43,6 +46,7 @@ def render_page(title: str, verdicts: Sequence[Verdict], job: JobSnapshot, notes
     environment.filters.update(ranks=short_name, plural=text.plural)
     return environment.from_string(_resource("_page.html")).render(
         style=style,
+        # The page's content security policy allows this one style sheet, by its hash, and nothing else.
         style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
         title=text.clean(title),
         size=job.world_size,
@@ -64,12 +68,13 @@ def _resource(name: str) -> str:
 
 
 def _cleaned(message: str) -> str:
+    """Escape the control characters in a message, and cut it to a bounded size."""
     return "\n".join(
         text.clean(line, _MAX_LINE_LENGTH) for line in message.split("\n", _MAX_LINES)[:_MAX_LINES]
     )
 
 
 def _headline_and_body(message: str) -> tuple[str, str]:
-    """Without the path of the report, which means nothing where the page is read."""
+    """Split a verdict's message, and drop the report's path, which means nothing where the page is read."""
     headline, _, rest = _cleaned(_REPORT_LINE.sub("", message)).partition("\n")
     return headline, textwrap.dedent(rest).strip("\n")

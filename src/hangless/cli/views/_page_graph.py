@@ -12,14 +12,18 @@ from hangless.diagnosis.model._needs import Need
 from hangless.diagnosis.rules._mismatch import fingerprint
 from hangless.record._snapshot import POINT_TO_POINT
 
-# In pixels, as in the style sheet.
+# In pixels, and they must match `_page.css` and `_page.html`: a box with the gap below it, that gap, and the
+# width of the strip for arrows on each side.
 _ROW_HEIGHT = 68
 _GAP = 10
 _GUTTER = 96
+# A box does not mention a wait of fewer seconds than this.
 _MIN_SHOWN_WAIT = 0.1
 
 
 class Box(NamedTuple):
+    """One cluster of ranks in the graph. `style` is a CSS class, and the other fields are its texts."""
+
     ranks: str
     style: str
     doing: str
@@ -28,21 +32,26 @@ class Box(NamedTuple):
 
 
 class Arrow(NamedTuple):
+    """A wait or a disagreement between two boxes, as a CSS class, an SVG path and a tooltip."""
+
     style: str
     path: str
     title: str
 
 
 class Drawing(NamedTuple):
+    """The whole graph, as the page's template takes it."""
+
     boxes: list[Box]
     downward: list[Arrow]
-    """Drawn on the left; the others on the right, so that a cycle looks like one."""
+    """These are drawn on the left and the upward ones on the right, so that a cycle looks like one."""
     upward: list[Arrow]
     height: int
 
 
 def draw_graph(job: JobIndex, clusters: list[SimilarRanks], culprits: Collection[int]) -> Drawing:
-    # Waits lead downward, and bystanders come last.
+    """Lay out a box for each cluster, and an arrow for each wait or disagreement between them."""
+    # Waiting ranks go above those that they wait for. Ranks that neither wait nor are awaited go last.
     bystanders = [cluster for cluster in clusters if not (cluster.waits or _is_awaited(cluster, clusters))]
     clusters = [cluster for cluster in reversed(clusters) if cluster not in bystanders] + bystanders
     row = {rank: index for index, cluster in enumerate(clusters) for rank in cluster.ranks}
@@ -66,7 +75,7 @@ def _is_awaited(cluster: SimilarRanks, clusters: list[SimilarRanks]) -> bool:
 
 
 def _disagreements(clusters: list[SimilarRanks]) -> Iterator[tuple[int, int]]:
-    """Pairs of crowds that are in one collective with calls that do not fit."""
+    """The rows of each pair of clusters that are in one collective with calls that do not match."""
     sides: dict[Need, set[tuple[int, object]]] = {}
     for index, cluster in enumerate(clusters):
         for wait in cluster.waits:
@@ -82,6 +91,7 @@ def _disagreements(clusters: list[SimilarRanks]) -> Iterator[tuple[int, int]]:
 
 
 def _path(start: int, end: int) -> str:
+    """The SVG curve from the box in row `start` to that in row `end`. Longer arrows bend further out."""
     middle = (_ROW_HEIGHT - _GAP) // 2
     # Arrows leave and arrive on the sides of the middle that keep them apart.
     shift = 12 if end > start else -12
@@ -124,7 +134,7 @@ def _box(job: JobIndex, cluster: SimilarRanks, culprits: Collection[int], disagr
 
 
 def _describe_idle(job: JobIndex, cluster: SimilarRanks) -> str:
-    """What ranks that are in no call are doing instead."""
+    """Say what ranks that are in no call are doing instead."""
     ranks = [job.rank(rank) for rank in cluster.ranks]
     if cluster.activity in (Activity.RUNNING, Activity.FAILED):
         stacks = (rank.stacks.threads[0].frames for rank in ranks if rank.stacks and rank.stacks.threads)

@@ -1,4 +1,7 @@
-"""Turns a snapshot back to the first verdict. Ledgers are read later, when all waits have ended."""
+"""Rewinds a snapshot to the moment of the first verdict.
+
+Ledgers are read after the verdict has ended all waits, but the page should show who was waiting for whom.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ from hangless.record._snapshot import POINT_TO_POINT, JobSnapshot, Membership, R
 
 
 def rewind_to_failure(job: JobSnapshot) -> JobSnapshot:
+    """Return the job as it was when a rank first received a verdict, or unchanged if none did."""
     moment = min(
         (view.failed_at for rank in job.ranks for view in rank.groups if view.failed_at), default=0.0
     )
@@ -15,6 +19,7 @@ def rewind_to_failure(job: JobSnapshot) -> JobSnapshot:
 
 
 def _rewind_rank(moment: float, rank: RankSnapshot) -> RankSnapshot:
+    """Drop what the rank did after `moment`, and make the calls that were unfinished then pending again."""
     calls = []
     # By group, the number of the first collective that had not been issued, or not finished, at that moment.
     first_later: dict[str, int] = {}

@@ -1,4 +1,7 @@
-"""Ranks against the last collectives of a group, with the first place where the ranks part ways."""
+"""The page's timelines: for each group, a table of its ranks against its last collectives.
+
+Each marks the *divergence*: the first collective at which the ranks did not all do the same.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +22,8 @@ _MAX_ROWS = 10
 
 
 class Column(NamedTuple):
+    """One collective, as most ranks called it. `after_gap` says that the calls just before it are left out."""
+
     seq: int
     action: str
     line: str
@@ -26,12 +31,16 @@ class Column(NamedTuple):
 
 
 class Cell(NamedTuple):
+    """What a row's ranks did at one collective. `style` is a CSS class."""
+
     style: str
     text: str
     line: str = ""
 
 
 class Row(NamedTuple):
+    """Ranks whose cells are all equal. `elsewhere` is the call outside this table that they wait in."""
+
     ranks: str
     culprit: bool
     cells: tuple[Cell, ...]
@@ -39,18 +48,27 @@ class Row(NamedTuple):
 
 
 class Timeline(NamedTuple):
+    """One group's table, as the page's template takes it."""
+
     group: str
     noun: str
+    """What this group's collectives are called, such as "operation"."""
     size: int
     columns: list[Column]
     rows: list[Row]
     hidden: str
+    """Names the ranks whose rows did not fit."""
     diverges_at: int | None
     how: str
+    """How the ranks diverge, or "" if they do not."""
 
 
 def timelines(job: JobIndex, culprits: Collection[int], *, failed: bool) -> tuple[list[Timeline], int]:
-    """Those of the groups that tell most, and how many other groups there are."""
+    """Return the timelines of the most relevant groups, and how many other groups there are.
+
+    If any group has a pending call, only such groups are shown. Those with a culprit come first, then the
+    larger.
+    """
     stuck = {call.group for calls in job.pending.values() for call in calls}
 
     def relevance_key(key: str) -> tuple[bool, bool, int]:
@@ -100,7 +118,11 @@ def _action(call: Operation) -> str:
 
 
 def _call_key(call: Operation) -> Hashable:
-    """Any line may lead to a copy or a barrier, but reducing from different lines mixes unrelated values."""
+    """What ranks must share for their calls to count as the same.
+
+    The line counts only for reductions: any line may lead to a copy or a barrier, but reducing from different
+    lines mixes unrelated values.
+    """
     site = call.site if call.kind in REDUCTIONS and call.site and not call.site.by_torch else None
     return fingerprint(call), (site.file, site.line) if site else None
 
@@ -111,6 +133,7 @@ def _most_common_call(calls: dict[int, Operation]) -> Operation:
 
 
 def _first_divergence(job: JobIndex, key: str, failed: bool) -> tuple[int | None, str]:
+    """The number of the group's first collective at which ranks diverge, and how they do."""
     for seq in sorted(job.calls[key]):
         if how := _divergence(job, key, seq, failed):
             return seq, how
@@ -118,13 +141,14 @@ def _first_divergence(job: JobIndex, key: str, failed: bool) -> tuple[int | None
 
 
 def _divergence(job: JobIndex, key: str, seq: int, failed: bool) -> str:
+    """Say how the ranks diverge at this collective, or return "" if they do not."""
     calls = job.calls[key][seq]
     unfinished = any(call.state is not State.DONE for call in calls.values())
     if len(set(map(fingerprint, calls.values()))) > 1 or any(call.mismatch for call in calls.values()):
         return "the calls differ"
     if all(call.kind in REDUCTIONS for call in calls.values()) and len(lines_of(calls)) > 1:
         return "the ranks came from different lines"
-    # In a healthy job, a rank that has not come may yet.
+    # In a healthy job, a rank that has not made the call may still make it.
     members = job.groups[key].members if unfinished and failed else ()
     late = [
         rank for rank in members if rank not in calls and job.issued(rank, key) < seq and _is_seen(job, rank)
@@ -133,10 +157,12 @@ def _divergence(job: JobIndex, key: str, seq: int, failed: bool) -> str:
 
 
 def _is_seen(job: JobIndex, rank: int) -> bool:
+    """Whether we have this rank's current record, so that a call missing from it was really not made."""
     return job.rank(rank).has_ledger and rank not in job.silences
 
 
 def _cell(job: JobIndex, key: str, rank: int, usual: Operation) -> Cell:
+    """Compare this rank's call with `usual`, the one that most ranks made at that place."""
     call = job.calls[key][usual.seq].get(rank)
     if call is None:
         if job.completed(rank, key) >= usual.seq:
@@ -151,7 +177,7 @@ def _cell(job: JobIndex, key: str, rank: int, usual: Operation) -> Cell:
 
 
 def _elsewhere(job: JobIndex, key: str, rank: int) -> Cell:
-    """The call outside this table that the rank is in."""
+    """The cell for the pending call outside this table that the rank is in, if there is one."""
     for call in job.pending.get(rank, ()):
         if call.group != key or call.kind in POINT_TO_POINT:
             view = job.groups.get(call.group)

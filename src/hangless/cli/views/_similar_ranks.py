@@ -1,4 +1,7 @@
-"""Who does what and waits for whom, with ranks that are alike folded into crowds."""
+"""Says what each rank is doing and whom it waits for, and puts similar ranks together.
+
+A set of ranks that are shown as one is a *cluster*, since "group" means a process group.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +15,14 @@ from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation, RankSnapshot
 from hangless.record._verdict import Word
 
+# Ranks that are more waits away than this from the end of their chain are not told apart by distance.
 _MAX_DISTANCE = 4
 _MAX_NAME_LENGTH = 36
 
 
 class Activity(Word):
+    """What a rank is doing. The values appear in `status --json`."""
+
     RUNNING = "running"
     WAITING = "waiting"
     STOPPED = "stopped"
@@ -31,6 +37,8 @@ class Activity(Word):
 
 @dataclass(slots=True)
 class RankState:
+    """One rank's activity. `wait` is set only while that is `WAITING`."""
+
     rank: int
     activity: Activity
     call: Operation | None
@@ -40,6 +48,8 @@ class RankState:
 
 @dataclass(eq=False)
 class SimilarRanks:
+    """A cluster: ranks that are shown as one, with the texts that describe them together."""
+
     members: list[RankState]
     awaited: set[int] = field(default_factory=set)
     """The ranks that have yet to make their side of these ranks' calls."""
@@ -67,17 +77,20 @@ class SimilarRanks:
 
     @property
     def action(self) -> str:
+        """The members' call with its arguments if they share those, or else as much as they do share."""
         kind = _common_value((str(call.kind) for call in self.calls), "various calls")
         return text.clean(_common_value(map(text.action, self.calls), kind), 60)
 
     @property
     def line(self) -> str:
+        """The user's line that the members' calls came from, or the number of lines if they differ."""
         sites = {call.site for call in self.calls if call.site}
         if len(sites) > 1:
             return text.plural(len(sites), "line")
         return text.line(sites.pop()) if sites else ""
 
     def place(self, job: JobIndex) -> str:
+        """The process group and the operation numbers of the members' calls."""
         views = {call.group: job.groups[call.group] for call in self.calls if call.group in job.groups}
         if len(views) != 1:
             return text.plural(len(views), "group") if views else ""
@@ -91,7 +104,7 @@ class SimilarRanks:
 
 
 def short_name(ranks: Collection[int]) -> str:
-    """Short even for thousands of scattered ranks."""
+    """Name the ranks, briefly even if they are thousands and scattered."""
     whole = text.ranks(ranks)
     if len(whole) <= _MAX_NAME_LENGTH:
         return whole
@@ -100,6 +113,7 @@ def short_name(ranks: Collection[int]) -> str:
 
 
 def _common_value(values: Iterable[str], otherwise: str) -> str:
+    """The value that all share, `otherwise` if they differ, or "" if there are none."""
     distinct = set(values)
     if len(distinct) > 1:
         return otherwise
@@ -107,6 +121,7 @@ def _common_value(values: Iterable[str], otherwise: str) -> str:
 
 
 def rank_states(graph: WaitGraph) -> list[RankState]:
+    """The state of every rank of the job, in order, including those that have no record."""
     job = graph.job
     return [_rank_state(graph, job.rank(rank)) for rank in sorted({*range(job.world_size), *job.ranks})]
 
@@ -141,9 +156,14 @@ def _activity(rank: RankSnapshot, wait: Wait | None) -> Activity:
 
 
 def cluster_ranks(graph: WaitGraph, limit: int, set_apart: Collection[int] = ()) -> list[SimilarRanks]:
-    """At most `most` crowds, as fine as that allows. Those that the others wait for come first."""
+    """Divide the ranks into at most `limit` clusters, as finely as that allows.
+
+    The ranks in `set_apart`, usually the culprits, come first, then those that others wait for, then the
+    waiters.
+    """
     states = rank_states(graph)
     distance = _distances(graph, states, set_apart)
+    # Ways to compare calls, from the finest to the coarsest. The first that gives few enough clusters wins.
     call_keys: tuple[Callable[[Operation], Hashable], ...] = (
         lambda call: (call.group, call.seq, call.kind, call.site, _details(call)),
         lambda call: (call.kind, call.site, call.dtype, call.count),
@@ -158,7 +178,7 @@ def cluster_ranks(graph: WaitGraph, limit: int, set_apart: Collection[int] = ())
         if len(alike) <= limit:
             break
     parts = list(alike.values())
-    if len(parts) > limit:
+    if len(parts) > limit:  # Even the coarsest gave too many, so the last cluster takes the rest.
         parts[limit - 1 :] = [[state for part in parts[limit - 1 :] for state in part]]
     return [SimilarRanks(part, _awaited(part)) for part in parts]
 
@@ -168,6 +188,7 @@ def _details(call: Operation) -> Hashable:
 
 
 def _awaited(members: list[RankState]) -> set[int]:
+    """The ranks that any of these members waits for."""
     needs = {member.wait.need for member in members if member.wait}
     awaited = {rank for need in needs for rank in (*need.ranks, *need.unseen)}
     # A receive from anyone lists its own rank too, and so does a call that its stream has not reached.
@@ -175,7 +196,11 @@ def _awaited(members: list[RankState]) -> set[int]:
 
 
 def _distances(graph: WaitGraph, states: list[RankState], set_apart: Collection[int]) -> dict[int, int]:
-    """How many waits lie between each rank and one that is set apart, or is awaited but does not wait."""
+    """For each rank, how many waits lie between it and the end of its chain of waits.
+
+    A chain ends at a rank that is set apart (-1), or that is awaited but does not wait (0). Ranks that reach
+    no such end sort last: first those that wait, as in a cycle, then the rest.
+    """
     waiting = {state.rank: state.wait.need for state in states if state.wait}
     waiters: dict[Need, list[int]] = {}
     for rank, need in waiting.items():

@@ -11,32 +11,37 @@ from typing import NamedTuple
 from hangless.diagnosis import _text as text
 from hangless.record._snapshot import Frame, JobSnapshot, RankSnapshot
 
+# These limits keep the output to about a screen. What is cut from a tree is counted in a line of its own.
 _MAX_TREES = 6
 _MAX_BRANCHES = 16
 _MAX_FORKS = 5
+# `_page.css` has a class for each depth up to this one.
 _MAX_DEPTH = 6
 _MAX_LINES = 40
 _MAX_LIBRARY_LINES = 3
 
 
 class Line(NamedTuple):
+    """One frame as text. `library` is set if it is not the user's code, and the page then dims it."""
+
     text: str
     library: bool
 
 
 class Branch(NamedTuple):
-    """Frames, outermost first, that go on from the nearest branch above with a lower depth."""
+    """Frames that these ranks share, outermost first. They continue the nearest branch above of lower depth."""
 
     depth: int
     ranks: list[int]
     lines: Sequence[Line]
 
 
+# Each distinct stack, with the ranks that have it.
 _Stacks = dict[tuple[Line, ...], list[int]]
 
 
 def merge_stacks(job: JobSnapshot, preferred: Collection[int] = ()) -> dict[str, list[Branch]]:
-    """A tree for each kind of thread. Where there are too many forks, those of `first` are kept."""
+    """Return a tree for each kind of thread. Where there are too many forks, those of `preferred` ranks stay."""
     shortened = functools.cache(_shortened)
     trees: dict[str, _Stacks] = {}
     for rank in job.ranks:
@@ -49,6 +54,7 @@ def merge_stacks(job: JobSnapshot, preferred: Collection[int] = ()) -> dict[str,
 
 
 def _threads(rank: RankSnapshot) -> Iterator[tuple[str, tuple[Frame, ...]]]:
+    """The rank's stacks, each with the title of its tree. Threads whose names differ by a number share one."""
     for left in (rank.left, *(view.left for view in rank.groups)):
         if left and left.failure and not left.failure.verdict:
             yield f"Exception {text.clean(left.failure.type, 60)}", left.failure.frames
@@ -61,6 +67,7 @@ def _threads(rank: RankSnapshot) -> Iterator[tuple[str, tuple[Frame, ...]]]:
 
 
 def _shortened(frames: tuple[Frame, ...]) -> tuple[Line, ...]:
+    """A stack as lines, from the user's first frame on, with long runs of library frames cut short."""
     # What comes before the user's code differs with how a stack was taken, and would keep equal ones apart.
     start = next((index for index, frame in enumerate(frames) if not frame.library), 0)
     lines: list[Line] = []
@@ -71,6 +78,7 @@ def _shortened(frames: tuple[Frame, ...]) -> tuple[Line, ...]:
 
 
 def _cut(lines: list[Line], limit: int, noun: str) -> list[Line]:
+    """Shorten to `limit` lines: the first, a count of those left out, and the last ones."""
     if len(lines) <= limit:
         return lines
     return [lines[0], Line(f"... {len(lines) - limit + 1} {noun}", True), *lines[2 - limit :]]
@@ -81,6 +89,7 @@ def _ranks(stacks: _Stacks) -> list[int]:
 
 
 def _branches(stacks: _Stacks, preferred: frozenset[int]) -> list[Branch]:
+    """Merge stacks into a tree, listed depth first."""
     branches: list[Branch] = []
 
     def priority(fork: _Stacks) -> tuple[bool, int]:
@@ -88,6 +97,7 @@ def _branches(stacks: _Stacks, preferred: frozenset[int]) -> list[Branch]:
         return preferred.isdisjoint(ranks), len(ranks)
 
     def grow(stacks: _Stacks, start: int, depth: int) -> None:
+        """Add the branches of stacks that agree on their first `start` lines."""
         forks: dict[Line, _Stacks] = {}
         for stack, ranks in stacks.items():
             if stack[start:]:
@@ -102,6 +112,7 @@ def _branches(stacks: _Stacks, preferred: frozenset[int]) -> list[Branch]:
                 note = Line(f"... {text.plural(len(rest), 'other stack')}", True)
                 branches.append(Branch(depth, _ranks(rest), [note]))
                 return
+            # What the first and the last stack in sorted order share, all of them share.
             low = min(fork)
             high = max(fork)
             shared = min(len(low), len(high))
