@@ -246,9 +246,9 @@ class Supervisor:
             lost = self._ranks_left_out(self._arrivals())
             return f"the job finished without {ranks(lost)}" if lost else None
         rank = min(failures, key=lambda rank: (failures[rank].seen_at, rank))
-        code = failures[rank].code
+        how = _describe_exit(failures[rank].code)
         if not any(arrival.first_rank == str(rank) for arrival in self._arrivals()):
-            return f"rank {rank} {_describe_exit(code)} before it was in a group of hangless; its own output says why"
+            return f"rank {rank} {how} before it was in a group of hangless; its own output says why"
         # If nobody waited for the rank, the monitor writes its report only now that all are gone.
         deadline = time.monotonic() + _EXIT_TIMEOUT
         verdicts = self._verdicts()
@@ -258,7 +258,7 @@ class Supervisor:
         if own := self._verdict_on(self._pids[rank]):  # The job may have got over an earlier one.
             return own
         verdicts = verdicts or list(filter(None, map(post_mortem, self._snapshots().values())))
-        return verdicts[-1] if verdicts else f"rank {rank} {_describe_exit(code)}; no collective had failed"
+        return verdicts[-1] if verdicts else f"rank {rank} {how}; no collective had failed"
 
     def _verdict_on(self, pid: int) -> Verdict | None:
         """The verdict that ended this process or that blames it, in the last job that it joined."""

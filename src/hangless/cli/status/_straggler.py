@@ -153,9 +153,8 @@ def find_straggler(job: JobIndex, clock_error: float = 0.0) -> tuple[Straggler |
     if not stands_out or _may_be_chance(lateness, counter):
         return None, len(calls)
     cost = lateness.cost / len(lateness.held_up)
-    return Straggler(rank, len(lateness.delays), lateness.calls, cost, len(lateness.held_up), window), len(
-        calls
-    )
+    straggler = Straggler(rank, len(lateness.delays), lateness.calls, cost, len(lateness.held_up), window)
+    return straggler, len(calls)
 
 
 def _may_be_chance(lateness: _Lateness, counter: _DelayCounter) -> bool:

@@ -67,8 +67,10 @@ def _print_cluster(job: JobIndex, cluster: SimilarRanks, *, with_host: bool) -> 
             who += f" (pid {rank.pid}{host})"
     if cluster.waits:
         style = "yellow"
+    elif cluster.activity in _NORMAL_ACTIVITIES:
+        style = ""
     else:
-        style = "" if cluster.activity in _NORMAL_ACTIVITIES else "red"
+        style = "red"
     state = _describe_state(job, cluster)
     print_text(f"{who}: {state}", style, indent=2)
     if cluster.calls:
