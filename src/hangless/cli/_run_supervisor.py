@@ -176,8 +176,7 @@ class Supervisor:
         return [(job, view) for job, snapshot in snapshots for rank in snapshot.ranks for view in rank.groups]
 
     def _kill_leftover_ranks(self) -> None:
-        """Kill stopped ranks, which would not act on the launcher's SIGTERM, and those that a shrink left
-        out.
+        """Kill stopped ranks, on which the launcher's SIGTERM has no effect, and those left out by a shrink.
 
         Their pids cannot have been reused: `is_over` has just found each to be an unreaped child, and the
         launcher reaps none until that returns.

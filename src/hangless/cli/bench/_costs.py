@@ -45,7 +45,7 @@ class Cost(Struct, frozen=True):
 
 
 def measure_costs(seconds: float, imports: int) -> dict[str, Cost]:
-    """Measure all costs. Each use of CPU is observed for `seconds`, and the import is timed `imports` times."""
+    """Measure all costs. Each use of CPU is observed for `seconds`; the import is timed `imports` times."""
     found = run_job(_run_rank, 2, seconds)[0]
     added = statistics.median(_time_entry_point() for _ in range(imports))
     return {

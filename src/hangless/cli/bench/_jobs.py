@@ -30,7 +30,7 @@ def scratch_folder() -> Iterator[Path]:
 
 @contextlib.contextmanager
 def job_environment(keep_report: bool = False) -> Iterator[tuple[Path, dict[str, str]]]:
-    """Provide a scratch folder and the variables for one job's ranks, and see its monitors gone afterwards.
+    """Provide a scratch folder and the variables for a job's ranks. Afterwards, wait for its monitors to go.
 
     The job's files go to the scratch folder, unless `keep_report` leaves them in the usual place.
     """
@@ -50,7 +50,7 @@ def job_environment(keep_report: bool = False) -> Iterator[tuple[Path, dict[str,
 def start_job(
     function: Callable[..., object], world_size: int, *args: object, keep_report: bool = False
 ) -> Iterator[Ranks]:
-    """Start ranks that call `function(rank, world_size, init_method, *args)`. Leaving the block kills them."""
+    """Start ranks that call `function(rank, world_size, init_method, *args)`, and kill them afterwards."""
     # Imports then happen once, in the fork server, and count toward no timing.
     preload(function.__module__, "hangless.c10d._api")
     with job_environment(keep_report) as (_, env), launch(function, world_size, *args, env=env) as ranks:

@@ -19,8 +19,8 @@ from hangless.cli.bench._signals import send_signal
 MARK = "_HANGLESS_STARTED_FOR"
 
 _HOST_VARIABLE = "HANGLESS_HOST_ID"
-# A rank raises TimeoutError if its monitor has not started, or not met another, by then. Either takes well
-# under a second on an idle machine; the rest is room for a loaded one.
+# A rank raises TimeoutError if its monitor has not started, or not met another, by then. It is far longer
+# than either should take, to leave room for a loaded machine.
 _START_TIMEOUT = 60.0
 # A monitor that is still there this long after its ranks is killed. It only has a report left to write.
 _EXIT_TIMEOUT = 5.0
@@ -52,7 +52,7 @@ def _is_on_this_host(process: psutil.Process) -> bool:
 
 
 def _is_serving(process: psutil.Process) -> bool:
-    """Whether a monitor has finished starting. It opens its selector only after it has imported everything."""
+    """Whether a monitor has finished starting. It opens its selector only once it has imported everything."""
     folder = f"/proc/{process.pid}/fd"
     with contextlib.suppress(OSError):
         return any("eventpoll" in os.readlink(f"{folder}/{fd}") for fd in os.listdir(folder))

@@ -31,7 +31,7 @@ def is_installed() -> bool:
 
 @contextlib.contextmanager
 def pinned_to_core(rank: int, ranks: int) -> Iterator[None]:
-    """Pin this rank to a core of its own during the block, as Open MPI does by default, if there are enough."""
+    """Pin this rank to its own core during the block, as Open MPI does by default, if there are enough."""
     cores = os.sched_getaffinity(0)
     if ranks <= len(cores):
         os.sched_setaffinity(0, [sorted(cores)[rank]])
@@ -42,7 +42,7 @@ def pinned_to_core(rank: int, ranks: int) -> Iterator[None]:
 
 
 def run_job(function: Callable[..., _T], world_size: int, *args: object) -> list[_T]:
-    """Like `_jobs.run_job`, but under mpirun. The call and the results travel as pickles in a scratch folder."""
+    """Like `_jobs.run_job`, but under mpirun. The call and the results are passed as pickle files."""
     with job_environment() as (folder, env):
         (folder / "call").write_bytes(pickle.dumps((function, args)))
         rank_command = [sys.executable, "-m", __name__, str(folder)]

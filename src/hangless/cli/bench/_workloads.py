@@ -41,7 +41,7 @@ def memory_of(tensor: Tensor) -> memoryview:
 
 
 class Workload:
-    """One rank's tensors for one operation at one size, the calls that run it, and the check of its result."""
+    """One rank's tensors for one operation at one size, the calls that run it, and a check of the result."""
 
     TENSORS = 3
     """How many tensors of the full size a rank holds at once: input, output, and one that a check makes."""

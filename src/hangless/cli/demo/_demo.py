@@ -49,7 +49,7 @@ def run_demo() -> bool:
 
 
 def _train(title: str) -> bool:
-    """Train on each backend and print the results. Return whether both reached about the same, good accuracy."""
+    """Train on each backend and print the results. Return whether both reached the same, good accuracy."""
     print_text(f"{title}\n", "bold")
     with busy("loading torch and the data"):
         from hangless.cli.demo._digits import EPOCHS, load_digits, train
@@ -73,9 +73,7 @@ def _train(title: str) -> bool:
 
 
 def _break(title: str, name: str) -> bool:
-    """Play the fault `name` on hangless and print what the ranks caught. Return whether the verdict was
-    right.
-    """
+    """Play the fault `name` on hangless and print what the ranks caught. Return whether that was right."""
     from hangless.cli.demo._faults import FAULTS
     from hangless.cli.demo._play import play
     from hangless.cli.demo._scoring import is_right, score

@@ -55,7 +55,7 @@ class CallResult(msgspec.Struct, frozen=True):
 
 @dataclass
 class FaultRun:
-    """What has become of the waiting ranks in one play of a fault. Each has a result, crashed or is blocked."""
+    """The waiting ranks in one play of a fault. Each has a result, has crashed or is still blocked."""
 
     fault_at: float = 0.0
     """When the fault happened; 0 until it has."""

@@ -26,7 +26,7 @@ _WHOLE_HISTORY = 2**32
 def explain(
     paths: Sequence[Path], *, as_json: bool, html: Path | None = None, export: Path | None = None
 ) -> bool:
-    """Print the explanation, and write the page or the dumps if asked to. Return whether the job was healthy."""
+    """Print the explanation, and write the page or dumps if asked to. Return whether the job was healthy."""
     if not paths:
         paths = [STANDARD_INPUT if is_input_piped() else _default_folder()]
     found = find_job(paths, _WHOLE_HISTORY) if export else find_job(paths)

@@ -52,7 +52,7 @@ def read_file(source: Source, history: int) -> Report | Ledger:
 
 
 def _open(source: Source) -> LedgerReader:
-    """Open a ledger. The reader needs a plain file, so a pipe or a gzipped one is copied into memory first."""
+    """Open a ledger. The reader needs a plain file, so a pipe or a gzipped file is first copied to memory."""
     if not (source.is_pipe or source.gzipped):
         return open_ledger(source.path)
     with open(_native.memfd("ledger"), "wb") as copy:

@@ -130,7 +130,7 @@ class _Search:
         return self._is_ours[path]
 
     def _examine(self, path: Path, explicit: bool) -> bool:
-        """Read a file that is ours into its job, and keep any other as a source. Return whether it is ours."""
+        """Read a file of ours into its job, and keep any other as a source. Return whether it is ours."""
         ours = bool(_OUR_NAMES.fullmatch(path.name))
         try:
             source = Source(path, explicit=explicit)

@@ -65,7 +65,7 @@ def _command_line(pid: int) -> list[str]:
 
 
 def _ledgers_held_by(pid: int) -> Iterator[tuple[str, str | None]]:
-    """For each ledger that the process has open, a path under /proc, and the ledger's folder if it has one."""
+    """For each ledger that the process has open: a path under /proc, and its folder if it has one."""
     with contextlib.suppress(OSError):
         for fd in os.listdir(f"/proc/{pid}/fd"):
             with contextlib.suppress(OSError):
@@ -82,7 +82,7 @@ def _is_alive(identity: Identity) -> bool:
 
 
 def running_jobs() -> list[RunningJob]:
-    """Return this user's jobs on this host, oldest first. The search takes no lock and contacts no process."""
+    """Return this user's jobs on this host, oldest first. It takes no lock and contacts no process."""
     jobs: dict[str, RunningJob] = {}
     for pid in own_processes():
         for path, folder in _ledgers_held_by(pid):
@@ -112,7 +112,7 @@ def _add_ledger(
 
 
 def _has_process(job: RunningJob, pid: int) -> bool:
-    """Whether `pid` is one of the job's ranks, its monitor, or an ancestor of a rank, such as the launcher."""
+    """Whether `pid` is one of the job's ranks, its monitor, or a rank's ancestor, such as the launcher."""
     family = {job.monitor, *job.pids.values()}
     for rank in job.pids.values():
         with contextlib.suppress(psutil.Error):

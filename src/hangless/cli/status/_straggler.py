@@ -113,7 +113,7 @@ class _DelayCounter:
                 lateness.held_up.add(rank)
 
     def _waited(self, rank: int, call: Operation, until: float) -> float:
-        """How long the rank waited in this call. Time that overlaps its previous wait is counted only once."""
+        """How long the rank waited in this call. Time that overlaps its previous wait counts only once."""
         waits = self._waits[rank]
         start = max(call.issued_at, waits[-1].at if waits else 0.0)
         end = min(until, call.finished_at or until)

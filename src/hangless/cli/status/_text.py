@@ -38,7 +38,7 @@ def print_listing(listing: Listing) -> None:
 
 
 def print_status(status: JobStatus, graph: WaitGraph, command: str) -> None:
-    """Print the heading, any verdict, what the ranks are doing, the straggler, and the stacks if asked for."""
+    """Print the heading, any verdict, what the ranks are doing, the straggler, and any stacks."""
     hosts = len({rank.host for rank in status.ranks if rank.host})
     heading = f"Job {status.job}, {text.plural(status.world_size, 'rank')}"
     if hosts > 1:

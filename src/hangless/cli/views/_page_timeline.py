@@ -22,7 +22,7 @@ _MAX_ROWS = 10
 
 
 class Column(NamedTuple):
-    """One collective, as most ranks called it. `after_gap` says that the calls just before it are left out."""
+    """One collective, as most ranks called it. `after_gap` says that those just before it are left out."""
 
     seq: int
     action: str

@@ -29,7 +29,7 @@ class Line(NamedTuple):
 
 
 class Branch(NamedTuple):
-    """Frames that these ranks share, outermost first. They continue the nearest branch above of lower depth."""
+    """Frames that these ranks share, outermost first. They continue the last branch of lower depth."""
 
     depth: int
     ranks: list[int]
@@ -41,7 +41,7 @@ _Stacks = dict[tuple[Line, ...], list[int]]
 
 
 def merge_stacks(job: JobSnapshot, preferred: Collection[int] = ()) -> dict[str, list[Branch]]:
-    """Return a tree for each kind of thread. Where there are too many forks, those of `preferred` ranks stay."""
+    """Return a tree for each kind of thread. Of too many forks, those of `preferred` ranks are kept."""
     shortened = functools.cache(_shortened)
     trees: dict[str, _Stacks] = {}
     for rank in job.ranks:
@@ -54,7 +54,7 @@ def merge_stacks(job: JobSnapshot, preferred: Collection[int] = ()) -> dict[str,
 
 
 def _threads(rank: RankSnapshot) -> Iterator[tuple[str, tuple[Frame, ...]]]:
-    """The rank's stacks, each with the title of its tree. Threads whose names differ by a number share one."""
+    """The rank's stacks, each with its tree's title. Threads whose names differ by a number share a tree."""
     for left in (rank.left, *(view.left for view in rank.groups)):
         if left and left.failure and not left.failure.verdict:
             yield f"Exception {text.clean(left.failure.type, 60)}", left.failure.frames
