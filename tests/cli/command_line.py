@@ -4,10 +4,13 @@ import json
 import os
 import subprocess
 import sys
+from unittest import mock
 
+from quick_exit import quick_exit
 from typer.testing import CliRunner
 
-from hangless.cli._app import app
+from hangless.cli._app import app, main
+from hangless.testing.processes._launch import launch
 
 LIMIT = 90
 COMMAND = [sys.executable, "-m", "hangless"]
@@ -26,3 +29,26 @@ def invoke_json(*words, status, **env):
 def run(*words, **env):
     command = [*COMMAND, *map(str, words)]
     return subprocess.run(command, env=os.environ | env, capture_output=True, text=True, timeout=LIMIT)
+
+
+def _run_main(rank, world_size, init_method, folder, words, constants):
+    os.chdir(folder)
+    for fd, name in ((1, "stdout"), (2, "stderr")):
+        with open(name, "wb") as file:
+            os.dup2(file.fileno(), fd)
+    for name, value in constants.items():
+        mock.patch(name, value).start()
+    sys.argv = ["hangless", *words]
+    with quick_exit():
+        main()
+
+
+def run_forked(folder, words, env, constants):
+    """Like `run`, but in `folder` and in a process from the fork server, which has torch loaded already.
+
+    `constants` gives new values for dotted names, such as durations that the test would only wait for.
+    """
+    with launch(_run_main, 1, folder, words, constants, env=env) as command:
+        [outcome] = command.wait(LIMIT)
+    stdout, stderr = ((folder / name).read_text() for name in ("stdout", "stderr"))
+    return subprocess.CompletedProcess(words, outcome.exit_code, stdout, stderr)

@@ -16,6 +16,7 @@ from command_line import COMMAND, LIMIT, invoke, invoke_json, run
 from jobs import until
 
 from hangless import Cause
+from hangless.cli.bench import _bench, _costs
 from hangless.cli.bench._jobs import BACKENDS
 from hangless.cli.bench._workloads import WORKLOADS
 from hangless.cli.demo._faults import FAULTS
@@ -42,7 +43,10 @@ def test_bench_times_every_operation_and_the_costs():
     assert all(0 < cost["value"] < math.inf for cost in found["costs"].values())
 
 
-def test_bench_prints_tables():
+def test_bench_prints_tables(monkeypatch):
+    # The test above measures the costs in full. Here they only have to fill their table.
+    monkeypatch.setattr(_bench, "measure_costs", lambda seconds, imports: _costs.measure_costs(0.1, imports))
+    monkeypatch.setattr(_costs, "_time_entry_point", lambda: 0.01)
     words = "--quick --no-mpi --ops broadcast,barrier --dtypes bfloat16 --ranks 2 --sizes 4k"
     result = invoke("bench", *words.split())
     assert (result.exit_code, result.stderr) == (0, "")
@@ -160,7 +164,6 @@ def test_ctrl_c_leaves_no_process_and_no_file(tmp_path):
         env=os.environ | {"TMPDIR": str(tmp_path)},
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell's `&` ignores it.
     ) as command:
         try:
             until(lambda: any(tmp_path.glob("*/*/rank-1.ledger")) and len(processes_using(tmp_path)) >= 5)

@@ -8,21 +8,35 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from command_line import run_forked
 from jobs import all_reduce, caught, die
 
 import hangless
 
 SCRIPT = """
-import os, signal, sys, time
+import glob, os, signal, sys, time
+
+fault = sys.argv[1]
+rank = int(os.environ["RANK"])
+if fault == "crashes at once":
+    if rank == 1:
+        sys.exit(3)
+    time.sleep(600)
+
 import torch, torch.distributed as dist
 
-fault, rank = sys.argv[1], int(os.environ["RANK"])
-if fault == "crashes at once":
-    time.sleep(600) if rank == 0 else sys.exit(3)
-dist.init_process_group(*["gloo"] * (fault != "none"))
+# The ranks meet here first, so that a short timeout need not cover the import of torch.
+attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+open(f"ready-{attempt}-{rank}", "w").close()
+while len(glob.glob(f"ready-{attempt}-*")) < int(os.environ["WORLD_SIZE"]):
+    time.sleep(0.01)
+if fault == "none":
+    dist.init_process_group()
+else:
+    dist.init_process_group("gloo")
 print(f"{rank}: {dist.get_backend()} {type(dist.group.WORLD).__name__} {sys.argv[2:]}\\n", end="")
 dist.barrier()
-if rank == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+if rank == 1 and attempt == "0":
     if fault == "raises":
         raise KeyError("no such sample")
     if fault == "sleeps":
@@ -37,7 +51,7 @@ except dist.DistBackendError:
     if fault != "is survived":
         raise
     import hangless
-    time.sleep(3)
+    time.sleep(1)  # Longer than its test lets ranks live after a verdict, unless survivors are kept.
     hangless.shrink()
     print(f"survivor: {dist.get_backend()} {dist.get_world_size()}\\n", end="")
 dist.destroy_process_group()
@@ -46,14 +60,23 @@ dist.destroy_process_group()
 
 @pytest.fixture
 def run(tmp_path):
+    """Runs `hangless run` beside the script. The ranks are always new interpreters, as they are for a user.
+
+    The launcher is one too with `installed`. Otherwise it is forked, and takes the supervisor's `durations`.
+    """
     (tmp_path / "train.py").write_text(SCRIPT)
 
-    def run(*words, ranks=2):
-        command = [Path(sys.executable).with_name("hangless"), "run", f"--nproc-per-node={ranks}", *words]
-        command[2:2] = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        env = os.environ | {"HANGLESS_DIR": str(tmp_path / "jobs"), "GLOO_SOCKET_IFNAME": "lo"}
-        env["OMP_NUM_THREADS"] = "1"
-        return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=100)
+    def run(*words, ranks=2, installed=False, **durations):
+        loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        words = ["run", *loopback, f"--nproc-per-node={ranks}", *words]
+        env = {"HANGLESS_DIR": str(tmp_path / "jobs"), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        if installed:
+            command = [Path(sys.executable).with_name("hangless"), *words]
+            return subprocess.run(
+                command, cwd=tmp_path, env=os.environ | env, capture_output=True, text=True, timeout=100
+            )
+        constants = {f"hangless.cli._run_supervisor.{name}": value for name, value in durations.items()}
+        return run_forked(tmp_path, words, env, constants)
 
     return run
 
@@ -65,7 +88,7 @@ def last_words(result):
 
 @pytest.mark.integration
 def test_an_unchanged_script_is_served_and_keeps_its_arguments(run):
-    result = run("train.py", "none", "--timeout", "5", "--ranks", "2", "4", "--", "-h")
+    result = run("train.py", "none", "--timeout", "5", "--ranks", "2", "4", "--", "-h", installed=True)
     assert result.returncode == 0, result.stderr
     arguments = ["--timeout", "5", "--ranks", "2", "4", "--", "-h"]
     for rank, line in enumerate(sorted(result.stdout.splitlines())):
@@ -88,13 +111,14 @@ def test_a_failure_ends_with_one_verdict_and_no_victims_traceback(run, tmp_path)
 
 
 def test_the_timeout_is_set_and_a_stopped_rank_does_not_hold_up_the_end(run):
-    result = run("--timeout", "4", "train.py", "stops")
+    result = run("--timeout", "2", "train.py", "stops")
     assert result.returncode == 1
     assert "stopped" in last_words(result), result.stderr
 
 
 def test_a_death_that_nobody_waited_for_is_reported(run, tmp_path):
-    result = run("train.py", "dies while nobody waits")
+    # No verdict comes until all ranks are gone, so the monitor gets its time for the report instead.
+    result = run("train.py", "dies while nobody waits", _VERDICT_TIMEOUT=0.5, _EXIT_TIMEOUT=6.5)
     assert last_words(result).startswith("hangless: rank 1 died of SIGKILL"), result.stderr
     assert list(tmp_path.glob("jobs/*/report.json"))
 
@@ -112,21 +136,21 @@ def test_each_failed_attempt_gets_its_verdict_and_a_restart_can_succeed(run):
 
 
 def test_survivors_can_be_kept(run):
-    result = run("--keep-survivors", "train.py", "is survived", ranks=3)
+    result = run("--keep-survivors", "train.py", "is survived", ranks=3, _EXIT_TIMEOUT=0.2)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("survivor: gloo 2") == 2
     assert result.stderr.endswith("hangless: the job finished without rank 1\n")
 
 
 def test_keeping_survivors_does_not_wait_for_a_culprit_once_they_have_given_up(run):
-    result = run("--keep-survivors", "--timeout", "4", "train.py", "sleeps")
+    result = run("--keep-survivors", "--timeout", "2", "train.py", "sleeps")
     assert result.returncode == 1
     assert last_words(result).startswith("hangless: rank 1 "), result.stderr
 
 
 def test_with_run_path_an_early_traceback_is_shown(run, tmp_path):
     (tmp_path / "broken.py").write_text("raise KeyError('no such setting')")
-    result = run("--run-path", str(tmp_path / "broken.py"), ranks=1)
+    result = run("--run-path", str(tmp_path / "broken.py"), ranks=1, installed=True)
     assert (result.returncode, "no such setting" in result.stderr) == (1, True), result.stderr
 
 

@@ -8,6 +8,7 @@ import select
 import signal
 import subprocess
 import time
+from unittest import mock
 
 import psutil
 import pytest
@@ -16,7 +17,7 @@ from command_line import COMMAND, invoke, invoke_json
 from jobs import LIMIT, LONG, all_reduce, caught, hold_the_gil_asleep, is_waiting, line_of, until
 
 import hangless
-from hangless.cli.status import _jobs
+from hangless.cli.status import _jobs, _source
 from hangless.record._report import read_report
 
 
@@ -116,7 +117,7 @@ def test_a_frozen_rank_is_signalled_only_for_stacks_and_a_silent_monitor_is_not_
     # Asleep in C, its main thread would wake for a signal or a pause.
     switches = psutil.Process(ranks.pids[1]).num_ctx_switches()
     assert from_monitor(ranks.pids[0])["stacks"] is None
-    with stopped(jobs.monitors()):
+    with stopped(jobs.monitors()), mock.patch.object(_source, "_ACK_TIMEOUT", 0.1):
         answer = invoke_json("status", ranks.pids[0], "--stacks", status=0)
     assert psutil.Process(ranks.pids[1]).num_ctx_switches() == switches
     assert (answer["source"], states(answer)[0]) == ("ledgers", expected[0])
