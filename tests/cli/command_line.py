@@ -17,16 +17,19 @@ COMMAND = [sys.executable, "-m", "hangless"]
 
 
 def invoke(*words, **env):
+    """Run a command in this process, with these variables added."""
     return CliRunner().invoke(app, list(map(str, words)), env=env, catch_exceptions=False)
 
 
 def invoke_json(*words, status, **env):
+    """Run a command with `--json` in this process, check its exit status, and return the object."""
     result = invoke(*words, "--json", **env)
     assert result.exit_code == status, result.output
     return json.loads(result.stdout)
 
 
 def run(*words, **env):
+    """Run a command in a new interpreter, for tests of its start-up, its imports or its real streams."""
     command = [*COMMAND, *map(str, words)]
     return subprocess.run(command, env=os.environ | env, capture_output=True, text=True, timeout=LIMIT)
 

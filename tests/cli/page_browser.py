@@ -22,6 +22,8 @@ def find_chromium():
 
 
 class Browser:
+    """One Chromium with one tab, which opens pages and evaluates JavaScript in them."""
+
     def __init__(self, folder):
         self._folder = folder
         self._numbers = itertools.count(1)
@@ -31,8 +33,9 @@ class Browser:
         flags = [
             *_FLAGS.split(),
             f"--user-data-dir={folder}/profile",
-            *["--no-sandbox"] * (os.geteuid() == 0),
         ]
+        if os.geteuid() == 0:
+            flags.append("--no-sandbox")
         self._process = subprocess.Popen(
             ["sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >&2', "sh", find_chromium(), *flags],
             stdin=subprocess.PIPE,
@@ -75,7 +78,7 @@ class Browser:
         return answer["result"]
 
     def events(self, method):
-        """Since the page was opened."""
+        """The parameters of each such event since the page was opened."""
         return [event["params"] for event in self._events if event.get("method") == method]
 
     def open(self, page):
@@ -92,4 +95,5 @@ class Browser:
         return answer["result"].get("value")
 
     def each(self, selector, expression="e.innerText"):
+        """Evaluate `expression` for each element `e` that matches the selector."""
         return self.evaluate(f"[...document.querySelectorAll({json.dumps(selector)})].map(e => {expression})")

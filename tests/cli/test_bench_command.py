@@ -30,7 +30,8 @@ def test_bench_times_every_operation_and_the_costs():
     assert [t["operation"] for t in found["timings"]] == [name for name in WORKLOADS for _ in range(4)][:-3]
     buses = {"all_reduce": 4 / 3, "broadcast": 1, "send_recv": 1}
     for timing in found["timings"][:-1]:
-        seconds, size = timing["seconds"], timing["bytes"]
+        seconds = timing["seconds"]
+        size = timing["bytes"]
         assert size in (8 if timing["operation"] in buses else 12, 12288)
         assert timing["speedup"]["gloo"] == seconds["gloo"] / seconds["hangless"]
         bus = buses.get(timing["operation"], 2 / 3)
@@ -136,7 +137,7 @@ def test_a_wrong_verdict_fails_the_command(monkeypatch):
         (["Ranks 1, 2 failed", "Rank 2 failed"], False),
     ],
 )
-def test_a_plain_exception_gets_credit_for_the_culprits_rank_alone(texts, named):
+def test_a_plain_exception_names_the_culprit_only_if_it_gives_no_other_rank(texts, named):
     result = score(
         FAULTS["asleep"], FaultRun(1, {rank: CallResult(2 + rank, text) for rank, text in enumerate(texts)})
     )

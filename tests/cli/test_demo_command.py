@@ -1,3 +1,5 @@
+"""`hangless demo`, from the training to the reports that its verdicts point to."""
+
 import re
 import sys
 

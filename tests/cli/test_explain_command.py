@@ -75,7 +75,7 @@ def reported(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def stuck(tmp_path_factory):
+def killed_job(tmp_path_factory):
     """The folder of a job that got `kill -9`, monitor included, and what was said of it while it ran."""
     root = tmp_path_factory.mktemp("killed")
     with job(root, 600) as ranks:
@@ -91,8 +91,9 @@ def stuck(tmp_path_factory):
 
 
 @pytest.fixture
-def killed(stuck, tmp_path):
-    return shutil.copytree(stuck[0], tmp_path / stuck[0].name)
+def killed(killed_job, tmp_path):
+    """A copy of the killed job's folder, which the test may change."""
+    return shutil.copytree(killed_job[0], tmp_path / killed_job[0].name)
 
 
 def test_a_report_gives_its_verdicts_as_json(reported):
@@ -120,8 +121,8 @@ def test_bare_ledgers_name_the_rank_that_slept(killed):
     assert invoke("explain", killed).stdout.count("ended while waiting in all_reduce") == 2
 
 
-def test_a_wait_in_a_running_job_is_no_fault(stuck):
-    found, text = stuck[1]
+def test_a_wait_in_a_running_job_is_no_fault(killed_job):
+    found, text = killed_job[1]
     assert (found["cause"], found["culprits"], found["running"]) == (None, [], True)
     assert "still running" in text
     assert text.count("waiting in all_reduce") == 2

@@ -38,7 +38,8 @@ def test_a_verdict_in_the_ledgers_is_shown(tmp_path):
 
 
 def test_a_report_shows_silent_ranks_and_the_engines_error(tmp_path):
-    call, silence = Operation(1, "0", 1, Kind.BARRIER, waiters=1), Silence(15.0, 15.0)
+    call = Operation(1, "0", 1, Kind.BARRIER, waiters=1)
+    silence = Silence(15.0, 15.0)
     broken = Operation(1, "0", 1, Kind.BARRIER, waiters=1, error="reset by \x1b[2Jpeer")
     ranks = (
         RankSnapshot(0, "node0", 10, groups=(WORLD,), operations=(broken,)),

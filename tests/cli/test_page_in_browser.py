@@ -32,7 +32,8 @@ from hangless.record._snapshot import (
 )
 from hangless.record._verdict import Cause, Verdict
 
-STEP, SAVE = Site("train.py", 88, "step"), Site("checkpoint.py", 17, "save")
+STEP = Site("train.py", 88, "step")
+SAVE = Site("checkpoint.py", 17, "save")
 HOSTILE = (
     "</title></pre></style>\"'><img src=x onerror=hit=1><script>hit=1</script>{{7*7}}\x1b[31m\u202e\ud800"
 )
@@ -61,7 +62,8 @@ def job_of(size, last_call, site_of=lambda rank, seq: STEP):
             calls.append(
                 replace(Operation(21, "w", 21, Kind.ALL_REDUCE, site=STEP, waiters=1, **times), **fields)
             )
-        issued = 20 + (fields is not None and calls[-1].kind is not Kind.RECV)
+        has_last_collective = fields is not None and calls[-1].kind is not Kind.RECV
+        issued = 21 if has_last_collective else 20
         view = Membership("w", "world", members, issued=issued, completed=20)
         here = calls[-1].site if fields is not None else Site("data.py", 5, "load")
         frames = Frame("train.py", 120, "main"), Frame(here.file, here.line, here.function)
@@ -74,6 +76,7 @@ def job_of(size, last_call, site_of=lambda rank, seq: STEP):
 
 
 def show(browser, job, verdicts=None, title="job", notes=()):
+    """Open the job's page, and check what holds for every page: it is small, styled and self-contained."""
     verdicts = [finding.verdict for finding in diagnose(job)] if verdicts is None else verdicts
     page = render_page(title, verdicts, job, notes)
     browser.open(page)
@@ -160,7 +163,8 @@ def test_text_from_a_job_stays_text(browser):
     def marked(word):
         return f"<i>{word}{HOSTILE}"
 
-    site, frames = Site(marked("x"), 1, marked("function")), (Frame(marked("x"), 1, marked("frame")),)
+    site = Site(marked("x"), 1, marked("function"))
+    frames = (Frame(marked("x"), 1, marked("frame")),)
     job = job_of(3, lambda rank: {"site": site, "dtype": marked("dtype")} if rank else None)
     stacks = Stacks(0.0, (Thread("main", frames), Thread(marked("thread"), frames)))
     views = (replace(job.ranks[0].groups[0], description=marked("group")),)
@@ -206,7 +210,8 @@ def wrong_receive(rank):
 def test_a_real_report_and_its_ledgers_show_the_same_waits(browser, jobs):
     jobs.run(wrong_receive, 3)
     [path] = jobs.folder.glob("*/report.json")
-    report, ranks = read_report(path), []
+    report = read_report(path)
+    ranks = []
     for ledger in map(open_ledger, jobs.folder.glob("*/*.ledger")):
         with contextlib.closing(ledger):
             ranks.append(ledger.snapshot(10))

@@ -81,7 +81,8 @@ def run(tmp_path):
     return run
 
 
-def last_words(result):
+def final_summary(result):
+    """The last thing that the launcher printed about a rank, in place of torchrun's own summary."""
     assert "Root Cause" not in result.stderr
     return result.stderr[result.stderr.rindex("\nhangless: rank") + 1 :]
 
@@ -104,7 +105,7 @@ def test_a_failure_ends_with_one_verdict_and_no_victims_traceback(run, tmp_path)
     assert result.returncode == 1
     assert result.stderr.count("Traceback") == 1, result.stderr
     assert result.stderr.count("Waiting:") == 1
-    verdict = last_words(result)
+    verdict = final_summary(result)
     assert verdict.startswith("hangless: rank 1 raised KeyError")
     [report] = tmp_path.glob("jobs/*/report.json")
     assert str(report) in verdict.splitlines()[-1]
@@ -113,20 +114,20 @@ def test_a_failure_ends_with_one_verdict_and_no_victims_traceback(run, tmp_path)
 def test_the_timeout_is_set_and_a_stopped_rank_does_not_hold_up_the_end(run):
     result = run("--timeout", "2", "train.py", "stops")
     assert result.returncode == 1
-    assert "stopped" in last_words(result), result.stderr
+    assert "stopped" in final_summary(result), result.stderr
 
 
 def test_a_death_that_nobody_waited_for_is_reported(run, tmp_path):
     # No verdict comes until all ranks are gone, so the monitor gets its time for the report instead.
     result = run("train.py", "dies while nobody waits", _VERDICT_TIMEOUT=0.5, _EXIT_TIMEOUT=6.5)
-    assert last_words(result).startswith("hangless: rank 1 died of SIGKILL"), result.stderr
+    assert final_summary(result).startswith("hangless: rank 1 died of SIGKILL"), result.stderr
     assert list(tmp_path.glob("jobs/*/report.json"))
 
 
 def test_a_rank_that_fails_before_it_has_a_group(run):
     result = run("train.py", "crashes at once")
     assert result.returncode == 1
-    assert last_words(result).startswith("hangless: rank 1 exited with status 3 before")
+    assert final_summary(result).startswith("hangless: rank 1 exited with status 3 before")
 
 
 def test_each_failed_attempt_gets_its_verdict_and_a_restart_can_succeed(run):
@@ -145,7 +146,7 @@ def test_survivors_can_be_kept(run):
 def test_keeping_survivors_does_not_wait_for_a_culprit_once_they_have_given_up(run):
     result = run("--keep-survivors", "--timeout", "2", "train.py", "sleeps")
     assert result.returncode == 1
-    assert last_words(result).startswith("hangless: rank 1 "), result.stderr
+    assert final_summary(result).startswith("hangless: rank 1 "), result.stderr
 
 
 def test_with_run_path_an_early_traceback_is_shown(run, tmp_path):
@@ -161,7 +162,7 @@ def test_a_bad_option_is_refused_once(run, option, value):
     assert (result.returncode, option[2:] in line, repr(value) in line) == (2, True, True)
 
 
-def answers():
+def what_torch_says():
     groups = [dist.group.WORLD, dist.new_group(), dist.new_group([0, 1], backend="cpu:gloo")]
     for group in groups:
         all_reduce(group)
@@ -170,16 +171,17 @@ def answers():
     return names, [hasattr(group, "_is_hangless") for group in groups]
 
 
-def with_and_without(rank, world_size, init_method, backend):
+def without_and_with_takeover(rank, world_size, init_method, backend):
     # Dynamo, if it was preloaded, has registered this, which changes how torch names its own groups.
     dist.Backend._plugins.pop("FAKE", None)
-    store, found = dist.FileStore(init_method.removeprefix("file://")), []
+    store = dist.FileStore(init_method.removeprefix("file://"))
+    found = []
     for takeover in ("", "gloo"):
         os.environ["HANGLESS_TAKEOVER"] = takeover
         dist.init_process_group(
             backend, store=dist.PrefixStore(takeover, store), rank=rank, world_size=world_size
         )
-        found.append(answers())
+        found.append(what_torch_says())
         dist.destroy_process_group()
     return found
 
@@ -187,7 +189,7 @@ def with_and_without(rank, world_size, init_method, backend):
 @pytest.mark.integration
 @pytest.mark.parametrize("backend", ["gloo", None, "cpu:gloo"])
 def test_torch_answers_as_it_did_without_the_takeover(jobs, backend):
-    for outcome in jobs.run(with_and_without, 2, backend, timeout=None):
+    for outcome in jobs.run(without_and_with_takeover, 2, backend, timeout=None):
         assert outcome.value, outcome.traceback
         (before, ours_before), (after, ours_after) = outcome.value
         assert before == after

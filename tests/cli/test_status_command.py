@@ -14,7 +14,7 @@ import psutil
 import pytest
 import torch.distributed as dist
 from command_line import COMMAND, invoke, invoke_json
-from jobs import LIMIT, LONG, all_reduce, caught, hold_the_gil_asleep, is_waiting, line_of, until
+from jobs import LIMIT, LONG, all_reduce, caught, hold_the_gil_asleep, is_waiting, line_of, monitors_of, until
 
 import hangless
 from hangless.cli.status import _jobs, _source
@@ -27,7 +27,8 @@ def await_file(path):
 
 def slow_then_away(rank, gate):
     for _ in range(16):
-        time.sleep(0.05 * (rank == 2))
+        if rank == 2:
+            time.sleep(0.05)
         all_reduce()
     if rank == 2:
         await_file(gate)
@@ -35,13 +36,14 @@ def slow_then_away(rank, gate):
 
 
 def start(jobs, scenario, size, *args, waiting, **settings):
+    """Start a job, and return once each rank in `waiting` is blocked in a call of the kind given there."""
     ranks = jobs.start(scenario, size, *args, **settings)
     until(lambda: all(is_waiting(ranks.pids[rank], jobs.folder, kind) for rank, kind in waiting.items()))
     return ranks
 
 
 def from_monitor(pid, *words):
-    """A monitor may be slower to start than the job."""
+    """Ask for the status until all hosts' monitors answer, as they may be slower to start than the job."""
 
     def ask():
         answer = invoke_json("status", pid, *words, status=0)
@@ -89,7 +91,7 @@ def test_it_shows_waits_stacks_and_the_straggler_and_leaves_no_trace(jobs, tmp_p
     assert "\x1b" not in text
 
     if hosts:
-        [far] = jobs_monitors(jobs, from_monitor(ranks.pids[2])["job"])
+        [far] = monitors_of(from_monitor(ranks.pids[2])["job"])
         with stopped([far]):
             answer = invoke_json("status", ranks.pids[0], status=0)
         assert states(answer) == [("waiting", [2]), ("waiting", [2]), ("unreachable", [])]
@@ -98,10 +100,6 @@ def test_it_shows_waits_stacks_and_the_straggler_and_leaves_no_trace(jobs, tmp_p
     assert [outcome.exit_code for outcome in ranks.wait(LIMIT)] == [0, 0, 0]
     assert jobs.output() == ""
     assert not list(jobs.folder.glob("*/*"))
-
-
-def jobs_monitors(jobs, name):
-    return [monitor for monitor in jobs.monitors() if name in " ".join(monitor.cmdline())]
 
 
 def one_holds_the_gil(rank):
@@ -174,16 +172,19 @@ def watching(pid, *words, stdout=subprocess.PIPE, **env):
 
 
 def read_until(fd, text):
-    data, deadline = b"", time.monotonic() + LIMIT
+    data = b""
+    deadline = time.monotonic() + LIMIT
     while text not in data:
         assert select.select([fd], [], [], max(0, deadline - time.monotonic()))[0], data
-        data += (more := os.read(fd, 2**16))
+        more = os.read(fd, 2**16)
         assert more, data
+        data += more
     return data
 
 
 def test_a_watch_ends_with_its_job_and_tells_the_verdict(jobs, tmp_path):
-    gate, end = tmp_path / "gate", tmp_path / "end"
+    gate = tmp_path / "gate"
+    end = tmp_path / "end"
     ranks = start(jobs, abort_at, 2, gate, end, waiting={0: "barrier"})
     from_monitor(ranks.pids[0], "--stacks")
     with watching(ranks.pids[0], "--json") as watch:
@@ -202,7 +203,8 @@ def test_a_watch_ends_with_its_job_and_tells_the_verdict(jobs, tmp_path):
 
 def test_a_watch_on_a_terminal_in_a_closed_pipe_and_to_a_clean_end(jobs, tmp_path):
     ranks = start(jobs, away, 2, tmp_path / "gate", waiting={0: "barrier"})
-    from_monitor(pid := ranks.pids[0])
+    pid = ranks.pids[0]
+    from_monitor(pid)
     screen, terminal = pty.openpty()
     with (
         open(screen, "rb"),

@@ -20,7 +20,7 @@ def half_are_away(rank):
 
 def chain(rank):
     call = Operation(0, "w", 0, Kind.RECV, peer=rank - 1, waiters=1, waited=3.0)
-    return {"groups": (WORLD,), "operations": (call,) * bool(rank), "stopped": not rank}
+    return {"groups": (WORLD,), "operations": (call,) if rank else (), "stopped": rank == 0}
 
 
 @pytest.mark.parametrize(
