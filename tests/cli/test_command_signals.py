@@ -80,7 +80,7 @@ def test_a_pid_that_is_reused_right_after_the_check_is_not_signalled(bystander, 
 
 
 def test_only_the_jobs_own_monitor_is_killed(tmp_path, monkeypatch):
-    monkeypatch.setattr(_monitors, "_LEAVE_LIMIT", 0)
+    monkeypatch.setattr(_monitors, "_EXIT_TIMEOUT", 0)
     mark = str(tmp_path)
     with (
         echo_process("hangless.monitor", **{_monitors.MARK: mark}) as own_monitor,
