@@ -71,3 +71,14 @@ def test_no_module_assigns_into_torch_by_itself():
 def test_the_list_imports_only_the_standard_library():
     tree = ast.parse(Path(_patches.__file__).read_text())
     assert {package for package, _ in imports_in(tree)} <= sys.stdlib_module_names
+
+
+def table_of_patches():
+    rows = [f"| {p.moment} | `{p.target}` | {p.versions} | {p.reason} |" for p in PATCHES]
+    return "\n".join(["| When | What is patched | Versions of torch | Why |", "|---|---|---|---|", *rows])
+
+
+def test_the_table_in_the_docs_is_made_from_the_list():
+    page = Path(__file__).parents[2] / "docs/explanation/patches.md"
+    table = table_of_patches()
+    assert table in page.read_text().strip().split("\n\n"), f"{page} should have this table:\n{table}"
