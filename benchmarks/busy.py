@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from hangless.cli.bench._bench import show_timings
+from hangless.cli.bench._bench import print_timings
 from hangless.cli.bench._machine import describe_machine
 from hangless.cli.bench._speed import Effort, Trial, time_operation
 
@@ -18,7 +18,7 @@ def main() -> None:
     try:
         for operation in ("all_reduce", "broadcast", "send_recv"):
             for ranks in (2, 4):
-                show_timings(time_operation(Trial(operation, ["float32"], SIZES, Effort(11, 0.05)), ranks))
+                print_timings(time_operation(Trial(operation, ["float32"], SIZES, Effort(11, 0.05)), ranks))
     finally:
         for process in others:
             process.kill()

@@ -114,7 +114,7 @@ def without_a_gpu(
     idle, stream = Idle(0, 1), types.SimpleNamespace()
     torch.Tensor.is_cuda = True
     _cuda.has_gpus, _cuda.is_capturing, _cuda.new_event = lambda: True, bool, lambda: idle
-    _cuda.current_stream, _cuda.as_on_this_thread = lambda device: (0, stream), lambda run, stream: run
+    _cuda.current_stream, _cuda.with_thread_state = lambda device: (0, stream), lambda run, stream: run
     _nccl.new_nccl, _nccl.has_failed = lambda *_: _nccl.Nccl(idle, idle), lambda work: False
     dist.init_process_group("hangless", init_method=init_method, rank=rank, world_size=size)
     profiler = cProfile.Profile()

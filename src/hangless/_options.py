@@ -24,8 +24,8 @@ TAKEOVER = "HANGLESS_TAKEOVER"
 _MAX_BUFFER_SIZE = 1_000_000
 MAX_SECONDS = 1e12
 """The longest duration of an option that cannot be turned off. A `timedelta` can still hold it."""
-YES = ("1", "on", "y", "yes", "t", "true")
-_NO = ("0", "off", "n", "no", "f", "false")
+TRUE_WORDS = ("1", "on", "y", "yes", "t", "true")
+_FALSE_WORDS = ("0", "off", "n", "no", "f", "false")
 _warned_of: set[str] = set()  # The unknown variables that have had their one warning.
 
 
@@ -117,9 +117,9 @@ def _call_sites(value: Any) -> str:
 
 def _switch(value: Any) -> bool:
     word = str(value).strip().lower() if isinstance(value, bool | int | str) else ""
-    if word not in (*YES, *_NO):
+    if word not in (*TRUE_WORDS, *_FALSE_WORDS):
         raise ValueError("on or off (1 or 0)")
-    return word in YES
+    return word in TRUE_WORDS
 
 
 def _ports(value: Any) -> range:
@@ -204,7 +204,7 @@ def _from_environment(name: str, environment: Mapping[str, str]) -> Any:
         if value := environment.get(variable):
             return _checked(name, value, variable)
         # Torch's switch yields to our variable, which is the first, but overrides torch's own timeout.
-        if name == "heartbeat_timeout" and monitoring in _NO:
+        if name == "heartbeat_timeout" and monitoring in _FALSE_WORDS:
             return math.inf
     return None
 

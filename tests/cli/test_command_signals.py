@@ -83,11 +83,11 @@ def test_only_the_jobs_own_monitor_is_killed(tmp_path, monkeypatch):
     monkeypatch.setattr(_monitors, "_EXIT_TIMEOUT", 0)
     mark = str(tmp_path)
     with (
-        echo_process("hangless.monitor", **{_monitors.MARK: mark}) as own_monitor,
-        echo_process("hangless.monitor", **{_monitors.MARK: f"{mark}-other"}) as other_monitor,
-        echo_process(**{_monitors.MARK: mark}) as no_monitor,
+        echo_process("hangless.monitor", **{_monitors.JOB_MARK_VARIABLE: mark}) as own_monitor,
+        echo_process("hangless.monitor", **{_monitors.JOB_MARK_VARIABLE: f"{mark}-other"}) as other_monitor,
+        echo_process(**{_monitors.JOB_MARK_VARIABLE: mark}) as no_monitor,
     ):
-        _monitors.see_off_monitors(mark)
+        _monitors.end_monitors(mark)
         assert own_monitor.wait(LIMIT) == -signal.SIGKILL
         assert answers(other_monitor)
         assert answers(no_monitor)

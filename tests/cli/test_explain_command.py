@@ -19,7 +19,7 @@ from command_line import COMMAND, LIMIT, invoke, invoke_json, run
 from jobs import until
 
 import hangless
-from hangless.cli.bench._monitors import MARK, await_monitor, find_monitors, see_off_monitors
+from hangless.cli.bench._monitors import JOB_MARK_VARIABLE, await_monitor, end_monitors, find_monitors
 from hangless.record import _layout as layout
 from hangless.record._reader import open_ledger
 from hangless.testing.processes._launch import launch
@@ -51,10 +51,12 @@ def rank_2_sleeps(rank, world_size, init_method, timeout):
 @contextlib.contextmanager
 def job(root, timeout):
     try:
-        with launch(rank_2_sleeps, 3, timeout, env={"HANGLESS_DIR": str(root), MARK: str(root)}) as ranks:
+        with launch(
+            rank_2_sleeps, 3, timeout, env={"HANGLESS_DIR": str(root), JOB_MARK_VARIABLE: str(root)}
+        ) as ranks:
             yield ranks
     finally:
-        see_off_monitors(str(root))
+        end_monitors(str(root))
 
 
 def has_waited(root, rank, seconds):

@@ -57,7 +57,7 @@ def test_json_that_another_tool_wrote_again_reads_the_same(tmp_path):
 
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_only_a_terminal_gets_a_progress_bar(monkeypatch, capsys, is_terminal):
-    monkeypatch.setattr(_progress, "_PAUSE", 0)
+    monkeypatch.setattr(_progress, "_REDRAW_INTERVAL", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
     monkeypatch.setenv("TERM", "xterm")
     with _progress.progress("Reading dumps", 4) as show:

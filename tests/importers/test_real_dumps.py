@@ -13,7 +13,7 @@ import torch.distributed as dist
 from explaining import explain, invoke, refusal
 
 import hangless
-from hangless.cli.bench._monitors import MARK, await_monitor, see_off_monitors
+from hangless.cli.bench._monitors import JOB_MARK_VARIABLE, await_monitor, end_monitors
 from hangless.testing.processes._launch import launch
 
 TIMEOUT = 60
@@ -107,12 +107,12 @@ def play_on_hangless(rank, world_size, init_method):
 def hangless_job(tmp_path_factory):
     """The folder with the report and the ledgers of `play_on_hangless`."""
     root = tmp_path_factory.mktemp("ours")
-    env = {"HANGLESS_DIR": str(root), MARK: str(root), "HANGLESS_BUFFER_SIZE": "25"}
+    env = {"HANGLESS_DIR": str(root), JOB_MARK_VARIABLE: str(root), "HANGLESS_BUFFER_SIZE": "25"}
     try:
         with launch(play_on_hangless, 3, env=env) as ranks:
             ranks.wait(TIMEOUT)
     finally:
-        see_off_monitors(str(root))
+        end_monitors(str(root))
     (folder,) = root.iterdir()
     return folder
 

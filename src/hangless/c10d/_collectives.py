@@ -170,7 +170,7 @@ class Collectives:
             sites = group.sites
             try:
                 op = all_reduce_again(
-                    tensors, opts, group.timeout_ns, group.issue, sites.roles, sites.origins
+                    tensors, opts, group.timeout_ns, group.issue, sites.roles, sites.by_line
                 )
             except BaseException as error:
                 group.on_exception(error)

@@ -22,12 +22,12 @@ from hangless.compat import _cuda
 from hangless.compat._runtime import hide_from_compiler
 from hangless.compat._world import OPTION_TYPES
 from hangless.engines.multihost._headers import balance_of
-from hangless.engines.multihost._plans import PAIRWISE
 from hangless.engines.nccl._polling import CudaCallInfo, StreamCall
 from hangless.group._waiting import wait_on_host
 from hangless.group.cuda._group import CudaGroup
 from hangless.group.cuda._work import StreamWork
 from hangless.record import _layout as layout
+from hangless.record._agreement import PAIRWISE
 
 if TYPE_CHECKING:
     from hangless._native import CallOptions
@@ -148,7 +148,7 @@ class CudaCalls(Collectives):
         group = self._group
         balance = balance_of(group.rank, *call.sizes()) if call.kind in PAIRWISE else 0
         signed_balance = balance - (balance >> 63 << 64)  # The same 64 bits, as an int64 holds them.
-        own = torch.tensor([call.described.agreed, signed_balance], device="cpu")
+        own = torch.tensor([call.info.agreed, signed_balance], device="cpu")
         everyone = own.new_empty(group.size, 2)
         call_options = True, call.site, 0, call.timeout
         if group.engine.all_gather_into(call_options, [everyone], [own]).state != layout.DONE:

@@ -108,7 +108,7 @@ class _Backend(_GroupMixin, BackendBase):  # type: ignore[misc]
         self._unpacking = {}
 
 
-class _GpuBackend(CudaCalls, _Backend):
+class _CudaBackend(CudaCalls, _Backend):
     """The backend of a group with a CUDA half. It takes any attribute that it lacks from NCCL's backend."""
 
     supports_coalescing = True
@@ -125,7 +125,7 @@ class _GpuBackend(CudaCalls, _Backend):
 
 # From torch 2.14 a Python `Backend` has these itself, which would hide NCCL's.
 for _name in NCCL_ONLY_ATTRIBUTES:
-    setattr(_GpuBackend, _name, property(operator.methodcaller("__getattr__", _name)))
+    setattr(_CudaBackend, _name, property(operator.methodcaller("__getattr__", _name)))
 
 
 class ProcessGroupHangless(_GroupMixin, dist.ProcessGroup):  # type: ignore[misc]
@@ -165,7 +165,7 @@ class ProcessGroupHangless(_GroupMixin, dist.ProcessGroup):  # type: ignore[misc
 class ProcessGroupHanglessWithGpus(CudaCalls, ProcessGroupHangless):  # type: ignore[misc]
     """A process group with a CUDA half. Being a subclass, it spares jobs without GPUs the test of devices."""
 
-    _backend_class = _GpuBackend
+    _backend_class = _CudaBackend
 
 
 class ProcessGroupHanglessAsGloo(GlooOnGpus, ProcessGroupHangless):  # type: ignore[misc]

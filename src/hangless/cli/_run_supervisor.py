@@ -22,7 +22,7 @@ from hangless.cli._terminal import print_notice, print_text, print_verdict
 from hangless.diagnosis._post_mortem import post_mortem
 from hangless.diagnosis._text import ranks, signal_name
 from hangless.diagnosis.model._job_index import is_blameless, received_at, shared_verdict
-from hangless.diagnosis.model._silent_hosts import with_unseen_ranks
+from hangless.diagnosis.model._silent_hosts import with_silent_ranks
 from hangless.rank._launcher import Arrival, read_arrivals
 from hangless.record._folders import ledgers_in
 from hangless.record._layout import UnreadableError
@@ -66,9 +66,9 @@ def _describe_exit(code: int) -> str:
 def _launcher_ranks(arrivals: list[Arrival], job: str, ranks: set[int]) -> set[int]:
     """Translate ranks of `job` into the numbers that the launcher gave those processes."""
     return {
-        int(arrival.first_rank)
+        int(arrival.launcher_rank)
         for arrival in arrivals
-        if arrival.job == job and arrival.rank in ranks and arrival.first_rank.isdecimal()
+        if arrival.job == job and arrival.rank in ranks and arrival.launcher_rank.isdecimal()
     }
 
 
@@ -127,7 +127,7 @@ class Supervisor:
         if not failures:
             return False
         now = time.monotonic()
-        if not any(arrival.first_rank in map(str, failures) for arrival in self._arrivals()):
+        if not any(arrival.launcher_rank in map(str, failures) for arrival in self._arrivals()):
             return True  # No failed rank got as far as a group, so there is no verdict to wait for.
         if self._verdict_seen_at is None and self._verdicts():
             self._verdict_seen_at = now
@@ -140,7 +140,7 @@ class Supervisor:
         if not self._exits:
             return False
         arrivals = self._arrivals()
-        arrived = {int(arrival.first_rank) for arrival in arrivals if arrival.first_rank.isdecimal()}
+        arrived = {int(arrival.launcher_rank) for arrival in arrivals if arrival.launcher_rank.isdecimal()}
         if not self._failures().keys() <= arrived:  # A rank failed before it was in any group.
             return self._is_over_by_default()
         survivors = self._pids.keys() - self._ranks_left_out(arrivals)
@@ -206,7 +206,7 @@ class Supervisor:
                     found.append(replace(ledger.snapshot(), death=deaths.get(ledger.identity.pid)))
                     world_size = ledger.identity.world_size
             if found:
-                snapshots[job] = with_unseen_ranks(JobSnapshot(world_size, time.monotonic(), tuple(found)))
+                snapshots[job] = with_silent_ranks(JobSnapshot(world_size, time.monotonic(), tuple(found)))
         return snapshots
 
     def _verdicts(self) -> list[Verdict]:
@@ -246,7 +246,7 @@ class Supervisor:
             return f"the job finished without {ranks(lost)}" if lost else None
         rank = min(failures, key=lambda rank: (failures[rank].seen_at, rank))
         how = _describe_exit(failures[rank].code)
-        if not any(arrival.first_rank == str(rank) for arrival in self._arrivals()):
+        if not any(arrival.launcher_rank == str(rank) for arrival in self._arrivals()):
             return f"rank {rank} {how} before it was in a group of hangless; its own output says why"
         # If nobody waited for the rank, the monitor writes its report only now that all are gone.
         deadline = time.monotonic() + _EXIT_TIMEOUT

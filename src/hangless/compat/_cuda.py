@@ -45,7 +45,7 @@ def is_capturing() -> bool:
     return torch.cuda.is_current_stream_capturing()
 
 
-def as_on_this_thread(run: Callable[[], Any], stream: Any) -> Callable[[], Any]:
+def with_thread_state(run: Callable[[], Any], stream: Any) -> Callable[[], Any]:
     """Wraps `run` so that another thread runs it on `stream`, and with this thread's autograd modes."""
     is_inference = torch.is_inference_mode_enabled()
     has_grad = torch.is_grad_enabled()
@@ -73,7 +73,7 @@ class Captures:
         self.lock = threading.RLock()
         """Guards the counts. Whoever queries events holds it meanwhile, so that no capture can begin."""
         self.under_way = 0
-        self.ever = 0
+        self.begun = 0
         """How many captures have begun so far."""
 
     def wrap_begin(self, capture_begin: Callable[..., Any]) -> Callable[..., Any]:
@@ -81,7 +81,7 @@ class Captures:
         def counted(*args: Any, **named: Any) -> Any:
             with self.lock:  # Waits for a query that has begun.
                 self.under_way += 1
-                self.ever += 1
+                self.begun += 1
             try:
                 return capture_begin(*args, **named)
             except BaseException:

@@ -76,7 +76,7 @@ class _Environment:
                     else:
                         os.environ[name] = value
 
-    def users_value(self, name: str) -> str:
+    def user_value(self, name: str) -> str:
         """The user's value of a variable, in lower case. Like torch, it also tries without `TORCH_`."""
         with self._lock:
             value = self._user_values.get(name, os.environ.get(name))
@@ -94,7 +94,7 @@ class Nccl(NamedTuple):
     backend: Any
 
 
-class Names(NamedTuple):
+class GroupNames(NamedTuple):
     """How a group appears in NCCL's logs and Flight Recorder dumps. `members` are global ranks."""
 
     name: str
@@ -111,7 +111,7 @@ def _is_rewritten() -> bool:
     return not hasattr(_backend_class(), "comm_split_count")
 
 
-def options_for(given: Any, names: Names) -> Any:
+def options_for(given: Any, names: GroupNames) -> Any:
     """The options for a new backend: a copy of the user's, if any, with the group's names and no timeout."""
     options = _backend_class().Options() if given is None else copy.deepcopy(given)
     options._timeout = NO_TIMEOUT
@@ -120,7 +120,7 @@ def options_for(given: Any, names: Names) -> Any:
     return options
 
 
-def own_connection(store: Store) -> Store:
+def with_own_connection(store: Store) -> Store:
     """The same store through a new connection, where it offers one.
 
     NCCL waits inside the store, which holds up all other requests on the same connection.
@@ -133,7 +133,7 @@ def own_connection(store: Store) -> Store:
         return store  # One written in Python need not have the method.
 
 
-def _wrap_in_group(backend: Any, store: Store, names: Names, device: int | None) -> Nccl:
+def _wrap_in_group(backend: Any, store: Store, names: GroupNames, device: int | None) -> Nccl:
     group: Any = dist.ProcessGroup(store, backend.rank(), backend.size())
     kind = dist.ProcessGroup.BackendType.NCCL
     if device is not None:  # The backend takes it from the group, and the rewritten one guesses without.
@@ -145,7 +145,7 @@ def _wrap_in_group(backend: Any, store: Store, names: Names, device: int | None)
     return Nccl(group, backend)
 
 
-def new_nccl(store: Store, rank: int, names: Names, options: Any, device: int) -> Nccl:
+def new_nccl(store: Store, rank: int, names: GroupNames, options: Any, device: int) -> Nccl:
     """Makes a backend, which waits for no peer until its first call or `connect`."""
     options = options_for(options, names)
     arguments = [store, rank, len(names.members), options]
@@ -173,7 +173,7 @@ def connect(nccl: Nccl, device: int) -> None:
 
 
 def split_nccl(
-    parent: Nccl, device: int, store: Store, ranks: Sequence[int], names: Names, options: Any
+    parent: Nccl, device: int, store: Store, ranks: Sequence[int], names: GroupNames, options: Any
 ) -> Nccl | None:
     """Splits off this rank's child backend, whose members are `ranks`. A rank in no child passes none.
 

@@ -15,7 +15,7 @@ from hangless.diagnosis.model._job_index import (
     shared_verdict,
 )
 from hangless.diagnosis.model._root_cause import STOP_SIGNALS, RootCauses, signal_times
-from hangless.diagnosis.model._silent_hosts import with_unseen_ranks
+from hangless.diagnosis.model._silent_hosts import with_silent_ranks
 from hangless.diagnosis.rules._lost_ranks import lost_rank_verdict
 from hangless.diagnosis.rules._stall_text import Limit
 from hangless.record._snapshot import JobSnapshot, RankSnapshot, Signal
@@ -33,7 +33,7 @@ def post_mortem(job: JobSnapshot) -> Verdict | None:
         if view.verdict and not is_blameless(view.verdict):
             return view.verdict
 
-    job = with_unseen_ranks(job)
+    job = with_silent_ranks(job)
     # No more ranks will arrive, so nothing is held back for them.
     last_moment = JobSnapshot(job.world_size, job.now + LATE_RANK_TIMEOUT, _before_the_kills(job.ranks))
     findings = apply_rules(JobIndex(last_moment, ended=True), Limit.ENDED)

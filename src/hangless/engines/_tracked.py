@@ -89,7 +89,7 @@ class Call:
 
     def __init__(self, comm: TrackedComm, metadata: CallMetadata, timeout: int, kept: Any) -> None:
         self.comm = comm
-        self.facts = metadata
+        self.metadata = metadata
         self.timeout = timeout  # In nanoseconds.
         self.kept = kept
         self.kind = metadata.kind
@@ -211,7 +211,7 @@ class TrackedComm:
         else:
             call.seq = self.issued + 1
             self.issued = call.seq
-        kind, dtype, itemsize, reduce_op, elements, peer, _, signature = call.facts
+        kind, dtype, itemsize, reduce_op, elements, peer, _, signature = call.metadata
         call.entry = _native.Entry(
             context.ledger, context.group, call.seq, kind, site, call.timeout, waiters,
             dtype, itemsize, reduce_op, elements, peer, tag, signature, flags, timed_waiters,
@@ -248,7 +248,7 @@ class TrackedComm:
                 self._last_collective.release()
             self._last_collective = entry
 
-    def broke(self, call: Call, error: str) -> None:
+    def note_backend_error(self, call: Call, error: str) -> None:
         """Notes that the backend has failed the call. It stays pending until it has a verdict."""
         call.error = call.error or error
         self._poll_now()
@@ -373,9 +373,8 @@ class TrackedComm:
     def _abort(self) -> None:
         """Ends the backend's work, in bounded time. Called with the lock held, possibly more than once."""
 
-    def release(self, deadline: float) -> str:
-        """Waits for the backend to let go, and returns why it did not. Called after `close`, unlocked."""
-        return ""
+    def release(self, deadline: float) -> None:
+        """Waits for the backend to let go. It is called after `close`, without the job lock."""
 
 
 class FailedComm(TrackedComm):

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
-from hangless.diagnosis.model._cycles import Waits, knots, stuck
+from hangless.diagnosis.model._cycles import Waits, find_cycles, stuck
 from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._needs import Wait
 from hangless.diagnosis.model._silent_hosts import needed_by
@@ -54,16 +54,16 @@ def _first_waits(graph: WaitGraph) -> Waits:
     """Each rank's oldest call that another rank has not joined. Later calls may only be queued behind it."""
     first: Waits = {}
     for wait in graph.waits:
-        if wait.need.ranks or wait.need.unseen:
+        if wait.need.ranks or wait.need.silent:
             first.setdefault(wait.rank, [wait])
     return first
 
 
 def _cycle(graph: WaitGraph, certainty: Certainty, note: str) -> Conclusion | None:
     """A deadlock, if the ranks' oldest waits form a cycle. `note` says what the records leave open."""
-    for cycle in knots(stuck(_first_waits(graph), every=False)):
+    for cycle in find_cycles(stuck(_first_waits(graph), every=False)):
         waits = [wait for (wait,) in _first_waits(graph).values()]
-        return Conclusion(deadlock.word(graph, cycle, waits, "deadlock", [note]), certainty)
+        return Conclusion(deadlock.deadlock_verdict(graph, cycle, waits, "deadlock", [note]), certainty)
     return None
 
 
@@ -73,7 +73,7 @@ def _absent(graph: WaitGraph) -> Conclusion | None:
     first = [wait for (wait,) in _first_waits(graph).values()]
     for waits in (first, graph.waits):
         needs = {wait.need: wait for wait in reversed(waits)}  # Reversed, so that the first wait is kept.
-        roots = {rank: wait for need, wait in needs.items() for rank in need.ranks if not graph.of[rank]}
+        roots = {rank: wait for need, wait in needs.items() for rank in need.ranks if not graph.by_rank[rank]}
         if roots:
             call = roots[min(roots)].call
             descriptions = text.fold(
@@ -135,14 +135,14 @@ def _absent_without_records(graph: WaitGraph, imported: ImportedJob) -> Conclusi
     The earlier rules have shown that every member with a record has made the call.
     """
     job = graph.job
-    waits = [wait for wait in graph.waits if wait.need.unseen]
+    waits = [wait for wait in graph.waits if wait.need.silent]
     suspects = needed_by(waits)
     in_incomplete_groups = [wait for wait in graph.waits if wait.call.group in imported.incomplete_groups]
     if in_incomplete_groups and not suspects:
         waits = in_incomplete_groups
         keys = {wait.call.group for wait in waits}
         in_all_of_them = set.intersection(*(set(job.groups[key].members) for key in keys))
-        suspects = {rank for rank in job.ranks if not graph.of[rank] and rank not in in_all_of_them}
+        suspects = {rank for rank in job.ranks if not graph.by_rank[rank] and rank not in in_all_of_them}
     if not suspects:
         return None
     # A rank that wrote a file, even a damaged one, is suspected only if no other is.

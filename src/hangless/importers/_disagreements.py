@@ -77,7 +77,7 @@ def find_unequal_sizes(graph: WaitGraph) -> Conclusion | None:
         sides = list(text.fold(sizes.items()).values())
         culprits: tuple[int, ...] = ()
         if kind in (Kind.GATHER, Kind.SCATTER) and len(sides) > 1:
-            culprits = minority(sides, len(need.unseen))
+            culprits = minority(sides, len(need.silent))
             headline = f"{text.ranks(culprits) if culprits else 'ranks'} called {kind} with different sizes"
         elif kind in POINT_TO_POINT and len(sides) > 1 and _only_transfer(graph, calls):
             headline = "a send and its recv differ in size"
@@ -102,6 +102,6 @@ def _only_transfer(graph: WaitGraph, calls: dict[int, Operation]) -> bool:
     With several, it is not known which send goes with which receive.
     """
     return all(
-        sum((wait.call.kind, wait.call.peer) == (call.kind, call.peer) for wait in graph.of[rank]) == 1
+        sum((wait.call.kind, wait.call.peer) == (call.kind, call.peer) for wait in graph.by_rank[rank]) == 1
         for rank, call in calls.items()
     )

@@ -8,7 +8,7 @@ from __future__ import annotations
 import time
 from collections.abc import Collection
 
-from hangless.diagnosis.model._silent_hosts import with_unseen_ranks
+from hangless.diagnosis.model._silent_hosts import with_silent_ranks
 from hangless.monitor.local._digests import DigestComparer
 from hangless.monitor.local._observer import Observer
 from hangless.monitor.local._stack_collector import StackCollector, timeout_is_near
@@ -81,7 +81,9 @@ class SingleHost:
     def _diagnose(self) -> None:
         began_at = time.monotonic()
         self._observer.discover()
-        job = self._diagnoser.look(lambda in_full: with_unseen_ranks(self._observer.own_snapshot(in_full)))
+        job = self._diagnoser.diagnose_now(
+            lambda in_full: with_silent_ranks(self._observer.snapshot_for_diagnosis(in_full))
+        )
         if timeout_is_near(job):
             self._stack_collector.prefetch_native_frames(job)
         # Pause for as long as that took, within limits, to leave the processor to the ranks.
@@ -107,7 +109,7 @@ class SingleHost:
         if self._diagnoser.decided:  # The report is written, and the ledgers stay beside it.
             return
         job = self._observer.job
-        snapshot = self._observer.own_snapshot(in_full=True)
+        snapshot = self._observer.snapshot_for_diagnosis(in_full=True)
         failed, verdict = run_post_mortem(snapshot, self._diagnoser, spans_hosts=False)
         if not failed:
             self._observer.remove_ledgers_if_clean()

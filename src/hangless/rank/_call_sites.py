@@ -65,7 +65,7 @@ class CallSites:
     def __init__(self, ledger: LedgerWriter) -> None:
         self._ledger = ledger
         self.roles = _FileRoles(ledger.identity.libraries)
-        self.origins: dict[tuple[str, int, int], CallSite] = {}
+        self.by_line: dict[tuple[str, int, int], CallSite] = {}
         """By file, line and the roles passed on the way there. The native repeat path reads it too."""
         self._numbers = itertools.count(1)
 
@@ -80,7 +80,7 @@ class CallSites:
         except ValueError:  # Called from C++, on a thread of its own.
             frame = sys._getframe()
         frame, key = users_frame(frame, self.roles)
-        return self.origins.get(key) or self._add(key, frame.f_code.co_name)
+        return self.by_line.get(key) or self._add(key, frame.f_code.co_name)
 
     def _add(self, key: tuple[str, int, int], function: str) -> CallSite:
         file, line, passed = key
@@ -94,4 +94,4 @@ class CallSites:
         self._ledger.note(NewSite(call_site.number, site))
         # After the note, so that no record can refer to a site that the ledger lacks. If two threads
         # add the same line, both use the first.
-        return self.origins.setdefault(key, call_site)
+        return self.by_line.setdefault(key, call_site)

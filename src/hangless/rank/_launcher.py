@@ -23,7 +23,7 @@ class Arrival(msgspec.Struct, frozen=True):
     ledger_folder: str | None
     report_folder: str | None
     rank: int
-    first_rank: str
+    launcher_rank: str
     """The rank that the launcher gave this process. A shrink changes `rank`, but not this."""
 
 

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from hangless.diagnosis.model._silent_hosts import with_unseen_ranks
+from hangless.diagnosis.model._silent_hosts import with_silent_ranks
 from hangless.monitor import _protocol as protocol
 from hangless.monitor._hosts import Network
 from hangless.monitor.local._observer import MAX_COUNTED_GAP, Observer
@@ -194,7 +194,9 @@ class Watchdog:
             observer.add(peer)
         observer.read_headers()
         observer.discover()
-        self._fallback_diagnoser.look(lambda in_full: with_unseen_ranks(observer.own_snapshot(in_full)))
+        self._fallback_diagnoser.diagnose_now(
+            lambda in_full: with_silent_ranks(observer.snapshot_for_diagnosis(in_full))
+        )
         self._handle_message(protocol.Ack(self._fallback_diagnoser.may_be_late))
 
     def _tell_self(self, rank: int, message: protocol.Message) -> bool:

@@ -1,4 +1,4 @@
-"""The ledger's binary format, as docs/formats.md describes it and csrc/ledger.h writes it.
+"""The ledger's binary format, as docs/reference/formats.md describes it and csrc/ledger.h writes it.
 
 A ledger is a header, then a ring of fixed-size records with one call each, then the notes.
 """

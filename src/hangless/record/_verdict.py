@@ -18,7 +18,7 @@ class Word(str, Enum):
 
 
 class Cause(Word):
-    """Why a group failed. docs/causes.md says what to do about each."""
+    """Why a group failed. docs/reference/causes.md says what to do about each."""
 
     DIED = "died"
     EXITED = "exited"

@@ -87,7 +87,7 @@ def times_slept(pid: int, thread: int) -> int:
     return int(_status_field(pid, thread, "voluntary_ctxt_switches") or 0)
 
 
-def catches(pid: int, number: int) -> bool:
+def has_signal_handler(pid: int, number: int) -> bool:
     """Whether the process has a handler for this signal."""
     caught = int(_status_field(pid, pid, "SigCgt") or "0", 16)
     return bool(caught & (1 << (number - 1)))

@@ -22,7 +22,7 @@ These are the threads. Each name begins with `hangless-`.
 Locks are taken from left to right. The job lock is `LedgerWriter.lock`.
 
     process hooks > job > NCCL worker threads, Gate, CUDA captures, NCCL environment
-                    job > native drive > native books > native ledger
+                    job > native drive_lock > native state_lock > native ledger
                     NCCL creation > NCCL environment
 
 The monitor client's lock, the `Completer`'s and the first-use lock of `Work` are leaves: no other

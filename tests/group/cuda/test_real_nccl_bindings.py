@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from hangless.c10d._process_group import _GpuBackend
+from hangless.c10d._process_group import _CudaBackend
 from hangless.compat import _nccl
 
 pytestmark = [
@@ -34,7 +34,7 @@ def test_options_are_copied_whole():
     given = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
     given.config.max_ctas = 4
     before = copy.copy(given)._timeout
-    options = _nccl.options_for(given, _nccl.Names("name", "description", (3, 1)))
+    options = _nccl.options_for(given, _nccl.GroupNames("name", "description", (3, 1)))
     options.config.min_ctas, options.split_color = 2, 1
     assert options.is_high_priority_stream and options.config.max_ctas == 4
     assert (options._timeout, options.global_ranks_in_group) == (_nccl.NO_TIMEOUT, [3, 1])
@@ -47,7 +47,7 @@ def test_nothing_that_a_python_backend_inherits_hides_nccls_own():
         name
         for name in dir(dist.ProcessGroupNCCL)
         if not name.startswith("__")
-        and next((k for k in _GpuBackend.__mro__ if name in vars(k)), None) is base
+        and next((k for k in _CudaBackend.__mro__ if name in vars(k)), None) is base
     }
     # To reconfigure, shrink or split behind our back would leave the ledger wrong.
     harmless = {"rank", "size", "Options", "_pybind11_conduit_v1_", "_set_group_uid", "bound_device_id"}

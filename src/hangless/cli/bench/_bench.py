@@ -50,7 +50,7 @@ def run_bench(
                 found = time_operation(Trial(operation, dtypes, sizes, effort, with_mpi), count)
             timings += found
             if not as_json:
-                show_timings(found)
+                print_timings(found)
     with busy("measuring the costs"):
         costs = measure_costs(1.0, imports=1) if quick else measure_costs(4.0, imports=3)
 
@@ -85,7 +85,7 @@ def _check_memory(ranks: int, size: int) -> None:
         )
 
 
-def show_timings(timings: Sequence[Timing]) -> None:
+def print_timings(timings: Sequence[Timing]) -> None:
     """Print the table of one operation on one number of ranks."""
     others = [name for name in TITLES if any(name in timing.speedup for timing in timings)]
     print_text(f"\n{timings[0].operation} on {timings[0].ranks} ranks", "bold")

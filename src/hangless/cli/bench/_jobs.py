@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from hangless.cli._terminal import CommandError
-from hangless.cli.bench._monitors import MARK, see_off_monitors
+from hangless.cli.bench._monitors import JOB_MARK_VARIABLE, end_monitors
 from hangless.testing.processes._launch import Ranks, launch, preload
 
 BACKENDS = ("gloo", "hangless")
@@ -37,13 +37,13 @@ def job_environment(keep_report: bool = False) -> Iterator[tuple[Path, dict[str,
     with scratch_folder() as scratch:
         # The user's settings, such as a timeout, would change what is measured. Empty means unset.
         env = {name: "" for name in os.environ if name.startswith("HANGLESS_") and name != "HANGLESS_DIR"}
-        env |= {"GLOO_SOCKET_IFNAME": "lo", MARK: str(scratch)}
+        env |= {"GLOO_SOCKET_IFNAME": "lo", JOB_MARK_VARIABLE: str(scratch)}
         if not keep_report:
             env["HANGLESS_DIR"] = str(scratch)
         try:
             yield scratch, env
         finally:
-            see_off_monitors(str(scratch))
+            end_monitors(str(scratch))
 
 
 @contextlib.contextmanager

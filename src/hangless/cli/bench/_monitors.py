@@ -16,7 +16,7 @@ import psutil
 from hangless.cli.bench._signals import send_signal
 
 # A variable that is set for the ranks, with a different value for each job. Their monitor inherits it.
-MARK = "_HANGLESS_STARTED_FOR"
+JOB_MARK_VARIABLE = "_HANGLESS_STARTED_FOR"
 
 _HOST_VARIABLE = "HANGLESS_HOST_ID"
 # A rank raises TimeoutError if its monitor has not started, or not met another, by then. It is far longer
@@ -29,12 +29,12 @@ _FIRST_HEARTBEAT_DELAY = 1.0
 
 
 def find_monitors(mark: str) -> list[psutil.Process]:
-    """The running monitors whose `MARK` variable has this value."""
+    """The running monitors whose `JOB_MARK_VARIABLE` variable has this value."""
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             is_monitor = any("hangless.monitor" in word for word in process.cmdline())
-            if is_monitor and process.environ().get(MARK) == mark:
+            if is_monitor and process.environ().get(JOB_MARK_VARIABLE) == mark:
                 found.append(process)
     return found
 
@@ -65,7 +65,7 @@ def await_monitor() -> psutil.Process:
     monitors: list[psutil.Process] = []
     while time.monotonic() < deadline:
         if not (monitors and all(map(_is_alive, monitors))):  # It forks once as it starts.
-            monitors = list(filter(_is_on_this_host, find_monitors(os.environ[MARK])))
+            monitors = list(filter(_is_on_this_host, find_monitors(os.environ[JOB_MARK_VARIABLE])))
         if serving := next(filter(_is_serving, monitors), None):
             return serving
         time.sleep(0.005)
@@ -95,7 +95,7 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def see_off_monitors(mark: str) -> None:
+def end_monitors(mark: str) -> None:
     """Wait for a job's monitors to exit after its ranks have ended, and kill those that stay too long."""
     deadline = time.monotonic() + _EXIT_TIMEOUT
     while monitors := find_monitors(mark):

@@ -36,8 +36,8 @@ def run_demo() -> bool:
         )
     passed = [
         _train("1. Two ranks train a digit classifier with DDP"),
-        _break("2. Of three ranks, rank 2 is killed while the others wait for it", "killed"),
-        _break(
+        _show_fault("2. Of three ranks, rank 2 is killed while the others wait for it", "killed"),
+        _show_fault(
             "3. Of three ranks, rank 2 calls broadcast while the others call all_reduce", "wrong-collective"
         ),
     ]
@@ -72,7 +72,7 @@ def _train(title: str) -> bool:
     return True
 
 
-def _break(title: str, name: str) -> bool:
+def _show_fault(title: str, name: str) -> bool:
     """Play the fault `name` on hangless and print what the ranks caught. Return whether that was right."""
     from hangless.cli.demo._faults import FAULTS
     from hangless.cli.demo._play import play

@@ -22,7 +22,7 @@ from hangless.importers._result import Result
 from hangless.importers.flight_recorder._dump import Dump
 from hangless.importers.flight_recorder._job import explain_dumps, possible_owners
 from hangless.importers.flight_recorder._names import labelled_rank, ranks_by_name
-from hangless.importers.flight_recorder._readers import LARGEST_DUMP, read_dumps
+from hangless.importers.flight_recorder._readers import MAX_DUMP_BYTES, read_dumps
 from hangless.importers.logs._facts import LogFacts
 from hangless.importers.logs._job import explain_logs
 from hangless.record._layout import UnreadableError
@@ -158,7 +158,7 @@ def _read_dumps(sources: list[Source], rejected: dict[str, str]) -> dict[str, Du
     def contents() -> Iterator[tuple[str, bytes]]:
         for source in sources:
             try:
-                yield source.name, source.content(LARGEST_DUMP)
+                yield source.name, source.content(MAX_DUMP_BYTES)
             except (OSError, UnreadableError) as error:
                 rejected[source.name] = error_text(error)
 

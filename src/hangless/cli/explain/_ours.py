@@ -8,7 +8,7 @@ from hangless.diagnosis import _text as text
 from hangless.diagnosis._diagnose import diagnose
 from hangless.diagnosis._finding import Action
 from hangless.diagnosis._post_mortem import post_mortem
-from hangless.diagnosis.model._silent_hosts import with_unseen_ranks
+from hangless.diagnosis.model._silent_hosts import with_silent_ranks
 from hangless.record._snapshot import JobSnapshot
 from hangless.record._verdict import Cause, Verdict
 
@@ -79,7 +79,7 @@ def join_ledgers(files: JobFiles) -> JobSnapshot:
 
 def _diagnose_ledgers(job: JobSnapshot, running: bool) -> tuple[Verdict | None, str]:
     """Return the verdict on a job that has no report, if there is one, and the text to print."""
-    job = with_unseen_ranks(job)
+    job = with_silent_ranks(job)
     unseen = [rank.rank for rank in job.ranks if rank.silence]
     elsewhere = (
         f"no fault seen on {text.ranks(rank.rank for rank in job.ranks if not rank.silence)}; the job spans "

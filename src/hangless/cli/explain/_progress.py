@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 # The bar appears only after this long, so that quick work prints nothing, and is then redrawn at most this
 # often.
-_PAUSE = 0.2
+_REDRAW_INTERVAL = 0.2
 
 
 @contextlib.contextmanager
@@ -26,14 +26,14 @@ def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
     columns = TextColumn(title), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
     bar = Progress(*columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False)
     task = bar.add_task("", total=total or None)
-    due = time.monotonic() + _PAUSE
+    due = time.monotonic() + _REDRAW_INTERVAL
 
     def show(done: int) -> None:
         nonlocal due
         if time.monotonic() >= due:
             bar.start()
             bar.update(task, completed=done, refresh=True)
-            due = time.monotonic() + _PAUSE
+            due = time.monotonic() + _REDRAW_INTERVAL
 
     try:
         yield show

@@ -141,7 +141,7 @@ def rank_statuses(job: JobIndex, states: list[RankState]) -> list[RankStatus]:
 
 
 def _awaited(need: Need) -> list[int]:
-    return sorted({*need.ranks, *need.unseen})
+    return sorted({*need.ranks, *need.silent})
 
 
 def _call(job: JobIndex, call: Operation) -> Call:

@@ -14,13 +14,13 @@ import psutil
 
 from hangless.cli.status._jobs import RunningJob
 from hangless.diagnosis._post_mortem import post_mortem
-from hangless.diagnosis.model._silent_hosts import with_unseen_ranks
+from hangless.diagnosis.model._silent_hosts import with_silent_ranks
 from hangless.monitor import _protocol as protocol
 from hangless.monitor.local._observer import Observer
 from hangless.monitor.net._clocks import Offset, translate
 from hangless.monitor.net._packing import unpack
-from hangless.monitor.status._local import history_for
-from hangless.monitor.status._server import Part, StatusReply, StatusRequest, status_address
+from hangless.monitor.status._local import status_history
+from hangless.monitor.status._server import HostStatus, StatusReply, StatusRequest, status_address
 from hangless.record._layout import UnreadableError
 from hangless.record._reader import open_ledger
 from hangless.record._report import FILE_NAME, read_report
@@ -78,12 +78,12 @@ class SnapshotSource:
             ranks.sort(key=lambda rank: rank.rank)
             job = JobSnapshot(self._job.world_size, reply.now, tuple(ranks))
             error = max(part.offset.most - part.offset.least for part in reply.parts)
-            return SnapshotReading(with_unseen_ranks(job), "monitor", error)
+            return SnapshotReading(with_silent_ranks(job), "monitor", error)
         self._observer.read_headers()
         time.sleep(_GIL_CHECK_DELAY)
         self._observer.read_headers()
-        job = self._observer.snapshot(history_for(self._observer))
-        return SnapshotReading(with_unseen_ranks(job), "ledgers", 0.0)
+        job = self._observer.snapshot(status_history(self._observer))
+        return SnapshotReading(with_silent_ranks(job), "ledgers", 0.0)
 
     def is_over(self, reading: SnapshotReading) -> bool:
         """Whether every rank has left, died or is out of reach."""
@@ -100,7 +100,7 @@ class SnapshotSource:
         if self._job.folder:
             with contextlib.suppress(OSError, UnreadableError):
                 return read_report(Path(self._job.folder, FILE_NAME)).verdict
-        return post_mortem(self._observer.own_snapshot(in_full=True))
+        return post_mortem(self._observer.snapshot_for_diagnosis(in_full=True))
 
     def ended_well(self) -> bool:
         return self._observer.ended_well()
@@ -119,7 +119,7 @@ class SnapshotSource:
                 return reply if isinstance(reply, StatusReply) else None
         return None
 
-    def _unpack_ranks(self, part: Part) -> Iterator[RankSnapshot]:
+    def _unpack_ranks(self, part: HostStatus) -> Iterator[RankSnapshot]:
         """One host's ranks on this host's clock, or placeholders if that host sent no readable snapshot."""
         ranks = None if part.packed is None else unpack(part.packed, self._job.world_size)
         if ranks is None:

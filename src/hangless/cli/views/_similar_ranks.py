@@ -127,7 +127,7 @@ def rank_states(graph: WaitGraph) -> list[RankState]:
 
 
 def _rank_state(graph: WaitGraph, rank: RankSnapshot) -> RankState:
-    own = graph.of.get(rank.rank, ())
+    own = graph.by_rank.get(rank.rank, ())
     # An asynchronous call that nobody awaits holds no rank up, unless it is stuck.
     held = [wait for wait in own if wait.blocking or wait.waited or wait.call.mismatch or graph.job.ended]
     wait = max(held, key=lambda wait: (wait.blocking, bool(wait.need.ranks), wait.waited), default=None)
@@ -190,7 +190,7 @@ def _details(call: Operation) -> Hashable:
 def _awaited(members: list[RankState]) -> set[int]:
     """The ranks that any of these members waits for."""
     needs = {member.wait.need for member in members if member.wait}
-    awaited = {rank for need in needs for rank in (*need.ranks, *need.unseen)}
+    awaited = {rank for need in needs for rank in (*need.ranks, *need.silent)}
     # A receive from anyone lists its own rank too, and so does a call that its stream has not reached.
     return awaited - {members[0].rank} if len(members) == 1 and len(awaited) > 1 else awaited
 
@@ -205,7 +205,7 @@ def _distances(graph: WaitGraph, states: list[RankState], set_apart: Collection[
     waiters: dict[Need, list[int]] = {}
     for rank, need in waiting.items():
         waiters.setdefault(need, []).append(rank)
-    ends = {rank for need in waiters for rank in (*need.ranks, *need.unseen) if rank not in waiting}
+    ends = {rank for need in waiters for rank in (*need.ranks, *need.silent) if rank not in waiting}
     distance = dict.fromkeys(ends, 0) | dict.fromkeys(set_apart, -1)
     queue = sorted(distance)
     for rank in queue:  # Breadth first: the queue grows as it is walked.

@@ -58,7 +58,7 @@ def stuck(waits: Waits, *, every: bool) -> Waits:
     }
 
 
-def knots(waits: Waits) -> list[Waits]:
+def find_cycles(waits: Waits) -> list[Waits]:
     """The cycles among stuck ranks: the sets that wait for each other and for no stuck rank outside.
 
     These are the strongly connected components with no way out, found by Tarjan's algorithm. The graph's

@@ -23,7 +23,7 @@ class Need:
     """
     present: dict[int, Operation | None] = field(default_factory=dict)
     """Once no rank is missing: those that still have to move data, and their calls where known."""
-    unseen: tuple[int, ...] = ()
+    silent: tuple[int, ...] = ()
     """Silent ranks that it may need. Only with `any_one` are they among `ranks`."""
     since: float = 0.0
     """The last change on the needed ranks.

@@ -19,7 +19,7 @@ def silent_rank(rank: int) -> RankSnapshot:
     return RankSnapshot(rank, has_ledger=False, silence=Silence(0.0, ever_heard=False))
 
 
-def with_unseen_ranks(job: JobSnapshot) -> JobSnapshot:
+def with_silent_ranks(job: JobSnapshot) -> JobSnapshot:
     """Completes a snapshot taken on one host of several, with a silent rank for each that is missing.
 
     Otherwise the ranks of other hosts would be blamed for never having started.
@@ -34,7 +34,7 @@ def with_unseen_ranks(job: JobSnapshot) -> JobSnapshot:
 def needed_by(waits: Iterable[Wait]) -> set[int]:
     """The silent ranks that these calls may need."""
     # The calls of a group share one tuple, which may be as long as the job is wide.
-    distinct = {id(wait.need.unseen): wait.need.unseen for wait in waits}
+    distinct = {id(wait.need.silent): wait.need.silent for wait in waits}
     return {rank for silent in distinct.values() for rank in silent}
 
 

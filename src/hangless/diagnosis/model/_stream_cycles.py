@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from hangless.diagnosis.model._cycles import Waits, knots, stuck
+from hangless.diagnosis.model._cycles import Waits, find_cycles, stuck
 from hangless.diagnosis.model._needs import Need, Wait
 from hangless.record._snapshot import Kind
 
@@ -44,7 +44,7 @@ def find_call_cycles(candidates: Iterable[Wait], *, through_hosts: bool) -> list
             needs[wait.need] = Need(ahead, any_one=wait.need.any_one)
     nodes = {node: [Wait(node, wait.call, needs[wait.need], 0.0, 0.0)] for node, wait in enumerate(waits)}
     cycles: list[Waits] = []
-    for cycle in knots(stuck(nodes, every=False)):
+    for cycle in find_cycles(stuck(nodes, every=False)):
         by_rank: Waits = {}
         for node in cycle:
             by_rank.setdefault(waits[node].rank, []).append(waits[node])

@@ -73,7 +73,7 @@ def _collective(job: JobIndex, key: str, seq: int, heads: dict[int, Operation]) 
         if job.issued(rank, key) >= seq and (head.seq < seq or (head.seq == seq and head.queued))
     }
     missing = tuple(member for member in members if member in queued or job.issued(member, key) < seq)
-    need = Need(missing, unseen=job.silent_members(key), queued=queued)
+    need = Need(missing, silent=job.silent_members(key), queued=queued)
     if not missing:
         need.present = {m: job.calls[key][seq].get(m) for m in members if job.completed(m, key) < seq}
     return need
@@ -144,7 +144,7 @@ class _Messages:
         need.is_uncertain = len(missing) > 1 or bool(need.present or silent)
         # A gone peer may have done its part, so it counts only if no other is missing.
         need.ranks = tuple(sorted(missing.difference(gone) or missing))
-        need.unseen = tuple(sorted(silent))
+        need.silent = tuple(sorted(silent))
         need.since = max((job.rank(r).changed_at for r in need.ranks if r not in need.queued), default=0.0)
         return lacking + others
 
@@ -165,7 +165,7 @@ def may_have_done_its_part(job: JobIndex, wait: Wait, rank: int) -> bool:
             return True
     elif need.ranks:
         return rank not in need.ranks
-    if need.unseen:
+    if need.silent:
         return True
     if any(0 < other.call.timeout <= other.waited for other in need.waits):
         return False

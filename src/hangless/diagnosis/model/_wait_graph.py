@@ -21,7 +21,7 @@ class WaitGraph:
     def __init__(self, job: JobIndex) -> None:
         self.job = job
         self.waits: list[Wait] = []
-        self.of: dict[int, list[Wait]] = defaultdict(list)
+        self.by_rank: dict[int, list[Wait]] = defaultdict(list)
         """By rank, its own waits."""
         self.needing: dict[int, list[Need]] = defaultdict(list)
         """By rank, the needs that list it."""
@@ -64,8 +64,8 @@ class WaitGraph:
                 need = self._transfer(rank.rank, call)
                 blocked_at = call.blocked_at
                 waited = call.waited
-                if call.error and not need.unseen:  # Gloo closes all connections when one of them breaks.
-                    need.unseen = self.job.silent_members(call.group)
+                if call.error and not need.silent:  # Gloo closes all connections when one of them breaks.
+                    need.silent = self.job.silent_members(call.group)
                 if call.timed_waiters and not waited:  # The engine does not count such waits.
                     waited = max(0.0, blocked_at - rank.changed_at)
             else:
@@ -83,7 +83,7 @@ class WaitGraph:
                 self.needing[needed].append(need)
         need.waits.append(wait)
         self.waits.append(wait)
-        self.of[wait.rank].append(wait)
+        self.by_rank[wait.rank].append(wait)
 
     def _collective(self, key: str, seq: int) -> Need:
         """The need that all ranks in this collective share."""
@@ -92,7 +92,7 @@ class WaitGraph:
             members = job.groups[key].members
             if silent := job.silent_members(key):
                 members = tuple(m for m in members if m not in job.silences or m in job.gone(key))
-            need = Need(tuple(member for member in members if job.issued(member, key) < seq), unseen=silent)
+            need = Need(tuple(member for member in members if job.issued(member, key) < seq), silent=silent)
             if not need.ranks:
                 calls = job.calls[key][seq]
                 need.present = {m: calls.get(m) for m in members if job.completed(m, key) < seq}
@@ -113,11 +113,11 @@ class WaitGraph:
                 changes = (self.job.rank(member).changed_at for member in live)
                 since = max([*gone.values(), *changes])
                 self._shared[key, None] = Need(
-                    live, any_one=True, unseen=self.job.silent_members(key), since=since
+                    live, any_one=True, silent=self.job.silent_members(key), since=since
                 )
             return self._shared[key, None]
         if peer in self.job.silences and peer not in self.job.gone(key):
-            return Need((), unseen=(peer,))
+            return Need((), silent=(peer,))
         kind = Kind.RECV if call.kind is Kind.SEND else Kind.SEND
         other = self._to_peer.get((key, kind, peer, rank, call.tag))
         other = other or self._to_peer.get((key, kind, peer, None, call.tag))
@@ -155,7 +155,7 @@ class WaitGraph:
 
     def in_the_way(self, rank: int, need: Need) -> list[Wait]:
         """This rank's own waits that may keep it from meeting the need."""
-        own = self.of[rank]
+        own = self.by_rank[rank]
         if rank not in need.queued:
             return [wait for wait in own if wait.blocking]
         started = [wait for wait in own if wait.call.on_stream and not wait.call.queued]

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._findings import Findings
-from hangless.diagnosis.model._cycles import Waits, knots, stuck
+from hangless.diagnosis.model._cycles import Waits, find_cycles, stuck
 from hangless.diagnosis.model._grace import GraceAllowance
 from hangless.diagnosis.model._job_index import LATE_RANK_TIMEOUT, JobIndex, minority
 from hangless.diagnosis.model._needs import Wait
@@ -65,7 +65,7 @@ def find_deadlocks(
                 ["No other thread could end these waits."] if proven else [expired, *_doubts(graph, cycle)]
             )
             lost = lost_sender(job, root_causes, waits)
-            verdict = lost or word(graph, cycle, affected, "deadlock", notes)
+            verdict = lost or deadlock_verdict(graph, cycle, affected, "deadlock", notes)
             ranks_to_inspect = () if proven or lost else cycle
             findings.fail(verdict, {wait.call.group for wait in affected}, affected, ranks_to_inspect)
             continue
@@ -77,7 +77,9 @@ def find_deadlocks(
         warned.update((wait.call.group, inspect) for wait in affected)
     for cycle, affected, inspect in suspects:
         outlook = "If nothing breaks it, it raises at the timeout, or after deadlock_grace if that is set."
-        verdict = word(graph, cycle, affected, "possible deadlock", [*_doubts(graph, cycle), outlook])
+        verdict = deadlock_verdict(
+            graph, cycle, affected, "possible deadlock", [*_doubts(graph, cycle), outlook]
+        )
         findings.warn(verdict, affected, inspect)
     findings.warned.update(warned)
 
@@ -86,7 +88,7 @@ def _cycles_among(job: JobIndex, held: Waits) -> list[Waits]:
     """The cycles among these stuck ranks. They are followed from call to call if any is on a stream."""
     waits = [wait for own in held.values() for wait in own] if job.cuda_parts else []
     if not any(wait.call.on_stream for wait in waits):
-        return knots(held)
+        return find_cycles(held)
     # A little longer than a proof on streams takes, so that no doubt is logged just before one.
     settled = (
         wait
@@ -139,7 +141,7 @@ def _is_proven(graph: WaitGraph, cycle: Waits, findings: Findings) -> bool:
     """
     fully_blocked: Waits = {}
     for rank in cycle:
-        own = graph.of[rank]
+        own = graph.by_rank[rank]
         threads = _threads(graph.job.ranks[rank])
         if not threads or len(threads) != sum(wait.call.waiters for wait in own):
             continue
@@ -174,7 +176,7 @@ def _doubts(graph: WaitGraph, cycle: Waits) -> list[str]:
 
 def _doubt(graph: WaitGraph, rank: int, cycle_waits: list[Wait]) -> str:
     """What could still break the cycle on this rank; empty if nothing."""
-    own = graph.of[rank]
+    own = graph.by_rank[rank]
     threads = _threads(graph.job.ranks[rank])
     if any(wait.has_own_timeout for wait in own):
         return "a wait has a timeout of its own"
@@ -193,7 +195,9 @@ def _doubt(graph: WaitGraph, rank: int, cycle_waits: list[Wait]) -> str:
     return ""
 
 
-def word(graph: WaitGraph, cycle: Waits, affected: list[Wait], title: str, notes: Sequence[str]) -> Verdict:
+def deadlock_verdict(
+    graph: WaitGraph, cycle: Waits, affected: list[Wait], title: str, notes: Sequence[str]
+) -> Verdict:
     """The verdict on a cycle. It blames the minority of those that wait in different calls.
 
     `affected` also has the waits that the cycle holds up. `title` begins the headline, and `notes` end the

@@ -144,7 +144,7 @@ def _ranks_that_broke(job: JobIndex, wait: Wait) -> list[int]:
     if died:
         return died
     # One that left in good order may be innocent, until all others are known to have outlived the error.
-    return list(gone) if not wait.need.unseen and job.all_alive_since(call.group, call.error_at) else []
+    return list(gone) if not wait.need.silent and job.all_alive_since(call.group, call.error_at) else []
 
 
 def lost_sender(job: JobIndex, root_causes: RootCauses, waits: Sequence[Wait]) -> Verdict | None:

@@ -42,13 +42,13 @@ def find_unreachable(graph: WaitGraph, findings: Findings) -> None:
     cut_off: list[Wait] = []
     for wait in graph.waits:
         need = wait.need
-        if not need.unseen or wait.call.group in findings.closed:
+        if not need.silent or wait.call.group in findings.closed:
             continue
-        if need.any_one and not wait.broken and len(need.ranks) > len(need.unseen) + 1:
+        if need.any_one and not wait.broken and len(need.ranks) > len(need.silent) + 1:
             continue  # A rank that can be seen may yet send.
-        if id(need.unseen) not in silences:
-            silences[id(need.unseen)] = silent_hosts.longest_silence(job, need.unseen)
-        silence = silences[id(need.unseen)]
+        if id(need.silent) not in silences:
+            silences[id(need.silent)] = silent_hosts.longest_silence(job, need.silent)
+        silence = silences[id(need.silent)]
         if silence is None or not silent_hosts.is_past_limit(silence):
             continue
         if wait.broken or wait.waited >= silent_hosts.min_similar_duration(silence.limit or 0.0):
@@ -71,7 +71,7 @@ def find_broken(graph: WaitGraph, findings: Findings) -> None:
         if (
             key in findings.closed
             or age < _DEATH_REPORT_TIMEOUT
-            or silent_hosts.longest_silence(job, wait.need.unseen)
+            or silent_hosts.longest_silence(job, wait.need.silent)
         ):
             continue
         if age >= _HEARTBEATS_TIMEOUT or job.all_alive_since(key, wait.call.error_at):
@@ -91,7 +91,7 @@ def unreachable_verdict(
 ) -> Verdict:
     """The verdict that blames the ranks which have been silent about as long as `silence`."""
     culprits = silent_hosts.ranks_lost_with(job, silence)
-    call = next(wait.call for wait in waits if wait.need.unseen)
+    call = next(wait.call for wait in waits if wait.need.silent)
     message = text.compose(
         f"{prefix}{silent_hosts.on_hosts(job, culprits)} cannot be reached ({evidence.place(job, call)})",
         silent_hosts.host_table(job, culprits),

@@ -67,7 +67,7 @@ def stall_verdict(graph: WaitGraph, allowance: GraceAllowance, stall: Stall, lim
         notes = [f"The call has waited {waited} and has not failed. It will time out in {left}."]
     if stall.cycle and not stall.roots:
         title = "possible deadlock" if limit is Limit.WARNING else "deadlock"
-        return deadlock.word(graph, stall.cycle, stall.waits, title, notes)
+        return deadlock.deadlock_verdict(graph, stall.cycle, stall.waits, title, notes)
     silent = silent_hosts.needed_by(stall.waits)
     silence = silent_hosts.longest_silence(job, silent)
     if silence and not silent_hosts.may_be_late_heartbeat(silence) and not stall.verdict:

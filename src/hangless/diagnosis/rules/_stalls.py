@@ -10,7 +10,7 @@ from collections import defaultdict
 
 from hangless.diagnosis._findings import Findings
 from hangless.diagnosis.model import _silent_hosts as silent_hosts
-from hangless.diagnosis.model._cycles import Waits, knots, stuck
+from hangless.diagnosis.model._cycles import Waits, find_cycles, stuck
 from hangless.diagnosis.model._grace import GraceAllowance
 from hangless.diagnosis.model._needs import Need, Wait
 from hangless.diagnosis.model._root_cause import RootCauses, as_victim
@@ -158,7 +158,7 @@ class _Search:
             ends = []
         elif not ends and not has_time:
             # A cycle that could not be shown to be steady, as when another thread keeps making calls.
-            found.cycle = next(iter(knots(stuck(blocked, every=False))), {})
+            found.cycle = next(iter(find_cycles(stuck(blocked, every=False))), {})
             ends = list(found.cycle)
 
         # Backwards from the ends: only the nodes that lead to one are part of the stall.
@@ -192,14 +192,14 @@ class _Search:
             found.verdict = found.verdict or verdict
             return []
         # With a sender that cannot be seen, a receive from anyone is no evidence against the others.
-        if need.ranks and not (need.any_one and need.unseen):
+        if need.ranks and not (need.any_one and need.silent):
             others = [rank for rank in need.ranks if not need.any_one or rank != wait.rank]
             # Messages on streams share a need, and the text should name one that is for this rank.
             by_peer = {w.call.peer: w for w in reversed(need.waits)} if need.is_uncertain else {}
             return [(rank, by_peer.get(rank, wait)) for rank in others or need.ranks]
         if frozen := [rank for rank in need.present if self._job.frozen(rank)]:
             return [(rank, wait) for rank in frozen]
-        awaited = (None, *need.ranks, *need.present, *need.unseen)
+        awaited = (None, *need.ranks, *need.present, *need.silent)
         if any(self._may_be_late(rank, found.source) for rank in awaited) or self._is_arriving(wait):
             return None
         found.all_entered = found.all_entered or wait

@@ -45,7 +45,7 @@ def find_stream_deadlocks(graph: WaitGraph, findings: Findings) -> None:
         ]
         affected = list(dict.fromkeys(waits + graph.waits_behind(cycle, findings.closed)))
         findings.fail(
-            deadlock.word(graph, cycle, affected, "deadlock", notes),
+            deadlock.deadlock_verdict(graph, cycle, affected, "deadlock", notes),
             {w.call.group for w in affected},
             affected,
         )

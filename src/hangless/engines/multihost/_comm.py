@@ -26,7 +26,6 @@ from hangless.engines.multihost._headers import CallHeader, HeaderExchange, desc
 from hangless.engines.multihost._p2p import Messages
 from hangless.engines.multihost._plans import (
     IN_PLACE,
-    PAIRWISE,
     Arithmetic,
     Plan,
     header_of,
@@ -37,6 +36,7 @@ from hangless.engines.multihost._spans import Span, Staging, span_of
 from hangless.engines.multihost._topology import Topology
 from hangless.engines.multihost._transport import Transport, TransportError
 from hangless.record import _layout as layout
+from hangless.record._agreement import PAIRWISE
 from hangless.record._layout import ALL_GATHER, BROADCAST, GATHER, REDUCE, REDUCE_SCATTER, SCATTER
 from hangless.system._threads import start_thread
 
@@ -105,7 +105,7 @@ class MultihostComm(TrackedComm):
             pass
         except Exception as error:  # Without this thread, the calls would only wait for their timeout.
             for call in self.pending():
-                self.broke(call, error_summary(error))
+                self.note_backend_error(call, error_summary(error))
 
     def issue(
         self,
@@ -136,7 +136,7 @@ class MultihostComm(TrackedComm):
         call.receives = receives
         if not call.is_message:
             max_inline_bytes = self._header_exchange.max_inline_bytes
-            call.card = header_of(call, self.rank, source.length, weight, site_hash, max_inline_bytes)
+            call.header = header_of(call, self.rank, source.length, weight, site_hash, max_inline_bytes)
         elif not self._takes_messages:
             raise RuntimeError("hangless: a group that stands in for NCCL cannot send or receive CPU tensors")
         call.is_submitted = False
@@ -173,13 +173,13 @@ class MultihostComm(TrackedComm):
                     self._connect = None
                     connect()
                 with self.gate:
-                    headers = self._header_exchange.exchange(call.card, call.input)
+                    headers = self._header_exchange.exchange(call.header, call.input)
                 if not self._compare_headers(call, headers):  # Outside the gate: it takes the job lock.
                     return
                 with self.gate:
                     self._move(call, headers)
             except TransportError as error:
-                self.broke(call, str(error))
+                self.note_backend_error(call, str(error))
                 return
             self.finish(call)
             # Do not keep the call, and with it a sparse result, while the queue is empty.
@@ -188,7 +188,7 @@ class MultihostComm(TrackedComm):
 
     def _compare_headers(self, call: Plan, headers: list[CallHeader]) -> bool:
         """Returns whether all ranks have made the same call, and refuses it if they have not."""
-        own = call.card.fingerprint
+        own = call.header.fingerprint
         if any(header.fingerprint != own for header in headers):
             self.refuse(call, description=describe_mismatch(headers, self.transport.members))
         elif call.kind in PAIRWISE and not is_balanced(headers):
@@ -285,9 +285,9 @@ class MultihostComm(TrackedComm):
             self._local.stop()
         self._queue.put(None)
         self._messages.stop()
-        self.transport.cut()
+        self.transport.disconnect()
 
-    def release(self, deadline: float) -> str:
+    def release(self, deadline: float) -> None:
         deadline = min(deadline, time.monotonic() + _THREAD_JOIN_TIMEOUT)
         if self._local:
             self._local.close()
@@ -295,7 +295,6 @@ class MultihostComm(TrackedComm):
             if thread is not threading.current_thread():  # A finalizer may be running this on one of them.
                 thread.join(max(0.0, deadline - time.monotonic()))
         self.transport.close()
-        return ""
 
     def close_after_fork(self) -> None:
         super().close_after_fork()

@@ -81,7 +81,7 @@ class Messages:
     def add(self, call: Plan) -> None:
         """Starts a send or a receive. The caller holds the job lock."""
         rank = self._comm.rank
-        tag = call.facts.tag
+        tag = call.metadata.tag
         if call.peer == NO_PEER:  # A receive from any rank must listen to all of them.
             for peer in range(self._comm.size):
                 if peer != rank:
@@ -173,7 +173,7 @@ class _Channel:
 
     def offer(self, send: Plan) -> None:
         self._sends[send.id] = send
-        self.tasks.put(partial(self._send_packet, _OFFER, send.id, send.input.length, send.facts.tag))
+        self.tasks.put(partial(self._send_packet, _OFFER, send.id, send.input.length, send.metadata.tag))
 
     def accept(self, receive: Plan, offer: _Offer) -> None:
         self._receives[offer.id] = receive

@@ -10,8 +10,7 @@ from hangless.engines._tracked import Call
 from hangless.engines.multihost._headers import CallHeader, balance_of, fingerprint, mix
 from hangless.engines.multihost._spans import Span
 from hangless.record import _layout as layout
-from hangless.record._agreement import PAIRWISE as PAIRWISE
-from hangless.record._agreement import Field, codes_of, kinds_with
+from hangless.record._agreement import PAIRWISE, Field, codes_of, kinds_with
 from hangless.record._layout import ALL_GATHER, ALL_TO_ALL, GATHER, REDUCE_SCATTER, SCATTER
 
 IN_PLACE = (layout.ALL_REDUCE, layout.REDUCE)
@@ -34,7 +33,7 @@ class Plan(Call):
 
     input: Span
     output: Span
-    card: CallHeader
+    header: CallHeader
 
 
 class Arithmetic(NamedTuple):
@@ -54,7 +53,7 @@ class Arithmetic(NamedTuple):
 
     @classmethod
     def of(cls, plan: Plan, headers: Sequence[CallHeader]) -> Arithmetic:
-        _, dtype, itemsize, op, *_ = plan.facts
+        _, dtype, itemsize, op, *_ = plan.metadata
         name = layout.DTYPES[dtype]
         if "int" in name and op == _AVG:
             partial_dtype = _INT64
@@ -149,7 +148,7 @@ def header_of(
 
     An input of at most `max_inline_bytes` travels with the header, which saves the later steps.
     """
-    kind, dtype, itemsize, op, elements, root, _, signature = call.facts
+    kind, dtype, itemsize, op, elements, root, _, signature = call.metadata
     agreed = elements * itemsize if kind in _EQUAL_LENGTH else 0
     codes = (dtype, op) if kind in _EQUAL_ARITHMETIC else (0, 0)
     balance = 0

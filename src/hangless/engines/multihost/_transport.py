@@ -59,22 +59,22 @@ class Transport:
         self.members = members
         self._backend: Any = None
         self._sockets: set[tuple[int, int]] = set()
-        self._is_cut = False
+        self._is_disconnected = False
         self._barrier_staging = Staging()
         # Keeps each transfer alive until it is done: to drop one while its connection is open is an error.
         self._in_flight: set[Transfer] = set()
 
     def attach(self, backend: Any, sockets: set[tuple[int, int]]) -> None:
         """Takes over a connected backend. `sockets` has the descriptor and inode of each connection."""
-        # `cut` may run on another thread. Each stores before it reads the other's field, so that at least
+        # `disconnect` may run on another thread. Each stores before it reads the other's field, so that at least
         # one of the two closes the connections.
         self._backend = backend
         self._sockets = sockets
-        if self._is_cut:
+        if self._is_disconnected:
             self._close_connections(backend)
 
     def check_open(self) -> None:
-        if self._is_cut:
+        if self._is_disconnected:
             raise TransportError("the group was stopped")
 
     def send(self, peer: int, span: Span, tag: int = COLLECTIVES) -> Transfer:
@@ -87,7 +87,7 @@ class Transport:
 
     def _post(self, method: str, peer: int, span: Span, tag: int) -> Transfer:
         tensor = torch.frombuffer(_native.memory(*span.pieces[0]), dtype=torch.uint8)
-        backend = self._backend  # Before the check: `close` drops it, but only after `cut`.
+        backend = self._backend  # Before the check: `close` drops it, but only after `disconnect`.
         self.check_open()
         try:
             transfer = Transfer(peer, getattr(backend, method)([tensor], peer, tag))
@@ -108,7 +108,7 @@ class Transport:
     def _failure(self, peer: int, error: Exception) -> TransportError:
         return TransportError(f"the connection to rank {self.members[peer]} failed: {error_summary(error)}")
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         """A barrier. In each of log2(ranks) rounds, a rank sends one byte twice as far as in the last."""
         size = len(self.members)
         staging = self._barrier_staging
@@ -130,14 +130,14 @@ class Transport:
                         return
                     time.sleep(_FLUSH_POLL_INTERVAL)
 
-    def cut(self) -> None:
+    def disconnect(self) -> None:
         """Closes all connections, which fails the waits on both ends. Gloo's own `abort` does nothing.
 
         A receive that is half read is not failed, and keeps its thread for good.
         """
-        was_cut, self._is_cut = self._is_cut, True
+        was_disconnected, self._is_disconnected = self._is_disconnected, True
         backend = self._backend  # After the store above; see `attach`.
-        if not was_cut and backend is not None:
+        if not was_disconnected and backend is not None:
             self._close_connections(backend)
 
     def _close_connections(self, backend: Any) -> None:
@@ -148,7 +148,7 @@ class Transport:
                     backend.recv([byte], peer, _UNUSED).wait(_DISCONNECT_TIMEOUT)
 
     def close(self) -> None:
-        """Lets go of the backend, after `cut`."""
+        """Lets go of the backend, after `disconnect`."""
         self._in_flight.clear()
         self._backend = None
 

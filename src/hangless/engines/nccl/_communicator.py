@@ -184,7 +184,7 @@ class Communicator:
     def why_stuck(self, timeout: float) -> str:
         """The warning for an end that did not come within `timeout`, or "" if that is no cause for one."""
         action = "abort" if self._was_aborted else "shutdown"
-        if _cuda.captures().ever:
+        if _cuda.captures().begun:
             reason = "NCCL waits for every CUDA graph that captured the group; delete those graphs first"
         elif not self._was_aborted:
             return ""  # A shutdown waits for the host's other ranks, which may have more to do.

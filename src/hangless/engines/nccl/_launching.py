@@ -126,7 +126,7 @@ class StreamComm(PolledComm):
                 tag = 0
                 if not call.is_message:
                     call.digest_before = self._digest
-                    self._digest = hash((self._digest, call.described.agreed)) & _DIGEST_MASK
+                    self._digest = hash((self._digest, call.info.agreed)) & _DIGEST_MASK
                     tag = self._digest
                 if not self._register(call, call.site, 0, tag, ON_STREAM, timed_waiters):
                     return None
@@ -142,7 +142,7 @@ class StreamComm(PolledComm):
 
     def _run_on_launcher(self, calls: Sequence[StreamCall], run: Callable[[], Any]) -> Any:
         """Runs a function on the launcher thread, and waits for it only until the group is stopped."""
-        task = self.communicator.submit_launch(_cuda.as_on_this_thread(run, calls[-1].stream))
+        task = self.communicator.submit_launch(_cuda.with_thread_state(run, calls[-1].stream))
         for call in calls:
             call.entry.add_waiter(False, 1)
         while not task.is_over.wait(_LAUNCH_POLL_INTERVAL):
@@ -170,7 +170,7 @@ class StreamComm(PolledComm):
         if not (backend_has_failed and was_registered):
             self._withdraw(calls)
             return False
-        self.broke(calls[-1], error_summary(error))
+        self.note_backend_error(calls[-1], error_summary(error))
         calls[-1].wait()
         return True
 
@@ -206,7 +206,7 @@ class StreamComm(PolledComm):
 
 def _connection_key(call: StreamCall) -> tuple[int, ...]:
     """What NCCL picks its algorithm by. It connects ranks for each, so a launch with a new key may block."""
-    kind, dtype, _, reduce_op, elements, peer, _, _ = call.facts
+    kind, dtype, _, reduce_op, elements, peer, _, _ = call.metadata
     return kind, dtype, reduce_op, elements.bit_length(), peer
 
 

@@ -68,11 +68,11 @@ class StreamCall(Call):
 
     def __init__(self, comm: TrackedComm, info: CudaCallInfo, site: int, timeout: int) -> None:
         Call.__init__(self, comm, info.metadata, timeout, None)
-        self.described = info
+        self.info = info
         self.site = site
 
     def sizes(self) -> Sizes:
-        return self.described.sizes() if self.described.sizes else ((), ())
+        return self.info.sizes() if self.info.sizes else ((), ())
 
 
 class PolledComm(TrackedComm):

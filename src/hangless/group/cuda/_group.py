@@ -10,12 +10,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hangless._options import YES, Settings
+from hangless._options import TRUE_WORDS, Settings
 from hangless.compat import _cuda, _nccl, _world
 from hangless.diagnosis._text import fold, plural
 from hangless.engines._interface import CommContext, Op
 from hangless.engines._tracked import CallMetadata
-from hangless.engines.multihost._plans import PAIRWISE
 from hangless.engines.nccl._communicator import Communicator
 from hangless.engines.nccl._launching import StreamComm
 from hangless.engines.nccl._polling import CudaCallInfo, StreamCall
@@ -26,6 +25,7 @@ from hangless.group.rendezvous._store import RendezvousStore
 from hangless.rank._lifecycle import Phase
 from hangless.rank._supervised import SupervisedGroup
 from hangless.record import _layout as layout
+from hangless.record._agreement import PAIRWISE
 from hangless.record._snapshot import Departure
 from hangless.record._verdict import Cause, Verdict, headline
 from hangless.system._threads import start_thread
@@ -71,10 +71,10 @@ class CudaGroup:
         self.settings = settings
         self.async_errors = state.async_errors
         self.communicator = Communicator(self._new_nccl)
-        self.blocking_wait = _nccl.environment.users_value("TORCH_NCCL_BLOCKING_WAIT") in YES
-        error_mode = _nccl.environment.users_value("TORCH_NCCL_ASYNC_ERROR_HANDLING")
+        self.blocking_wait = _nccl.environment.user_value("TORCH_NCCL_BLOCKING_WAIT") in TRUE_WORDS
+        error_mode = _nccl.environment.user_value("TORCH_NCCL_ASYNC_ERROR_HANDLING")
         self._may_kill = error_mode in _MODES_THAT_KILL and not self.blocking_wait
-        self._names = _nccl.Names(group_name, supervised.membership.title, supervised.membership.members)
+        self._names = _nccl.GroupNames(group_name, supervised.membership.title, supervised.membership.members)
         self._store = store
         self._state = state
         self._drainer = drainer
@@ -100,7 +100,7 @@ class CudaGroup:
     # Connecting
 
     def _nccl_store(self, key: str) -> _world.Store:
-        store = _nccl.own_connection(self._store.store())
+        store = _nccl.with_own_connection(self._store.store())
         return _world.PrefixStore(f"{self._store.prefix}/nccl/{key}", store)  # type: ignore[no-any-return]
 
     def nccl_options(self) -> Any:
@@ -145,7 +145,7 @@ class CudaGroup:
         if parent is None or device is None or not self.communicator.is_connected:
             return None
         members = [self._names.members[rank] for rank in ranks]
-        names = _nccl.Names(name, f"{self._names.description}:split", members)
+        names = _nccl.GroupNames(name, f"{self._names.description}:split", members)
 
         def split() -> _nccl.Nccl | None:
             return _nccl.split_nccl(parent, device, self._nccl_store(name), ranks, names, options)

@@ -38,7 +38,7 @@ class StreamWork(dist.Work):
                 if hasattr(error, "verdict") or self._calls[-1].state != PENDING:
                     raise
                 # NCCL's error is only evidence. The verdict, which this waits for, names who caused it.
-                comm.broke(self._calls[-1], error_summary(error))
+                comm.note_backend_error(self._calls[-1], error_summary(error))
                 wait_on_host(self._group.supervised, self._calls[-1], None)
             for call in self._calls:
                 comm.order_after(call)

@@ -42,7 +42,7 @@ class Connecting:
             return addresses
 
         _gloo.connect(self._transport, self._address, share)
-        self._transport.meet()  # A rank that left now would break the connecting of the others.
+        self._transport.barrier()  # A rank that left now would break the connecting of the others.
         return True
 
     def finish_within_a_call(self) -> None:

@@ -182,7 +182,7 @@ class Formation:
             try:
                 self._wait(is_connected, task.pause)
             except BaseException:
-                transport.cut()  # Before the task is joined, since this is what ends its waits in Gloo.
+                transport.disconnect()  # Before the task is joined, since this ends its waits in Gloo.
                 raise
         self._transport = transport
 

@@ -22,7 +22,7 @@ from hangless.importers.flight_recorder._reader_process import cpu_time_limit, r
 
 _Label = TypeVar("_Label")
 
-LARGEST_DUMP = 256 * 2**20  # In bytes. A larger file is refused.
+MAX_DUMP_BYTES = 256 * 2**20  # In bytes. A larger file is refused.
 _MAX_READERS = 8
 _DUMPS_PER_READER = 16  # Fewer are not worth the start of another.
 # Not `-m`, which would import from the current folder, where the files under examination may lie.

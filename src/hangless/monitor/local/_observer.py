@@ -261,7 +261,7 @@ class Observer:
             self.forget_groups(finished)
         return JobSnapshot(self.job.world_size, time.monotonic(), ranks)
 
-    def own_snapshot(self, in_full: bool) -> JobSnapshot:
+    def snapshot_for_diagnosis(self, in_full: bool) -> JobSnapshot:
         """A snapshot for a diagnosis of this host alone. `in_full` adds the history for a report."""
         return self.snapshot(MAX_HISTORY // max(1, len(self.ranks)) if in_full else 0)
 

@@ -93,7 +93,7 @@ def dump_threads(
     """
     pid = process.peer.pid
     gil_held = process.gil_held
-    if not header.dump_signal or not procfs.catches(pid, header.dump_signal):
+    if not header.dump_signal or not procfs.has_signal_handler(pid, header.dump_signal):
         return []  # Without a handler, the signal would kill the rank.
     running = [thread for thread in procfs.running_threads(pid) if thread != header.watchdog_thread]
     others = [thread for thread in running if thread != pid][:_MAX_DUMPED_THREADS]

@@ -28,7 +28,7 @@ _MIN_CALLS_PER_RANK = 16
 _MAX_CALLS_PER_RANK = 1024
 
 
-def history_for(observer: Observer) -> int:
+def status_history(observer: Observer) -> int:
     """How many past calls to read of each rank. It costs a monitor no more than a verdict's history."""
     share_of_job = max(_MIN_CALLS_PER_RANK, _CALLS_PER_JOB // observer.job.world_size)
     share_of_host = MAX_HISTORY // max(1, len(observer.ranks))
@@ -96,5 +96,5 @@ class LocalStatus:
         """The packed snapshots of this host's ranks, on this host's clock."""
         self._observer.discover()
         stacks = self._stacks if with_stacks else {}
-        ranks = self._observer.snapshot(history_for(self._observer)).ranks
+        ranks = self._observer.snapshot(status_history(self._observer)).ranks
         return Packer().pack(replace(rank, stacks=stacks.get(rank.rank)) for rank in ranks)

@@ -17,7 +17,7 @@ from hangless.monitor.net._host_table import HostTable
 from hangless.monitor.net._packing import Packed
 from hangless.monitor.net._timing import Timing
 from hangless.monitor.status._local import LocalStatus
-from hangless.monitor.status._server import Part
+from hangless.monitor.status._server import HostStatus
 
 # The first trip also pays for the connection. The quickest trips bound the offset of the clocks.
 _MIN_ROUND_TRIPS = 4
@@ -98,13 +98,13 @@ class RemoteStatus:
             if progress.offset:
                 self._send_request(progress)
 
-    def take_parts(self) -> list[Part] | None:
+    def take_parts(self) -> list[HostStatus] | None:
         awaited = [each for each in self._hosts.values() if each.offset and each.packed is None]
         if not self._poll_phase(awaited):
             return None
         hosts, self._hosts = self._hosts, {}
         return [
-            Part(
+            HostStatus(
                 packed=each.packed,
                 offset=each.offset or Offset(0.0, 0.0),
                 host=each.host.name,

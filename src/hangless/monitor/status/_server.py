@@ -27,7 +27,7 @@ class StatusRequest(protocol.Message, frozen=True, tag="Visit"):
     stacks: bool = False
 
 
-class Part(Struct, frozen=True):
+class HostStatus(Struct, frozen=True):
     """One host's part of a `StatusReply`."""
 
     packed: Packed | None
@@ -43,7 +43,7 @@ class StatusReply(protocol.Message, frozen=True, tag="Sight"):
     """The snapshots of all hosts. The first part is that of the monitor that replies."""
 
     now: float
-    parts: tuple[Part, ...]
+    parts: tuple[HostStatus, ...]
 
 
 class OtherHosts(Protocol):
@@ -58,7 +58,7 @@ class OtherHosts(Protocol):
     def begin_reading(self) -> None:
         """Asks all hosts for their snapshots."""
 
-    def take_parts(self) -> list[Part] | None:
+    def take_parts(self) -> list[HostStatus] | None:
         """Ends the query and returns the hosts' parts, or returns None while one is worth waiting for."""
 
 
@@ -81,7 +81,7 @@ class StatusServer:
         self._query_id = ""
         self._clients: list[socket.socket] = []
         self._with_stacks = False
-        self._local_part: Part | None = None
+        self._local_part: HostStatus | None = None
         with contextlib.suppress(OSError):  # Without the socket, clients read the ledgers themselves.
             listener = unix_socket.listen(status_address(job))
             self._on_readable(listener, partial(self._accept, listener))
@@ -122,7 +122,7 @@ class StatusServer:
                 return
             if others:
                 others.begin_reading()
-            self._local_part = Part(self._local_status.read(with_stacks=self._with_stacks))
+            self._local_part = HostStatus(self._local_status.read(with_stacks=self._with_stacks))
         parts = others.take_parts() if others else []
         if parts is not None:
             self._end_query(StatusReply(time.monotonic(), (self._local_part, *parts)))

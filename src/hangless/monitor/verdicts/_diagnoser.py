@@ -84,7 +84,7 @@ class Diagnoser:
         """Whether to diagnose again even without news, because a stall or a suspicion is still open."""
         return self._warnings.has_open_stalls or bool(self.suspicions.groups)
 
-    def look(self, take_snapshot: Callable[[bool], JobSnapshot]) -> JobSnapshot:
+    def diagnose_now(self, take_snapshot: Callable[[bool], JobSnapshot]) -> JobSnapshot:
         """Makes a whole diagnosis of a job that can be read at once, and returns the snapshot that it used.
 
         `take_snapshot` is told whether the snapshot must be in full.

@@ -15,7 +15,7 @@ from hangless import _native
 from hangless.rank.process._thread_activity import ThreadActivity
 from hangless.record._frames import frames_of, sanitize
 from hangless.record._snapshot import Frame, Stacks, Thread
-from hangless.system._procfs import catches
+from hangless.system._procfs import has_signal_handler
 from hangless.system._threads import is_helper
 
 # Threads are sampled several times, to tell whether they move.
@@ -119,7 +119,7 @@ class StackDump:
 
     @staticmethod
     def _is_free(number: int) -> bool:
-        return signal.getsignal(number) == signal.SIG_DFL and not catches(os.getpid(), number)
+        return signal.getsignal(number) == signal.SIG_DFL and not has_signal_handler(os.getpid(), number)
 
     @property
     def number(self) -> int:
