@@ -10,12 +10,10 @@ Torch passes an options object, but a program that calls a method itself may pas
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from hangless._native import all_reduce_again
@@ -28,105 +26,24 @@ from hangless.c10d._arguments import (
     options_of,
     single_item,
 )
+from hangless.c10d._runner import FINISHED, CallRunner
 from hangless.compat._runtime import (
     complex_behind,
-    dispatch_modes,
     hide_from_compiler,
-    is_being_traced,
-    is_profiling,
-    let_graphs_await,
 )
-from hangless.compat._world import OPTION_TYPES, UNSET_TIMEOUT
+from hangless.compat._world import OPTION_TYPES
 from hangless.engines import _fast_path, _sparse
 from hangless.engines._interface import Op
 from hangless.engines._views import sizes
-from hangless.group._config import nanoseconds
-from hangless.group._group import Group
 from hangless.group._work import Batch, CpuWork, Work
-from hangless.record._layout import BROADCAST, DONE, FAILED, NO_PEER, PENDING, RECV, REDUCE_OPS, SEND
-
-FINISHED = Batch()
-"""The handle of every call that has succeeded by the time it returns."""
-# The calls whose call sites can be compared between ranks. Others are rightly reached from different lines.
-_REDUCTIONS = ("all_reduce", "sparse_all_reduce", "reduce", "reduce_scatter")
+from hangless.record._layout import BROADCAST, DONE, NO_PEER, RECV, REDUCE_OPS, SEND
 
 
-class ReadyHandle(NamedTuple):
-    """What a CUDA call's start function returns in place of an `Op`, because it makes the handle itself."""
-
-    work: Any
-    state: int = PENDING
-
-
-class Collectives:
+class Collectives(CallRunner):
     """The mixin that gives a process group and its backend their collectives, sends and receives."""
 
-    _group: Group
     _unpacking: dict[Op, Work]
     """The sparse all-reduces whose results are still packed. Whoever first asks for one unpacks it."""
-    _coalescing: list[dist.Work] | None = None
-    """The handles of the calls since `_start_coalescing`, or None outside such a batch."""
-
-    def _run(
-        self,
-        call: str,
-        opts: Any,
-        outputs: Sequence[Tensor],
-        start: Callable[..., Op | ReadyHandle],
-        *args: Any,
-    ) -> Any:
-        """Starts a call with `start(call_options, *args)`, and returns its handle.
-
-        `call` is its name in messages, and the handle's result is `outputs`. `testing/_plant.py` shadows
-        this method by name on a group's objects to count their calls, so look it up on the object.
-        """
-        group = self._group
-        if group.hook:
-            group.hook.let_callbacks_go_first()
-        if dispatch_modes() and is_being_traced():
-            raise argument_error(
-                call, "make_fx cannot record it; trace torch.distributed's functional collectives instead"
-            )
-        # Exactly three frames are skipped unseen: `here`, this one, and the method that called it. More
-        # frames of ours do no harm, but with fewer the search would begin beyond the user's line.
-        call_site = group.sites.here(3)
-        own_timeout = opts.timeout
-        blocking = not opts.asyncOp
-        timeout_ns = group.timeout_ns if own_timeout <= UNSET_TIMEOUT else nanoseconds(own_timeout)
-        compares_sites = group.settings.call_sites != "off" and call in _REDUCTIONS
-        site_hash = call_site.hash if compares_sites else 0
-        call_options = blocking, call_site.number, site_hash, timeout_ns  # C reads these by position.
-        try:
-            if is_profiling():
-                with torch.profiler.record_function(f"hangless:{call}"):
-                    op = start(call_options, *args)
-            else:
-                op = start(call_options, *args)
-        except BaseException as error:
-            group.on_exception(error)
-            raise
-        state = op.state
-        if blocking and state == DONE:
-            return FINISHED
-        if isinstance(op, ReadyHandle):
-            return op.work
-        # A call that was refused has no place in the group's order. One that failed since has a handle.
-        if state == FAILED and (blocking or not op.id):
-            raise group.error()
-        work = Work(group, op, outputs, call_site)
-        if call_site.from_python:
-            let_graphs_await(outputs, work)
-        if self._coalescing is not None:
-            self._coalescing.append(work)
-        return work
-
-    def _start_coalescing(self, device: object = None) -> None:
-        """Begins a batch. CPU calls still start one by one, and only their handles are joined."""
-        self._coalescing = []
-
-    def _end_coalescing(self, device: object = None) -> dist.Work:
-        works, self._coalescing = self._coalescing, None
-        return Batch(works or ())
 
     def barrier(self, opts: Any = None, *more: Any, **named: Any) -> Any:
         return self._barrier(options_of("barrier", opts, more, named))
@@ -495,9 +412,7 @@ class Collectives:
     alltoall_base = all_to_all_single
     gather_single = gather
     gather_into_tensor = gather
-    start_coalescing = _start_coalescing
-    end_coalescing = _end_coalescing
 
 
 # A new class whose methods a call passes through has to be listed too, or torch.compile traces into it.
-hide_from_compiler(Collectives, CpuWork, Work, Batch)
+hide_from_compiler(CallRunner, Collectives, CpuWork, Work, Batch)

@@ -17,7 +17,8 @@ from torch import Tensor
 
 from hangless.c10d import _cuda_metadata as metadata
 from hangless.c10d._arguments import ASYNC, argument_error, options_of, valid_rank
-from hangless.c10d._collectives import FINISHED, Collectives, ReadyHandle
+from hangless.c10d._collectives import Collectives
+from hangless.c10d._runner import FINISHED, ReadyHandle
 from hangless.compat import _cuda
 from hangless.compat._runtime import hide_from_compiler
 from hangless.compat._world import OPTION_TYPES

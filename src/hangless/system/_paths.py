@@ -14,6 +14,7 @@ _WAITING_PATHS = (
     "/hangless/group/",
     "/hangless/rank/",
     "/hangless/c10d/_collectives.py",
+    "/hangless/c10d/_runner.py",
 )
 
 

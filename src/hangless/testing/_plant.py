@@ -93,10 +93,10 @@ def _can_fire(fault: str, call: str) -> bool:
 class _Interceptor:
     """Counts the calls on one process group while it has planted faults, and fires those that are due.
 
-    It shadows `Collectives._run` by name, with an attribute on the instance, so that other groups pay
+    It shadows `CallRunner._run` by name, with an attribute on the instance, so that other groups pay
     nothing. Renaming that method, or adding a call that bypasses it, would keep faults from firing.
 
-    `Collectives._run` skips exactly three frames before it looks for the user's call site. The interceptor's
+    `CallRunner._run` skips exactly three frames before it looks for the user's call site. The interceptor's
     `_run` is one frame more, which is harmless only because the search goes on past the frames of hangless.
     """
 

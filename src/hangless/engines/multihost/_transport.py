@@ -66,8 +66,8 @@ class Transport:
 
     def attach(self, backend: Any, sockets: set[tuple[int, int]]) -> None:
         """Takes over a connected backend. `sockets` has the descriptor and inode of each connection."""
-        # `disconnect` may run on another thread. Each stores before it reads the other's field, so that at least
-        # one of the two closes the connections.
+        # `disconnect` may run on another thread. Each stores before it reads the other's field, so that
+        # at least one of the two closes the connections.
         self._backend = backend
         self._sockets = sockets
         if self._is_disconnected:
