@@ -41,7 +41,7 @@ def test_each_file_that_a_string_names_is_beside_its_module():
 
 
 def test_each_path_of_waiting_code_exists():
-    assert [path for path in _WAITING_PATHS if not (ROOT / path.removeprefix("/hangless/")).exists()] == []
+    assert [path for path in _WAITING_PATHS if not Path(path).exists()] == []
 
 
 def test_the_entry_points_stay_and_load():

@@ -52,4 +52,5 @@ def test_a_blocked_rank_counts_as_waiting(jobs, hosts):
 
 def test_the_users_code_and_torch_do_not():
     assert not is_waiting_code(__file__)
+    assert not is_waiting_code("/projects/hangless/rank/train.py")
     assert not is_waiting_code(dist.distributed_c10d.__file__)

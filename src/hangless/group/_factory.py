@@ -66,6 +66,7 @@ class GroupFactory:
         cpu = CpuGroup(supervised, formation, self._drainer, settings.abort_timeout)
         group = Group(cpu, config, store, registry, self._completer, self._new_cuda_half)
         registry.add(supervised)
+        registry.note_joined(supervised)
         return group
 
     def _new_cuda_half(self, group: Group) -> CudaGroup | None:
@@ -77,6 +78,7 @@ class GroupFactory:
             whole, key=whole.key + CUDA_PART, name=whole.name + CUDA_PART, description=whole.title
         )
         supervised = self._supervise(membership)
+        self.job.registry.note_joined(supervised)
         return CudaGroup(
             supervised, whole.name, group.settings, group.store, self.cuda, self._drainer, group.apply_verdict
         )

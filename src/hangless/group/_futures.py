@@ -74,7 +74,7 @@ class Promise:
         return self._source.then(lambda source: source.wait())
 
     def fulfil(self) -> None:
-        """Completes the future, which runs its callbacks. The call is over. Only the first caller does it."""
+        """Completes the future, which runs its callbacks, unless another thread has. The call must be over."""
         get_result = self._get_result
         if get_result is None or not self._claim.acquire(blocking=False):
             return
@@ -164,8 +164,8 @@ class Completer:
         """Guards the two sets of threads, and keeps two threads from taking one promise."""
 
     def promises(self) -> list[Promise]:
-        """The promises that no thread has taken yet. It is a copy, so no lock is needed."""
-        return list(self._promises)
+        """The promises that are neither fulfilled nor taken by the pool."""
+        return list(self._promises)  # A copy, so no lock is needed.
 
     def is_idle(self, thread: threading.Thread) -> bool:
         """Whether this is a thread of the pool that has no callback to run, and none is ready for it."""

@@ -38,7 +38,7 @@ class Group:
     # Both are set once the group has formed.
     engine: CpuEngine
     issue: Callable[..., Op]
-    """The engine's `comm.issue`. Like `sites` and `timeout_ns`, it is here to save a small call lookups."""
+    """The engine's `comm.issue`. Like `sites` and `timeout_ns`, it saves attribute lookups on each call."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Group:
         self.cpu = cpu
         self.cuda: CudaGroup | None = None
         self.supervised = supervised
-        """That of the CPU half, which stands for the whole group."""
+        """The CPU half's state, which stands for the whole group."""
         self.context = supervised.context
         self.sites = supervised.context.sites
         self.membership = supervised.membership
@@ -155,7 +155,7 @@ class Group:
     def apply_verdict(self, verdict: Verdict) -> None:
         """Fails both halves, whichever of them the verdict is about. The order matters:
 
-        1. The verdict is latched, so that the first one stands on every rank.
+        1. The verdict is latched, so that no later one replaces it. In shared memory that binds all ranks.
         2. The calls are stopped, which wakes the threads that wait for them.
         3. The failure is noted in the ledger, so that this rank counts as a victim even if it exits.
         4. The threads that could read an unfinished CUDA call's output get the error.
@@ -199,7 +199,11 @@ class Group:
         is_clean_exit = isinstance(error, SystemExit) and not error.code
         if is_clean_exit or isinstance(error, GeneratorExit):
             error = None
-        self.supervised.leave("destroyed the group", error, may_drain=error is None)
+        how = "destroyed the group"
+        if self.supervised.owner:
+            self.supervised.leave(how, error, may_drain=error is None)
+        elif self.cuda and self.cuda.supervised.owner:  # Ctrl-C kept an earlier call from closing that half.
+            self.close(self.context.departure(how, error))
 
     def drain(self) -> None:
         if self.cuda:
@@ -207,7 +211,7 @@ class Group:
         self.cpu.drain()
 
     def close(self, departure: Departure) -> None:
-        """Aborts whatever is pending. It is local, and waits for no peer."""
+        """Aborts whatever is pending. No peer can hold that up for longer than `abort_timeout`."""
         if is_engine_thread():  # A finalizer has called this, and the engine cannot join its own thread.
             self.context.defer(partial(self.close, departure))
             return

@@ -20,11 +20,11 @@ class CallSource(Protocol):
 
     @property
     def needs_verdict(self) -> bool:
-        """Whether a call cannot finish: it has timed out, met a mismatch or lost a peer."""
+        """Whether a call cannot finish: for example, it has timed out or met a mismatch."""
 
     @property
     def needs_polling(self) -> bool:
-        """Whether there are calls whose state nobody but the watchdog may look at."""
+        """Whether there are calls that no other thread may be polling."""
 
     @property
     def is_stopped(self) -> bool:
@@ -59,4 +59,4 @@ class CallSource(Protocol):
         """Lets the peers see that this rank has left. The caller holds the job lock."""
 
     def release(self, deadline: float) -> None:
-        """Waits for its threads to end, until the deadline at most. After `close`, and without the lock."""
+        """Waits for its threads to end, until the deadline at most. It is called after `close`."""

@@ -23,7 +23,7 @@ _log = logging.getLogger("hangless")
 _ANSWER_TIMEOUT = 0.5
 # Added for each rank of a job on several hosts, whose monitor may be busy with the diagnosis of all.
 _ANSWER_TIMEOUT_PER_RANK = 2.5e-4
-# The same for the first answer, since a new monitor must first start Python.
+# A new monitor gets this long for its first answer, since it must first start Python.
 _START_TIMEOUT = 2.0
 # A monitor that is lost sooner than this may be crashing, so it is restarted ever more slowly.
 _MIN_HEALTHY_LIFETIME = 5.0

@@ -45,6 +45,9 @@ class GroupRegistry:
     def add(self, group: SupervisedGroup) -> None:
         """Puts a group under the watchdog. It must have its owner by now."""
         self._groups.append(group)
+
+    def note_joined(self, group: SupervisedGroup) -> None:
+        """Notes a group of this rank's in the ledger, which must come before any record of it."""
         self._context.ledger.note(Joined(group.index, group.membership))
 
     def remove(self, group: SupervisedGroup) -> bool:

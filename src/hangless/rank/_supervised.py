@@ -100,7 +100,7 @@ class SupervisedGroup:
         """This rank's number within the group."""
         self.size = len(membership.members)
         self.owner: GroupOwner | None = None
-        """Set by the owner. Closing clears it, so that no reference cycle keeps the group's memory."""
+        """Set by the owner. Closing clears it, so that this object does not keep its owner alive."""
         self.calls: CallSource | None = None
         """Set by the owner, once there is something to issue calls on."""
         self.phase = Phase.FORMING
@@ -172,7 +172,7 @@ class SupervisedGroup:
         return self.creation_needs_verdict or self._is_aborted or has_stuck_call
 
     def needs_polling(self) -> bool:
-        """Whether it has calls whose state nobody but the watchdog may look at."""
+        """Whether it has calls that no other thread may be polling."""
         return self.calls is not None and self.calls.needs_polling
 
     def mark_rank_dead(self, global_rank: int) -> None:
@@ -188,6 +188,7 @@ class SupervisedGroup:
         `completed` is the last operation that any member has finished. Those up to it may first finish
         here too, so that all ranks raise from the same call.
         """
+        owner = self.owner  # First: if this half is closed during the wait below, the other must still fail.
         with self.context.ledger.lock:
             if self.phase is Phase.FORMING:  # The thread that forms the group applies it.
                 self.early_verdict = self.early_verdict or EarlyVerdict(verdict, completed >= 0)
@@ -195,7 +196,7 @@ class SupervisedGroup:
         # Without the lock, which the threads that finish those calls need.
         if self.calls and self.verdict is None:
             self.calls.finish_up_to(completed, time.monotonic() + _FINISH_TIMEOUT)
-        if owner := self.owner:
+        if owner:
             owner.apply_verdict(verdict)
 
     def fail_undiagnosed(self, why: str) -> None:
@@ -313,14 +314,16 @@ class SupervisedGroup:
             return self._move(Event.DRAIN)
 
     def mark_closed(self, departure: Departure, release_timeout: float) -> None:
-        """Fails what is pending, and leaves the group. It is local, and waits for no peer."""
-        # The callbacks run once the lock is released, last first, and each even if another raises.
+        """Fails what is pending, and leaves the group. No peer can hold that up beyond the timeout."""
+        # The callbacks run after this block, the last one first, and each even if another raises.
         with contextlib.ExitStack() as afterwards, self.context.ledger.lock:
             if self.context.forked or self.phase is Phase.CLOSED:
                 return
             if self._count_pending():
                 self._adopt_latched_verdict()  # It explains the pending calls better than this departure.
             pending = self._count_pending()
+            # Last, since a child that is forked before the release must still reach the owner.
+            afterwards.callback(self._forget_owner)
             afterwards.callback(self._on_closed, self, departure)
             if self.calls:
                 afterwards.callback(self.calls.release, time.monotonic() + release_timeout)
@@ -340,8 +343,10 @@ class SupervisedGroup:
                 if self.calls:
                     self.calls.close()
                 self._creation = None
-                self.owner = None
                 self._failed_or_closed.set()
+
+    def _forget_owner(self) -> None:
+        self.owner = None
 
 
 def _why_closed(departure: Departure, pending: int) -> str:

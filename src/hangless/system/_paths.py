@@ -9,15 +9,12 @@ PACKAGE_ROOT = os.path.dirname(os.path.dirname(__file__))
 
 # A thread that waits for a call is in native code, so its innermost Python frame is the one that
 # entered the wait. These are the places that do.
-_WAITING_PATHS = (
-    "/hangless/engines/",
-    "/hangless/group/",
-    "/hangless/rank/",
-    "/hangless/c10d/_collectives.py",
-    "/hangless/c10d/_runner.py",
+_WAITING_PATHS = tuple(
+    os.path.join(PACKAGE_ROOT, path)
+    for path in ("engines/", "group/", "rank/", "c10d/_collectives.py", "c10d/_runner.py")
 )
 
 
 def is_waiting_code(file: str) -> bool:
     """Whether a thread whose innermost Python frame is in this file counts as waiting for a call of ours."""
-    return any(path in file for path in _WAITING_PATHS)
+    return file.startswith(_WAITING_PATHS)

@@ -15,13 +15,14 @@ These are the threads. Each name begins with `hangless-`.
     writer         remote peer     moves sends
     nccl-launcher  CUDA group      makes the launches that may never return
     nccl-closer    CUDA group      aborts or shuts down NCCL
-    abort          CUDA failure    ends the process if its main thread stays stuck
+    abort          NCCL abort      ends the process if its main thread stays stuck
     background     task            blocks on the store, or on Gloo while it connects
     discard        shrink          drops stock groups, whose destructors may block
 
-Locks are taken from left to right. The job lock is `LedgerWriter.lock`.
+Locks are taken from left to right. The job lock is `LedgerWriter.lock`, and the two of NCCL's
+state and creation are in `Communicator`.
 
-    process hooks > job > NCCL worker threads, Gate, CUDA captures, NCCL environment
+    process hooks > job > NCCL state, Gate, CUDA captures, NCCL environment
                     job > native drive_lock > native state_lock > native ledger
                     NCCL creation > NCCL environment
 

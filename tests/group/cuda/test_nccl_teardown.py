@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from queue import SimpleQueue
+from unittest import mock
 
 import nccl_double
 import pytest
@@ -139,9 +140,9 @@ def test_a_dropped_group_is_aborted(gpus):
 def destroys_while_a_peer_dies(rank):
     if rank == 0:
         all_reduce()
-        arming = dist.group.WORLD._factory.cuda.async_errors
+        async_errors = dist.group.WORLD._factory.cuda.async_errors
         threading.Thread(
-            target=lambda: until(lambda: arming.leaving) and print("draining", flush=True)
+            target=lambda: until(lambda: async_errors.leaving) and print("draining", flush=True)
         ).start()
         dist.destroy_process_group()
         return on_gpu([5]).item()
@@ -193,9 +194,9 @@ def destroys_one_while_another_fails(rank):
         time.sleep(LONG)
     all_reduce(group, async_op=True)
     all_reduce(async_op=True)
-    arming = dist.group.WORLD._factory.cuda.async_errors
+    async_errors = dist.group.WORLD._factory.cuda.async_errors
     threading.Thread(
-        target=lambda: until(lambda: arming.leaving) and hangless.abort(dist.group.WORLD)
+        target=lambda: until(lambda: async_errors.leaving) and hangless.abort(dist.group.WORLD)
     ).start()
     return caught(dist.destroy_process_group, group)
 
@@ -208,13 +209,13 @@ def fails_on_autograds_thread(rank):
     if rank == 1:
         meet_on_cpu()
         die()
-    arming, results = dist.group.WORLD._factory.cuda.async_errors, SimpleQueue()
+    async_errors, results = dist.group.WORLD._factory.cuda.async_errors, SimpleQueue()
 
     def serve():
         all_reduce(async_op=True)
         until(lambda: sys._current_frames()[threading.main_thread().ident].f_code.co_name[0] == "_")
         dist.all_reduce(torch.zeros(1), async_op=True)  # Lets the peer go on to die.
-        until(lambda: arming.undelivered)
+        until(lambda: async_errors.undelivered)
         results.put(caught(all_reduce))
 
     def _engine_run_backward():
@@ -260,3 +261,17 @@ def test_a_wait_on_a_healthy_group_ends_first_and_is_no_reason_to_kill(gpus, hos
     )
     assert [outcome.exit_code for outcome in outcomes] == [0, 0], gpus.output_so_far()
     verdict_of(outcomes[:1], "died", (2,))
+
+
+def destroys_again_after_ctrl_c(rank):
+    job = dist.group.WORLD._factory.job
+    cuda = dist.group.WORLD._group.cuda
+    with mock.patch.object(cuda, "_close", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        dist.destroy_process_group()
+    was_closed = job.closed
+    dist.destroy_process_group()
+    return was_closed, job.closed
+
+
+def test_a_second_destroy_ends_what_ctrl_c_kept_the_first_from_ending(gpus):
+    assert gpus.succeed(destroys_again_after_ctrl_c, 2) == [(False, True)] * 2

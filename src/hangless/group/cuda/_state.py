@@ -34,7 +34,7 @@ class NcclShutdown:
 
 
 class CudaState:
-    """A job's state on the GPU side. The job lock guards changes to it."""
+    """A job's state on the GPU side. Groups enter and leave it under the job lock."""
 
     def __init__(self) -> None:
         self.has_gpus = _cuda.has_gpus()

@@ -136,9 +136,8 @@ class Formation:
             meeting = self._open_meeting("group", list(range(group.size)))
 
             def are_hosts_known() -> bool:
-                error = (
-                    discovery.error
-                )  # First, so that an error never outweighs a meeting that was complete.
+                # Read first, so that an error never outweighs a meeting that was complete.
+                error = discovery.error
                 if discovery.result or self._has_met(meeting):
                     return True
                 if isinstance(error, ValueError | SupersededError):
