@@ -47,8 +47,8 @@ def from_monitor(pid, *words):
 
     def ask():
         answer = invoke_json("status", pid, *words, status=0)
-        unseen = any(rank["state"] == "unreachable" for rank in answer["ranks"])
-        return answer["source"] == "monitor" and not unseen and answer
+        silent = any(rank["state"] == "unreachable" for rank in answer["ranks"])
+        return answer["source"] == "monitor" and not silent and answer
 
     return until(ask)
 

@@ -20,7 +20,7 @@ UNREACHABLE_AFTER = 2.5
 _PAST_THE_HANDSHAKE = 6
 
 
-def _on_its_host(rank, world_size, _, placement, scenario, board):
+def _on_its_host(rank, world_size, _, placement, scenario, flags):
     host = placement[rank]
     host.enter()
     os.environ["GLOO_SOCKET_IFNAME"] = INTERFACE
@@ -28,18 +28,18 @@ def _on_its_host(rank, world_size, _, placement, scenario, board):
     store = f"tcp://{placement[0].address}:{STORE_PORT}"
     dist.init_process_group("hangless", store, timedelta(seconds=LONG), world_size, rank)
     dist.barrier()
-    (board / f"{rank} runs").touch()
-    result = scenario(rank, board)
+    (flags / f"{rank} runs").touch()
+    result = scenario(rank, flags)
     dist.destroy_process_group()
     return result
 
 
-def reduce_until_told(rank, board):
+def reduce_until_told(rank, flags):
     """Returns the error that ended the steps, or None if the test asked for their end."""
     size = dist.get_world_size()
     try:
         while True:
-            votes = torch.tensor([rank + 1, (board / "finish").exists()])
+            votes = torch.tensor([rank + 1, (flags / "finish").exists()])
             dist.all_reduce(votes)
             assert votes[0] == size * (size + 1) // 2
             if votes[1]:
@@ -52,20 +52,20 @@ def reduce_until_told(rank, board):
 class SpreadJob:
     def __init__(self, jobs, placement, scenario=reduce_until_told, **settings):
         """`placement` has the host of each rank."""
-        self._jobs, self._board = jobs, jobs.folder.parent / "board"
-        self._board.mkdir()
+        self._jobs, self._flags = jobs, jobs.folder.parent / "flags"
+        self._flags.mkdir()
         self._hosts = list(dict.fromkeys(placement))
         settings = {"ports": PORTS, "unreachable_after": UNREACHABLE_AFTER, **settings}
         preload("hangless.c10d._api", scenario.__module__)
         self.ranks = jobs.start(
-            _on_its_host, len(placement), placement, scenario, self._board, timeout=None, **settings
+            _on_its_host, len(placement), placement, scenario, self._flags, timeout=None, **settings
         )
         until(self._all_run)
 
     def _all_run(self):
         for rank, process in enumerate(self.ranks.processes):
             assert process.poll() is None, self.ranks.output(rank)
-        return len(list(self._board.glob("* runs"))) == len(self.ranks.pids)
+        return len(list(self._flags.glob("* runs"))) == len(self.ranks.pids)
 
     def await_contact(self):
         """Until every host's monitor has heard from another; before that, silence proves nothing."""
@@ -74,7 +74,7 @@ class SpreadJob:
         return self
 
     def finish(self):
-        (self._board / "finish").touch()
+        (self._flags / "finish").touch()
         return self.outcomes()
 
     def outcomes(self, ranks=None):

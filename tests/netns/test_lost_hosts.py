@@ -43,8 +43,8 @@ def test_a_death_on_another_host_is_named_whatever_the_clocks_say(network, jobs)
     assert "on node2" in verdict_of(job.outcomes([0, 1, 3]), "died", (2,))
 
 
-def shrink_afterwards(rank, board):
-    error = reduce_until_told(rank, board)
+def shrink_afterwards(rank, flags):
+    error = reduce_until_told(rank, flags)
     try:
         hangless.shrink()
     except dist.DistBackendError as refusal:

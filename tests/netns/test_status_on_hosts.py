@@ -9,13 +9,13 @@ from jobs import all_reduce, until
 from spread_jobs import SpreadJob
 
 
-def first_is_slow_and_last_leaves(rank, board):
+def first_is_slow_and_last_leaves(rank, flags):
     pair = dist.new_group([0, 1])
     for _ in range(16):
         time.sleep(0.05 * (rank == 0))
         all_reduce()
     if rank == 0:
-        until((board / "finish").exists)
+        until((flags / "finish").exists)
     if rank < 2:
         dist.barrier(pair)
 

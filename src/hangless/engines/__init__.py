@@ -11,7 +11,7 @@ The last two drive one of torch's backends, and share the bookkeeping in `_track
 
 What always holds:
 
-- Every call is recorded in the rank's ledger before any of its data moves.
+- Every call is recorded in the rank's ledger, or counted if that is full, before any of its data moves.
 - An engine never decides who is at fault. It records what it sees and wakes the watchdog, and a call that
   cannot finish stays pending until the group is stopped.
 - A caller waits only on a call of ours, never inside a backend, so stopping the group ends every wait.

@@ -120,8 +120,9 @@ class Call:
         That usually means stopping the communicator. But the verdict of another group, raised in this thread
         from outside, is no reason to fail this group, so then the call is first allowed to end.
         """
-        is_verdict = hasattr(sys.exc_info()[1], "verdict")
-        try:
+        is_verdict = False
+        try:  # From here on, even a second exception cannot skip the stop.
+            is_verdict = hasattr(sys.exc_info()[1], "verdict")
             if is_verdict and self.is_submitted:
                 self.block(float("inf"))
         finally:

@@ -74,7 +74,7 @@ class Promise:
         return self._source.then(lambda source: source.wait())
 
     def fulfil(self) -> None:
-        """Completes the future, which runs its callbacks, unless another thread has. The call must be over."""
+        """Completes the future and runs its callbacks, if no other thread has. The call must be over."""
         get_result = self._get_result
         if get_result is None or not self._claim.acquire(blocking=False):
             return

@@ -148,8 +148,9 @@ class LedgerReader:
             # This one only serves to notice a change during the copy.
             before = self.header()
             ring = os.pread(self.fd, self._ring_bytes, layout.HEADER_BYTES)
-            # After the ring. The rank stores `changed_at` before it changes a record, so no record in the
-            # copy changed later than this header says. The proof of a deadlock rests on that.
+            # After the ring. The rank stores `changed_at` before it issues, matches, waits for or
+            # finishes a call, so the copy shows none of these later than this header says.
+            # The proof of a deadlock rests on that.
             header = self.header()
             if (header.changed_at, header.notes_end) == (before.changed_at, before.notes_end):
                 break

@@ -80,25 +80,25 @@ def join_ledgers(files: JobFiles) -> JobSnapshot:
 def _diagnose_ledgers(job: JobSnapshot, running: bool) -> tuple[Verdict | None, str]:
     """Return the verdict on a job that has no report, if there is one, and the text to print."""
     job = with_silent_ranks(job)
-    unseen = [rank.rank for rank in job.ranks if rank.silence]
+    silent = [rank.rank for rank in job.ranks if rank.silence]
     elsewhere = (
         f"no fault seen on {text.ranks(rank.rank for rank in job.ranks if not rank.silence)}; the job spans "
-        f"hosts, and a fault may lie with {text.ranks(unseen)}. Run hangless explain on each host"
+        f"hosts, and a fault may lie with {text.ranks(silent)}. Run hangless explain on each host"
     )
     if not running or any(group.verdict for rank in job.ranks for group in rank.groups):
         verdict = post_mortem(job)
         healthy = "no fault: the job was healthy until it finished or was stopped as a whole"
         if verdict:
             return verdict, verdict.message
-        return None, elsewhere if unseen else healthy
+        return None, elsewhere if silent else healthy
     # A post-mortem takes any long wait for a fault, but here the awaited rank may still come.
     # Nor is a broken connection explained by these ledgers alone: the job's monitors see more.
     findings = [
         finding
         for finding in diagnose(job)
-        if not (finding.blameless or (unseen and finding.verdict.cause is Cause.TRANSPORT))
+        if not (finding.blameless or (silent and finding.verdict.cause is Cause.TRANSPORT))
     ]
     if findings and findings[0].action is Action.RAISE:
         return findings[0].verdict, findings[0].verdict.message
-    headline = elsewhere if unseen else "no fault so far"
+    headline = elsewhere if silent else "no fault so far"
     return None, "\n\n".join([headline, *(finding.verdict.message for finding in findings)])

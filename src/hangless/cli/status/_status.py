@@ -115,16 +115,16 @@ def _examine(job: RunningJob, source: SnapshotSource, stacks: bool) -> tuple[Job
 def _warnings(reading: SnapshotReading, stacks: bool) -> list[str]:
     """Say what is missing from this snapshot, and why."""
     ranks = reading.job.ranks
-    unseen = [rank.rank for rank in ranks if rank.silence]
+    silent = [rank.rank for rank in ranks if rank.silence]
     if reading.source == "ledgers":
         lacking = []
-        if unseen:
+        if silent:
             lacking.append("other hosts")
         if stacks:
             lacking.append("stacks")
         without = f", without {' or '.join(lacking)}" if lacking else ""
         return [f"the monitor does not answer, so this is from the ledgers{without}"]
-    warnings = [f"no answer from the host of {text.ranks(unseen)}"] if unseen else []
+    warnings = [f"no answer from the host of {text.ranks(silent)}"] if silent else []
     without_stacks = [
         rank.rank for rank in ranks if not (rank.stacks or rank.left or rank.death or rank.silence)
     ]

@@ -7,6 +7,7 @@ What always holds:
 
 - Gloo is given no size that the ranks have not agreed on, because unequal sizes make it end the process.
 - Gloo receives only into our own staging buffers, because it cannot be made to stop writing.
-- Our threads read and write a user's tensor only inside the `Gate`, which is shut before a call fails.
-- Only our own threads wait inside Gloo, and teardown can leave them behind.
+- Our Python threads copy to and from a user's tensor only inside the `Gate`, which is shut before a call
+  fails. Gloo may send straight from that tensor, and the shared-memory steps are stopped separately.
+- Only our own threads wait inside Gloo without a limit, and teardown can leave them behind.
 """

@@ -155,7 +155,7 @@ class Communicator:
                 nccl.backend.abort()
 
     def _drop_backend(self, ending: Task, was_launching: bool) -> None:
-        """The launcher's last task. The backend's destructor joins threads, so no user's thread runs it."""
+        """The launcher's last task. It lets go of the backend here, because the destructor joins threads."""
         ending.is_over.wait()
         if was_launching:  # That launch may have completed its connection after the abort.
             self._abort()

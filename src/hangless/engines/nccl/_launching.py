@@ -67,8 +67,9 @@ class StreamComm(PolledComm):
             if agrees and not self._all_agree(calls, agrees):
                 return None
             key = _connection_key(last) if last.owns_events else tuple(map(_connection_key, calls))
-            nccl = self.communicator.nccl
-            if nccl and key in self._launched_keys:
+            # Held only for a known key. A traceback from the wait below must not keep the backend alive.
+            nccl = self.communicator.nccl if key in self._launched_keys else None
+            if nccl:
                 work = run(nccl.group)
             else:  # NCCL connects ranks at the first call that needs it, and waits for them on the host.
                 work = self._run_on_launcher(calls, lambda: run(self.communicator.get().group))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import signal
@@ -174,8 +175,12 @@ class Stepper:
         """Get stacks from ranks that run no Python: they are stopped, or something holds the GIL."""
         for status in statuses:
             process = self._ranks.processes[status.rank]
-            process.send_signal(DUMP_SIGNAL, to_main_thread=True)  # The dump is of the thread that takes it.
-            process.send_signal(signal.SIGCONT)
+            # The fork server may be waiting for a rank that is stuck in the kernel. That must cost only
+            # this stack, and not the test's report.
+            with contextlib.suppress(TimeoutError):
+                # The dump is of the thread that takes the signal.
+                process.send_signal(DUMP_SIGNAL, to_main_thread=True, timeout=_REPORT_TIMEOUT)
+                process.send_signal(signal.SIGCONT, timeout=_REPORT_TIMEOUT)
         if statuses:
             time.sleep(_STACK_TIMEOUT * self.timeout_scale)  # A dump has no end mark to wait for.
         for status in statuses:

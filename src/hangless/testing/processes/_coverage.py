@@ -39,9 +39,8 @@ def start_coverage(settings: str | None) -> None:
         return
     import coverage
 
-    if (
-        inherited := _current_measurement()
-    ):  # Coverage's own subprocess support started it in the fork server.
+    inherited = _current_measurement()
+    if inherited:  # Coverage's own subprocess support started it in the fork server.
         inherited.stop()
     measurement = coverage.Coverage(data_suffix=True, **json.loads(settings))
     measurement.set_option("run:disable_warnings", ["no-data-collected", *_IMPORT_WARNINGS])

@@ -86,7 +86,9 @@ class Process:
             self._exit_code = _receive(self._connection).get("exit_code", -9)
         return self._exit_code
 
-    def send_signal(self, number: int, *, to_main_thread: bool = False) -> None:
+    def send_signal(
+        self, number: int, *, to_main_thread: bool = False, timeout: float = _SERVER_TIMEOUT
+    ) -> None:
         """Send a signal to the process, unless it has ended. Returns once the signal has been sent.
 
         The server sends it, since only a parent knows that a pid has not been given to another process.
@@ -100,9 +102,9 @@ class Process:
         with receipt:
             with theirs, contextlib.suppress(ConnectionError):  # It was killed, or the server is gone.
                 socket.send_fds(self._connection, [request.encode()], [theirs.fileno()])
-            # The server closes its end when it has sent the signal.
-            if not readable([receipt], time.monotonic() + _SERVER_TIMEOUT):
-                raise TimeoutError(f"the fork server did not answer within {_SERVER_TIMEOUT:g} s")
+            # The server answers on its end when it has sent the signal.
+            if not readable([receipt], time.monotonic() + timeout):
+                raise TimeoutError(f"the fork server did not answer within {timeout:g} s")
 
     def kill(self) -> None:
         """Have the server kill the process and its process group. This does not wait."""

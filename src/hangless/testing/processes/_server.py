@@ -71,9 +71,13 @@ class _Child:
         The id is the rank's pid, which the kernel may give out again once the group is empty. So a child of
         ours joins the group and exits. It stays a member until `release` reaps it.
         """
-        # Joining fails if the group is empty, and no group outside the server's session can be joined.
-        with contextlib.suppress(OSError):
+        try:
             self.placeholder = os.posix_spawn("/bin/sh", ["sh", "-c", ""], {}, setpgroup=self.pid)
+        except PermissionError:
+            pass  # The group is empty. No group outside the server's session can be joined either.
+        except OSError:  # No process can be started, so the id is safe to use only now.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
 
     def send_signal(self, number: int, *, to_main_thread: bool) -> None:
         if self.reaped:  # The pid may be another process's by now.
@@ -200,7 +204,9 @@ class _Server:
         request = json.loads(data)
         child.send_signal(request["signal"], to_main_thread=request["to_main_thread"])
         for receipt in receipts:
-            os.close(receipt)
+            # A byte, because a child that the caller has forked may keep this end open too.
+            with socket.socket(fileno=receipt) as connection, contextlib.suppress(OSError):
+                connection.send(b"!", socket.MSG_NOSIGNAL)
 
     def _reap(self) -> None:
         for child in self._children:
