@@ -93,7 +93,8 @@ class ClusterNode:
         self._hosts_chosen_from: list[str] | list[RankRanges] = []
         self._heartbeats_sent_at = -math.inf
         self._cpu_time_before_round = 0.0
-        self._ranks_last_active_at = time.monotonic()
+        # Set by the first step, so that a slow start does not use up the wait before stderr is released.
+        self._ranks_last_active_at = 0.0
 
     def add_hosts(self, network: Network, listener: socket.socket | None) -> None:
         """Takes what a rank knows of the hosts, and the socket to listen on if it has sent that."""
@@ -141,10 +142,12 @@ class ClusterNode:
             if self._timing.now() >= self._heartbeats_sent_at + self._timing.heartbeat_interval:
                 self._send_heartbeats()
             self._advance_round()
-        if is_over:
-            self._release_stderr_if_due()
-        else:
+        # `is_over` is older than this step, which may have found the ledger of a rank that is still running.
+        is_active = not is_over or any(process.active for process in self._observer.ranks.values())
+        if is_active or not self._ranks_last_active_at:
             self._ranks_last_active_at = time.monotonic()
+        if not is_active:
+            self._release_stderr_if_due()
 
     def finish(self) -> None:
         assert self._job_ended is not None

@@ -109,11 +109,13 @@ class RankProcess:
 
     def kill(self) -> None:
         """Sends SIGKILL to the rank, and not to a process that has since been given its pid."""
-        with contextlib.suppress(ProcessLookupError):
-            # A Python that was built against old kernel headers lacks the function.
-            if self.pidfd is not None and hasattr(signal, "pidfd_send_signal"):
+        # A Python that was built against old kernel headers lacks the function, and a sandbox may refuse it.
+        if self.pidfd is not None and hasattr(signal, "pidfd_send_signal"):
+            with contextlib.suppress(OSError):
                 signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)
-            elif self.owns_pid():
+                return
+        with contextlib.suppress(ProcessLookupError):
+            if self.owns_pid():
                 os.kill(self.peer.pid, signal.SIGKILL)
 
     def probe(self) -> None:

@@ -30,6 +30,7 @@ MAX_STACK_AGE = 1.0
 _PREFETCH_LEAD_TIME = 5.0
 # A call that has waited for less is not taken to be near its timeout, however short that is.
 _MIN_WAIT_FOR_PREFETCH = 0.5
+# For native frames and child processes, which are slow to read. A rank's Python stack takes no slot.
 _MAX_PY_SPY_PROCESSES = 4
 # Two readings show a thread at the same place if this many of its innermost user frames are equal.
 _COMPARED_FRAMES = 3
