@@ -29,7 +29,7 @@ demo: setup
 
 # Much of the suite waits for timeouts, so it takes more workers than cores to keep two cores busy.
 test: setup
-	$(BIN)/pytest --numprocesses 4 --dist loadfile $(TESTS)
+	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder $(TESTS)
 
 lint: setup
 	$(BIN)/ruff check .

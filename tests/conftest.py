@@ -22,6 +22,11 @@ def pytest_sessionstart():
     inherited.drop_all()
 
 
+def pytest_collection_modifyitems(items):
+    """Runs the folders of short tests last, so that no worker is left alone with a long file at the end."""
+    items.sort(key=lambda item: item.path.parent.name in ("diagnosis", "importers", "record", "system"))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """Has the fork server import what each rank would spend seconds on. Not sooner: it slows down forks.

@@ -8,13 +8,22 @@ import sys
 
 from jobs import LIMIT, until
 
-BENCH = [sys.executable, "-m", "hangless", "bench", "--mpi", "--ranks", "2"]
+OPTIONS = ["bench", "--mpi", "--ranks", "2"]
+BENCH = [sys.executable, "-m", "hangless", *OPTIONS]
+# The costs do not involve MPI, and tests/cli/test_bench_command.py measures them.
+WITHOUT_COSTS = """
+from hangless.cli._app import main
+from hangless.cli.bench import _bench
+_bench.measure_costs = lambda seconds, imports: {}
+main()
+"""
 
 
 def test_open_mpi_takes_turns_wherever_it_has_the_dtype(network):
     [host] = network.build(1)
     words = ["--quick", "--json", "--ops", "reduce_scatter", "send_recv", "--sizes", "64KiB"]
-    timings = json.loads(subprocess.check_output(host.command(*BENCH, *words), timeout=110))["timings"]
+    command = host.command(sys.executable, "-c", WITHOUT_COSTS, *OPTIONS, *words)
+    timings = json.loads(subprocess.check_output(command, timeout=110))["timings"]
     assert [(t["operation"], t["dtype"], "mpi" in t["speedup"], t["wrong"]) for t in timings] == [
         ("reduce_scatter", "float32", True, []),
         ("reduce_scatter", "bfloat16", False, []),
