@@ -65,7 +65,7 @@ def test_nothing_that_a_python_backend_inherits_hides_nccls_own():
 _MAKE = """
 import os, torch, torch.distributed as dist
 from hangless.compat import _nccl
-nccl = _nccl.new_nccl(dist.HashStore(), 0, _nccl.Names("name", "description", (0, 1)), None, 0)
+nccl = _nccl.new_nccl(dist.HashStore(), 0, _nccl.GroupNames("name", "description", (0, 1)), None, 0)
 print(nccl.backend.bound_device_id, repr(_nccl.error_of(nccl)), nccl.group.group_name, flush=True)
 try:
     _nccl.connect(nccl, 0)
