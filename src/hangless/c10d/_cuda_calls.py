@@ -233,7 +233,6 @@ class CudaCalls(Collectives):
             raise argument_error("recv", "NCCL cannot receive from any source; pass src, or a CPU tensor")
         return super().recv_anysource(tensors, tag)
 
-    # Each second name is what another version of torch calls the same method.
     allreduce = _routed("allreduce", "all_reduce", metadata.all_reduce)
     allreduce_sparse = allreduce
     allreduce_coalesced = _routed("allreduce_coalesced", "all_reduce", metadata.all_reduce)
@@ -241,6 +240,7 @@ class CudaCalls(Collectives):
     broadcast = _routed("broadcast", "broadcast", metadata.broadcast)
     allgather = _routed("allgather", "all_gather", metadata.all_gather)
     allgather_coalesced = _routed("allgather_coalesced", "all_gather", metadata.all_gather)
+    # From here on, a second name is what another version of torch calls the same method.
     all_gather_single = _routed("_allgather_base", "all_gather", metadata.all_gather)
     _allgather_base = all_gather_single
     all_gather_single_coalesced = _routed(
