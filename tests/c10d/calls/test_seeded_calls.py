@@ -4,6 +4,7 @@ import fcntl
 import os
 import random
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -125,7 +126,8 @@ def test_shared_memory_is_at_most_4_mib_a_rank():
 def test_over_2_gib():
     period, rank = 1_000_003, dist.get_rank()
     case = Case(0, period, torch.uint8)
-    rows = torch.empty(2**31 // period + 2, period, dtype=torch.uint8)
+    # NumPy asks for huge pages. With small ones, touching this memory takes longer than the calls do.
+    rows = torch.from_numpy(numpy.empty((2**31 // period + 2, period), numpy.uint8))
 
     def assert_rows_are(expected):
         assert all(row.numpy().tobytes() == expected for row in rows)

@@ -64,5 +64,7 @@ def run_module(rank, name, tmp_path):
     ids=lambda value: getattr(value, "__name__", value),
 )
 def test_the_same_holds(jobs, tmp_path, module, hosts):
-    outcomes = jobs.start(run_module, len(hosts), module.__name__, tmp_path, hosts=hosts).wait(100)
+    # One test makes more calls than the ledger holds, and its cost grows with the square of their number.
+    ranks = jobs.start(run_module, len(hosts), module.__name__, tmp_path, hosts=hosts, buffer_size=256)
+    outcomes = ranks.wait(100)
     assert all(outcome.value for outcome in outcomes), "".join(o.traceback + o.output for o in outcomes)
