@@ -74,6 +74,7 @@ def take_turns(
             losses[name] = step()
             seconds[name].append(time.perf_counter() - began)
     dist.barrier()
+    steps.clear()  # DDP can hang if it is the last owner of a Gloo group.
     dist.destroy_process_group()
     return {name: times[WARM_UP:] for name, times in seconds.items()}, losses
 

@@ -2,8 +2,15 @@
 
 import re
 import sys
+import weakref
+from unittest import mock
 
+import pytest
+import torch
+import torch.distributed as dist
 from command_line import invoke, invoke_json
+
+from hangless.cli.demo import _digits
 
 
 def test_the_demo_trains_and_shows_two_verdicts(tmp_path):
@@ -17,6 +24,33 @@ def test_the_demo_trains_and_shows_two_verdicts(tmp_path):
     # The verdicts point to reports, so those must stay.
     found = invoke_json("explain", tmp_path, status=1)
     assert (found["cause"], found["other_jobs"]) == ("mismatch", 1)
+
+
+def count_models_that_outlive_the_group(rank, world_size, init_method):
+    models, counts = weakref.WeakSet(), []
+    wrap, destroy = _digits.DistributedDataParallel, dist.destroy_process_group
+
+    def wrap_and_note(network):
+        models.add(model := wrap(network))
+        return model
+
+    def count_and_destroy():
+        counts.append(len(models))
+        destroy()
+
+    data = _digits.Digits(torch.zeros(32, 64), torch.zeros(32, dtype=torch.long))
+    with (
+        mock.patch.object(_digits, "DistributedDataParallel", wrap_and_note),
+        mock.patch.object(dist, "destroy_process_group", count_and_destroy),
+    ):
+        _digits.train(rank, world_size, init_method, "gloo", data, data)
+    return counts
+
+
+@pytest.mark.uses_dynamo
+def test_the_model_is_freed_before_the_gloo_group(jobs):
+    """In the other order, torch deadlocks in about one run of a hundred on a busy machine."""
+    assert jobs.succeed(count_models_that_outlive_the_group, 1, timeout=None) == [[0]]
 
 
 def test_without_scikit_learn_it_names_the_extra(monkeypatch):

@@ -73,5 +73,8 @@ def train(
     with torch.no_grad():
         accuracy = (network(held_out.images).argmax(1) == held_out.labels).float().mean().item()
     dist.barrier()
+    # DDP must not be the last owner of a Gloo group. It would join the group's threads while it holds the
+    # GIL, and one of them may need the GIL to free the last call.
+    del model
     dist.destroy_process_group()
     return Trained(accuracy, statistics.median(times))
