@@ -1,5 +1,6 @@
 """What all tests share: a clean start, the `--hosts` option and the `jobs` fixture."""
 
+import gc
 from importlib.util import find_spec
 
 import inherited
@@ -25,6 +26,16 @@ def pytest_sessionstart():
 def pytest_collection_modifyitems(items):
     """Runs the folders of short tests last, so that no worker is left alone with a long file at the end."""
     items.sort(key=lambda item: item.path.parent.name in ("diagnosis", "importers", "record", "system"))
+
+
+def pytest_collection_finish():
+    """Keeps the garbage collector from walking all of torch again and again while the tests run."""
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    """At exit, Triton would report frozen objects as leaks."""
+    gc.unfreeze()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -14,7 +14,7 @@ from jobs import all_reduce, caught, die
 import hangless
 
 SCRIPT = """
-import glob, os, signal, sys, time
+import gc, glob, os, signal, sys, time
 
 fault = sys.argv[1]
 rank = int(os.environ["RANK"])
@@ -24,6 +24,7 @@ if fault == "crashes at once":
     time.sleep(600)
 
 import torch, torch.distributed as dist
+gc.freeze()  # At exit, collecting torch's modules would take a third as long as importing them.
 
 # The ranks meet here first, so that a short timeout need not cover the import of torch.
 attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
