@@ -42,6 +42,7 @@ class Options:
     deadlock_grace: timedelta | float | str | None = None
     abort_timeout: timedelta | float | None = None
     heartbeat_timeout: timedelta | float | str | None = None
+    idle_timeout: timedelta | float | str | None = None
     buffer_size: int | None = None
     call_sites: str | None = None
     strict: bool | str | None = None
@@ -68,6 +69,7 @@ class Settings:
     deadlock_grace: float | None = None
     abort_timeout: float = 10.0
     heartbeat_timeout: float = 480.0
+    idle_timeout: float = math.inf
     buffer_size: int = 2000
     call_sites: str = "off"
     strict: bool = False
@@ -161,6 +163,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "deadlock_grace": lambda value: _seconds(value, may_be_off=True),
     "abort_timeout": _seconds,
     "heartbeat_timeout": lambda value: _seconds(value, may_be_zero=False, may_be_off=True),
+    "idle_timeout": lambda value: _seconds(value, may_be_zero=False, may_be_off=True),
     "buffer_size": _buffer_size,
     "call_sites": _call_sites,
     "strict": _switch,

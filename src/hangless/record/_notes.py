@@ -6,6 +6,7 @@ introduced it, and an `operation` is the id of a call.
 
 from __future__ import annotations
 
+import math
 import time
 
 from msgspec import Struct, field
@@ -36,6 +37,9 @@ class Identity(_Note, frozen=True, tag="Identity"):
     heartbeat_timeout: float
     libraries: tuple[str, ...] = ()
     """Folders whose code is not the user's."""
+    warn_after: float = math.inf
+    """That of the rank's first group. It applies while no call is pending. Infinity means never."""
+    idle_timeout: float = math.inf
 
 
 class NewSite(_Note, frozen=True, tag="NewSite"):
