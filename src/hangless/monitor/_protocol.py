@@ -28,6 +28,10 @@ class JobInfo(Message, frozen=True, tag="JobInfo"):
     """The program has turned the `hangless` logger's warnings off."""
     launcher_speaks: bool = False
     """`hangless run` prints the verdict that has ended a rank, so the monitor need not."""
+    title: str = ""
+    """What messages call the job. Unlike `name`, it is the same on all hosts."""
+    role: str = ""
+    """Empty for a job that was launched. Otherwise what it is: a side group, or helpers of another job."""
 
 
 class Peer(Message, frozen=True, tag="Peer"):
