@@ -42,7 +42,9 @@ enum flag {
     FLAG_HAS_FUTURE = 4,   /* A future is to be completed when it ends. */
     FLAG_POLLED = 8,       /* The program has asked whether it is done. */
     FLAG_ON_STREAM = 16,   /* It is enqueued on a CUDA stream... */
-    FLAG_STARTED = 32      /* ...and that stream has reached it. */
+    FLAG_STARTED = 32,     /* ...and that stream has reached it. */
+
+    FLAG_DTYPES_DIFFER = 64 /* It only copies, and the ranks have passed different dtypes. */
 };
 #define NO_PEER (-1)
 

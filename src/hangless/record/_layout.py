@@ -53,6 +53,7 @@ HAS_FUTURE = 4
 POLLED = 8
 ON_STREAM = 16
 STARTED = 32  # Its stream has reached it.
+DTYPES_DIFFER = 64
 NO_PEER = -1
 
 NOTE_PREFIX = struct.Struct("<II")  # Length and CRC-32.
