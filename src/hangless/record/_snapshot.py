@@ -56,17 +56,25 @@ class Frame(Value, frozen=True):
     line: int
     function: str
     library: bool = False
-    """In torch, hangless or the standard library, not in the user's code."""
+    """In an installed package, torch, hangless or the standard library, not in the user's code."""
 
 
 class Site(Value, frozen=True):
-    """The user's line that a call came from."""
+    """The line that a call came from: the user's own, if that is known."""
 
     file: str
     line: int
     function: str
     by_torch: bool = False
     """Torch made the call on that line's behalf, as DDP does."""
+    library: bool = False
+    """The line is a library's, because the stack has no frame of the user's or was not followed that far."""
+    via: Frame | None = None
+    """The line of the installed package that made the call, beneath the user's line."""
+    thread: str = ""
+    """The name of the calling thread, if that is known and is not the main thread."""
+    module: str = ""
+    """The model's submodule for which torch made the call, if that is known."""
 
 
 class Arguments(Value, frozen=True):
@@ -95,6 +103,11 @@ class Operation(Value, frozen=True):
     kind: Kind
     state: State = State.PENDING
     site: Site | None = None
+    stack: Thread | None = None
+    """The thread that made this call, while the call could not finish. See `record/_traces.py`.
+
+    If the caller had gone on by then, it is the main thread, wherever that was.
+    """
 
     dtype: str = ""
     count: int = 0
@@ -135,6 +148,7 @@ class Operation(Value, frozen=True):
 
     A collective's `tag` is then a digest of what must agree in it and in all of its group's earlier ones.
     A stream that is ordered after it counts as a timed waiter.
+    Once a collective is done, `offered` is a digest of the dtypes in its group's copies so far.
     """
     queued: bool = False
     """Its stream has not reached it. `offered` is the id of a started call that holds that stream, or 0."""
@@ -147,6 +161,8 @@ class Operation(Value, frozen=True):
     """The engine saw that the calls disagree, and stopped before it wrote anything."""
     sites_differ: bool = False
     """Ranks reduced together from different lines. With `mismatch` set, that is an error."""
+    dtypes_differ: bool = False
+    """The engine saw that ranks passed different dtypes to a call that only copies. That is no error."""
     error: str = ""
     """What the wrapped backend said when it gave up. The call cannot finish, and waits for its verdict.
 
@@ -184,6 +200,10 @@ class Failure(Value, frozen=True):
     """Outermost first."""
     verdict: Verdict | None = None
     """Set when the exception is a CollectiveError, or was caused by one."""
+    earlier: tuple[Failure, ...] = ()
+    """The exceptions that led to it, the nearest first."""
+    process: str = ""
+    """Where it was raised, if not in the rank's own process: "DataLoader worker process 0"."""
 
 
 class Departure(Value, frozen=True):
@@ -195,6 +215,10 @@ class Departure(Value, frozen=True):
     site: Site | None = None
     failure: Failure | None = None
     """The exception that it left with."""
+    status: int | None = None
+    """The exit status that its program had asked for, as with `sys.exit`."""
+    status_follows: bool = False
+    """Its process is ending with a status that only its `Death` will tell."""
 
 
 SHRINKING = "left to shrink the group"
@@ -279,6 +303,10 @@ class Thread(Value, frozen=True):
     frames: tuple[Frame, ...] = ()
     """Outermost first."""
     holds_gil: bool = False
+    handling: Failure | None = None
+    """The exception whose `except`, `finally` or `__exit__` code it is running."""
+    module: str = ""
+    """The model's submodule for which torch is making a call on this thread."""
 
 
 class Stacks(Value, frozen=True):
