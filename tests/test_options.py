@@ -50,6 +50,16 @@ def test_an_argument_beats_the_environment_which_beats_the_default():
             math.inf,
         ),
         ({"HANGLESS_HEARTBEAT_TIMEOUT": "5", "TORCH_NCCL_ENABLE_MONITORING": "0"}, "heartbeat_timeout", 5),
+        ({"TORCH_NCCL_TRACE_BUFFER_SIZE": "1048576"}, "buffer_size", 100_000),
+        ({"TORCH_NCCL_TRACE_BUFFER_SIZE": " 500 calls"}, "buffer_size", 500),
+        ({"TORCH_NCCL_TRACE_BUFFER_SIZE": "-1"}, "buffer_size", 2000),
+        ({"TORCH_FR_BUFFER_SIZE": "many", "TORCH_NCCL_TRACE_BUFFER_SIZE": "9"}, "buffer_size", 9),
+        ({"TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "0"}, "heartbeat_timeout", math.inf),
+        ({"TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "-1"}, "heartbeat_timeout", math.inf),
+        ({"TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "off"}, "heartbeat_timeout", math.inf),
+        ({"TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "2.5"}, "heartbeat_timeout", 2.5),
+        ({"TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "soon"}, "heartbeat_timeout", 480),
+        ({"HANGLESS_DIR": "/data/caf\udce9"}, "dir", "/data/caf\udce9"),
         ({"HANGLESS_WARN_AFTER": "off"}, "warn_after", math.inf),
         ({}, "idle_timeout", math.inf),
         ({"HANGLESS_IDLE_TIMEOUT": "600"}, "idle_timeout", 600),
@@ -60,6 +70,22 @@ def test_an_argument_beats_the_environment_which_beats_the_default():
 )
 def test_variables(environment, name, value):
     assert getattr(resolve(Options(), environment), name) == value
+
+
+@pytest.mark.parametrize(
+    "variable",
+    [
+        "TORCH_FR_BUFFER_SIZE",
+        "TORCH_NCCL_TRACE_BUFFER_SIZE",
+        "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC",
+        "TORCH_NCCL_ENABLE_MONITORING",
+    ],
+)
+def test_any_value_of_torchs_variables_gives_valid_settings(variable):
+    for value in ["", " ", "0", "-0.0", "-5", "1.5", "1e999", "9" * 5000, "nan", "0x10", "\u00b2", "\udcff"]:
+        settings = resolve(Options(), {variable: value})
+        options = Options(buffer_size=settings.buffer_size, heartbeat_timeout=settings.heartbeat_timeout)
+        assert resolve(options, {}) == settings
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,9 @@ from typing import Any
 _PREFIX = "HANGLESS_"
 TAKEOVER = "HANGLESS_TAKEOVER"
 _MAX_BUFFER_SIZE = 1_000_000
+# Job scripts give torch's variables a million or more. A ledger that large takes 128 MB of disk for each
+# rank, and slows every diagnosis.
+_MAX_BUFFER_SIZE_FROM_TORCH = 100_000
 MAX_SECONDS = 1e12
 """The longest duration of an option that cannot be turned off. A `timedelta` can still hold it."""
 TRUE_WORDS = ("1", "on", "y", "yes", "t", "true")
@@ -143,8 +146,26 @@ def _text(value: Any, wanted: str) -> str:
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str):
         raise TypeError(wanted)
-    is_unicode = text.encode(errors="replace").decode() == text  # A lone surrogate cannot be written down.
-    if not text or "\0" in text or not is_unicode:
+    if not text or "\0" in text:
+        raise ValueError(wanted)
+    return text
+
+
+def _folder(value: Any) -> str:
+    """Checks a path, which need not be UTF-8."""
+    wanted = "the path of a folder"
+    path = _text(value, wanted)
+    try:
+        os.fsencode(path)
+    except UnicodeError:
+        raise ValueError(wanted) from None
+    return path
+
+
+def _host_id(value: Any) -> str:
+    wanted = "a string that is not empty"
+    text = _text(value, wanted)
+    if text.encode(errors="replace").decode() != text:  # A lone surrogate cannot be written down.
         raise ValueError(wanted)
     return text
 
@@ -167,18 +188,13 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "buffer_size": _buffer_size,
     "call_sites": _call_sites,
     "strict": _switch,
-    "dir": lambda value: _text(value, "the path of a folder"),
-    "host_id": lambda value: _text(value, "a string that is not empty"),
+    "dir": _folder,
+    "host_id": _host_id,
     "unreachable_after": lambda value: _seconds(value, may_be_zero=False, may_be_off=True),
     "ports": _ports,
     "backend_options": _copyable,
 }
 _VARIABLES = {name: _PREFIX + name.upper() for name in _CHECKS if name != "backend_options"}
-# Torch's variables for the same settings, which count where ours is not set.
-_TORCH_VARIABLES = {
-    "heartbeat_timeout": ("TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC",),
-    "buffer_size": ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"),
-}
 
 
 def _checked(name: str, value: Any, shown_as: str) -> Any:
@@ -200,16 +216,37 @@ def _given(options: Options) -> dict[str, Any]:
 
 
 def _from_environment(name: str, environment: Mapping[str, str]) -> Any:
-    """The option's value from the first of its variables that is set, or None."""
-    variables = [_VARIABLES[name], *_TORCH_VARIABLES.get(name, ())]
-    monitoring = environment.get("TORCH_NCCL_ENABLE_MONITORING", "").strip().lower()
-    for variable in variables:
-        if value := environment.get(variable):
-            return _checked(name, value, variable)
-        # Torch's switch yields to our variable, which is the first, but overrides torch's own timeout.
-        if name == "heartbeat_timeout" and monitoring in _FALSE_WORDS:
-            return math.inf
+    """The option's value from our variable, or else from torch's for the same setting, or else None."""
+    if value := environment.get(_VARIABLES[name]):
+        return _checked(name, value, _VARIABLES[name])
+    # Torch's variables are never refused, since they were not written for us.
+    if name == "buffer_size":
+        return _torchs_buffer_size(environment)
+    if name == "heartbeat_timeout":
+        return _torchs_heartbeat_timeout(environment)
     return None
+
+
+def _torchs_number(environment: Mapping[str, str], variable: str) -> float | None:
+    """The number that the variable begins with, or None. Torch too ignores what follows the number."""
+    found = re.match(r"\s*[-+]?\d*\.?\d+(e[-+]?\d+)?", environment.get(variable, ""), re.IGNORECASE)
+    return float(found[0]) if found else None
+
+
+def _torchs_buffer_size(environment: Mapping[str, str]) -> int | None:
+    for variable in ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"):
+        size = _torchs_number(environment, variable)
+        if size is not None and size >= 0:
+            return int(min(size, _MAX_BUFFER_SIZE_FROM_TORCH))
+    return None
+
+
+def _torchs_heartbeat_timeout(environment: Mapping[str, str]) -> float | None:
+    switch, timeout = "TORCH_NCCL_ENABLE_MONITORING", "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC"
+    words = {environment.get(variable, "").strip().lower() for variable in (switch, timeout)}
+    seconds = _torchs_number(environment, timeout)
+    is_off = words & {*_FALSE_WORDS, "inf", "infinity"} or (seconds is not None and seconds <= 0)
+    return math.inf if is_off else seconds
 
 
 def _warn_of_misspellings(environment: Mapping[str, str]) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from hangless import _native
 from hangless.engines._interface import CommContext
 from hangless.record import _layout as layout
+from hangless.system._limits import naming_limits
 
 if TYPE_CHECKING:
     from hangless._native import Geometry
@@ -51,21 +52,23 @@ def _one_phase_bytes(size: int) -> int:
 def open_shared(memory_fd: int, context: CommContext, geometry: Geometry | None = None) -> _native.Comm:
     """Opens this rank's communicator over `memory_fd`, which all ranks of the group have."""
     geometry = geometry or _geometry(context.size)
-    # Whichever rank is first reserves the pages, so that using them can never raise SIGBUS.
-    os.posix_fallocate(memory_fd, 0, _native.segment_bytes(geometry))
+    size = _native.segment_bytes(geometry)
     has_more_ranks_than_cores = context.size > len(os.sched_getaffinity(0))
-    return _native.Comm(
-        memory_fd,
-        context.rank,
-        geometry,
-        _one_phase_bytes(context.size),
-        context.ledger,
-        context.group,
-        context.alarm_fd,
-        context.completion_fd,
-        context.sites_must_agree,
-        has_more_ranks_than_cores,
-    )
+    with naming_limits("a group's shared memory", size):
+        # Whichever rank is first reserves the pages, so that using them can never raise SIGBUS.
+        os.posix_fallocate(memory_fd, 0, size)
+        return _native.Comm(
+            memory_fd,
+            context.rank,
+            geometry,
+            _one_phase_bytes(context.size),
+            context.ledger,
+            context.group,
+            context.alarm_fd,
+            context.completion_fd,
+            context.sites_must_agree,
+            has_more_ranks_than_cores,
+        )
 
 
 def open_unrecorded(memory_fd: int, context: CommContext) -> _native.Comm:
@@ -75,10 +78,12 @@ def open_unrecorded(memory_fd: int, context: CommContext) -> _native.Comm:
     code always needs a ledger, so it gets one that nobody reads.
     """
     geometry = context.size, 1024 * _KIB, 0, 0  # It needs no rings for sends, and no room for a verdict.
+    size = layout.HEADER_BYTES + _SCRATCH_RECORDS * layout.RECORD_BYTES
     fd = _native.memfd("hangless-steps")
     try:
-        os.posix_fallocate(fd, 0, layout.HEADER_BYTES + _SCRATCH_RECORDS * layout.RECORD_BYTES)
-        scratch_ledger = _native.Ledger(fd, _SCRATCH_RECORDS)
+        with naming_limits("a group's record of its steps", size):
+            os.posix_fallocate(fd, 0, size)
+            scratch_ledger = _native.Ledger(fd, _SCRATCH_RECORDS)
         return open_shared(memory_fd, context._replace(ledger=scratch_ledger), geometry)
     finally:
         os.close(fd)

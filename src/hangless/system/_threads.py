@@ -36,6 +36,8 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 
+from hangless.system._limits import no_thread
+
 
 class _OwnThread(threading.Thread):
     """A thread that `start_thread` has started."""
@@ -52,7 +54,12 @@ def start_thread(
     """
     thread = _OwnThread(target=target, args=args, name=f"hangless-{role}", daemon=True)
     thread.may_run_user_code = may_run_user_code  # Before the start, so that no stack sample misses it.
-    thread.start()
+    try:
+        thread.start()
+    except RuntimeError as error:
+        if "can't start new thread" not in str(error):  # Python also refuses threads while it shuts down.
+            raise
+        raise RuntimeError(f"hangless: {no_thread(f'the thread {thread.name}')}") from None
     return thread
 
 
