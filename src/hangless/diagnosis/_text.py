@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import TypeVar
 
+from hangless.diagnosis._foreign_rank import ForeignRank
 from hangless.record._snapshot import CUDA_PART, POINT_TO_POINT, Frame, Kind, Membership, Operation, Site
 
 _T = TypeVar("_T")
@@ -51,9 +52,15 @@ def ranges(numbers: Iterable[int]) -> str:
 
 
 def ranks(numbers: Iterable[int]) -> str:
-    """As in "rank 2" or "ranks 0-1, 3"."""
-    unique = set(numbers)
-    return f"{'rank' if len(unique) == 1 else 'ranks'} {ranges(unique)}"
+    """As in "rank 2", "ranks 0-1, 3" or "rank 0 and rank 1 of job NAME"."""
+    by_job: dict[str, list[int]] = {}
+    for number in sorted(set(numbers)):
+        if isinstance(number, ForeignRank):
+            by_job.setdefault(f" of {number.job}", []).append(number.rank)
+        else:
+            by_job.setdefault("", []).append(number)
+    parts = (f"{'rank' if len(own) == 1 else 'ranks'} {ranges(own)}{job}" for job, own in by_job.items())
+    return " and ".join(parts) or "no rank"
 
 
 def sentence(text: str) -> str:
@@ -85,9 +92,8 @@ def line(site: Site | Frame | None) -> str:
 
 def group(view: Membership) -> str:
     """What a message calls this group."""
-    if view.description == "default_pg":
-        return "the default group"
-    return f'group "{clean(view.title, 48)}"'
+    name = "the default group" if view.description == "default_pg" else f'group "{clean(view.title, 48)}"'
+    return f"{name} of {clean(view.job, 80)}" if view.job else name
 
 
 def operation(view: Membership) -> str:

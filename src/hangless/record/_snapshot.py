@@ -265,6 +265,8 @@ class Membership(Value, frozen=True):
     left: Departure | None = None
     shrunk_to: tuple[int, ...] = ()
     """The members of the group that a shrink made of this one, this rank among them."""
+    job: str = ""
+    """The title of the group's job, if that is not the job that is being diagnosed."""
 
     @property
     def title(self) -> str:
@@ -332,6 +334,28 @@ class Silence(Value, frozen=True):
     """`unreachable_after`; None if that is off."""
     ever_heard: bool = True
     """If not, the monitors may be kept apart by a firewall, and the silence proves nothing."""
+    monitor_may_return: bool = False
+    """The host's kernel answers, so its ranks may be about to replace a monitor that is stuck or dead."""
+
+
+class Link(Value, frozen=True):
+    """A rank's place in another job. A process with a side group is in two jobs at once."""
+
+    title: str
+    """What messages call that job. It is the same on all hosts."""
+    rank: int
+    name: str = ""
+    """That job's name on this rank's host. Empty if hangless does not watch this process there."""
+    program: str = ""
+    is_home: bool = False
+    """It is the job that was launched, and not a side group."""
+    is_parent: bool = False
+    """The rank there is not this process, but the one that it helps."""
+    verdict: Verdict | None = None
+    """The latest verdict that the rank received there, in words for this job."""
+    culprits: tuple[int, ...] = ()
+    """The culprits of that verdict, as ranks of that job."""
+    failed_at: float = 0.0
 
 
 class RankSnapshot(Value, frozen=True):
@@ -369,6 +393,9 @@ class RankSnapshot(Value, frozen=True):
     silence: Silence | None = None
     spans_hosts: bool = False
     """Its job has ranks on other hosts."""
+    links: tuple[Link, ...] = ()
+    waits_elsewhere: bool = False
+    """It has been blocked for a while in a call of one of its other jobs."""
 
 
 class JobSnapshot(Value, frozen=True):
