@@ -12,6 +12,7 @@ from command_line import run_forked
 from jobs import all_reduce, caught, die
 
 import hangless
+from hangless.compat import _cuda
 
 SCRIPT = """
 import gc, glob, os, signal, sys, time
@@ -85,7 +86,7 @@ def run(tmp_path):
 def final_summary(result):
     """The last thing that the launcher printed about a rank, in place of torchrun's own summary."""
     assert "Root Cause" not in result.stderr
-    return result.stderr[result.stderr.rindex("\nhangless: rank") + 1 :]
+    return result.stderr[f"\n{result.stderr}".rindex("\nhangless: rank") :]
 
 
 @pytest.mark.integration
@@ -96,8 +97,8 @@ def test_an_unchanged_script_is_served_and_keeps_its_arguments(run):
     for rank, line in enumerate(sorted(result.stdout.splitlines())):
         assert line.startswith(f"{rank}: ")
         assert line.endswith(f" ProcessGroupHangless {arguments}")
-    [notice] = [line for line in result.stderr.splitlines() if "hangless" in line]
-    assert '"nccl" is left to torch' in notice
+    notices = [line for line in result.stderr.splitlines() if "hangless" in line]
+    assert ['"nccl" is left to torch' in notice for notice in notices] == [True] * _cuda.has_gpus()
 
 
 @pytest.mark.integration
@@ -216,8 +217,6 @@ class OnGpu(torch.Tensor):
 
 
 def hands_gpu_tensors_to_gloo(rank, world_size, init_method):
-    from hangless.compat import _cuda
-
     _cuda.has_gpus = lambda: True
     dist.init_process_group("gloo", init_method=init_method, rank=rank, world_size=world_size)
     tensor = torch.ones(2).as_subclass(OnGpu)

@@ -18,6 +18,9 @@ from typing import Any
 from hangless.c10d import NAME
 from hangless.compat import _patches
 
+# The `VARIABLE` of `record/_run_folder.py`, which is set under `hangless run`.
+_RUN_VARIABLE = "_HANGLESS_RUN"
+
 
 class _UnlistedPlugins(dict[str, Any]):
     """Torch's table of third-party backends, answering `keys()` as if we were not in it.
@@ -40,6 +43,20 @@ def _at_exit() -> None:
     """Ends what the program has left open. If it never made a group of ours, nothing is imported."""
     if hooks := sys.modules.get("hangless.rank.process._hooks"):
         hooks.at_exit()
+
+
+def _report_to_launcher() -> None:
+    """Lets `hangless run` see where this rank is stuck or has failed, even before it has a group."""
+    from hangless.rank import _launcher
+    from hangless.rank._errors import describe
+    from hangless.record._frames import library_folders
+
+    def at_exit() -> None:
+        if error := getattr(sys, "last_value", None):
+            _launcher.note_fatal_exception(describe(error, library_folders()))
+
+    if _launcher.on_torch_import():
+        atexit.register(at_exit)
 
 
 def _redirect_for_our_groups(dist: Any, patch: _patches.Patch, position: int, keyword: str) -> None:
@@ -106,6 +123,8 @@ def register() -> None:
             _patches.BACKEND_PLUGINS.install(_UnlistedPlugins(dist.Backend._plugins))
             atexit.register(_at_exit)  # Early, so that it runs after the program's own handlers.
             _wrap_functions(dist)
+            if _RUN_VARIABLE in os.environ:
+                _report_to_launcher()
     except Exception as error:
         with warnings.catch_warnings():
             warnings.simplefilter("always")  # A filter that makes it an error would break the import.

@@ -11,8 +11,9 @@ from pathlib import Path
 from hangless._options import TAKEOVER, Options, backends_to_take_over, resolve
 from hangless.cli._run_supervisor import Supervisor
 from hangless.cli._terminal import CommandError, print_notice
-from hangless.compat import _elastic
-from hangless.rank import _launcher
+from hangless.compat import _cuda, _elastic
+from hangless.record import _run_folder
+from hangless.record._run_folder import RunFolder
 
 _DESCRIPTION = """\
 Run a script on torchrun's launcher, with its Gloo groups served by hangless. The script needs no change.
@@ -62,7 +63,7 @@ def _configure_ranks(arguments: argparse.Namespace) -> None:
     except (TypeError, ValueError) as error:
         raise CommandError(str(error).removeprefix("hangless: ")) from None
     os.environ[TAKEOVER] = takeover
-    if "nccl" not in backends:
+    if "nccl" not in backends and _cuda.has_gpus():
         print_notice('"nccl" is left to torch, as our NCCL path has not yet run on a GPU; see --takeover')
 
 
@@ -70,9 +71,10 @@ def run(words: Sequence[str]) -> int:
     """Launch the job, and return the status to exit with. `words` are the arguments after `run`."""
     arguments = _parse(words)
     _configure_ranks(arguments)
-    with tempfile.NamedTemporaryFile(prefix="hangless-run-") as arrivals_file:
-        os.environ[_launcher.ARRIVALS_VARIABLE] = arrivals_file.name
-        supervisor = Supervisor(Path(arrivals_file.name), keep_survivors=arguments.keep_survivors)
+    prefix = RunFolder.prefix_for(os.getpid())
+    with tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True) as folder:
+        os.environ[_run_folder.VARIABLE] = folder
+        supervisor = Supervisor(RunFolder(Path(folder)), keep_survivors=arguments.keep_survivors)
         try:
             status = _elastic.launch(arguments, supervisor)
         except (AssertionError, OSError, RuntimeError, ValueError) as error:

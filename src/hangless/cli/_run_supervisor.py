@@ -23,11 +23,11 @@ from hangless.diagnosis._post_mortem import post_mortem
 from hangless.diagnosis._text import ranks, signal_name
 from hangless.diagnosis.model._job_index import is_blameless, received_at, shared_verdict
 from hangless.diagnosis.model._silent_hosts import with_silent_ranks
-from hangless.rank._launcher import Arrival, read_arrivals
 from hangless.record._folders import ledgers_in
 from hangless.record._layout import UnreadableError
 from hangless.record._reader import open_ledger
 from hangless.record._report import FILE_NAME, read_report
+from hangless.record._run_folder import Arrival, RunFolder
 from hangless.record._snapshot import Death, JobSnapshot, Membership
 from hangless.record._verdict import Cause, Verdict
 
@@ -66,9 +66,9 @@ def _describe_exit(code: int) -> str:
 def _launcher_ranks(arrivals: list[Arrival], job: str, ranks: set[int]) -> set[int]:
     """Translate ranks of `job` into the numbers that the launcher gave those processes."""
     return {
-        int(arrival.launcher_rank)
+        arrival.launcher_rank
         for arrival in arrivals
-        if arrival.job == job and arrival.rank in ranks and arrival.launcher_rank.isdecimal()
+        if arrival.job == job and arrival.rank in ranks and arrival.launcher_rank is not None
     }
 
 
@@ -79,11 +79,10 @@ class Supervisor:
     thread.
     """
 
-    def __init__(self, arrivals_file: Path, *, keep_survivors: bool) -> None:
-        self._arrivals_file = arrivals_file
+    def __init__(self, folder: RunFolder, *, keep_survivors: bool) -> None:
+        self._folder = folder
         self._keep_survivors = keep_survivors
         self._pids: Mapping[int, int] = {}
-        self._earlier_arrivals = 0  # The lines of the arrivals file that belong to earlier attempts.
         self._summary: Verdict | str | None = None
         self._begin_attempt({})
 
@@ -97,7 +96,7 @@ class Supervisor:
 
     def _arrivals(self) -> list[Arrival]:
         """Read the current attempt's lines of the arrivals file."""
-        return read_arrivals(self._arrivals_file)[self._earlier_arrivals :]
+        return [arrival for arrival in self._folder.arrivals() if not arrival.role]
 
     def is_over(self, pids: Mapping[int, int]) -> bool:
         """Whether the launcher may end and reap the ranks. `pids` is by global rank."""
@@ -127,7 +126,7 @@ class Supervisor:
         if not failures:
             return False
         now = time.monotonic()
-        if not any(arrival.launcher_rank in map(str, failures) for arrival in self._arrivals()):
+        if not any(arrival.launcher_rank in failures for arrival in self._arrivals()):
             return True  # No failed rank got as far as a group, so there is no verdict to wait for.
         if self._verdict_seen_at is None and self._verdicts():
             self._verdict_seen_at = now
@@ -140,7 +139,7 @@ class Supervisor:
         if not self._exits:
             return False
         arrivals = self._arrivals()
-        arrived = {int(arrival.launcher_rank) for arrival in arrivals if arrival.launcher_rank.isdecimal()}
+        arrived = {arrival.launcher_rank for arrival in arrivals if arrival.launcher_rank is not None}
         if not self._failures().keys() <= arrived:  # A rank failed before it was in any group.
             return self._is_over_by_default()
         survivors = self._pids.keys() - self._ranks_left_out(arrivals)
@@ -232,10 +231,10 @@ class Supervisor:
         """Close the attempt once all ranks are gone. If a restart follows, print its summary now."""
         failures = self._failures()
         self._summary = self._summarise(failures) if failures or self._has_survived else None
-        self._earlier_arrivals += len(self._arrivals())
         succeeded = self._has_survived or not failures
         if will_restart and not succeeded:
             self.print_summary()
+            self._folder.clear()
             print_notice("starting the ranks again")
         return succeeded
 
@@ -246,7 +245,7 @@ class Supervisor:
             return f"the job finished without {ranks(lost)}" if lost else None
         rank = min(failures, key=lambda rank: (failures[rank].seen_at, rank))
         how = _describe_exit(failures[rank].code)
-        if not any(arrival.launcher_rank == str(rank) for arrival in self._arrivals()):
+        if not any(arrival.launcher_rank == rank for arrival in self._arrivals()):
             return f"rank {rank} {how} before it was in a group of hangless; its own output says why"
         # If nobody waited for the rank, the monitor writes its report only now that all are gone.
         deadline = time.monotonic() + _EXIT_TIMEOUT

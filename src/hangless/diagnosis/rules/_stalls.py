@@ -16,13 +16,13 @@ from hangless.diagnosis.model._needs import Need, Wait
 from hangless.diagnosis.model._root_cause import RootCauses, as_victim
 from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.diagnosis.rules._lost_ranks import lost_sender
-from hangless.diagnosis.rules._stall_text import MIN_WAIT_AT_END, Limit, Stall, stall_verdict
+from hangless.diagnosis.rules._stall_text import Limit, Stall, stall_verdict
 
+MIN_WAIT_AT_END = 2.0
+"""A job that ends, or is told to stop, was hung if a call had waited this long."""
 _MIN_STALL = 0.5
 """A call that has waited this long is stalled, and not merely the last to arrive."""
-_LATE_HEARTBEAT_TIMEOUT = (
-    0.8  # How far past its limit a call waits to learn whether a silence is only a late beat.
-)
+_LATE_HEARTBEAT_TIMEOUT = 0.8
 """How far past its limit a call waits to learn whether a silence is only a late heartbeat."""
 
 _Node = int | Need

@@ -1,0 +1,170 @@
+"""The temporary folder through which `hangless run`, its ranks and their monitors inform each other.
+
+It lasts as long as the launcher and is emptied before each restart, so it is no stored format. Ranks and
+monitors find it in a variable that they inherit. A write that fails costs detail and never raises.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from hangless.record._snapshot import Departure
+from hangless.record._verdict import Verdict
+
+_T = TypeVar("_T")
+
+VARIABLE = "_HANGLESS_RUN"
+"""Names the folder. `c10d/_autoload.py` has this name too, since it cannot import this module."""
+
+
+class Arrival(Struct, frozen=True):
+    """A process has joined a job."""
+
+    job: str
+    ledger_folder: str | None
+    report_folder: str | None
+    rank: int
+    launcher_rank: int | None
+    """The rank that the launcher gave this process. A shrink changes `rank`, but not this."""
+    role: str = ""
+    """The job's `JobInfo.role`. It is empty for the job that the launcher started."""
+
+
+class LaunchedRank(Struct, frozen=True):
+    """A process that the launcher has started."""
+
+    rank: int
+    pid: int
+    started: int
+    """Its start time in clock ticks, which tells it from a later process with its pid."""
+
+
+class ProcessState(Struct, frozen=True, omit_defaults=True):
+    """What a rank's process says of itself. Unlike a ledger, it holds before and after any job."""
+
+    launcher_rank: int | None = None
+    libraries: tuple[str, ...] = ()
+    """Folders whose code is not the user's."""
+    dump_signal: int = 0
+    """The signal on which it writes a stack to its `dump_path`; 0 if there is none."""
+    has_stock_group: bool = False
+    """It has a group that hangless does not serve, so it may fail because another rank did."""
+    left: Departure | None = None
+    """How it ended, if that was by an uncaught exception."""
+    got_error: bool = False
+    """It has been given a `CollectiveError`."""
+    grace_until: float = 0.0
+    """When its `hangless.grace` blocks have ended, or will have run out. Kept only after `got_error`."""
+    traceback: str = ""
+    """That of the uncaught exception which ends it, if a `CollectiveError` is behind that."""
+    has_own_error: bool = False
+    """That traceback also holds an exception of another type."""
+
+
+class RunFolder:
+    """Reads and writes the folder's files."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @classmethod
+    def inherited(cls) -> RunFolder | None:
+        """The folder of the `hangless run` that this process runs under, if it does."""
+        path = os.environ.get(VARIABLE, "")
+        return cls(Path(path)) if os.access(path, os.W_OK) else None
+
+    @staticmethod
+    def prefix_for(launcher_pid: int) -> str:
+        """What the name of that launcher's folder begins with."""
+        return f"hangless-run-{launcher_pid}-"
+
+    def clear(self) -> None:
+        with contextlib.suppress(OSError):
+            for path in self.path.iterdir():
+                path.unlink(missing_ok=True)
+
+    def add_arrival(self, arrival: Arrival) -> None:
+        # One unbuffered write in append mode, so that the lines of several ranks do not mix.
+        with contextlib.suppress(OSError), open(self.path / "arrivals", "ab", buffering=0) as arrivals:
+            arrivals.write(msgspec.json.encode(arrival) + b"\n")
+
+    def arrivals(self) -> list[Arrival]:
+        """The arrivals so far, oldest first."""
+        try:
+            lines = (self.path / "arrivals").read_bytes().split(b"\n")
+        except OSError:
+            return []
+        return [msgspec.json.decode(line, type=Arrival) for line in lines[:-1]]  # The last may be unfinished.
+
+    def write_launched(self, ranks: list[LaunchedRank]) -> None:
+        self._write("launched", ranks)
+
+    def launched(self) -> list[LaunchedRank]:
+        """The ranks that the launcher has started on this host."""
+        return self._read("launched", list[LaunchedRank]) or []
+
+    def write_state(self, state: ProcessState) -> None:
+        """Replaces the state of this process."""
+        self._write(f"{os.getpid()}.state", state)
+
+    def state_of(self, pid: int) -> ProcessState:
+        return self._read(f"{pid}.state", ProcessState) or ProcessState()
+
+    def states(self) -> list[ProcessState]:
+        """The states of all processes. A rank may have several, as when it is a shell script."""
+        return [self.state_of(int(path.stem)) for path in sorted(self.path.glob("*.state"))]
+
+    def dump_path(self, pid: int) -> Path:
+        return self.path / f"{pid}.stack"
+
+    def request_end(self, verdict: Verdict) -> bool:
+        """Has the launcher end its ranks and fail with this verdict. Returns whether it could be told."""
+        return self._write("end", verdict)
+
+    def requested_end(self) -> Verdict | None:
+        return self._read("end", Verdict)
+
+    def claim_printing(self, message: str) -> bool:
+        """Whether the caller is the first to ask for this verdict. Launcher and monitor both ask."""
+        headline = message.partition("\n")[0].encode(errors="replace")
+        try:
+            (self.path / f"{hashlib.blake2b(headline, digest_size=8).hexdigest()}.printed").touch(
+                exist_ok=False
+            )
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+        return True
+
+    def _write(self, name: str, value: object) -> bool:
+        # Written under another name and then renamed, so that a reader never sees half of it.
+        draft = self.path / f"{name}.{os.urandom(4).hex()}"
+        with contextlib.suppress(OSError):
+            draft.write_bytes(msgspec.json.encode(value))
+            draft.replace(self.path / name)
+            return True
+        return False
+
+    def _read(self, name: str, kind: type[_T]) -> _T | None:
+        try:
+            return msgspec.json.decode((self.path / name).read_bytes(), type=kind)
+        except (OSError, msgspec.DecodeError):
+            return None
+
+
+def request_end(verdict: Verdict) -> bool:
+    """Has `hangless run` end this host's ranks and fail with this verdict. False if there is none to tell."""
+    folder = RunFolder.inherited()
+    return folder is not None and folder.request_end(verdict)
+
+
+def claim_printing(message: str) -> bool:
+    """Whether a monitor should print this verdict: `hangless run` has not, and then will not."""
+    folder = RunFolder.inherited()
+    return folder is None or folder.claim_printing(message)
