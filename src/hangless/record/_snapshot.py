@@ -103,11 +103,6 @@ class Operation(Value, frozen=True):
     kind: Kind
     state: State = State.PENDING
     site: Site | None = None
-    stack: Thread | None = None
-    """The thread that made this call, while the call could not finish. See `record/_traces.py`.
-
-    If the caller had gone on by then, it is the main thread, wherever that was.
-    """
 
     dtype: str = ""
     count: int = 0
@@ -161,14 +156,19 @@ class Operation(Value, frozen=True):
     """The engine saw that the calls disagree, and stopped before it wrote anything."""
     sites_differ: bool = False
     """Ranks reduced together from different lines. With `mismatch` set, that is an error."""
-    dtypes_differ: bool = False
-    """The engine saw that ranks passed different dtypes to a call that only copies. That is no error."""
     error: str = ""
     """What the wrapped backend said when it gave up. The call cannot finish, and waits for its verdict.
 
     With `mismatch` set, it is the engine's description of which ranks made which call.
     """
     error_at: float = 0.0
+    dtypes_differ: bool = False
+    """The engine saw that ranks passed different dtypes to a call that only copies. That is no error."""
+    stack: Thread | None = None
+    """The thread that made this call, while the call could not finish. See `record/_traces.py`.
+
+    If the caller had gone on by then, it is the main thread, wherever that was.
+    """
 
     @property
     def nbytes(self) -> int:
@@ -344,6 +344,7 @@ class Link(Value, frozen=True):
     title: str
     """What messages call that job. It is the same on all hosts."""
     rank: int
+    world_size: int = 0
     name: str = ""
     """That job's name on this rank's host. Empty if hangless does not watch this process there."""
     program: str = ""
