@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import select
-import socket
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -17,16 +14,13 @@ from hangless.diagnosis._post_mortem import post_mortem
 from hangless.diagnosis.model._silent_hosts import with_silent_ranks
 from hangless.monitor import _protocol as protocol
 from hangless.monitor.local._observer import Observer
-from hangless.monitor.net._clocks import Offset, translate
-from hangless.monitor.net._packing import unpack
+from hangless.monitor.net._status_query import ask_monitor, snapshot_of
 from hangless.monitor.status._local import status_history
-from hangless.monitor.status._server import HostStatus, StatusReply, StatusRequest, status_address
 from hangless.record._layout import UnreadableError
 from hangless.record._reader import open_ledger
 from hangless.record._report import FILE_NAME, read_report
-from hangless.record._snapshot import Departure, JobSnapshot, RankSnapshot, Silence
+from hangless.record._snapshot import JobSnapshot
 from hangless.record._verdict import Verdict
-from hangless.system import _unix_socket as unix_socket
 
 # A monitor that does not acknowledge a request within this time is taken to be stuck, and the ledgers are
 # read instead. The time grows with the job, as the coordinating monitor may be busy diagnosing all hosts.
@@ -73,10 +67,13 @@ class SnapshotSource:
     def read(self, *, stacks: bool) -> SnapshotReading:
         """Ask the monitor for a snapshot of all hosts. If it does not answer, read this host's ledgers."""
         self._observer.discover()
-        if reply := self._ask_monitor(stacks):
-            ranks = [rank for part in reply.parts for rank in self._unpack_ranks(part)]
-            ranks.sort(key=lambda rank: rank.rank)
-            job = JobSnapshot(self._job.world_size, reply.now, tuple(ranks))
+        size = self._job.world_size
+        ack_timeout = _ACK_TIMEOUT + _ACK_TIMEOUT_PER_RANK * size
+        reply = ask_monitor(
+            self._job.name, stacks=stacks, ack_timeout=ack_timeout, reply_timeout=_REPLY_TIMEOUT
+        )
+        if reply:
+            job = snapshot_of(reply, size, for_proofs=False)
             error = max(part.offset.most - part.offset.least for part in reply.parts)
             return SnapshotReading(with_silent_ranks(job), "monitor", error)
         self._observer.read_headers()
@@ -104,39 +101,3 @@ class SnapshotSource:
 
     def ended_well(self) -> bool:
         return self._observer.ended_well()
-
-    def _ask_monitor(self, stacks: bool) -> StatusReply | None:
-        """Return the monitor's reply, or None if there is no monitor or it does not answer in time."""
-        connection = unix_socket.connect(status_address(self._job.name))
-        if connection is None:
-            return None
-        with connection, contextlib.suppress(EOFError):
-            unix_socket.send(connection, StatusRequest(stacks))
-            if _receive(
-                connection, protocol.Ack, _ACK_TIMEOUT + _ACK_TIMEOUT_PER_RANK * self._job.world_size
-            ):
-                reply = _receive(connection, StatusReply, _REPLY_TIMEOUT)
-                return reply if isinstance(reply, StatusReply) else None
-        return None
-
-    def _unpack_ranks(self, part: HostStatus) -> Iterator[RankSnapshot]:
-        """One host's ranks on this host's clock, or placeholders if that host sent no readable snapshot."""
-        ranks = None if part.packed is None else unpack(part.packed, self._job.world_size)
-        if ranks is None:
-            left = Departure(0.0, "exited") if part.has_finished else None
-            silence = None if left else Silence(0.0, ever_heard=False)
-            return (
-                RankSnapshot(rank, part.host, has_ledger=False, left=left, silence=silence)
-                for rank in part.ranks
-            )
-        middle = (part.offset.least + part.offset.most) / 2
-        return (translate(rank, Offset(middle, middle)) if middle else rank for rank in ranks)
-
-
-def _receive(connection: socket.socket, expected: type[protocol.Message], seconds: float) -> object:
-    """Wait up to `seconds` for a message, and return it or None."""
-    waiting = select.poll()
-    waiting.register(connection, select.POLLIN)
-    waiting.poll(seconds * 1000)
-    received = unix_socket.receive(connection, expected)
-    return received[0] if received else None

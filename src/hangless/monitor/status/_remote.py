@@ -15,9 +15,9 @@ from hangless.monitor.net import _messages as wire
 from hangless.monitor.net._clocks import Offset
 from hangless.monitor.net._host_table import HostTable
 from hangless.monitor.net._packing import Packed
+from hangless.monitor.net._status_query import HostStatus
 from hangless.monitor.net._timing import Timing
 from hangless.monitor.status._local import LocalStatus
-from hangless.monitor.status._server import HostStatus
 
 # The first trip also pays for the connection. The quickest trips bound the offset of the clocks.
 _MIN_ROUND_TRIPS = 4

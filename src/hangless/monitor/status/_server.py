@@ -1,4 +1,4 @@
-"""The monitor's socket for `hangless status`, and the messages on it."""
+"""The monitor's socket for `hangless status`."""
 
 from __future__ import annotations
 
@@ -11,39 +11,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
-from msgspec import Struct
-
 from hangless.monitor import _protocol as protocol
-from hangless.monitor.net._clocks import Offset
-from hangless.monitor.net._packing import Packed
+from hangless.monitor.net._status_query import HostStatus, StatusReply, StatusRequest, status_address
 from hangless.monitor.status._local import LocalStatus
 from hangless.system import _unix_socket as unix_socket
-from hangless.system._addresses import local_address
-
-
-class StatusRequest(protocol.Message, frozen=True, tag="Visit"):
-    """A client asks for the job's snapshots. It gets an `Ack` at once, and later a `StatusReply`."""
-
-    stacks: bool = False
-
-
-class HostStatus(Struct, frozen=True):
-    """One host's part of a `StatusReply`."""
-
-    packed: Packed | None
-    """None if the host did not answer. The client unpacks it, which would hold up a large job's monitor."""
-    offset: Offset = Offset(0.0, 0.0)
-    """From that host's clock to the clock of the monitor that replies."""
-    host: str = ""
-    ranks: tuple[int, ...] = ()
-    has_finished: bool = False
-
-
-class StatusReply(protocol.Message, frozen=True, tag="Sight"):
-    """The snapshots of all hosts. The first part is that of the monitor that replies."""
-
-    now: float
-    parts: tuple[HostStatus, ...]
 
 
 class OtherHosts(Protocol):
@@ -60,11 +31,6 @@ class OtherHosts(Protocol):
 
     def take_parts(self) -> list[HostStatus] | None:
         """Ends the query and returns the hosts' parts, or returns None while one is worth waiting for."""
-
-
-def status_address(job: str) -> str:
-    """The socket's address. It is made from the job's name, since a client does not have the secret."""
-    return local_address(job, "status")
 
 
 class StatusServer:
