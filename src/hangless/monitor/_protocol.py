@@ -63,7 +63,7 @@ class Hello(Message, frozen=True, tag="Hello"):
 class Networked(Message, frozen=True, tag="Networked"):
     """A rank says that the job has other hosts.
 
-    From one rank of the host, the message carries the listening socket that other monitors connect to.
+    From a rank that has it, the message carries the listening socket that other monitors connect to.
     """
 
     network: Network
@@ -114,6 +114,22 @@ class Log(Message, frozen=True, tag="Log"):
     text: str
 
 
+class Trace(Message, frozen=True, tag="Trace"):
+    """The monitor asks a rank's watchdog to write the rank's trace, for which a verdict is waiting."""
+
+
+class Welcome(Message, frozen=True, tag="Welcome"):
+    """The monitor's answer to `Hello`. It carries the monitor's heartbeat file (see `_heartbeat.py`)."""
+
+
+class Port(Message, frozen=True, tag="Port"):
+    """Carries the socket that other hosts' monitors connect to, for the rank to keep open."""
+
+
+class PassedOn(Message, frozen=True, tag="PassedOn"):
+    """The monitor tells a rank that is leaving that another host knows how it left, or that none can."""
+
+
 class Join(Message, frozen=True, tag="Join"):
     """A rank asks to be in a group after its shrink.
 
@@ -159,4 +175,4 @@ class NoArbiter(Message, frozen=True, tag="NoArbiter"):
 
 
 FromRank = Hello | Networked | DiagnosisRequest | Inspected | Join
-FromMonitor = Ack | Gone | Fail | Inspect | Log
+FromMonitor = Ack | Gone | Fail | Inspect | Log | Trace | Welcome | Port | PassedOn
