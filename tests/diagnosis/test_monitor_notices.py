@@ -9,12 +9,13 @@ from hangless.record._snapshot import Death, Kind, Thread
 from hangless.record._verdict import Cause, Verdict
 
 
-def test_the_culprit_failed_and_the_others_were_signalled():
+def test_the_culprit_failed_and_the_others_are_affected():
     scene = Scene(5).group("dp", range(4)).done(range(4), group="dp").call([0, 1, 3], group="dp", waited=60.0)
     finding = scene.failure(Cause.ABSENT, [2], ["dp"])
     own, others, spared = failure_notices(scene.job(), finding, {0: 480.0, 1: 480.0, 2: 480.0, 3: math.inf})
-    assert own.startswith("rank 2: dumping because of a failure on this rank")
-    assert others.startswith("ranks 0-1: dumping because of a signal from rank 2")
+    assert own.startswith("rank 2: the failure is here (absent)")
+    assert others.startswith("ranks 0-1: affected by the failure on rank 2")
+    assert "signal" not in others
     assert "2 (all_reduce); last completed: 1" in others
     assert "silent for 480 s" in others
     assert "will not be ended" in spared
@@ -24,14 +25,14 @@ def test_the_culprit_failed_and_the_others_were_signalled():
 def test_a_dead_rank_gets_no_notice():
     scene = Scene(2).call(0, Kind.RECV, peer=1).set(1, death=Death(95.0))
     (notice,) = failure_notices(scene.job(), scene.failure(Cause.DIED, [1]), {0: 480.0})
-    assert "a signal from rank 1" in notice
+    assert "the failure on rank 1" in notice
     assert "recv float32[1024] from 1" in notice
 
 
 def test_without_a_culprit_the_waiting_ranks_failed():
     scene = Scene(3).call(0, Kind.SEND, peer=1).call(1, Kind.SEND, peer=0).threads([0, 1])
     notices = failure_notices(scene.job(), scene.failure(Cause.DEADLOCK, []), {})
-    assert ["a failure on this rank" in notice for notice in notices] == [True, True, False]
+    assert ["the failure is here" in notice for notice in notices] == [True, True, False]
 
 
 def test_silence_says_why_and_what_happens_next():
@@ -47,4 +48,6 @@ def test_silence_says_why_and_what_happens_next():
 
 def test_recovery_is_one_line():
     finding = Scene(2, warn_after=5.0).call(0).warning(Cause.ABSENT, [1])
-    assert recovery_notice(finding, 12.34) == "recovered: the wait for rank 1 ended after 12.3 s"
+    [line] = recovery_notice(finding, 12.34, 24.68).splitlines()
+    assert line.startswith("recovered: the wait for rank 1 ended after 12.3 s.")
+    assert "only if it lasts 24.7 s" in line

@@ -18,6 +18,7 @@ def abandoned(rank: int, membership: Membership, departure: Departure) -> Verdic
         "Wait for all asynchronous work before leaving a group.",
     ]
     message = text.compose(
-        f"rank {rank} {departure.how} with its own calls still pending ({text.group(membership)})", details
+        f"{text.ranks([rank])} {departure.how} with its own calls still pending ({text.group(membership)})",
+        details,
     )
     return Verdict(Cause.ABORTED, (rank,), message)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from hangless.diagnosis._exceptions import with_exceptions_in_flight
 from hangless.diagnosis._finding import Action, Finding
 from hangless.diagnosis.model._job_index import is_blameless
 from hangless.diagnosis.model._needs import Wait
@@ -68,6 +69,7 @@ class Findings:
         keys = frozenset(wait.call.group for wait in waits)
         waiting = tuple(sorted({wait.rank for wait in waits}))
         self.warned |= keys
+        verdict = with_exceptions_in_flight(self._job, verdict, waiting)
         self._warnings.append(
             Finding(Action.WARN, verdict, keys, waiting, tuple(sorted(inspect)), stall=True)
         )
@@ -81,7 +83,7 @@ class Findings:
         failures = [
             Finding(
                 Action.RAISE,
-                verdict,
+                with_exceptions_in_flight(self._job, verdict, waiting),
                 frozenset(keys),
                 tuple(sorted(waiting)),
                 tuple(sorted(inspect)),

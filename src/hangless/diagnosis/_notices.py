@@ -1,6 +1,6 @@
-"""The notices that the monitor logs about ranks: why it dumps their state, and whether it will end them.
+"""The notices that the monitor logs about ranks: how far they have come, and whether it will end them.
 
-It dumps on a failure of the rank itself, on a signal from a rank that failed, or on a silent watchdog.
+A notice has one of three reasons: the rank's own failure, another rank's, or a silent watchdog.
 """
 
 from __future__ import annotations
@@ -31,14 +31,14 @@ def failure_notices(job: JobSnapshot, finding: Finding, heartbeat_timeouts: Mapp
     live = sorted(
         (rank for rank in job.ranks if not (rank.death or rank.silence)), key=lambda rank: rank.rank
     )
-    sender = min(failed or members, default=0)
     if not failed:
-        failed = {sender}
+        failed = {min(members, default=0)}
+    elsewhere = f"the failure on {text.ranks(failed)}"
 
     notices = []
     for reason, ranks in (
-        (f"a failure on this rank ({finding.verdict.cause})", [r for r in live if r.rank in failed]),
-        (f"a signal from rank {sender}", [r for r in live if r.rank in members and r.rank not in failed]),
+        (f"the failure is here ({finding.verdict.cause})", [r for r in live if r.rank in failed]),
+        (f"affected by {elsewhere}", [r for r in live if r.rank in members and r.rank not in failed]),
     ):
         rows = (
             (r.rank, (_progress(r), _termination_note(heartbeat_timeouts.get(r.rank, math.inf))))
@@ -46,13 +46,10 @@ def failure_notices(job: JobSnapshot, finding: Finding, heartbeat_timeouts: Mapp
         )
         alike = list(text.fold(rows).items())
         for (progress, termination), who in alike[:_MAX_LINES_PER_REASON]:
-            notices.append(f"{text.ranks(who)}: dumping because of {reason}. {progress} {termination}")
+            notices.append(f"{text.ranks(who)}: {reason}. {progress} {termination}")
         if rest := [rank for _, who in alike[_MAX_LINES_PER_REASON:] for rank in who]:
             termination = _termination_note(min(heartbeat_timeouts.get(rank, math.inf) for rank in rest))
-            notices.append(
-                f"{text.ranks(rest)}: dumping because of {reason}. "
-                f"Their operations are in the report. {termination}"
-            )
+            notices.append(f"{text.ranks(rest)}: {reason}. Their operations are in the report. {termination}")
     return notices
 
 
@@ -87,31 +84,43 @@ def silence_notice(
             f"To change when this happens, set {limit}; inf turns it off.",
         ]
     return text.compose(
-        f"rank {rank.rank}: dumping because its watchdog has been silent for {text.seconds(silent_for)}",
+        f"{text.ranks([rank.rank])}: its watchdog has been silent for {text.seconds(silent_for)}",
         [state, _progress(rank)],
         evidence.stacks(rank),
         termination,
     )
 
 
-def recovery_notice(finding: Finding, stalled_for: float) -> str:
-    """The notice that a wait which was warned about has ended."""
+def recovery_notice(finding: Finding, stalled_for: float, repeat_after: float) -> str:
+    """The notice that a wait which was warned about has ended, and when the same one is logged again."""
+    return (
+        f"recovered: the wait{_whose(finding)} ended after {text.seconds(stalled_for)}. "
+        f"The same wait is logged again only if it lasts {text.seconds(repeat_after)}. "
+        "If such pauses are normal, wrap them in hangless.grace()."
+    )
+
+
+def repeat_notice(finding: Finding, stalled_for: float) -> str:
+    """The short warning about a wait that was described in full before, and now lasts much longer."""
+    return (
+        f"{headline(finding.verdict)}, as before, but now for {text.seconds(stalled_for)}. "
+        "To see what the ranks are doing, run hangless status."
+    )
+
+
+def _whose(finding: Finding) -> str:
     if finding.verdict.culprits:
-        who = f" for {text.ranks(finding.verdict.culprits)}"
-    elif finding.waiting:
-        who = f" of {text.ranks(finding.waiting)}"
-    else:
-        who = ""
-    return f"recovered: the wait{who} ended after {text.seconds(stalled_for)}"
+        return f" for {text.ranks(finding.verdict.culprits)}"
+    return f" of {text.ranks(finding.waiting)}" if finding.waiting else ""
 
 
 def _termination_note(heartbeat_timeout: float) -> str:
-    """A sentence on whether the monitor will end the process, and when."""
+    """Sentences on whether the monitor will end the process, and when."""
     if math.isinf(heartbeat_timeout):
-        return f"The process will not be ended, since {_SETTING} is off."
+        return f"The process will not be ended. To change that, set {_SETTING}."
     return (
         f"The process will be ended only if its watchdog stays silent for {text.seconds(heartbeat_timeout)} "
-        f"and so cannot receive the verdict; {_SETTING} changes that."
+        f"and so cannot receive the verdict. To change that, set {_SETTING}."
     )
 
 

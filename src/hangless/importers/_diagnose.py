@@ -88,6 +88,7 @@ def _absent(graph: WaitGraph) -> Conclusion | None:
                 [f"{text.ranks(who).capitalize()}: {what}" for what, who in list(descriptions.items())[:4]],
                 _waiting_lines(job, waits),
                 evidence.divergence(job, {wait.call.group for wait in waits}),
+                [f"Read the end of the log of {text.ranks(roots)}, for what it did instead."],
             )
     return None
 
@@ -152,11 +153,10 @@ def _absent_without_records(graph: WaitGraph, imported: ImportedJob) -> Conclusi
     who = text.ranks(suspects)
     where = evidence.place(job, call)
     reason = _why_suspected(job, suspects, imported)
+    blocks = [reason, _waiting_lines(job, graph.waits), [f"Read the end of the log of {who}."]]
     if len(suspects) > 1 and len(suspects) >= len(waiting):  # Too much is missing for silence to stand out.
         headline = f"{call.kind} did not finish, and too little is known of {who} to say why ({where})"
-        found = conclude(
-            Cause.TRANSPORT, (), Certainty.UNKNOWN, headline, reason, _waiting_lines(job, graph.waits)
-        )
+        found = conclude(Cause.TRANSPORT, (), Certainty.UNKNOWN, headline, *blocks)
     else:
         is_well_founded = (
             imported.source_name == "dump"
@@ -168,8 +168,7 @@ def _absent_without_records(graph: WaitGraph, imported: ImportedJob) -> Conclusi
             suspects,
             Certainty.LIKELY if is_well_founded and len(suspects) == 1 else Certainty.POSSIBLE,
             f"{who} did not come to {text.other_side(call.kind)} ({where})",
-            reason,
-            _waiting_lines(job, graph.waits),
+            *blocks,
         )
     return Conclusion(found.verdict, found.certainty, tuple(sorted(suspects)))
 

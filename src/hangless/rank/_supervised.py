@@ -17,6 +17,7 @@ from typing import NamedTuple, Protocol
 from torch.distributed import DistBackendError
 
 from hangless import _native
+from hangless.diagnosis import _text as text
 from hangless.diagnosis._abandoned import abandoned
 from hangless.rank._call_source import CallSource
 from hangless.rank._context import RankContext
@@ -120,7 +121,7 @@ class SupervisedGroup:
     @property
     def label(self) -> str:
         """The group's name, as messages quote it."""
-        return f'"{self.membership.title}"'
+        return f'"{text.clean(self.membership.title, 100)}"'
 
     @property
     def is_running(self) -> bool:
@@ -201,8 +202,11 @@ class SupervisedGroup:
 
     def fail_undiagnosed(self, why: str) -> None:
         """Fails the group with no culprit. This keeps a fault in hangless itself from becoming a hang."""
-        message = f"a call on group {self.label} cannot finish, and its cause is unknown: {why}"
-        self.fail(Verdict(Cause.TRANSPORT, (), sanitize(message)))
+        message = text.compose(
+            f"a call on group {self.label} cannot finish, and its cause is unknown: {why}",
+            ["Read the other ranks' output, and run hangless explain on this host."],
+        )
+        self.fail(Verdict(Cause.TRANSPORT, (), message))
 
     def mark_failed(self, verdict: Verdict) -> Verdict | None:
         """Latches the verdict, stops the calls and notes it. The caller holds the job lock.
@@ -268,11 +272,15 @@ class SupervisedGroup:
         if self.context.forked:
             return DistBackendError(
                 f"hangless: group {self.label} belongs to process {self.context.me.pid}, and this "
-                "is a forked child of it, such as a DataLoader worker, which cannot call its collectives."
+                "is a forked child of it, such as a DataLoader worker, which cannot call its collectives. "
+                "Make the call in the parent."
             )
         self.await_verdict()
         if self.verdict is None:
-            fate = "was replaced by a shrink" if self.has_shrunk else "has been destroyed"
+            if self.has_shrunk:
+                fate = "was replaced by a shrink. Use the group that the shrink returned."
+            else:
+                fate = "has been destroyed. Destroy it only after its last call, or create a new one."
             return DistBackendError(f"hangless: group {self.label} {fate}")
         with self.context.ledger.lock:
             self._listener.on_raise(self.verdict)
@@ -281,11 +289,23 @@ class SupervisedGroup:
     def log_abort(self, engine_state: str, reason: str) -> None:
         """Logs that the group was aborted. `engine_state` says which engine, device and streams it used."""
         issued, completed = self.issued_and_completed()
-        _log.warning(
-            f"hangless: aborted group {self.label} on rank {self.context.rank}: {engine_state}, "
+        has_failed = self.departure is None or self.departure.failure is not None
+        # `hangless run` prints a failure once for the whole job.
+        _log.log(
+            logging.INFO if has_failed and self.context.info.launcher_speaks else logging.WARNING,
+            f"hangless: aborted group {self.label} on {text.ranks([self.context.rank])}: {engine_state}, "
             f"last enqueued operation {issued}, "
-            f"last completed {completed if completed >= 0 else 'none'}; reason: {reason}"
+            f"last completed {completed if completed >= 0 else 'none'}; reason: {text.clean(reason, 400)}. "
+            f"{self._after_abort()}",
         )
+
+    def _after_abort(self) -> str:
+        """The next step with which the abort line ends."""
+        if self.departure is None:
+            return "For the whole verdict, read the CollectiveError or run hangless explain."
+        if self.departure.failure:
+            return "Start with that exception."
+        return "Wait for all asynchronous work before leaving a group."
 
     # Leaving
 

@@ -5,22 +5,25 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from hangless.diagnosis import _evidence as evidence
-from hangless.diagnosis import _text as text
 from hangless.diagnosis._findings import Findings
 from hangless.diagnosis.model._job_index import SAME_EVENT_WINDOW, JobIndex
 from hangless.diagnosis.model._needs import Need, Wait
 from hangless.diagnosis.model._root_cause import RootCause, RootCauses
 from hangless.diagnosis.model._stream_waits import may_have_done_its_part
 from hangless.diagnosis.model._wait_graph import WaitGraph
-from hangless.record._snapshot import POINT_TO_POINT, Death, Failure, Kind, RankSnapshot, State
+from hangless.diagnosis.rules._lost_rank_text import lost_rank_verdict
+from hangless.record._snapshot import POINT_TO_POINT, Kind
 from hangless.record._verdict import Cause, Verdict
 
-_MAX_EXCEPTION_LINES = 6
 _IN_FLIGHT_TIMEOUT = 1.0
 """How long the last bytes of a rank that has left may take to reach another host.
 
 A call that is still blocked after that fails.
+"""
+_EXIT_STATUS_TIMEOUT = 4.0
+"""How long a verdict waits for the end of a process whose exit status nothing else tells.
+
+Python's teardown takes up to a second with torch loaded, and longer on a busy host.
 """
 
 
@@ -77,6 +80,9 @@ def find_lost_ranks(graph: WaitGraph, root_causes: RootCauses, findings: Finding
             findings.hold([key])
             continue
         first = _earliest(known, any_one=all(wait.need.any_one for wait in waits))
+        if _awaits_exit_status(job, min(first, key=lambda root_cause: root_cause.at), waits):
+            findings.hold([key])
+            continue
         verdict = first[0].verdict
         culprits = verdict.culprits if verdict else tuple(root_cause.rank for root_cause in first)
         _, keys = cases.setdefault((first[0].cause, culprits), (first, []))
@@ -90,6 +96,14 @@ def find_lost_ranks(graph: WaitGraph, root_causes: RootCauses, findings: Finding
         ]
         keys = list(dict.fromkeys(wait.call.group for wait in waits))
         findings.fail(lost_rank_verdict(job, first, waits, keys), keys, waits)
+
+
+def _awaits_exit_status(job: JobIndex, root_cause: RootCause, waits: Sequence[Wait]) -> bool:
+    """Whether the verdict on this rank is put off, since its process is about to end and show its status."""
+    left = root_cause.departure
+    if left is None or not left.status_follows or job.ranks[root_cause.rank].death or job.ended:
+        return False
+    return job.now < left.at + _EXIT_STATUS_TIMEOUT and not any(wait.call.overdue for wait in waits)
 
 
 def _needed_gone_ranks(job: JobIndex, wait: Wait) -> list[int]:
@@ -175,93 +189,3 @@ def _earliest(root_causes: list[RootCause], *, any_one: bool) -> list[RootCause]
         if o.cause is first.cause and not o.verdict and o.at <= first.at + window
     }
     return [alike[rank] for rank in sorted(alike)]
-
-
-def lost_rank_verdict(
-    job: JobIndex, root_causes: list[RootCause], waits: Sequence[Wait] = (), keys: Sequence[str] = ()
-) -> Verdict:
-    """The verdict on ranks that are gone, or aborted, for one cause.
-
-    The first of them is described in full.
-    """
-    root_cause = min(root_causes, key=lambda root_cause: root_cause.at)
-    if root_cause.verdict:
-        return root_cause.verdict
-    rank = job.ranks[root_cause.rank]
-    culprits = tuple(each.rank for each in root_causes)
-    process = f"Rank {rank.rank} (pid {rank.pid} on {text.clean(rank.host, 64) or 'this host'})"
-    where = f" ({evidence.place(job, waits[0].call)})" if waits else ""
-    left = root_cause.departure
-    how = left.how if left else "exited"
-    if left and left.site:
-        how += f" at {text.line(left.site)}"
-
-    if abort := root_cause.abort:
-        count = len({job.parts(key) for key in keys})
-        groups = text.group(job.groups[keys[0]]) if count == 1 else text.plural(count, "group")
-        if abort.interrupted:
-            what = "was interrupted while it waited"
-            details = [f"It was waiting at {text.line(abort.site)}."]
-        else:
-            what = f"aborted {groups}"
-            where = ""
-            details = [f"It called hangless.abort at {text.line(abort.site)}."]
-        if abort.reason:
-            where += f": {text.clean(abort.reason, 160)}"
-    elif failure := root_cause.failure:
-        summary = text.clean(failure.text.strip().partition("\n")[0], 100)
-        what = f"raised {text.clean(failure.type, 60)}"
-        if summary:
-            what += f": {summary}"
-        details = [f"{process} {how} with this exception:", *_traceback(failure)]
-    elif root_cause.cause is Cause.EXITED:
-        what = left.how if left else "exited"
-        if waits:
-            what += " while others needed them" if len(culprits) > 1 else " while others needed it"
-        status = f" (status {rank.death.status})" if rank.death and rank.death.status else ""
-        details = [
-            f"{process} {how}{status}{_progress_phrase(job, rank, keys)}.",
-            evidence.last_call(job, rank),
-        ]
-    else:
-        what = _death(rank.death)
-        details = [f"{process} {what}.", evidence.last_call(job, rank)]
-        if rank.death and rank.death.signal == "SIGKILL":
-            details.append("If nobody killed it on purpose, look for the out-of-memory killer in dmesg.")
-
-    message = text.compose(
-        f"{text.ranks(culprits)} {what}{where}",
-        details,
-        ["Waiting:", *evidence.waiting(job, waits)] if waits else [],
-        evidence.divergence(job, keys),
-    )
-    return Verdict(root_cause.cause, culprits, message)
-
-
-def _death(death: Death | None) -> str:
-    """As in "died of SIGKILL"."""
-    if death and death.signal:
-        return f"died of {death.signal}"
-    return f"died with exit status {death.status}" if death and death.status is not None else "died"
-
-
-def _traceback(failure: Failure) -> list[str]:
-    lines = f"{failure.type}: {failure.text.strip()}".removesuffix(": ").split("\n", _MAX_EXCEPTION_LINES)
-    if len(lines) > _MAX_EXCEPTION_LINES:
-        lines[-1] = "..."
-    return [f"  {line}" for line in (*evidence.frames(failure.frames), *lines)]
-
-
-def _progress_phrase(job: JobIndex, rank: RankSnapshot, keys: Sequence[str]) -> str:
-    """How far the rank had come in the first of these groups that it belongs to."""
-    key = next((key for key in keys if rank.rank in job.groups[key].members), None)
-    if key is None:
-        return ""
-    group = text.group(job.groups[key])
-    collectives = job.completed(rank.rank, key)
-    if collectives < 0:
-        return f" before it had created {group}"
-    done = (call for call in rank.operations if call.group == key and call.state is State.DONE)
-    transfers = any(call.kind in POINT_TO_POINT for call in done)
-    besides = ", besides sends and receives" if transfers else ""
-    return f" after {text.plural(collectives, text.operation(job.groups[key]))} in {group}{besides}"

@@ -18,9 +18,16 @@ from hangless.diagnosis.rules._network import unreachable_verdict
 from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation
 from hangless.record._verdict import Cause, Verdict, headline
 
-MIN_WAIT_AT_END = 0.5
-"""A call that had waited this long when its job ended is a stall. A shorter wait may be ordinary."""
 _MAX_ROOTS_SHOWN = 3
+_FROZEN_NEXT_STEPS = {
+    "stuck behind earlier work on the GPU": (
+        "Look for a kernel that does not end, or a wait for an event that never comes."
+    ),
+    "stopped": "Find out what stopped it, such as a debugger, a scheduler or Ctrl-Z.",
+    "holding the GIL": "Look for a call into native code that keeps the GIL and does not return.",
+    "silent": "Read its own output, and check its host.",
+}
+"""By the words of `_frozen_state`."""
 
 
 class Limit(Enum):
@@ -86,8 +93,9 @@ def stall_verdict(graph: WaitGraph, allowance: GraceAllowance, stall: Stall, lim
         cause = stall.verdict.cause
         culprits = stall.verdict.culprits
         blocks = []
-        what = f"{call.kind} is held up by an earlier failure"
+        what = f"{_name(call.kind)} is held up by an earlier failure"
         notes.insert(0, f"That failure: {headline(stall.verdict)}")
+        notes.append("Start with that failure, which the ranks that got it may have caught.")
     elif frozen:
         # Blaming the others too would call them frozen; they are still shown.
         cause = Cause.FROZEN
@@ -95,46 +103,66 @@ def stall_verdict(graph: WaitGraph, allowance: GraceAllowance, stall: Stall, lim
         states = {_frozen_state(job, rank) for rank in frozen}
         state = states.pop() if len(states) == 1 else "frozen"
         what = f"{text.ranks(culprits)} {'are' if len(culprits) > 1 else 'is'} {state}"
-        if not all(map(job.frozen, frozen)):
-            notes.append("Look for a kernel that does not end, or a wait for an event that never comes.")
+        notes += dict.fromkeys(_FROZEN_NEXT_STEPS[_frozen_state(job, rank)] for rank in frozen)
     elif culprits:
         cause = Cause.ABSENT
         via = stall.roots[culprits[0]].call
-        if limit is Limit.WARNING:
-            verb = "have not yet come" if len(culprits) > 1 else "has not yet come"
-        else:
-            verb = "did not come"
-        what = f"{text.ranks(culprits)} {verb} to {text.other_side(via.kind)}"
-        where = evidence.place(job, via)
-        if limit is not Limit.ENDED:
-            notes.append("If a rank is slow there on purpose, wrap that section in hangless.grace().")
+        what = f"{text.ranks(culprits)} {_what_is_missing(job, via, limit, len(culprits))}"
+        where = "" if via.kind is Kind.CREATE else evidence.place(job, via)
+        notes.append(_absent_next_step(job, culprits, via, limit))
     else:
         cause = Cause.TRANSPORT
         all_entered = (stall.all_entered or stall.source).call
-        what = f"all ranks entered {all_entered.kind}, but nothing moves"
+        what = f"all ranks entered {_name(all_entered.kind)}, but nothing moves"
         where = evidence.place(job, all_entered)
         blocks = [["No rank is at fault: the calls agree, and the engine has stopped carrying their data."]]
+        next_step = "Check the hosts and the network. If they are sound, keep the report for a bug report."
         if all_entered.on_stream:
-            blocks = [
-                [
-                    "No rank can be singled out: every stream has reached the call.",
-                    _stream_advice(all_entered),
-                ]
-            ]
+            blocks = [["No rank can be singled out: every stream has reached the call."]]
+            next_step = _stream_advice(all_entered)
         if silent:
-            what = (
-                f"{all_entered.kind} does not finish, and {silent_hosts.on_hosts(job, silent)} cannot be seen"
-            )
+            unseen = silent_hosts.on_hosts(job, silent)
+            what = f"{_name(all_entered.kind)} does not finish, and {unseen} cannot be seen"
             blocks = [silent_hosts.cannot_be_seen(job, silent)]
+            next_step = "Read the output of the ranks that cannot be seen, and check the network."
+        notes.append(next_step)
         blocks.append(evidence.engine_error(stall.waits))
     message = text.compose(
-        f"{prefix}{what} ({where})",
+        f"{prefix}{what} ({where})" if where else f"{prefix}{what}",
         *blocks,
         ["Waiting:", *evidence.waiting(job, (wait for wait in stall.waits if wait.rank not in queued))],
         evidence.divergence(job, {wait.call.group for wait in stall.waits}),
         notes,
     )
     return Verdict(cause, culprits, message)
+
+
+def _name(kind: Kind) -> str:
+    """What a sentence calls a call of this kind."""
+    return "the creation of a group" if kind is Kind.CREATE else str(kind)
+
+
+def _what_is_missing(job: JobIndex, via: Operation, limit: Limit, count: int) -> str:
+    """As in "did not come to all_reduce", of this many ranks for which the call `via` waits."""
+    not_yet = "have not yet" if count > 1 else "has not yet"
+    if via.kind is Kind.CREATE:
+        group = evidence.place(job, via)
+        return f"{not_yet} joined {group}" if limit is Limit.WARNING else f"did not join {group}"
+    return f"{not_yet if limit is Limit.WARNING else 'did not'} come to {text.other_side(via.kind)}"
+
+
+def _absent_next_step(job: JobIndex, culprits: tuple[int, ...], via: Operation, limit: Limit) -> str:
+    if not any(rank in job.ranks for rank in culprits):
+        return "Check that every rank was started, and read the output of those that are missing."
+    if via.kind is Kind.CREATE and not any(job.rank(rank).has_ledger for rank in culprits):
+        return (
+            "Find out what keeps it. If it is only slow to start, give init_process_group a longer timeout."
+        )
+    if via.kind is Kind.CREATE:
+        return "Make sure that every rank creates every group, in the same order, and see what held it up."
+    if limit is Limit.ENDED:
+        return "Find out what kept it after its last call, or which branch made it skip this one."
+    return "If a rank is slow there on purpose, wrap that section in hangless.grace()."
 
 
 def _stream_advice(call: Operation) -> str:
@@ -166,7 +194,7 @@ def _describe_roots(job: JobIndex, stall: Stall, queued: dict[int, Operation]) -
     for (state, *lines), ranks in alike[:_MAX_ROOTS_SHOWN]:
         first = job.rank(ranks[0])
         process = f" (pid {first.pid})" if len(ranks) == 1 and first.pid else ""
-        blocks.append([f"{text.ranks(ranks).capitalize()}{process}: {state}", *lines])
+        blocks.append([text.sentence(f"{text.ranks(ranks)}{process}: {state}"), *lines])
     if rest := [rank for _, ranks in alike[_MAX_ROOTS_SHOWN:] for rank in ranks]:
         blocks.append([f"... and {text.ranks(rest)}, elsewhere."])
     return blocks
@@ -176,7 +204,7 @@ def _whereabouts(job: JobIndex, number: int, via: Wait, queued: Operation | None
     """Lines on what this rank does instead of the call that `via` waits for: its state, then its stacks."""
     rank = job.rank(number)
     if number not in job.ranks:
-        return ("never reached hangless, so it may not have started or not have called init_process_group.",)
+        return ("never reached hangless, so it may not have started or not have called init_process_group",)
     if rank.stopped:
         facts = ["stopped by a signal or a debugger"]
     elif rank.gil_held:
@@ -188,10 +216,15 @@ def _whereabouts(job: JobIndex, number: int, via: Wait, queued: Operation | None
         facts = ["its host made the call, but its CUDA stream is stuck behind earlier work on the device"]
     elif job.ended:
         facts = ["elsewhere until the job ended"]
+        if rank.stacks and rank.stacks.moving is not None:
+            facts[0] += ", and moving" if rank.stacks.moving else ", and its stack was not moving"
     elif rank.stacks is None or rank.stacks.moving is None:
         facts = ["alive"]
     else:
         facts = ["alive, and moving" if rank.stacks.moving else "alive, and its stack is not moving"]
+    is_starting = not rank.has_ledger and via.call.kind is Kind.CREATE
+    if is_starting:
+        facts.append("has not reached init_process_group")
     if rank.has_ledger and job.issued(number, via.call.group) < 0:
         facts.append(f"never created {text.group(job.groups[via.call.group])}")
     if grace := next((grace for grace in rank.graces if grace.ended_at is None), None):
@@ -199,10 +232,10 @@ def _whereabouts(job: JobIndex, number: int, via: Wait, queued: Operation | None
     if rank.unrecorded:
         facts.append(f"has {text.plural(rank.unrecorded, 'pending call')} that found no room in its ledger")
     return (
-        f"{'; '.join(facts)}.",
+        "; ".join(facts),
         *(f"  {line}" for line in evidence.stacks(rank)),
         *_oldest_queued(job, number, queued),
-        evidence.last_call(job, rank),
+        *([] if is_starting else [evidence.last_call(job, rank)]),
     )
 
 

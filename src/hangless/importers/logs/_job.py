@@ -44,7 +44,9 @@ def explain_logs(facts: LogFacts) -> Result:
         found = Conclusion(found.verdict, lower, found.suspects)
     found = _blame_own_failure(ranks, found) or found
     headline = "a collective failed, but the log does not show which, or why"
-    return build_result(imported, found or conclude(Cause.TRANSPORT, (), Certainty.UNKNOWN, headline))
+    next_step = ["Give hangless explain the logs of all ranks, or their Flight Recorder dumps."]
+    unknown = conclude(Cause.TRANSPORT, (), Certainty.UNKNOWN, headline, next_step)
+    return build_result(imported, found or unknown)
 
 
 def _blame_own_failure(ranks: dict[int, RankFacts], found: Conclusion | None) -> Conclusion | None:
@@ -72,6 +74,7 @@ def _blame_own_failure(ranks: dict[int, RankFacts], found: Conclusion | None) ->
                 f"{text.ranks(who)} {what}",
                 [text.sentence(f"{text.ranks(who)} {what}") for what, who in others[:4]],
                 [f"Calls failed on {text.ranks(victims)}."] if victims else [],
+                [f"Read the end of the log of {text.ranks(who)}."],
             )
     return None
 

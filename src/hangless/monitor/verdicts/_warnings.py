@@ -1,31 +1,41 @@
-"""Logs each warning once, through one rank for the whole job, and logs the end of each stall too."""
+"""Logs each warning once, through one rank for the whole job, and logs the end of each stall too.
+
+A server stalls at the same place at every pause. So once a stall has recovered, another at its place is
+logged only if it lasts much longer, and then in one line.
+"""
 
 from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+from hangless.diagnosis._evidence import innermost
 from hangless.diagnosis._finding import Finding
-from hangless.diagnosis._notices import recovery_notice
-from hangless.record._snapshot import JobSnapshot, State
+from hangless.diagnosis._notices import recovery_notice, repeat_notice
+from hangless.record._snapshot import JobSnapshot, Operation, State
 from hangless.record._verdict import Cause
 
 _CallId = tuple[int, int]  # A rank, and the call's id on that rank.
 # A warning that is addressed to this is printed by the monitor.
 _NO_RANK = -1
+# A stall is logged again once it lasts this many times as long as the last that was logged at its place.
+_REPEAT_FACTOR = 2
 
 
 @dataclass
 class _Stall:
-    """A stall that has been warned of, and has not ended yet."""
+    """A stall that has been found, and has not ended yet."""
 
     finding: Finding
     calls: frozenset[_CallId]
     """The stall is over when none of these is pending."""
     began_at: float
+    place: Hashable
+    """Equal for stalls in which the same lines wait for the same ranks, and those are at the same lines."""
+    is_logged: bool = False
 
 
 class _SnapshotIndex:
@@ -35,19 +45,31 @@ class _SnapshotIndex:
         self.job = job
 
     @cached_property
-    def _stalled_by_group(self) -> dict[str, dict[_CallId, float]]:
-        stalled: dict[str, dict[_CallId, float]] = defaultdict(dict)
+    def _stalled_by_group(self) -> dict[str, dict[_CallId, Operation]]:
+        stalled: dict[str, dict[_CallId, Operation]] = defaultdict(dict)
         for rank in self.job.ranks:
             for call in rank.operations:
                 if call.waited > 0 and call.state is State.PENDING:
-                    stalled[call.group][rank.rank, call.id] = call.waited
+                    stalled[call.group][rank.rank, call.id] = call
         return stalled
 
-    def stalled_calls(self, finding: Finding) -> dict[_CallId, float]:
-        """The calls that wait in the finding's groups, each with the seconds that it has waited."""
+    def stalled_calls(self, finding: Finding) -> dict[_CallId, Operation]:
+        """The calls that wait in the finding's groups."""
+        return {id: call for key in finding.groups for id, call in self._stalled_by_group[key].items()}
+
+    @cached_property
+    def _resting_lines(self) -> dict[int, str]:
+        """The line of each rank's main thread, unless that runs and so may be caught at any line."""
+        stacks = {rank.rank: rank.stacks for rank in self.job.ranks if rank.stacks}
         return {
-            call: waited for key in finding.groups for call, waited in self._stalled_by_group[key].items()
+            rank: innermost(own.threads[0]) for rank, own in stacks.items() if own.threads and not own.moving
         }
+
+    def place_of(self, finding: Finding) -> Hashable:
+        """See `_Stall.place`."""
+        waiting = frozenset((call.kind, call.site) for call in self.stalled_calls(finding).values())
+        awaited = frozenset((rank, self._resting_lines.get(rank)) for rank in finding.verdict.culprits)
+        return finding.verdict.cause, waiting, awaited
 
     @cached_property
     def responsive_ranks(self) -> set[int]:
@@ -79,6 +101,8 @@ class Warnings:
         self._has_stacks = has_stacks
         self._stalls: list[_Stall] = []
         self._logged: set[str] = set()
+        self._repeat_after: dict[Hashable, float] = {}
+        """For each place at which a stall has recovered, how long another must last to be logged."""
 
     @property
     def has_open_stalls(self) -> bool:
@@ -105,7 +129,7 @@ class Warnings:
             self._log(index, (), text)
 
     def _on_stall(self, index: _SnapshotIndex, finding: Finding, stall_of: dict[_CallId, _Stall]) -> None:
-        """Warns of a stall, unless it shares a call with one that has been warned of."""
+        """Warns of a stall, unless it shares a call with one that has been warned of, or only repeats one."""
         calls = index.stalled_calls(finding)
         stall = next((stall_of[call] for call in calls if call in stall_of), None)
         if stall is None:
@@ -117,10 +141,15 @@ class Warnings:
             needs_stacks = ()
         if not self._has_stacks(needs_stacks) or not calls:
             return
+        waited = max(call.waited for call in calls.values())
         if stall is None:
-            stall = _Stall(finding, frozenset(), began_at=index.job.now - max(calls.values()))
+            stall = _Stall(finding, frozenset(), index.job.now - waited, index.place_of(finding))
             self._stalls.append(stall)
-            self._log(index, finding.waiting, finding.verdict.message)
+        repeat_after = self._repeat_after.get(stall.place)
+        if not stall.is_logged and waited >= (repeat_after or 0.0):
+            stall.is_logged = True
+            text = finding.verdict.message if repeat_after is None else repeat_notice(finding, waited)
+            self._log(index, finding.waiting, text)
         stall.calls = stall.calls.union(calls)
         stall_of.update(dict.fromkeys(calls, stall))
 
@@ -131,7 +160,13 @@ class Warnings:
             if not stall.calls.isdisjoint(index.stalled_calls(stall.finding)):
                 self._stalls.append(stall)
             elif not any(key in failed or key in index.interrupted_groups for key in stall.finding.groups):
-                self._log(index, (), recovery_notice(stall.finding, time.monotonic() - stall.began_at))
+                self._on_recovery(index, stall)
+
+    def _on_recovery(self, index: _SnapshotIndex, stall: _Stall) -> None:
+        if stall.is_logged:
+            stalled_for = time.monotonic() - stall.began_at
+            repeat_after = self._repeat_after[stall.place] = _REPEAT_FACTOR * stalled_for
+            self._log(index, (), recovery_notice(stall.finding, stalled_for, repeat_after))
 
     def _log(self, index: _SnapshotIndex, preferred: Iterable[int], text: str) -> None:
         """Has the lowest responsive rank log the text, one of `preferred` if possible."""

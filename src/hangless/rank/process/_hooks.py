@@ -20,7 +20,8 @@ from types import TracebackType
 from typing import Any, Protocol
 
 from hangless.rank import _launcher
-from hangless.rank._errors import verdict_behind
+from hangless.rank._errors import UnseenExit, verdict_behind
+from hangless.rank.process import _exit_request
 from hangless.rank.process._signals import SignalListener
 from hangless.rank.process._stacks import StackDump
 from hangless.record._snapshot import Signal
@@ -106,8 +107,9 @@ def _close_all(error: BaseException | None) -> None:
 
 def at_exit() -> None:
     """Closes the jobs that the program has left open. `c10d/_autoload.py` calls this by its name."""
+    request = _exit_request.take()
     # Set by the interpreter even if the program has replaced our hook.
-    _close_all(None if _is_interactive() else getattr(sys, "last_value", None))
+    _close_all(None if _is_interactive() else getattr(sys, "last_value", None) or request)
 
 
 def _is_interactive() -> bool:
@@ -120,6 +122,7 @@ def _install_hooks() -> None:
     if _hooked_pid is None:
         os.register_at_fork(after_in_child=_after_fork)
         sys.excepthook = functools.partial(_on_uncaught, sys.excepthook)
+        _exit_request.watch()
     if _hooked_pid != os.getpid() and multiprocessing.parent_process():
         traceback.format_exc = _closing_jobs_after(traceback.format_exc)
         traceback.print_exc = _closing_jobs_after(traceback.print_exc)
@@ -135,7 +138,8 @@ def _on_uncaught(
     # The hook may also be called by hand, only to print an exception that was caught.
     is_the_end = getattr(sys, "last_value", None) is error and not _is_interactive()
     try:
-        launcher_prints_it = is_the_end and _launcher.is_watching() and verdict_behind(error)
+        verdict = verdict_behind(error) if is_the_end else None
+        launcher_prints_it = verdict is not None and _launcher.hand_over_traceback(error, verdict)
         if not launcher_prints_it:
             previous(kind, error, trace)
     finally:
@@ -169,7 +173,7 @@ def _at_forked_exit() -> None:
     others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
     # Any but a daemon is still to be joined, and may need the groups.
     if all(thread.daemon for thread in others):
-        _close_all(None)
+        _close_all(UnseenExit())
 
 
 def _after_fork() -> None:

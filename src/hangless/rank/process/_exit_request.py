@@ -1,0 +1,70 @@
+"""Finds out, in an exit handler, with which status the program has asked to end.
+
+Python does not tell an exit handler that, and the process ends only after a teardown that takes up to a
+second with torch loaded. So that a verdict need not wait for that, the two usual cases are recognised here:
+the program ran to its end, or it called `sys.exit`.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import NoReturn
+
+from hangless.rank._errors import UnseenExit, exit_status
+
+_outermost: FrameType | None = None
+"""The main thread's first frame. Once it has ended, its last instruction shows whether it returned."""
+_status: int | None = None
+"""That of the call of `sys.exit` which nobody caught."""
+
+
+class _Witness:
+    """Travels with the exception of one `sys.exit`, and is freed with it.
+
+    The program may catch that exception. Only if the interpreter itself does is it freed with no frame left.
+    """
+
+    def __init__(self, status: int) -> None:
+        self._status = status
+
+    def __del__(self) -> None:
+        global _status
+        if sys._getframe().f_back is None and threading.get_ident() == threading.main_thread().ident:
+            _status = self._status
+
+
+def watch() -> None:
+    """Begins to watch how the program ends. Call it once, from any thread."""
+    global _outermost
+    _outermost = sys._current_frames().get(threading.main_thread().ident or 0)
+    while _outermost and _outermost.f_back:
+        _outermost = _outermost.f_back
+    sys.exit = _witnessed(sys.exit)
+
+
+def _witnessed(exit: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
+    @functools.wraps(exit)
+    def exit_with_witness(*args: object) -> NoReturn:
+        try:
+            exit(*args)
+        except SystemExit as request:
+            vars(request)["_hangless_witness"] = _Witness(exit_status(request))
+            raise
+
+    return exit_with_witness
+
+
+def take() -> SystemExit | None:
+    """The request on which the process is ending. None if the program simply ran to its end."""
+    global _outermost
+    # Dropped, since it would keep the program's globals alive for longer than Python does.
+    frame, _outermost = _outermost, None
+    if _status is not None:
+        return SystemExit(_status)
+    has_returned = frame and dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_")
+    return None if has_returned else UnseenExit()
