@@ -8,8 +8,10 @@ from __future__ import annotations
 import time
 from collections.abc import Collection
 
+from hangless.diagnosis.model._job_index import is_blameless
 from hangless.diagnosis.model._silent_hosts import with_silent_ranks
 from hangless.monitor.local._digests import DigestComparer
+from hangless.monitor.local._long_waits import LongWaitSampler
 from hangless.monitor.local._observer import Observer
 from hangless.monitor.local._stack_collector import StackCollector, timeout_is_near
 from hangless.monitor.shrink._arbiter import Arbiter
@@ -18,6 +20,7 @@ from hangless.monitor.verdicts._diagnoser import Diagnoser
 from hangless.monitor.verdicts._notifier import Notifier
 from hangless.monitor.verdicts._post_mortem import run_post_mortem
 from hangless.monitor.verdicts._stderr import StderrPrinter
+from hangless.record._run_folder import claim_printing
 from hangless.record._verdict import Cause
 
 # While nothing happens, the ledgers' headers are read this often. A watchdog writes about as often.
@@ -50,6 +53,7 @@ class SingleHost:
         self._waiters = waiters
         self._arbiter = arbiter
         self._comparer = DigestComparer(observer)
+        self._long_waits = LongWaitSampler(stack_collector)
         self._diagnoser = Diagnoser(observer.job, notifier, self._has_stacks)
         self._fast_until = 0.0
         self._is_polling_fast = False
@@ -84,6 +88,7 @@ class SingleHost:
         job = self._diagnoser.diagnose_now(
             lambda in_full: with_silent_ranks(self._observer.snapshot_for_diagnosis(in_full))
         )
+        self._long_waits.sample_if_due(job)
         if timeout_is_near(job):
             self._stack_collector.prefetch_native_frames(job)
         # Pause for as long as that took, within limits, to leave the processor to the ranks.
@@ -106,16 +111,17 @@ class SingleHost:
                 self._waiters.answer(decision)
 
     def finish(self) -> None:
-        if self._diagnoser.decided:  # The report is written, and the ledgers stay beside it.
+        decided = self._diagnoser.decided
+        if not all(map(is_blameless, decided.values())):  # The report is written, and the ledgers stay.
             return
         job = self._observer.job
         snapshot = self._observer.snapshot_for_diagnosis(in_full=True)
         failed, verdict = run_post_mortem(snapshot, self._diagnoser, spans_hosts=False)
-        if not failed:
+        if not failed and not decided:
             self._observer.remove_ledgers_if_clean()
         elif verdict and not job.quiet:
             # `hangless run` prints only a verdict that has ended a rank. After a mismatch that was
             # found this late, all ranks have ended well.
             launcher_prints = job.launcher_speaks and verdict.cause is not Cause.MISMATCH
-            if not launcher_prints:
+            if not launcher_prints and claim_printing(verdict.message):
                 self._printer.print(verdict.message)

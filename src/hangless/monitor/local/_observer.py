@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from hangless import _native
 from hangless.diagnosis._text import signal_name
 from hangless.monitor._protocol import JobInfo, Peer
+from hangless.monitor.local._launched import awaited_peers, early_departure
 from hangless.monitor.net._messages import MAX_HISTORY
 from hangless.record import _folders as folders
 from hangless.record._layout import UnreadableError
@@ -171,14 +172,17 @@ class RankProcess:
     def snapshot(self, history: int) -> RankSnapshot:
         """The rank's state, with up to `history` past calls."""
         self.probe()  # First: the ledger of a rank that was seen dead is then known to be final.
-        without_ledger = RankSnapshot(self.peer.rank, pid=self.peer.pid, has_ledger=False)
         return replace(
-            self.ledger.snapshot(history) if self.ledger else without_ledger,
+            self.ledger.snapshot(history) if self.ledger else self._snapshot_without_ledger(),
             death=self.death,
             stopped=self.stopped,
             gil_held=self.gil_held,
             stacks=self.stacks,
         )
+
+    def _snapshot_without_ledger(self) -> RankSnapshot:
+        left = early_departure(self.peer.pid) if self.death else None
+        return RankSnapshot(self.peer.rank, pid=self.peer.pid, has_ledger=False, left=left)
 
     def close(self) -> None:
         for fd in (self.pidfd, self.dump_fd, self.ledger.fd if self.ledger else None):
@@ -225,7 +229,14 @@ class Observer:
         return ledger
 
     def discover(self) -> None:
-        """Adds the ranks that have a ledger in the job's folder, but have not introduced themselves."""
+        """Adds the ranks that have not introduced themselves, but have a ledger or have been launched."""
+        self._discover_ledgers()
+        if len(self.ranks) < self.job.world_size:
+            ledgers = [process.ledger for process in self.ranks.values() if process.ledger]
+            for peer in awaited_peers(self.job, ledgers):
+                self.add(peer)
+
+    def _discover_ledgers(self) -> None:
         known = {rank for rank, process in self.ranks.items() if process.ledger}
         if self.job.ledger_folder is None or len(known) == self.job.world_size:
             return
