@@ -11,10 +11,11 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from hangless._options import MAX_SECONDS, Options, check_seconds
-from hangless.c10d._create import current_factory
 from hangless.c10d._process_group import our_process_group
+from hangless.rank import _launcher
 from hangless.rank._job import running_jobs
 from hangless.record._folders import default_root
+from hangless.record._open_files import grace_without_ledger
 from hangless.record._snapshot import CUDA_PART
 
 
@@ -29,6 +30,7 @@ def get_options(group: dist.ProcessGroup | None = None) -> Options:
         heartbeat_timeout=of_rank.heartbeat_timeout,
         buffer_size=of_rank.buffer_size,
         unreachable_after=of_rank.unreachable_after,
+        idle_timeout=of_rank.idle_timeout,
         ports=of_rank.ports,
         dir=of_rank.dir or str(default_root()),
         host_id=ours.context.ledger.identity.host,
@@ -57,6 +59,11 @@ def abort(group: dist.ProcessGroup | None = None, reason: str = "") -> None:
 def grace(seconds: float | timedelta, reason: str = "") -> Iterator[None]:
     """While this rank is inside the block, whoever waits for it waits up to `seconds` longer."""
     length = check_seconds("the seconds of grace", seconds)
-    factory = current_factory()
-    with factory.job.grace(length, str(reason)) if factory else contextlib.nullcontext():
+    with contextlib.ExitStack() as sections:
+        sections.enter_context(_launcher.grace(length))
+        jobs = running_jobs()
+        for job in jobs:
+            sections.enter_context(job.grace(length, str(reason)))
+        if all(job.context.info.role for job in jobs):
+            sections.enter_context(grace_without_ledger(length))
         yield

@@ -174,4 +174,6 @@ def _identity(member: JobMember, settings: Settings) -> notes.Identity:
         buffer_size=settings.buffer_size,
         heartbeat_timeout=settings.heartbeat_timeout,
         libraries=library_folders(),
+        warn_after=settings.warn_after,
+        idle_timeout=settings.idle_timeout,
     )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -13,13 +12,10 @@ import psutil
 from hangless.cli._terminal import CommandError
 from hangless.record._layout import UnreadableError
 from hangless.record._notes import Identity
+from hangless.record._open_files import ledgers_held_by
 from hangless.record._reader import LedgerReader, open_ledger
 from hangless.system._procfs import status_of
 
-# What a link under /proc/PID/fd reads if it leads to a ledger, which may be a file or live in memory only.
-_LEDGER_LINK = re.compile(
-    r"(?:(?P<folder>/.*)/rank-\d+\.ledger|/memfd:hangless-ledger)(?: \(deleted\))?", re.DOTALL
-)
 # A monitor is recognised by this in its command line.
 _MONITOR_MODULE = "hangless.monitor._start"
 
@@ -64,17 +60,6 @@ def _command_line(pid: int) -> list[str]:
         return []
 
 
-def _ledgers_held_by(pid: int) -> Iterator[tuple[str, str | None]]:
-    """For each ledger that the process has open: a path under /proc, and its folder if it has one."""
-    with contextlib.suppress(OSError):
-        for fd in os.listdir(f"/proc/{pid}/fd"):
-            with contextlib.suppress(OSError):
-                path = f"/proc/{pid}/fd/{fd}"
-                found = _LEDGER_LINK.fullmatch(os.readlink(path))
-                if found and os.path.isfile(path):
-                    yield path, found["folder"]
-
-
 def _is_alive(identity: Identity) -> bool:
     """Whether the rank's process still runs. The start time tells it from another with the same pid."""
     status = status_of(identity.pid)
@@ -85,7 +70,7 @@ def running_jobs() -> list[RunningJob]:
     """Return this user's jobs on this host, oldest first. It takes no lock and contacts no process."""
     jobs: dict[str, RunningJob] = {}
     for pid in own_processes():
-        for path, folder in _ledgers_held_by(pid):
+        for path, folder in ledgers_held_by(pid):
             with (
                 contextlib.suppress(OSError, UnreadableError),
                 contextlib.closing(open_ledger(path)) as ledger,

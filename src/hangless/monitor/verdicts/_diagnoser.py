@@ -71,7 +71,7 @@ class Diagnoser:
         self.may_be_late = False
         """Some rank has used `grace`, so a verdict may rightly come after a call's timeout."""
         self.suspicions = Suspicions()
-        self._folder = job.report_folder
+        self.report_folder = job.report_folder
         self._sink = sink
         self._has_stacks = has_stacks
         self._host = host
@@ -158,10 +158,10 @@ class Diagnoser:
 
         It comes back unchanged if it has such a line already, or if the report cannot be written.
         """
-        if self._folder is None or _REPORT_LINE in verdict.message:
+        if self.report_folder is None or _REPORT_LINE in verdict.message:
             return verdict
         where = f"on {clean(self._host, 64)}; " if self._host else ""
-        line = f"{_REPORT_LINE}{Path(self._folder, FILE_NAME)}   ({where}hangless explain shows it in full)"
+        line = f"{_REPORT_LINE}{Path(self.report_folder, FILE_NAME)}   ({where}hangless explain shows it in full)"
         with_line = replace(verdict, message=verdict.message + line)
         if defer:
             self._deferred_reports.append((job, with_line))
@@ -175,7 +175,7 @@ class Diagnoser:
 
     def _try_to_write(self, job: JobSnapshot, verdict: Verdict) -> bool:
         try:
-            add_to_report(Path(self._folder or ""), verdict, job)
+            add_to_report(Path(self.report_folder or ""), verdict, job)
         except OSError as error:
             if not self._has_warned_of_disk:
                 self._has_warned_of_disk = True
