@@ -38,13 +38,6 @@ typedef struct {
     size_t bytes;
 } range;
 
-/* Adds a value to a 64-bit hash. engines/multihost/_headers.py has the same function. */
-static uint64_t mix(uint64_t hash, uint64_t value) {
-    hash = (hash ^ value) * 0x9e3779b97f4a7c15ull;
-    hash = (hash ^ hash >> 32) * 0xd6e8feb86659fd93ull;
-    return hash ^ hash >> 32;
-}
-
 /* The sender of a block adds this to its balance, and the receiver subtracts it. So all ranks' balances sum
  * to zero if their sizes agree pair by pair. */
 static uint64_t pair_hash(int from, int to, size_t bytes) {
@@ -65,6 +58,10 @@ static range all_of(const view *view) { return (range){0, view->bytes}; }
 
 static bool reduces_in_place(const op *op) {
     return op->entry.call.kind == KIND_ALL_REDUCE || op->entry.call.kind == KIND_REDUCE;
+}
+
+static bool only_copies(const op *op) {
+    return !op->loops.fold && op->entry.call.kind != KIND_SPARSE_ALL_REDUCE;
 }
 
 /* Whether the input has a different block for each rank. */
@@ -189,8 +186,10 @@ int collective_plan(comm *comm, op *op, const size_t *send_sizes, const size_t *
             if (!op->weights) return ENOMEM;
         }
     }
-    /* The dtype must agree only where values are added. Other calls copy bytes. */
-    if (op->loops.fold || call->kind == KIND_SPARSE_ALL_REDUCE) {
+    /* The dtype must agree only where values are added. */
+    if (only_copies(op)) {
+        op->fingerprint.origin = origin_of(call, op->input.bytes + op->output.bytes);
+    } else {
         op->fingerprint.dtype = call->dtype;
         op->fingerprint.reduce_op = call->reduce_op;
     }
@@ -343,27 +342,30 @@ static bool refuse(comm *comm, op *op, uint8_t flags) {
     return false;
 }
 
-/* Keeps the record of the first call at each combination of lines, for the monitor to warn about. */
-static void remember_conflict(comm *comm, op *op, uint64_t conflict) {
-    for (int i = 0; i < comm->conflict_count; i++) {
-        if (comm->conflicts[i] == conflict) return;
+/* Remembers a copy in which ranks have passed different dtypes. All ranks have published the step. */
+static void remember_dtypes(comm *comm, op *op, uint64_t number) {
+    int root = op->entry.call.peer;
+    /* The other ranks exchange bytes only with the root, so if any dtype fits that, all is well. */
+    if (root != NO_PEER && !segment_step(&comm->segment, root, number)->fingerprint.origin.dtype) return;
+    uint64_t conflict = op->entry.call.kind;
+    for (int rank = 0; rank < comm->segment.size; rank++) {
+        conflict = mix_origin(conflict, segment_step(&comm->segment, rank, number)->fingerprint.origin);
     }
-    if (comm->conflict_count == MAX_SITE_CONFLICTS) return;
-    entry_flag(comm->ledger, &op->entry, FLAG_SITES_DIFFER);
-    comm->conflicts[comm->conflict_count] = conflict;
-    comm->conflict_records[comm->conflict_count++] = entry_hold(comm->ledger, &op->entry);
-    comm_alarm(comm);
+    comm_remember_conflict(comm, op, conflict, FLAG_DTYPES_DIFFER);
 }
 
 /* Whether all ranks have come with the same call. Those that are here are compared at once, so that a
  * mismatch does not wait for a rank that never comes. */
 static bool agree(comm *comm, op *op, uint64_t number) {
     bool all_here = true;
+    bool is_copy = only_copies(op);
     bool sites_differ = false;
+    bool dtypes_differ = false;
     uint64_t balance = 0;
     uint64_t steps = 1;
     uint64_t sites = 0; /* A hash of all ranks' lines. */
     uint32_t site = 0;  /* The last rank's line that is to be compared. */
+    origin typed = {0}; /* Likewise, the last dtype. */
     for (int rank = 0; rank < comm->segment.size; rank++) {
         step *step = segment_step(&comm->segment, rank, number);
         if (LOAD(step->number) != number) {
@@ -372,7 +374,10 @@ static bool agree(comm *comm, op *op, uint64_t number) {
         }
         const fingerprint *theirs = &step->fingerprint;
         if (memcmp(theirs, &op->fingerprint, offsetof(fingerprint, site))) return refuse(comm, op, 0);
-        if (theirs->site) {
+        if (is_copy) {
+            dtypes_differ |= dtypes_conflict(typed, theirs->origin);
+            if (theirs->origin.dtype) typed = theirs->origin;
+        } else if (theirs->site) {
             sites_differ |= site && site != theirs->site;
             site = theirs->site;
             sites = mix(sites + (uint64_t)rank, site);
@@ -384,10 +389,9 @@ static bool agree(comm *comm, op *op, uint64_t number) {
     if (sites_differ && comm->sites_must_agree) return refuse(comm, op, FLAG_SITES_DIFFER);
     if (!all_here) return false;
     /* Reductions and sparse calls keep something else in the balance's field. */
-    if (balance && !op->loops.fold && op->entry.call.kind != KIND_SPARSE_ALL_REDUCE) {
-        return refuse(comm, op, 0);
-    }
-    if (sites_differ) remember_conflict(comm, op, sites);
+    if (balance && is_copy) return refuse(comm, op, 0);
+    if (sites_differ) comm_remember_conflict(comm, op, sites, FLAG_SITES_DIFFER);
+    if (dtypes_differ) remember_dtypes(comm, op, number);
     op->steps = steps;
     return true;
 }

@@ -92,6 +92,17 @@ void comm_hold_last(comm *comm, op *op) {
     pthread_mutex_unlock(&comm->state_lock);
 }
 
+void comm_remember_conflict(comm *comm, op *op, uint64_t conflict, enum flag flag) {
+    for (int i = 0; i < comm->conflict_count; i++) {
+        if (comm->conflicts[i] == conflict) return;
+    }
+    if (comm->conflict_count == MAX_CONFLICTS) return;
+    entry_flag(comm->ledger, &op->entry, flag);
+    comm->conflicts[comm->conflict_count] = conflict;
+    comm->conflict_records[comm->conflict_count++] = entry_hold(comm->ledger, &op->entry);
+    comm_alarm(comm);
+}
+
 /* Hands newly issued calls to their protocols. Returns whether there were any. */
 static bool take_inbox(comm *comm) {
     if (!LOAD(comm->arrivals)) return false;

@@ -76,8 +76,9 @@ typedef struct {
     queue receiving;
 } peer_queues;
 
-/* Each conflict that is remembered takes up a record of the ledger until the group is closed. */
-#define MAX_SITE_CONFLICTS 64
+/* A *conflict* is a call that goes ahead with a warning, although the ranks' lines or dtypes differ.
+ * Each one that is remembered takes up a record of the ledger until the group is closed. */
+#define MAX_CONFLICTS 64
 
 typedef struct {
     /* Fixed once it is open. */
@@ -119,8 +120,8 @@ typedef struct {
     uint64_t passes;
     uint64_t next_check_at; /* When blocked calls are next recorded. */
     uint64_t departed_seen; /* The departed ranks at the last such check. */
-    record *conflict_records[MAX_SITE_CONFLICTS];
-    uint64_t conflicts[MAX_SITE_CONFLICTS]; /* A hash of each combination of lines that has differed. */
+    record *conflict_records[MAX_CONFLICTS];
+    uint64_t conflicts[MAX_CONFLICTS]; /* A hash of the lines and dtypes of each. */
     int conflict_count;
     op *messages;       /* The newest pending send or receive. */
     queue unmatched;    /* Receives that wait for an offer. */
@@ -148,6 +149,24 @@ static inline op *queue_remove(queue *queue, op *before) {
     *link = op->next;
     if (queue->last == op) queue->last = before;
     return op;
+}
+
+/* Adds a value to a 64-bit hash. engines/multihost/_headers.py has the same function. */
+static inline uint64_t mix(uint64_t hash, uint64_t value) {
+    hash = (hash ^ value) * 0x9e3779b97f4a7c15ull;
+    hash = (hash ^ hash >> 32) * 0xd6e8feb86659fd93ull;
+    return hash ^ hash >> 32;
+}
+
+/* The origin of a call that copies so many bytes. uint8 stands for raw bytes, which fit any dtype. */
+static inline origin origin_of(const call *call, size_t bytes) {
+    return (origin){bytes && call->dtype != DTYPE_U8 ? call->dtype : 0, call->site & 0xffffff};
+}
+
+static inline bool dtypes_conflict(origin a, origin b) { return a.dtype != b.dtype && a.dtype && b.dtype; }
+
+static inline uint64_t mix_origin(uint64_t hash, origin origin) {
+    return mix(hash, (uint64_t)origin.site << 8 | origin.dtype);
 }
 
 /* comm.c, for the bindings. The caller holds none of the locks. A result of type int is 0 or an errno. */
@@ -187,6 +206,8 @@ void comm_moved(comm *, op *);
 void comm_finish(comm *, op *, enum state);
 /* Wakes the watchdog. */
 void comm_alarm(comm *);
+/* Flags the first call with this conflict, and keeps its record for the monitor to warn about. */
+void comm_remember_conflict(comm *, op *, uint64_t conflict, enum flag);
 /* Keeps this collective's record in the ledger, if it is the newest one to have a record. */
 void comm_hold_last(comm *, op *);
 

@@ -1,7 +1,7 @@
 /* Sends and receives over shared memory. Each ordered pair of ranks has a channel: a ring of packets.
  *
- *   OFFER   sender to receiver: the tag and the size, and the data itself if that is small
- *   ACCEPT  receiver to sender: a receive has taken that offer
+ *   OFFER   sender to receiver: the tag, the size and the dtype, and the data itself if that is small
+ *   ACCEPT  receiver to sender: a receive has taken that offer, and whether it has flagged their dtypes
  *   DATA    sender to receiver: the next bytes of the oldest accepted message
  *
  * - A send ends only after its offer was accepted, however small it is. So a program that would deadlock
@@ -25,12 +25,15 @@
 enum packet_type { PADDING, OFFER, ACCEPT, DATA };
 
 typedef struct {
-    uint32_t type;
-    uint32_t length; /* This many bytes of data follow the packet. */
-    uint64_t id;     /* That of the sender's call. */
-    uint64_t bytes;  /* The size of the whole message. */
+    uint32_t type : 7;
+    uint32_t dtypes_differ : 1;
+    uint32_t length : 24; /* This many bytes of data follow the packet. No ring is nearly as large. */
+    origin origin;
+    uint64_t id;    /* That of the sender's call. */
+    uint64_t bytes; /* The size of the whole message. */
     int64_t tag;
 } packet;
+_Static_assert(sizeof(packet) == CACHE_LINE / 2, "a tiny message shares one cache line with its packet");
 
 /* A copy of an offer that no receive has taken yet. Its inline data follows it. */
 struct offer {
@@ -102,6 +105,11 @@ static void match(comm *comm, op *receive, int from, const packet *offer) {
         comm->next_check_at = 0;
         return;
     }
+    origin own = origin_of(&receive->entry.call, offer->bytes);
+    if (dtypes_conflict(own, offer->origin)) {
+        uint64_t conflict = mix_origin(mix_origin(mix(KIND_RECV, (uint64_t)from), own), offer->origin);
+        comm_remember_conflict(comm, receive, conflict, FLAG_DTYPES_DIFFER);
+    }
     view_write(&receive->output, 0, offer->length, (const char *)(offer + 1));
     receive->moved_bytes = offer->length;
     queue_push(&comm->peers[from].to_accept, receive);
@@ -135,6 +143,10 @@ static void on_accept(comm *comm, int from, const packet *packet) {
     }
     op *send = queue_remove(&peer->offered, before);
     entry_match(comm->ledger, &send->entry, from, send->message_bytes);
+    if (packet->dtypes_differ) {
+        /* The receiver reports each conflict only once, so the call's own id will do to tell them apart. */
+        comm_remember_conflict(comm, send, mix(KIND_SEND, packet->id), FLAG_DTYPES_DIFFER);
+    }
     comm_moved(comm, send);
     if (fits_inline(comm, send->message_bytes)) {
         finish(comm, send, STATE_DONE);
@@ -179,15 +191,33 @@ static bool read_from(comm *comm, int from) {
     return moved;
 }
 
+static packet offer_of(const comm *comm, const op *send) {
+    return (packet){
+        OFFER,
+        .length = fits_inline(comm, send->message_bytes) ? (uint32_t)send->message_bytes : 0,
+        .origin = origin_of(&send->entry.call, send->message_bytes),
+        .id = send->message_id,
+        .bytes = send->message_bytes,
+        .tag = send->entry.call.tag,
+    };
+}
+
+static packet acceptance_by(const op *receive) {
+    bool dtypes_differ = LOAD(receive->entry.flags) & FLAG_DTYPES_DIFFER;
+    return (packet){ACCEPT, .dtypes_differ = dtypes_differ, .id = receive->message_id};
+}
+
 /* Posts what is due to one rank, as far as there is room. Returns whether anything was posted. */
 static bool write_to(comm *comm, int to) {
     peer_queues *peer = &comm->peers[to];
     bool moved = false;
     op *op;
-    while ((op = peer->to_accept.first) && post(comm, op, (packet){ACCEPT, .id = op->message_id})) {
+    while ((op = peer->to_accept.first) && post(comm, op, acceptance_by(op))) {
         queue_remove(&peer->to_accept, NULL);
         /* Recorded only now: until the sender can know of the match, both calls look as if about to match. */
         entry_match(comm->ledger, &op->entry, to, op->message_bytes);
+        /* Only now does its record name the sender, which may have woken its own watchdog too early. */
+        if (LOAD(op->entry.flags) & FLAG_DTYPES_DIFFER) comm_alarm(comm);
         if (op->moved_bytes == op->message_bytes) {
             finish(comm, op, STATE_DONE);
         } else {
@@ -195,11 +225,7 @@ static bool write_to(comm *comm, int to) {
         }
         moved = true;
     }
-    while ((op = peer->to_offer.first)) {
-        uint32_t length = fits_inline(comm, op->message_bytes) ? (uint32_t)op->message_bytes : 0;
-        if (!post(comm, op, (packet){OFFER, length, op->message_id, op->message_bytes, op->entry.call.tag})) {
-            break;
-        }
+    while ((op = peer->to_offer.first) && post(comm, op, offer_of(comm, op))) {
         queue_push(&peer->offered, queue_remove(&peer->to_offer, NULL));
         moved = true;
     }

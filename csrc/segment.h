@@ -32,6 +32,12 @@ typedef struct {
     APART _Atomic uint32_t sleepers;
 } doorbell;
 
+/* What a rank tells the others of a tensor that is only copied. A difference gets a warning, and no more. */
+typedef struct {
+    uint32_t dtype : 8; /* 0 if it is not to be compared. */
+    uint32_t site : 24; /* The rank's own number for the user's line. It tells a new conflict from an old. */
+} origin;
+
 /* What must be equal on all ranks of a collective. Up to `site` it is compared with memcmp, so it must have
  * no padding. A field that need not agree in some kind of call is 0 there. */
 typedef struct {
@@ -41,7 +47,10 @@ typedef struct {
     uint8_t dtype;
     uint8_t reduce_op;
     uint8_t root;
-    uint32_t site; /* The hash of the user's line. It is compared only if neither is zero. */
+    union {
+        uint32_t site; /* Reductions: the hash of the user's line. It is compared only if neither is zero. */
+        origin origin; /* Calls that only copy. */
+    };
 } fingerprint;
 
 /* The header of a step buffer. It is one cache line, so that whoever sees `number` has fetched the

@@ -27,7 +27,7 @@ _POLL_INTERVAL = 0.02
 # or part of the time waited would not be counted.
 _MAX_POLL_DELAY = 0.1
 # Each conflict that is remembered takes up a record of the ledger until the group is closed.
-_MAX_SITE_CONFLICTS = 64
+_MAX_CONFLICTS = 64
 # What Gloo puts around its errors: a position in its source, and general advice.
 _BOILERPLATE = re.compile(r"^\[\S+:\d+\] |\. This is typically caused.*", re.DOTALL)
 
@@ -193,7 +193,7 @@ class TrackedComm:
         self._issued_messages = 0
         self._pending: dict[Call, None] = {}  # A set that keeps the order of issue.
         self._last_collective: _native.Entry | None = None
-        self._site_conflicts: dict[object, _native.Entry] = {}
+        self._conflicts: dict[object, _native.Entry] = {}
         self._next_poll_at = 0.0
 
     def _register(
@@ -261,17 +261,20 @@ class TrackedComm:
         call.error = description
         self._poll_now()
 
-    def note_site_conflict(self, call: Call, sites: object) -> None:
-        """Notes that the ranks have made a call from different lines, for the monitor to warn about.
+    def note_conflict(self, call: Call, conflict: object, flag: int) -> bool:
+        """Notes a call that goes ahead although the ranks' lines or dtypes differ, for the monitor to warn.
 
-        The record of the first call at each combination of lines stays in the ledger.
+        Only the first call with each `conflict` gets the flag, and its record stays in the ledger. Returns
+        whether this is that call.
         """
         with self.lock:
-            if sites not in self._site_conflicts and len(self._site_conflicts) < _MAX_SITE_CONFLICTS:
-                call.entry.flag(layout.SITES_DIFFER)
-                call.entry.hold()
-                self._site_conflicts[sites] = call.entry
-                self._wake_watchdog()
+            if conflict in self._conflicts or len(self._conflicts) == _MAX_CONFLICTS or self.stopped:
+                return False
+            call.entry.flag(flag)
+            call.entry.hold()
+            self._conflicts[conflict] = call.entry
+            self._wake_watchdog()
+            return True
 
     def _wake_watchdog(self) -> None:
         if self._context:
@@ -352,11 +355,11 @@ class TrackedComm:
     def close(self) -> None:
         with self.lock:
             self.stop()
-            for entry in filter(None, [self._last_collective, *self._site_conflicts.values()]):
+            for entry in filter(None, [self._last_collective, *self._conflicts.values()]):
                 entry.release()
             self._context = None
             self._last_collective = None
-            self._site_conflicts = {}
+            self._conflicts = {}
 
     def close_after_fork(self) -> None:
         """Fails a forked child's copies of the calls, without touching the parent's ledger or backend."""

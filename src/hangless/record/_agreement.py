@@ -9,6 +9,8 @@ Calls are compared in five places, and `AGREEMENT` is the rule for all of them:
 - importers/_disagreements.py, for the dumps and logs of jobs that did not use hangless.
 
 There are two exceptions, which `fields_in_dumps` and `fields_on_nccl` state.
+
+Calls that only copy may differ in their dtypes. That gets a warning, from diagnosis/rules/_dtypes.py.
 """
 
 from __future__ import annotations
@@ -16,8 +18,8 @@ from __future__ import annotations
 from enum import Enum
 from typing import NamedTuple
 
-from hangless.record._layout import KINDS
-from hangless.record._snapshot import Kind
+from hangless.record._layout import DTYPES, KINDS
+from hangless.record._snapshot import JobSnapshot, Kind, Operation
 
 
 class Field(Enum):
@@ -83,3 +85,36 @@ def codes_of(kinds: frozenset[Kind]) -> frozenset[int]:
 PAIRWISE_KINDS = frozenset(kind for kind, row in AGREEMENT.items() if row.pairwise)
 PAIRWISE = codes_of(PAIRWISE_KINDS)
 """The codes of the kinds whose sizes must match pair by pair."""
+
+COPY_KINDS = PAIRWISE_KINDS | {Kind.BROADCAST, Kind.ALL_GATHER}
+COPIES = codes_of(COPY_KINDS)
+"""The codes of the collectives that copy tensors, and compute nothing."""
+RAW_DTYPES = ("", "uint8")
+"""The dtypes that fit any other in a copy: one that ledgers have no name for, and that of plain bytes."""
+_RAW_CODES = frozenset(map(DTYPES.index, RAW_DTYPES))
+
+
+def compared_dtype(dtype: int, nbytes: int) -> int:
+    """The code by which engines compare the dtype of a copy, or 0 if any fits. As `origin_of` in comm.h."""
+    return dtype if nbytes and dtype not in _RAW_CODES else 0
+
+
+_CALL_BITS = 47
+
+
+def digest_to_compare(call: Operation) -> int:
+    """What monitors compare of a finished CUDA collective: its two digests, cut to fit one number.
+
+    The low bits are from the digest of what must agree, and the 16 above them from that of the dtypes.
+    """
+    return call.tag % 2**_CALL_BITS | call.offered % 2**16 << _CALL_BITS
+
+
+def differ_only_in_dtypes(first: int, second: int) -> bool:
+    """Whether two different results of `digest_to_compare` stand for the same calls."""
+    return (first ^ second) % 2**_CALL_BITS == 0
+
+
+def has_conflicts(job: JobSnapshot) -> bool:
+    """Whether an engine has flagged a call for its lines or dtypes, so that a warning is due."""
+    return any(call.sites_differ or call.dtypes_differ for rank in job.ranks for call in rank.operations)

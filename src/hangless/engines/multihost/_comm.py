@@ -36,7 +36,7 @@ from hangless.engines.multihost._spans import Span, Staging, span_of
 from hangless.engines.multihost._topology import Topology
 from hangless.engines.multihost._transport import Transport, TransportError
 from hangless.record import _layout as layout
-from hangless.record._agreement import PAIRWISE
+from hangless.record._agreement import COPIES, PAIRWISE
 from hangless.record._layout import ALL_GATHER, BROADCAST, GATHER, REDUCE, REDUCE_SCATTER, SCATTER
 from hangless.system._threads import start_thread
 
@@ -132,11 +132,12 @@ class MultihostComm(TrackedComm):
         call = Plan(self, metadata, timeout, kept)
         call.input = source
         call.output = target
+        call.site = site
         call.sends = sends
         call.receives = receives
         if not call.is_message:
             max_inline_bytes = self._header_exchange.max_inline_bytes
-            call.header = header_of(call, self.rank, source.length, weight, site_hash, max_inline_bytes)
+            call.header = header_of(call, self.rank, weight, site_hash, max_inline_bytes)
         elif not self._takes_messages:
             raise RuntimeError("hangless: a group that stands in for NCCL cannot send or receive CPU tensors")
         call.is_submitted = False
@@ -193,12 +194,22 @@ class MultihostComm(TrackedComm):
             self.refuse(call, description=describe_mismatch(headers, self.transport.members))
         elif call.kind in PAIRWISE and not is_balanced(headers):
             self.refuse(call)
+        elif call.kind in COPIES:
+            if len({header.copied_dtype for header in headers} - {0}) > 1:
+                self._note_dtypes(call, headers)
         elif len({header.site for header in headers} - {0}) > 1:
             if self._sites_must_agree:
                 self.refuse(call, layout.SITES_DIFFER)
             else:
-                self.note_site_conflict(call, tuple(header.site for header in headers))
+                self.note_conflict(call, tuple(header.site for header in headers), layout.SITES_DIFFER)
         return not call.mismatch
+
+    def _note_dtypes(self, call: Plan, headers: list[CallHeader]) -> None:
+        """Notes a copy in which ranks have passed different dtypes."""
+        # The other ranks exchange bytes only with the root, so if any dtype fits that, all is well.
+        if call.peer == layout.NO_PEER or headers[call.peer].copied_dtype:
+            origins = tuple((header.site, header.copied_dtype) for header in headers)
+            self.note_conflict(call, (call.kind, origins), layout.DTYPES_DIFFER)
 
     def _move(self, call: Plan, headers: list[CallHeader]) -> None:
         """Produces the output of a call that all ranks agree on."""

@@ -26,7 +26,7 @@ from hangless.record import _layout as layout
 # The arguments of `fingerprint`.
 _FINGERPRINT = struct.Struct("<3Bxi2Q")
 # The fields of `CallHeader`, without the address.
-_HEADER = struct.Struct(f"<{_FINGERPRINT.size}sQdIIq8x")
+_HEADER = struct.Struct(f"<{_FINGERPRINT.size}sQdIIqB7x")
 # Inline inputs are padded to this, so that each is aligned for any dtype and can be reduced where it lies.
 _ALIGNMENT = 16
 # Every rank receives every inline input, so the limit is on their sum.
@@ -45,12 +45,17 @@ class CallHeader(NamedTuple):
     weight: float
     """The factor by which this rank's input is multiplied in a reduction."""
     site: int
-    """The hash of the user's line, or 0 if that is not to be compared."""
+    """In a reduction, the hash of the user's line, or 0 if that is not to be compared.
+
+    In a copy, the rank's own number for that line, which tells a new conflict of dtypes from an old one.
+    """
     rank: int
     inline_bytes: int
     """The length of the input that follows the header, or -1 if the input is not sent inline."""
+    copied_dtype: int
+    """In a copy, the result of `compared_dtype`."""
     address: int = 0
-    """Where that input lies in this process, once the header has been received."""
+    """Where the inline input lies in this process, once the header has been received."""
 
 
 def fingerprint(kind: int, dtype: int, reduce_op: int, root: int, length: int, signature: int) -> bytes:

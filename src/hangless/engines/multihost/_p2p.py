@@ -2,8 +2,8 @@
 
 A message takes three kinds of packet, of 32 bytes each:
 
-  OFFER    sender to receiver: the tag and the size
-  ACCEPT   receiver to sender: a receive has taken that offer
+  OFFER    sender to receiver: the tag, the size and the dtype
+  ACCEPT   receiver to sender: a receive has taken that offer, and whether it has flagged their dtypes
   DATA     sender to receiver: a message of up to 32 KiB follows inline. A longer one takes a packet for
            each piece of 2 MiB, and the piece goes in a transfer of its own
 
@@ -25,12 +25,14 @@ from hangless.engines.multihost._gate import Gate
 from hangless.engines.multihost._plans import Plan
 from hangless.engines.multihost._spans import EMPTY, Span, Staging
 from hangless.engines.multihost._transport import BULK, PACKETS, Transport, TransportError
-from hangless.record._layout import NO_PEER, SEND
+from hangless.record._agreement import compared_dtype
+from hangless.record._layout import DTYPES_DIFFER, NO_PEER, SEND
 
 _T = TypeVar("_T")
 _OFFER, _ACCEPT, _DATA = range(3)
-# The kind of packet, the id of the send, a length, and an offer's tag or a piece's offset.
-_PACKET = struct.Struct("<QQqq")
+# The kind of packet, a dtype and a site as in `_Offer`, the id of the send, a length, and an offer's tag or
+# a piece's offset. An ACCEPT has a dtype, the receive's, only if that has been flagged.
+_PACKET = struct.Struct("<BBxxIQqq")
 _MAX_INLINE_BYTES = 32 * 1024
 # Bounds the staging memory, and how long a large message keeps the writing thread from other packets.
 _PIECE_BYTES = 2 * 2**20
@@ -44,6 +46,16 @@ class _Offer(NamedTuple):
     """The id of the sender's call."""
     length: int
     tag: int
+    dtype: int
+    """The result of `compared_dtype`."""
+    site: int
+    """The sender's own number for the user's line, which tells a new conflict of dtypes from an old one."""
+
+    @classmethod
+    def of(cls, send: Plan, sender: int) -> _Offer:
+        length = send.input.length
+        metadata = send.metadata
+        return cls(sender, send.id, length, metadata.tag, compared_dtype(metadata.dtype, length), send.site)
 
 
 class MessageOwner(Protocol):
@@ -59,6 +71,7 @@ class MessageOwner(Protocol):
     def pending(self) -> list[Call]: ...
     def finish(self, call: Call) -> None: ...
     def refuse(self, call: Call) -> None: ...
+    def note_conflict(self, call: Call, conflict: object, flag: int) -> bool: ...
     def depart(self, rank: int, /) -> None: ...
 
 
@@ -97,7 +110,7 @@ class Messages:
                 self._unmatched_receives.setdefault(tag, []).append(call)
         elif call.peer == rank:
             self._sends_to_self[call.id] = call
-            self._on_offer(_Offer(rank, call.id, call.input.length, tag))
+            self._on_offer(_Offer.of(call, rank))
         else:
             self._channels[call.peer].offer(call)
 
@@ -117,14 +130,23 @@ class Messages:
             comm.refuse(receive)
             return
         receive.output = receive.output.slice(0, offer.length)
+        is_flagged = offer.dtype != receive.metadata.dtype and self._flag_dtypes(receive, offer)
         if offer.sender == comm.rank:
             send = self._sends_to_self.pop(offer.id)
             send.entry.match(comm.rank, offer.length)
+            if is_flagged:
+                comm.note_conflict(send, send.id, DTYPES_DIFFER)
             send.input.copy_to(receive.output)  # This needs no gate: the lock keeps `stop` out.
             comm.finish(receive)
             comm.finish(send)
         else:
-            self._channels[offer.sender].accept(receive, offer)
+            self._channels[offer.sender].accept(receive, offer, is_flagged)
+
+    def _flag_dtypes(self, receive: Plan, offer: _Offer) -> bool:
+        """Flags the receive if its dtype conflicts with the send's in a new way. Returns whether it does."""
+        dtype = compared_dtype(receive.metadata.dtype, offer.length)
+        conflict = offer.sender, offer.site, offer.dtype, receive.site, dtype
+        return bool(dtype and offer.dtype) and self._comm.note_conflict(receive, conflict, DTYPES_DIFFER)
 
     def stop(self) -> None:
         """Matches no more receives, and ends the writing threads. Closing the transport ends the readers."""
@@ -173,12 +195,14 @@ class _Channel:
 
     def offer(self, send: Plan) -> None:
         self._sends[send.id] = send
-        self.tasks.put(partial(self._send_packet, _OFFER, send.id, send.input.length, send.metadata.tag))
+        _, id, length, tag, dtype, site = _Offer.of(send, self._comm.rank)
+        self.tasks.put(partial(self._send_packet, _OFFER, id, length, tag, dtype=dtype, site=site))
 
-    def accept(self, receive: Plan, offer: _Offer) -> None:
+    def accept(self, receive: Plan, offer: _Offer, is_flagged: bool) -> None:
         self._receives[offer.id] = receive
         receive.error = self.error  # The offer may have outlived its connection.
-        self.tasks.put(partial(self._send_packet, _ACCEPT, offer.id))
+        dtype = receive.metadata.dtype if is_flagged else 0
+        self.tasks.put(partial(self._send_packet, _ACCEPT, offer.id, dtype=dtype))
 
     def _run_loop(self, loop: Callable[[], None]) -> None:
         """Runs the reader or the writer. The second of them to end reports that the peer is gone."""
@@ -204,10 +228,18 @@ class _Channel:
             task()
 
     def _send_packet(
-        self, kind: int, id: int, length: int = 0, tag_or_offset: int = 0, inline: Span = EMPTY
+        self,
+        kind: int,
+        id: int,
+        length: int = 0,
+        tag_or_offset: int = 0,
+        inline: Span = EMPTY,
+        dtype: int = 0,
+        site: int = 0,
     ) -> None:
         packet = self._writer_staging.buffer("packet", _PACKET.size + inline.length)
-        _PACKET.pack_into(_native.memory(packet.address, packet.length), 0, kind, id, length, tag_or_offset)
+        memory = _native.memory(packet.address, packet.length)
+        _PACKET.pack_into(memory, 0, kind, dtype, site, id, length, tag_or_offset)
         if inline.length:
             with self._comm.gate:
                 inline.copy_to(packet.slice(_PACKET.size, inline.length))
@@ -240,13 +272,17 @@ class _Channel:
             self._transport.wait(self._transport.receive(self._peer, packet, PACKETS))
             self._on_packet(packet, *_PACKET.unpack_from(_native.memory(packet.address, _PACKET.size)))
 
-    def _on_packet(self, packet: Span, kind: int, id: int, length: int, tag_or_offset: int) -> None:
+    def _on_packet(
+        self, packet: Span, kind: int, dtype: int, site: int, id: int, length: int, tag_or_offset: int
+    ) -> None:
         if kind == _OFFER:
-            self._on_offer(_Offer(self._peer, id, length, tag_or_offset))
+            self._on_offer(_Offer(self._peer, id, length, tag_or_offset, dtype, site))
         elif kind == _ACCEPT:
             send = self._sends[id]
             send.entry.match(self._peer, send.input.length)
             send.entry.moved()
+            if dtype:
+                self._comm.note_conflict(send, send.id, DTYPES_DIFFER)
             self.tasks.put(partial(self._send_piece, send, 0))
         else:
             self._on_data(packet, id, length, tag_or_offset)

@@ -10,7 +10,7 @@ from hangless.engines._tracked import Call
 from hangless.engines.multihost._headers import CallHeader, balance_of, fingerprint, mix
 from hangless.engines.multihost._spans import Span
 from hangless.record import _layout as layout
-from hangless.record._agreement import PAIRWISE, Field, codes_of, kinds_with
+from hangless.record._agreement import COPIES, PAIRWISE, Field, codes_of, compared_dtype, kinds_with
 from hangless.record._layout import ALL_GATHER, ALL_TO_ALL, GATHER, REDUCE_SCATTER, SCATTER
 
 IN_PLACE = (layout.ALL_REDUCE, layout.REDUCE)
@@ -34,6 +34,8 @@ class Plan(Call):
     input: Span
     output: Span
     header: CallHeader
+    site: int
+    """This rank's number for the user's line."""
 
 
 class Arithmetic(NamedTuple):
@@ -141,14 +143,14 @@ def signature_of(kind: int, sends: Sequence[int], receives: Sequence[int]) -> in
     return signature
 
 
-def header_of(
-    call: Call, rank: int, length: int, weight: float, site: int, max_inline_bytes: int
-) -> CallHeader:
-    """The header by which other ranks check this call against their own. `length` is the input's, in bytes.
+def header_of(call: Plan, rank: int, weight: float, site_hash: int, max_inline_bytes: int) -> CallHeader:
+    """The header by which other ranks check this call against their own.
 
     An input of at most `max_inline_bytes` travels with the header, which saves the later steps.
     """
     kind, dtype, itemsize, op, elements, root, _, signature = call.metadata
+    length = call.input.length
+    is_copy = kind in COPIES
     agreed = elements * itemsize if kind in _EQUAL_LENGTH else 0
     codes = (dtype, op) if kind in _EQUAL_ARITHMETIC else (0, 0)
     balance = 0
@@ -163,7 +165,8 @@ def header_of(
         fingerprint(kind, *codes, root, agreed, signature),
         balance,
         weight,
-        site,
+        call.site if is_copy else site_hash,
         rank,
         length if is_inline else -1,
+        compared_dtype(dtype, length + call.output.length) if is_copy else 0,
     )

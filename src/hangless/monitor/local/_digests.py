@@ -1,7 +1,8 @@
 """Compares the ranks' digests of finished CUDA calls, since mismatched calls may finish without an error.
 
 A digest is a hash of all the CUDA calls that a rank has made in a group, up to a sequence number. A rank
-keeps the records of a few finished calls for their digests, and these are called checkpoints.
+keeps the records of a few finished calls for their digests, and these are called checkpoints. A few bits of
+a digest stand for the dtypes of the calls that only copy, in which a difference gets only a warning.
 
 The comparison is cheap, and only raises a suspicion. The verdict comes from a diagnosis of the whole job,
 like any other.
@@ -17,12 +18,16 @@ from msgspec.structs import replace
 
 from hangless.monitor.local._observer import Observer
 from hangless.monitor.net._messages import Digests
+from hangless.record._agreement import differ_only_in_dtypes
 from hangless.record._snapshot import POINT_TO_POINT, RankSnapshot, State
 
 # Just under two of the loop's idle sleeps, so that every second turn compares.
 _COMPARE_INTERVAL = 0.45
 # How many digests of a group are kept when its table is pruned. It grows to twice this in between.
 _KEPT_DIGESTS = 32
+# Digests of dtypes that differ once do so for good, and a healthy job may have such a difference. So they
+# make a group disputed again only after this long, and then at doubling intervals.
+_MIN_DTYPE_DISPUTE_INTERVAL = 10.0
 
 
 class DigestTable:
@@ -30,6 +35,7 @@ class DigestTable:
 
     def __init__(self) -> None:
         self._known: Digests = {}
+        self._dtype_disputes: dict[str, tuple[float, float]] = {}  # The first and the last, by group.
 
     def add(self, digests: Digests) -> set[str]:
         """Records digests, and returns the groups in which one differs from what was recorded before."""
@@ -44,13 +50,26 @@ class DigestTable:
                 known = {seq: known[seq] for seq in kept}
                 self._known[key] = known
             for seq, digest in reported.items():
-                if known.setdefault(seq, digest) != digest:
+                first = known.setdefault(seq, digest)
+                if first != digest and (
+                    not differ_only_in_dtypes(first, digest) or self._dispute_dtypes(key)
+                ):
                     disputed.add(key)
         return disputed
+
+    def _dispute_dtypes(self, key: str) -> bool:
+        """Notes a dispute over the group's dtypes if one is due, and returns whether it was."""
+        now = time.monotonic()
+        first, last = self._dtype_disputes.get(key, (now, None))
+        is_due = last is None or now - last > _MIN_DTYPE_DISPUTE_INTERVAL + (last - first)
+        if is_due:
+            self._dtype_disputes[key] = first, now
+        return is_due
 
     def forget(self, keys: Iterable[str]) -> None:
         for key in keys:
             self._known.pop(key, None)
+            self._dtype_disputes.pop(key, None)
 
 
 class DigestComparer:
