@@ -11,6 +11,7 @@ from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.diagnosis.rules._creation import find_conflicts
 from hangless.diagnosis.rules._deadlock import find_deadlocks
 from hangless.diagnosis.rules._digests import find_diverged_digests
+from hangless.diagnosis.rules._dtypes import dtype_warnings
 from hangless.diagnosis.rules._lost_ranks import find_aborts, find_lost_ranks
 from hangless.diagnosis.rules._mismatch import find_mismatches
 from hangless.diagnosis.rules._network import find_broken, find_unreachable
@@ -27,7 +28,8 @@ def diagnose(job: JobSnapshot) -> list[Finding]:
     Evidence that may still change is held back for a moment, so ask again while any call is
     pending or any abort is unanswered.
     """
-    return apply_rules(JobIndex(job), Limit.WARNING)
+    index = JobIndex(job)
+    return apply_rules(index, Limit.WARNING) + dtype_warnings(index)
 
 
 def apply_rules(job: JobIndex, lowest_limit: Limit) -> list[Finding]:

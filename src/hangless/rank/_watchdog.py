@@ -114,6 +114,9 @@ class Watchdog:
                 _log.exception("hangless: the watchdog met an error, and goes on")
                 time.sleep(_ROUND_INTERVAL)
         try:
+            if connection := self._monitor.socket:
+                # From here on the monitor's sends fail, and so it prints a later warning itself.
+                connection.shutdown(socket.SHUT_RD)
             for message in self._monitor.messages():
                 if isinstance(message, protocol.Log):  # A warning that is on its way must not be lost.
                     self._handle_message(message)

@@ -118,6 +118,11 @@ class Diagnoser:
         self.may_be_late = any(rank.graces for rank in job.ranks)
         return True
 
+    def warn_of_finished_calls(self, job: JobSnapshot) -> None:
+        """Logs what is still to be said of the last calls of a job that has ended."""
+        findings = (each for each in diagnose(job) if each.action is Action.WARN and not each.stall)
+        self._warnings.warn(job, findings, self.decided)
+
     def _is_new(self, finding: Finding) -> bool:
         """Whether the finding fails a group that has no verdict yet."""
         return finding.action is Action.RAISE and not finding.groups <= self.decided.keys()
