@@ -15,7 +15,7 @@ from hangless.record._verdict import Verdict
 
 # A long text is shown by this many lines from each end.
 _LINES_AT_EACH_END = 3
-_LINE_WIDTH = 200
+_LINE_WIDTH = 230  # With its indent, that fits the longest line of a message.
 # Of an exception that only led to another, the frames are shown from this many of the user's on.
 _USER_FRAMES_OF_EARLIER = 2
 _MAX_IN_FLIGHT_SHOWN = 2
@@ -73,7 +73,9 @@ def with_exceptions_in_flight(job: JobIndex, verdict: Verdict, waiting: Iterable
     ]
     if rest := [rank for who in alike[_MAX_IN_FLIGHT_SHOWN:] for rank in who]:
         blocks.append([f"... and for others on {text.ranks(rest)}."])
-    advice = ["Start with that exception. Cleanup code cannot count on other ranks to join its collectives."]
+    advice = [
+        "Look at that exception first. Cleanup code cannot count on other ranks to join its collectives."
+    ]
     return replace(verdict, message=verdict.message + text.compose("", *blocks, advice))
 
 

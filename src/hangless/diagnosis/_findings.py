@@ -76,7 +76,7 @@ class Findings:
 
     def warn_without_wait(self, verdict: Verdict, key: str) -> None:
         """Adds a warning about something that holds nobody up."""
-        self._warnings.append(Finding(Action.WARN, verdict, frozenset({key})))
+        self._warnings.append(Finding(Action.WARN, verdict, frozenset({key}), self._job.groups[key].members))
 
     def results(self) -> list[Finding]:
         """The failures, then the warnings that concern at least one group that is not closed."""

@@ -100,7 +100,7 @@ class Warnings:
         self._log_on_rank = log
         self._has_stacks = has_stacks
         self._stalls: list[_Stall] = []
-        self._logged: set[str] = set()
+        self._logged: set[Hashable] = set()
         self._repeat_after: dict[Hashable, float] = {}
         """For each place at which a stall has recovered, how long another must last to be logged."""
 
@@ -117,16 +117,20 @@ class Warnings:
             if finding.stall:
                 self._on_stall(index, finding, stall_of)
             else:
-                self._log_once(index, finding.verdict.message)
+                self._log_once(index, finding.verdict.message, finding.topic, finding.waiting)
         self._log_recoveries(index, failed)
 
     def log_once(self, job: JobSnapshot, text: str) -> None:
         self._log_once(_SnapshotIndex(job), text)
 
-    def _log_once(self, index: _SnapshotIndex, text: str) -> None:
-        if text not in self._logged:
-            self._logged.add(text)
-            self._log(index, (), text)
+    def _log_once(
+        self, index: _SnapshotIndex, text: str, topic: Hashable = None, about: Collection[int] = ()
+    ) -> None:
+        """Logs the first text on each topic. `about` has the ranks that it concerns."""
+        if (topic or text) not in self._logged:
+            self._logged.add(topic or text)
+            # If no rank is left, their own monitor prints it. Another may have given up its standard error.
+            self._log_on_rank(min(index.responsive_ranks or about, default=_NO_RANK), text)
 
     def _on_stall(self, index: _SnapshotIndex, finding: Finding, stall_of: dict[_CallId, _Stall]) -> None:
         """Warns of a stall, unless it shares a call with one that has been warned of, or only repeats one."""
