@@ -91,7 +91,10 @@ def _factory_for(request: Any, settings: Settings) -> GroupFactory:
     if world is None:  # The new group is the default one.
         return _start_job(request.store, request.group_rank, request.group_size, settings)
     if factory and factory.job.context.forked:
-        raise dist.DistBackendError("hangless: a forked child cannot create a group in its parent's job")
+        raise dist.DistBackendError(
+            "hangless: a forked child cannot create a group in its parent's job. "
+            "Create it in the parent, or start the child with spawn."
+        )
     if factory is None:  # The first group of ours under another backend's default group.
         factory = _start_job(_world.default_store(), world.rank(), world.size(), settings)
         factory.job.ends_with_last_group = False

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-import time
 from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
 
 from hangless._options import Settings
 from hangless.monitor._protocol import JobInfo, Peer
 from hangless.rank._call_sites import CallSites
-from hangless.rank._errors import describe
+from hangless.rank._errors import departure_with
 from hangless.record import _layout as layout
 from hangless.record._snapshot import Departure
 from hangless.record._writer import LedgerWriter
@@ -67,11 +66,8 @@ class RankContext:
 
     def departure(self, how: str, error: BaseException | None = None) -> Departure:
         """Describes how this rank is leaving a group or the job, at the user's current line."""
-        failure = None
-        if error and not isinstance(error, SystemExit):
-            failure = describe(error, self.ledger.identity.libraries)
         site = self.sites.here().site
-        return Departure(time.monotonic(), how, None if site.by_torch else site, failure)
+        return departure_with(how, None if site.by_torch else site, error, self.ledger.identity.libraries)
 
     @contextlib.contextmanager
     def closing(self) -> Iterator[None]:

@@ -163,7 +163,9 @@ def running_jobs() -> list[Job]:
 def _identity(member: JobMember, settings: Settings) -> notes.Identity:
     status = status_of(os.getpid())
     if status is None:
-        raise OSError("hangless needs /proc to watch the ranks' processes")
+        raise OSError(
+            "hangless needs /proc to watch the ranks' processes. Mount /proc, or use another backend."
+        )
     return notes.Identity(
         job=member.job_name,
         rank=member.rank,

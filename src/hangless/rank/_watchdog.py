@@ -111,7 +111,9 @@ class Watchdog:
             try:
                 is_urgent = self._round(was_woken)
             except Exception:  # Without this thread no deadline would be enforced.
-                _log.exception("hangless: the watchdog met an error, and goes on")
+                _log.exception(
+                    "hangless: the watchdog met an error, and goes on. Keep this traceback for a bug report."
+                )
                 time.sleep(_ROUND_INTERVAL)
         try:
             if connection := self._monitor.socket:

@@ -28,6 +28,8 @@ from hangless.record._verdict import Verdict
 # diagnosis stops adding verdicts once it has written this many ranks' snapshots. A report with more
 # ranks than this is slow enough to be written only after the ranks have been told.
 _MAX_RANKS_WRITTEN_AT_ONCE = 1024
+# The longest path that Linux takes.
+_MAX_PATH = 4096
 # Begins the line of a verdict that says where its report is.
 _REPORT_LINE = "\n\n  Report: "
 
@@ -166,7 +168,8 @@ class Diagnoser:
         if self.report_folder is None or _REPORT_LINE in verdict.message:
             return verdict
         where = f"on {clean(self._host, 64)}; " if self._host else ""
-        line = f"{_REPORT_LINE}{Path(self.report_folder, FILE_NAME)}   ({where}hangless explain shows it in full)"
+        path = clean(str(Path(self.report_folder, FILE_NAME)), _MAX_PATH)
+        line = f"{_REPORT_LINE}{path}   ({where}hangless explain shows it in full)"
         with_line = replace(verdict, message=verdict.message + line)
         if defer:
             self._deferred_reports.append((job, with_line))
@@ -184,6 +187,10 @@ class Diagnoser:
         except OSError as error:
             if not self._has_warned_of_disk:
                 self._has_warned_of_disk = True
-                self._warnings.log_once(job, f"the report could not be written: {error}")
+                self._warnings.log_once(
+                    job,
+                    f"the report could not be written: {clean(str(error))}. "
+                    "Set HANGLESS_DIR to a folder with room that this user can write to.",
+                )
             return False
         return True
