@@ -93,32 +93,56 @@ static PyObject *flat(PyObject *module, PyObject *tensor) {
     return piece ? piece : none_or_error();
 }
 
-/* Moves the owned reference `*frame` outward to the user's code, or else to the outermost frame. `roles` maps
- * a file to 0 if it is the user's, and otherwise to bits. Returns the file, the line, and the bits passed. */
+/* A new reference to the name of the frame's file. */
+static PyObject *file_of(PyObject *frame) {
+    PyObject *code = (PyObject *)PyFrame_GetCode((PyFrameObject *)frame);
+    PyObject *file = PyObject_GetAttr(code, names.co_filename);
+    Py_DECREF(code);
+    return file;
+}
+
+/* The frame's file, its line and `passed`. It consumes `file`, which may be the NULL of an error. */
+static PyObject *location_of(PyObject *frame, PyObject *file, long passed) {
+    PyObject *line = PyErr_Occurred() ? NULL : PyLong_FromLong(PyFrame_GetLineNumber((PyFrameObject *)frame));
+    PyObject *all_bits = line ? PyLong_FromLong(passed) : NULL;
+    PyObject *location = all_bits ? PyTuple_Pack(3, file, line, all_bits) : NULL;
+    Py_XDECREF(file);
+    Py_XDECREF(line);
+    Py_XDECREF(all_bits);
+    return location;
+}
+
+/* Moves the owned reference `*frame` outward to the first frame whose file `roles` maps to 0. Other files map
+ * to bits. If there is no such frame, as on a library's thread, it moves to the innermost one with the highest
+ * bits. Returns the file, the line, and the bits passed. */
 static PyObject *find_user_frame(PyObject **frame, PyObject *roles) {
+    PyObject *highest = NULL;
+    long highest_bits = 0;
     for (long passed = 0;;) {
-        PyObject *code = (PyObject *)PyFrame_GetCode((PyFrameObject *)*frame);
-        PyObject *file = PyObject_GetAttr(code, names.co_filename);
+        PyObject *file = file_of(*frame);
         PyObject *role = file ? PyObject_GetItem(roles, file) : NULL;
         long bits = role ? PyLong_AsLong(role) : 0;
         PyObject *caller = bits > 0 ? PyObject_GetAttr(*frame, names.f_back) : NULL;
-        Py_DECREF(code);
         Py_XDECREF(role);
-        if (!caller || caller == Py_None) {
-            PyObject *line =
-                PyErr_Occurred() ? NULL : PyLong_FromLong(PyFrame_GetLineNumber((PyFrameObject *)*frame));
-            PyObject *all_bits = line ? PyLong_FromLong(passed) : NULL;
-            PyObject *location = all_bits ? PyTuple_Pack(3, file, line, all_bits) : NULL;
-            Py_XDECREF(caller);
-            Py_XDECREF(file);
-            Py_XDECREF(line);
-            Py_XDECREF(all_bits);
-            return location;
+        if (!caller) { /* The frame has been found, or there is an error. */
+            Py_XDECREF(highest);
+            return location_of(*frame, file, passed);
         }
         passed |= bits;
         Py_DECREF(file);
-        Py_DECREF(*frame);
+        if (bits > highest_bits) {
+            Py_XDECREF(highest);
+            highest = *frame;
+            highest_bits = bits;
+        } else {
+            Py_DECREF(*frame);
+        }
         *frame = caller;
+        if (caller == Py_None) {
+            Py_DECREF(caller);
+            *frame = highest;
+            return location_of(*frame, file_of(*frame), passed);
+        }
     }
 }
 

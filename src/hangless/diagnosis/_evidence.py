@@ -8,7 +8,9 @@ from operator import attrgetter
 from hangless.diagnosis import _text as text
 from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._needs import Wait
+from hangless.record._frames import installed_path
 from hangless.record._snapshot import REDUCTIONS, Frame, Operation, RankSnapshot, State, Thread
+from hangless.record._traces import calling_line
 
 Cells = tuple[str, ...]
 """One row of a table, without its first column, which holds the ranks."""
@@ -29,9 +31,21 @@ def place(job: JobIndex, call: Operation) -> str:
     return text.place(view, call) if view else "a closed group"
 
 
+def whence(call: Operation) -> str:
+    """The call's line. If that is a library's and its caller has gone on, also where the rank is now."""
+    now = _gone_on_to(call)
+    return f"{text.line(call.site)}; now at {text.line(now)}" if now else text.line(call.site)
+
+
+def _gone_on_to(call: Operation) -> Frame | None:
+    if not (call.stack and call.site and call.site.library):
+        return None
+    return next((frame for frame in reversed(call.stack.frames) if not frame.library), None)
+
+
 def call_at(job: JobIndex, call: Operation) -> str:
     """The call with its arguments, its group and its line."""
-    return f"{text.action(call)} ({place(job, call)}) at {text.line(call.site)}"
+    return f"{text.action(call)} ({place(job, call)}) at {whence(call)}"
 
 
 def last_call(job: JobIndex, rank: RankSnapshot) -> str:
@@ -52,7 +66,7 @@ def waiting(job: JobIndex, waits: Iterable[Wait]) -> list[str]:
 
     def describe(call: Operation) -> Cells:
         state = "queued for" if call.queued else "in"
-        return f"{state} {text.action(call)}", place(job, call), text.line(call.site)
+        return f"{state} {text.action(call)}", place(job, call), whence(call)
 
     cells = cached_cells(describe)
     return text.table((wait.rank, cells(wait.call)) for wait in shown.values())
@@ -66,7 +80,7 @@ def cached_cells(describe: Callable[[Operation], Cells]) -> Callable[[Operation]
     known: dict[Hashable, Cells] = {}
 
     def cached(call: Operation) -> Cells:
-        fields = _shown_fields(call)
+        fields = _shown_fields(call), _gone_on_to(call)
         return known.get(fields) or known.setdefault(fields, describe(call))
 
     return cached
@@ -74,13 +88,21 @@ def cached_cells(describe: Callable[[Operation], Cells]) -> Callable[[Operation]
 
 def call_cells(job: JobIndex) -> Callable[[Operation], Cells]:
     """A function that gives a call's usual cells: what it is, its group, and its line."""
-    return cached_cells(lambda call: (text.action(call), place(job, call), text.line(call.site)))
+    return cached_cells(lambda call: (text.action(call), place(job, call), whence(call)))
 
 
-def common_line(calls: Iterable[Operation]) -> str:
-    """The calls' line in brackets, if they all came from the same; else nothing."""
-    sites = {call.site for call in calls}
-    return f" ({text.line(sites.pop())})" if len(sites) == 1 and None not in sites else ""
+def agreement(job: JobIndex, key: str, seq: int) -> str:
+    """A sentence on the collectives up to this one, in which no difference was found.
+
+    Only equal lines of the user's show that ranks were in step. A library makes calls for many purposes from
+    one line, and with equal arguments, as FSDP does for layers of one size.
+    """
+    last = f"{text.operation(job.groups[key])} {seq}"
+    sites = {call.site for call in job.calls[key].get(seq, {}).values()}
+    site = sites.pop() if len(sites) == 1 else None
+    if site and not (site.by_torch or site.library or site.via):
+        return f"All ranks agreed up to {last} ({text.line(site)})."
+    return f"Up to {last} the arguments were equal, but the ranks may have been out of step before."
 
 
 def engine_error(waits: Iterable[Wait]) -> list[str]:
@@ -90,10 +112,11 @@ def engine_error(waits: Iterable[Wait]) -> list[str]:
 
 
 def frames(stack: Sequence[Frame]) -> list[str]:
-    """The user's innermost frames, then the last few of the library code that they called."""
+    """The user's innermost frames, the call into a package if they made one, and the last few frames."""
     own = [index for index, frame in enumerate(stack) if not frame.library]
     inner = stack[own[-1] + 1 :] if own else stack
-    shown = [*(stack[index] for index in own[-_MAX_USER_FRAMES:]), *inner[-_MAX_LIBRARY_FRAMES:]]
+    entry = [frame for frame in inner[:-_MAX_LIBRARY_FRAMES] if own and installed_path(frame.file)][:1]
+    shown = [*(stack[index] for index in own[-_MAX_USER_FRAMES:]), *entry, *inner[-_MAX_LIBRARY_FRAMES:]]
     lines = [text.line(frame) for frame in shown]
     return ["...", *lines] if len(own) > _MAX_USER_FRAMES else lines
 
@@ -133,8 +156,11 @@ def _merged(threads: list[Thread], noun: str, limit: int) -> list[str]:
 
 def lines_of(calls: dict[int, Operation]) -> list[list[int]]:
     """The ranks, grouped by the line that they called from. Calls that torch made itself are left out."""
-    sites = ((rank, call.site) for rank, call in calls.items())
-    return list(text.fold((r, (s.file, s.line)) for r, s in sites if s and not s.by_torch).values())
+    sites = {rank: call.site for rank, call in calls.items() if call.site and not call.site.by_torch}
+    # Beneath a library, the user's line may be known on some ranks only, and then shows no difference.
+    has_own = not any(site.library for site in sites.values())
+    lines = ((r, (calling_line(s), has_own and (s.file, s.line))) for r, s in sites.items())
+    return list(text.fold(lines).values())
 
 
 def divergence(job: JobIndex, keys: Iterable[str], before: float = float("inf")) -> list[str]:

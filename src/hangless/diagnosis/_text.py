@@ -11,6 +11,7 @@ from itertools import groupby
 from typing import TypeVar
 
 from hangless.diagnosis._foreign_rank import ForeignRank
+from hangless.record._frames import installed_path
 from hangless.record._snapshot import CUDA_PART, POINT_TO_POINT, Frame, Kind, Membership, Operation, Site
 
 _T = TypeVar("_T")
@@ -20,6 +21,7 @@ _MAX_LINES = 60
 _MAX_BYTES = 24_000
 _MAX_ROWS = 8
 _MAX_RANGES = 6
+_MAX_PATH = 44
 
 
 def clean(text: str, limit: int = _MAX_LINE) -> str:
@@ -82,12 +84,28 @@ def signal_name(number: int) -> str:
 
 
 def line(site: Site | Frame | None) -> str:
-    """As in "train.py:88 in step"."""
+    """As in "train.py:88 in step" or "train.py:12 in save, via deepspeed/comm/torch.py:90 in barrier"."""
     if site is None:
         return "an unknown line"
     if isinstance(site, Frame) and site.library and not site.line:  # A native frame.
         return f"{clean(site.function, 90)} ({clean(site.file.rpartition('/')[2], 60)})"
-    return f"{clean(site.file.rpartition('/')[2], 60)}:{site.line} in {clean(site.function, 60)}"
+    parts = [f"{_file(site)}:{site.line} in {clean(site.function, 60)}"]
+    if isinstance(site, Site):
+        parts += [
+            f"via {line(site.via)}" if site.via else "",
+            f"for {clean(site.module, 60)}" if site.module else "",
+            f"on thread {clean(site.thread, 48)}" if site.thread else "",
+        ]
+    return ", ".join(filter(None, parts))
+
+
+def _file(site: Site | Frame) -> str:
+    """The file's name. That of an installed file begins with its package, as many have a `torch.py`."""
+    name = site.file.rpartition("/")[2]
+    path = installed_path(site.file) if site.library else ""
+    if len(path) > _MAX_PATH and path.count("/") > 1:
+        path = f"{path.partition('/')[0]}/.../{name}"
+    return clean(path or name, 60)
 
 
 def group(view: Membership) -> str:
@@ -128,7 +146,7 @@ def arguments(call: Operation) -> str:
 
 def action(call: Operation) -> str:
     """As in "reduce float32[1024] sum to 0"."""
-    return f"{call.kind} {arguments(call)}".rstrip()
+    return "group creation" if call.kind is Kind.CREATE else f"{call.kind} {arguments(call)}".rstrip()
 
 
 def fold(rows: Iterable[tuple[int, _T]]) -> dict[_T, list[int]]:

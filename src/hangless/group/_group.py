@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
+from typing import Any
 
 from torch.distributed import DistBackendError
 
@@ -55,7 +56,9 @@ class Group:
         self.supervised = supervised
         """The CPU half's state, which stands for the whole group."""
         self.context = supervised.context
-        self.sites = supervised.context.sites
+        sites = supervised.context.sites
+        # The native repeat path reads tables that only the nearest sites have, and is off with the others.
+        self.sites: Any = sites.nearest if config.settings.call_sites == "off" else sites
         self.membership = supervised.membership
         self.rank = supervised.rank
         self.size = supervised.size

@@ -1,4 +1,8 @@
-"""Finds the user's line behind each call, and gives it a number for the ledger."""
+"""Finds the line behind each call, and gives it a number for the ledger.
+
+Each frame that is looked at costs time. So an ordinary call looks no further than the first frame outside the
+runtime, even if that is a trainer's. Should the call then fail to finish, a trace adds the user's line.
+"""
 
 from __future__ import annotations
 
@@ -6,28 +10,32 @@ import itertools
 import os
 import sys
 import zlib
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
 from typing import NamedTuple
 
 import torch
 
 from hangless._native import users_frame
-from hangless.record._frames import is_library, sanitize
+from hangless.record._frames import API_FILES, is_library, is_runtime, make_frame, sanitize
 from hangless.record._notes import NewSite
 from hangless.record._snapshot import Site
 from hangless.record._writer import LedgerWriter
 
-# The role of a file. `_native.users_frame` walks outward to the first frame whose role is 0, and ORs
-# together the roles that it passes.
-_USER = 0
-_OTHER_LIBRARY = 1
+# The role of a file. `_native.users_frame` walks outward to the first frame whose role is 0, and ORs together
+# the roles that it passes. If there is no such frame, it takes the innermost one of the highest role.
+_CALLER = 0
+_OTHER = 1
 _API = 2
 _TORCH = 4
-# The files of torch.distributed's own functions, such as `all_reduce`.
-_API_FILES = ("/distributed/distributed_c10d.py", "/distributed/c10d_logger.py")
+
+_Key = tuple[str, int, int]
+"""A file, a line, and the roles passed on the way there."""
 
 
 class CallSite(NamedTuple):
-    """The line of the user's code that made a call.
+    """The line that made a call.
 
     The native module reads `number` by its position, so that must stay the first field.
     """
@@ -44,33 +52,35 @@ class CallSite(NamedTuple):
 class _FileRoles(dict[str, int]):
     """The role of each file, worked out when the file is first seen."""
 
-    def __init__(self, libraries: tuple[str, ...]) -> None:
-        self._libraries = libraries
+    def __init__(self, role_of: Callable[[str], int]) -> None:
+        self._role_of = role_of
 
     def __missing__(self, file: str) -> int:
-        return self.setdefault(file, self._role(file))
-
-    def _role(self, file: str) -> int:
-        if not is_library(file, self._libraries):
-            return _USER
-        if file.endswith(_API_FILES):
-            return _API
-        is_compiled = file.startswith("<eval") or "/torchinductor_" in file
-        return _TORCH if is_compiled or file.startswith(tuple(torch.__path__)) else _OTHER_LIBRARY
+        return self.setdefault(file, self._role_of(file))
 
 
-class CallSites:
-    """The call sites that one rank has used. Each is written to the ledger once."""
+def _role_in_runtime(libraries: tuple[str, ...], file: str) -> int:
+    if not is_runtime(file, libraries):
+        return _CALLER
+    if file.endswith(API_FILES):
+        return _API
+    is_compiled = file.startswith("<eval") or "/torchinductor_" in file
+    return _TORCH if is_compiled or file.startswith(tuple(torch.__path__)) else _OTHER
+
+
+class NearestSites:
+    """Finds the first line outside the runtime. Each is written to the ledger once."""
 
     def __init__(self, ledger: LedgerWriter) -> None:
         self._ledger = ledger
-        self.roles = _FileRoles(ledger.identity.libraries)
-        self.by_line: dict[tuple[str, int, int], CallSite] = {}
-        """By file, line and the roles passed on the way there. The native repeat path reads it too."""
+        self._libraries = ledger.identity.libraries
         self._numbers = itertools.count(1)
+        self.roles = _FileRoles(partial(_role_in_runtime, self._libraries))
+        self.by_line: dict[_Key, CallSite] = {}
+        """The native repeat path reads it too."""
 
     def here(self, skip: int = 1) -> CallSite:
-        """The user's line on this thread's stack.
+        """The line on this thread's stack.
 
         `skip` frames are known to be ours. That saves time, since Python must first build each
         frame that is looked at.
@@ -80,18 +90,55 @@ class CallSites:
         except ValueError:  # Called from C++, on a thread of its own.
             frame = sys._getframe()
         frame, key = users_frame(frame, self.roles)
-        return self.by_line.get(key) or self._add(key, frame.f_code.co_name)
+        # If two threads add the same line, both use the first.
+        return self.by_line.get(key) or self.by_line.setdefault(key, self.add(frame, key))
 
-    def _add(self, key: tuple[str, int, int], function: str) -> CallSite:
+    def add(self, frame: FrameType, key: _Key, user: FrameType | None = None) -> CallSite:
+        """Writes a new site to the ledger. `user` is the user's frame, if `frame` is a library's."""
         file, line, passed = key
-        has_no_user_frame = self.roles[file] != _USER
-        by_torch = has_no_user_frame or bool(passed & _TORCH)
-        site = Site(sanitize(file), max(line, 0), sanitize(function), by_torch)
-        # Without the folder, which may differ between ranks that run the same code.
+        by_torch = self.roles[file] != _CALLER or bool(passed & _TORCH)
+        nearest = make_frame(file, max(line, 0), frame.f_code.co_name, self._libraries)
+        if user:
+            code = user.f_code
+            site = Site(
+                sanitize(code.co_filename, 300),
+                user.f_lineno or 0,
+                sanitize(code.co_name),
+                by_torch,
+                via=nearest,
+            )
+        else:
+            site = Site(nearest.file, nearest.line, nearest.function, by_torch, nearest.library)
+        # Without the folders, which may differ between ranks that run the same code.
+        lines = [(os.path.basename(each.file), each.line) for each in (site, nearest)]
         # It has 31 bits and is never 0, which stands for "not compared".
-        digest = zlib.crc32(f"{os.path.basename(site.file)}:{line}".encode()) >> 1 | 1
+        digest = zlib.crc32(ascii(lines).encode()) >> 1 | 1
         call_site = CallSite(next(self._numbers), 0 if by_torch else digest, bool(passed & _API), site)
+        # Before anyone has the number, so that no record can refer to a site that the ledger lacks.
         self._ledger.note(NewSite(call_site.number, site))
-        # After the note, so that no record can refer to a site that the ledger lacks. If two threads
-        # add the same line, both use the first.
-        return self.by_line.setdefault(key, call_site)
+        return call_site
+
+
+class CallSites:
+    """Finds the user's own line, however deep in a library the call is made.
+
+    It serves rare events, such as creating a group, and calls whose lines the `call_sites` option compares.
+    """
+
+    def __init__(self, ledger: LedgerWriter) -> None:
+        self.nearest = NearestSites(ledger)
+        libraries = ledger.identity.libraries
+        self._roles = _FileRoles(lambda file: _OTHER if is_library(file, libraries) else _CALLER)
+        self._by_lines: dict[tuple[_Key, str, int], CallSite] = {}
+
+    def here(self, skip: int = 1) -> CallSite:
+        """Like `NearestSites.here`. All frames are looked at, so `skip` makes no difference."""
+        frame, key = users_frame(sys._getframe(), self.nearest.roles)
+        user, (file, line, _) = users_frame(frame, self._roles)
+        lines = key, file, line
+        if known := self._by_lines.get(lines):
+            return known
+        is_beneath_user = user is not frame and self._roles[file] == _CALLER
+        return self._by_lines.setdefault(
+            lines, self.nearest.add(frame, key, user if is_beneath_user else None)
+        )

@@ -144,6 +144,8 @@ class Operation(Value, frozen=True):
     A collective's `tag` is then a digest of what must agree in it and in all of its group's earlier ones.
     A stream that is ordered after it counts as a timed waiter.
     Once a collective is done, `offered` is a digest of the dtypes in its group's copies so far.
+    A send's or receive's `tag` is 1 if it was launched alone, and 0 if it may be part of a batch.
+    `has_future` means that a stream may be waiting for it unseen: through its future, or inside NCCL.
     """
     queued: bool = False
     """Its stream has not reached it. `offered` is the id of a started call that holds that stream, or 0."""

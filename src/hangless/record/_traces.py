@@ -38,6 +38,9 @@ def with_stacks(operations: Sequence[Operation], trace: Stacks | None) -> tuple[
     if trace is None or not trace.threads:
         return tuple(operations)
     unfinished = [call for call in operations if _was_unfinished(call, trace.taken_at)]
+    later = (call for call in operations if call.issued_at > trace.taken_at and call.state is State.PENDING)
+    if any(call.waiters or call.mismatch for call in later):
+        return tuple(operations)  # The rank has moved on, and its watchdog will take another trace.
     traced: dict[int, Operation] = {}
     for thread in trace.threads:
         at_line = [call for call in unfinished if frames_to_call(call.site, thread)]
@@ -45,8 +48,10 @@ def with_stacks(operations: Sequence[Operation], trace: Stacks | None) -> tuple[
             continue
         # Earlier calls from this line of a library may have come from other lines of the user's.
         call = max(at_line, key=lambda call: (bool(call.waiters), call.id))
-        rivals = [other for other in trace.threads if frames_to_call(call.site, other)]
-        if len(rivals) == 1:
+        if sum(bool(frames_to_call(call.site, other)) for other in trace.threads) > 1:
+            # Several threads are at this line, and nothing tells which of them made which call.
+            traced[call.id] = replace(call, stack=Thread("", handling=thread.handling))
+        else:
             traced[call.id] = replace(call, stack=thread, site=_whole_site(call.site, thread, trace))
             traced.update(_made_by_torch_before(traced[call.id], at_line))
     if unfinished and not traced:

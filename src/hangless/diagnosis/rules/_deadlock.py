@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._findings import Findings
+from hangless.diagnosis._parting import parting_of_waits
 from hangless.diagnosis.model._cycles import Waits, find_cycles, stuck
 from hangless.diagnosis.model._grace import GraceAllowance
 from hangless.diagnosis.model._job_index import LATE_RANK_TIMEOUT, JobIndex, minority
@@ -22,7 +23,9 @@ from hangless.diagnosis.model._stream_cycles import find_call_cycles
 from hangless.diagnosis.model._stream_waits import STREAM_SETTLE_DELAY
 from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.diagnosis.rules._lost_ranks import lost_sender
+from hangless.diagnosis.rules._next_steps import after_deadlock
 from hangless.record._snapshot import POINT_TO_POINT, RankSnapshot, Thread
+from hangless.record._traces import calling_line
 from hangless.record._verdict import Cause, Verdict
 
 _WARNING_DELAY = 0.3
@@ -185,7 +188,7 @@ def _doubt(graph: WaitGraph, rank: int, cycle_waits: list[Wait]) -> str:
     if threads is None:
         return "the threads could not be listed"
     if len(threads) > sum(wait.call.waiters for wait in cycle_waits):
-        sites = {(site.file, site.line) for site in (wait.call.site for wait in cycle_waits) if site}
+        sites = {calling_line(wait.call.site) for wait in cycle_waits if wait.call.site}
         free = [t for t in threads if not any((frame.file, frame.line) in sites for frame in t.frames)]
         # With no line to tell them apart, the main thread is the likeliest to be the one waiting.
         thread = (free or threads)[-1]
@@ -196,12 +199,17 @@ def _doubt(graph: WaitGraph, rank: int, cycle_waits: list[Wait]) -> str:
 
 
 def deadlock_verdict(
-    graph: WaitGraph, cycle: Waits, affected: list[Wait], title: str, notes: Sequence[str]
+    graph: WaitGraph,
+    cycle: Waits,
+    affected: list[Wait],
+    title: str,
+    notes: Sequence[str],
+    next_step: str = "",
 ) -> Verdict:
     """The verdict on a cycle. It blames the minority of those that wait in different calls.
 
     `affected` also has the waits that the cycle holds up. `title` begins the headline, and `notes` end the
-    message.
+    message, followed by `next_step` or else the usual advice for such calls.
     """
     job = graph.job
     # All who wait in one group's collectives are one side; each send or receive is its own.
@@ -246,7 +254,8 @@ def deadlock_verdict(
         f"{title}: {what}",
         ["Who waits for whom:", *rows],
         ["Held up behind them:", *behind] if behind else [],
+        parting_of_waits(waits),
         evidence.divergence(job, {wait.call.group for wait in waits}),
-        notes,
+        [*notes, next_step or after_deadlock(waits, culprits)],
     )
     return Verdict(Cause.DEADLOCK, culprits, message)

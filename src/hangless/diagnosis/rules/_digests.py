@@ -10,9 +10,11 @@ from __future__ import annotations
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._findings import Findings
+from hangless.diagnosis._parting import parting
 from hangless.diagnosis.model import _silent_hosts as silent_hosts
 from hangless.diagnosis.model._job_index import LATE_RANK_TIMEOUT, JobIndex, minority
 from hangless.diagnosis.rules._mismatch import Calls, side_by_side, untrusted_outputs_note
+from hangless.diagnosis.rules._next_steps import after_mismatch
 from hangless.record._snapshot import State
 from hangless.record._verdict import Cause, Verdict
 
@@ -124,19 +126,18 @@ def _verdict(job: JobIndex, key: str, seq: int, sides: list[list[int]], first: i
     notes = [text.sentence(f"{text.ranks(late)} had not made this call yet")] if late else []
     history = evidence.divergence(job, [key], before=seq)
     if agreed and not history:
-        at = evidence.common_line(records[agreed].values())
-        notes.append(f"All ranks agreed up to CUDA operation {agreed}{at}.")
-    if culprits and len(kinds) > 1:
-        notes.append(f"Look for a branch that only {who} took.")
+        notes.append(evidence.agreement(job, key, agreed))
     message = text.compose(
         f"{who} {what} ({where})",
         shown,
+        parting(calls.items()),
         [] if culprits else silent_hosts.cannot_be_seen(job, silent),
         history,
         [
             *notes,
             untrusted_outputs_note(agreed + 1),
-            "The strict option compares calls before they are launched.",
+            "To compare calls before they are launched, set the strict option.",
+            after_mismatch(calls, culprits),
         ],
     )
     return Verdict(Cause.MISMATCH, culprits, message)

@@ -12,9 +12,11 @@ from operator import attrgetter
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._findings import Findings
+from hangless.diagnosis._parting import parting
 from hangless.diagnosis.model import _silent_hosts as silent_hosts
 from hangless.diagnosis.model._job_index import LATE_RANK_TIMEOUT, JobIndex, minority
 from hangless.diagnosis.model._wait_graph import WaitGraph
+from hangless.diagnosis.rules import _next_steps as next_steps
 from hangless.diagnosis.rules._pairwise_sizes import describe_pairs, disagreeing_pairs, odd_one_out
 from hangless.record._agreement import AGREEMENT, PAIRWISE_KINDS, Field, kinds_with
 from hangless.record._snapshot import Kind, Operation, State
@@ -38,7 +40,7 @@ def find_mismatches(graph: WaitGraph, findings: Findings) -> None:
     """Fails the groups in which a collective's calls disagree, or a message does not fit its receive."""
     job = graph.job
     for key in job.groups:
-        if key in job.unsettled and key not in findings.closed and job.members_without_verdict(key):
+        if key in job.unsettled and key not in findings.closed:
             _check_collectives(job, key, findings)
     for rank in job.ranks.values():
         for call in rank.operations:
@@ -53,7 +55,8 @@ def _check_collectives(job: JobIndex, key: str, findings: Findings) -> None:
     warned_sites: set[Hashable] = set()
     for seq in sorted(job.unsettled[key]):
         calls = job.calls[key][seq]
-        if _disagree(job, key, calls):
+        # The warning below is due even if no member is left to be told of a mismatch.
+        if job.members_without_verdict(key) and _disagree(job, key, calls):
             if verdict := _verdict(job, key, seq, calls):
                 findings.fail(verdict, [key], findings.waits_in([key]))
             else:
@@ -129,7 +132,7 @@ def _verdict(job: JobIndex, key: str, seq: int, calls: Calls) -> Verdict | None:
         return None
 
     if by_line and len(sides) > 1:
-        return _different_lines(job, calls, len(silent))
+        return _different_lines(job, calls, len(silent), parting(calls.items()))
     if pairs:
         culprits = () if job.silent_members(key) else odd_one_out(members, calls, pairs)
     else:
@@ -149,19 +152,22 @@ def _verdict(job: JobIndex, key: str, seq: int, calls: Calls) -> Verdict | None:
         headline = f"{who if culprits else 'ranks'} called {next(iter(kinds))} with different arguments"
     notes = [text.sentence(f"{text.ranks(late)} had not made this call yet")] if late else []
     history = evidence.divergence(job, [key], before=seq)
-    if not history and seq > 1:
-        at = evidence.common_line(job.calls[key].get(seq - 1, {}).values())
-        notes.append(f"All ranks agreed up to {text.operation(job.groups[key])} {seq - 1}{at}.")
+    threads = next_steps.shared_by_threads(job, calls)
+    if not history and not threads and seq > 1:
+        notes.append(evidence.agreement(job, key, seq - 1))
     if not any(call.mismatch for call in calls.values()) and any(c.on_stream for c in calls.values()):
         notes.append(untrusted_outputs_note(seq))
-    if culprits and len(kinds) > 1:
-        notes.append(f"Look for a branch that only {who} took.")
+    if pairs:
+        notes.append("Make each rank expect from a peer what that peer sends. Exchange the sizes first.")
+    else:
+        notes += threads or [next_steps.after_mismatch(calls, culprits)]
     message = text.compose(
         f"{headline} ({evidence.place(job, next(iter(calls.values())))})",
         side_by_side(
             calls, [list(calls)] if by_line else sides, sizes=len(kinds) == 1 and kinds <= _WITH_SIGNATURE
         ),
         describe_pairs(pairs),
+        parting(calls.items()),
         _engine_note(calls) if silent or (len(sides) == 1 and not pairs) else [],
         [] if culprits else silent_hosts.cannot_be_seen(job, silent),
         history,
@@ -182,7 +188,7 @@ def _engine_note(calls: Calls) -> list[str]:
 
 def side_by_side(calls: Calls, sides: Sequence[list[int]], *, sizes: bool = False) -> list[str]:
     """A table of the calls, the largest side first. With `sizes`, it has their bytes by rank too."""
-    words = evidence.cached_cells(lambda call: (str(call.kind), text.arguments(call), text.line(call.site)))
+    words = evidence.cached_cells(lambda call: (str(call.kind), text.arguments(call), evidence.whence(call)))
 
     def cells(call: Operation) -> evidence.Cells:
         kind, arguments, line = words(call)
@@ -214,7 +220,7 @@ def _all_show_other_lines(job: JobIndex, key: str, calls: Calls) -> bool:
     )
 
 
-def _different_lines(job: JobIndex, calls: Calls, silent: int = 0) -> Verdict:
+def _different_lines(job: JobIndex, calls: Calls, silent: int = 0, stacks: Sequence[str] = ()) -> Verdict:
     """The verdict on calls that agree in all but their lines. `silent` ranks may be on either side."""
     sides = evidence.lines_of(calls)
     call = next(iter(calls.values()))
@@ -224,7 +230,11 @@ def _different_lines(job: JobIndex, calls: Calls, silent: int = 0) -> Verdict:
     message = text.compose(
         f"{who} reached {call.kind} from {lines} ({evidence.place(job, call)})",
         side_by_side(calls, sides),
-        ["The arguments agree, so a skipped or extra call may be mixing unrelated values (see call_sites)."],
+        stacks,
+        [
+            "The arguments agree, so a skipped or extra call may be mixing unrelated values (call_sites).",
+            "Make all ranks reach their reductions in the same order.",
+        ],
     )
     return Verdict(Cause.MISMATCH, culprits, message)
 
@@ -244,10 +254,11 @@ def _too_large(job: JobIndex, rank: int, receive: Operation) -> Verdict:
     send = next((call for call in sends if call.state is not State.DONE), sends[-1] if sends else None)
     rows = [(sender, send)] if sender is not None and send else []
     message = text.compose(
-        f"rank {sender} sent {receive.offered} bytes, but rank {rank} has room for "
-        f"{receive.nbytes} ({evidence.place(job, receive)})",
+        f"{'a rank' if sender is None else text.ranks([sender])} sent {receive.offered} bytes, "
+        f"but {text.ranks([rank])} has room for {receive.nbytes} ({evidence.place(job, receive)})",
         text.table(
-            (r, (str(c.kind), text.arguments(c), text.line(c.site))) for r, c in [*rows, (rank, receive)]
+            (r, (str(c.kind), text.arguments(c), evidence.whence(c))) for r, c in [*rows, (rank, receive)]
         ),
+        ["Receive into a tensor as large as the message. If sizes vary, send the size first."],
     )
     return Verdict(Cause.MISMATCH, (), message)

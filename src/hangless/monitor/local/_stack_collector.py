@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from hangless.monitor._protocol import Inspect, Message
 from hangless.monitor.local import _stack_dump as stack_dump
+from hangless.monitor.local._launched_stacks import threads_without_watchdog
 from hangless.monitor.local._observer import Observer, RankProcess
 from hangless.record._snapshot import JobSnapshot, Operation, Stacks, State, Thread
 from hangless.system._paths import is_waiting_code
@@ -48,9 +49,11 @@ def timeout_is_near(job: JobSnapshot) -> bool:
 
 def threads_from_outside(process: RankProcess, py_spy: str | None) -> list[Thread]:
     """Reads the stacks of a rank whose watchdog cannot run. It blocks, so the loop must not call it."""
+    if process.ledger is None:
+        return threads_without_watchdog(process, py_spy)
     pid = process.peer.pid
     header = process.header
-    libraries = process.ledger.identity.libraries if process.ledger else ()
+    libraries = process.ledger.identity.libraries
     if py_spy and process.owns_pid():
         threads = stack_dump.py_spy_threads(py_spy, pid, libraries, native=False)
         if threads:
@@ -150,6 +153,8 @@ class StackCollector:
             has_answered = was_asked and collection.answered.wait(_WATCHDOG_TIMEOUT)
             if process.ledger:
                 self._read_from_outside(process, has_answered, process.ledger.identity.libraries)
+            elif threads := threads_from_outside(process, self._py_spy):
+                process.stacks = Stacks(time.monotonic(), tuple(threads))
         finally:
             collection.ended_at = time.monotonic()
             self._wake()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from hangless.monitor._protocol import Fail, Gone, Log, Message
+from hangless.monitor._protocol import Fail, Gone, Log, Message, Trace
 from hangless.monitor.net._messages import GroupFailure
 from hangless.record._snapshot import JobSnapshot
 from hangless.record._verdict import Verdict
@@ -49,6 +49,10 @@ class Notifier:
             if not (failure.blameless or is_repeated or failure.verdict in self._printed):
                 self._printed.add(failure.verdict)
                 self._print_verdict(job, failure)
+
+    def request_traces(self, ranks: Sequence[int]) -> None:
+        for rank in ranks:
+            self._send(rank, Trace())
 
     def log(self, rank: int, text: str) -> None:
         self._send(rank, Log(text))

@@ -9,12 +9,16 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+
+from msgspec.structs import replace
 
 from hangless import _native
+from hangless.compat._fsdp import fsdp_module
+from hangless.rank._errors import in_flight
 from hangless.rank.process._thread_activity import ThreadActivity
 from hangless.record._frames import frames_of, sanitize
-from hangless.record._snapshot import Frame, Stacks, Thread
+from hangless.record._snapshot import Failure, Frame, Stacks, Thread
 from hangless.system._procfs import has_signal_handler
 from hangless.system._threads import is_helper
 
@@ -51,10 +55,13 @@ def _is_library_helper(frames: Sequence[Frame]) -> bool:
     return any(_is_at(frame, place) for frame in frames[:5] for place in _LIBRARY_HELPERS)
 
 
-def _sample(
-    libraries: Sequence[str], is_idle: Callable[[threading.Thread], bool]
+def sample_threads(
+    libraries: Sequence[str], is_idle: Callable[[threading.Thread], bool], handled: Mapping[int, Failure]
 ) -> tuple[list[Thread], list[int]]:
-    """The threads that could issue a collective, and the kernel's ids of those that Python knows."""
+    """The threads that could issue a collective, and the kernel's ids of those that Python knows.
+
+    The main thread comes first. `handled` is what `in_flight` has found.
+    """
     # Listed before and after, so that a helper that starts or ends meanwhile is still known as one.
     before = threading.enumerate()
     tops = sys._current_frames()
@@ -63,12 +70,15 @@ def _sample(
     threads = []
     ids = []
     for ident, top in sorted(tops.items(), key=lambda item: item[0] != main):
-        frames = frames_of(reversed(list(traceback.walk_stack(top))), libraries)
+        walk = list(traceback.walk_stack(top))
+        frames = frames_of(reversed(walk), libraries)
         thread = known.get(ident)
         is_our_helper = thread is not None and (is_helper(thread) or is_idle(thread))
         if ident != main and (is_our_helper or _is_library_helper(frames)):
             continue
-        threads.append(Thread(sanitize(thread.name if thread else f"thread {ident}", 100), frames))
+        name = sanitize(thread.name if thread else f"thread {ident}", 100)
+        module = sanitize(fsdp_module(frame for frame, _ in walk), 200)
+        threads.append(Thread(name, frames, handling=handled.get(ident), module=module))
         if thread and thread.native_id and thread is not threading.current_thread():
             # After a fork, Python may keep the parent's id for the main thread.
             ids.append(os.getpid() if ident == main else thread.native_id)
@@ -82,7 +92,8 @@ def take_stacks(libraries: Sequence[str], is_idle: Callable[[threading.Thread], 
     """
     began_at = time.monotonic()
     taken_at = began_at
-    first, ids = _sample(libraries, is_idle)
+    handled = in_flight(libraries)
+    first, ids = sample_threads(libraries, is_idle, handled)
     samples = [first]
     activity = ThreadActivity(first, ids)
     while len(samples) < _MIN_SAMPLES or (
@@ -90,14 +101,14 @@ def take_stacks(libraries: Sequence[str], is_idle: Callable[[threading.Thread], 
     ):
         time.sleep(_SAMPLE_INTERVAL)
         taken_at = time.monotonic()
-        samples.append(_sample(libraries, is_idle)[0])
+        samples.append(sample_threads(libraries, is_idle, handled)[0])
         activity.add_sample(samples[-1])
     # A helper that was at work in any sample may be again.
     threads = max(reversed(samples), key=len)
     kept = []
     room = _MAX_FRAMES
     for thread in threads[:_MAX_FRAMES]:
-        kept.append(Thread(thread.name, thread.frames if len(thread.frames) <= room else ()))
+        kept.append(thread if len(thread.frames) <= room else replace(thread, frames=()))
         room -= len(kept[-1].frames)
     return Stacks(taken_at, tuple(kept), complete=len(kept) == len(threads), moving=activity.moving)
 
