@@ -17,7 +17,9 @@ _internals: Any = torch._C._distributed_c10d
 def new_gloo(store: Store, rank: int, size: int, address: str, timeout: timedelta) -> Any:
     """A bare Gloo backend, for sends and receives between hosts. It waits until all ranks are connected."""
     if not dist.is_gloo_available():
-        raise RuntimeError("this build of torch has no Gloo, which carries the data between hosts")
+        raise RuntimeError(
+            "this build of torch has no Gloo, which carries the data between hosts. Use a build that has it."
+        )
     gloo = _internals.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=address, lazy_init=False)]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _exceptions as exceptions
 from hangless.diagnosis import _text as text
+from hangless.diagnosis._parting import parting_of_waits
 from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._needs import Wait
 from hangless.diagnosis.model._root_cause import RootCause
@@ -68,6 +69,7 @@ def lost_rank_verdict(
         f"{text.ranks(culprits)} {account.what}",
         account.details,
         ["Waiting:", *evidence.waiting(job, waits)] if waits else [],
+        parting_of_waits(waits),
         evidence.divergence(job, keys),
         [_FIND_THE_SENDER if root_cause.signalled else account.next_step],
     )

@@ -7,6 +7,7 @@ from enum import Enum, auto
 
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
+from hangless.diagnosis._parting import parting_of_waits
 from hangless.diagnosis.model import _silent_hosts as silent_hosts
 from hangless.diagnosis.model._cycles import Waits
 from hangless.diagnosis.model._grace import GraceAllowance
@@ -131,6 +132,7 @@ def stall_verdict(graph: WaitGraph, allowance: GraceAllowance, stall: Stall, lim
         f"{prefix}{what} ({where})" if where else f"{prefix}{what}",
         *blocks,
         ["Waiting:", *evidence.waiting(job, (wait for wait in stall.waits if wait.rank not in queued))],
+        parting_of_waits(stall.waits, map(job.rank, stall.roots)),
         evidence.divergence(job, {wait.call.group for wait in stall.waits}),
         notes,
     )

@@ -77,6 +77,9 @@ class Meeting:
             received = self._read(connection, _Members)
             if received and isinstance(received[0], _Members):
                 if not received[1]:  # The kernel drops a descriptor for which there is no room.
-                    raise OSError(f"hangless: process {os.getpid()} has no file descriptor left for a group")
+                    raise OSError(
+                        f"hangless: process {os.getpid()} has no file descriptor left for a group. "
+                        "Raise ulimit -n, or destroy the groups that are no longer used."
+                    )
                 return received[1][0], received[0].peers
         return None

@@ -37,19 +37,23 @@ def agree_on_survivors(
     if isinstance(answer, protocol.LeftOut):
         rest = f"The group went on with {ranks(answer.members)}." if answer.members else "No rank is left."
         raise DistBackendError(
-            f"hangless: rank {context.rank} was left out when group {group.label} shrank: "
-            f"{answer.reason}. {rest}"
+            f"hangless: {ranks([context.rank])} was left out when group {group.label} shrank: "
+            f"{answer.reason}. {rest} Make no more calls on that group."
         )
     if isinstance(answer, protocol.NoArbiter):
         host = f"{clean(answer.host, 64)}, the host" if answer.host else "the host"
         raise DistBackendError(
             f"hangless: group {group.label} cannot shrink: its arbiter is the monitor on {host} of its first "
             f"rank ({membership.members[0]}), which has not answered for {seconds(answer.seconds)}. "
-            "No other may decide, or each side of a partition could go on alone."
+            "No other may decide, or each side of a partition could go on alone. "
+            "Check that host, or start the job again."
         )
     # Survivors that are all on this host, and so have pids, must also have got their memory.
     if answer is None or (not fds and all(peer.pid for peer in answer.peers)):
-        raise DistBackendError(f"hangless: group {group.label} cannot shrink: the monitor does not answer")
+        raise DistBackendError(
+            f"hangless: group {group.label} cannot shrink: the monitor does not answer. "
+            "Check that this host can still start processes, and start the job again."
+        )
     group.note_successors(tuple(peer.rank for peer in answer.peers))
     return answer, fds[0] if fds else None
 
