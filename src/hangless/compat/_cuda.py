@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from hangless.compat import _patches
+from hangless.system._locks import process_lock
 
 # By device and address.
 _streams: dict[tuple[int, int], Any] = {}
@@ -70,7 +70,7 @@ class Captures:
     """
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = process_lock()
         """Guards the counts. Whoever queries events holds it meanwhile, so that no capture can begin."""
         self.under_way = 0
         self.begun = 0

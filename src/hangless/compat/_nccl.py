@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import os
-import threading
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from hangless.compat._world import Store
+from hangless.system._locks import process_lock
 
 # Torch's watchdog reads these when a backend is made. With all at 0 it only tidies up and notes errors.
 _WATCHDOG_VARIABLES = (
@@ -49,7 +49,7 @@ class _Environment:
     """Sets the variables of torch's watchdog to 0 while a backend is being made, and remembers the user's."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()  # Guards the two below, and those variables in `os.environ`.
+        self._lock = process_lock()  # Guards the two below, and those variables in `os.environ`.
         self._user_values: dict[str, str | None] = {}
         self._depth = 0  # How many `disarmed` blocks are open, on all threads.
 
@@ -69,12 +69,18 @@ class _Environment:
         finally:
             with self._lock:
                 self._depth -= 1
-                while self._user_values and not self._depth:
-                    name, value = self._user_values.popitem()
-                    if value is None:
-                        os.environ.pop(name, None)
-                    else:
-                        os.environ[name] = value
+                if not self._depth:
+                    self.restore()
+
+    def restore(self) -> None:
+        """Ends all blocks. A forked child needs this too, since it lacks the threads that are in them."""
+        self._depth = 0
+        while self._user_values:
+            name, value = self._user_values.popitem()
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
     def user_value(self, name: str) -> str:
         """The user's value of a variable, in lower case. Like torch, it also tries without `TORCH_`."""
@@ -84,6 +90,7 @@ class _Environment:
 
 
 environment = _Environment()
+os.register_at_fork(after_in_child=environment.restore)
 
 
 class Nccl(NamedTuple):

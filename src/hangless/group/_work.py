@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
@@ -25,8 +24,9 @@ from hangless.group._waiting import NO_LIMIT, wait_on_host
 from hangless.rank._call_sites import CallSite
 from hangless.record import _layout as layout
 from hangless.record._snapshot import POINT_TO_POINT
+from hangless.system._locks import process_lock
 
-_first_use_lock = threading.RLock()
+_first_use_lock = process_lock()
 """Keeps two threads from both making a handle's future, or both running its last step."""
 
 

@@ -15,6 +15,7 @@ from hangless.c10d._process_group import ProcessGroupHangless, our_process_group
 from hangless.compat._runtime import hide_from_compiler
 from hangless.record._snapshot import POINT_TO_POINT
 from hangless.record._verdict import Cause
+from hangless.system._locks import process_lock
 from hangless.testing._effects import EFFECTS, INTERRUPTED
 from hangless.testing._messages import FaultFired, PlantedFault
 from hangless.testing._this_process import current_worker
@@ -26,7 +27,7 @@ _FOUND_BY_TIMEOUT = (Cause.ABSENT, Cause.FROZEN, Cause.DEADLOCK)
 _NEED_PEERS = (Cause.MISMATCH, Cause.ABSENT)
 # Guards `calls_left` of every `_Interceptor` and the `_run` that it installs, since any thread may make
 # calls. It is not held while a fault fires, which may block for long.
-_lock = threading.Lock()
+_lock = process_lock()
 
 
 def plant(

@@ -12,13 +12,13 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Iterable
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from hangless.system._locks import process_lock
 from hangless.testing.processes._preload import preloaded
 from hangless.testing.processes._server import MAX_MESSAGE_SIZE
 
@@ -29,7 +29,7 @@ _SERVER_TIMEOUT = 300.0
 _KILL_TIMEOUT = 30.0
 _BOOT_SCRIPT = str(Path(__file__).with_name("_boot.py"))
 
-_lock = threading.Lock()  # Guards `_server`, so that two threads do not each start one.
+_lock = process_lock()  # Guards `_server`, so that two threads do not each start one.
 _server: ForkServer | None = None
 
 
