@@ -24,6 +24,21 @@ class AwaitedGroup(Protocol):
     def error(self) -> Exception: ...
 
 
+def checked_timeout(timeout: object) -> timedelta:
+    """The argument of `Work.wait` as a duration. Like torch's bindings, it takes a float as seconds."""
+    if isinstance(timeout, timedelta):
+        return timeout
+    if isinstance(timeout, float):
+        return timedelta(seconds=timeout)
+    is_integer = isinstance(timeout, int)
+    if timeout is None or (is_integer and not timeout):
+        return NO_LIMIT
+    raise TypeError(
+        f"hangless: Work.wait takes its timeout as a datetime.timedelta, not as {type(timeout).__name__}. "
+        f"Write, for example, work.wait(timedelta(seconds={timeout if is_integer else 60}))."
+    )
+
+
 def wait_on_host(group: AwaitedGroup, op: Op, timeout: timedelta | None) -> None:
     """Blocks until the call is done. Raises the group's error if it fails, or once `timeout` runs out."""
     limit = nanoseconds(timeout) if timeout and timeout > NO_LIMIT else -1

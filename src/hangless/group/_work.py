@@ -20,7 +20,7 @@ from hangless.compat._runtime import (
 from hangless.engines._interface import Op
 from hangless.group._futures import Promise
 from hangless.group._group import Group
-from hangless.group._waiting import NO_LIMIT, wait_on_host
+from hangless.group._waiting import NO_LIMIT, checked_timeout, wait_on_host
 from hangless.rank._call_sites import CallSite
 from hangless.record import _layout as layout
 from hangless.record._snapshot import POINT_TO_POINT
@@ -67,6 +67,8 @@ class Work(CpuWork):
                 self._finish = None
 
     def wait(self, timeout: timedelta | None = NO_LIMIT) -> bool:
+        if timeout is not NO_LIMIT:
+            timeout = checked_timeout(timeout)
         wait_on_host(self.group, self.op, timeout)
         if self._finish:
             self._run_finish()
@@ -130,6 +132,8 @@ class Batch(CpuWork):
         self._works = works
 
     def wait(self, timeout: timedelta = NO_LIMIT) -> bool:
+        if timeout is not NO_LIMIT:
+            timeout = checked_timeout(timeout)
         for work in self._works:
             work.wait(timeout)
         return True

@@ -179,3 +179,28 @@ def test_calls_show_in_the_profiler():
     names = [event.name for event in profile.events() if event.name.startswith("hangless:")]
     calls = ["all_reduce", "broadcast", "all_gather", "send" if peer else "recv", "barrier"]
     assert names == [f"hangless:{call}" for call in calls]
+
+
+def finished(tensor):
+    blocking = dist.AllreduceOptions()
+    blocking.asyncOp = False
+    return dist.group.WORLD.allreduce([tensor], blocking)
+
+
+@pytest.mark.parametrize("start", [plain, coalesced, finished])
+def test_a_wait_asks_for_a_timedelta(start):
+    work = start(tensor := torch.ones(1))
+    with pytest.raises(TypeError, match=r"not as int.*work.wait\(timedelta\(seconds=5\)\)"):
+        work.wait(5)
+    with pytest.raises(TypeError, match="timedelta, not as str"):
+        work.wait("5")
+    assert work.wait(30.0) and work.wait(0) and work.wait(None)
+    assert tensor == 2
+
+
+def test_a_float_is_a_timeout_in_seconds_as_on_gloo():
+    def times_out(work):
+        with pytest.raises(dist.DistBackendError, match=r"after 0\.001 s"):
+            work.wait(0.001)
+
+    start_before_rank_1(lambda: plain(torch.ones(1)), times_out).wait()

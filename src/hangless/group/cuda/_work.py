@@ -11,7 +11,7 @@ import torch.distributed as dist
 from hangless.compat import _cuda
 from hangless.engines._tracked import error_summary
 from hangless.engines.nccl._polling import StreamCall
-from hangless.group._waiting import NO_LIMIT, wait_on_host
+from hangless.group._waiting import NO_LIMIT, checked_timeout, wait_on_host
 from hangless.group.cuda._group import CudaGroup
 from hangless.record._layout import BARRIER, FAILED, PENDING
 
@@ -48,6 +48,8 @@ class StreamWork(dist.Work):
 
     def wait(self, timeout: timedelta | None = NO_LIMIT) -> bool:
         """Orders the current stream. With a timeout, blocking waits or a barrier, the host waits too."""
+        if timeout is not NO_LIMIT:
+            timeout = checked_timeout(timeout)
         self._order("wait")
         if timeout or self._group.blocking_wait or self._calls[-1].kind == BARRIER:
             for call in self._calls:
