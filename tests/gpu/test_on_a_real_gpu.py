@@ -9,6 +9,7 @@ from gpu_jobs import GPU, warm_up
 from test_calls_on_streams import *  # noqa: F403
 from test_faults_on_streams import *  # noqa: F403
 from test_groups_on_streams import *  # noqa: F403
+from test_order_on_streams import *  # noqa: F403
 
 pytestmark = pytest.mark.gpu
 

@@ -125,11 +125,17 @@ class CudaCalls(Collectives):
         return _DONE if blocking else ReadyHandle(work)
 
     def _launch(
-        self, cuda: CudaGroup, calls: list[StreamCall], device: int, blocking: bool, run: Callable[[Any], Any]
+        self,
+        cuda: CudaGroup,
+        calls: list[StreamCall],
+        device: int,
+        blocking: bool,
+        run: Callable[[Any], Any],
+        is_batch: bool = False,
     ) -> StreamWork | None:
         """Launches one call, or a batch as one. Returns the handle, or None for a blocking call."""
         compare = self._all_ranks_agree if cuda.settings.strict else None
-        work = cuda.comm.launch(calls, device, blocking, run, compare)
+        work = cuda.comm.launch(calls, device, blocking, run, compare, is_batch)
         if calls[-1].state == layout.FAILED:
             raise cuda.supervised.error()
         if cuda.context.had_verdict:
@@ -190,7 +196,9 @@ class CudaCalls(Collectives):
         if _cuda.is_capturing():
             return run(self._cuda_half.communicator.get().group)
         try:
-            return self._launch(self._cuda_half, [call for call, _ in batch], index, False, run)
+            return self._launch(
+                self._cuda_half, [call for call, _ in batch], index, False, run, is_batch=True
+            )
         except BaseException as error:
             self._group.on_exception(error)
             raise

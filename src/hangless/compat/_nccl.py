@@ -118,6 +118,15 @@ def _is_rewritten() -> bool:
     return not hasattr(_backend_class(), "comm_split_count")
 
 
+def has_stream_per_pair(is_connected: bool) -> bool:
+    """Whether a lone send or receive runs on a stream that only its two ranks' lone ones share.
+
+    Otherwise it runs on the backend's one stream, with all other asynchronous calls. `is_connected` says
+    whether `connect` or a split has connected the backend.
+    """
+    return not is_connected and not _is_rewritten()
+
+
 def options_for(given: Any, names: GroupNames) -> Any:
     """The options for a new backend: a copy of the user's, if any, with the group's names and no timeout."""
     options = _backend_class().Options() if given is None else copy.deepcopy(given)

@@ -41,6 +41,7 @@ class Backend:
         self.link, self.stream = kernels.Link(None, rank, size), cuda.Stream()
         self.error, self.ended_by, self.bound_device_id = ErrorType.SUCCESS, [], None
         self.is_connected = self.was_split_off = False
+        self.pair_streams = {}
         backends.append(self)
 
     def rank(self):
@@ -51,6 +52,10 @@ class Backend:
 
     def get_error(self):
         return self.error
+
+    def stream_for(self, peer):
+        """The stream of an asynchronous call. `peer` is None unless it is a lone send or receive."""
+        return self.stream
 
     def meet(self, what, ranks):
         if self.link.folder is None:
@@ -94,16 +99,27 @@ class Backend:
     def shutdown(self):
         self.ended_by.append("shutdown")
         self._await_graphs()
-        self.stream.synchronize()
+        for stream in (self.stream, *self.pair_streams.values()):
+            stream.synchronize()
 
 
 class Older(Backend):
-    """Connects at the first call, and for a lone send or receive only the two ranks."""
+    """Connects at the first call, and for a lone send or receive only the two ranks.
+
+    Unless it was connected explicitly, each pair of ranks has a stream of its own for those.
+    """
 
     has_work_when_synchronous = False
 
     def comm_split_count(self):
         return 0
+
+    def stream_for(self, peer):
+        if peer is None or self.bound_device_id is not None:
+            return self.stream
+        if peer not in self.pair_streams:
+            self.pair_streams[peer] = cuda.Stream()
+        return self.pair_streams[peer]
 
     def prepare(self, peer):
         if peer is not None and not self.is_connected:

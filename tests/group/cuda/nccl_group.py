@@ -116,7 +116,7 @@ class Group:
                 for array in arrays:
                     array[:] = kernels.GARBAGE
 
-        stream = backend.stream if is_async and not current.graph else current
+        stream = backend.stream_for(peer) if is_async and not current.graph else current
         if current.graph:
             current.graph.backends.add(backend)
         stream.wait_stream(current)

@@ -158,9 +158,10 @@ def ungrouped(rank):
     return tensors[1].item()
 
 
-def test_sends_that_are_not_grouped_with_their_receives_end_in_a_verdict(gpus):
-    for outcome in gpus.run(ungrouped, 2, timeout=1):
-        assert isinstance(outcome.error, hangless.CollectiveError), outcome.output
+@both_generations
+def test_sends_that_are_not_grouped_with_their_receives_are_a_deadlock(gpus):
+    """On the double no send is buffered, as on NCCL no large one is."""
+    verdict_of(gpus.run(ungrouped, 2), "deadlock", ())
 
 
 def forks(rank):

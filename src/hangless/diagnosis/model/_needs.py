@@ -65,6 +65,11 @@ class Wait:
         return bool(self.call.waiters or self.call.timed_waiters)
 
     @property
+    def may_block(self) -> bool:
+        """Like `blocking`, but also if a CUDA stream may wait for it unseen, as through its future."""
+        return self.blocking or (self.call.on_stream and self.call.has_future)
+
+    @property
     def has_own_timeout(self) -> bool:
         """Whether a thread waits for it with a timeout, and so will run again whatever happens."""
         return bool(self.call.timed_waiters) and not self.call.on_stream

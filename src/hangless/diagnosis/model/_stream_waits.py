@@ -58,6 +58,7 @@ def _head(calls: list[Operation]) -> Operation:
         calls[0],
         waiters=sum(call.waiters for call in calls),
         timed_waiters=sum(call.timed_waiters for call in calls),
+        has_future=any(call.has_future for call in calls),
         polled=any(call.polled for call in calls),
         error=broken.error,
         error_at=broken.error_at,
@@ -83,7 +84,8 @@ class _Messages:
     """The pending sends and receives of one group on CUDA streams.
 
     Those of a batch stay pending until the last has moved, and no record says which have. So a rank's started
-    ones share a need, with those of the ranks that have started the other side of any.
+    ones share a need, with those of the ranks that have started the other side of any. A call that was launched
+    alone, and lacks its other side, is known to need its peer. It gets a need of its own.
     """
 
     def __init__(self, job: JobIndex, key: str, pending: _ByRank) -> None:
@@ -102,10 +104,17 @@ class _Messages:
             for call in (call for call in calls if call.awaited):
                 if call.queued:  # It waits for its own stream, not yet for a peer.
                     yield _wait(rank, call, Need(()))
+                elif _was_launched_alone(call) and not _has_started(self._other_side(rank, call)):
+                    yield from self._take_connected({rank: [call]})
                 else:
                     started.setdefault(rank, []).append(call)
         while started:
             yield from self._take_connected(started)
+
+    def _other_side(self, rank: int, call: Operation) -> Operation | None:
+        """The peer's pending call that is next to be matched with this one."""
+        kind = Kind.RECV if call.kind is Kind.SEND else Kind.SEND
+        return self._first.get((kind, rank if call.peer is None else call.peer, rank))
 
     def _take_connected(self, started: _ByRank) -> list[Wait]:
         """Takes out of `started` one set of ranks that exchange messages, and returns their waits.
@@ -122,10 +131,9 @@ class _Messages:
         for rank, calls in batches:  # It grows meanwhile.
             for call in calls:
                 peer = rank if call.peer is None else call.peer
-                other_kind = Kind.RECV if call.kind is Kind.SEND else Kind.SEND
-                other = self._first.get((other_kind, peer, rank))
+                other = self._other_side(rank, call)
                 is_silent = peer in job.silences and peer not in gone
-                is_present = other is not None and not other.queued
+                is_present = _has_started(other)
                 if is_silent or is_present:
                     others.append(_wait(rank, call, need))
                 else:
@@ -147,6 +155,15 @@ class _Messages:
         need.silent = tuple(sorted(silent))
         need.since = max((job.rank(r).changed_at for r in need.ranks if r not in need.queued), default=0.0)
         return lacking + others
+
+
+def _was_launched_alone(message: Operation) -> bool:
+    """NCCL has no tags, so a message's record uses the field for this."""
+    return bool(message.tag)
+
+
+def _has_started(call: Operation | None) -> bool:
+    return call is not None and not call.queued
 
 
 def may_have_done_its_part(job: JobIndex, wait: Wait, rank: int) -> bool:

@@ -157,17 +157,17 @@ class WaitGraph:
         """This rank's own waits that may keep it from meeting the need."""
         own = self.by_rank[rank]
         if rank not in need.queued:
-            return [wait for wait in own if wait.blocking]
+            return [wait for wait in own if wait.may_block]
         started = [wait for wait in own if wait.call.on_stream and not wait.call.queued]
         if known := [wait for wait in started if wait.call.id == need.blocking_call_id(rank)]:
             return known
         # The engine does not see one stream wait for another, so any earlier call may be in the way.
-        return [wait for wait in started if wait.blocking and wait.call.id < need.queued[rank].id]
+        return [wait for wait in started if wait.may_block and wait.call.id < need.queued[rank].id]
 
     def blocks_its_rank(self, wait: Wait) -> bool:
-        """Whether a stream is blocked on it, or a thread with no sign that another is making calls."""
+        """Whether a stream may be blocked on it, or a thread with no sign that another is making calls."""
         if wait.call.on_stream:
-            return wait.blocking
+            return wait.may_block
         rank = self.job.ranks[wait.rank]
         quiet = wait.blocked_at > rank.changed_at or wait.call is rank.operations[-1]
         return wait.call.waiters > 0 and quiet

@@ -3,7 +3,8 @@
 1. A start event is recorded on the current stream, and the call gets its record.
 2. The call is handed to the backend. The first of its sort goes through the launcher thread.
 3. If the current stream waits for the call, an end event is recorded behind it. Otherwise the call runs on
-   a stream of the backend's own, and the backend's work handle tells when it ends.
+   a stream of the backend's own, and the backend's work handle tells when it ends. That stream runs one
+   launch at a time, so the call has started only once the launch before it there has ended.
 """
 
 from __future__ import annotations
@@ -15,12 +16,12 @@ from typing import Any
 
 from torch.distributed import DistError
 
-from hangless.compat import _cuda
+from hangless.compat import _cuda, _nccl
 from hangless.engines._interface import CommContext
 from hangless.engines._tracked import error_summary
 from hangless.engines.nccl._communicator import Communicator
 from hangless.engines.nccl._polling import PolledComm, StreamCall
-from hangless.record._layout import FAILED, ON_STREAM, PENDING
+from hangless.record._layout import FAILED, HAS_FUTURE, NO_PEER, ON_STREAM, PENDING
 
 # How often a thread that waits for the launcher records that it is blocked, and checks for a stop.
 _LAUNCH_POLL_INTERVAL = 0.02
@@ -44,6 +45,7 @@ class StreamComm(PolledComm):
         """The threads that have launched calls, and so might read the garbage that an abort leaves."""
         self._digest = 0  # A hash of all collectives so far. Guarded by the job lock.
         self._launched_keys: set[object] = set()  # See `_connection_key`.
+        self._last_launches: dict[tuple[int, int], list[StreamCall]] = {}  # By `_backend_stream`.
 
     def launch(
         self,
@@ -52,6 +54,7 @@ class StreamComm(PolledComm):
         ordered: bool,
         run: Callable[[Any], Any],
         agrees: Callable[[StreamCall], bool] | None = None,
+        is_batch: bool = False,
     ) -> Any:
         """Records the calls, and has `run` hand them to the backend as one launch.
 
@@ -61,6 +64,9 @@ class StreamComm(PolledComm):
         """
         last = calls[-1]
         try:
+            backend_stream = None if ordered else self._backend_stream(calls, device, is_batch)
+            if backend_stream:
+                _queue_behind(calls, self._last_launches.get(backend_stream, ()))
             stream_address = self._register_all(calls, device, ordered)
             if stream_address is None:
                 return None
@@ -85,6 +91,9 @@ class StreamComm(PolledComm):
             else:
                 for call in calls:
                     call.work = work
+                if backend_stream:
+                    # Only now, since launches that overlap on two threads reach the stream in any order.
+                    self._last_launches[backend_stream] = calls
         except BaseException as error:
             if self._on_launch_error(calls, error):
                 return None
@@ -93,6 +102,14 @@ class StreamComm(PolledComm):
         if self._launches_since_poll > _MAX_LAUNCHES_BETWEEN_POLLS:
             self.poll_events()
         return work
+
+    def _backend_stream(self, calls: list[StreamCall], device: int, is_batch: bool) -> tuple[int, int] | None:
+        """A key for the backend's stream on which an asynchronous launch runs. None if that is not known."""
+        if is_batch:  # One with collectives may run on the current stream.
+            return (device, NO_PEER) if all(call.is_message for call in calls) else None
+        call = calls[0]
+        is_on_pair_stream = call.is_message and _nccl.has_stream_per_pair(self.communicator.is_connected)
+        return device, call.peer if is_on_pair_stream else NO_PEER
 
     def run_on_host(self, call: StreamCall, device: int, run: Callable[[], Any]) -> Any:
         """Records and runs a call that ends when `run` returns, such as connecting or splitting."""
@@ -124,7 +141,7 @@ class StreamComm(PolledComm):
                 call.is_ordered = ordered
                 call.is_internal = not ordered
                 call.owns_events = owns_events
-                tag = 0
+                tag = int(owns_events)  # A message's tag says whether it can end by itself.
                 if not call.is_message:
                     call.digest_before = self._digest
                     self._digest = hash((self._digest, call.info.agreed)) & _DIGEST_MASK
@@ -144,14 +161,17 @@ class StreamComm(PolledComm):
     def _run_on_launcher(self, calls: Sequence[StreamCall], run: Callable[[], Any]) -> Any:
         """Runs a function on the launcher thread, and waits for it only until the group is stopped."""
         task = self.communicator.submit_launch(_cuda.with_thread_state(run, calls[-1].stream))
-        for call in calls:
-            call.entry.add_waiter(False, 1)
+        # A queued call has no timeout running, so those that it is queued behind must count as awaited.
+        _, *ahead = calls[-1].with_those_ahead()
+        _add_waiters(calls, ahead, 1)
         while not task.is_over.wait(_LAUNCH_POLL_INTERVAL):
             if self.stopped:
                 raise DistError("the group was stopped")
             self.poll()
+        _add_waiters(calls, ahead, -1)
         for call in calls:
-            call.entry.add_waiter(False, -1)
+            if call.is_message:  # The time spent connecting is no sign that a small send cannot finish.
+                call.entry.moved()
         # The communicator keeps its last task, which must not keep the call's tensors.
         result, task.result = task.result, None
         error, task.error = task.error, None
@@ -191,9 +211,11 @@ class StreamComm(PolledComm):
         if call.state == PENDING and self.communicator.device is not None:
             stream_address, _ = _cuda.current_stream(self.communicator.device)
             self._last_on_stream[stream_address] = call
-            if not call.is_ordered:
-                call.is_ordered = True
-                call.entry.add_waiter(True, 1)
+            for awaited in call.with_those_ahead():
+                if awaited.is_ordered:  # Then so are the rest.
+                    break
+                awaited.is_ordered = True
+                awaited.entry.add_waiter(True, 1)
 
     def _record_event(self, stream: Any) -> Any:
         """Records a CUDA event on the stream, reusing that of a finished call if there is one."""
@@ -203,6 +225,31 @@ class StreamComm(PolledComm):
             event = _cuda.new_event()
         event.record(stream)
         return event
+
+    def close(self) -> None:
+        super().close()
+        self._last_launches.clear()  # The calls refer to this object.
+
+
+def _queue_behind(calls: list[StreamCall], ahead: Sequence[StreamCall]) -> None:
+    """Notes that a launch follows `ahead` on a stream of the backend's."""
+    if not ahead or ahead[-1].state != PENDING:
+        return
+    for call in calls:
+        call.ahead = ahead
+    # Receives may be posted, or sends queued, long before anyone needs them. But a message that holds up
+    # another kind of call is needed by that call's peers, even if the program waits for neither.
+    if ahead[-1].is_message and ahead[-1].kind != calls[0].kind:
+        for call in ahead:
+            call.flag_from_here(HAS_FUTURE)
+
+
+def _add_waiters(calls: Sequence[StreamCall], ahead: Sequence[StreamCall], change: int) -> None:
+    """Counts a thread that waits for a launch, and the backend's stream that waits for the calls ahead."""
+    for call in calls:
+        call.entry.add_waiter(False, change)
+    for call in ahead:
+        call.entry.add_waiter(True, change)
 
 
 def _connection_key(call: StreamCall) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from hangless import _native
@@ -54,6 +54,10 @@ class StreamCall(Call):
     """Otherwise the backend's handle, which tells the same."""
     blocker: StreamCall | None = None
     """The last call that its stream was made to wait for before this one."""
+    ahead: Sequence[StreamCall] = ()
+    """The calls of the launch before it on a stream of the backend's. It cannot start until they end."""
+    flags = 0
+    """Those that `flag_from_here` has given its record."""
     blocked_by = 0
     """The id of the running call that its record says it is queued behind."""
     has_started = False
@@ -73,6 +77,35 @@ class StreamCall(Call):
 
     def sizes(self) -> Sizes:
         return self.info.sizes() if self.info.sizes else ((), ())
+
+    def next_ahead(self) -> StreamCall | None:
+        """The call just before it on the backend's stream, unless that has ended."""
+        ahead = self.ahead
+        return ahead[-1] if ahead and ahead[-1].state == PENDING else None
+
+    def with_those_ahead(self) -> Iterator[StreamCall]:
+        """This call, and then the pending ones before it on the backend's stream, from the nearest on.
+
+        Whoever needs this call to end needs them all to.
+        """
+        yield self
+        ahead = self.ahead
+        while ahead and ahead[-1].state == PENDING:
+            yield from ahead
+            ahead = ahead[-1].ahead
+
+    def flag_from_here(self, flag: int) -> None:
+        """Flags the records of this call and of those ahead of it."""
+        for call in self.with_those_ahead():
+            if call.flags & flag:  # Then so have the rest.
+                break
+            call.flags |= flag
+            call.entry.flag(flag)
+
+    def poll(self) -> int:
+        if self.state == PENDING:
+            self.flag_from_here(layout.POLLED)
+        return self.state
 
 
 class PolledComm(TrackedComm):
@@ -153,7 +186,8 @@ class PolledComm(TrackedComm):
         if not call.is_message:
             call.entry.insist()  # The diagnosis needs the oldest one's record, however full the ledger is.
         # A call with an error or a mismatch counts as started, since only such a call wakes the watchdog.
-        if call.has_started or call.error or call.mismatch or (call.start and call.start.query()):
+        counts_as_started = call.has_started or call.error or call.mismatch
+        if counts_as_started or (not call.next_ahead() and call.start and call.start.query()):
             self._mark_started(call)
             is_launched = call.end or call.work
             if not call.error and self.communicator.nccl and is_launched:
@@ -180,7 +214,9 @@ class PolledComm(TrackedComm):
                 call.start = None
                 call.end = None
                 call.work = None
-                call.blocker = None  # Or the calls of a stream would keep all earlier ones alive.
+                # Or the calls of a stream would keep all earlier ones alive.
+                call.blocker = None
+                call.ahead = ()
             TrackedComm.finish(self, call, state)
 
     def _keep_as_checkpoint(self, call: Call) -> None:
@@ -214,14 +250,23 @@ class PolledComm(TrackedComm):
 
 def _running_blocker_id(call: StreamCall) -> int:
     """The id of the running call that holds this one up, or 0 if some other kernel does."""
-    blocker: Any = call.blocker
-    while blocker and blocker.state == PENDING and not blocker.has_started:
-        # A queued collective waits first for its group's oldest one, and that one for its stream.
+    blocker: Any = _pending_blocker(call)
+    while blocker and not blocker.has_started:
+        if blocker.is_message and blocker.comm is call.comm:
+            # Each poll works this out for the messages in order, which spares a walk along all of them.
+            return int(blocker.blocked_by)
+        # A queued collective waits first for its group's oldest one, and that one for its streams.
         oldest = blocker
         if not blocker.is_message:
             oldest = next(other for other in blocker.comm.pending() if not other.is_message)
-        blocker = blocker.blocker if oldest is blocker else oldest
-    return blocker.id if blocker and blocker.state == PENDING else 0
+        blocker = _pending_blocker(blocker) if oldest is blocker else oldest
+    return blocker.id if blocker else 0
+
+
+def _pending_blocker(call: StreamCall) -> StreamCall | None:
+    """A pending call that this one is directly behind, on the program's stream or else on the backend's."""
+    blocker = call.blocker
+    return blocker if blocker and blocker.state == PENDING else call.next_ahead()
 
 
 def _count_done(calls: list[StreamCall], is_done: Callable[[StreamCall], bool]) -> int:

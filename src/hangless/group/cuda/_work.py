@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import sys
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from hangless.compat import _cuda
+from hangless.compat._runtime import is_in_backward, is_waiting_for_backward, run_after_backward
 from hangless.engines._tracked import error_summary
 from hangless.engines.nccl._polling import StreamCall
 from hangless.group._waiting import NO_LIMIT, checked_timeout, wait_on_host
 from hangless.group.cuda._group import CudaGroup
-from hangless.record._layout import BARRIER, FAILED, PENDING
+from hangless.record._layout import BARRIER, FAILED, HAS_FUTURE, PENDING
 
 
 class StreamWork(dist.Work):
@@ -27,8 +30,8 @@ class StreamWork(dist.Work):
         self._work = work
         self._nccl = group.communicator.nccl  # The rewritten backend's work points to it without owning it.
 
-    def _order(self, method: str) -> Any:
-        """Orders the current stream after the calls, by this method of NCCL's handle."""
+    def _ask_nccl(self, method: str) -> Any:
+        """Calls this method of NCCL's handle, if there is one. Raises the verdict if a call has failed."""
         comm = self._group.comm
         result = None
         if self._work is not None and not comm.stopped:
@@ -40,17 +43,21 @@ class StreamWork(dist.Work):
                 # NCCL's error is only evidence. The verdict, which this waits for, names who caused it.
                 comm.note_backend_error(self._calls[-1], error_summary(error))
                 wait_on_host(self._group.supervised, self._calls[-1], None)
-            for call in self._calls:
-                comm.order_after(call)
         if comm.stopped and not self.is_success():
             raise self._group.supervised.error()
         return result
+
+    def _note_ordered(self) -> None:
+        """Records that the current stream waits for the calls."""
+        if self._work is not None:
+            for call in self._calls:
+                self._group.comm.order_after(call)
 
     def wait(self, timeout: timedelta | None = NO_LIMIT) -> bool:
         """Orders the current stream. With a timeout, blocking waits or a barrier, the host waits too."""
         if timeout is not NO_LIMIT:
             timeout = checked_timeout(timeout)
-        self._order("wait")
+        self.synchronize()
         if timeout or self._group.blocking_wait or self._calls[-1].kind == BARRIER:
             for call in self._calls:
                 if call.state == PENDING and _cuda.is_capturing():  # Its end could never be seen.
@@ -59,7 +66,8 @@ class StreamWork(dist.Work):
         return True
 
     def synchronize(self) -> None:
-        self._order("wait")
+        self._ask_nccl("wait")
+        self._note_ordered()
 
     block_current_stream = synchronize
 
@@ -78,12 +86,21 @@ class StreamWork(dist.Work):
 
     def get_future(self) -> Any:
         """NCCL's own future, which is complete at once and orders the streams of those who use it."""
-        future = self._order("get_future")
+        future = self._ask_nccl("get_future")
         if future is None:
             if self._group.supervised.verdict:
                 raise self._group.supervised.error()
             future = torch.futures.Future()
             future.set_result(self.result())
+            return future
+        # Taking the future orders no stream. Its `wait` does, but inside torch, where we cannot see it.
+        for call in self._calls:
+            call.flag_from_here(HAS_FUTURE)
+        caller = sys._getframe().f_back
+        if is_in_backward() and (caller is None or is_waiting_for_backward(caller)):
+            # The caller is DDP's C++, which waits in a callback at the end of the pass. A callback that is
+            # queued by another one runs after that.
+            run_after_backward(partial(run_after_backward, self._note_ordered))
         return future
 
     def source_rank(self) -> int:
