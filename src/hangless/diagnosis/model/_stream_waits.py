@@ -84,8 +84,10 @@ class _Messages:
     """The pending sends and receives of one group on CUDA streams.
 
     Those of a batch stay pending until the last has moved, and no record says which have. So a rank's started
-    ones share a need, with those of the ranks that have started the other side of any. A call that was launched
-    alone, and lacks its other side, is known to need its peer. It gets a need of its own.
+    ones share a need, with those of the ranks that have started the other side of any.
+
+    A call that was launched alone, and lacks its other side, is known to need its peer. It gets a need of
+    its own.
     """
 
     def __init__(self, job: JobIndex, key: str, pending: _ByRank) -> None:

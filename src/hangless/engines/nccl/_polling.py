@@ -18,6 +18,7 @@ from hangless.compat import _cuda, _nccl
 from hangless.engines._interface import CommContext
 from hangless.engines._tracked import Call, CallMetadata, TrackedComm, error_summary
 from hangless.engines.nccl._communicator import Communicator
+from hangless.engines.nccl._dtypes import DtypeHistory
 from hangless.record import _layout as layout
 from hangless.record._layout import DONE, NO_PEER, PENDING
 
@@ -126,6 +127,7 @@ class PolledComm(TrackedComm):
         self._launches_since_poll = 0
         self._spare_events: list[Any] = []
         self._checkpoints = [deque[_native.Entry](maxlen=2) for _ in _CHECKPOINT_STRIDES]
+        self._dtypes = DtypeHistory()
         self._captures = _cuda.captures()
 
     def pending_on_streams(self) -> list[StreamCall]:
@@ -207,8 +209,10 @@ class PolledComm(TrackedComm):
         with self.lock:
             if isinstance(call, StreamCall) and call.state == PENDING:
                 if state == DONE:
-                    if call.seq % _CHECKPOINT_STRIDES[0] == 0 and not call.is_message:
-                        self._keep_as_checkpoint(call)
+                    if not call.is_message:
+                        self._dtypes.add(call, call.site)
+                        if call.seq % _CHECKPOINT_STRIDES[0] == 0:
+                            self._keep_as_checkpoint(call)
                     if call.owns_events and len(self._spare_events) < _MAX_SPARE_EVENTS:
                         self._spare_events += (call.start, call.end) if call.end else (call.start,)
                 call.start = None
@@ -238,6 +242,7 @@ class PolledComm(TrackedComm):
             for entries in self._checkpoints:
                 while entries:
                     entries.pop().release()
+            self._dtypes.close()
             self._spare_events.clear()
             for stream, call in list(self._last_on_stream.items()):
                 if call.comm is self:

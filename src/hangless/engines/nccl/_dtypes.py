@@ -1,0 +1,49 @@
+"""Leaves in the ledger what the monitors need to notice that ranks passed different dtypes to a CUDA copy.
+
+- The record of each finished collective gets a digest of the dtypes of all copies so far. It shows the
+  monitors that there is a difference, and makes them read the ranks' past calls.
+- Those may be overwritten by then. But a conflict mostly begins with the first call from a line, so the
+  records of such calls are kept for longer.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+
+from hangless import _native
+from hangless.engines._tracked import Call
+from hangless.record._agreement import COPIES
+from hangless.record._layout import NO_PEER
+
+# Each takes up a record of the ledger, in every group of a healthy job too.
+_MAX_KEPT_CALLS = 16
+_DIGEST_MASK = 2**63 - 1
+
+
+class DtypeHistory:
+    """The dtypes of one group's finished collectives. The job lock guards it."""
+
+    def __init__(self) -> None:
+        self._digest = 0
+        self._seen: set[tuple[int, int, int]] = set()
+        self._kept: deque[_native.Entry] = deque()
+
+    def add(self, call: Call, site: int) -> None:
+        """Takes the group's next collective, just before its record is finished."""
+        if call.kind in COPIES:
+            use = call.kind, site, call.metadata.dtype
+            self._digest = hash((self._digest, call.metadata.dtype)) & _DIGEST_MASK
+            if use not in self._seen:
+                self._seen.add(use)
+                self._keep(call.entry)
+        call.entry.match(NO_PEER, self._digest)  # The record has this as its `offered`.
+
+    def _keep(self, entry: _native.Entry) -> None:
+        if entry.hold():
+            self._kept.append(entry)
+            if len(self._kept) > _MAX_KEPT_CALLS:
+                self._kept.popleft().release()
+
+    def close(self) -> None:
+        while self._kept:
+            self._kept.pop().release()
