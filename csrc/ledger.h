@@ -16,6 +16,8 @@
 #include "os.h"
 
 #define LEDGER_HEADER_BYTES 4096
+/* The offset of the word that says where the notes are. */
+#define LEDGER_NOTES_WORD 24
 
 /* The values of these three enums are part of the ledger's format. */
 enum kind {

@@ -65,7 +65,7 @@ def test_a_half_written_record_is_skipped(tmp_path, offset):
 def test_a_half_written_note_is_skipped(tmp_path):
     data = ledger_bytes(VERSIONS[0], 0)
     whole = snapshot_of(data, tmp_path)
-    data[int.from_bytes(data[layout.NOTES_END : layout.NOTES_END + 8], "little") - 1] ^= 1
+    data[int.from_bytes(data[layout.NOTES : layout.NOTES + 8], "little") - 1] ^= 1
     assert whole.left
     assert snapshot_of(data, tmp_path) == msgspec.structs.replace(whole, left=None)
 

@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 from hangless.record import _layout as layout
-from hangless.record._reader import read_header
+from hangless.record._header import read_header
 from hangless.record._report import FILE_NAME
 
 # How many ended jobs keep their folders for `hangless explain`, and for how long.

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import math
 import time
+import zlib
 
-from msgspec import Struct, field
+from msgspec import DecodeError, Struct, field, msgpack
 
-from hangless.record._snapshot import Abort, Arguments, Departure, Grace, Membership, Signal, Site
+from hangless.record._layout import NOTE_PREFIX
+from hangless.record._snapshot import Abort, Arguments, Departure, Grace, Link, Membership, Signal, Site
 from hangless.record._verdict import Verdict
 
 
@@ -19,7 +21,10 @@ class _Note(Struct, frozen=True, omit_defaults=True):
     """The base of all notes.
 
     A note's tag is part of the ledger's format. Readers skip tags that they do not know, so a changed
-    tag would lose its notes in silence.
+    tag would lose its notes in silence. A note that must change in more than a new field gets a new type,
+    and the old type stays for the old ledgers.
+
+    When the ledger is compacted, only the latest note of each type stays, unless `_compaction.py` says more.
     """
 
 
@@ -40,6 +45,8 @@ class Identity(_Note, frozen=True, tag="Identity"):
     warn_after: float = math.inf
     """That of the rank's first group. It applies while no call is pending. Infinity means never."""
     idle_timeout: float = math.inf
+    role: str = ""
+    """Empty for a job that was launched. See `JobInfo.role`."""
 
 
 class NewSite(_Note, frozen=True, tag="NewSite"):
@@ -130,18 +137,42 @@ class Signalled(_Note, frozen=True, tag="Signalled"):
     signal: Signal
 
 
-Note = (
-    Identity
-    | NewSite
-    | Joined
-    | Described
-    | Broken
-    | SpansHosts
-    | Aborted
-    | Failed
-    | LeftGroup
-    | Shrunk
-    | LeftJob
-    | Graced
-    | Signalled
-)
+class Linked(_Note, frozen=True, tag="Linked"):
+    """The other jobs that this rank's process is in. It replaces the earlier note of its kind."""
+
+    links: tuple[Link, ...]
+
+
+AboutGroup = Joined | Aborted | Failed | LeftGroup | Shrunk
+AboutCall = Described | Broken
+Note = Identity | NewSite | AboutGroup | AboutCall | SpansHosts | LeftJob | Graced | Signalled | Linked
+_decode = msgpack.Decoder(Note).decode
+
+
+def encode(value: Struct) -> bytes:
+    """A note or a trace as a ledger stores it: its length, its checksum and its MessagePack."""
+    body = msgpack.encode(value)
+    return NOTE_PREFIX.pack(len(body), zlib.crc32(body)) + body
+
+
+def body_at(data: bytes, offset: int) -> bytes:
+    """The MessagePack of the note or trace at this offset. It is empty if that is not whole."""
+    start = offset + NOTE_PREFIX.size
+    if start > len(data):
+        return b""
+    length, checksum = NOTE_PREFIX.unpack_from(data, offset)
+    body = data[start : start + length]
+    return body if zlib.crc32(body) == checksum else b""
+
+
+def decode_all(data: bytes) -> tuple[list[Note], int]:
+    """The notes up to the first that is not whole, and the number of bytes that they take."""
+    found = []
+    offset = 0
+    while body := body_at(data, offset):
+        offset += NOTE_PREFIX.size + len(body)
+        try:
+            found.append(_decode(body))
+        except DecodeError:  # A newer release may write other notes.
+            continue
+    return found, offset

@@ -10,86 +10,51 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import zlib
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from hangless.record import _layout as layout
 from hangless.record import _notes as notes
+from hangless.record._agreement import digest_to_compare
+from hangless.record._header import Header as Header
+from hangless.record._header import read_header as read_header
 from hangless.record._layout import UnreadableError
+from hangless.record._noted import Noted
 from hangless.record._snapshot import (
-    CUDA_PART,
     POINT_TO_POINT,
     REDUCTIONS,
-    Arguments,
     Departure,
-    Grace,
     Membership,
     Operation,
     RankSnapshot,
-    Signal,
-    Site,
+    Stacks,
     State,
 )
+from hangless.record._traces import with_stacks
 
 _NANOSECOND = 1e-9
 _STATES = {layout.PENDING: State.PENDING, layout.DONE: State.DONE, layout.FAILED: State.FAILED}
 _NOT_ZERO = re.compile(rb"[^\0]")
-_NOTE_CHUNK_BYTES = 2**20  # Far more than any one note.
-_MAX_GRACES = 256
-"""Beyond this many, the oldest grace that has ended is forgotten. A job may have one in every step."""
+# For `bytes.translate`: keeps only the flags for which a call gets a warning.
+_WARNING_FLAGS = bytes(flags & (layout.SITES_DIFFER | layout.DTYPES_DIFFER) for flags in range(256))
 _MAX_READ_ATTEMPTS = 3
 """After this many, a ring that keeps changing is taken as it is. So busy a rank is not stuck anyway."""
-_decode_note = msgspec.msgpack.Decoder(notes.Note).decode
-
-
-class Header(NamedTuple):
-    """A ledger's header. Times are in nanoseconds; `_layout` explains the words that Python writes."""
-
-    magic: bytes
-    version: int
-    capacity: int
-    """The number of records in the ring."""
-    heartbeat_at: int
-    notes_end: int
-    phase: int
-    dump_signal: int
-    watchdog_thread: int
-    notes_lost: int
-    changed_at: int
-    stalled_at: int
-    """When the engine last saw a call that had waited long enough to deserve the monitor's attention."""
-    unrecorded: int
-
-
-def read_header(fd: int) -> Header:
-    """Raises UnreadableError unless the file is a ledger of this version."""
-    data = os.pread(fd, layout.HEADER.size, 0)
-    if len(data) < layout.HEADER.size or not data.startswith(layout.MAGIC):
-        raise UnreadableError("not a hangless ledger")
-    header = Header(*layout.HEADER.unpack(data))
-    if header.version != layout.VERSION:
-        raise UnreadableError(f"a ledger of format version {header.version}, which needs a newer hangless")
-    return header
-
-
-def _column(ring: bytes, offset: int) -> bytes:
-    """The byte at this offset of every record."""
-    return ring[offset :: layout.RECORD_BYTES]
+_MAX_NOTE_ATTEMPTS = 16
+"""How often the notes are copied if they keep moving. A copy takes far less time than filling a half."""
+_WAIT_ELSEWHERE_NS = 0.7e9
+"""A wait in another job counts as going on for this long. News of it takes two rounds of the watchdogs."""
 
 
 def _slots_with(ring: bytes, offset: int) -> list[int]:
     """The positions in the ring of the records whose byte at this offset is not zero."""
-    return [found.start() for found in _NOT_ZERO.finditer(_column(ring, offset))]
+    return [found.start() for found in _NOT_ZERO.finditer(ring[offset :: layout.RECORD_BYTES])]
 
 
 def _by_id(ring: bytes, slots: Iterable[int]) -> list[int]:
     """The slots, ordered by the id of their call, which is a record's first word."""
-    ids = memoryview(ring).cast("Q")[:: layout.RECORD_BYTES // 8]
-    return sorted(slots, key=ids.__getitem__)
+    return sorted(slots, key=layout.column(ring, 0, "Q").__getitem__)
 
 
 class LedgerReader:
@@ -104,26 +69,27 @@ class LedgerReader:
         self.fd = fd
         header = read_header(fd)
         self._ring_bytes = header.capacity * layout.RECORD_BYTES
-        self._notes_read = layout.HEADER_BYTES + self._ring_bytes
-        self._sites: dict[int, Site] = {}
-        self._groups: dict[int, Membership] = {}
-        self._arguments: dict[int, Arguments] = {}
-        self._errors: dict[int, notes.Broken] = {}
-        self._spans_hosts = False
-        self._graces: dict[int, Grace] = {}
-        self._signal: Signal | None = None
+        self._noted = Noted()
+        self._generation = header.generation
+        self._notes_read = header.notes_start
+        self._trace: Stacks | None = None
+        self._trace_body = b""
         # A rank lets go of a group's records as it leaves, but the last digest is still to be compared.
-        # These hold the CUDA parts that it has just left, and the last collective saved from each.
-        self._just_left: list[int] = []
+        # This holds the last collective of each CUDA part that it has left.
         self._last_collectives: dict[int, Operation] = {}
-        self.has_gpus = False
-        self.left: Departure | None = None
-        new_notes = self._new_notes(header)
-        identity = next(new_notes, None)
-        if not isinstance(identity, notes.Identity):
+        self._read_notes(header)
+        if self._noted.identity is None:
             raise UnreadableError("a ledger that is cut off before it says whose it is")
-        self.identity = identity
-        self._apply(new_notes)
+        self.identity = self._noted.identity
+
+    @property
+    def has_gpus(self) -> bool:
+        return self._noted.has_gpus
+
+    @property
+    def left(self) -> Departure | None:
+        """How the rank left the job, as of the last reading."""
+        return self._noted.left
 
     def close(self) -> None:
         os.close(self.fd)
@@ -133,14 +99,11 @@ class LedgerReader:
 
     def groups(self) -> Iterable[Membership]:
         """The rank's groups, as of the last reading."""
-        return self._groups.values()
+        return self._noted.groups.values()
 
     def forget_groups(self, keys: set[str]) -> None:
         """Leaves these groups, and their calls, out of all later snapshots."""
-        self._groups = {index: group for index, group in self._groups.items() if group.key not in keys}
-        self._last_collectives = {
-            index: call for index, call in self._last_collectives.items() if index in self._groups
-        }
+        self._noted.forget_groups(keys)
 
     def _read(self) -> tuple[Header, bytes]:
         """Copies the header and the ring, and applies the new notes."""
@@ -155,23 +118,26 @@ class LedgerReader:
             if (header.changed_at, header.notes_end) == (before.changed_at, before.notes_end):
                 break
         # The notes come last: a site or group is noted before any record that refers to it.
-        self._apply(self._new_notes(header))
+        if not self._read_notes(header):
+            header = header._replace(notes_lost=1)
         ring = ring[: len(ring) - len(ring) % layout.RECORD_BYTES]  # The file may be cut off.
-        while self._just_left:
-            self._keep_last_collective(ring, self._just_left.pop())
+        while self._noted.just_left:
+            self._keep_last_collective(ring, self._noted.just_left.pop())
+        for group in self._last_collectives.keys() - self._noted.groups.keys():
+            del self._last_collectives[group]
         return header, ring
 
     def digests(self) -> dict[str, dict[int, int]]:
         """By group and `seq`, the digests of the finished CUDA collectives kept for comparing."""
         _, ring = self._read()
-        states = _column(ring, layout.STATE_OFFSET)
-        flags = _column(ring, layout.FLAGS_OFFSET)
+        states = layout.column(ring, layout.STATE_OFFSET)
+        flags = layout.column(ring, layout.FLAGS_OFFSET)
         held = _slots_with(ring, layout.HOLDS_OFFSET)
         slots = (slot for slot in held if states[slot] == layout.DONE and flags[slot] & layout.ON_STREAM)
         digests: dict[str, dict[int, int]] = {}
         for group, call in (*self._in_slots(ring, slots), *self._last_collectives.items()):
-            if self._groups[group].verdict is None and call.kind not in POINT_TO_POINT:
-                digests.setdefault(call.group, {})[call.seq] = call.tag
+            if self._noted.groups[group].verdict is None and call.kind not in POINT_TO_POINT:
+                digests.setdefault(call.group, {})[call.seq] = digest_to_compare(call)
         return digests
 
     def snapshot(self, history: int = 0) -> RankSnapshot:
@@ -179,82 +145,66 @@ class LedgerReader:
         header, ring = self._read()
         operations = self._operations(ring, min(history, self.identity.buffer_size))
         self._update_counters(operations)
+        calls = [call for _, call in operations]
+        is_unfinished = any(call.state is not State.DONE for call in calls)
+        waited_at = header.waited_elsewhere_at
         return RankSnapshot(
             rank=self.identity.rank,
             host=self.identity.host,
             pid=self.identity.pid,
             changed_at=header.changed_at * _NANOSECOND,
             heartbeat_at=header.heartbeat_at * _NANOSECOND,
-            groups=tuple(self._groups.values()),
-            operations=tuple(operation for _, operation in operations),
+            groups=tuple(self._noted.groups.values()),
+            operations=with_stacks(calls, self._read_trace(header) if is_unfinished else None),
             unrecorded=header.unrecorded + header.notes_lost,
-            graces=tuple(self._graces.values()),
-            signal=self._signal,
+            graces=self._noted.graces(),
+            signal=self._noted.signal,
             left=self.left,
-            spans_hosts=self._spans_hosts,
+            spans_hosts=self._noted.spans_hosts,
+            links=self._noted.links,
+            waits_elsewhere=waited_at > 0 and header.heartbeat_at - waited_at < _WAIT_ELSEWHERE_NS,
         )
 
-    def _new_notes(self, header: Header) -> Iterator[notes.Note]:
-        """The notes after those already read, up to the first that is not whole."""
-        while self._notes_read < header.notes_end:
-            start = self._notes_read
-            data = os.pread(self.fd, min(header.notes_end - start, _NOTE_CHUNK_BYTES), start)
-            offset = 0
-            while offset + layout.NOTE_PREFIX.size < len(data):
-                length, checksum = layout.NOTE_PREFIX.unpack_from(data, offset)
-                offset += layout.NOTE_PREFIX.size
-                body = data[offset : offset + length]
-                if not body or zlib.crc32(body) != checksum:
-                    break  # Half written, or cut by the end of this chunk.
-                offset += length
-                self._notes_read = start + offset
-                with contextlib.suppress(msgspec.DecodeError):  # A newer release may write other notes.
-                    yield _decode_note(body)
-            if self._notes_read == start:
-                return  # Half written: complete next time, or never.
+    def _read_notes(self, header: Header) -> bool:
+        """Takes in the new notes, up to the first that is not whole. False if they moved too often."""
+        for _ in range(_MAX_NOTE_ATTEMPTS):
+            has_moved = header.generation != self._generation
+            start = header.notes_start if has_moved else self._notes_read
+            if start >= header.notes_end:
+                return True
+            # A damaged header may claim more than the file has.
+            size = min(header.notes_end, os.fstat(self.fd).st_size) - start
+            data = os.pread(self.fd, size, start) if size > 0 else b""
+            # The rank writes over a generation's notes only after it has gone on to the next.
+            after = self.header()
+            if after.generation == header.generation:
+                new_notes, length = notes.decode_all(data)
+                if has_moved:
+                    self._noted.begin_again(new_notes)
+                else:
+                    self._noted.add(new_notes)
+                self._generation = header.generation
+                self._notes_read = start + length
+                return True
+            header = after
+        return False
 
-    def _apply(self, new_notes: Iterable[notes.Note]) -> None:
-        """Updates what is remembered of the rank with these notes."""
-        for note in new_notes:
-            match note:
-                case notes.NewSite(index, site):
-                    self._sites[index] = site
-                case notes.Joined(group, membership):
-                    self._groups[group] = membership
-                    self.has_gpus |= membership.key.endswith(CUDA_PART)
-                case notes.Described(operation, arguments):
-                    self._arguments[operation] = arguments
-                case notes.Broken(operation):
-                    self._errors[operation] = note
-                case notes.SpansHosts():
-                    self._spans_hosts = True
-                case notes.Aborted(group, abort):
-                    self._amend(group, abort=abort)
-                case notes.Failed(group, verdict, at, issued, completed):
-                    self._amend(group, verdict=verdict, failed_at=at, issued=issued, completed=completed)
-                case notes.LeftGroup(group, departure, issued, completed):
-                    self._amend(group, left=departure, issued=issued, completed=completed)
-                    if issued > 0 and group in self._groups and self._groups[group].key.endswith(CUDA_PART):
-                        self._just_left.append(group)
-                case notes.Shrunk(group, members):
-                    self._amend(group, shrunk_to=members)
-                case notes.LeftJob(departure):
-                    self.left = departure
-                case notes.Signalled(signal):
-                    self._signal = signal
-                case notes.Graced(index, grace):
-                    self._graces[index] = grace
-                    if len(self._graces) > _MAX_GRACES:
-                        ended = (index for index, old in self._graces.items() if old.ended_at is not None)
-                        self._graces.pop(next(ended, -1), None)
-
-    def _amend(self, group: int, **changes: object) -> None:
-        if group in self._groups:
-            self._groups[group] = replace(self._groups[group], **changes)
+    def _read_trace(self, header: Header) -> Stacks | None:
+        """The rank's trace, or the one before if it is being replaced."""
+        if header.trace_start is not None:
+            body = notes.body_at(os.pread(self.fd, layout.TRACE_BYTES, header.trace_start), 0)
+            if body and body != self._trace_body:
+                self._trace_body = body
+                with contextlib.suppress(msgspec.DecodeError):
+                    self._trace = msgspec.msgpack.decode(body, type=Stacks)
+        return self._trace
 
     def _operations(self, ring: bytes, history: int) -> list[tuple[int, Operation]]:
         """The calls for a snapshot, ordered by id, each after its group's index."""
         slots = set(_slots_with(ring, layout.HOLDS_OFFSET))
+        # A rank lets go of these as it closes their group, which may be before anyone has warned of them.
+        flagged = ring[layout.FLAGS_OFFSET :: layout.RECORD_BYTES].translate(_WARNING_FLAGS)
+        slots.update(found.start() for found in _NOT_ZERO.finditer(flagged))
         if history:
             slots.update(_by_id(ring, _slots_with(ring, layout.STATE_OFFSET))[-history:])
         found = {pair[1].id: pair for pair in (*self._last_collectives.items(), *self._in_slots(ring, slots))}
@@ -262,7 +212,7 @@ class LedgerReader:
 
     def _keep_last_collective(self, ring: bytes, group: int) -> None:
         """Saves the group's last finished collective, before the rank overwrites its record."""
-        groups = memoryview(ring).cast("I")[layout.GROUP_OFFSET // 4 :: layout.RECORD_BYTES // 4]
+        groups = layout.column(ring, layout.GROUP_OFFSET, "I")
         slots = _by_id(ring, (slot for slot, index in enumerate(groups) if index == group))
         for _, call in self._in_slots(ring, reversed(slots)):
             if call.kind not in POINT_TO_POINT and call.state is not State.PENDING:
@@ -283,18 +233,18 @@ class LedgerReader:
         kind, dtype, reduce_op, itemsize, peer, tag, _, finished_at, blocked_at, waited = fields[8:18]
         offered, matched, waiters, timed_waiters, state, _, flags = fields[18:]
         is_whole = (sum(words) + layout.CHECK_SEED) % 2**64 == check
-        if not is_whole or group not in self._groups:
+        if not is_whole or group not in self._noted.groups:
             return None
         has_not_started = flags & (layout.ON_STREAM | layout.STARTED) == layout.ON_STREAM
-        members = self._groups[group].members
+        members = self._noted.groups[group].members
         try:
             operation = Operation(
                 id=id,
-                group=self._groups[group].key,
+                group=self._noted.groups[group].key,
                 seq=seq,
                 kind=layout.KINDS[kind],
                 state=_STATES[state],
-                site=self._sites.get(site),
+                site=self._noted.sites.get(site),
                 dtype=layout.DTYPES[dtype],
                 count=count,
                 itemsize=itemsize or 1,
@@ -302,7 +252,7 @@ class LedgerReader:
                 peer=None if peer == layout.NO_PEER else members[peer],
                 tag=tag,
                 signature=signature,
-                arguments=self._arguments.get(id),
+                arguments=self._noted.arguments.get(id),
                 issued_at=issued_at * _NANOSECOND,
                 finished_at=finished_at * _NANOSECOND,
                 blocked_at=blocked_at * _NANOSECOND,
@@ -318,10 +268,11 @@ class LedgerReader:
                 offered=offered,
                 mismatch=bool(flags & layout.MISMATCH),
                 sites_differ=bool(flags & layout.SITES_DIFFER),
+                dtypes_differ=bool(flags & layout.DTYPES_DIFFER),
             )
         except LookupError:  # Damaged, or being written: the rank clears the state first and sets it last.
             return None
-        if broken := self._errors.get(id):
+        if broken := self._noted.errors.get(id):
             operation = replace(operation, error=broken.error, error_at=broken.at)
         return group, operation
 
@@ -335,12 +286,12 @@ class LedgerReader:
                 if operation.state is not State.DONE:
                     unfinished.setdefault(group, operation.seq)
         for group, seq in newest.items():
-            known = self._groups[group]
+            known = self._noted.groups[group]
             issued = max(known.issued, seq)
             completed = max(known.completed, unfinished.get(group, seq + 1) - 1)
             is_open = known.left is None and known.verdict is None  # Otherwise its note has the counts.
             if is_open and (issued, completed) != (known.issued, known.completed):
-                self._amend(group, issued=issued, completed=completed)
+                self._noted.amend(group, issued=issued, completed=completed)
 
 
 def open_ledger(path: str | os.PathLike[str]) -> LedgerReader:

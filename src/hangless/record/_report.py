@@ -7,7 +7,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -16,8 +16,11 @@ from msgspec.structs import replace
 from hangless.record._layout import UnreadableError
 from hangless.record._snapshot import JobSnapshot, Membership
 from hangless.record._verdict import Verdict
+from hangless.record._versions import check_version
 
 VERSION = 1
+_MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
+"""For each earlier version, what turns a report's JSON into that of the next version."""
 FILE_NAME = "report.json"
 _MAX_UNABRIDGED_MEMBERS = 64
 """Of a larger group, only the first rank's view is stored with the members and the verdict's text."""
@@ -44,14 +47,26 @@ def read_report(path: Path) -> Report:
 
 
 def decode_report(data: bytes | str) -> Report:
-    """Raises UnreadableError for anything but a whole report of this version."""
+    """Raises UnreadableError for anything but a whole report of this release or an earlier one."""
     try:
         version = msgspec.json.decode(data, type=_Envelope).version
-        if version != VERSION:
-            raise UnreadableError(f"a report of format version {version}, which needs a newer hangless")
+        check_version("report", version, VERSION)
+        if version < VERSION:
+            data = _migrated(data, version)
         return _with_views(msgspec.json.decode(data, type=Report), _restored)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UnreadableError(f"not a whole hangless report ({error})") from None
+
+
+def _migrated(data: bytes | str, version: int) -> bytes:
+    """The JSON of a report of an earlier version, as this release would have written it."""
+    stored = msgspec.json.decode(data)
+    try:
+        for step in range(version, VERSION):
+            stored = _MIGRATIONS[step](stored) | {"version": step + 1}
+    except (LookupError, TypeError) as error:
+        raise UnreadableError(f"not a whole hangless report of version {version} ({error!r})") from None
+    return msgspec.json.encode(stored)
 
 
 def _with_views(report: Report, change: Callable[[Membership, Membership], Membership]) -> Report:

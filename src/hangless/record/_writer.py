@@ -1,23 +1,42 @@
-"""Writes a rank's own ledger: the file, its header and its notes. The native module writes the ring."""
+"""Writes a rank's own ledger: the file, its header and its notes. The native module writes the ring.
+
+The space for notes has two halves. Notes are appended in one. When that is full, those that are still needed
+are written to the other, and one word of the header switches readers over. So the file's size depends on what
+the rank has open, and not on how long it has run.
+
+That word is all the state there is, and the native module changes it only if it is as last read. So a signal
+handler or a finalizer may write a note in the middle of another, and an exception may interrupt any step.
+"""
 
 from __future__ import annotations
 
 import fcntl
+import logging
 import os
 import threading
 import time
-import zlib
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from itertools import compress
 
-from msgspec import msgpack
+from msgspec.structs import replace
 
 from hangless import _native
 from hangless.record import _layout as layout
-from hangless.record._notes import Identity, Note
+from hangless.record import _notes as notes
+from hangless.record._compaction import HISTORIES, Referenced, compacted
+from hangless.record._frames import sanitize
+from hangless.record._header import new_header
+from hangless.record._layout import NotesPlace
+from hangless.record._snapshot import Stacks
+from hangless.system._limits import naming_limits
 
 # Beyond `buffer_size`, for records that must stay: pending calls, and two for each open group.
 _EXTRA_RECORDS = 1024
-_RESERVED_NOTE_BYTES = 256 * 1024
-"""Disk space set aside at the start, so that a verdict can still be noted if the disk fills up."""
+_BYTES_FOR_GRACES = 48 * 1024
+"""No other note may use the last of a half. A grace that went unnoted would get a healthy rank blamed."""
+# A compaction that found no room is not tried again before this, unless for a grace.
+_RETRY_DELAY = 1.0
 
 
 class LedgerWriter:
@@ -26,28 +45,37 @@ class LedgerWriter:
     A note that cannot be written raises nothing, and every method does nothing once the ledger is closed.
     """
 
-    def __init__(self, fd: int, identity: Identity) -> None:
+    def __init__(self, fd: int, identity: notes.Identity) -> None:
         """Takes over an empty file. Raises OSError, leaving `fd` open, if there is no room for it."""
-        capacity = identity.buffer_size + _EXTRA_RECORDS
-        self._notes_end = layout.HEADER_BYTES + capacity * layout.RECORD_BYTES
-        # Reserved now, because a write through the mapping to a full disk would end the process.
-        os.posix_fallocate(fd, 0, self._notes_end + _RESERVED_NOTE_BYTES)
+        capacity = self._capacity = identity.buffer_size + _EXTRA_RECORDS
+        size = layout.file_bytes(capacity, layout.MIN_HALF_BYTES)
+        mapped = layout.file_bytes(capacity, layout.MAX_HALF_BYTES)
+        with naming_limits("the ledger", size):
+            # Reserved now, because a write through the mapping to a full disk would fail.
+            os.posix_fallocate(fd, 0, size)
         fcntl.flock(fd, fcntl.LOCK_SH)  # Tells other jobs that the folder is in use.
-        empty_words = [0] * 9
-        os.pwrite(fd, layout.HEADER.pack(layout.MAGIC, layout.VERSION, capacity, *empty_words), 0)
+        with naming_limits("the ledger", mapped):
+            # The mapping reaches beyond the file, so that it need not move when the file grows.
+            native = _native.Ledger(fd, capacity, mapped - layout.ring_end(capacity))
+        native.store(layout.NOTES, NotesPlace(0, layout.MIN_HALF_BYTES, 0).word)
+        native.write(0, new_header(capacity))
+        self.native: _native.Ledger | None = native
         self.fd = fd
         self.identity = identity
         self.lost_notes = False
-        """Whether a note could not be written. None is tried after that: readers stop at the gap."""
-        self.native: _native.Ledger | None = _native.Ledger(fd, capacity)
+        """Whether some note has found no room."""
+        self.on_sites_dropped: Callable[[Collection[int]], None] = lambda numbers: None
+        """Called with the numbers of the call sites that a compaction drops. No new record may use them."""
         self.lock = threading.RLock()
-        """Guards the descriptor and the end of the notes, and also the job and its groups.
+        """Guards the descriptor and the notes, and also the job and its groups.
 
         It is one reentrant lock, because a signal handler could take two locks in either order.
         """
+        self._retry_at = 0.0
         # A reader accepts the ledger once the identity is there, so it never finds one without a heartbeat.
         self.beat()
-        self.note(identity)
+        libraries = tuple(map(sanitize, identity.libraries))
+        self.note(replace(identity, host=sanitize(identity.host), libraries=libraries))
 
     def store(self, offset: int, value: int) -> None:
         """Sets one word of the header, atomically. It takes no lock, so a heartbeat never waits."""
@@ -59,28 +87,82 @@ class LedgerWriter:
         """Records a heartbeat, which tells the monitor that this process can still run Python."""
         self.store(layout.HEARTBEAT, time.monotonic_ns())
 
-    def note(self, note: Note) -> None:
+    def trace(self, stacks: Stacks) -> bool:
+        """Replaces the rank's trace. Returns False, and keeps the old one, if these stacks are too large."""
+        data = notes.encode(stacks)
+        if len(data) > layout.TRACE_BYTES:
+            return False
+        if native := self.native:
+            native.write(layout.ring_end(self._capacity), data)
+        return True
+
+    def note(self, note: notes.Note) -> None:
         """Appends a note."""
-        body = msgpack.encode(note)
-        data = layout.NOTE_PREFIX.pack(len(body), zlib.crc32(body)) + body
+        data = notes.encode(note)
+        is_grace = isinstance(note, notes.Graced)
+        needed = len(data) if is_grace else len(data) + _BYTES_FOR_GRACES
         with self.lock:
-            if self.fd < 0:
-                return
-            # A signal handler may write a note in the middle of this, so the place is taken first.
-            start = self._notes_end
-            self._notes_end += len(data)
+            while native := self.native:
+                word = native.load(layout.NOTES)
+                place = NotesPlace.from_word(word)
+                if place.length + needed <= place.half_bytes:
+                    end = place.start(self._capacity) + place.length
+                    if native.write_notes(end, data, word, word + len(data)):
+                        return
+                elif not (is_grace or time.monotonic() > self._retry_at):
+                    return
+                elif not self._compact(native, place, needed):
+                    self._on_note_lost(place)
+                    return
+
+    def _compact(self, native: _native.Ledger, place: NotesPlace, needed: int) -> bool:
+        """Moves the notes that must stay to the other half. False if that would not free `needed` bytes."""
+        written, _ = notes.decode_all(native.read(place.start(self._capacity), place.length))
+        half_bytes = place.half_bytes
+        for history in HISTORIES:
+            kept = compacted(written, history, partial(self._referenced, native, history.is_whole))
+            data = b"".join(map(notes.encode, kept))
+            # As much must be free as is in use, or compactions would take most of the time.
+            wanted = 2 * len(data) + needed
+            half_bytes = self._grow(half_bytes, wanted)
+            if half_bytes >= wanted:
+                break
+        if len(data) + needed > half_bytes:
+            return False
+        self.on_sites_dropped(_site_numbers(written) - _site_numbers(kept))
+        following = place.following(half_bytes, len(data))
+        # It does nothing if a signal handler has written a note meanwhile. The caller then starts over.
+        native.write_notes(following.start(self._capacity), data, place.word, following.word)
+        return True
+
+    def _grow(self, half_bytes: int, wanted: int) -> int:
+        """Doubles the halves until each has `wanted` bytes, as far as possible. Returns their size."""
+        while half_bytes < min(wanted, layout.MAX_HALF_BYTES):
             try:
-                if not self.lost_notes and os.pwrite(self.fd, data, start) < len(data):
-                    self.lost_notes = True
+                os.posix_fallocate(self.fd, layout.file_bytes(self._capacity, half_bytes), 2 * half_bytes)
             except OSError:
-                self.lost_notes = True
-            finally:
-                if self.lost_notes:
-                    self.store(layout.NOTES_LOST, 1)
-                else:
-                    # Only after the bytes, since readers read up to here. A handler's note can move the end
-                    # past one that is not yet written; its checksum then makes readers wait for it.
-                    self.store(layout.NOTES_END, self._notes_end)
+                break
+            half_bytes *= 2
+        return half_bytes
+
+    def _referenced(self, native: _native.Ledger, by_all: bool) -> Referenced:
+        """The sites and ids in all records, or only in those that are held."""
+        ring = native.read(layout.HEADER_BYTES, self._capacity * layout.RECORD_BYTES)
+        chosen = layout.column(ring, layout.STATE_OFFSET if by_all else layout.HOLDS_OFFSET)
+        sites = layout.column(ring, layout.SITE_OFFSET, "I")
+        return Referenced(set(compress(sites, chosen)), set(compress(layout.column(ring, 0, "Q"), chosen)))
+
+    def _on_note_lost(self, place: NotesPlace) -> None:
+        self._retry_at = time.monotonic() + _RETRY_DELAY
+        if not self.lost_notes:
+            self.lost_notes = True
+            self.store(layout.NOTES_LOST, 1)
+            advice = "Destroy the groups that are no longer used"
+            if place.half_bytes < layout.MAX_HALF_BYTES:
+                advice += ", or give it room: check its disk and `ulimit -f`"
+            logging.getLogger("hangless").warning(
+                f"hangless: this rank's ledger is full, so verdicts will have less detail. {advice}."
+            )
 
     def close(self, phase: int) -> None:
         """Records the last phase, and closes the file."""
@@ -96,7 +178,14 @@ class LedgerWriter:
         self._release_file()
 
     def _release_file(self) -> None:
-        fd, self.fd = self.fd, -1  # Before the close, so that no note goes to a file that reuses the number.
+        fd, self.fd = (
+            self.fd,
+            -1,
+        )  # Before the close, so that no file which reuses the number is made to grow.
         self.native = None
         if fd >= 0:
             os.close(fd)
+
+
+def _site_numbers(among: Sequence[notes.Note]) -> set[int]:
+    return {note.index for note in among if isinstance(note, notes.NewSite)}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._needs import Wait
-from hangless.record._snapshot import Grace
+from hangless.record._graces import time_in_graces
 
 
 class GraceAllowance:
@@ -32,7 +32,7 @@ class GraceAllowance:
         still_open = max((grace.seconds for grace in graces if grace.ended_at is None), default=0.0)
         # Another rank's slow section may have held up this one, which needs time to catch up.
         others = next((overlap for overlap, other in self._two_longest(began) if other != rank), 0.0)
-        return still_open + _used(graces, began) + others
+        return still_open + time_in_graces(graces, began) + others
 
     def _began(self, wait: Wait) -> float:
         """When the wait began."""
@@ -48,19 +48,6 @@ class GraceAllowance:
         if began not in self._longest:
             best: dict[int, float] = {}
             for rank, grace in self._ended:
-                best[rank] = max(best.get(rank, 0.0), _used((grace,), began))
+                best[rank] = max(best.get(rank, 0.0), time_in_graces((grace,), began))
             self._longest[began] = sorted(((time, rank) for rank, time in best.items()), reverse=True)[:2]
         return self._longest[began]
-
-
-def _used(graces: tuple[Grace, ...], began: float) -> float:
-    """The time since `began` spent in graces that have ended. Nested ones count once."""
-    total = 0.0
-    covered = began  # Time before this has been counted.
-    for grace in sorted(graces, key=lambda grace: grace.began_at):
-        if grace.ended_at is not None:
-            start = max(grace.began_at, covered)
-            time = max(0.0, min(grace.seconds, grace.ended_at - start))
-            total += time
-            covered = max(covered, start + time)
-    return total
