@@ -39,6 +39,23 @@ static PyObject *signal_thread(PyObject *module, PyObject *args) {
                : NULL;
 }
 
+/* The GIL guards both. */
+static unsigned long python_runs;
+static bool is_count_pending;
+
+static int add_python_run(void *unused) {
+    python_runs++;
+    is_count_pending = false;
+    return 0;
+}
+
+/* The interpreter makes a pending call on the main thread, between two instructions. Unlike a signal, it
+ * does not disturb a thread that is in native code. */
+static PyObject *count_python_runs(PyObject *module, PyObject *unused) {
+    if (!is_count_pending) is_count_pending = Py_AddPendingCall(add_python_run, NULL) == 0;
+    return PyLong_FromUnsignedLong(python_runs);
+}
+
 static PyObject *segment_bytes_function(PyObject *module, PyObject *args) {
     segment s = {0};
     if (!PyArg_ParseTuple(args, "(innn)", &s.size, &s.buffer_bytes, &s.ring_bytes, &s.verdict_bytes)) {
@@ -59,6 +76,7 @@ static PyMethodDef functions[] = {
     METHOD("memfd", memfd, METH_VARARGS),
     METHOD("pidfd", pidfd, METH_VARARGS),
     METHOD("signal_thread", signal_thread, METH_VARARGS),
+    METHOD("count_python_runs", count_python_runs, METH_NOARGS),
     METHOD("segment_bytes", segment_bytes_function, METH_VARARGS),
     METHOD("can_reduce", can_reduce, METH_VARARGS),
     {0},

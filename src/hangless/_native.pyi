@@ -43,6 +43,9 @@ def pidfd(pid: int, /) -> int:
 def signal_thread(pid: int, thread: int, number: int, /) -> int:
     """Sends a signal to one thread of a process, given by the kernel's id for it."""
 
+def count_python_runs() -> int:
+    """A count that has grown by the next call if the main thread runs any Python code until then."""
+
 def segment_bytes(geometry: Geometry, /) -> int:
     """The size of a group's shared memory."""
 
@@ -90,7 +93,7 @@ def flat(tensor: object, /) -> Piece | None:
     """The memory of a contiguous, dense CPU tensor that is of no subclass. None for anything else."""
 
 def users_frame(frame: FrameType, roles: dict[str, int], /) -> tuple[FrameType, tuple[str, int, int]]:
-    """Goes outward to the first frame whose file has role 0, or else to the last frame.
+    """Goes outward to the first frame whose file has role 0, or else to the innermost of the highest role.
 
     Returns that frame, and a key: its file, its line, and the bitwise or of the roles that were passed.
     """
@@ -112,11 +115,16 @@ def all_reduce_again(
 
 @final
 class Ledger:
-    """The mapped header and ring of a ledger's file, with room for `capacity` records."""
+    """A ledger's mapped file, with room for `capacity` records. A forked child reads and writes nothing."""
 
-    def __new__(cls, fd: int, capacity: int, /) -> Ledger: ...
+    def __new__(cls, fd: int, capacity: int, bytes_after_ring: int = 0, /) -> Ledger: ...
     def store(self, offset: int, value: int, /) -> None:
         """Sets a 64-bit word of the header atomically."""
+    def load(self, offset: int, /) -> int: ...
+    def read(self, offset: int, size: int, /) -> bytes: ...
+    def write(self, offset: int, data: bytes, /) -> None: ...
+    def write_notes(self, offset: int, data: bytes, expected: int, following: int, /) -> bool:
+        """If the notes' word is `expected`, writes the data and then sets the word. Returns whether it did."""
 
 @final
 class Entry:

@@ -82,6 +82,13 @@ class Inspected(Message, frozen=True, tag="Inspected"):
     stacks: Stacks
 
 
+class Probed(Message, frozen=True, tag="Probed"):
+    """A watchdog's answer to `Probe`."""
+
+    has_moved: bool
+    stacks: Stacks | None
+
+
 class Ack(Message, frozen=True, tag="Heard"):
     """The monitor has received a message. A rank that gets no `Ack` runs the diagnosis itself."""
 
@@ -106,6 +113,16 @@ class Fail(Message, frozen=True, tag="Fail"):
 
 class Inspect(Message, frozen=True, tag="Inspect"):
     """The monitor asks a rank's watchdog for the stacks of the rank's threads."""
+
+
+class Probe(Message, frozen=True, tag="Probe"):
+    """The monitor asks a rank's watchdog whether the rank has moved since the last `Probe`."""
+
+    is_first: bool
+    """It begins a series, so nothing before it counts."""
+    sample_for: float
+    """The seconds within which the next will come, if the rank still makes no call."""
+    with_stacks: bool
 
 
 class Log(Message, frozen=True, tag="Log"):
@@ -174,5 +191,5 @@ class NoArbiter(Message, frozen=True, tag="NoArbiter"):
     """For how long it has not answered."""
 
 
-FromRank = Hello | Networked | DiagnosisRequest | Inspected | Join
-FromMonitor = Ack | Gone | Fail | Inspect | Log | Trace | Welcome | Port | PassedOn
+FromRank = Hello | Networked | DiagnosisRequest | Inspected | Probed | Join
+FromMonitor = Ack | Gone | Fail | Inspect | Probe | Log | Trace | Welcome | Port | PassedOn

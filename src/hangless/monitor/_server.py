@@ -1,7 +1,7 @@
 """The monitor's loop, and its connections to the ranks of its host.
 
-Each turn of the loop waits for events, steps the mode, checks the ranks' heartbeats, and serves
-`hangless status`. An event is a message, the end of a rank's process, or the arrival of stacks.
+Each turn of the loop waits for events, steps the mode, checks the ranks' heartbeats and idleness,
+and serves `hangless status`. An event is a message, the end of a rank's process, or the arrival of stacks.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from typing import Protocol
 from hangless.monitor import _protocol as protocol
 from hangless.monitor._hosts import Network
 from hangless.monitor._single_host import SingleHost
+from hangless.monitor.idle._watch import IdleWatch
 from hangless.monitor.local._heartbeats import Heartbeats
 from hangless.monitor.local._observer import Observer, RankProcess
 from hangless.monitor.local._stack_collector import StackCollector
@@ -84,10 +85,17 @@ class Server:
         )
         self._waiters = Waiters(self._observer)
         self._arbiter = Arbiter()
+        self._idle_watch = IdleWatch(self._observer, self._waiters, self._send, self._wake)
         self._local_status = LocalStatus(self._observer, self._send, self._wake)
         self._status_server = StatusServer(job.name, self._local_status, self._selector)
         self._mode: Mode = SingleHost(
-            self._observer, self._stack_collector, self._notifier, self._printer, self._waiters, self._arbiter
+            self._observer,
+            self._stack_collector,
+            self._notifier,
+            self._printer,
+            self._waiters,
+            self._arbiter,
+            self._idle_watch,
         )
         self._on_readable(listener, partial(self._accept, listener))
         self._on_readable(self._wake_fd, partial(os.eventfd_read, self._wake_fd))
@@ -106,6 +114,7 @@ class Server:
             ranks_changed, self._ranks_changed = self._ranks_changed, False
             self._mode.step(had_events=had_events, ranks_changed=ranks_changed, is_over=self._is_over)
             self._heartbeats.check()
+            self._idle_watch.poll()
             self._status_server.poll(self._mode.remote_status)
         self._mode.finish()
 
@@ -183,6 +192,8 @@ class Server:
             was_for_status = self._local_status.accept_stacks(rank, message.stacks)
             if not was_for_status or self._stack_collector.awaits(rank):
                 self._stack_collector.on_answer(rank, message.stacks)
+        elif isinstance(message, protocol.Probed) and rank is not None:
+            self._idle_watch.on_answer(rank, message)
         elif isinstance(message, protocol.DiagnosisRequest) and message.alarmed:
             self._mode.on_alarm()
         unix_socket.send(connection, protocol.Ack(self._mode.may_be_late))
@@ -221,6 +232,6 @@ class Server:
         """Returns whether the message is on its way. A warning that is not, the monitor prints itself."""
         if rank in self._connection_of and unix_socket.send(self._connection_of[rank], message):
             return True
-        if isinstance(message, protocol.Log):
+        if isinstance(message, protocol.Log) and not self._job.quiet:
             self._printer.print(message.text)
         return False

@@ -10,6 +10,9 @@ from collections.abc import Collection
 
 from hangless.diagnosis.model._job_index import is_blameless
 from hangless.diagnosis.model._silent_hosts import with_silent_ranks
+from hangless.monitor.idle._announcer import IdleAnnouncer
+from hangless.monitor.idle._judge import IdleJudge
+from hangless.monitor.idle._watch import IdleWatch
 from hangless.monitor.local._digests import DigestComparer
 from hangless.monitor.local._long_waits import LongWaitSampler
 from hangless.monitor.local._observer import Observer
@@ -21,6 +24,7 @@ from hangless.monitor.verdicts._notifier import Notifier
 from hangless.monitor.verdicts._post_mortem import run_post_mortem
 from hangless.monitor.verdicts._stderr import StderrPrinter
 from hangless.record._run_folder import claim_printing
+from hangless.record._snapshot import JobSnapshot
 from hangless.record._verdict import Cause
 
 # While nothing happens, the ledgers' headers are read this often. A watchdog writes about as often.
@@ -46,6 +50,7 @@ class SingleHost:
         printer: StderrPrinter,
         waiters: Waiters,
         arbiter: Arbiter,
+        idle_watch: IdleWatch,
     ) -> None:
         self._observer = observer
         self._stack_collector = stack_collector
@@ -55,6 +60,10 @@ class SingleHost:
         self._comparer = DigestComparer(observer)
         self._long_waits = LongWaitSampler(stack_collector)
         self._diagnoser = Diagnoser(observer.job, notifier, self._has_stacks)
+        self._idle_watch = idle_watch
+        self._idle_judge = IdleJudge(observer.job, self._diagnoser.write_report)
+        self._idle_announcer = IdleAnnouncer(observer, notifier, printer)
+        self._has_run_post_mortem = False
         self._fast_until = 0.0
         self._is_polling_fast = False
 
@@ -63,7 +72,8 @@ class SingleHost:
         return self._diagnoser.may_be_late
 
     def may_exit(self, *, is_over: bool) -> bool:
-        return is_over
+        """Ranks that have finished are watched until they exit, since the last may be stuck."""
+        return is_over and not self._idle_judge.keeps_watching([self._idle_watch.idleness()])
 
     def on_alarm(self) -> None:
         """Does nothing: the rank's message is an event, and every event leads to a diagnosis."""
@@ -81,6 +91,9 @@ class SingleHost:
         if has_news or self._is_polling_fast or self._observer.must_poll or self._diagnoser.needs_polling:
             self._diagnose()
         self._decide_shrinks()
+        self._judge_idleness()
+        if is_over and not any(process.active for process in self._observer.ranks.values()):
+            self._run_post_mortem()  # Now: a launcher does not wait for a monitor that outlasts its ranks.
 
     def _diagnose(self) -> None:
         began_at = time.monotonic()
@@ -110,7 +123,21 @@ class SingleHost:
             for _, decision in self._arbiter.decide(self._observer.snapshot()):
                 self._waiters.answer(decision)
 
+    def _judge_idleness(self) -> None:
+        hosts = [self._idle_watch.idleness()] if self._idle_watch.is_still else []
+        if self._idle_judge.is_due(hosts) and (ranks := self._idle_watch.snapshots_with_stacks()):
+            job = JobSnapshot(self._observer.job.world_size, time.monotonic(), ranks)
+            if notice := self._idle_judge.decide(hosts, job):
+                self._idle_announcer.announce(notice)
+
     def finish(self) -> None:
+        self._run_post_mortem()
+
+    def _run_post_mortem(self) -> None:
+        """Diagnoses the job that has ended. Only the first call does anything."""
+        has_run, self._has_run_post_mortem = self._has_run_post_mortem, True
+        if has_run or self._idle_judge.verdict:
+            return
         decided = self._diagnoser.decided
         if not all(map(is_blameless, decided.values())):  # The report is written, and the ledgers stay.
             return

@@ -16,7 +16,8 @@ from msgspec import Struct
 
 from hangless.cli._terminal import CommandError
 from hangless.cli.bench._jobs import run_job
-from hangless.cli.bench._monitors import await_monitor, cpu_seconds
+from hangless.cli.bench._monitors import await_monitor
+from hangless.system._cpu_time import cpu_seconds
 
 # Fails a job that is stuck. It is far longer than the wait that is measured.
 _GROUP_TIMEOUT = timedelta(minutes=2)

@@ -104,8 +104,3 @@ def end_monitors(mark: str) -> None:
                 send_signal(process, signal.SIGKILL)
             return
         time.sleep(0.02)
-
-
-def cpu_seconds(pid: int) -> float:
-    """The CPU time of all of a process's threads. /proc counts in ticks, too coarse for a share below 1%."""
-    return time.clock_gettime((~pid << 3) | 2)  # As clock_getcpuclockid(3) makes the id.

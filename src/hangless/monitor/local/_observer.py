@@ -51,6 +51,11 @@ def _death_from(wait_status: int | None, at: float) -> Death:
     return Death(at, signal_name(os.WTERMSIG(wait_status)))
 
 
+def _news_marks(header: Header) -> tuple[int, ...]:
+    """What changes with a new note or a stall. Notes move when they are compacted, in a new generation."""
+    return header.generation, header.notes_end, header.stalled_at
+
+
 class RankProcess:
     """A handle on one rank's process and ledger, with what was last seen of them."""
 
@@ -99,6 +104,11 @@ class RankProcess:
     def active(self) -> bool:
         """Whether the rank has neither died nor left the job."""
         return self.death is None and not (self.ledger and self.ledger.left)
+
+    @property
+    def has_watchdog(self) -> bool:
+        """Whether the rank has joined the job, and is still in it."""
+        return self.active and self.ledger is not None
 
     def owns_pid(self) -> bool:
         """Whether the rank's pid still belongs to it. Any thread may ask."""
@@ -156,7 +166,7 @@ class RankProcess:
         self._header_read_at = now
         if self.active and now - header.heartbeat_at / 1e9 > _SILENCE_TIMEOUT:
             self._explain_silence(header.watchdog_thread)
-        return not before or before.notes_end != header.notes_end or before.stalled_at != header.stalled_at
+        return not before or _news_marks(before) != _news_marks(header)
 
     def _explain_silence(self, watchdog: int) -> None:
         """Finds out whether the rank is dead or stopped, or its watchdog waits for the GIL.

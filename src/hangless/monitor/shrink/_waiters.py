@@ -27,6 +27,10 @@ class Waiters:
         self._changed: dict[str, protocol.Join] = {}
         self._groups_with_memory: set[str] = set()
 
+    @property
+    def has_any(self) -> bool:
+        return bool(self._waiting)
+
     def join(self, connection: socket.socket, join: protocol.Join) -> None:
         self._waiting.setdefault(join.group, {})[connection] = join
         self._changed[join.group] = join

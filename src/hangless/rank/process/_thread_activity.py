@@ -2,28 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import time
 from collections.abc import Collection
 
+from hangless.system._cpu_time import thread_cpu_seconds
 from hangless.system._procfs import status_of
 
 # A thread that uses more than this since the first sample is moving, even if its stack stays the same.
 _MAX_IDLE_CPU_SECONDS = 0.002
 # Threads are stuck only if all were asleep in this many samples.
 _MIN_SAMPLES_ASLEEP = 3
-
-
-def _cpu_times(threads: Collection[int]) -> dict[int, float]:
-    """The CPU seconds that each of these threads has used, for those that still exist."""
-    times = {}
-    for thread in threads:
-        # This is how Linux numbers the CPU clock of a thread. Unlike `time.pthread_getcpuclockid`, it is
-        # safe for one that has ended.
-        with contextlib.suppress(OSError):
-            times[thread] = time.clock_gettime(~thread << 3 | 6)
-    return times
 
 
 def _is_asleep(thread: int) -> bool:
@@ -47,14 +35,14 @@ class ThreadActivity:
         """None while it is not known."""
         self._stacks = stacks
         self._threads = threads
-        self._cpu_times = _cpu_times(threads)
+        self._cpu_times = thread_cpu_seconds(threads)
         self._samples_asleep = 0
 
     def add_sample(self, stacks: object) -> None:
         if self.moving:
             return
         # A loop tends to give up the GIL at one place, so its stacks can all look alike.
-        used = [now - self._cpu_times[thread] for thread, now in _cpu_times(self._cpu_times).items()]
+        used = [now - self._cpu_times[thread] for thread, now in thread_cpu_seconds(self._cpu_times).items()]
         if stacks != self._stacks or max(used, default=0.0) > _MAX_IDLE_CPU_SECONDS:
             self.moving = True
         else:
