@@ -10,10 +10,10 @@ import itertools
 import os
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -130,6 +130,15 @@ class CallSites:
         libraries = ledger.identity.libraries
         self._roles = _FileRoles(lambda file: _OTHER if is_library(file, libraries) else _CALLER)
         self._by_lines: dict[tuple[_Key, str, int], CallSite] = {}
+        ledger.on_sites_dropped = self._forget
+
+    def _forget(self, numbers: Collection[int]) -> None:
+        """The ledger has dropped these sites. One that is used again gets a new number and note."""
+        tables: tuple[dict[Any, CallSite], ...] = self.nearest.by_line, self._by_lines
+        for table in tables:
+            for key, call_site in list(table.items()):
+                if call_site.number in numbers:
+                    table.pop(key, None)
 
     def here(self, skip: int = 1) -> CallSite:
         """Like `NearestSites.here`. All frames are looked at, so `skip` makes no difference."""

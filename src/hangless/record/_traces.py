@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from hangless.record._snapshot import Frame, Operation, Site, Stacks, State, Thread
+from hangless.record._snapshot import Frame, Operation, RankSnapshot, Site, Stacks, State, Thread
 
 
 def calling_line(site: Site) -> tuple[str, int]:
@@ -27,6 +27,19 @@ def frames_to_call(site: Site | None, thread: Thread | None) -> tuple[Frame, ...
     line = calling_line(site)
     depths = [depth for depth, frame in enumerate(thread.frames, 1) if (frame.file, frame.line) == line]
     return thread.frames[: max(depths, default=0)]
+
+
+def latest_stacks(rank: RankSnapshot) -> Stacks:
+    """The stacks that were collected since the rank's last call, or else those of its calls.
+
+    The main thread comes first, without frames if its stack is not known.
+    """
+    traced = [(call.site, call.stack) for call in rank.operations if call.stack]
+    if rank.stacks and (rank.stacks.taken_at >= rank.changed_at or not traced):
+        return rank.stacks
+    others = [thread for site, thread in traced if site and site.thread]
+    main = next((thread for _, thread in traced if thread not in others), Thread(""))
+    return Stacks(rank.changed_at, (main, *others))
 
 
 def with_stacks(operations: Sequence[Operation], trace: Stacks | None) -> tuple[Operation, ...]:

@@ -12,6 +12,7 @@ from hangless.diagnosis.model._silent_hosts import last_contact
 from hangless.record._snapshot import (
     POINT_TO_POINT,
     Departure,
+    Failure,
     Frame,
     Kind,
     Operation,
@@ -19,6 +20,7 @@ from hangless.record._snapshot import (
     Stacks,
     State,
 )
+from hangless.record._traces import latest_stacks
 from hangless.record._verdict import headline
 
 _MAX_CALL_ROWS = 12
@@ -29,8 +31,8 @@ def describe_rank(rank: RankSnapshot, *, ended: bool) -> list[str]:
     """Return a heading, then lines of details. `ended` says that the process is known to be gone."""
     host = f" on {text.clean(rank.host, 64)}" if rank.host else ""
     process = f" (pid {rank.pid}{host})" if rank.pid else host
-    heading = f"rank {rank.rank}{process}: {_state(rank, ended)}"
-    lines = [heading, *_events(rank), *_calls(rank), *(_stacks(rank.stacks) if rank.stacks else ())]
+    heading = f"{text.ranks([rank.rank])}{process}: {_state(rank, ended)}"
+    lines = [heading, *_events(rank), *_calls(rank), *_stacks(latest_stacks(rank))]
     return [text.clean(line, 400) for line in lines]
 
 
@@ -59,7 +61,8 @@ def describe_imported_rank(rank: RankSnapshot) -> tuple[str, ...]:
 def _state(rank: RankSnapshot, ended: bool) -> str:
     """What the rank was doing, or how it ended, in a few words."""
     if rank.left:
-        return rank.left.how
+        status = rank.left.status or (rank.death and not rank.left.failure and rank.death.status)
+        return f"{rank.left.how}, with status {status}" if status else rank.left.how
     if death := rank.death:
         if death.signal:
             return f"killed by {death.signal}"
@@ -97,11 +100,19 @@ def _events(rank: RankSnapshot) -> Iterator[str]:
             yield f"Was told for {text.group(group)}: {headline(group.verdict)}"
         departures.append(group.left)
     for failure in dict.fromkeys(left.failure for left in departures if left and left.failure):
-        first_line, *more = failure.text.split("\n")
-        yield f"Raised {failure.type}: {first_line}"
-        if not failure.verdict:
-            yield from (f"  {line}" for line in more)
-        yield from _frames(failure.frames)
+        yield from _exception("Raised", failure)
+
+
+def _exception(verb: str, failure: Failure) -> Iterator[str]:
+    """An exception's text and frames, then those of the ones that led to it."""
+    first_line, *more = failure.text.split("\n")
+    where = f", in {failure.process}" if failure.process else ""
+    yield f"{verb} {failure.type}{where}: {first_line}"
+    if not failure.verdict:
+        yield from (f"  {line}" for line in more)
+    yield from _frames(failure.frames)
+    for earlier in failure.earlier:
+        yield from _exception("It came from", earlier)
 
 
 def _calls(rank: RankSnapshot) -> Iterator[str]:
@@ -150,6 +161,8 @@ def _stacks(stacks: Stacks) -> Iterator[str]:
                 gil = ", holding the GIL" if thread.holds_gil else ""
                 yield f"{noun} {thread.name}{gil}, innermost last:"
                 yield from _frames(thread.frames)
+            if thread.handling:
+                yield from _exception("Handling", thread.handling)
 
 
 def _frames(frames: Sequence[Frame]) -> Iterator[str]:

@@ -15,6 +15,7 @@ from hangless.diagnosis._evidence import lines_of
 from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.rules._mismatch import fingerprint
 from hangless.record._snapshot import POINT_TO_POINT, REDUCTIONS, Operation, State
+from hangless.record._traces import calling_line
 
 _MAX_GROUPS = 3
 _MAX_COLUMNS = 6
@@ -124,7 +125,10 @@ def _call_key(call: Operation) -> Hashable:
     lines mixes unrelated values.
     """
     site = call.site if call.kind in REDUCTIONS and call.site and not call.site.by_torch else None
-    return fingerprint(call), (site.file, site.line) if site else None
+    if site is None:
+        return fingerprint(call), None
+    # Without the call_sites option, the user's line beneath a library may be known on some ranks only.
+    return fingerprint(call), calling_line(site), call.sites_differ and (site.file, site.line)
 
 
 def _most_common_call(calls: dict[int, Operation]) -> Operation:

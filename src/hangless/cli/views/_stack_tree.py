@@ -9,7 +9,8 @@ from itertools import groupby
 from typing import NamedTuple
 
 from hangless.diagnosis import _text as text
-from hangless.record._snapshot import Frame, JobSnapshot, RankSnapshot
+from hangless.record._snapshot import Failure, Frame, JobSnapshot, RankSnapshot
+from hangless.record._traces import latest_stacks
 
 # These limits keep the output to about a screen. What is cut from a tree is counted in a line of its own.
 _MAX_TREES = 6
@@ -42,12 +43,12 @@ _Stacks = dict[tuple[Line, ...], list[int]]
 
 def merge_stacks(job: JobSnapshot, preferred: Collection[int] = ()) -> dict[str, list[Branch]]:
     """Return a tree for each kind of thread. Of too many forks, those of `preferred` ranks are kept."""
-    shortened = functools.cache(_shortened)
+    as_lines = functools.cache(_as_lines)
     trees: dict[str, _Stacks] = {}
     for rank in job.ranks:
         for title, frames in _threads(rank):
             if frames:
-                trees.setdefault(title, {}).setdefault(shortened(frames), []).append(rank.rank)
+                trees.setdefault(title, {}).setdefault(as_lines(frames), []).append(rank.rank)
     return {
         title: _branches(stacks, frozenset(preferred)) for title, stacks in list(trees.items())[:_MAX_TREES]
     }
@@ -57,24 +58,39 @@ def _threads(rank: RankSnapshot) -> Iterator[tuple[str, tuple[Frame, ...]]]:
     """The rank's stacks, each with its tree's title. Threads whose names differ by a number share a tree."""
     for left in (rank.left, *(view.left for view in rank.groups)):
         if left and left.failure and not left.failure.verdict:
-            yield f"Exception {text.clean(left.failure.type, 60)}", left.failure.frames
+            yield from _exceptions(left.failure)
             break
-    if rank.stacks:
-        for index, thread in enumerate(rank.stacks.threads):
-            name = re.sub(r"\d+", "N", text.clean(thread.name, 60))
-            yield f"Thread {name}" if index else "Main thread", thread.frames
-        yield from (("Worker processes", worker.frames) for worker in rank.stacks.workers)
+    stacks = latest_stacks(rank)
+    for index, thread in enumerate(stacks.threads):
+        name = re.sub(r"\d+", "N", text.clean(thread.name, 60))
+        yield f"Thread {name}" if index else "Main thread", thread.frames
+        if thread.handling:
+            yield from _exceptions(thread.handling)
+    yield from (("Worker processes", worker.frames) for worker in stacks.workers)
 
 
-def _shortened(frames: tuple[Frame, ...]) -> tuple[Line, ...]:
-    """A stack as lines, from the user's first frame on, with long runs of library frames cut short."""
+def _exceptions(failure: Failure) -> Iterator[tuple[str, tuple[Frame, ...]]]:
+    """The traceback of an exception, and those of the ones that led to it."""
+    yield f"Exception {text.clean(failure.type, 60)}", failure.frames
+    for earlier in failure.earlier:
+        where = " in a worker" if earlier.process else ""
+        yield f"Earlier exception {text.clean(earlier.type, 60)}{where}", earlier.frames
+
+
+def _as_lines(frames: tuple[Frame, ...]) -> tuple[Line, ...]:
+    """A stack as lines, from the user's first frame on."""
     # What comes before the user's code differs with how a stack was taken, and would keep equal ones apart.
     start = next((index for index, frame in enumerate(frames) if not frame.library), 0)
+    return tuple(Line(text.line(frame), frame.library) for frame in frames[start:])
+
+
+def _shortened(branch: Sequence[Line]) -> list[Line]:
+    """Cut long runs of library frames short. The first line stays, since the stacks part there."""
     lines: list[Line] = []
-    for library, run in groupby(frames[start:], lambda frame: frame.library):
-        own = [Line(text.line(frame), library) for frame in run]
+    for library, run in groupby(branch, lambda line: line.library):
+        own = list(run)
         lines += _cut(own, _MAX_LIBRARY_LINES + 1, "library frames") if library else own
-    return tuple(_cut(lines, _MAX_LINES, "frames"))
+    return _cut(lines, _MAX_LINES, "frames")
 
 
 def _cut(lines: list[Line], limit: int, noun: str) -> list[Line]:
@@ -117,7 +133,7 @@ def _branches(stacks: _Stacks, preferred: frozenset[int]) -> list[Branch]:
             high = max(fork)
             shared = min(len(low), len(high))
             end = next((at for at in range(start, shared) if low[at] != high[at]), shared)
-            branches.append(Branch(depth, _ranks(fork), low[start:end]))
+            branches.append(Branch(depth, _ranks(fork), _shortened(low[start:end])))
             grow(fork, end, depth + 1)
 
     grow(stacks, 0, 0)

@@ -219,7 +219,7 @@ def deadlock_verdict(
             if wait.call.queued:
                 continue
             if wait.call.kind in POINT_TO_POINT:
-                if wait.rank in cycle and wait.blocking:
+                if wait.rank in cycle and wait.may_block:
                     sides.setdefault(wait.rank, {}).setdefault(wait.rank, wait)
             elif wait.blocking or wait.call.on_stream or wait.rank not in cycle:
                 sides.setdefault(wait.call.group, {}).setdefault(wait.rank, wait)
