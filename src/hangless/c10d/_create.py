@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from hangless._options import Options, Settings, overlay, resolve
+from hangless.c10d._other_jobs import is_side_group, parent_of_checkpoint_helper, side_group_title, stock_home
 from hangless.c10d._process_group import ProcessGroupHangless, as_options, check_timeout, new_process_group
 from hangless.c10d._takeover import TakeoverRequest
 from hangless.compat import _world
@@ -21,7 +22,7 @@ from hangless.group._factory import GroupFactory
 from hangless.group.rendezvous._hosts import host_of
 from hangless.group.rendezvous._store import RendezvousStore, SupersededError
 from hangless.rank._errors import ArgumentError
-from hangless.rank._job import JobMember
+from hangless.rank._job import JobMember, job_title, running_jobs
 from hangless.record._folders import new_job_name
 
 
@@ -64,21 +65,46 @@ def _patch_torch() -> object:
 
 
 def _start_job(torch_store: _world.Store, rank: int, world_size: int, settings: Settings) -> GroupFactory:
-    """Starts this rank's part in a new job. `torch_store` is that of the default group."""
+    """Starts this rank's part in the job of a default group, whose store is `torch_store`."""
     global _guest_job
     if _guest_job:  # Its default group is gone, and torch has not told us.
         _guest_job.factory.job.leave("destroyed the default group")
         _guest_job = None
     store = RendezvousStore.of_run(torch_store, rank, world_size)
-    host = host_of(settings)
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    member = _new_member(store, rank, world_size, settings, os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
+    if parent := parent_of_checkpoint_helper(rank):
+        role = f"async_save's helpers for {parent.title}"
+        return _join(member._replace(title=role, role=role, home=parent), settings, store)
+    # Each host has its own name for the job. Other jobs need one that holds on all of them.
+    return _join(member._replace(title=job_title(store.first("name", member.job_name))), settings, store)
+
+
+def _start_side_job(request: Any, settings: Settings) -> GroupFactory:
+    """Starts this process's part in a side group, which is a job of its own."""
+    store = RendezvousStore.of_run(request.store, request.group_rank, request.group_size)
+    # The members have different launchers, whose counts of restarts need not agree.
+    member = _new_member(store, request.group_rank, request.group_size, settings, attempt="0")
+    title = side_group_title(request)
+    has_watched_home = any(not job.context.info.role for job in running_jobs())
+    home = None if has_watched_home else stock_home()
+    return _join(member._replace(title=title, role=title, home=home), settings, store)
+
+
+def _new_member(
+    store: RendezvousStore, rank: int, world_size: int, settings: Settings, attempt: str
+) -> JobMember:
+    """Agrees with the other ranks of this host on the job's name and secret."""
     # Each rank proposes a name and a secret, and all on one host take the first proposal.
     proposal = f"{new_job_name()} {secrets.token_hex(16)}"
-    name, secret = store.first(f"job {attempt} on {host}", proposal).split()
-    factory = GroupFactory(JobMember(name, secret, rank, world_size), settings, store)
+    name, secret = store.first(f"job {attempt} on {host_of(settings)}", proposal).split()
+    return JobMember(name, secret, rank, world_size)
+
+
+def _join(member: JobMember, settings: Settings, store: RendezvousStore) -> GroupFactory:
+    factory = GroupFactory(member, settings, store)
     job = factory.job
     # Only the first rank on a host to have the warning logs it.
-    if job.storage_warning and store.count(f"warnings of the disk on {host}") == 1:
+    if job.storage_warning and store.count(f"warnings of the disk on {host_of(settings)}") == 1:
         logging.getLogger("hangless").warning(f"hangless: {job.storage_warning}")
     return factory
 
@@ -88,6 +114,8 @@ def _factory_for(request: Any, settings: Settings) -> GroupFactory:
     global _guest_job
     world = dist.group.WORLD
     factory = current_factory()
+    if is_side_group(request):
+        return _start_side_job(request, settings)
     if world is None:  # The new group is the default one.
         return _start_job(request.store, request.group_rank, request.group_size, settings)
     if factory and factory.job.context.forked:

@@ -65,6 +65,16 @@ def shrink_with(
 
     `options` overrides the old group's. With `may_drain`, pending calls may first finish.
     """
+    job = process_group._factory.job
+    # A side group is the only group of its job.
+    is_side_group = job.context.info.role and process_group is not dist.group.WORLD
+    with job.kept_open() if is_side_group else contextlib.nullcontext():
+        return _shrink(process_group, exclude, options, may_drain)
+
+
+def _shrink(
+    process_group: ProcessGroupHangless, exclude: Iterable[int], options: Options | None, may_drain: bool
+) -> ProcessGroupHangless:
     factory = process_group._factory
     group = process_group._group
     store = process_group.get_group_store()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -41,6 +42,22 @@ def default_store() -> Store:
     return c10d._get_default_store()
 
 
+def innermost_store(store: Store) -> Any:
+    """The store that holds the keys, beneath any prefixes."""
+    inner: Any = store
+    while isinstance(inner, PrefixStore):
+        inner = inner.underlying_store
+    return inner
+
+
+def address_of(store: Store) -> str:
+    """Where this process finds the store: its host and port, or its file's name. Empty if neither."""
+    inner = innermost_store(store)
+    if isinstance(inner, TCPStore):
+        return f"{inner.host}:{inner.port}"
+    return os.path.basename(inner.path) if isinstance(inner, FileStore) else ""
+
+
 def description_of(request: Any) -> str:
     """The description of the group that torch is creating. Not every version puts it in the request."""
     if hasattr(request, "group_desc"):
@@ -56,6 +73,11 @@ def device_of_new_group() -> torch.device | None:
 def is_destroying_all() -> bool:
     """False only inside a `destroy_process_group` that leaves the default group standing."""
     return _argument_of_caller("group", "destroy_process_group") in (None, dist.group.WORLD)
+
+
+def is_checkpoint_helper() -> bool:
+    """Whether this is the thread of a process that `async_save` has started to write its checkpoints."""
+    return _argument_of_caller("pg_init_info", "_checkpointing_subprocess") is not None
 
 
 def _argument_of_caller(argument: str, function: str = "_new_process_group_helper") -> Any:

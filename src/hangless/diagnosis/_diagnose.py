@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from msgspec.structs import replace
+
 from hangless.diagnosis._finding import Finding
 from hangless.diagnosis._findings import Findings
+from hangless.diagnosis._linked_text import with_home_jobs, without_blame_for
 from hangless.diagnosis.model._grace import GraceAllowance
 from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._root_cause import RootCauses
@@ -20,6 +23,7 @@ from hangless.diagnosis.rules._stalls import find_stalls
 from hangless.diagnosis.rules._stream_deadlock import find_stream_deadlocks
 from hangless.diagnosis.rules._taint import find_tainted
 from hangless.record._snapshot import JobSnapshot
+from hangless.record._verdict import Cause
 
 
 def diagnose(job: JobSnapshot) -> list[Finding]:
@@ -60,4 +64,22 @@ def apply_rules(job: JobIndex, lowest_limit: Limit) -> list[Finding]:
     find_stalls(graph, root_causes, allowance, findings, Limit.TIMEOUT)
     find_stalls(graph, root_causes, allowance, findings, lowest_limit)
     find_tainted(graph, findings)
-    return findings.results()
+    results = findings.results()
+    if results and any(rank.links for rank in job.ranks.values()):
+        return [_with_other_jobs(job, finding) for finding in results]
+    return results
+
+
+def _with_other_jobs(job: JobIndex, finding: Finding) -> Finding:
+    """The finding with what is known of the other jobs that the ranks' processes are in."""
+    verdict = finding.verdict
+    if verdict.cause is Cause.ABSENT:
+        suspects = (job.rank(rank) for rank in finding.inspect)
+        unseen = [
+            rank
+            for rank in suspects
+            if rank.waits_elsewhere and not any(job.groups[call.group].job for call in job.pending[rank.rank])
+        ]
+        if unseen:
+            verdict = without_blame_for(verdict, unseen)
+    return replace(finding, verdict=with_home_jobs(verdict, job.ranks.values()))

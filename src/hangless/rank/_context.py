@@ -11,6 +11,7 @@ from hangless._options import Settings
 from hangless.monitor._protocol import JobInfo, Peer
 from hangless.rank._call_sites import CallSites
 from hangless.rank._errors import departure_with
+from hangless.rank._links import Links
 from hangless.record import _layout as layout
 from hangless.record._snapshot import Departure
 from hangless.record._writer import LedgerWriter
@@ -34,6 +35,7 @@ class RankContext:
         self.peers = {peer.rank: peer for peer in (*peers, self.me)}
         """The ranks that are known to be on this host, by global rank."""
         self.sites = CallSites(ledger)
+        self.links = Links(ledger, info)
         self.alarm_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         """Writing to it wakes the watchdog. Engines do that too, the native one without the GIL."""
         self.deferred: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -67,7 +69,8 @@ class RankContext:
     def departure(self, how: str, error: BaseException | None = None) -> Departure:
         """Describes how this rank is leaving a group or the job, at the user's current line."""
         site = self.sites.here().site
-        return departure_with(how, None if site.by_torch else site, error, self.ledger.identity.libraries)
+        libraries = self.ledger.identity.libraries
+        return self.links.on_departure(departure_with(how, None if site.by_torch else site, error, libraries))
 
     @contextlib.contextmanager
     def closing(self) -> Iterator[None]:

@@ -26,7 +26,7 @@ from hangless.record import _folders as folders
 from hangless.record import _layout as layout
 from hangless.record import _notes as notes
 from hangless.record._frames import library_folders, sanitize
-from hangless.record._snapshot import Departure, Grace, Signal
+from hangless.record._snapshot import SHRINKING, Departure, Grace, Link, Signal
 from hangless.system._procfs import status_of
 
 # After this, closing the job leaves the watchdog's thread behind. It is ample for one round.
@@ -43,6 +43,12 @@ class JobMember(NamedTuple):
     world_size: int
     peers: Sequence[Peer] = ()
     """The ranks that are known to be on this host already, as after a shrink."""
+    title: str = ""
+    """What messages call the job on all hosts. By default it is made from `job_name`."""
+    role: str = ""
+    """Empty for a job that was launched. See `JobInfo.role`."""
+    home: Link | None = None
+    """Where the process comes from, if that is no job of its own that hangless watches."""
 
 
 class Job:
@@ -60,13 +66,17 @@ class Job:
             str(storage.report_folder) if storage.report_folder else None,
             quiet=not logging.getLogger("hangless").isEnabledFor(logging.WARNING),
             launcher_speaks=_launcher.is_watching(),
+            title=member.title or job_title(member.job_name),
+            role=member.role,
         )
-        _launcher.record_arrival(info.name, info.ledger_folder, info.report_folder, member.rank)
+        _launcher.record_arrival(info.name, info.ledger_folder, info.report_folder, member.rank, info.role)
         self.folder = storage.ledger_folder
         self.storage_warning = storage.warning
         self.context = RankContext(info, member.secret, settings, storage.ledger, member.peers)
+        if member.home:
+            self.context.links.add_unwatched(member.home)
         self.registry = GroupRegistry(self.context)
-        self.watchdog = Watchdog(self.context, self.registry, _hooks.stack_dump, self._is_idle)
+        self.watchdog = Watchdog(self.context, self.registry, _hooks.stack_dump, _is_idle)
         self.closed = False
         self.ends_with_last_group = True
         self.closers: list[Callable[[], None]] = []
@@ -81,10 +91,22 @@ class Job:
     def start(self) -> None:
         """Hooks the job into the process's exit, fork and signals, and starts its watchdog."""
         _hooks.register(self)
+        for other in running_jobs():
+            # Two launched jobs are only ever a job and its successor after a shrink.
+            if other is not self and (other.context.info.role or self.context.info.role):
+                self.context.links.connect(other.context.links)
         self.watchdog.start()
 
-    def _is_idle(self, thread: threading.Thread) -> bool:
-        return any(is_idle(thread) for is_idle in self.idle_tests)
+    @contextlib.contextmanager
+    def kept_open(self) -> Iterator[None]:
+        """Meanwhile the job outlives its last group, so that a shrink can put another in its place."""
+        ends, self.ends_with_last_group = self.ends_with_last_group, False
+        try:
+            yield
+        finally:
+            self.ends_with_last_group = ends
+            if ends and not self.registry.open_groups():
+                self.leave(SHRINKING)
 
     @contextlib.contextmanager
     def grace(self, seconds: float, reason: str) -> Iterator[None]:
@@ -126,6 +148,7 @@ class Job:
         # The steps run from the last to the first, and each even if Ctrl-C cuts another short.
         with contextlib.ExitStack() as steps:
             steps.callback(_hooks.unregister, self)
+            steps.callback(self.context.links.close)
             steps.callback(self.watchdog.stop, _JOIN_TIMEOUT, self._close_ledger)
             for closer in reversed(self.closers):
                 steps.callback(closer)
@@ -156,8 +179,18 @@ class Job:
 
 
 def running_jobs() -> list[Job]:
-    """The jobs that this process is in, oldest first. There are two only while one replaces the other."""
+    """The jobs that this process is in, oldest first. Each side group is one."""
     return [job for job in _hooks.registered() if isinstance(job, Job)]
+
+
+def job_title(name: str) -> str:
+    """What messages call a launched job."""
+    return f"job {name}"
+
+
+def _is_idle(thread: threading.Thread) -> bool:
+    """Whether a thread of any of this process's jobs has none of the user's code to run just now."""
+    return any(is_idle(thread) for job in running_jobs() for is_idle in job.idle_tests)
 
 
 def _identity(member: JobMember, settings: Settings) -> notes.Identity:
@@ -178,4 +211,5 @@ def _identity(member: JobMember, settings: Settings) -> notes.Identity:
         libraries=library_folders(),
         warn_after=settings.warn_after,
         idle_timeout=settings.idle_timeout,
+        role=member.role,
     )

@@ -150,6 +150,8 @@ class Watchdog:
         if self._stopping:  # A deferred task has closed the last group.
             return False
         self._monitor.maintain()
+        if self._context.links.exist:
+            self._context.links.exchange(read_header(ledger.fd).stalled_at)
 
         now = time.monotonic()
         self._poll_groups(now)

@@ -9,6 +9,9 @@ from enum import Enum
 
 from msgspec import Struct
 
+REPORT_LINE = "\n\n  Report: "
+"""Begins the line of a verdict's message that says where its report is."""
+
 
 class Word(str, Enum):
     """An enum that prints as its value on every Python version."""

@@ -35,6 +35,8 @@ class RunningJob:
     monitor: int | None = None
     """The pid of this host's monitor."""
     spans_hosts: bool = False
+    role: str = ""
+    """Empty for a job that was launched. See `JobInfo.role`."""
 
     @property
     def command(self) -> str:
@@ -87,6 +89,7 @@ def _add_ledger(
     identity = ledger.identity
     job = jobs.setdefault(identity.job, RunningJob(identity.job, identity.world_size, identity.host))
     job.folder = job.folder or folder
+    job.role = identity.role
     job.ledgers.setdefault(identity.rank, []).append(path)
     if holder == identity.pid:
         if not ledger.left and _is_alive(identity):
@@ -105,6 +108,11 @@ def _has_process(job: RunningJob, pid: int) -> bool:
     return pid in family
 
 
+def launched_first(jobs: list[RunningJob]) -> list[RunningJob]:
+    """Return the jobs without side groups and helpers, unless there are no others."""
+    return [job for job in jobs if not job.role] or jobs
+
+
 def choose_job(jobs: list[RunningJob], wanted: str) -> RunningJob:
     """Return the one job that `wanted` stands for, or raise CommandError.
 
@@ -112,7 +120,7 @@ def choose_job(jobs: list[RunningJob], wanted: str) -> RunningJob:
     """
     # A pid has at most seven digits. Eight are the date that a job's name begins with.
     is_pid = wanted.isascii() and wanted.isdecimal() and len(wanted) < 8
-    matches = [job for job in jobs if is_pid and _has_process(job, int(wanted))]
+    matches = launched_first([job for job in jobs if is_pid and _has_process(job, int(wanted))])
     if not matches:
         matches = [
             job

@@ -30,6 +30,7 @@ class ListedJob(Struct):
     pids: dict[int, int]
     command: str
     folder: str | None
+    role: str
 
 
 class Listing(Struct):
@@ -76,6 +77,7 @@ class JobStatus(Struct, kw_only=True):
 
     job: str
     world_size: int
+    role: str
     running: bool
     healthy: bool
     source: Literal["monitor", "ledgers"]
@@ -91,7 +93,7 @@ class JobStatus(Struct, kw_only=True):
 
 def list_job(job: RunningJob) -> ListedJob:
     return ListedJob(
-        job.name, job.world_size, job.host, dict(sorted(job.pids.items())), job.command, job.folder
+        job.name, job.world_size, job.host, dict(sorted(job.pids.items())), job.command, job.folder, job.role
     )
 
 

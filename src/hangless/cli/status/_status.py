@@ -7,7 +7,7 @@ import time
 
 from hangless.cli import _terminal as terminal
 from hangless.cli._terminal import CommandError, print_text
-from hangless.cli.status._jobs import RunningJob, choose_job, running_jobs
+from hangless.cli.status._jobs import RunningJob, choose_job, launched_first, running_jobs
 from hangless.cli.status._report import (
     JobStatus,
     Listing,
@@ -36,6 +36,8 @@ def status(wanted: str | None, *, watch_interval: float | None, as_json: bool, s
         raise CommandError(
             "you have no hangless job running on this host; for one that failed, try 'explain'"
         )
+    if wanted is None and watch_interval is not None:
+        jobs = launched_first(jobs)
     if wanted is None and len(jobs) > 1:
         if watch_interval is not None:
             raise CommandError(f"say which job to watch: {', '.join(job.name for job in jobs)}")
@@ -97,6 +99,7 @@ def _examine(job: RunningJob, source: SnapshotSource, stacks: bool) -> tuple[Job
     status = JobStatus(
         job=job.name,
         world_size=job.world_size,
+        role=job.role,
         running=not is_over,
         healthy=verdict is None and (not is_over or source.ended_well()),
         source=reading.source,

@@ -12,6 +12,7 @@ from hangless.cli.status._report import JobStatus, Listing, StackBranch, seconds
 from hangless.cli.status._straggler import MIN_CALLS
 from hangless.cli.views._similar_ranks import Activity, SimilarRanks, cluster_ranks, short_name
 from hangless.diagnosis import _text as text
+from hangless.diagnosis._linked_text import other_jobs
 from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._wait_graph import WaitGraph
 
@@ -34,7 +35,7 @@ def print_listing(listing: Listing) -> None:
     for job in listing.jobs:
         pid = str(next(iter(job.pids.values()), ""))
         here = text.ranges(job.pids) or "finished"
-        table.row([job.job, str(job.world_size), here, pid, text.clean(job.command, 60)])
+        table.row([job.job, str(job.world_size), here, pid, text.clean(job.role or job.command, 60)])
 
 
 def print_status(status: JobStatus, graph: WaitGraph, command: str) -> None:
@@ -43,8 +44,8 @@ def print_status(status: JobStatus, graph: WaitGraph, command: str) -> None:
     heading = f"Job {status.job}, {text.plural(status.world_size, 'rank')}"
     if hosts > 1:
         heading += f" on {hosts} hosts"
-    if command:
-        heading += f": {text.clean(command, 60)}"
+    if status.role or command:
+        heading += f": {text.clean(status.role or command, 60)}"
     print_text(heading, "bold")
     if status.message:
         print_text()
@@ -52,6 +53,8 @@ def print_status(status: JobStatus, graph: WaitGraph, command: str) -> None:
     print_text()
     for cluster in cluster_ranks(graph, _MAX_CLUSTERS, status.culprits):
         _print_cluster(graph.job, cluster, with_host=hosts > 1)
+    if lines := other_jobs(graph.job.ranks.values()):
+        print_text("\n" + "\n".join(lines))
     print_text(f"\n{_describe_straggler(status)}", "bold" if status.straggler else "")
     if status.stacks is not None:
         _print_stacks(status.stacks)

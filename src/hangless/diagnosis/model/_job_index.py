@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 
+from hangless.diagnosis.model._links import with_local_culprits
 from hangless.record._snapshot import (
     CUDA_PART,
     POINT_TO_POINT,
@@ -35,7 +36,8 @@ class JobIndex:
     def __init__(self, snapshot: JobSnapshot, *, ended: bool = False) -> None:
         self.now = snapshot.now
         self.world_size = snapshot.world_size
-        self.ranks = {rank.rank: rank for rank in sorted(snapshot.ranks, key=lambda rank: rank.rank)}
+        ranks = with_local_culprits(snapshot.ranks)
+        self.ranks = {rank.rank: rank for rank in sorted(ranks, key=lambda rank: rank.rank)}
         self.groups: dict[str, Membership] = {}
         """Any one view of each group, for what all views share."""
         self.views: dict[str, dict[int, Membership]] = defaultdict(dict)

@@ -14,15 +14,17 @@ from msgspec.structs import replace
 
 from hangless.diagnosis._diagnose import diagnose
 from hangless.diagnosis._finding import Action, Finding
+from hangless.diagnosis._linked_text import with_home_jobs
 from hangless.diagnosis._text import clean
 from hangless.diagnosis.model._job_index import is_blameless
 from hangless.monitor._protocol import JobInfo
 from hangless.monitor.net._messages import GroupFailure
+from hangless.monitor.verdicts._linked_jobs import LinkedJobs
 from hangless.monitor.verdicts._suspicions import Suspicions
 from hangless.monitor.verdicts._warnings import Warnings
 from hangless.record._report import FILE_NAME, add_to_report
 from hangless.record._snapshot import JobSnapshot
-from hangless.record._verdict import Verdict
+from hangless.record._verdict import REPORT_LINE, Verdict
 
 # Each verdict rewrites the report, and the same bug may strike every host of a large job. So one
 # diagnosis stops adding verdicts once it has written this many ranks' snapshots. A report with more
@@ -30,8 +32,6 @@ from hangless.record._verdict import Verdict
 _MAX_RANKS_WRITTEN_AT_ONCE = 1024
 # The longest path that Linux takes.
 _MAX_PATH = 4096
-# Begins the line of a verdict that says where its report is.
-_REPORT_LINE = "\n\n  Report: "
 
 
 class VerdictSink(Protocol):
@@ -71,20 +71,23 @@ class Diagnoser:
         self.decided: dict[str, Verdict] = {}
         """The verdict of each group that has failed, by the group's key."""
         self.may_be_late = False
-        """Some rank has used `grace`, so a verdict may rightly come after a call's timeout."""
+        """A verdict may rightly come after a call's timeout, because of `grace` or of another job."""
         self.suspicions = Suspicions()
         self.report_folder = job.report_folder
         self._sink = sink
         self._has_stacks = has_stacks
         self._host = host
         self._warnings = Warnings(sink.log, has_stacks)
+        self._linked_jobs = LinkedJobs(job.title)
         self._deferred_reports: list[tuple[JobSnapshot, Verdict]] = []
         self._has_warned_of_disk = False
 
     @property
     def needs_polling(self) -> bool:
         """Whether to diagnose again even without news, because a stall or a suspicion is still open."""
-        return self._warnings.has_open_stalls or bool(self.suspicions.groups)
+        return (
+            self._warnings.has_open_stalls or bool(self.suspicions.groups) or self._linked_jobs.is_following
+        )
 
     def diagnose_now(self, take_snapshot: Callable[[bool], JobSnapshot]) -> JobSnapshot:
         """Makes a whole diagnosis of a job that can be read at once, and returns the snapshot that it used.
@@ -108,7 +111,7 @@ class Diagnoser:
         self.suspicions.update(job)
         if not in_full and self.suspicions.groups:
             return False
-        findings = diagnose(job)
+        findings = self._linked_jobs.follow(job, diagnose(job))
         if in_full:
             self._decide(job, list(filter(self._is_ready_to_decide, findings)))
             self.suspicions.expire(self.decided)
@@ -117,7 +120,7 @@ class Diagnoser:
         if decided := [each for each in findings if each.action is Action.RAISE and not self._is_new(each)]:
             self._sink.deliver(job, self._group_failures(job, decided))
         self._warnings.warn(job, (each for each in findings if each.action is Action.WARN), self.decided)
-        self.may_be_late = any(rank.graces for rank in job.ranks)
+        self.may_be_late = self._linked_jobs.holds_verdict or any(rank.graces for rank in job.ranks)
         return True
 
     def warn_of_finished_calls(self, job: JobSnapshot) -> None:
@@ -163,13 +166,14 @@ class Diagnoser:
     def write_report(self, job: JobSnapshot, verdict: Verdict, *, defer: bool = False) -> Verdict:
         """Adds a verdict to the report, and returns it with a line that says where that is.
 
-        It comes back unchanged if it has such a line already, or if the report cannot be written.
+        It gets no such line if it has one already, or if the report cannot be written.
         """
-        if self.report_folder is None or _REPORT_LINE in verdict.message:
+        verdict = with_home_jobs(verdict, job.ranks)
+        if self.report_folder is None or REPORT_LINE in verdict.message:
             return verdict
         where = f"on {clean(self._host, 64)}; " if self._host else ""
         path = clean(str(Path(self.report_folder, FILE_NAME)), _MAX_PATH)
-        line = f"{_REPORT_LINE}{path}   ({where}hangless explain shows it in full)"
+        line = f"{REPORT_LINE}{path}   ({where}hangless explain shows it in full)"
         with_line = replace(verdict, message=verdict.message + line)
         if defer:
             self._deferred_reports.append((job, with_line))
