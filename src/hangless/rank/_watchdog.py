@@ -21,6 +21,7 @@ from hangless.rank._context import RankContext
 from hangless.rank._monitor_client import MonitorClient
 from hangless.rank._registry import GroupRegistry
 from hangless.rank._supervised import SupervisedGroup
+from hangless.rank.process._motion import MotionSensor
 from hangless.rank.process._stacks import StackDump, take_stacks
 from hangless.record import _layout as layout
 from hangless.record._reader import LedgerReader, read_header
@@ -59,6 +60,7 @@ class Watchdog:
         self._stack_dump = stack_dump
         self._is_idle = is_idle
         self._monitor = MonitorClient(context.address("monitor"), context.info, self._hello)
+        self._motion = MotionSensor()
         self._fallback_observer = Observer(context.info)
         self._fallback_diagnoser = Diagnoser(context.info, Notifier(self._tell_self))
         self._waited_for_verdict: dict[SupervisedGroup, float] = {}
@@ -142,6 +144,7 @@ class Watchdog:
         """Does all that is due. Returns whether the next round should come soon."""
         ledger = self._context.ledger
         ledger.beat()
+        self._motion.sample()
         ledger.store(layout.DUMP_SIGNAL, self._stack_dump().number)  # The program may have taken the signal.
         for message in self._monitor.messages():
             self._handle_message(message)
@@ -231,5 +234,9 @@ class Watchdog:
             case protocol.Inspect():
                 stacks = take_stacks(ledger.identity.libraries, self._is_idle)
                 self._monitor.send(protocol.Inspected(stacks))
+            case protocol.Probe(is_first, sample_for, with_stacks):
+                has_moved = self._motion.probe(is_first=is_first, sample_for=sample_for)
+                taken = take_stacks(ledger.identity.libraries, self._is_idle) if with_stacks else None
+                self._monitor.send(protocol.Probed(has_moved, taken))
             case protocol.Log(text):
                 _log.warning(f"hangless: {text}")
