@@ -29,7 +29,8 @@ def failure_notices(job: JobSnapshot, finding: Finding, heartbeat_timeouts: Mapp
     groups = {view.key: view for rank in job.ranks for view in rank.groups if view.key in finding.groups}
     members = {rank for view in groups.values() for rank in view.members}
     live = sorted(
-        (rank for rank in job.ranks if not (rank.death or rank.silence)), key=lambda rank: rank.rank
+        (rank for rank in job.ranks if not (rank.death or rank.left or rank.silence)),
+        key=lambda rank: rank.rank,
     )
     if not failed:
         failed = {min(members, default=0)}

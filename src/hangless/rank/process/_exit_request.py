@@ -38,25 +38,32 @@ class _Witness:
             _status = self._status
 
 
+class _WitnessedExit:
+    """Takes the place of `sys.exit`. It is no function, which would become a method if a class stored it."""
+
+    def __init__(self, exit: Callable[..., NoReturn]) -> None:
+        functools.update_wrapper(self, exit)
+        self._exit = exit
+
+    def __call__(self, *args: object) -> NoReturn:
+        try:
+            self._exit(*args)
+        except SystemExit as request:
+            vars(request)["_hangless_witness"] = _Witness(exit_status(request))
+            raise
+
+    def __reduce__(self) -> str:
+        """Pickles it as `sys.exit`."""
+        return "exit"
+
+
 def watch() -> None:
     """Begins to watch how the program ends. Call it once, from any thread."""
     global _outermost
     _outermost = sys._current_frames().get(threading.main_thread().ident or 0)
     while _outermost and _outermost.f_back:
         _outermost = _outermost.f_back
-    sys.exit = _witnessed(sys.exit)
-
-
-def _witnessed(exit: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
-    @functools.wraps(exit)
-    def exit_with_witness(*args: object) -> NoReturn:
-        try:
-            exit(*args)
-        except SystemExit as request:
-            vars(request)["_hangless_witness"] = _Witness(exit_status(request))
-            raise
-
-    return exit_with_witness
+    sys.exit = _WitnessedExit(sys.exit)
 
 
 def take() -> SystemExit | None:
