@@ -1,78 +1,22 @@
-"""Connects a group's ranks with Gloo, and finds the address at which other hosts can reach this one."""
+"""Connects a group's ranks with Gloo."""
 
 from __future__ import annotations
 
 import contextlib
-import ipaddress
 import os
 import socket
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
-
-import psutil
 
 from hangless.compat._backends import new_gloo
 from hangless.compat._world import Store
 from hangless.engines.multihost._transport import Transport
-from hangless.system._addresses import family_of
 
-_INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 # When this runs out, Gloo gives up connecting. It need not cover a late rank, as the group's timeout does:
 # all ranks have arrived by the time that Gloo connects them.
 _CONNECT_TIMEOUT = timedelta(minutes=5)
-
-
-def job_address() -> str:
-    """The address that this host uses for the job.
-
-    As in Gloo, it is that of GLOO_SOCKET_IFNAME, or else that of the host's name. But where Gloo would then
-    fall back on loopback, this first tries the address from which MASTER_ADDR is reached.
-    """
-    interface = os.environ.get(_INTERFACE_VARIABLE, "").split(",")[0].strip()
-    if interface:
-        return _address_of_interface(interface)
-    for candidates in (_addresses_of_hostname(), _addresses_that_reach(os.environ.get("MASTER_ADDR"))):
-        with contextlib.suppress(OSError, UnicodeError):  # The generators look names up only in here.
-            for address in candidates:
-                if not ipaddress.ip_address(address).is_loopback and _can_bind(address):
-                    return address
-    return "127.0.0.1"
-
-
-def _address_of_interface(name: str) -> str:
-    interfaces = psutil.net_if_addrs()
-    for family in (socket.AF_INET, socket.AF_INET6):
-        for entry in interfaces.get(name, ()):
-            if entry.family == family and not ipaddress.ip_address(entry.address).is_link_local:
-                return entry.address
-    raise ValueError(
-        f"hangless: {_INTERFACE_VARIABLE} is {name!r}, but that is no interface with an address; "
-        f"this host has {', '.join(interfaces)}"
-    )
-
-
-def _addresses_of_hostname() -> Iterable[str]:
-    for *_, address in socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM):
-        yield str(address[0])
-
-
-def _addresses_that_reach(host: str | None) -> Iterable[str]:
-    """This host's addresses from which the kernel would send to that host."""
-    if not host:
-        return
-    for family, kind, _, _, address in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
-        with socket.socket(family, kind) as probe:
-            probe.connect(address)  # On a UDP socket this only picks a route, and sends nothing.
-            yield probe.getsockname()[0]
-
-
-def _can_bind(address: str) -> bool:
-    with contextlib.suppress(OSError), socket.socket(family_of(address)) as probe:
-        probe.bind((address, 0))
-        return True
-    return False
 
 
 class _AddressStore(Store):

@@ -13,7 +13,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from hangless._options import Settings
-from hangless.engines.multihost._gloo import job_address
+from hangless.group.rendezvous._own_address import AddressHint, OwnAddress
 from hangless.group.rendezvous._store import RendezvousStore, Sleep
 from hangless.monitor._hosts import Host, Network
 from hangless.rank._context import RankContext
@@ -26,10 +26,14 @@ _BACKLOG = 1024
 
 def host_of(settings: Settings) -> str:
     """This host's id. It is equal for processes that can use each other's local sockets and pids."""
-    marks: list[object] = [settings.host_id or socket.gethostname(), os.geteuid()]
+    return _id_of([settings.host_id or socket.gethostname(), os.geteuid()], "net", "pid")
+
+
+def _id_of(marks: list[object], *namespaces: str) -> str:
+    """A hash of the marks, the running kernel, and these namespaces of this process."""
     with contextlib.suppress(OSError):
         marks.append(Path("/proc/sys/kernel/random/boot_id").read_text())
-    for namespace in ("net", "pid"):
+    for namespace in namespaces:
         with contextlib.suppress(OSError):
             marks.append(os.readlink(f"/proc/self/ns/{namespace}"))
     return hashlib.blake2b(repr(marks).encode(), digest_size=8).hexdigest()
@@ -100,11 +104,12 @@ class HostDirectory:
     def discover(self, store: RendezvousStore, key: str, size: int, sleep: Sleep) -> bool:
         """Learns the hosts of a group that has several. For a group on one host it waits until cancelled."""
         # A rank that finds another host's id there knows that the group has several, and tells the rest.
-        if store.first(f"host of {key}", self.here) != self.here:
-            store.post(f"{key} spans hosts", b"yes")
-        store.read(f"{key} spans hosts", sleep)
+        first = store.first(f"host of {key}", self.here)
+        if first != self.here:
+            store.post(f"{key} spans hosts", self.here.encode())
+        not_first = store.read(f"{key} spans hosts", sleep).decode()
         if self._context.rank not in self.host_of_rank:
-            self._announce(store, sleep)
+            self._announce(store, not_first if first == self.here else first, sleep)
         own = replace(self.host_of_rank[self._context.rank], ranks=(self._context.rank,))
 
         def learn(entries: list[bytes]) -> None:
@@ -119,15 +124,20 @@ class HostDirectory:
         )
         return True
 
-    def _announce(self, store: RendezvousStore, sleep: Sleep) -> None:
-        """Learns this host's own entry. The first rank on each host takes a port for its monitor."""
+    def _announce(self, store: RendezvousStore, other_host: str, sleep: Sleep) -> None:
+        """Learns this host's own entry. The first rank on each host chooses its address and port."""
         context = self._context
-        address = job_address()
+        own_address = OwnAddress(store.store(), _id_of([], "net"))
         key = f"monitor on {self.here}"
         listener = None
         secret = store.secret("secret")
         try:
             if store.count(f"ranks on {self.here}") == 1:
+                # Before it reads, since the other host may need this one's hint too.
+                store.post(f"hint from {self.here}", msgpack.encode(own_address.hint))
+                address = own_address.hint.address or own_address.given(
+                    msgpack.decode(store.read(f"hint from {other_host}", sleep), type=AddressHint)
+                )
                 listener = listen(address, context.settings.ports)
                 store.post(
                     key,
