@@ -158,7 +158,7 @@ def test_a_shrink_leaves_out_lost_hosts_only():
 def test_no_notice_speaks_for_a_lost_host():
     scene = Scene(3).call([0, 1], waited=20.0).silent(2)
     [notice] = failure_notices(scene.job(), scene.failure(Cause.UNREACHABLE, [2]), {})
-    assert notice.startswith("ranks 0-1: dumping because of a failure on this rank (unreachable)")
+    assert notice.startswith("ranks 0-1: the failure is here (unreachable)")
 
 
 def test_a_post_mortem_of_one_host_does_not_blame_the_others():

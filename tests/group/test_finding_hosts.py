@@ -12,9 +12,10 @@ import torch.distributed as dist
 from jobs import all_reduce, caught, die, own_monitor, store_on_rank_0, until
 
 from hangless.c10d import _takeover
-from hangless.engines.multihost._gloo import job_address
 from hangless.group._takeover import Takeover
+from hangless.group.rendezvous import _own_address
 from hangless.group.rendezvous._formation import Formation
+from hangless.group.rendezvous._own_address import AddressHint, OwnAddress
 
 
 class CountingStore(dist.Store):
@@ -72,7 +73,37 @@ def test_on_one_host_they_do_not_listen(jobs):
 def test_an_unknown_interface_is_named(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "nowhere0,lo")
     with pytest.raises(ValueError, match=r"GLOO_SOCKET_IFNAME is 'nowhere0'.* this host has .*lo"):
-        job_address()
+        OwnAddress(dist.HashStore(), "")
+
+
+@pytest.mark.parametrize(
+    ("value", "selected"),
+    [
+        ("eth", ["eth1", "eth10"]),
+        ("=eth1", ["eth1"]),
+        ("=eth", []),
+        ("bond,ib,eth", ["ib0"]),
+        ("ib0:2000", ["ib0"]),
+        ("^lo,eth", ["ib0"]),
+        ("^=eth1,lo", ["eth10", "ib0"]),
+        ("^", []),
+        ("", []),
+    ],
+)
+def test_the_syntax_of_nccls_variable(monkeypatch, value, selected):
+    interfaces = {name: [name] for name in ("lo", "eth1", "eth10", "ib0")}
+    monkeypatch.setattr(_own_address, "_running_interfaces", lambda: interfaces)
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", value)
+    assert _own_address._named_by_nccl() == selected
+
+
+def test_hosts_on_one_machine_stay_on_loopback(monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "localhost")
+    monkeypatch.setenv("MASTER_ADDR", "localhost")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "nowhere")
+    own = OwnAddress(dist.HashStore(), "here")
+    assert own.hint.address is None
+    assert own.given(AddressHint("here", None, ())) == "127.0.0.1"
 
 
 def loses_the_store(rank, world_size, init_method):

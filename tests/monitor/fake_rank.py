@@ -14,6 +14,7 @@ import msgspec
 from hangless import _native
 from hangless.monitor import _protocol as protocol
 from hangless.monitor._hosts import Network
+from hangless.rank._launcher import is_watching
 from hangless.rank._monitor_client import MonitorClient
 from hangless.record import _folders as folders
 from hangless.record import _layout as layout
@@ -42,7 +43,7 @@ class Rank:
         self.ledger = LedgerWriter(folders.create_ledger_file(Path(folder), rank), identity)
         self.address = local_address(folder, "monitor")
         dump = _native.memfd("dump")
-        job = protocol.JobInfo(name, size, folder, folder)
+        job = protocol.JobInfo(name, size, folder, folder, launcher_speaks=is_watching())
         self.link = MonitorClient(
             self.address, job, lambda: (protocol.Hello(rank, ()), [self.ledger.fd, dump])
         )

@@ -25,15 +25,17 @@ SCALE = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "scale.py"
 DURATIONS = {"waited", "timeout", "seconds", "limit", "warn_after", "deadlock_grace"}
 
 
-def filled(kind, number):
-    """A value of that type with every field set, and each float to `number`."""
+def filled(kind, number, within=()):
+    """A value of that type with every field set, and each float to `number`. `within` ends a recursion."""
     match kind:
         case inspect.StructType():
-            return kind.cls(**{field.name: filled(field.type, number) for field in kind.fields})
+            within = (*within, kind.cls)
+            return kind.cls(**{field.name: filled(field.type, number, within) for field in kind.fields})
         case inspect.UnionType():
-            return filled(kind.types[0], number)
+            return filled(kind.types[0], number, within)
         case inspect.VarTupleType():
-            return (filled(kind.item_type, number),)
+            is_nested = within.count(getattr(kind.item_type, "cls", None)) > 1
+            return () if is_nested else (filled(kind.item_type, number, within),)
         case inspect.EnumType():
             return next(iter(kind.cls))
     return {inspect.FloatType: number, inspect.IntType: 1, inspect.StrType: "x", inspect.BoolType: True}[

@@ -101,7 +101,8 @@ def test_a_short_outage_is_no_alarm_and_loses_no_news(start):
 def test_time_while_all_were_suspended_is_no_silence(start):
     job = start("ab", 2.0).settle()
     job.do([0], "call")
-    processes = [*job.monitors("b"), psutil.Process(job.ranks[1].process.pid), *job.monitors("a")]
+    first, second = (psutil.Process(rank.process.pid) for rank in job.ranks.values())
+    processes = [second, *job.monitors("b"), first, *job.monitors("a")]
     for process in processes:
         process.suspend()
     time.sleep(3)

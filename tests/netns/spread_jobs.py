@@ -8,6 +8,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from jobs import LIMIT, LONG, until
+from namespaces import become_pid_1
 from virtual_hosts import INTERFACE
 
 import hangless
@@ -20,9 +21,11 @@ UNREACHABLE_AFTER = 2.5
 _PAST_THE_HANDSHAKE = 6
 
 
-def _on_its_host(rank, world_size, _, placement, scenario, flags):
+def _on_its_host(rank, world_size, _, placement, scenario, flags, pid_1):
     host = placement[rank]
     host.enter()
+    if rank == pid_1:
+        become_pid_1()
     os.environ["GLOO_SOCKET_IFNAME"] = INTERFACE
     os.environ["HANGLESS_DIR"] += f"/{host.name}"
     store = f"tcp://{placement[0].address}:{STORE_PORT}"
@@ -50,22 +53,22 @@ def reduce_until_told(rank, flags):
 
 
 class SpreadJob:
-    def __init__(self, jobs, placement, scenario=reduce_until_told, **settings):
-        """`placement` has the host of each rank."""
-        self._jobs, self._flags = jobs, jobs.folder.parent / "flags"
-        self._flags.mkdir()
+    def __init__(self, jobs, placement, scenario=reduce_until_told, pid_1=None, **settings):
+        """`placement` has the host of each rank. The rank `pid_1` is the first process of a container."""
+        self._jobs, self.flags = jobs, jobs.folder.parent / "flags"
+        self.flags.mkdir()
         self._hosts = list(dict.fromkeys(placement))
         settings = {"ports": PORTS, "unreachable_after": UNREACHABLE_AFTER, **settings}
         preload("hangless.c10d._api", scenario.__module__)
         self.ranks = jobs.start(
-            _on_its_host, len(placement), placement, scenario, self._flags, timeout=None, **settings
+            _on_its_host, len(placement), placement, scenario, self.flags, pid_1, timeout=None, **settings
         )
         until(self._all_run)
 
     def _all_run(self):
         for rank, process in enumerate(self.ranks.processes):
             assert process.poll() is None, self.ranks.output(rank)
-        return len(list(self._flags.glob("* runs"))) == len(self.ranks.pids)
+        return len(list(self.flags.glob("* runs"))) == len(self.ranks.pids)
 
     def await_contact(self):
         """Until every host's monitor has heard from another; before that, silence proves nothing."""
@@ -74,7 +77,7 @@ class SpreadJob:
         return self
 
     def finish(self):
-        (self._flags / "finish").touch()
+        (self.flags / "finish").touch()
         return self.outcomes()
 
     def outcomes(self, ranks=None):

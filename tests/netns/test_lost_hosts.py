@@ -61,11 +61,12 @@ def lose(network, host, *, silently):
     host.kill()
 
 
-def errors_and_results(outcomes, culprits):
+def errors_and_results(outcomes, culprits, *, silently):
+    cause = "unreachable" if silently else "died"
     for outcome in outcomes:
         assert outcome.exit_code == 0, outcome.output
         verdict = outcome.value[0].verdict
-        assert (verdict.cause, verdict.culprits) == ("unreachable", culprits), verdict.message
+        assert (verdict.cause, verdict.culprits) == (cause, culprits), verdict.message
     return [outcome.value[1] for outcome in outcomes]
 
 
@@ -74,7 +75,7 @@ def test_the_others_go_on_without_a_killed_host(network, jobs, silently):
     first, second, third = network.build(3)
     job = SpreadJob(jobs, [first, second, second, third], shrink_afterwards).await_contact()
     lose(network, second, silently=silently)
-    assert errors_and_results(job.outcomes([0, 3]), (1, 2)) == [2**0 + 2**3] * 2
+    assert errors_and_results(job.outcomes([0, 3]), (1, 2), silently=silently) == [2**0 + 2**3] * 2
 
 
 @pytest.mark.parametrize("silently", [True, False])
@@ -82,6 +83,6 @@ def test_the_first_host_is_needed_for_a_shrink_but_not_for_a_verdict(network, jo
     first, second, third = network.build(3)
     job = SpreadJob(jobs, [first, second, third], shrink_afterwards).await_contact()
     lose(network, first, silently=silently)
-    for refusal in errors_and_results(job.outcomes([1, 2]), (0,)):
+    for refusal in errors_and_results(job.outcomes([1, 2]), (0,), silently=silently):
         assert isinstance(refusal, dist.DistBackendError)
         assert "node0" in str(refusal)

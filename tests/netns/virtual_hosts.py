@@ -89,9 +89,9 @@ class Host:
                     with contextlib.suppress(ProcessLookupError):
                         signal.pidfd_send_signal(pidfd, number)
 
-    def block(self, ports):
-        """Drops the TCP packets that arrive for these ports, as a firewall would."""
-        rules = f"chain input {{ type filter hook input priority 0; tcp dport {ports} drop; }}"
+    def block(self, ports, action="drop"):
+        """Drops the TCP packets that arrive for these ports, as a firewall would, or rejects them."""
+        rules = f"chain input {{ type filter hook input priority 0; tcp dport {ports} counter {action}; }}"
         self.run("nft", "-f", "-", script=f"table inet firewall {{\n{rules}\n}}\n")
 
     def _has_marked(self, pidfd):

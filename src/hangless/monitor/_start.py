@@ -11,23 +11,26 @@ import subprocess
 import sys
 from importlib.util import find_spec
 
-import msgspec
-
+from hangless.monitor._heartbeat import PID_OFFSET
 from hangless.monitor._protocol import JobInfo
+from hangless.system._json import from_json, to_json
 
 # The monitor's program. It forks before any slow import, so that the rank can collect its child at once.
 # The monitor is then not the rank's child, and a program that waits for or kills its children does not
 # meet it. The arguments are the listener's descriptor, the job as JSON, and folders to import from.
-_PROGRAM = """\
+# The parent notes the pid, so that a monitor can be replaced even if it is stopped while it starts.
+_PROGRAM = f"""\
 import os, sys
-if os.fork(): os._exit(0)
+if pid := os.fork():
+    try: os.pwrite(0, pid.to_bytes(8, "little"), {PID_OFFSET})
+    finally: os._exit(0)
 sys.path[:] = [folder for folder in sys.path if folder] + sys.argv[3:]
 from hangless.monitor._start import main
 main()
 """
 
 
-def start_monitor(listener: socket.socket, job: JobInfo) -> subprocess.Popen[bytes]:
+def start_monitor(listener: socket.socket, job: JobInfo, heartbeat_fd: int) -> subprocess.Popen[bytes]:
     """Starts a monitor on a listening socket, and returns a short-lived child for the caller to collect.
 
     Ranks can connect at once: what they send waits in the socket until the monitor is up.
@@ -35,10 +38,10 @@ def start_monitor(listener: socket.socket, job: JobInfo) -> subprocess.Popen[byt
     # With -S, no start-up hook of the user's environment runs, but site-packages is not searched either.
     specs = (find_spec(package) for package in ("hangless", "msgspec", "psutil", "zmq"))
     folders = [os.path.dirname(os.path.dirname(spec.origin)) for spec in specs if spec and spec.origin]
-    arguments = [str(listener.fileno()), msgspec.json.encode(job).decode(), *dict.fromkeys(folders)]
+    arguments = [str(listener.fileno()), to_json(job), *dict.fromkeys(folders)]
     return subprocess.Popen(
         [sys.executable, "-S", "-c", _PROGRAM, *arguments],
-        stdin=subprocess.DEVNULL,
+        stdin=heartbeat_fd,
         stdout=subprocess.DEVNULL,
         pass_fds=[listener.fileno()],
         cwd="/",
@@ -55,5 +58,5 @@ def main() -> None:
 
     listener = socket.socket(fileno=int(sys.argv[1]))
     listener.setblocking(False)
-    Server(listener, msgspec.json.decode(sys.argv[2], type=JobInfo)).serve()
+    Server(listener, from_json(sys.argv[2], JobInfo)).serve()
     os._exit(0)  # Without the interpreter's clean-up: threads may still be reading stacks.

@@ -1,4 +1,7 @@
-"""A rank's connection to its host's monitor. Whichever rank finds no monitor starts one."""
+"""A rank's connection to its host's monitor.
+
+Whichever rank finds no monitor starts one. A monitor that is stopped or stuck is killed, and so replaced too.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import contextlib
 import errno
 import logging
 import os
+import select
 import socket
 import subprocess
 import threading
@@ -16,6 +20,8 @@ from hangless import _native
 from hangless.monitor import _protocol as protocol
 from hangless.monitor._hosts import Network
 from hangless.monitor._start import start_monitor
+from hangless.monitor.net._timing import replacement_time, stuck_timeout
+from hangless.rank._monitor_process import MonitorProcess
 from hangless.system import _unix_socket as unix_socket
 
 _log = logging.getLogger("hangless")
@@ -32,6 +38,15 @@ _MIN_RETRY_DELAY = 0.25
 _MAX_RETRY_DELAY = 60.0
 # Time for another rank to get from its `bind` to its `listen`.
 _LISTEN_DELAY = 0.002
+# A longer gap between two readings of the clock means that this rank was suspended. No more of it counts.
+_MAX_COUNTED_GAP = 0.3
+# After this many monitors in a row have each lasted less than this long, replacing them does not help.
+_MAX_EARLY_LOSSES = 4
+_EARLY_LOSS_LIFETIME = 60.0
+# A rank that leaves waits this long at most for another host to learn how it left. That takes milliseconds,
+# unless the monitor is only just starting.
+_PASS_ON_TIMEOUT = 2.0
+_PASS_ON_POLL_INTERVAL = 0.05
 
 
 class MonitorClient:
@@ -50,7 +65,12 @@ class MonitorClient:
         self._starter: subprocess.Popen[bytes] | None = None
         """The child that forks the monitor and exits at once. It must still be reaped."""
         self._answer_due: float | None = None
-        """When the oldest request without an answer counts as unanswered."""
+        """When the oldest request without an answer counts as unanswered, on `_running_time`."""
+        self._running_time = 0.0
+        """A clock that stands nearly still while this rank is suspended. `maintain` advances it."""
+        self._maintained_at = time.monotonic()
+        self._process: MonitorProcess | None = None
+        self._early_losses = 0
         self._next_try_at = 0.0
         self._retry_delay = 0.0
         self._connected_at = 0.0
@@ -59,7 +79,7 @@ class MonitorClient:
         self.network: Network | None = None
         self._has_sent_network = False
         self._listener: socket.socket | None = None
-        """The port for other hosts' monitors, until it has been handed to this host's."""
+        """The port for other hosts' monitors. While a rank keeps it open, they know that this host lives."""
         self._network_lock = threading.RLock()
         """Keeps the socket and the listener open while any thread sends the network.
 
@@ -69,12 +89,24 @@ class MonitorClient:
     @property
     def is_silent(self) -> bool:
         """Whether there is no monitor, or its answer is overdue."""
-        return self.socket is None or (self._answer_due is not None and time.monotonic() > self._answer_due)
+        return self.socket is None or (self._answer_due is not None and self._running_time > self._answer_due)
+
+    @property
+    def is_being_replaced(self) -> bool:
+        """Whether the monitor is silent, but a new one should answer soon, and is worth waiting for.
+
+        It is in a job on several hosts, where a rank cannot see the others' `grace` blocks by itself.
+        """
+        if not self.network or self._answer_due is None or self._early_losses >= _MAX_EARLY_LOSSES:
+            return False
+        patience = replacement_time(self.network.unreachable_after, self._job.world_size)
+        return self.is_silent and self._running_time < self._answer_due + patience
 
     def maintain(self) -> None:
         """Connects if there is no connection and a try is due. It starts a monitor if none listens."""
         if self._starter and self._starter.poll() is not None:
             self._starter = None
+        self._kill_monitor_if_stuck()
         self._send_network()
         if self.socket or time.monotonic() < self._next_try_at:
             return
@@ -88,14 +120,34 @@ class MonitorClient:
             self._connected_at = time.monotonic()
             self._send_network()  # First, or a new monitor would take its host for the whole job.
             self._send_hello(self.socket)
-            self._answer_due = self._answer_due or time.monotonic() + _START_TIMEOUT
+            self._expect_answer(_START_TIMEOUT)
+
+    def _expect_answer(self, timeout: float) -> None:
+        self._answer_due = self._answer_due or self._running_time + timeout
+
+    def _kill_monitor_if_stuck(self) -> None:
+        """Its connection then closes, and it is replaced like any monitor that has died."""
+        now = time.monotonic()
+        elapsed = min(now - self._maintained_at, _MAX_COUNTED_GAP)
+        self._maintained_at = now
+        self._running_time += elapsed
+        if self._process is None:
+            return
+        self._process.check(elapsed)
+        network = self.network
+        limit = stuck_timeout(network.unreachable_after, self._job.world_size) if network else stuck_timeout()
+        # Monitors that are slow one after another, as on a slow disk, are left to finish their work.
+        if self._process.silent_for > limit and (
+            self._early_losses < _MAX_EARLY_LOSSES or self._process.is_stopped
+        ):
+            self._process.kill()
 
     def tell_network(self, network: Network, listener: socket.socket | None) -> None:
         """Sends the monitor what is known of the hosts, now or once connected. It takes over `listener`."""
         with self._network_lock:
             self.network = network
             self._has_sent_network = False
-            self._listener = listener or self._listener
+            self._keep_listener(listener)
             self._send_network()
 
     def _send_network(self) -> None:
@@ -103,8 +155,12 @@ class MonitorClient:
             if self.socket and self.network and not self._has_sent_network:
                 fds = [self._listener.fileno()] if self._listener else []
                 self._has_sent_network = unix_socket.send(self.socket, protocol.Networked(self.network), fds)
-                if self._has_sent_network:
-                    self._close_listener()
+
+    def _keep_listener(self, listener: socket.socket | None) -> None:
+        with self._network_lock:
+            if listener:
+                self._close_listener()
+                self._listener = listener
 
     def _close_listener(self) -> None:
         listener, self._listener = self._listener, None
@@ -132,10 +188,16 @@ class MonitorClient:
             return unix_socket.connect(self._address)
         with listener:
             self._reap_starter()
-            self._starter = start_monitor(listener, self._job)
-            if self._was_lost:
-                self._warn_once("the monitor was lost and has been started again; the job is not affected")
-            return unix_socket.connect(self._address)
+            with open(_native.memfd("hangless-heartbeat"), "rb") as heartbeat:
+                self._starter = start_monitor(listener, self._job, heartbeat.fileno())
+                if self._was_lost:
+                    self._warn_once(
+                        "the monitor was lost and has been started again; the job is not affected"
+                    )
+                connection = unix_socket.connect(self._address)
+                if connection:  # The other ranks get the file only once the monitor runs.
+                    self._process = MonitorProcess(os.dup(heartbeat.fileno()), connection)
+            return connection
 
     def _warn_once(self, text: str) -> None:
         if not self._has_warned:
@@ -149,7 +211,7 @@ class MonitorClient:
             timeout = _ANSWER_TIMEOUT
             if self.network:
                 timeout += _ANSWER_TIMEOUT_PER_RANK * self._job.world_size
-            self._answer_due = self._answer_due or time.monotonic() + timeout
+            self._expect_answer(timeout)
 
     def send(self, message: protocol.Message) -> None:
         if self.socket:
@@ -160,13 +222,57 @@ class MonitorClient:
         try:
             while self.socket and (received := unix_socket.receive(self.socket, protocol.FromMonitor)):
                 self._answer_due = None
-                yield received[0]
+                match received:
+                    case protocol.Welcome(), [heartbeat_fd]:
+                        self._forget_process()
+                        self._process = MonitorProcess(heartbeat_fd, self.socket)
+                    case protocol.Port(), [listener_fd]:
+                        self._keep_listener(socket.socket(fileno=listener_fd))
+                    case message, _:
+                        yield message
         except EOFError:
             self._was_lost = True
-            if time.monotonic() - self._connected_at > _MIN_HEALTHY_LIFETIME:
+            self._expect_answer(_START_TIMEOUT)
+            lifetime = time.monotonic() - self._connected_at
+            self._early_losses = self._early_losses + 1 if lifetime < _EARLY_LOSS_LIFETIME else 0
+            if lifetime > _MIN_HEALTHY_LIFETIME:
                 self._next_try_at = 0.0
                 self._retry_delay = 0.0
             self._disconnect()
+
+    def last_messages(self) -> Iterator[protocol.Message]:
+        """The messages that come until this rank may leave. It must have noted its departure already.
+
+        On several hosts it may leave once another host knows of that, since its end may end the monitor.
+        """
+        deadline = time.monotonic() + _PASS_ON_TIMEOUT
+        self._kill_monitor_if_stopped()
+        while self.network and time.monotonic() < deadline:
+            self.maintain()
+            sources = select.poll()
+            if self.socket:
+                self.socket.shutdown(socket.SHUT_WR)  # It tells the monitor that this rank is leaving.
+                sources.register(self.socket, select.POLLIN)
+            sources.poll(_PASS_ON_POLL_INTERVAL * 1000)
+            for message in self.messages():
+                if isinstance(message, protocol.PassedOn):
+                    return
+                yield message
+            self._kill_monitor_if_stopped()
+        if self.socket:
+            # From here on the monitor's sends fail, and so it prints a later warning itself.
+            self.socket.shutdown(socket.SHUT_RD)
+        yield from self.messages()
+
+    def _kill_monitor_if_stopped(self) -> None:
+        """No rank may be left to replace it later, and it would hold the launcher's pipe for good."""
+        if self._process and self._process.is_stopped:
+            self._process.kill()
+
+    def _forget_process(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            process.close()
 
     def _reap_starter(self) -> None:
         if self._starter:
@@ -186,6 +292,7 @@ class MonitorClient:
         self._close_listener()
 
     def _disconnect(self) -> None:
+        self._forget_process()
         with self._network_lock:
             connection, self.socket = self.socket, None
             self._has_sent_network = False  # The next monitor must be told again.

@@ -18,10 +18,13 @@ DEAD = "X"
 # Indices of the fields of /proc/<pid>/stat, counted from the one after the command's name.
 _STATE = 0
 _FLAGS = 6
+_USER_TIME = 11
+_SYSTEM_TIME = 12
 _START_TIME = 19
 _EXIT_CODE = 49
 # The kernel's flag for a thread that has begun to exit.
 _PF_EXITING = 0x4
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 
 # From <linux/pidfd.h>. Of `struct pidfd_info` we use only the first field, `mask`, and `exit_code`.
 _PIDFD_GET_INFO = 0xC040FF0B
@@ -39,6 +42,8 @@ class Status(NamedTuple):
     exiting: bool
     wait_status: int
     """How it ends, in the form that `os.waitpid` gives. It is 0 until it begins to exit."""
+    processor_time: float = 0.0
+    """The seconds for which it has run."""
 
 
 def _read(path: str) -> str:
@@ -64,6 +69,7 @@ def status_of(pid: int, thread: int | None = None) -> Status | None:
         started=int(fields[_START_TIME]),
         exiting=bool(int(fields[_FLAGS]) & _PF_EXITING),
         wait_status=int(fields[_EXIT_CODE]) if len(fields) > _EXIT_CODE else 0,
+        processor_time=(int(fields[_USER_TIME]) + int(fields[_SYSTEM_TIME])) / _TICKS_PER_SECOND,
     )
 
 

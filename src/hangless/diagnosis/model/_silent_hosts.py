@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
+from msgspec.structs import replace
+
 from hangless.diagnosis import _text as text
 from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._needs import Wait
-from hangless.record._snapshot import JobSnapshot, RankSnapshot, Silence
+from hangless.record._snapshot import Death, JobSnapshot, Kind, RankSnapshot, Silence, State
 
 MAX_HEARTBEAT_GAP = 1.25
 """Hosts send a heartbeat at least once a second, so a silence shorter than this may mean nothing."""
 _MAX_HOSTS_SHOWN = 6
+_REFUSAL_TIMEOUT = 2.0
+"""How long a call with no connection that could break must stay blocked after a host began to refuse."""
 
 
 def silent_rank(rank: int) -> RankSnapshot:
@@ -29,6 +33,47 @@ def with_silent_ranks(job: JobSnapshot) -> JobSnapshot:
     known = {rank.rank: rank for rank in job.ranks}
     ranks = (known.get(rank) or silent_rank(rank) for rank in range(job.world_size))
     return JobSnapshot(job.world_size, job.now, tuple(ranks))
+
+
+def calls_confirm_death(
+    ranks: Iterable[RankSnapshot], suspects: Collection[RankSnapshot], refused_since: float | None
+) -> bool:
+    """Whether the suspects have died. They are the ranks of a host whose monitor's port is gone.
+
+    A firewall can close that port too, while the data still flows. So a rank must have failed there, or a
+    call in one of their groups must have broken. A creation or a CUDA call may never break, and counts if
+    it stays blocked while the host refuses connections.
+    """
+    if any((rank.left.failure or rank.left.status_follows) if rank.left else rank.death for rank in suspects):
+        return True
+    numbers = {rank.rank for rank in suspects}
+    keys_checked: set[str] = set()
+    for rank in ranks:
+        for call in rank.operations:
+            is_broken = bool(call.error) and not call.mismatch
+            is_stuck = (
+                refused_since is not None
+                and call.state is State.PENDING
+                and (call.on_stream or call.kind is Kind.CREATE)
+                and call.waited >= _REFUSAL_TIMEOUT
+                and call.blocked_at >= refused_since + _REFUSAL_TIMEOUT
+            )
+            if (is_broken or is_stuck) and call.group not in keys_checked:
+                keys_checked.add(call.group)
+                if any(
+                    view.key == call.group and not numbers.isdisjoint(view.members) for view in rank.groups
+                ):
+                    return True
+    return False
+
+
+def as_dead(rank: RankSnapshot, at: float) -> RankSnapshot:
+    """A silent rank whose host has no process left. Its snapshot is old, so it stands for no ledger."""
+    if rank.death:
+        return rank
+    if rank.left:  # Its last snapshot is final. Only a verdict that awaits its exit status needs the death.
+        return replace(rank, death=Death(at)) if rank.left.status_follows else rank
+    return replace(rank, death=Death(at), has_ledger=False)
 
 
 def needed_by(waits: Iterable[Wait]) -> set[int]:

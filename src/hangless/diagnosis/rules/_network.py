@@ -14,9 +14,7 @@ from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.record._snapshot import Silence
 from hangless.record._verdict import Cause, Verdict
 
-_DEATH_REPORT_TIMEOUT = (
-    1.0  # A broken connection is usually the first sign of a death, whose report is on its way.
-)
+_DEATH_REPORT_TIMEOUT = 1.0
 """How long a broken connection waits before the network may be blamed.
 
 It is usually the first sign of a death, whose report is still on its way.
@@ -32,7 +30,8 @@ def find_unreachable(graph: WaitGraph, findings: Findings) -> None:
     """Fails the calls that need a host which has been silent for `unreachable_after`.
 
     Silence alone fails no call: only the monitors may have lost contact, while the data flows. So the call
-    must also have broken, or have waited about as long.
+    must also have broken, or have waited about as long. While the host's monitor may be about to be replaced,
+    the call does not even time out, since a rank there may be inside a `grace` block.
     """
     job = graph.job
     if not job.silences:
@@ -40,6 +39,7 @@ def find_unreachable(graph: WaitGraph, findings: Findings) -> None:
     # By the identity of a need's tuple of silent ranks, which a group's calls share and which may be long.
     silences: dict[int, Silence | None] = {}
     cut_off: list[Wait] = []
+    held: list[Wait] = []
     for wait in graph.waits:
         need = wait.need
         if not need.silent or wait.call.group in findings.closed:
@@ -49,14 +49,19 @@ def find_unreachable(graph: WaitGraph, findings: Findings) -> None:
         if id(need.silent) not in silences:
             silences[id(need.silent)] = silent_hosts.longest_silence(job, need.silent)
         silence = silences[id(need.silent)]
-        if silence is None or not silent_hosts.is_past_limit(silence):
+        if silence is None:
             continue
-        if wait.broken or wait.waited >= silent_hosts.min_similar_duration(silence.limit or 0.0):
+        if not silent_hosts.is_past_limit(silence):
+            if silence.monitor_may_return and not job.ended:
+                held.append(wait)
+        elif wait.broken or wait.waited >= silent_hosts.min_similar_duration(silence.limit or 0.0):
             cut_off.append(wait)
     if silence := silent_hosts.longest_silence(job, silent_hosts.needed_by(cut_off)):
         waits = _with_those_behind(graph, findings, cut_off)
         note = f"A host counts as lost after {text.seconds(silence.limit or 0.0)} (unreachable_after)."
         findings.fail(unreachable_verdict(job, silence, waits, [note]), _groups(waits), waits)
+    if held:
+        findings.hold(_groups(_with_those_behind(graph, findings, held)))
 
 
 def find_broken(graph: WaitGraph, findings: Findings) -> None:
@@ -79,9 +84,10 @@ def find_broken(graph: WaitGraph, findings: Findings) -> None:
             message = text.compose(
                 f"a connection broke during {wait.call.kind} ({evidence.place(job, wait.call)})",
                 silent_hosts.cannot_be_seen(job, job.silent_members(key))
-                or ["No rank is at fault: none has died, left or aborted. Check the network."],
+                or ["No rank is at fault: none has died, left or aborted."],
                 evidence.engine_error(waits),
                 ["Waiting:", *evidence.waiting(job, waits)],
+                ["Check the network, and the output of the ranks at the other end."],
             )
             findings.fail(Verdict(Cause.TRANSPORT, (), message), _groups(waits), waits)
 
@@ -99,7 +105,7 @@ def unreachable_verdict(
         ["Waiting:", *evidence.waiting(job, waits)],
         [
             *notes,
-            "Check those hosts and the network. If they still run, they report this side as unreachable.",
+            "If those hosts still run, they report this side as unreachable. Check them and the network.",
         ],
     )
     return Verdict(Cause.UNREACHABLE, culprits, message)

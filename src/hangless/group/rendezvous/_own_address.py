@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 import psutil
 from msgspec import Struct
 
-from hangless.compat._world import PrefixStore, Store, TCPStore
+from hangless.compat._world import Store, TCPStore, innermost_store
 from hangless.system._addresses import family_of
 
 _GLOO_VARIABLE = "GLOO_SOCKET_IFNAME"
@@ -68,9 +68,8 @@ class OwnAddress:
 
 def _host_of_store(store: Store) -> str:
     """The name by which this rank reaches the job's store, or else MASTER_ADDR."""
-    while isinstance(store, PrefixStore):
-        store = store.underlying_store
-    return store.host if isinstance(store, TCPStore) else os.environ.get("MASTER_ADDR", "")
+    inner = innermost_store(store)
+    return str(inner.host) if isinstance(inner, TCPStore) else os.environ.get("MASTER_ADDR", "")
 
 
 def _may_be_remote(host: str) -> bool:

@@ -5,13 +5,16 @@ The callers are the coordinator and, during a shrink, that shrink's arbiter.
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from hangless.monitor._hosts import Host
 from hangless.monitor.cluster._stack_prefetch import MIN_WIDE_JOB_RANKS, StackPrefetch
 from hangless.monitor.local._digests import DigestComparer, changed_digests, without_checkpoints
-from hangless.monitor.local._observer import Observer
+from hangless.monitor.local._observer import Observer, RankProcess
 from hangless.monitor.local._stack_collector import StackCollector
 from hangless.monitor.net import _messages as wire
 from hangless.monitor.net._clocks import Offset, translate
@@ -29,6 +32,8 @@ _STALL_TIMEOUT = 0.5
 _READ_INTERVAL = 0.1
 # Stacks that were collected in advance count as recent for this long: they must last until their round.
 _MAX_PREFETCHED_STACK_AGE = 3.0
+# A host is not over while a rank that has left is about to show its exit status, for this long at most.
+_EXIT_STATUS_TIMEOUT = 4.0
 
 
 @dataclass
@@ -41,6 +46,8 @@ class _Caller:
     news: Urgency = Urgency.NONE
     """The most urgent thing that has happened since the caller last asked for snapshots."""
     has_final_snapshots: bool = False
+    leavers: int = 0
+    """How many of this host's ranks had left when it was last sent snapshots unasked."""
     digests: Digests = field(default_factory=dict)
     """The digests that it has been sent."""
 
@@ -56,6 +63,13 @@ def _urgent_facts(rank: RankSnapshot) -> tuple[Hashable, ...]:
         tuple((group.key, bool(group.abort), bool(group.left), bool(group.verdict)) for group in groups),
         tuple((call.id, bool(call.error), bool(call.arguments)) for call in calls),
     )
+
+
+def _awaits_exit_status(process: RankProcess) -> bool:
+    left = process.ledger.left if process.ledger else None
+    if left is None or not left.status_follows or process.death:
+        return False
+    return time.monotonic() < left.at + _EXIT_STATUS_TIMEOUT
 
 
 class Agent:
@@ -96,9 +110,12 @@ class Agent:
         """Whether `poll` has work left, and should be called again soon."""
         return self._has_unread_changes or bool(self._collecting)
 
-    def poll(self, *, ranks_changed: bool, is_over: bool) -> None:
-        """Looks at this host's ranks, and sends the callers any news."""
-        self.is_over = is_over
+    def poll(self, *, ranks_changed: bool, is_over: bool, leavers: int = 0) -> None:
+        """Looks at this host's ranks, and sends the callers any news.
+
+        `leavers` is the number of the last rank that has left, if any still waits for a receipt.
+        """
+        self.is_over = is_over and not any(map(_awaits_exit_status, self._observer.ranks.values()))
         now = self._timing.now()
         self._callers = {
             route: caller
@@ -112,7 +129,7 @@ class Agent:
             self.send_news(self._read_ledgers())
         self._send_disputes(self._comparer.compare())
         self._poll_stacks()
-        self._send_final_snapshots()
+        self._send_last_snapshots(leavers)
 
     def _read_ledgers(self) -> Urgency:
         """Returns how urgently the callers should look at this host."""
@@ -139,11 +156,14 @@ class Agent:
             if not self._collecting:
                 self.send_news(Urgency.HIGH)
 
-    def _send_final_snapshots(self) -> None:
-        """Sends them unasked as soon as the ranks have ended, since this process may be killed next."""
+    def _send_last_snapshots(self, leavers: int) -> None:
+        """Sends them unasked as soon as a rank has left or ended, since this process may be killed next."""
         for route, caller in self._callers.items():
-            if self.is_over and caller.offset and not caller.has_final_snapshots:
-                self._answer(route, self._snapshot_reply(None, caller.offset, 0, frozenset()))
+            is_due = leavers > caller.leavers or (self.is_over and not caller.has_final_snapshots)
+            if is_due and caller.offset:
+                caller.leavers = leavers
+                reply = self._snapshot_reply(None, caller.offset, 0, frozenset())
+                self._answer(route, replace(reply, receipt=leavers))
             caller.has_final_snapshots = self.is_over and caller.offset is not None
 
     def send_news(self, urgency: Urgency) -> None:
@@ -210,13 +230,16 @@ class Agent:
             for rank in self._observer.snapshot(history).ranks
         )
         packed = self._packer.pack(ranks, detailed_groups)
-        collected, self._collected = self._collected, set()
+        collected = self._collected
+        if round is not None:  # Only a round takes note of them.
+            self._collected = set()
         return wire.SnapshotReply(round, self._timing.clock(), packed, self.is_over, tuple(collected))
 
     def on_commands(self, route: bytes, commands: wire.Commands) -> None:
         job = self._observer.snapshot()
         self._notifier.notify_deaths(job, from_ranges(commands.dead))
         self._notifier.deliver(job, commands.failures)
+        self._notifier.request_traces(commands.trace)
         for rank, text in commands.logs:
             self._notifier.log(rank, text)
         for rank in commands.inspect:

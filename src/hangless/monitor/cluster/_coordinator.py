@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from hangless.diagnosis.model._job_index import is_blameless
 from hangless.monitor._hosts import Host
 from hangless.monitor._protocol import JobInfo
 from hangless.monitor.cluster._gather import Round
@@ -46,6 +47,7 @@ class _PendingCommands:
 
     failures: list[GroupFailure] = field(default_factory=list)
     inspect: list[int] = field(default_factory=list)
+    trace: list[int] = field(default_factory=list)
     logs: list[tuple[int, str]] = field(default_factory=list)
     forget: set[str] = field(default_factory=set)
 
@@ -115,13 +117,14 @@ class Coordinator:
 
     def post_mortem(self, job: JobSnapshot) -> wire.JobEnded:
         """Diagnoses a job that is over, and returns what all hosts should be told."""
-        has_failed_group = any(
-            group.verdict and not group.left for rank in job.ranks for group in rank.groups
-        )
-        if self.diagnoser.decided or has_failed_group:
-            return wire.JobEnded(failed=True)
+        held = (group.verdict for rank in job.ranks for group in rank.groups if not group.left)
+        verdicts = {*self.diagnoser.decided.values(), *filter(None, held)}
+        ended = self._table.ended.ranges()
+        if not all(map(is_blameless, verdicts)):  # A job that was told to stop may have been hung.
+            return wire.JobEnded(failed=True, ended=ended)
         failed, verdict = run_post_mortem(job, self.diagnoser, spans_hosts=True)
-        return wire.JobEnded(failed, verdict.message if verdict else "")
+        self._send_commands()  # The warnings about the job's last calls.
+        return wire.JobEnded(failed or bool(verdicts), verdict, ended)
 
     def _forget_finished_groups(self, job: JobSnapshot) -> None:
         if finished := finished_groups(job.ranks):
@@ -181,6 +184,7 @@ class Coordinator:
                 forget=frozenset(pending.forget),
                 timeout_is_near=is_near_timeout,
                 timeout_at=timeout_at,
+                trace=tuple(pending.trace),
             )
             if commands != wire.Commands():
                 self._call(self._table.hosts[host], commands)
@@ -224,6 +228,11 @@ class Coordinator:
             if not rank.death:
                 keys.update([group.key for group in rank.groups if not group.left and not group.verdict])
         return by_host
+
+    def request_traces(self, ranks: Sequence[int]) -> None:
+        for rank in ranks:
+            self._pending[self._host_of(rank)].trace.append(rank)
+        self.awaits_stacks = True
 
     def log(self, rank: int, text: str) -> None:
         self._pending[self._host_of(rank)].logs.append((rank, text))

@@ -1,8 +1,8 @@
 """Decides whether this monitor is the coordinator.
 
 Hosts are ordered by their lowest rank. A monitor becomes the coordinator when it has had no heartbeat from
-an earlier one for a while, and steps down when it gets one. There is no vote: two coordinators at once do
-no harm, and each side of a partition needs its own.
+an earlier one for a while, or finds that one gone. It steps down when it gets such a heartbeat. There is no
+vote: two coordinators at once do no harm, and each side of a partition needs its own.
 """
 
 from __future__ import annotations
@@ -12,6 +12,9 @@ import math
 from hangless.monitor._hosts import Host
 from hangless.monitor.net._host_table import HostTable
 from hangless.monitor.net._timing import Timing
+
+# Once the coordinator is known to be gone, a host that has finished lets the others go first for this long.
+_FINISHED_HOST_DELAY = 0.3
 
 
 class Election:
@@ -28,7 +31,19 @@ class Election:
     @property
     def coordinator(self) -> Host | None:
         """The other host that this one follows, if it has been heard lately."""
-        return self._coordinator if self.silence < self._timing.expiry_timeout else None
+        is_current = self.silence < self._timing.expiry_timeout and self._gone_since is None
+        return self._coordinator if is_current else None
+
+    @property
+    def _gone_since(self) -> float | None:
+        """When the coordinator's host was found to be gone, if it was, on `Timing.clock`."""
+        host = self._coordinator
+        return self._table.ports[host.id].since if host and self._table.is_gone(host.id) else None
+
+    @property
+    def is_imminent(self) -> bool:
+        """Whether the coordinator is gone and has no successor yet."""
+        return not self._is_coordinator and self._gone_since is not None
 
     @property
     def silence(self) -> float:
@@ -59,6 +74,7 @@ class Election:
         if first == self._first_host:
             return None
         self._first_host = first
+        self._coordinator = None
         self._is_coordinator = False
         self._heard_at = self._timing.now()
         return self._table.hosts[first]
@@ -66,6 +82,9 @@ class Election:
     def update(self, is_over: bool) -> bool:
         """Becomes the coordinator if the silence has lasted long enough. Returns whether this host is it."""
         delay = self._timing.election_delay(self._table.position())
+        if (gone_since := self._gone_since) is not None:  # Only the part that keeps the hosts apart applies.
+            stagger = delay - self._timing.expiry_timeout + (_FINISHED_HOST_DELAY if is_over else 0.0)
+            self._is_coordinator = self._is_coordinator or self._timing.clock() > gone_since + stagger
         if is_over and delay > -math.inf:  # Hosts that still run ranks go first.
             delay += self._timing.expiry_timeout
         self._is_coordinator = self._is_coordinator or self.silence > delay

@@ -12,10 +12,11 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from hangless.diagnosis.model._silent_hosts import as_dead, calls_confirm_death
 from hangless.monitor._hosts import Host
 from hangless.monitor.net import _messages as wire
 from hangless.monitor.net._clocks import Offset
-from hangless.monitor.net._host_table import HostTable
+from hangless.monitor.net._host_table import HostTable, PortState
 from hangless.monitor.net._packing import unpack
 from hangless.monitor.net._rank_ranges import RankRanges, to_ranges
 from hangless.monitor.net._timing import Timing
@@ -49,6 +50,8 @@ class Contact:
     """The ranks whose final snapshots it has."""
     assumed_exit_at: float | None = None
     """The time given to its ranks' exits, if it has finished and its final snapshots are lost."""
+    died_at: float | None = None
+    """When it was found gone, once calls have confirmed that its ranks died then."""
 
 
 @dataclass
@@ -124,21 +127,38 @@ class Gather:
             if is_late and not contact.is_over and table.heard.has_any(table.hosts[host]):
                 yield host, now - contact.heard_at
 
-    def _is_starting(self, host: str) -> bool:
+    def overdue_hosts(self) -> list[str]:
+        """The hosts that are about to be marked as silent, or have been."""
+        now = self._timing.now()
+        margin = _REPLY_TIMEOUT / 2
+        awaited = self.round.awaited if self.round and now > self.round.progress_at + margin else ()
+        heard_since = now - self._timing.heartbeat_interval - margin
+        return [
+            host
+            for host, contact in self.contacts.items()
+            if not contact.is_over and (host in awaited or contact.heard_at < heard_since)
+        ]
+
+    def note_ended_hosts(self) -> None:
+        """Takes over what another monitor has said about the hosts that have finished."""
+        for host, contact in self.contacts.items():
+            contact.is_over |= self._table.ended.has_all(self._table.hosts[host])
+
+    def is_starting(self, host: str) -> bool:
         """Whether a host's monitor has never answered, but may only have been slow to start."""
         table = self._table
         is_new = self._timing.now() < table.known_at[host] + _STARTUP_TIMEOUT
         return is_new and table.hosts[host].port > 0 and not table.heard.has_any(table.hosts[host])
 
     def has_nothing_to_wait_for(self) -> bool:
-        """Whether each host has finished, or has been silent for too long, or could never be reached."""
+        """Whether each host has finished, is gone, has been silent for too long, or was never reached."""
         table = self._table
         now = self._timing.now()
 
         def may_answer(host: str, contact: Contact) -> bool:
             if table.heard.has_any(table.hosts[host]):
-                return now < contact.heard_at + self._timing.exit_timeout
-            return self._is_starting(host) or now < contact.first_called_at + _REPLY_TIMEOUT
+                return not table.is_gone(host) and now < contact.heard_at + self._timing.exit_timeout
+            return self.is_starting(host) or now < contact.first_called_at + _REPLY_TIMEOUT
 
         return all(
             contact.is_over or not may_answer(host, contact) for host, contact in self.contacts.items()
@@ -187,7 +207,7 @@ class Gather:
         for host, contact in self.contacts.items():
             contact.asked_at = -math.inf
             answer_due_at = max(contact.heard_at + self._timing.heartbeat_interval, contact.first_called_at)
-            if now < answer_due_at + _REPLY_TIMEOUT or self._is_starting(host):
+            if now < answer_due_at + _REPLY_TIMEOUT or self.is_starting(host):
                 self._request_snapshots(host, self.round)
 
     def _request_snapshots(self, host: str, round: Round) -> None:
@@ -235,9 +255,11 @@ class Gather:
         """Ends the round and returns its snapshot, or returns None while a host is worth waiting for."""
         round = self.round
         now = self._timing.now()
-        if round is None or (round.awaited and now < round.progress_at + _REPLY_TIMEOUT):
+        if round is None:
             return None
-        if any(map(self._is_starting, round.awaited)):
+        if now < round.progress_at + _REPLY_TIMEOUT and not all(map(self._table.is_gone, round.awaited)):
+            return None
+        if any(map(self.is_starting, round.awaited)):
             return None
         self.round = None
         by_rank: dict[int, RankSnapshot] = {}
@@ -247,10 +269,24 @@ class Gather:
             else:
                 known = self._table.final_snapshots.get(host) or self._last_known(host, now)
             by_rank.update({rank.rank: rank for rank in known})
+        self._mark_deaths(by_rank)
         ranks = tuple(map(by_rank.__getitem__, sorted(by_rank)))
         # The snapshot is dated at the round's start, before any rank was read. With a later date, a rule
         # that gives ranks time to act could count time in which nobody was looking.
         return round, JobSnapshot(self._world_size, round.began_at, ranks)
+
+    def _mark_deaths(self, ranks: dict[int, RankSnapshot]) -> None:
+        """Marks the silent ranks of each host that is gone as dead, if the other ranks' calls bear it out."""
+        table = self._table
+        for host, port in table.ports.items():
+            contact = self.contacts.get(host)
+            if contact is None or not table.is_gone(host):
+                continue
+            own = [ranks[rank] for rank in table.hosts[host].ranks if rank in ranks and ranks[rank].silence]
+            refused_since = port.since if port.state is PortState.REFUSED else None
+            if contact.died_at == port.since or calls_confirm_death(ranks.values(), own, refused_since):
+                contact.died_at = port.since
+                ranks.update((rank.rank, as_dead(rank, port.since)) for rank in own)
 
     def _last_known(self, host_id: str, now: float) -> tuple[RankSnapshot, ...]:
         """Snapshots for a host that has not answered: what it last sent, marked with its silence."""
@@ -261,7 +297,16 @@ class Gather:
             contact.assumed_exit_at = contact.assumed_exit_at or self._timing.clock()
             departure = Departure(contact.assumed_exit_at, "exited")
             return tuple(replace(rank, left=departure) for rank in ranks.values())
-        ranks.update((rank.rank, rank) for rank in contact.ranks)
+        ranks.update(
+            (rank.rank, rank) for rank in contact.ranks or self._table.last_snapshots.get(host_id, ())
+        )
         limit = None if math.isinf(self._timing.unreachable_after) else self._timing.unreachable_after
-        silence = Silence(now - contact.heard_at, limit, ever_heard=self._table.heard.has_any(host))
+        seconds = now - contact.heard_at
+        is_port_open = host_id in self._table.ports and not self._table.is_gone(host_id)
+        silence = Silence(
+            seconds,
+            limit,
+            ever_heard=self._table.heard.has_any(host),
+            monitor_may_return=is_port_open and seconds < self._timing.replacement_time,
+        )
         return tuple(replace(rank, silence=silence) for rank in ranks.values())

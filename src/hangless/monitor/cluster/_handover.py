@@ -1,7 +1,8 @@
 """Copies the final snapshots of hosts that have finished to the host that would coordinate next.
 
 A host that has finished may be taken away, and so may the coordinator's. With a copy, the next coordinator
-can still say how those ranks ended.
+can still say how those ranks ended. For the same reason, a rank that leaves the coordinator's own host waits
+until that host's snapshots are there.
 """
 
 from __future__ import annotations
@@ -36,11 +37,38 @@ def send_final_snapshots(
         call(table.hosts[successor], wire.FinalSnapshots(table.hosts[host], packed))
 
 
+class OwnHandover:
+    """Sends the next coordinator the snapshots of the coordinator's own host, when a rank there leaves."""
+
+    def __init__(self, table: HostTable, gather: Gather, call: Callable[[Host, wire.Call], None]) -> None:
+        self.receipt = 0
+        """The receipt that the latest snapshots of this host ask for."""
+        self._table = table
+        self._gather = gather
+        self._call = call
+        self._last_sent = ("", 0)  # To which host, and for which receipt.
+
+    def send(self) -> bool:
+        """Sends them unless they are on their way. Returns False if no host is left that needs them."""
+        table = self._table
+        found = _next_coordinator(table, self._gather)
+        if found is None:
+            return any(map(self._gather.is_starting, self._gather.contacts))
+        successor, offset = found
+        if self.receipt and self._last_sent != (successor, self.receipt):
+            self._last_sent = successor, self.receipt
+            own = self._gather.contacts[table.here.id]
+            packed = Packer().pack(translate(rank, offset) for rank in own.ranks)
+            message = wire.FinalSnapshots(table.here, packed, own.is_over, self.receipt)
+            self._call(table.hosts[successor], message)
+        return True
+
+
 def _next_coordinator(table: HostTable, gather: Gather) -> tuple[str, Offset] | None:
     """The first other host that answers and still runs ranks, with the offset from our clock to its."""
     silent = dict(gather.silences())
     for host in table.order():
-        if host == table.here.id or host in silent:
+        if host == table.here.id or host in silent or table.is_gone(host):
             continue
         contact = gather.contacts.get(host)
         if contact and contact.offset and not contact.is_over:
@@ -55,6 +83,10 @@ def store_final_snapshots(message: wire.FinalSnapshots, table: HostTable, world_
     if ranks is None or host == table.here.id:
         return
     has_foreign_rank = any(table.host_of.get(rank.rank, host) != host for rank in ranks)
-    if not has_foreign_rank and table.add(message.host):
+    if has_foreign_rank or not table.add(message.host):
+        return
+    if message.is_over:
         table.final_snapshots[host] = ranks
         table.ended.add(rank.rank for rank in ranks)
+    else:
+        table.last_snapshots[host] = ranks

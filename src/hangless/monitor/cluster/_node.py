@@ -9,15 +9,17 @@ from __future__ import annotations
 import math
 import socket
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 
 from hangless.diagnosis import _text as text
 from hangless.monitor._hosts import Network
+from hangless.monitor._protocol import Message, Port
 from hangless.monitor.cluster._agent import Agent
 from hangless.monitor.cluster._coordinator import Coordinator, collect_garbage_less_often
 from hangless.monitor.cluster._election import Election
 from hangless.monitor.cluster._gather import Gather, Round
-from hangless.monitor.cluster._handover import send_final_snapshots, store_final_snapshots
+from hangless.monitor.cluster._handover import OwnHandover, send_final_snapshots, store_final_snapshots
+from hangless.monitor.cluster._leavers import Leavers
 from hangless.monitor.cluster._schedule import Schedule
 from hangless.monitor.local._observer import Observer
 from hangless.monitor.local._stack_collector import StackCollector
@@ -25,6 +27,7 @@ from hangless.monitor.net import _messages as wire
 from hangless.monitor.net._channel import Channel
 from hangless.monitor.net._host_table import HostTable
 from hangless.monitor.net._messages import Urgency
+from hangless.monitor.net._prober import Prober
 from hangless.monitor.net._rank_ranges import RankRanges, from_ranges
 from hangless.monitor.net._timing import Timing
 from hangless.monitor.shrink._arbiter import Arbiter
@@ -33,19 +36,23 @@ from hangless.monitor.shrink._waiters import Waiters
 from hangless.monitor.status._local import LocalStatus
 from hangless.monitor.status._remote import RemoteStatus
 from hangless.monitor.verdicts._notifier import Notifier
+from hangless.monitor.verdicts._printing_rule import claims_post_mortem
 from hangless.monitor.verdicts._stderr import StderrPrinter
+from hangless.record._agreement import has_conflicts
 from hangless.record._snapshot import JobSnapshot
 
 # The longest sleep between two steps: when idle, and while some part has work under way.
 _POLL_INTERVAL = 0.25
 _BUSY_POLL_INTERVAL = 0.02
+# How often the hosts are searched for those that are late, which takes long in a large job.
+_LATENESS_CHECK_INTERVAL = 0.1
 # A host that has never answered gets a warning after this long, which leaves time for a slow start.
 _FIRST_ANSWER_TIMEOUT = 5.0
 # Once this host's ranks have ended, the monitor gives up standard error, for which a launcher may wait.
 # If they failed, it first waits this long for the coordinator's verdict, so that it can print that.
 _VERDICT_TIMEOUT = 1.0
-# If they ended well, it waits this long only where their CUDA calls are still to be compared with those
-# of other hosts. Digests travel with heartbeats, so that takes longer.
+# If they ended well, it waits this long only where a warning about their calls may still come, or their CUDA
+# calls are still to be compared with those of other hosts. Digests travel with heartbeats, which is slow.
 _COMPARISON_TIMEOUT = 3.0
 
 
@@ -62,6 +69,7 @@ class ClusterNode:
         waiters: Waiters,
         arbiter: Arbiter,
         local_status: LocalStatus,
+        send: Callable[[int, Message, Sequence[int]], bool] = lambda *_: False,
     ) -> None:
         job = observer.job
         collect_garbage_less_often(job.world_size)
@@ -78,17 +86,25 @@ class ClusterNode:
         self._notifier = notifier
         self._printer = printer
         self._arbiter = arbiter
+        self._send = send
         self._election = Election(table, timing)
         self._schedule = Schedule(timing, job.world_size)
         self._agent = Agent(table, timing, observer, stack_collector, notifier, channel.answer)
         self._gather = Gather(table, timing, job.world_size, channel.call)
         self._coordinator = Coordinator(job, table, channel.call)
         self._relay = Relay(waiters, table, timing, channel.call)
+        self._prober = Prober(table, timing)
+        self._leavers = Leavers()
+        self._own_handover = OwnHandover(table, self._gather, channel.call)
 
         self._is_coordinator = False
         self._may_be_late = False
         self._has_warned = False
         self._job_ended: wire.JobEnded | None = None
+        # The end of the other hosts, if this one was out of reach then and its ranks still ran.
+        self._earlier_end = wire.JobEnded()
+        self._ranks_with_port: set[int] = set()
+        self._lateness_checked_at = -math.inf
         # What the hosts to call were last chosen from: all hosts, or the members of shrinking groups.
         self._hosts_chosen_from: list[str] | list[RankRanges] = []
         self._heartbeats_sent_at = -math.inf
@@ -115,12 +131,16 @@ class ClusterNode:
     def on_alarm(self) -> None:
         self._agent.send_news(Urgency.HIGH)
 
+    def on_leaving(self, connection: socket.socket) -> None:
+        self._leavers.add(connection)
+
     def sleep_time(self) -> float:
         if self._channel.has_input:
             return 0.0
         timing = self._timing
         limits = [_POLL_INTERVAL, timing.heartbeat_interval / 2]  # `Timing.now` relies on the second.
-        if self._agent.is_busy or self._gather.round or self.remote_status.is_busy:
+        is_busy = self._agent.is_busy or self.remote_status.is_busy or self._prober.is_busy
+        if is_busy or self._gather.round or self._election.is_imminent:
             limits.append(_BUSY_POLL_INTERVAL)
         if self._gather.contacts:
             limits.append(self._heartbeats_sent_at + timing.heartbeat_interval - timing.now())
@@ -130,14 +150,22 @@ class ClusterNode:
 
     def step(self, *, had_events: bool, ranks_changed: bool, is_over: bool) -> None:
         self._channel.maintain()
-        self._agent.poll(ranks_changed=ranks_changed, is_over=is_over)
+        self._share_port()
+        leavers = self._leavers.count if self._leavers else 0
+        self._agent.poll(ranks_changed=ranks_changed, is_over=is_over, leavers=leavers)
+        # Read before the messages and used after them, since a host's last message comes before its hang-up.
+        hung_up = self._channel.hosts_that_hung_up()
+        has_caller_hung_up = self._channel.has_caller_hung_up()
         # Messages come before timeouts, so that no host is taken for silent whose answer is waiting here.
         for route, call in self._channel.calls():
             self._on_call(route, call)
         for host, answer in self._channel.answers():
             self._on_answer(host, answer)
+        self._probe_silent_hosts(hung_up, has_caller_hung_up)
         self._relay.poll()
         self._choose_hosts_to_call()
+        if self._leavers and self._is_coordinator and not self._own_handover.send():
+            self._leavers.release(self._leavers.count)
         if self._gather.contacts:
             if self._timing.now() >= self._heartbeats_sent_at + self._timing.heartbeat_interval:
                 self._send_heartbeats()
@@ -151,12 +179,40 @@ class ClusterNode:
 
     def finish(self) -> None:
         assert self._job_ended is not None
-        if self._job_ended.post_mortem and not self._observer.job.quiet:
-            self._printer.print(self._job_ended.post_mortem)
+        for route, call in self._channel.calls():  # The coordinator's last warnings for its own host.
+            if isinstance(call, wire.Commands):
+                self._agent.on_commands(route, call)
+        self._leavers.release(self._leavers.count)
+        verdict = self._job_ended.post_mortem or self._earlier_end.post_mortem
+        if verdict and claims_post_mortem(self._observer.job, verdict):
+            self._printer.print(verdict.message)
         self._printer.release()
-        if not self._job_ended.failed and not self._notifier.has_verdict:
+        if not (self._job_ended.failed or self._earlier_end.failed or self._notifier.has_verdict):
             self._observer.remove_ledgers_if_clean()
         self._channel.close()
+
+    def _share_port(self) -> None:
+        """Gives each rank the listening socket, so that the port stays open if only this monitor is lost."""
+        if listener := self._channel.listener:
+            for rank in self._observer.ranks.keys() - self._ranks_with_port:
+                if self._send(rank, Port(), [listener.fileno()]):
+                    self._ranks_with_port.add(rank)
+
+    def _probe_silent_hosts(self, hung_up: list[str], has_caller_hung_up: bool) -> None:
+        now = self._timing.now()
+        coordinator = None if self._is_coordinator else self._election.coordinator
+        if coordinator and has_caller_hung_up:
+            self._prober.on_hang_up(coordinator.id)
+        elif coordinator and self._election.silence > self._timing.late_after:
+            self._prober.suspect([coordinator.id])
+        for host in hung_up:
+            if host not in self._table.final_snapshots:
+                self._prober.on_hang_up(host)
+        if now >= self._lateness_checked_at + _LATENESS_CHECK_INTERVAL:
+            self._lateness_checked_at = now
+            self._prober.suspect(self._gather.overdue_hosts())
+        if self._prober.poll():
+            self._schedule.request_round(Urgency.HIGH)
 
     def _on_call(self, route: bytes, call: wire.Call) -> None:
         match call:
@@ -168,8 +224,16 @@ class ClusterNode:
                 self._agent.on_commands(route, call)
             case wire.FinalSnapshots():
                 store_final_snapshots(call, self._table, self._observer.job.world_size)
-            case wire.JobEnded():  # A monitor whose ranks still run stays, whatever it is told.
-                self._job_ended = call if self._agent.is_over else None
+                if call.receipt:
+                    self._channel.answer(route, wire.Receipt(call.receipt))
+            case wire.Receipt():
+                self._leavers.release(call.number)
+            case wire.JobEnded() if self._agent.is_over:
+                self._job_ended = call
+            case wire.JobEnded():  # A monitor whose ranks still run stays, and will end the job by itself.
+                self._earlier_end = call
+                self._table.ended.merge(call.ended)
+                self._gather.note_ended_hosts()
             case wire.HostStatusRequest():
                 self._channel.answer(route, self.remote_status.reply_to(call))
             case wire.HostJoinRequest():
@@ -181,6 +245,7 @@ class ClusterNode:
         host = self._table.add(heartbeat.host)
         if host is None:
             return
+        self._prober.clear(host.id)
         follows = heartbeat.is_coordinator and self._election.on_heartbeat(host, self._agent.is_over)
         self._table.merge(heartbeat.state, from_coordinator=follows)
         if follows:
@@ -189,6 +254,7 @@ class ClusterNode:
 
     def _on_answer(self, host: str, answer: wire.Answer) -> None:
         coordinator = self._coordinator
+        self._prober.clear(host)
         match answer:
             case wire.HeartbeatReply():
                 self._gather.on_heartbeat_reply(host, answer)
@@ -204,6 +270,12 @@ class ClusterNode:
                 self._gather.on_snapshot_reply(host, answer)
                 if self._is_coordinator and answer.is_over and host in self._table.final_snapshots:
                     self._on_host_finished(host)
+                if answer.receipt and host == self._table.here.id:
+                    self._own_handover.receipt = answer.receipt
+                elif answer.receipt and self._is_coordinator:
+                    self._channel.call(self._table.hosts[host], wire.Receipt(answer.receipt))
+            case wire.Receipt():
+                self._leavers.release(answer.number)
             case wire.HostStatusReply():
                 self.remote_status.on_reply(host, answer)
             case wire.Undecided() | wire.Decision():
@@ -292,7 +364,7 @@ class ClusterNode:
             timeout = 0.0
         elif not self._observer.ended_well():
             timeout = _VERDICT_TIMEOUT
-        elif self._agent.shared_digests():
+        elif self._agent.shared_digests() or has_conflicts(self._observer.snapshot()):
             timeout = _COMPARISON_TIMEOUT
         else:
             timeout = 0.0

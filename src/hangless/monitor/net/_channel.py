@@ -99,11 +99,22 @@ class Channel:
         self._outgoing.curve_serverkey = server_public
         self._outgoing.curve_publickey = caller_public
         self._outgoing.curve_secretkey = caller_private
+        self._incoming_closed = self._incoming.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._outgoing_closed = self._outgoing.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._sockets = (
+            self._zap,
+            self._incoming,
+            self._outgoing,
+            self._incoming_closed,
+            self._outgoing_closed,
+        )
 
-        self._is_listening = False
+        self.listener: socket.socket | None = None
+        """The socket on which calls arrive. ZeroMQ has a duplicate of it."""
         self._maintenance_due_at = 0.0
         self._connections: dict[str, _Connection] = {}
         self._host_of_route: dict[bytes, str] = {}
+        self._host_of_endpoint: dict[str, str] = {}
         self._route_numbers = itertools.count()
         self._own_calls: deque[wire.Call] = deque()
         self._own_answers: deque[wire.Answer] = deque()
@@ -122,31 +133,31 @@ class Channel:
     @property
     def fds(self) -> list[int]:
         """The descriptors to sleep on. They signal only a change, so check `has_input` first."""
-        return [each.fileno() for each in (self._zap, self._incoming, self._outgoing)]
+        return [each.fileno() for each in self._sockets]
 
     @property
     def has_input(self) -> bool:
-        sockets = (self._zap, self._incoming, self._outgoing)
-        return bool(self._own_calls or self._own_answers) or any(map(_is_readable, sockets))
+        return bool(self._own_calls or self._own_answers) or any(map(_is_readable, self._sockets))
 
     def listen(self, listener: socket.socket) -> None:
         """Accepts calls on a socket that is already bound, or closes it if the channel has one."""
-        with listener:
-            if not self._is_listening:
-                listener.setblocking(False)
-                self._incoming.ipv6 = listener.family == socket.AF_INET6
-                self._incoming.use_fd = listener.detach()
-                self._incoming.bind(_endpoint(self._here))
-                self._is_listening = True
+        if self.listener:
+            listener.close()
+            return
+        listener.setblocking(False)
+        self._incoming.ipv6 = listener.family == socket.AF_INET6
+        self._incoming.use_fd = listener.dup().detach()
+        self._incoming.bind(_endpoint(self._here))
+        self.listener = listener
 
     def maintain(self) -> None:
-        """Closes unused connections. A restarted monitor, which is given no socket, also binds its port."""
+        """Closes unused connections. A restarted monitor that no rank gave a socket also binds its port."""
         now = self._timing.now()
         if now < self._maintenance_due_at:
             return
         self._maintenance_due_at = now + _MAINTENANCE_INTERVAL
         here = self._here
-        if here.port and not self._is_listening:
+        if here.port and not self.listener:
             with contextlib.suppress(OSError):
                 self.listen(socket.create_server((here.address, here.port), family=family_of(here.address)))
         timeout = self._timing.expiry_timeout
@@ -183,6 +194,7 @@ class Channel:
         connection.route = b"%d" % next(self._route_numbers)  # ZeroMQ aborts on a route that is used twice.
         connection.connected_at = now
         self._host_of_route[connection.route] = host.id
+        self._host_of_endpoint[connection.endpoint] = host.id
         self._outgoing.ipv6 = ":" in host.address
         self._outgoing.setsockopt(zmq.CONNECT_ROUTING_ID, connection.route)
         with contextlib.suppress(zmq.ZMQError):  # The address is not valid. The host then never answers.
@@ -227,7 +239,22 @@ class Channel:
                 self._connections[host].answered_at = self._timing.now()
                 yield host, answer
 
+    def hosts_that_hung_up(self) -> list[str]:
+        """The called hosts that have just closed a connection on which they were answering."""
+        endpoints = (endpoint.decode() for _event, endpoint in _receive_all(self._outgoing_closed))
+        hosts = [self._host_of_endpoint.get(endpoint, "") for endpoint in endpoints]
+        # After a long silence, it may be this host's kernel that has given up on the connection.
+        recently = self._timing.now() - self._timing.expiry_timeout
+        connections = self._connections
+        return [host for host in hosts if host in connections and connections[host].answered_at > recently]
+
+    def has_caller_hung_up(self) -> bool:
+        """Whether some caller has just closed its connection. ZeroMQ does not say which."""
+        return bool(list(_receive_all(self._incoming_closed)))
+
     def close(self) -> None:
+        self._incoming.disable_monitor()
+        self._outgoing.disable_monitor()
         self._context.destroy(_FLUSH_TIMEOUT_MS)
 
 

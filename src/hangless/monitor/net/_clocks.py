@@ -71,6 +71,7 @@ def translate(rank: RankSnapshot, offset: Offset) -> RankSnapshot:
         signal=_move_event(rank.signal, by),
         left=_move_event(rank.left, by),
         death=_move_event(rank.death, by),
+        links=tuple(replace(link, failed_at=_move_time(link.failed_at, by)) for link in rank.links),
         stacks=rank.stacks and replace(rank.stacks, taken_at=_move_time(rank.stacks.taken_at, by)),
     )
 

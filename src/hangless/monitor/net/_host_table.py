@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from enum import Enum, auto
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -11,6 +13,24 @@ from hangless.monitor.net._messages import ClusterState
 from hangless.monitor.net._rank_ranges import RankRanges, from_ranges, to_ranges
 from hangless.monitor.net._timing import Timing
 from hangless.record._snapshot import RankSnapshot
+
+
+class PortState(Enum):
+    """What the kernel of a silent host says about its monitor's port. See `_prober.py`."""
+
+    OPEN = auto()
+    """A rank or the monitor still lives there."""
+    REFUSED = auto()
+    """None does."""
+    VANISHED = auto()
+    """The host closed its connection and then stopped answering, as a container does when it is removed."""
+
+
+class ProbedPort(NamedTuple):
+    """The state of a silent host's port, and since when it has been open or not, on `Timing.clock`."""
+
+    state: PortState
+    since: float
 
 
 class RankSet:
@@ -60,6 +80,10 @@ class HostTable:
         """The ranks of hosts that have finished."""
         self.final_snapshots: dict[str, tuple[RankSnapshot, ...]] = {}
         """The last snapshots of hosts that have finished, on this host's clock."""
+        self.last_snapshots: dict[str, tuple[RankSnapshot, ...]] = {}
+        """What a coordinator sent of its own host when a rank there left and others did not."""
+        self.ports: dict[str, ProbedPort] = {}
+        """Only for the silent hosts of whose port something is known."""
         self._here = here.id
         self._timing = timing
         # The ranks that the coordinator's last heartbeat called unreachable, and when that came.
@@ -91,6 +115,14 @@ class HostTable:
         if known is None or ranks[0] != known.ranks[0]:
             self._order = []
         return self.hosts[host.id]
+
+    def set_port(self, host: str, state: PortState) -> None:
+        stays_gone = self.is_gone(host) and state is not PortState.OPEN
+        self.ports[host] = ProbedPort(state, self.ports[host].since if stays_gone else self._timing.clock())
+
+    def is_gone(self, host: str) -> bool:
+        """Whether all processes of the job on that host seem to have ended, its monitor among them."""
+        return host in self.ports and self.ports[host].state is not PortState.OPEN
 
     def order(self) -> list[str]:
         """The hosts' ids in order. This is the same object for as long as the order does not change."""

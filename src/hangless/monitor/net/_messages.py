@@ -168,7 +168,7 @@ class SnapshotRequest(Message, frozen=True, tag="Ask"):
 
 
 class SnapshotReply(Message, frozen=True, tag="Sample"):
-    """A host's snapshots, on the caller's clock. When its ranks have ended, a host sends one unasked."""
+    """A host's snapshots, on the caller's clock. When a rank leaves or ends, a host sends one unasked."""
 
     round: int | None
     """None if it was not asked for."""
@@ -177,6 +177,14 @@ class SnapshotReply(Message, frozen=True, tag="Sample"):
     is_over: bool = False
     inspected: tuple[int, ...] = ()
     """The ranks whose stacks have been collected, or cannot be."""
+    receipt: int = 0
+    """If not 0, a rank is leaving, and waits until the coordinator sends a `Receipt` with this number."""
+
+
+class Receipt(Message, frozen=True, tag="Receipt"):
+    """Confirms that the snapshots which asked for this number have arrived."""
+
+    number: int
 
 
 class Commands(Message, frozen=True, tag="Orders"):
@@ -196,6 +204,8 @@ class Commands(Message, frozen=True, tag="Orders"):
     """Begin to read native frames, which is slow."""
     timeout_at: Time | None = None
     """In a wide job, when the next call will time out, on the coordinator's clock."""
+    trace: tuple[int, ...] = ()
+    """The ranks whose traces a verdict is waiting for."""
 
 
 class FinalSnapshots(Message, frozen=True, tag="Legacy"):
@@ -203,14 +213,20 @@ class FinalSnapshots(Message, frozen=True, tag="Legacy"):
 
     host: Host
     packed: Packed
+    is_over: bool = True
+    """If not, the host is the coordinator's own, and only some of its ranks have left."""
+    receipt: int = 0
+    """If not 0, a rank is leaving, and waits for a `Receipt` with this number."""
 
 
 class JobEnded(Message, frozen=True, tag="Farewell"):
     """The job is over on all hosts that the coordinator can reach, so their monitors may exit."""
 
     failed: bool = False
-    post_mortem: str = ""
+    post_mortem: Verdict | None = None
     """A verdict that no rank has received, which each monitor is to print."""
+    ended: RankRanges = ()
+    """The hosts that have finished, for a host that was out of reach and whose ranks still run."""
 
 
 class HostStatusRequest(Message, frozen=True, tag="Peek"):
@@ -240,9 +256,16 @@ class HostStatusReply(Message, frozen=True, tag="Peeked"):
 
 
 Call = (
-    Heartbeat | SnapshotRequest | Commands | FinalSnapshots | JobEnded | HostJoinRequest | HostStatusRequest
+    Heartbeat
+    | SnapshotRequest
+    | Commands
+    | FinalSnapshots
+    | JobEnded
+    | HostJoinRequest
+    | HostStatusRequest
+    | Receipt
 )
-Answer = HeartbeatReply | News | SnapshotReply | Undecided | Decision | HostStatusReply
+Answer = HeartbeatReply | News | SnapshotReply | Undecided | Decision | HostStatusReply | Receipt
 
 encode = msgpack.Encoder().encode
 _decode_call = msgpack.Decoder(Call).decode
@@ -297,6 +320,8 @@ def _is_valid(message: Call | Answer, world_size: int) -> bool:
             return message.offset.least <= message.offset.most
         case FinalSnapshots(host=host):
             return is_host(host)
+        case JobEnded(ended=ended):
+            return are_ranges(ended)
         case Commands(dead=dead, failures=failures):
             named = (rank for failure in failures for rank in (*failure.verdict.culprits, *failure.waiting))
             return ranges_fit(dead, world_size) and are_ranks(named)

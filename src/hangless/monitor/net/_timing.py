@@ -14,6 +14,24 @@ _RANKS_PER_SECOND = 16384
 # A monitor must not outlive its job for long, however large `unreachable_after` is, or if it is off.
 _MAX_EXIT_TIMEOUT = 60.0
 _DEFAULT_EXIT_TIMEOUT = 15.0
+# Within these limits, a monitor is replaced after a quarter of `unreachable_after` without progress.
+_MIN_STUCK_TIMEOUT = 0.5
+_MAX_STUCK_TIMEOUT = 4.0
+# Added for each rank of a job on several hosts, whose coordinator diagnoses all in one step.
+_STUCK_TIMEOUT_PER_RANK = 5e-4
+# Ample for a new monitor to start, and to be in contact with the others again.
+_RESTART_TIME = 4.0
+
+
+def stuck_timeout(unreachable_after: float = math.inf, world_size: int = 0) -> float:
+    """How long a monitor may make no progress before a rank ends it. The defaults are for one host."""
+    timeout = min(max(unreachable_after / 4, _MIN_STUCK_TIMEOUT), _MAX_STUCK_TIMEOUT)
+    return timeout + _STUCK_TIMEOUT_PER_RANK * world_size
+
+
+def replacement_time(unreachable_after: float, world_size: int) -> float:
+    """How long after a monitor falls silent its replacement answers, at the latest."""
+    return stuck_timeout(unreachable_after, world_size) + _RESTART_TIME
 
 
 class Timing:
@@ -42,6 +60,7 @@ class Timing:
             else min(unreachable_after, _MAX_EXIT_TIMEOUT)
         )
         """How long a monitor whose ranks have ended waits for a silent host before it exits."""
+        self.replacement_time = replacement_time(unreachable_after, world_size)
         self.clock = clock
         self._read_at = clock()
         self._running_time = 0.0
