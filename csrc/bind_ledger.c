@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include "bindings.h"
+#include "guard.h"
 
 static PyObject *ledger_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     int fd;
@@ -13,8 +14,10 @@ static PyObject *ledger_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     void *mapping = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     if (mapping == MAP_FAILED) return PyErr_SetFromErrno(PyExc_OSError);
     madvise(mapping, bytes, MADV_DONTFORK); /* A forked child must not write its parent's records. */
-    LedgerObject *self = (LedgerObject *)PyType_GenericAlloc(type, 0);
+    PyObject *object = guard_add(mapping, bytes) ? PyType_GenericAlloc(type, 0) : PyErr_NoMemory();
+    LedgerObject *self = (LedgerObject *)object;
     if (!self) {
+        guard_remove(mapping);
         munmap(mapping, bytes);
         return NULL;
     }
@@ -28,7 +31,10 @@ static PyObject *ledger_new(PyTypeObject *type, PyObject *args, PyObject *keywor
 static bool is_mapped(LedgerObject *self) { return self->fork_depth == fork_depth; }
 
 static void ledger_dealloc(LedgerObject *self) {
-    if (is_mapped(self)) munmap(self->ledger.header, self->mapped_bytes);
+    if (is_mapped(self)) {
+        guard_remove(self->ledger.header);
+        munmap(self->ledger.header, self->mapped_bytes);
+    }
     free_instance(self);
 }
 

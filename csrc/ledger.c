@@ -72,6 +72,8 @@ static void claim_late(ledger *ledger, entry *entry, uint32_t reserve) {
 }
 
 static void drop_hold(ledger *ledger, record *record) {
+    /* It is 0 only if the file was lost, and the ring replaced by zeros (guard.h). */
+    if (record->holds == 0) return;
     record->holds--;
     if (record->holds == 0) ledger->held--;
 }
@@ -110,7 +112,7 @@ void entry_insist(ledger *ledger, entry *entry) {
 record *entry_hold(ledger *ledger, entry *entry) {
     pthread_mutex_lock(&ledger->lock);
     record *record = entry->record;
-    if (record) record->holds++;
+    if (record && record->holds++ == 0) ledger->held++; /* It can be 0 for the reason in `drop_hold`. */
     pthread_mutex_unlock(&ledger->lock);
     return record;
 }

@@ -8,9 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hangless import _native
+from hangless.diagnosis._text import clean
 from hangless.record import _folders as folders
 from hangless.record._notes import Identity
 from hangless.record._writer import LedgerWriter
+
+_ADVICE = "Set HANGLESS_DIR to a folder with room that this user can write to."
 
 
 class Storage(NamedTuple):
@@ -37,6 +40,16 @@ def _open_in(folder: Path, identity: Identity) -> LedgerWriter:
         raise
 
 
+def _open_in_memory(identity: Identity) -> LedgerWriter:
+    """It raises only on a limit of the process, which no other place would get round."""
+    fd = _native.memfd("hangless-ledger")
+    try:
+        return LedgerWriter(fd, identity)
+    except OSError:
+        os.close(fd)
+        raise
+
+
 def open_storage(chosen: str | None, identity: Identity) -> Storage:
     """Opens the ledger in the `chosen` folder, failing that in a local one, and failing that in memory."""
     wanted = (Path(chosen).expanduser().absolute() if chosen else folders.default_root()) / identity.job
@@ -49,9 +62,14 @@ def open_storage(chosen: str | None, identity: Identity) -> Storage:
         try:
             ledger = _open_in(ledger_folder, identity)
         except OSError as error:
-            problem = problem or f"cannot write to {ledger_folder.parent} ({error.strerror or error})"
+            problem = problem or f"cannot write to {_shown(ledger_folder.parent)} ({error.strerror or error})"
         else:
-            warning = f"{problem}; using {local.parent}" if problem else None
+            warning = f"{problem}; using {_shown(local.parent)}. {_ADVICE}" if problem else None
             return Storage(ledger, ledger_folder, report_folder, warning)
-    ledger = LedgerWriter(_native.memfd("hangless-ledger"), identity)
-    return Storage(ledger, None, None, f"{problem}; the job runs, but will leave no ledger and no report")
+    ledger = _open_in_memory(identity)
+    warning = f"{problem}; the job runs, but will leave no ledger and no report. {_ADVICE}"
+    return Storage(ledger, None, None, warning)
+
+
+def _shown(folder: Path) -> str:
+    return clean(str(folder))

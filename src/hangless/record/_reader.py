@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import time
 from collections.abc import Iterable, Iterator
 
 import msgspec
@@ -67,7 +68,8 @@ class LedgerReader:
     def __init__(self, fd: int) -> None:
         """Takes over `fd`, unless it raises."""
         self.fd = fd
-        header = read_header(fd)
+        header = self._last_header = read_header(fd)
+        self._is_lost = False
         self._ring_bytes = header.capacity * layout.RECORD_BYTES
         self._noted = Noted()
         self._generation = header.generation
@@ -95,7 +97,23 @@ class LedgerReader:
         os.close(self.fd)
 
     def header(self) -> Header:
-        return read_header(self.fd)
+        """The header as it is now. If the file has been lost, it shows a rank that is alive and moving."""
+        try:
+            self._last_header = read_header(self.fd)
+        except (OSError, UnreadableError):
+            self._is_lost = True
+            now = time.monotonic_ns()
+            return self._last_header._replace(heartbeat_at=now, changed_at=now)
+        return self._last_header
+
+    def _copy(self, size: int, offset: int) -> bytes:
+        """Part of the file; less if that is cut off or lost. A damaged header may claim any size."""
+        try:
+            size = min(size, os.fstat(self.fd).st_size - offset)
+            return os.pread(self.fd, size, offset) if size > 0 else b""
+        except OSError:
+            self._is_lost = True
+            return b""
 
     def groups(self) -> Iterable[Membership]:
         """The rank's groups, as of the last reading."""
@@ -107,10 +125,11 @@ class LedgerReader:
 
     def _read(self) -> tuple[Header, bytes]:
         """Copies the header and the ring, and applies the new notes."""
+        self._is_lost = False
         for _ in range(_MAX_READ_ATTEMPTS):
             # This one only serves to notice a change during the copy.
             before = self.header()
-            ring = os.pread(self.fd, self._ring_bytes, layout.HEADER_BYTES)
+            ring = self._copy(self._ring_bytes, layout.HEADER_BYTES)
             # After the ring. The rank stores `changed_at` before it issues, matches, waits for or
             # finishes a call, so the copy shows none of these later than this header says.
             # The proof of a deadlock rests on that.
@@ -143,6 +162,8 @@ class LedgerReader:
     def snapshot(self, history: int = 0) -> RankSnapshot:
         """The rank's state, with the calls whose records it holds and up to `history` of its latest calls."""
         header, ring = self._read()
+        if self._is_lost:  # What is remembered of its groups is out of date, and could get a peer blamed.
+            return RankSnapshot(self.identity.rank, self.identity.host, self.identity.pid, has_ledger=False)
         operations = self._operations(ring, min(history, self.identity.buffer_size))
         self._update_counters(operations)
         calls = [call for _, call in operations]
@@ -172,9 +193,7 @@ class LedgerReader:
             start = header.notes_start if has_moved else self._notes_read
             if start >= header.notes_end:
                 return True
-            # A damaged header may claim more than the file has.
-            size = min(header.notes_end, os.fstat(self.fd).st_size) - start
-            data = os.pread(self.fd, size, start) if size > 0 else b""
+            data = self._copy(header.notes_end - start, start)
             # The rank writes over a generation's notes only after it has gone on to the next.
             after = self.header()
             if after.generation == header.generation:
@@ -192,7 +211,7 @@ class LedgerReader:
     def _read_trace(self, header: Header) -> Stacks | None:
         """The rank's trace, or the one before if it is being replaced."""
         if header.trace_start is not None:
-            body = notes.body_at(os.pread(self.fd, layout.TRACE_BYTES, header.trace_start), 0)
+            body = notes.body_at(self._copy(layout.TRACE_BYTES, header.trace_start), 0)
             if body and body != self._trace_body:
                 self._trace_body = body
                 with contextlib.suppress(msgspec.DecodeError):

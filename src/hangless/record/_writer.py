@@ -10,6 +10,7 @@ handler or a finalizer may write a note in the middle of another, and an excepti
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import logging
 import os
@@ -31,6 +32,7 @@ from hangless.record._layout import NotesPlace
 from hangless.record._snapshot import Stacks
 from hangless.system._limits import naming_limits
 
+_log = logging.getLogger("hangless")
 # Beyond `buffer_size`, for records that must stay: pending calls, and two for each open group.
 _EXTRA_RECORDS = 1024
 _BYTES_FOR_GRACES = 48 * 1024
@@ -72,6 +74,7 @@ class LedgerWriter:
         It is one reentrant lock, because a signal handler could take two locks in either order.
         """
         self._retry_at = 0.0
+        self._has_given_up = False
         # A reader accepts the ledger once the identity is there, so it never finds one without a heartbeat.
         self.beat()
         libraries = tuple(map(sanitize, identity.libraries))
@@ -86,6 +89,30 @@ class LedgerWriter:
     def beat(self) -> None:
         """Records a heartbeat, which tells the monitor that this process can still run Python."""
         self.store(layout.HEARTBEAT, time.monotonic_ns())
+        native = self.native
+        if native and _is_lost(native) and not self._has_given_up:
+            self._give_up_file()
+
+    def _give_up_file(self) -> None:
+        """Empties a file that no longer gets what is written, so that nobody takes its content for current."""
+        if not self.lock.acquire(blocking=False):  # A heartbeat never waits. The next one tries again.
+            return
+        try:
+            self._has_given_up = True
+            self.lost_notes = True
+            with contextlib.suppress(OSError):
+                os.ftruncate(self.fd, 0)
+        finally:
+            self.lock.release()
+        _log.warning(
+            "hangless: this rank's ledger is lost: its file was cut short, or its disk has failed or is full. "
+            "The job goes on, but a verdict may not name its cause. Check that disk."
+        )
+
+    def stalled_at(self) -> int:
+        """When a call that has been blocked for a while was last seen, in nanoseconds; 0 if never."""
+        native = self.native
+        return native.load(layout.STALLED_AT) if native else 0
 
     def trace(self, stacks: Stacks) -> bool:
         """Replaces the rank's trace. Returns False, and keeps the old one, if these stacks are too large."""
@@ -102,7 +129,7 @@ class LedgerWriter:
         is_grace = isinstance(note, notes.Graced)
         needed = len(data) if is_grace else len(data) + _BYTES_FOR_GRACES
         with self.lock:
-            while native := self.native:
+            while (native := self.native) and not _is_lost(native):
                 word = native.load(layout.NOTES)
                 place = NotesPlace.from_word(word)
                 if place.length + needed <= place.half_bytes:
@@ -118,6 +145,8 @@ class LedgerWriter:
     def _compact(self, native: _native.Ledger, place: NotesPlace, needed: int) -> bool:
         """Moves the notes that must stay to the other half. False if that would not free `needed` bytes."""
         written, _ = notes.decode_all(native.read(place.start(self._capacity), place.length))
+        if not written:  # The file has just been lost.
+            return False
         half_bytes = place.half_bytes
         for history in HISTORIES:
             kept = compacted(written, history, partial(self._referenced, native, history.is_whole))
@@ -160,7 +189,7 @@ class LedgerWriter:
             advice = "Destroy the groups that are no longer used"
             if place.half_bytes < layout.MAX_HALF_BYTES:
                 advice += ", or give it room: check its disk and `ulimit -f`"
-            logging.getLogger("hangless").warning(
+            _log.warning(
                 f"hangless: this rank's ledger is full, so verdicts will have less detail. {advice}."
             )
 
@@ -185,6 +214,11 @@ class LedgerWriter:
         self.native = None
         if fd >= 0:
             os.close(fd)
+
+
+def _is_lost(native: _native.Ledger) -> bool:
+    """Whether the file has failed. Then csrc/guard.c has replaced the mapping with zeros, the magic too."""
+    return not native.load(0)
 
 
 def _site_numbers(among: Sequence[notes.Note]) -> set[int]:
