@@ -23,6 +23,7 @@ from hangless.rank._registry import GroupRegistry
 from hangless.rank._supervised import SupervisedGroup
 from hangless.rank.process._motion import MotionSensor
 from hangless.rank.process._stacks import StackDump, take_stacks
+from hangless.rank.process._tracer import Tracer
 from hangless.record import _layout as layout
 from hangless.record._reader import LedgerReader, read_header
 from hangless.system._threads import start_thread
@@ -59,6 +60,7 @@ class Watchdog:
         self._registry = registry
         self._stack_dump = stack_dump
         self._is_idle = is_idle
+        self._tracer = Tracer(context.ledger, is_idle)
         self._monitor = MonitorClient(context.address("monitor"), context.info, self._hello)
         self._motion = MotionSensor()
         self._fallback_observer = Observer(context.info)
@@ -160,6 +162,8 @@ class Watchdog:
         self._poll_groups(now)
         needs_verdict = bool(self._waited_for_verdict)
         is_urgent = any(seconds < _URGENT_TIMEOUT for seconds in self._waited_for_verdict.values())
+        if needs_verdict or self._has_blocked_call():
+            self._tracer.renew()  # Before the request, so that the diagnosis finds the trace.
         is_due = now - self._last_request_at > (_URGENT_INTERVAL if is_urgent else _REQUEST_INTERVAL)
         if was_woken or (is_due and (needs_verdict or self._has_blocked_call())):
             self._last_request_at = now
@@ -231,6 +235,9 @@ class Watchdog:
                         group.fail(verdict, completed)
             case protocol.Gone(rank):
                 self._registry.mark_rank_dead(rank)
+            case protocol.Trace():
+                self._tracer.take()
+                self._monitor.ask(True)
             case protocol.Inspect():
                 stacks = take_stacks(ledger.identity.libraries, self._is_idle)
                 self._monitor.send(protocol.Inspected(stacks))

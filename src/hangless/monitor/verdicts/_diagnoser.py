@@ -21,6 +21,7 @@ from hangless.monitor._protocol import JobInfo
 from hangless.monitor.net._messages import GroupFailure
 from hangless.monitor.verdicts._linked_jobs import LinkedJobs
 from hangless.monitor.verdicts._suspicions import Suspicions
+from hangless.monitor.verdicts._trace_wait import TraceWait
 from hangless.monitor.verdicts._warnings import Warnings
 from hangless.record._report import FILE_NAME, add_to_report
 from hangless.record._snapshot import JobSnapshot
@@ -45,6 +46,9 @@ class VerdictSink(Protocol):
 
     def deliver(self, job: JobSnapshot, failures: Sequence[GroupFailure]) -> None:
         """Tells the members of the failed groups their verdicts."""
+
+    def request_traces(self, ranks: Sequence[int]) -> None:
+        """Has these ranks write their traces."""
 
     def log(self, rank: int, text: str) -> None:
         """Has this rank log a warning."""
@@ -77,6 +81,7 @@ class Diagnoser:
         self._sink = sink
         self._has_stacks = has_stacks
         self._host = host
+        self._trace_wait = TraceWait(sink.request_traces)
         self._warnings = Warnings(sink.log, has_stacks)
         self._linked_jobs = LinkedJobs(job.title)
         self._deferred_reports: list[tuple[JobSnapshot, Verdict]] = []
@@ -84,9 +89,12 @@ class Diagnoser:
 
     @property
     def needs_polling(self) -> bool:
-        """Whether to diagnose again even without news, because a stall or a suspicion is still open."""
+        """Whether to diagnose again even without news, because a stall, suspicion or verdict is open."""
         return (
-            self._warnings.has_open_stalls or bool(self.suspicions.groups) or self._linked_jobs.is_following
+            self._warnings.has_open_stalls
+            or bool(self.suspicions.groups)
+            or self._trace_wait.is_waiting
+            or self._linked_jobs.is_following
         )
 
     def diagnose_now(self, take_snapshot: Callable[[bool], JobSnapshot]) -> JobSnapshot:
@@ -113,9 +121,9 @@ class Diagnoser:
             return False
         findings = self._linked_jobs.follow(job, diagnose(job))
         if in_full:
-            self._decide(job, list(filter(self._is_ready_to_decide, findings)))
+            self._decide(job, [each for each in findings if self._is_ready_to_decide(job, each)])
             self.suspicions.expire(self.decided)
-        elif any(map(self._is_ready_to_decide, findings)):
+        elif any(self._is_ready_to_decide(job, each) for each in findings):
             return False
         if decided := [each for each in findings if each.action is Action.RAISE and not self._is_new(each)]:
             self._sink.deliver(job, self._group_failures(job, decided))
@@ -132,9 +140,13 @@ class Diagnoser:
         """Whether the finding fails a group that has no verdict yet."""
         return finding.action is Action.RAISE and not finding.groups <= self.decided.keys()
 
-    def _is_ready_to_decide(self, finding: Finding) -> bool:
+    def _is_ready_to_decide(self, job: JobSnapshot, finding: Finding) -> bool:
         """Whether the finding is new and has the stacks that it needs. It begins to collect them if not."""
-        return self._is_new(finding) and self._has_stacks(finding.inspect)
+        if not self._is_new(finding):
+            return False
+        # Traces first: a watchdog that is sampling its stacks takes no other message.
+        has_traces = self._trace_wait.is_over(job, finding)
+        return self._has_stacks(finding.inspect) and has_traces
 
     def _decide(self, job: JobSnapshot, findings: Sequence[Finding]) -> None:
         """Makes the findings' verdicts final, and writes them to the report."""
