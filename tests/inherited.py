@@ -9,6 +9,8 @@ import re
 import signal
 import sys
 
+from hangless.testing._this_process import current_worker
+
 _DROPPED_VARIABLES = re.compile(
     r"""
     # Settings of hangless, and of the libraries that it runs on.
@@ -40,7 +42,8 @@ _IGNORED_BY_PYTHON = {signal.SIGPIPE, signal.SIGXFSZ}
 def drop_all():
     _reset_signals()
     _detach_standard_input()
-    _drop_variables()
+    if not current_worker():  # A rank has the variables that are left here, and the harness's own.
+        _drop_variables()
 
 
 def _reset_signals():

@@ -65,6 +65,16 @@ def test_skips_and_expected_failures(run: Run) -> None:
     assert "XPASS(strict)" in run.phase("test_unexpected_pass").text
 
 
-def test_nothing_else_goes_wrong(run: Run) -> None:
+def test_a_wait_for_ranks_that_have_finished_fails_at_once(run: Run, backend: str) -> None:
+    if backend != "hangless":
+        pytest.skip("only hangless knows who waits for whom")
+    text = run.phase("test_lone_barrier").text
+    assert "finished the test while others waited for" in text
+    assert "in barrier" in text and "in test_lone_barrier" in text
+    assert "rank 0 of 3 failed" in text and "ranks 1-2: finished" in text
+
+
+def test_nothing_else_goes_wrong(run: Run, backend: str) -> None:
     assert run.phase("test_last").outcome == "passed"
-    assert "6 failed, 2 passed, 1 skipped, 1 xfailed, 2 errors" in run.output
+    failed, skipped = (7, 1) if backend == "hangless" else (6, 2)
+    assert f"{failed} failed, 2 passed, {skipped} skipped, 1 xfailed, 2 errors" in run.output

@@ -79,7 +79,7 @@ def test_base_class_under_unittest(tmp_path: Path) -> None:
     output = run(tmp_path, "classic.py").output
     assert "FAILED (failures=1, errors=1, skipped=1, expected failures=1)" in output
     assert "rank 1 of 2 failed: AssertionError: 1 != 0" in output
-    assert "rank 0: still at classic.py:24" in output
+    assert "rank 0: still at classic.py:25" in output
     assert "[rank 1] size 2" in output
     assert "KeyError: 'inner'" in output
 

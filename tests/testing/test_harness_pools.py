@@ -48,6 +48,11 @@ def _replaced_group() -> None:
     dist.init_process_group("gloo", store=store, rank=0, world_size=1)
 
 
+def _other_variables() -> None:
+    del os.environ["WORLD_SIZE"]  # As Lightning does after a fit.
+    os.environ["LOCAL_RANK"] = "7"
+
+
 def _short_timeout() -> None:
     set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
     set_timeout(timedelta(milliseconds=1))
@@ -63,6 +68,7 @@ def _short_timeout() -> None:
         _subgroup,
         dist.destroy_process_group,
         _replaced_group,
+        _other_variables,
         _short_timeout,
         lambda: None,
     ],
@@ -71,6 +77,8 @@ def test_each_test_starts_afresh(backend: str, leave: Callable[[], None]) -> Non
     assert (dist.get_backend(), dist.get_world_size(), dist.get_pg_count()) == (backend, 2, 1)
     assert not kept
     rank = dist.get_rank()
+    variables = [int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")]
+    assert variables == [rank, rank, 2, 2]
     time.sleep(0.02 * rank)  # Longer than the short timeout.
     total = torch.tensor(rank + 3)
     dist.all_reduce(total)

@@ -54,6 +54,29 @@ def test_ranks_get_the_callers_folder_and_variables(tmp_path: Path, monkeypatch:
         assert outcome.output.endswith("out err")
 
 
+def _joins_by_variables(*_: object) -> tuple[int, int, str]:
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    dist.barrier()
+    facts = dist.get_rank(), dist.get_world_size(), os.environ["LOCAL_RANK"]
+    dist.destroy_process_group()
+    return facts
+
+
+def test_ranks_form_a_job_of_their_own_from_their_variables(monkeypatch: pytest.MonkeyPatch) -> None:
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT"):  # As if the caller were a rank itself.
+        monkeypatch.setenv(name, "7")
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    with (
+        launch(_joins_by_variables, 2) as one,
+        launch(_joins_by_variables, 2, env={"LOCAL_RANK": "0"}) as other,
+    ):
+        assert [outcome.value for outcome in one.wait(TIMEOUT)] == [(0, 2, "0"), (1, 2, "1")]
+        assert [outcome.value for outcome in other.wait(TIMEOUT)] == [(0, 2, "0"), (1, 2, "0")]
+
+
 class _NeedsTwo(Exception):
     def __init__(self, first: int, second: int) -> None:
         super().__init__(f"{first} and {second}")

@@ -126,7 +126,7 @@ def _run_on_ranks(case: RanksTestCase) -> None:
         if step is None or step.all_are("passed"):
             step = pool.run(load, LOAD_TIMEOUT)
         if step.all_are("passed"):
-            step = pool.run("run", spec.timeout)
+            step = pool.run("run", spec.timeout, "the test")
         sys.stdout.write(prefixed_output(step))
     finally:
         pool.close_unless_reusable()

@@ -1,7 +1,7 @@
 """The messages between a pool and its ranks, and the pool's record of them.
 
 The pool sends every rank the same request and waits for a `Result` from each: that is one *step*. Each rank
-also has a control thread, which takes `Control` commands and answers even while the main thread is stuck. A
+also has a control thread, which takes commands and answers even while the main thread is stuck. A
 rank has *trouble* when it reports anything but a pass, or when its process ends.
 """
 
@@ -11,7 +11,11 @@ import signal
 import traceback
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from hangless.record._snapshot import RankSnapshot
+    from hangless.record._verdict import Verdict
 
 # Makes faulthandler write a rank's stack. Both signals are real-time ones, so that tests are free to use
 # SIGUSR1 and SIGUSR2.
@@ -45,8 +49,42 @@ class Control(Enum):
     ABORT = auto()  # Abort the groups and interrupt the test.
 
 
+@dataclass(frozen=True)
+class Describe:
+    """A command for a rank's control thread, to reply with a `Description`."""
+
+    number: int
+    has_finished: bool  # Whether the rank has finished the step.
+
+
+@dataclass(frozen=True)
+class JobState:
+    """A rank's snapshot in one of its hangless jobs."""
+
+    job: str
+    world_size: int
+    snapshot: RankSnapshot
+
+
+@dataclass(frozen=True)
+class Description:
+    """The reply to the `Describe` of this number. It may come late, in another step."""
+
+    number: int
+    states: list[JobState]
+
+
+@dataclass(frozen=True)
+class FailGroups:
+    """A command for a rank's control thread, to fail these groups of one job."""
+
+    job: str
+    keys: frozenset[str]
+    verdict: Verdict
+
+
 class GroupHealth(IntEnum):
-    """What a test left of the rank's groups, from best to worst."""
+    """What a test left of the rank's groups and launcher variables, from best to worst."""
 
     UNTOUCHED = auto()
     CHANGED = auto()  # Not fit for another test, but fit to be destroyed.
@@ -116,6 +154,7 @@ class RankStatus:
     early_result: EarlyResult | None = None
     exit_code: int | None = None
     stack: Stack | None = None
+    states: list[JobState] | None = None  # From its reply to the latest `Describe`.
     output: str = ""
     trouble_time: float | None = None  # When the pool first heard of trouble, on the monotonic clock.
     lost_to: PlantedFault | None = None  # The planted fault that has killed or frozen this rank.

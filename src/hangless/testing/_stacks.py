@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Iterable
 
 from hangless.system._paths import PACKAGE_ROOT
+from hangless.system._threads import is_ours
 
 _HARNESS_PATHS = (os.path.join(PACKAGE_ROOT, "testing"), "/_pytest/", "/pluggy/", "/unittest/")
 _LIBRARY_PATHS = (
@@ -26,10 +27,14 @@ def is_harness_code(text: str) -> bool:
     return any(part in text for part in _HARNESS_PATHS)
 
 
+def _is_users(frame: traceback.FrameSummary) -> bool:
+    return not any(part in frame.filename for part in _LIBRARY_PATHS)
+
+
 def user_location(frames: Iterable[traceback.FrameSummary]) -> str:
     """The innermost frame of the user's own code, or failing that of any code, on one line."""
     shown = [frame for frame in frames if not is_harness_code(frame.filename)]
-    user_frames = [frame for frame in shown if not any(part in frame.filename for part in _LIBRARY_PATHS)]
+    user_frames = list(filter(_is_users, shown))
     if not shown:
         return "no line of the test"
     frame = (user_frames or shown)[-1]
@@ -37,18 +42,20 @@ def user_location(frames: Iterable[traceback.FrameSummary]) -> str:
 
 
 def take_stacks() -> tuple[str, str]:
-    """The main thread's location, and the stacks of all threads but those of hangless."""
+    """The main thread's location, and the stacks of all threads but those that run only hangless's code."""
     innermost_frames = sys._current_frames()
     location = ""
     parts = []
     for thread in threading.enumerate():
-        if thread.ident not in innermost_frames or thread.name.startswith("hangless"):
+        if thread.ident not in innermost_frames:
             continue
         frames = [
             f
             for f in traceback.extract_stack(innermost_frames[thread.ident])
             if not is_harness_code(f.filename)
         ]
+        if is_ours(thread) and not any(map(_is_users, frames)):  # It is running no callback.
+            continue
         if thread is threading.main_thread():
             location = user_location(frames)
         else:

@@ -1,5 +1,6 @@
 """Runs under unittest and under pytest."""
 
+import os
 import sys
 import unittest
 
@@ -25,6 +26,7 @@ class Sums(RanksTestCase):
 
     def test_2_passes(self):
         print("size", self.dist.get_world_size())
+        self.assertEqual((os.environ["RANK"], os.environ["WORLD_SIZE"]), (str(self.rank), "2"))
 
     def test_3_skips(self):
         self.skipTest("called")

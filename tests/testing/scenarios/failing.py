@@ -95,5 +95,12 @@ def test_unexpected_pass(request):
     request.applymarker(pytest.mark.xfail(strict=True))
 
 
+@pytest.mark.skipif(BACKEND != "hangless", reason="only hangless knows who waits for whom")
+@pytest.mark.ranks(3, backend=BACKEND, timeout=600)
+def test_lone_barrier(dist):
+    if dist.get_rank() == 0:
+        dist.barrier()
+
+
 def test_last(dist, note):
     dist.barrier()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from datetime import timedelta
 from typing import Any
 
@@ -10,7 +11,8 @@ import torch
 import torch.distributed as dist
 
 from hangless.compat import _test_state as torch_state
-from hangless.testing._messages import GroupHealth
+from hangless.testing._messages import FailGroups, GroupHealth, JobState
+from hangless.testing.processes._variables import rank_variables
 
 # A group timeout that is meant never to run out: the pool's own timeouts come first.
 _LONG_TIMEOUT = timedelta(minutes=30)
@@ -34,6 +36,7 @@ class RankGroups:
         dist.init_process_group(backend, init_method, rank=rank, world_size=world_size)
         self._default: Any = dist.group.WORLD
         self._created = torch_state.groups_created()
+        self._variables: list[str | None] | None = None
         self._used_point_to_point = False
         if not _is_ours(self._default):
             torch_state.on_stock_point_to_point(self._note_point_to_point)
@@ -55,6 +58,8 @@ class RankGroups:
 
     def health(self) -> GroupHealth:
         """Whether the groups can serve another test, can only be destroyed, or must be aborted."""
+        # As of the first reply, since new ranks would get the same changes from the same `conftest.py`.
+        self._variables = self._variables or rank_variables()
         groups = torch_state.live_groups()
         if any(map(_is_busy, groups)) or torch_state.is_coalescing():
             return GroupHealth.BROKEN
@@ -63,6 +68,7 @@ class RankGroups:
             or len(groups) != 1
             or torch_state.groups_created() != self._created
             or self._used_point_to_point
+            or rank_variables() != self._variables
         ):
             return GroupHealth.CHANGED
         return GroupHealth.UNTOUCHED
@@ -76,6 +82,19 @@ class RankGroups:
         # Not a plain barrier: a rank stuck in a stock one could not tear down its fixtures.
         barrier: Any = dist.barrier(async_op=True)
         barrier.wait(timedelta(seconds=timeout))
+
+    def describe(self, has_finished: bool) -> list[JobState]:
+        """The rank's hangless jobs. A rank that is still at work, and in no call, is not disturbed."""
+        if "hangless.rank._job" not in sys.modules:
+            return []
+        from hangless.testing.pool._jobs import job_states
+
+        return job_states(only_if_waiting=not has_finished)
+
+    def fail(self, command: FailGroups) -> None:
+        from hangless.testing.pool._jobs import fail_groups
+
+        fail_groups(command)
 
     def abort(self) -> None:
         """Make every call that waits on a hangless group raise."""

@@ -78,10 +78,13 @@ class Pool:
         """Wait for the first reply of a new pool's ranks."""
         return self.run(None, LOAD_TIMEOUT)
 
-    def run(self, request: object, timeout: float) -> Step:
-        """Do one step. It ends when all ranks have finished, or soon after the first of them has trouble."""
+    def run(self, request: object, timeout: float, what: str = "importing the test") -> Step:
+        """Do one step. It ends when all ranks have finished, or soon after the first of them has trouble.
+
+        A rank that waits for another is told that the other has finished `what`.
+        """
         with self._killed_if_interrupted():
-            step = self._stepper.run(request, timeout)
+            step = self._stepper.run(request, timeout, what)
         self.health = GroupHealth.BROKEN
         if step.all_are("passed", "skipped"):
             at_best = GroupHealth.CHANGED if self._stepper.lost else GroupHealth.UNTOUCHED

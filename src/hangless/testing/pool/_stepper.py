@@ -13,6 +13,8 @@ from pathlib import Path
 from hangless.testing._messages import (
     DUMP_SIGNAL,
     Control,
+    Describe,
+    Description,
     EarlyResult,
     FaultFired,
     PlantedFault,
@@ -24,6 +26,7 @@ from hangless.testing._messages import (
 )
 from hangless.testing._stacks import is_harness_code
 from hangless.testing.pool._channel import Channel
+from hangless.testing.pool._finished import failures
 from hangless.testing.processes._forks import Process, readable
 from hangless.testing.processes._launch import Ranks
 from hangless.testing.processes._program import output_file
@@ -31,6 +34,8 @@ from hangless.testing.processes._program import output_file
 # Seconds after one rank's trouble until the others are reported as unfinished. It is short, because they
 # usually wait for that rank and will never finish.
 _SETTLE_TIMEOUT = 0.25
+# Seconds between two checks of whether the ranks that have not finished a step wait for those that have.
+_CHECK_INTERVAL = 0.2
 _STACK_TIMEOUT = 0.4  # Seconds until a rank that was asked for its stack is reported as not answering.
 _VERDICT_TIMEOUT = 2.0  # Seconds after a group's own timeout until the step stops waiting for the verdict.
 # Seconds until a rank's `EarlyResult` is used in place of its full report. It is long, because the rank is
@@ -69,14 +74,16 @@ class Stepper:
         self._ranks = ranks
         self._channels = channels
         self._fired: set[PlantedFault] = set()
+        self._extra_time = 0.0  # The seconds that planted faults have added to the present step's timeout.
+        self._describes = 0  # The number of the latest `Describe`.
         self.lost: dict[int, PlantedFault] = {}  # The ranks that planted faults have killed or frozen.
         # Ranks that far outnumber the cores take longer to answer.
         self.timeout_scale = max(1.0, len(channels) / (4 * len(os.sched_getaffinity(0))))
 
-    def run(self, request: object, timeout: float) -> Step:
-        """Do one step. With a `request` of None, only wait for the ranks' next replies."""
+    def run(self, request: object, timeout: float, what: str) -> Step:
+        """Do one step, which verdicts call `what`. With a `request` of None, only wait for the replies."""
         step = self._send(request)
-        if not self._receive_until(step, timeout, lambda: _all_done(step) or _any_trouble(step)):
+        if not self._await_end(step, timeout, what):
             step.timeout = timeout
         if not _all_done(step):
             self._collect_evidence(step)
@@ -94,7 +101,7 @@ class Stepper:
         """Whether all ranks pass a barrier in time."""
         wait_timeout = _PROBE_TIMEOUT * self.timeout_scale
         step = self._send(Probe(wait_timeout))
-        self._receive_until(step, wait_timeout, lambda: _all_done(step) or _any_trouble(step))
+        self._receive_until(step, wait_timeout, lambda: _has_ended(step))
         return step.all_are("passed")
 
     def _send(self, request: object) -> Step:
@@ -104,10 +111,40 @@ class Stepper:
                 self._channels[status.rank].requests.send(request)
         return step
 
+    def _await_end(self, step: Step, timeout: float, what: str) -> bool:
+        """Wait until all ranks have finished or one has trouble. Returns False if the time ran out first.
+
+        Meanwhile, a rank that waits for one that has finished gets its verdict.
+        """
+        began_at = time.monotonic()
+        self._extra_time = 0.0
+        finished: set[int] = set()  # As of the `Describe` that is under way, if there is one.
+        while True:
+            left = began_at + timeout + self._extra_time - time.monotonic()
+            if self._receive_until(step, min(left, _CHECK_INTERVAL), lambda: _has_ended(step)):
+                return True
+            if time.monotonic() >= began_at + timeout + self._extra_time:
+                return False
+            if not finished:
+                finished = self._ask_for_descriptions(step)
+            elif all(status.states is not None for status in step.statuses):
+                for rank, command in failures(step, finished, what):
+                    self._channels[rank].control.send(command)
+                finished = set()
+
+    def _ask_for_descriptions(self, step: Step) -> set[int]:
+        """If any ranks have finished, ask all to describe themselves. Returns those that have."""
+        finished = {status.rank for status in step.statuses if status.is_done}
+        if finished:
+            self._describes += 1
+            for status in step.statuses:
+                status.states = None
+                self._channels[status.rank].control.send(Describe(self._describes, status.is_done))
+        return finished
+
     def _receive_until(self, step: Step, wait_timeout: float, is_finished: Callable[[], bool]) -> bool:
         """Record the ranks' messages until `is_finished()`. Returns False if the time ran out first."""
         deadline = time.monotonic() + wait_timeout
-        is_test_running = step.timeout is None and not _any_trouble(step)
         while not is_finished():
             sources: dict[Channel | Process, RankStatus] = {}
             for status in step.statuses:
@@ -119,13 +156,12 @@ class Stepper:
                 return False
             for source in ready:
                 for message in self._read(source, sources[source].rank):
-                    if not isinstance(message, FaultFired):
+                    if isinstance(message, FaultFired):
+                        self._record_fault(sources[source], message)
+                    elif not isinstance(message, Description):
                         _record(sources[source], message)
-                        continue
-                    self._record_fault(sources[source], message)
-                    if message.delay and is_test_running:
-                        # The wait for a planted fault's verdict does not count toward the test's timeout.
-                        deadline += message.delay + _VERDICT_TIMEOUT * self.timeout_scale
+                    elif message.number == self._describes:
+                        sources[source].states = message.states
         return True
 
     def _read(self, source: Channel | Process, rank: int) -> list[object]:
@@ -141,6 +177,8 @@ class Stepper:
 
     def _record_fault(self, status: RankStatus, fired: FaultFired) -> None:
         self._fired.add(fired.plant)
+        if fired.delay:  # The wait for its verdict does not count toward the test's timeout.
+            self._extra_time += fired.delay + _VERDICT_TIMEOUT * self.timeout_scale
         if fired.is_fatal:
             status.lost_to = fired.plant
             self.lost[status.rank] = fired.plant
@@ -166,7 +204,7 @@ class Stepper:
             if any(status.stack and status.stack.in_collective for status in step.statuses):
                 # A collective has the test's timeout too, but began later. Its verdict is worth the wait.
                 wait_timeout = step.timeout + _VERDICT_TIMEOUT * self.timeout_scale
-                self._receive_until(step, wait_timeout, lambda: _all_done(step) or _any_trouble(step))
+                self._receive_until(step, wait_timeout, lambda: _has_ended(step))
             self._dump_stacks_by_signal(silent())
         self._receive_until(step, _SETTLE_TIMEOUT * self.timeout_scale, lambda: not reporting(may_hang=True))
         self._receive_until(step, _REPORT_TIMEOUT, lambda: not reporting(may_hang=False))
@@ -216,5 +254,6 @@ def _all_done(step: Step) -> bool:
     return all(status.is_done for status in step.statuses)
 
 
-def _any_trouble(step: Step) -> bool:
-    return any(status.trouble_time is not None for status in step.statuses)
+def _has_ended(step: Step) -> bool:
+    """Whether all ranks have finished, or any has trouble."""
+    return _all_done(step) or any(status.trouble_time is not None for status in step.statuses)

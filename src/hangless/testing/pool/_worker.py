@@ -17,7 +17,10 @@ from hangless.testing._messages import (
     DUMP_SIGNAL,
     INTERRUPT_SIGNAL,
     Control,
+    Describe,
+    Description,
     EarlyResult,
+    FailGroups,
     FaultFired,
     PlantedFault,
     Probe,
@@ -36,7 +39,7 @@ from hangless.testing.processes._coverage import save_coverage
 class Worker:
     """A rank's end of the channels to its pool. Creating it creates the default group.
 
-    The main thread runs the tests. A second thread serves `Control` commands.
+    The main thread runs the tests. A second thread serves the pool's commands.
     """
 
     def __init__(self, rank: int, world_size: int, init_method: str, backend: str, folder: Path) -> None:
@@ -147,10 +150,21 @@ class Worker:
                 with contextlib.suppress(Exception):  # The main thread may be destroying what we look at.
                     if command is Control.STACK:
                         self._send(Stack(*take_stacks(), self.groups.is_in_collective()))
+                    elif isinstance(command, Describe):
+                        self._describe(command)
+                    elif isinstance(command, FailGroups):
+                        self.groups.fail(command)
                     else:
                         self.groups.abort()
                 if command is Control.ABORT:
                     signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT_SIGNAL)
+
+    def _describe(self, command: Describe) -> None:
+        states = []
+        try:
+            states = self.groups.describe(command.has_finished)
+        finally:  # The pool asks again only once all ranks have replied.
+            self._send(Description(command.number, states))
 
     def _stop(self, clean: bool) -> NoReturn:
         """Tear down the fixtures and exit. Coverage is saved first too, in case the teardown hangs."""

@@ -18,6 +18,7 @@ from hangless.testing.processes._coverage import coverage_settings
 from hangless.testing.processes._forks import Process, fork_server, import_path
 from hangless.testing.processes._preload import preload
 from hangless.testing.processes._program import Program, SavedResult, output_file, program_file, result_file
+from hangless.testing.processes._variables import reserve_port
 
 __all__ = ["Outcome", "Ranks", "UnpicklableError", "launch", "preload"]
 
@@ -43,6 +44,9 @@ class Ranks:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.processes: list[Process] = []
+        self._reservation = reserve_port()
+        self.port: int = self._reservation.getsockname()[1]
+        """The ranks' `MASTER_PORT`."""
 
     def __enter__(self) -> Ranks:
         return self
@@ -77,6 +81,7 @@ class Ranks:
             process.kill()
         for process in self.processes:
             process.close()
+        self._reservation.close()
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _outcome(self, rank: int, exit_code: int) -> Outcome:
@@ -105,21 +110,23 @@ def launch(
 ) -> Ranks:
     """Call `function(rank, world_size, init_method, *args)` in each of `world_size` new processes.
 
-    They get this process's `sys.path`, working directory and environment, plus `env`, and end as a script
-    would. No group is initialised. Variables that torch reads on import keep the server's values.
+    They get this process's `sys.path`, working directory and environment, and end as a script would. They also
+    get `RANK` and the like as under torchrun, and then `env`. No group is initialised. Variables that torch
+    reads on import keep the server's values.
     """
     if world_size < 1:
         raise ValueError(f"world_size must be at least 1, not {world_size}")
     preparation: dict[str, Any] = {"sys_path": import_path(), "sys_argv": sys.argv, "dir": os.getcwd()}
     if getattr(function, "__module__", None) == "__main__":
         preparation.update(main_module())
-    environment = {**os.environ, **(env or {})}
     call = pickle.dumps((function, args))
-    program = Program(call, world_size, environment, preparation, coverage_settings())
 
     server = fork_server()
     ranks = Ranks(Path(tempfile.mkdtemp(prefix="job-", dir=server.folder)))
     try:
+        program = Program(
+            call, world_size, ranks.port, dict(os.environ), dict(env or {}), preparation, coverage_settings()
+        )
         program_file(ranks.folder).write_bytes(pickle.dumps(program))
         for rank in range(world_size):
             output_file(ranks.folder, rank).touch()

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from hangless.testing.processes._coverage import start_coverage
+from hangless.testing.processes._variables import set_rank_variables
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,9 @@ class Program:
     # which needs the caller's `sys.path` first.
     call: bytes
     world_size: int
-    environment: dict[str, str]
+    port: int  # For `MASTER_PORT`.
+    environment: dict[str, str]  # The caller's.
+    overrides: dict[str, str]  # The variables that the launch asked for, which replace all others.
     preparation: dict[str, Any]  # For `multiprocessing.spawn.prepare`.
     coverage: str | None
 
@@ -64,12 +67,14 @@ def _redirect_output(path: Path) -> None:
     os.close(descriptor)
 
 
-def _copy_callers_state(program: Program) -> None:
+def _copy_callers_state(program: Program, rank: int) -> None:
     """Make this fork of the server look like a process that the caller has just started."""
     import torch
 
     os.environ.clear()
     os.environ.update(program.environment)
+    set_rank_variables(rank, program.world_size, program.port)
+    os.environ.update(program.overrides)
     tempfile.tempdir = None  # It caches the server's TMPDIR.
     torch.set_num_threads(1)
     # Separate programs do not share a seed, and a test may rely on its ranks' values being distinct.
@@ -103,7 +108,7 @@ def run_program(folder: Path, rank: int) -> None:
     _redirect_output(output_file(folder, rank))
     try:
         program: Program = pickle.loads(program_file(folder).read_bytes())
-        _copy_callers_state(program)
+        _copy_callers_state(program, rank)
         function, args = pickle.loads(program.call)
         value = function(rank, program.world_size, f"file://{folder / 'store'}", *args)
         save(SavedResult(value=pickle.dumps(value)))

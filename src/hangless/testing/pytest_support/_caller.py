@@ -89,7 +89,7 @@ class Caller:
 
 def _leave_scopes(pool: Pool, depth: int, timeout: float) -> None:
     """Have the ranks tear down all fixtures but those of the `depth` outermost scopes."""
-    step = pool.run(LeaveScopes(depth), timeout)
+    step = pool.run(LeaveScopes(depth), timeout, "tearing down fixtures")
     sys.stdout.write(prefixed_output(step))
     pool.close_unless_reusable()
     if not step.all_are("passed"):
@@ -139,7 +139,9 @@ class _MarkedTest:
     def _run_phase(self, when: When) -> None:
         """Run one phase on the ranks, and end it here as it ended there."""
         assert self._pool is not None
-        step = self._pool.run(when, self._spec.timeout)
+        step = self._pool.run(
+            when, self._spec.timeout, "the test" if when == "call" else f"the test's {when}"
+        )
         self._ranks_await_next_phase = step.all_are("passed", "skipped")
         details = {s.rank: s.result.details for s in step.statuses if s.result and s.result.details}
         self._forward_output(when, step, details)
