@@ -58,12 +58,20 @@ class Launch:
     ordered: bool = True
     after: list = field(default_factory=list)
     holder: "Launch | None" = None
+    ahead: "Launch | None" = None
+    """The one before it on NCCL's own stream, which all messages and asynchronous calls of a group use."""
     reached: bool = False
     done: bool = False
     # What the watchdog has seen.
     started_at: float = 0.0
     blocked_at: float = 0.0
     seen_done: bool = False
+
+
+def unbatched(group, line, peer, kinds):
+    """The steps of an isend or irecv for each of `kinds`, and then of the waits for them."""
+    launches = [Launch([Call(group, kind, line, peer)], False) for kind in kinds]
+    return launches + [("wait", launch) for launch in launches]
 
 
 def generate(rng, size, steps, longest_pause=0.0):
@@ -76,7 +84,11 @@ def generate(rng, size, steps, longest_pause=0.0):
         key = rng.choice(list(groups))
         choice = rng.random()
         members = groups[key]
-        if choice < 0.15:
+        if choice < 0.08:
+            one, other = rng.sample(members, 2)
+            programs[one] += unbatched(key, line, other, MESSAGES)
+            programs[other] += unbatched(key, line, one, MESSAGES[::-1])
+        elif choice < 0.15:
             source, target = rng.sample(members, 2)
             programs[source].append(Launch([Call(key, Kind.SEND, line, target)]))
             programs[target].append(Launch([Call(key, Kind.RECV, line, source)]))
@@ -109,6 +121,7 @@ class Process:
     stream: list = field(default_factory=list)
     """What the next thing on its stream is ordered after."""
     holder: Launch | None = None
+    last_on_nccl: dict = field(default_factory=dict)
     counts: dict = field(default_factory=dict)
     digests: dict = field(default_factory=dict)
     wakes_at: float = 0.0
@@ -123,6 +136,17 @@ class Process:
     def count(self, what):
         self.counts[what] = self.counts.get(what, 0) + 1
         return self.counts[what]
+
+
+def _order_after(launch):
+    while launch:
+        launch.ordered = True
+        launch = launch.ahead
+
+
+def _blocker(launch):
+    """What the watchdog knows this launch to be directly behind."""
+    return next((each for each in (launch.holder, launch.ahead) if each and not each.seen_done), None)
 
 
 class Simulator:
@@ -164,7 +188,7 @@ class Simulator:
             case ("sleep", seconds):
                 process.wakes_at = self.now + seconds
             case ("wait", launch):
-                launch.ordered = True
+                _order_after(launch)
                 process.holder = launch
                 process.changed_at = self.now
                 process.stream = [*process.stream, launch]
@@ -191,7 +215,11 @@ class Simulator:
         launch.after = process.stream
         launch.holder = process.holder
         process.work.append(launch)
+        if call.kind in MESSAGES or not launch.ordered:
+            launch.ahead = process.last_on_nccl.get(call.group)
+            process.last_on_nccl[call.group] = launch
         if launch.ordered:
+            _order_after(launch)
             process.stream = [launch]
             process.holder = launch
 
@@ -249,7 +277,8 @@ class Simulator:
             elif not launch.done and (call.kind in MESSAGES or call.group not in heads):
                 if call.kind not in MESSAGES:
                     heads.add(call.group)
-                if launch.reached and not launch.started_at:
+                is_next = not launch.ahead or launch.ahead.seen_done
+                if launch.reached and is_next and not launch.started_at:
                     launch.started_at = self.now
                     process.changed_at = self.now
                 launch.blocked_at = launch.started_at and self.now
@@ -278,9 +307,9 @@ class Simulator:
     @staticmethod
     def _record(launch, call):
         pending = not launch.seen_done
-        holder = launch.holder
-        while holder and not holder.seen_done and not holder.started_at:
-            holder = holder.holder
+        holder = _blocker(launch)
+        while holder and not holder.started_at:
+            holder = _blocker(holder)
         counts = pending and (launch.ordered or call.kind not in MESSAGES)
         return Operation(
             call.id,
@@ -292,7 +321,7 @@ class Simulator:
             "float32",
             call.count,
             peer=call.peer,
-            tag=call.digest,
+            tag=int(len(launch.calls) == 1) if call.kind in MESSAGES else call.digest,
             issued_at=call.issued_at,
             blocked_at=launch.blocked_at,
             waited=launch.blocked_at - launch.started_at if counts else 0.0,
@@ -300,7 +329,7 @@ class Simulator:
             timed_waiters=int(pending and launch.ordered),
             on_stream=True,
             queued=pending and not launch.started_at,
-            offered=holder.calls[-1].id if holder and not holder.seen_done else 0,
+            offered=holder.calls[-1].id if holder else 0,
         )
 
     def snapshot(self, in_full=False):

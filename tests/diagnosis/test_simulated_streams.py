@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from stream_simulator import TIMEOUT, Call, Kernel, Launch, Simulator, generate
+from stream_simulator import TIMEOUT, Call, Kernel, Launch, Simulator, generate, unbatched
 
 from hangless.diagnosis._diagnose import diagnose
 from hangless.diagnosis._finding import Action
@@ -105,3 +105,13 @@ def test_groups_in_another_order_deadlock(hosts_run_on):
             assert [finding.action for finding in diagnose(simulator.snapshot())] == [Action.WARN]
         culprits = (culprit,) if size > 2 else ()
         assert named(simulator, 1.1 if hosts_run_on else TIMEOUT) == {(Cause.DEADLOCK, culprits)}
+
+
+def test_unbatched_receives_before_the_sends_deadlock():
+    for rng, size, groups, programs in jobs("receives first"):
+        pair = rng.sample(range(size), 2)
+        for rank, peer in (pair, pair[::-1]):
+            programs[rank] += unbatched(WORLD, 900, peer, [Kind.RECV, Kind.SEND])
+        simulator = Simulator(rng, groups, [[*program, all_reduce(line=901)] for program in programs])
+        simulator.run()
+        assert named(simulator, 1.1) == {(Cause.DEADLOCK, ())}

@@ -155,3 +155,10 @@ def test_the_sizes_of_a_stalled_all_to_all_are_compared():
 def test_a_call_that_all_streams_have_reached_blames_nobody():
     scene = Gpus(2).started([0, 1], waited=61).queued([0, 1])
     says(scene.failure(Cause.TRANSPORT, [], [WORLD]), "every stream has reached the call")
+
+
+def test_a_chain_is_followed_through_a_future():
+    scene = Gpus(3).group("pair/cuda", [1, 2]).group("first/cuda", [0, 1])
+    scene.started(0, group="first/cuda", waited=61).done(1, group="world")
+    scene.started(1, group="pair/cuda", timed_waiters=0, has_future=True)
+    scene.failure(Cause.ABSENT, [2], ["first/cuda", "pair/cuda"])

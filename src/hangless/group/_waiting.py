@@ -52,5 +52,6 @@ def wait_on_host(group: AwaitedGroup, op: Op, timeout: timedelta | None) -> None
     if state == layout.PENDING:
         raise dist.DistBackendError(
             f"hangless: waiting for {layout.KINDS[op.kind]} on group {group.label} timed out "
-            f"after {limit / 1e9:g} s. The call is still pending, and can be waited for again."
+            f"after {limit / 1e9:g} s. The call is still pending. "
+            "Wait for it again, or run hangless status to see which rank it waits for."
         )

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from gpu_jobs import GPU, is_double, keep_stream_busy, meet_on_cpu, on_gpu, warm_up
 from jobs import LONG, caught, die, line_of, verdict_of
+from next_steps import assert_ends_with_next_step
 
 from hangless.diagnosis.model._stream_waits import STREAM_SETTLE_DELAY
 
@@ -37,11 +38,13 @@ def receives_first(rank, how):
     torch.cuda.synchronize()
 
 
-@pytest.mark.parametrize("how", ["waits for both", "blocks on the send"])
+@pytest.mark.parametrize("how", ["waits for both", "blocks on the send", "only synchronises"])
 def test_unbatched_receives_before_the_sends_are_a_deadlock(gpus, how):
     message = verdict_of(gpus.run(receives_first, 2, how), "deadlock", ())
     assert line_of(receives_first, "dist.irecv") in message
     assert line_of(receives_first, "dist.isend") in message
+    assert message.startswith("deadlock: ranks 0-1 wait for each other") and "batch_isend_irecv" in message
+    assert_ends_with_next_step(message)
 
 
 def exchanges_with_neighbours(rank, sources, pause=0.0):

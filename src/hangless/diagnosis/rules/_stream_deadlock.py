@@ -14,6 +14,12 @@ from hangless.diagnosis.model._stream_cycles import find_call_cycles
 from hangless.diagnosis.model._stream_waits import STREAM_SETTLE_DELAY
 from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.diagnosis.rules import _deadlock as deadlock
+from hangless.record._snapshot import POINT_TO_POINT
+
+_BATCH_THEM = (
+    "NCCL runs even isend and irecv one after another. "
+    "Pass them to one batch_isend_irecv, or let one side send while the other receives."
+)
 
 
 def find_stream_deadlocks(graph: WaitGraph, findings: Findings) -> None:
@@ -44,8 +50,9 @@ def find_stream_deadlocks(graph: WaitGraph, findings: Findings) -> None:
             *text.table((rank, cells(call)) for rank, call in queued),
         ]
         affected = list(dict.fromkeys(waits + graph.waits_behind(cycle, findings.closed)))
+        next_step = _BATCH_THEM if all(wait.call.kind in POINT_TO_POINT for wait in waits) else ""
         findings.fail(
-            deadlock.deadlock_verdict(graph, cycle, affected, "deadlock", notes),
+            deadlock.deadlock_verdict(graph, cycle, affected, "deadlock", notes, next_step),
             {w.call.group for w in affected},
             affected,
         )

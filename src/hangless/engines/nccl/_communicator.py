@@ -189,9 +189,7 @@ class Communicator:
         elif not self._was_aborted:
             return ""  # A shutdown waits for the host's other ranks, which may have more to do.
         else:
-            reason = (
-                "the likely reason is a live CUDA graph that captured the group, or a kernel that never ends"
-            )
+            reason = "look for a live CUDA graph that captured the group, or a kernel that never ends"
         return f"NCCL's {action} has not returned after {timeout:g} s, and is left running: {reason}"
 
     def close_after_fork(self) -> None:

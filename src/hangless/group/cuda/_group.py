@@ -192,7 +192,8 @@ class CudaGroup:
                 _log.error(
                     f"hangless: ending rank {self.context.rank}, whose main thread has not come back to "
                     f"Python to get its error within {timeout:g} s (abort_timeout). "
-                    f"TORCH_NCCL_ASYNC_ERROR_HANDLING=2 lets it live. The error: {self.supervised.verdict}"
+                    f"The error: {self.supervised.verdict}\n"
+                    "To let it live, set TORCH_NCCL_ASYNC_ERROR_HANDLING=2."
                 )
                 with contextlib.suppress(Exception):
                     sys.stderr.flush()

@@ -61,7 +61,10 @@ class StreamWork(dist.Work):
         if timeout or self._group.blocking_wait or self._calls[-1].kind == BARRIER:
             for call in self._calls:
                 if call.state == PENDING and _cuda.is_capturing():  # Its end could never be seen.
-                    raise RuntimeError("hangless: the host cannot wait for a call while it captures a graph")
+                    raise RuntimeError(
+                        "hangless: the host cannot wait for a call while it captures a graph. "
+                        "Wait for it before the capture begins."
+                    )
                 wait_on_host(self._group.supervised, call, timeout)
         return True
 
