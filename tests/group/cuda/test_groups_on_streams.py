@@ -12,6 +12,7 @@ from torch.distributed import _functional_collectives as functional
 from torch.nn.parallel import DistributedDataParallel
 
 import hangless
+from hangless.record._layout import KINDS
 
 
 def splits(rank):
@@ -88,3 +89,20 @@ def taken_over(rank, size, init_method):
 
 def test_a_script_that_asks_for_nccl_can_be_taken_over(gpus):
     verdict_of(gpus.run(taken_over, 2, ranks=[0], init=None, env={"HANGLESS_TAKEOVER": "nccl"}), "died", (1,))
+
+
+def ends_a_backward_pass(rank):
+    model = DistributedDataParallel(torch.nn.Linear(2, 2).to(device := _device_for_models()))
+    loss = model(torch.ones(2).to(device)).sum()
+    comm = dist.group.WORLD._group.cuda.comm
+    ordered = []
+    comm.order_after = lambda call: ordered.append(KINDS[call.kind])
+    loss.backward()
+    del model
+    return ordered
+
+
+@pytest.mark.uses_dynamo
+def test_the_stream_is_known_to_wait_for_ddps_futures(gpus):
+    """Or a deadlock between DDP's group and another would be raised only at the timeout."""
+    assert gpus.succeed(ends_a_backward_pass, 2) == [["all_reduce"]] * 2

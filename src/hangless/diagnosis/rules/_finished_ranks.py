@@ -38,14 +38,9 @@ def find_waits_for_finished(snapshot: JobSnapshot, finished: Collection[int], wh
         return None
     keys = frozenset(wait.call.group for wait in waits)
     them = "them" if len(culprits) > 1 else "it"
-    first = min(culprits)
     message = text.compose(
         f"{text.ranks(culprits)} finished {what} while others waited for {them} "
         f"({evidence.place(job, waits[0].call)})",
-        [
-            text.sentence(f"{text.ranks([first])} has no more to run"),
-            evidence.last_call(job, job.ranks[first]),
-        ],
         ["Waiting:", *evidence.waiting(job, waits)],
         evidence.divergence(job, keys),
         [
