@@ -9,12 +9,14 @@ from __future__ import annotations
 import os
 import selectors
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 from hangless.monitor import _protocol as protocol
+from hangless.monitor._heartbeat import FD as HEARTBEAT_FD
+from hangless.monitor._heartbeat import MonitorHeartbeat
 from hangless.monitor._hosts import Network
 from hangless.monitor._single_host import SingleHost
 from hangless.monitor.idle._watch import IdleWatch
@@ -28,6 +30,7 @@ from hangless.monitor.status._server import OtherHosts, StatusServer
 from hangless.monitor.verdicts._notifier import Notifier
 from hangless.monitor.verdicts._stderr import StderrPrinter
 from hangless.record import _folders as folders
+from hangless.record._layout import UnreadableError
 from hangless.record._reader import LedgerReader
 from hangless.system import _unix_socket as unix_socket
 
@@ -56,6 +59,9 @@ class Mode(Protocol):
     def on_alarm(self) -> None:
         """Called when a rank of this host has seen a fault or a timeout."""
 
+    def on_leaving(self, connection: socket.socket) -> None:
+        """Takes over the connection of a rank that has closed its end, and closes it when the rank may go."""
+
     def step(self, *, had_events: bool, ranks_changed: bool, is_over: bool) -> None:
         """Does the work that is due. `ranks_changed` says that a rank has ended or disconnected."""
 
@@ -75,6 +81,7 @@ class Server:
         self._connection_of: dict[int, socket.socket] = {}
         self._ranks_in_selector: set[int] = set()
         self._ranks_changed = True
+        self._own_heartbeat = MonitorHeartbeat()
 
         self._observer = Observer(job)
         self._stack_collector = StackCollector(self._observer, self._send, self._wake)
@@ -109,6 +116,7 @@ class Server:
             pass
         self._prune_old_jobs()
         while not self._mode.may_exit(is_over=self._is_over):
+            self._own_heartbeat.beat()
             self._register_new_pidfds()
             had_events = self._handle_events(self._mode.sleep_time())
             ranks_changed, self._ranks_changed = self._ranks_changed, False
@@ -175,7 +183,10 @@ class Server:
         rank = self._connections.pop(connection)
         if rank is not None and self._connection_of.get(rank) is connection:  # It may have a newer one.
             del self._connection_of[rank]
-        connection.close()
+        if rank is None:
+            connection.close()
+        else:
+            self._mode.on_leaving(connection)
 
     def _on_message(self, connection: socket.socket, message: protocol.FromRank, fds: list[int]) -> None:
         if isinstance(message, protocol.Join):
@@ -201,16 +212,28 @@ class Server:
     def _on_hello(self, connection: socket.socket, hello: protocol.Hello, fds: list[int]) -> None:
         self._connections[connection] = hello.rank
         self._connection_of[hello.rank] = connection
+        self._send(hello.rank, protocol.Welcome(), [HEARTBEAT_FD])
         if len(fds) >= 2:
             ledger_fd, dump_fd, *pidfds = fds
-            process = self._observer.add_ledger(LedgerReader(ledger_fd))
+            process = self._add_rank(hello, ledger_fd)
             process.dump_fd = dump_fd
             for pidfd in pidfds:
                 process.adopt_pidfd(pidfd)
         for peer in hello.peers:
             self._observer.add(peer)
 
+    def _add_rank(self, hello: protocol.Hello, ledger_fd: int) -> RankProcess:
+        """Adds the rank that has said hello. It goes without a ledger if that was lost with its disk."""
+        try:
+            ledger = LedgerReader(ledger_fd)
+        except (OSError, UnreadableError):
+            os.close(ledger_fd)
+            return self._observer.add(next(peer for peer in hello.peers if peer.rank == hello.rank))
+        return self._observer.add_ledger(ledger)
+
     def _on_networked(self, network: Network, fds: list[int]) -> None:
+        if isinstance(self._mode, SingleHost):
+            self._own_heartbeat.pause()
         from hangless.monitor.cluster._node import ClusterNode  # A job on one host never loads ZeroMQ.
 
         if not isinstance(self._mode, ClusterNode):
@@ -223,14 +246,15 @@ class Server:
                 self._waiters,
                 self._arbiter,
                 self._local_status,
+                self._send,
             )
             for fd in self._mode.fds:
                 self._on_readable(fd, lambda: None)  # These only wake the loop. The step reads them.
         self._mode.add_hosts(network, socket.socket(fileno=fds[0]) if fds else None)
 
-    def _send(self, rank: int, message: protocol.Message) -> bool:
+    def _send(self, rank: int, message: protocol.Message, fds: Sequence[int] = ()) -> bool:
         """Returns whether the message is on its way. A warning that is not, the monitor prints itself."""
-        if rank in self._connection_of and unix_socket.send(self._connection_of[rank], message):
+        if rank in self._connection_of and unix_socket.send(self._connection_of[rank], message, fds):
             return True
         if isinstance(message, protocol.Log) and not self._job.quiet:
             self._printer.print(message.text)

@@ -5,6 +5,7 @@ This is not a cluster of one host, because that would load ZeroMQ.
 
 from __future__ import annotations
 
+import socket
 import time
 from collections.abc import Collection
 
@@ -22,10 +23,9 @@ from hangless.monitor.shrink._waiters import Waiters
 from hangless.monitor.verdicts._diagnoser import Diagnoser
 from hangless.monitor.verdicts._notifier import Notifier
 from hangless.monitor.verdicts._post_mortem import run_post_mortem
+from hangless.monitor.verdicts._printing_rule import claims_post_mortem
 from hangless.monitor.verdicts._stderr import StderrPrinter
-from hangless.record._run_folder import claim_printing
 from hangless.record._snapshot import JobSnapshot
-from hangless.record._verdict import Cause
 
 # While nothing happens, the ledgers' headers are read this often. A watchdog writes about as often.
 _POLL_INTERVAL = 0.25
@@ -77,6 +77,9 @@ class SingleHost:
 
     def on_alarm(self) -> None:
         """Does nothing: the rank's message is an event, and every event leads to a diagnosis."""
+
+    def on_leaving(self, connection: socket.socket) -> None:
+        connection.close()
 
     def sleep_time(self) -> float:
         # Decided before the sleep, so that every short sleep is followed by a diagnosis.
@@ -146,9 +149,5 @@ class SingleHost:
         failed, verdict = run_post_mortem(snapshot, self._diagnoser, spans_hosts=False)
         if not failed and not decided:
             self._observer.remove_ledgers_if_clean()
-        elif verdict and not job.quiet:
-            # `hangless run` prints only a verdict that has ended a rank. After a mismatch that was
-            # found this late, all ranks have ended well.
-            launcher_prints = job.launcher_speaks and verdict.cause is not Cause.MISMATCH
-            if not launcher_prints and claim_printing(verdict.message):
-                self._printer.print(verdict.message)
+        elif verdict and claims_post_mortem(job, verdict):
+            self._printer.print(verdict.message)
