@@ -124,7 +124,7 @@ class Ledger:
     def read(self, offset: int, size: int, /) -> bytes: ...
     def write(self, offset: int, data: bytes, /) -> None: ...
     def write_notes(self, offset: int, data: bytes, expected: int, following: int, /) -> bool:
-        """If the notes' word is `expected`, writes the data and then sets the word. Returns whether it did."""
+        """If the notes' word is `expected`, writes the data and then sets the word. True if it did."""
 
 @final
 class Entry:

@@ -15,6 +15,8 @@ from hangless.system._cpu_time import cpu_seconds, is_busy
 # More than this is loading or saving. A watchdog, or a loop that logs while it waits, needs far less.
 _MAX_IDLE_BYTES_PER_SECOND = 32 * 1024
 _MAX_IDLE_MEMORY_CHANGE = 2**20
+# Our own signal for its stack wakes a thread too.
+_MAX_IDLE_WAKEUPS = 4
 
 
 class Reading(NamedTuple):
@@ -36,7 +38,8 @@ class Reading(NamedTuple):
             is_busy(abs(self.cpu_seconds - before.cpu_seconds), elapsed)
             or abs(self.io_bytes - before.io_bytes) > _MAX_IDLE_BYTES_PER_SECOND * elapsed
             or abs(self.memory - before.memory) > _MAX_IDLE_MEMORY_CHANGE
-            or (self.threads[:1], self.wakeups) != (before.threads[:1], before.wakeups)
+            or self.threads[:1] != before.threads[:1]
+            or self.wakeups - before.wakeups > _MAX_IDLE_WAKEUPS
         )
 
 

@@ -143,7 +143,7 @@ class IdleWatch:
         limit = min(self._limits())
         if math.isinf(limit):
             return
-        self._check_ranks_that_left()
+        self._check_processes()
         remaining = self._remaining
         marks = [_call_marks(process) for process in remaining]
         is_excused = (
@@ -159,13 +159,14 @@ class IdleWatch:
             if self._clock >= self._looked_at + (_MIN_LOOK_INTERVAL if self._wants_stacks else interval):
                 self._begin_look(interval)
 
-    def _check_ranks_that_left(self) -> None:
-        """They have no heartbeat whose silence would have them checked."""
-        left = [process for process in self._remaining if not process.active]
-        for process in left:
-            process.probe()
+    def _check_processes(self) -> None:
+        """Finds the changes that no silent heartbeat gives away: a rank resumes, or has left the job."""
+        for process in self._remaining:
+            if process.stopped or not process.active:
+                process.probe()
         if self._clock >= self._other_jobs_checked_at + _OTHER_JOB_INTERVAL:
             self._other_jobs_checked_at = self._clock
+            left = (process for process in self._remaining if not process.active)
             self._is_in_another_job = any(map(_has_joined_another_job, left))
 
     def _on_motion(self) -> None:

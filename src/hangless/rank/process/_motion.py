@@ -12,7 +12,6 @@ these holds:
 from __future__ import annotations
 
 import dis
-import os
 import sys
 import threading
 import time
@@ -31,15 +30,11 @@ _JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
 _WORK_INSTRUCTIONS = ("STORE_", "DELETE_", "FOR_ITER", "POP_TOP", "YIELD_")
 
 
-def _programs_threads() -> list[threading.Thread]:
-    return [thread for thread in threading.enumerate() if not is_helper(thread)]
-
-
 def _place() -> int:
     """A hash of the lines that the threads are at. Daemons are left out: they go on while a job is stuck."""
-    tops = sys._current_frames()
-    idents = (thread.ident for thread in _programs_threads() if not thread.daemon)
-    stacks = (traceback.walk_stack(tops[ident]) for ident in idents if ident in tops)
+    tops = sys._current_frames()  # It also has the threads that native code has started.
+    daemons = {thread.ident for thread in threading.enumerate() if thread.daemon}
+    stacks = (traceback.walk_stack(tops[ident]) for ident in sorted(tops.keys() - daemons))
     return hash(tuple((frame.f_code.co_filename, line) for stack in stacks for frame, line in stack))
 
 
@@ -100,8 +95,10 @@ class MotionSensor:
         process_before = self._process_seconds
         self._process_seconds = time.process_time() - time.thread_time()  # Without the watchdog's own.
         threads_before = self._thread_seconds
-        others = (thread.native_id for thread in _programs_threads() if thread is not main)
-        self._thread_seconds = thread_cpu_seconds(id for id in others if id and id != os.getpid())
+        others = (
+            each.native_id for each in threading.enumerate() if each is not main and not is_helper(each)
+        )
+        self._thread_seconds = thread_cpu_seconds(id for id in others if id)
 
         used_by_others = sum(now - threads_before.get(id, 0.0) for id, now in self._thread_seconds.items())
         if is_busy(used_by_others, elapsed):
