@@ -220,6 +220,7 @@ class SupervisedGroup:
         if self.calls:
             self.calls.stop()
         self.context.had_verdict = True
+        self.context.links.on_verdict(self.verdict)
         failed = notes.Failed(self.index, self.verdict, time.monotonic(), *self.issued_and_completed())
         self.context.ledger.note(failed)
         self._failed_or_closed.set()  # Last: a thread that this wakes may end the process.

@@ -20,7 +20,7 @@ _IN_FLIGHT_TIMEOUT = 1.0
 
 A call that is still blocked after that fails.
 """
-_EXIT_STATUS_TIMEOUT = 4.0
+EXIT_STATUS_TIMEOUT = 4.0
 """How long a verdict waits for the end of a process whose exit status nothing else tells.
 
 Python's teardown takes up to a second with torch loaded, and longer on a busy host.
@@ -103,7 +103,7 @@ def _awaits_exit_status(job: JobIndex, root_cause: RootCause, waits: Sequence[Wa
     left = root_cause.departure
     if left is None or not left.status_follows or job.ranks[root_cause.rank].death or job.ended:
         return False
-    return job.now < left.at + _EXIT_STATUS_TIMEOUT and not any(wait.call.overdue for wait in waits)
+    return job.now < left.at + EXIT_STATUS_TIMEOUT and not any(wait.call.overdue for wait in waits)
 
 
 def _needed_gone_ranks(job: JobIndex, wait: Wait) -> list[int]:
