@@ -14,7 +14,6 @@ from hangless._options import TAKEOVER, Options, backends_to_take_over
 from hangless.c10d import NAME
 from hangless.compat import _cuda, _world
 from hangless.group._takeover import Takeover
-from hangless.rank import _launcher
 
 
 class TakeoverRequest(NamedTuple):
@@ -42,8 +41,6 @@ def new_group(create: Callable[..., Any], *args: Any, **named: Any) -> Any:
     call = inspect.signature(create).bind(*args, **named)
     takeover = _takeover_of(call.arguments["backend"])
     if takeover is None:
-        if call.arguments["backend"] != NAME:
-            _launcher.note_stock_group()
         return create(*args, **named)
     options = call.arguments.get("backend_options")
     if not isinstance(options, Options) and not _cuda.is_nccl_options(options):

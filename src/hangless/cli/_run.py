@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import tempfile
 from collections.abc import Sequence
@@ -18,11 +19,11 @@ from hangless.record._run_folder import RunFolder
 _DESCRIPTION = """\
 Run a script on torchrun's launcher, with its Gloo groups served by hangless. The script needs no change.
 If the job fails, the last thing printed is its verdict, and the exit status is 1. All options but the
-last three are torchrun's own."""
+last five are torchrun's own."""
 
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:
-    """Parse the command line with torchrun's own parser, extended by our three options."""
+    """Parse the command line with torchrun's own parser, extended by our own options."""
     parser = _elastic.parser()
     parser.prog = "hangless run"
     parser.description = _DESCRIPTION
@@ -30,6 +31,17 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     ours = parser.add_argument_group("options of hangless")
     ours.add_argument(
         "--timeout", metavar="SECONDS", help="The timeout of every group, whatever the script says."
+    )
+    ours.add_argument(
+        "--idle-timeout",
+        metavar="SECONDS",
+        help="End the job with a verdict if no rank makes a call or moves for this long. Off by default.",
+    )
+    ours.add_argument(
+        "--shutdown-grace",
+        metavar="SECONDS",
+        default="30",
+        help="How long ranks that have caught the error may run on after a rank has failed. By default 30.",
     )
     ours.add_argument(
         "--takeover",
@@ -59,6 +71,9 @@ def _configure_ranks(arguments: argparse.Namespace) -> None:
         if arguments.timeout is not None:
             Options(timeout=arguments.timeout)  # Raises if the value is no valid timeout.
             os.environ["HANGLESS_TIMEOUT"] = arguments.timeout
+        if arguments.idle_timeout is not None:
+            Options(idle_timeout=arguments.idle_timeout)
+            os.environ["HANGLESS_IDLE_TIMEOUT"] = arguments.idle_timeout
         resolve(Options(), warn=False)
     except (TypeError, ValueError) as error:
         raise CommandError(str(error).removeprefix("hangless: ")) from None
@@ -67,14 +82,24 @@ def _configure_ranks(arguments: argparse.Namespace) -> None:
         print_notice('"nccl" is left to torch, as our NCCL path has not yet run on a GPU; see --takeover')
 
 
+def _shutdown_grace(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise CommandError(f"--shutdown-grace must be a number of seconds, 0 or more, not {text!r}")
+
+
 def run(words: Sequence[str]) -> int:
     """Launch the job, and return the status to exit with. `words` are the arguments after `run`."""
     arguments = _parse(words)
+    shutdown_grace = _shutdown_grace(arguments.shutdown_grace)
     _configure_ranks(arguments)
     prefix = RunFolder.prefix_for(os.getpid())
     with tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True) as folder:
         os.environ[_run_folder.VARIABLE] = folder
-        supervisor = Supervisor(RunFolder(Path(folder)), keep_survivors=arguments.keep_survivors)
+        supervisor = Supervisor(
+            RunFolder(Path(folder)), keep_survivors=arguments.keep_survivors, shutdown_grace=shutdown_grace
+        )
         try:
             status = _elastic.launch(arguments, supervisor)
         except (AssertionError, OSError, RuntimeError, ValueError) as error:

@@ -1,75 +1,33 @@
 """Decides when `hangless run` ends the other ranks of a failed job, and what it prints at the end.
 
 Torchrun ends all ranks as soon as one fails, often before any has its verdict. The supervisor holds it back.
-It finds the job's ledgers and report through the arrivals file, to which each rank adds a line when it joins
-a job. An *attempt* is one start of the ranks, and may hold several jobs, one after another. Ranks are
-numbered as the launcher numbered them.
 """
 
 from __future__ import annotations
 
 import contextlib
-import os
 import time
 from collections.abc import Mapping
-from pathlib import Path
-from typing import NamedTuple
 
 import psutil
-from msgspec.structs import replace
 
+from hangless.cli._run_attempt import Attempt
+from hangless.cli._run_hang import diagnose_hang
+from hangless.cli._run_tracebacks import print_tracebacks
 from hangless.cli._terminal import print_notice, print_text, print_verdict
 from hangless.diagnosis._post_mortem import post_mortem
-from hangless.diagnosis._text import ranks, signal_name
-from hangless.diagnosis.model._job_index import is_blameless, received_at, shared_verdict
-from hangless.diagnosis.model._silent_hosts import with_silent_ranks
-from hangless.record._folders import ledgers_in
-from hangless.record._layout import UnreadableError
-from hangless.record._reader import open_ledger
-from hangless.record._report import FILE_NAME, read_report
-from hangless.record._run_folder import Arrival, RunFolder
-from hangless.record._snapshot import Death, JobSnapshot, Membership
-from hangless.record._verdict import Cause, Verdict
+from hangless.diagnosis._text import fold, ranks, seconds, signal_name
+from hangless.record._run_folder import RunFolder
+from hangless.record._verdict import Cause, Verdict, headline
 
-# After a verdict, the ranks get this long to end by themselves, so that their handlers and `finally` blocks
-# can run. Then the launcher ends them. It also bounds the wait for a report once all ranks are gone.
+# After a verdict, all ranks get this long to end by themselves, so that those which wait can raise it. It
+# also bounds the wait for a report once all ranks are gone.
 _EXIT_TIMEOUT = 2.0
 # If no verdict comes this long after a failure, the launcher ends the ranks anyway. It is long enough for a
 # monitor that is still starting, on a busy machine.
 _VERDICT_TIMEOUT = 5.0
 # The pause between looks for the monitor's report.
 _POLL_INTERVAL = 0.02
-
-
-class _Exit(NamedTuple):
-    """A rank's exit code, negative for a signal, and when the supervisor first saw it."""
-
-    code: int
-    seen_at: float
-
-
-def _exit_code(pid: int) -> int | None:
-    """Return a child's exit code, negative for a signal, or None while it runs. The launcher reaps it.
-
-    Raises ChildProcessError if `pid` is not an unreaped child of this process.
-    """
-    ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    if ended is None:
-        return None
-    return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
-
-
-def _describe_exit(code: int) -> str:
-    return f"died of {signal_name(-code)}" if code < 0 else f"exited with status {code}"
-
-
-def _launcher_ranks(arrivals: list[Arrival], job: str, ranks: set[int]) -> set[int]:
-    """Translate ranks of `job` into the numbers that the launcher gave those processes."""
-    return {
-        arrival.launcher_rank
-        for arrival in arrivals
-        if arrival.job == job and arrival.rank in ranks and arrival.launcher_rank is not None
-    }
 
 
 class Supervisor:
@@ -79,149 +37,137 @@ class Supervisor:
     thread.
     """
 
-    def __init__(self, folder: RunFolder, *, keep_survivors: bool) -> None:
+    def __init__(self, folder: RunFolder, *, keep_survivors: bool, shutdown_grace: float) -> None:
         self._folder = folder
         self._keep_survivors = keep_survivors
-        self._pids: Mapping[int, int] = {}
+        self._shutdown_grace = shutdown_grace
         self._summary: Verdict | str | None = None
+        self._was_signalled = False
         self._begin_attempt({})
 
     def _begin_attempt(self, pids: Mapping[int, int]) -> None:
-        self._pids = pids
-        self._exits: dict[int, _Exit] = {}
+        self._attempt = Attempt(self._folder, pids)
         self._verdict_seen_at: float | None = None
+        self._idle_verdict: Verdict | None = None
         self._traceback = ""
         self._is_over = False
+        self._has_announced_grace = False
         self._has_survived = False  # Every rank that no shrink left out has ended well.
 
-    def _arrivals(self) -> list[Arrival]:
-        """Read the current attempt's lines of the arrivals file."""
-        return [arrival for arrival in self._folder.arrivals() if not arrival.role]
+    # When the ranks are ended
 
     def is_over(self, pids: Mapping[int, int]) -> bool:
         """Whether the launcher may end and reap the ranks. `pids` is by global rank."""
-        if pids != self._pids:  # The launcher has started the ranks, or started them again.
+        if pids != self._attempt.pids:  # The launcher has started the ranks, or started them again.
             self._begin_attempt(pids)
         if self._is_over:
             return True
-        for rank in pids.keys() - self._exits.keys():
-            if (code := _exit_code(pids[rank])) is not None:
-                self._exits[rank] = _Exit(code, time.monotonic())
-        if self._keep_survivors:
+        self._attempt.note_exits()
+        self._idle_verdict = self._folder.requested_end()
+        if self._idle_verdict:
+            self._is_over = True
+        elif self._keep_survivors:
             self._is_over = self._is_over_keeping_survivors()
         else:
             self._is_over = self._is_over_by_default()
         if self._is_over:
+            self._name_leftover_ranks()
             self._kill_leftover_ranks()
         return self._is_over
 
-    def _failures(self) -> dict[int, _Exit]:
-        return {rank: ended for rank, ended in self._exits.items() if ended.code != 0}
+    def has_given_up(self) -> bool:
+        """Whether the attempt has failed even if no rank has."""
+        return self._idle_verdict is not None
 
     def _is_over_by_default(self) -> bool:
-        """Whether all ranks have ended, or one has failed and the others have had time for the verdict."""
-        if len(self._exits) == len(self._pids):
+        """Whether all ranks have ended, or one has failed and the others have had their time."""
+        attempt = self._attempt
+        if not attempt.running:
             return True
-        failures = self._failures()
-        if not failures:
+        if not attempt.failures:
             return False
         now = time.monotonic()
-        if not any(arrival.launcher_rank in failures for arrival in self._arrivals()):
-            return True  # No failed rank got as far as a group, so there is no verdict to wait for.
-        if self._verdict_seen_at is None and self._verdicts():
+        if self._verdict_seen_at is None and attempt.verdicts():
             self._verdict_seen_at = now
+        since = self._verdict_seen_at or min(failure.seen_at for failure in attempt.failures.values())
         if self._verdict_seen_at:
-            return now > self._verdict_seen_at + _EXIT_TIMEOUT
-        return now > min(failure.seen_at for failure in failures.values()) + _VERDICT_TIMEOUT
+            patience = _EXIT_TIMEOUT
+        else:  # If no rank got as far as a group, there is no verdict to wait for.
+            patience = _VERDICT_TIMEOUT if self._folder.arrivals() else 0.0
+        return now >= since + patience and not self._is_any_in_grace(since)
+
+    def _is_any_in_grace(self, since: float) -> bool:
+        """Whether a rank that caught the error still has time. The first such answer is announced.
+
+        All ranks are kept until then, because those that handle the error may need each other.
+        """
+        began_at = time.monotonic() - self._shutdown_grace
+        handling = self._attempt.handling_error()
+        in_grace = [rank for rank, until in handling.items() if max(since, until) > began_at]
+        if in_grace and not self._has_announced_grace:
+            self._has_announced_grace = True
+            print_notice(
+                f"waiting for {ranks(in_grace)}, which caught the error "
+                f"(--shutdown-grace is {seconds(self._shutdown_grace)})"
+            )
+        return bool(in_grace)
 
     def _is_over_keeping_survivors(self) -> bool:
         """Whether the ranks that no shrink left out have all ended, or have given up on the rest."""
-        if not self._exits:
+        attempt = self._attempt
+        if not attempt.exits:
             return False
-        arrivals = self._arrivals()
-        arrived = {arrival.launcher_rank for arrival in arrivals if arrival.launcher_rank is not None}
-        if not self._failures().keys() <= arrived:  # A rank failed before it was in any group.
+        if not attempt.failures.keys() <= attempt.arrived():  # A rank failed before it was in any group.
             return self._is_over_by_default()
-        survivors = self._pids.keys() - self._ranks_left_out(arrivals)
-        running = (survivors or self._pids.keys()) - self._exits.keys()
+        survivors = attempt.pids.keys() - attempt.ranks_left_out()
+        running = (survivors or attempt.pids.keys()) - attempt.exits.keys()
         if running:  # Once a victim has given up, culprits that never came are not waited for.
-            blamed = self._blamed_ranks(arrivals, (Cause.ABSENT, Cause.FROZEN))
-            failed_victims = self._failures().keys() & (survivors - blamed)
+            blamed = attempt.blamed_ranks((Cause.ABSENT, Cause.FROZEN))
+            failed_victims = attempt.failures.keys() & (survivors - blamed)
             return running <= blamed and bool(failed_victims)
-        self._has_survived = bool(survivors) and survivors.isdisjoint(self._failures())
+        self._has_survived = bool(survivors) and survivors.isdisjoint(attempt.failures)
         return True
 
-    def _ranks_left_out(self, arrivals: list[Arrival]) -> set[int]:
-        """The ranks that a shrink of the default group left out, and culprits left out of any other group."""
-        blamed = self._blamed_ranks(arrivals, tuple(Cause))
-        lost: set[int] = set()
-        for job, view in self._memberships():
-            out = _launcher_ranks(arrivals, job, set(view.members) - set(view.shrunk_to or view.members))
-            lost |= out if view.description == "default_pg" else out & blamed
-        return lost
-
-    def _blamed_ranks(self, arrivals: list[Arrival], causes: tuple[Cause, ...]) -> set[int]:
-        """The culprits of all verdicts that have one of these causes."""
-        verdicts = {(job, view.verdict) for job, view in self._memberships() if view.verdict}
-        blamed: set[int] = set()
-        for job, verdict in verdicts:
-            if verdict.cause in causes:
-                blamed |= _launcher_ranks(arrivals, job, set(verdict.culprits))
-        return blamed
-
-    def _memberships(self) -> list[tuple[str, Membership]]:
-        """Each rank's view of each of its groups, with the name of the job."""
-        snapshots = self._snapshots().items()
-        return [(job, view) for job, snapshot in snapshots for rank in snapshot.ranks for view in rank.groups]
+    def _name_leftover_ranks(self) -> None:
+        """Say which ranks are about to be ended."""
+        is_judged_otherwise = self._keep_survivors or self._idle_verdict
+        out_of_time = set() if is_judged_otherwise else self._attempt.handling_error().keys()
+        if out_of_time:
+            print_notice(
+                f"ending {ranks(out_of_time)}, which caught the error but did not finish within "
+                f"{seconds(self._shutdown_grace)}. For more time, raise --shutdown-grace, "
+                "or wrap the work in hangless.grace()."
+            )
+        if others := self._attempt.running - out_of_time:
+            print_notice(f"ending {ranks(others)}, which {'are' if len(others) > 1 else 'is'} still running")
 
     def _kill_leftover_ranks(self) -> None:
-        """Kill stopped ranks, on which the launcher's SIGTERM has no effect, and those left out by a shrink.
+        """Kill stopped ranks, on which the launcher's signal has no effect, and those left out by a shrink.
 
-        Their pids cannot have been reused: `is_over` has just found each to be an unreaped child, and the
-        launcher reaps none until that returns.
+        Their pids cannot have been reused: each has just been found to be an unreaped child, and the
+        launcher reaps none until its call to the supervisor returns.
         """
-        for rank in self._pids.keys() - self._exits.keys():
+        for rank in self._attempt.running:
             with contextlib.suppress(psutil.Error):
-                process = psutil.Process(self._pids[rank])
+                process = psutil.Process(self._attempt.pids[rank])
                 if self._has_survived or process.status() == psutil.STATUS_STOPPED:
                     process.kill()
 
-    def _snapshots(self) -> dict[str, JobSnapshot]:
-        """Read each job's ledgers, oldest job first, and add how the processes ended, which only we know."""
-        arrivals = self._arrivals()
-        snapshots = {}
-        deaths = {
-            self._pids[rank]: Death(at, signal_name(-code)) if code < 0 else Death(at, status=code)
-            for rank, (code, at) in self._exits.items()
-        }
-        for job, folder in {arrival.job: arrival.ledger_folder for arrival in arrivals}.items():
-            found = []
-            world_size = 0
-            for path in ledgers_in(Path(folder)) if folder else ():
-                with (
-                    contextlib.suppress(OSError, UnreadableError),
-                    contextlib.closing(open_ledger(path)) as ledger,
-                ):
-                    found.append(replace(ledger.snapshot(), death=deaths.get(ledger.identity.pid)))
-                    world_size = ledger.identity.world_size
-            if found:
-                snapshots[job] = with_silent_ranks(JobSnapshot(world_size, time.monotonic(), tuple(found)))
-        return snapshots
+    def on_signal(self, number: int) -> None:
+        """Take the verdict on a hung job, before the launcher passes its signal on and so ends the waits."""
+        self._was_signalled = True
+        if self._is_over or not self._attempt.pids:
+            return
+        self._attempt.note_exits()
+        if not self._attempt.failures or self._keep_survivors:  # Else that failure is what matters.
+            self._summary = diagnose_hang(self._attempt)
+        if self._summary:
+            print_notice(
+                f"{signal_name(number)} found the job hung; the verdict follows when the ranks have ended"
+            )
+            self._kill_leftover_ranks()
 
-    def _verdicts(self) -> list[Verdict]:
-        """Each job's first verdict, from its report or else as its ranks on this host received it."""
-        snapshots = self._snapshots()
-        verdicts = []
-        for job, folder in {arrival.job: arrival.report_folder for arrival in self._arrivals()}.items():
-            try:
-                verdicts.append(read_report(Path(folder or os.devnull, FILE_NAME)).verdict)
-            except (OSError, UnreadableError):
-                own = snapshots[job].ranks if job in snapshots else ()
-                held = [view for rank in own for view in rank.groups if shared_verdict(rank.rank, view)]
-                first = min(held, key=received_at, default=None)
-                if first and first.verdict:
-                    verdicts.append(first.verdict)
-        return [verdict for verdict in verdicts if not is_blameless(verdict)]
+    # What is printed
 
     def on_traceback(self, text: str) -> None:
         """Keep the first traceback that a rank did not print itself, for a failure that has no verdict."""
@@ -229,55 +175,82 @@ class Supervisor:
 
     def has_succeeded(self, will_restart: bool) -> bool:
         """Close the attempt once all ranks are gone. If a restart follows, print its summary now."""
-        failures = self._failures()
-        self._summary = self._summarise(failures) if failures or self._has_survived else None
-        succeeded = self._has_survived or not failures
+        succeeded = not self._idle_verdict and (self._has_survived or not self._attempt.failures)
+        self._summary = self._summarise_success() if succeeded else self._summarise_failure()
         if will_restart and not succeeded:
             self.print_summary()
             self._folder.clear()
             print_notice("starting the ranks again")
         return succeeded
 
-    def _summarise(self, failures: dict[int, _Exit]) -> Verdict | str | None:
-        """The verdict on the first rank that failed, or else a sentence about how the attempt ended."""
-        if self._has_survived:
-            lost = self._ranks_left_out(self._arrivals())
-            return f"the job finished without {ranks(lost)}" if lost else None
-        rank = min(failures, key=lambda rank: (failures[rank].seen_at, rank))
-        how = _describe_exit(failures[rank].code)
-        if not any(arrival.launcher_rank == rank for arrival in self._arrivals()):
-            return f"rank {rank} {how} before it was in a group of hangless; its own output says why"
-        # If nobody waited for the rank, the monitor writes its report only now that all are gone.
-        deadline = time.monotonic() + _EXIT_TIMEOUT
-        verdicts = self._verdicts()
-        while not verdicts and self._snapshots() and time.monotonic() < deadline:
-            time.sleep(_POLL_INTERVAL)
-            verdicts = self._verdicts()
-        if own := self._verdict_on(self._pids[rank]):  # The job may have got over an earlier one.
-            return own
-        verdicts = verdicts or list(filter(None, map(post_mortem, self._snapshots().values())))
-        return verdicts[-1] if verdicts else f"rank {rank} {how}; no collective had failed"
+    def _summarise_success(self) -> str | None:
+        """A sentence on what the job got over, if anything. Its ranks have printed nothing about that."""
+        if self._has_survived and (lost := self._attempt.ranks_left_out()):
+            return f"the job finished without {ranks(lost)}"
+        was_caught = any(state.got_error for state in self._folder.states())
+        verdicts = self._attempt.verdicts() if was_caught else []
+        return f"the ranks caught this error, and ended well: {headline(verdicts[-1])}" if verdicts else None
 
-    def _verdict_on(self, pid: int) -> Verdict | None:
-        """The verdict that ended this process or that blames it, in the last job that it joined."""
-        for snapshot in reversed(self._snapshots().values()):
-            rank = next((rank for rank in snapshot.ranks if rank.pid == pid), None)
-            if rank is None:
-                continue
-            if rank.left and rank.left.failure and rank.left.failure.verdict:
-                return rank.left.failure.verdict
-            held = (shared_verdict(other.rank, view) for other in snapshot.ranks for view in other.groups)
-            return next((verdict for verdict in held if verdict and rank.rank in verdict.culprits), None)
-        return None
+    def _summarise_failure(self) -> Verdict | str:
+        """The verdict on the first rank that failed, or else a sentence about how the attempt ended."""
+        if self._idle_verdict:
+            return self._idle_verdict
+        attempt = self._attempt
+        rank, how = min(attempt.failures.items(), key=lambda pair: (pair[1].seen_at, pair[0]))
+        verdicts = self._await_verdicts()
+        if own := attempt.verdict_on(rank):  # The job may have got over an earlier one.
+            return own
+        if rank in attempt.arrived():
+            verdicts = verdicts or self._post_mortems()
+            return (
+                verdicts[-1]
+                if verdicts
+                else f"{ranks([rank])} {how}; no collective had failed. See its own output."
+            )
+        if verdicts and rank in verdicts[-1].culprits:
+            return verdicts[-1]
+        return f"{ranks([rank])} {how} before it was in a group of hangless. See its own output."
+
+    def _summarise_stop(self) -> Verdict | None:
+        """The verdict on a job that was told to stop, if it had failed or its ranks got the signal too."""
+        verdicts = self._attempt.verdicts()
+        if not verdicts and (own := self._post_mortems()):
+            verdicts = self._await_verdicts() or own
+        return verdicts[-1] if verdicts else None
+
+    def _await_verdicts(self) -> list[Verdict]:
+        """If no rank got a verdict, the monitor writes its report only now that all are gone."""
+        deadline = time.monotonic() + _EXIT_TIMEOUT
+        verdicts = self._attempt.verdicts()
+        while not verdicts and self._attempt.snapshots() and time.monotonic() < deadline:
+            time.sleep(_POLL_INTERVAL)
+            verdicts = self._attempt.verdicts()
+        return verdicts
+
+    def _post_mortems(self) -> list[Verdict]:
+        return list(filter(None, map(post_mortem, self._attempt.snapshots().values())))
+
+    def _print_culprits_statuses(self, verdict: Verdict) -> None:
+        """A rank that destroys its groups and then exits gets its verdict before its status is known."""
+        if verdict.cause is Cause.EXITED:
+            failures = self._attempt.failures.items()
+            codes = ((rank, how.code) for rank, how in failures if rank in verdict.culprits and how.code > 0)
+            for code, who in fold(codes).items():
+                if f"status {code}" not in verdict.message:
+                    print_notice(f"{ranks(who)} exited with status {code}")
 
     def print_summary(self) -> None:
         """Print the last attempt's verdict or summary, unless it has been printed already."""
         summary = self._summary
         self._summary = None
-        if not self._is_over:  # The launcher was told to stop.
-            summary = summary or next(reversed(self._verdicts()), None)
+        if summary is None and self._was_signalled:
+            summary = self._summarise_stop()
+        if summary:
+            print_tracebacks(self._folder.states())
         if isinstance(summary, Verdict):
-            print_verdict(f"hangless: {summary.message}", stderr=True)
+            if self._folder.claim_printing(summary.message):
+                self._print_culprits_statuses(summary)
+                print_verdict(f"hangless: {summary.message}", stderr=True)
         elif summary:
             if self._traceback:
                 print_text(self._traceback, stderr=True)

@@ -6,6 +6,7 @@ Left alone, torchrun kills all ranks as soon as one fails, before they can be to
 from __future__ import annotations
 
 import argparse
+import contextlib
 import logging
 from collections.abc import Mapping
 from typing import Any, Protocol
@@ -14,7 +15,7 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerState
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing.api import SignalException
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
 
 from hangless.compat import _patches
 
@@ -24,6 +25,12 @@ class Supervisor(Protocol):
 
     def is_over(self, pids: Mapping[int, int]) -> bool:
         """Whether torchrun may end and reap the ranks. `pids` is by global rank."""
+
+    def has_given_up(self) -> bool:
+        """Whether an attempt that is over has failed even if no rank has."""
+
+    def on_signal(self, number: int) -> None:
+        """Called when the launcher has got a signal, before it passes that on to the ranks."""
 
     def on_traceback(self, text: str) -> None:
         """Takes the traceback of a rank that did not print its own, as with `--run-path`."""
@@ -42,11 +49,26 @@ def launch(arguments: argparse.Namespace, supervisor: Supervisor) -> int:
     class Agent(LocalElasticAgent):
         """Torchrun's agent, to which the ranks look healthy until the supervisor lets it act."""
 
+        def _invoke_run(self, *args: Any, **named: Any) -> RunResult:
+            try:
+                return super()._invoke_run(*args, **named)
+            except SignalException as stop:
+                with contextlib.suppress(SignalException):  # A second signal cuts this short.
+                    supervisor.on_signal(stop.sigval)
+                raise
+
         def _monitor_workers(self, worker_group: Any) -> RunResult:
             pids = {worker.global_rank: worker.id for worker in worker_group.workers}
             if not supervisor.is_over(pids):
                 return RunResult(state=WorkerState.HEALTHY)
-            result: RunResult = super()._monitor_workers(worker_group)
+            result: RunResult
+            if supervisor.has_given_up():
+                self._stop_workers(worker_group)
+                first = worker_group.workers[0]  # Torchrun needs some rank to have failed.
+                failure = ProcessFailure(first.local_rank, first.id, exitcode=1, error_file="")
+                result = RunResult(state=WorkerState.FAILED, failures={first.global_rank: failure})
+            else:
+                result = super()._monitor_workers(worker_group)
             if result.state is WorkerState.HEALTHY:
                 return result
             if arguments.run_path:

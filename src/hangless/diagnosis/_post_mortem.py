@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
+from hangless.diagnosis import _evidence as evidence
+from hangless.diagnosis import _text as text
 from hangless.diagnosis._diagnose import apply_rules
 from hangless.diagnosis._finding import Action
+from hangless.diagnosis.model._before_signal import before_signal, last_call_at, stopped_at
 from hangless.diagnosis.model._job_index import (
     LATE_RANK_TIMEOUT,
     SAME_EVENT_WINDOW,
@@ -16,8 +19,9 @@ from hangless.diagnosis.model._job_index import (
 )
 from hangless.diagnosis.model._root_cause import STOP_SIGNALS, RootCauses, signal_times
 from hangless.diagnosis.model._silent_hosts import with_silent_ranks
-from hangless.diagnosis.rules._lost_ranks import lost_rank_verdict
+from hangless.diagnosis.rules._lost_rank_text import lost_rank_verdict
 from hangless.diagnosis.rules._stall_text import Limit
+from hangless.diagnosis.rules._stalls import MIN_WAIT_AT_END
 from hangless.record._snapshot import JobSnapshot, RankSnapshot, Signal
 from hangless.record._verdict import Cause, Verdict
 
@@ -26,7 +30,7 @@ _STALL_CAUSES = (Cause.DEADLOCK, Cause.ABSENT, Cause.FROZEN, Cause.UNREACHABLE, 
 
 
 def post_mortem(job: JobSnapshot) -> Verdict | None:
-    """What went wrong first; None if the job was healthy until it finished or was stopped as a whole."""
+    """What went wrong first; None if no rank failed, and none had waited long when the job ended."""
     # A verdict that the job received while it ran stands.
     views = [view for rank in job.ranks for view in rank.groups if shared_verdict(rank.rank, view)]
     for view in sorted(views, key=received_at):
@@ -34,13 +38,54 @@ def post_mortem(job: JobSnapshot) -> Verdict | None:
             return view.verdict
 
     job = with_silent_ranks(job)
-    # No more ranks will arrive, so nothing is held back for them.
-    last_moment = JobSnapshot(job.world_size, job.now + LATE_RANK_TIMEOUT, _before_the_kills(job.ranks))
-    findings = apply_rules(JobIndex(last_moment, ended=True), Limit.ENDED)
-    verdicts = [f.verdict for f in findings if f.action is Action.RAISE and not f.blameless]
+    last_moment = replace(job, ranks=_before_the_kills(job.ranks))
+    verdicts = _last_verdicts(last_moment)
     proven = next((verdict for verdict in verdicts if verdict.cause not in _STALL_CAUSES), None)
-    stalled = next((verdict for verdict in verdicts if verdict.cause is not Cause.TRANSPORT), None)
-    return proven or _first_failure(JobIndex(job)) or stalled
+    if found := proven or _first_failure(JobIndex(job)):
+        return found
+    if stopped_at(last_moment) is not None:
+        verdicts = _last_verdicts(before_signal(last_moment))
+    # With a silent host, a call that does not move may only have seen the end of the job there.
+    can_see_all = not any(rank.silence for rank in job.ranks)
+    return next(
+        (verdict for verdict in verdicts if can_see_all or verdict.cause is not Cause.TRANSPORT), None
+    )
+
+
+def hang_verdict(job: JobSnapshot) -> Verdict | None:
+    """The verdict on a running job that is about to be ended. None unless it is hung."""
+    job = before_signal(with_silent_ranks(job))  # The signal may have reached the ranks too.
+    return next(iter(_last_verdicts(job)), None) or _standstill_verdict(job)
+
+
+def quiet_for(job: JobSnapshot) -> float:
+    """For how long no call had begun or finished when the job ended or was told to stop."""
+    return (stopped_at(job) or job.now) - last_call_at(before_signal(job))
+
+
+def _last_verdicts(job: JobSnapshot) -> list[Verdict]:
+    """The verdicts on a job in which nothing more will happen, so that none is held back for late ranks."""
+    findings = apply_rules(JobIndex(replace(job, now=job.now + LATE_RANK_TIMEOUT), ended=True), Limit.ENDED)
+    return [f.verdict for f in findings if f.action is Action.RAISE and not f.blameless]
+
+
+def _standstill_verdict(job: JobSnapshot) -> Verdict | None:
+    """The verdict on a job in which nobody waits for another rank, and yet nothing moves."""
+    present = [rank for rank in job.ranks if not (rank.left or rank.death)]
+    quiet = quiet_for(job)
+    is_still = all(rank.stacks and rank.stacks.moving is False for rank in present)
+    if not present or not is_still or quiet < MIN_WAIT_AT_END:
+        return None
+    places = list(text.fold((rank.rank, tuple(evidence.stacks(rank))) for rank in present).items())
+    message = text.compose(
+        f"no rank had made a call for {text.seconds(quiet)} when the job was stopped, and no stack moved",
+        *(
+            [f"{text.ranks(ranks).capitalize()}:", *(f"  {line}" for line in stack)]
+            for stack, ranks in places
+        ),
+        ["No rank was waiting for another. If the job was not loading or compiling, check these lines."],
+    )
+    return Verdict(Cause.ABSENT, (), message)
 
 
 def _killed(rank: RankSnapshot) -> bool:

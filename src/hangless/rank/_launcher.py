@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from hangless.record._frames import library_folders, sanitize
 from hangless.record._run_folder import Arrival, ProcessState, RunFolder
 from hangless.record._snapshot import Departure, Failure
-from hangless.record._verdict import Verdict, headline
+from hangless.record._verdict import Verdict
 
 # Not one of the signals that a job's `StackDump` may take.
 _DUMP_SIGNAL = signal.SIGRTMAX - 4
@@ -66,12 +66,6 @@ def on_torch_import() -> bool:
     return True
 
 
-def note_stock_group() -> None:
-    """Notes that this rank has a group that hangless does not serve."""
-    if not _state.has_stock_group:
-        _update(has_stock_group=True)
-
-
 def record_arrival(
     job: str, ledger_folder: str | None, report_folder: str | None, rank: int, role: str = ""
 ) -> None:
@@ -114,7 +108,7 @@ def hand_over_traceback(error: BaseException, verdict: Verdict) -> bool:
 
     The launcher merges equal tracebacks, and prints the verdict only once. Returns False if there is none.
     """
-    text = "".join(traceback.format_exception(error)).replace(verdict.message, headline(verdict))
+    text = "".join(traceback.format_exception(error)).replace(verdict.message, "(the verdict follows)")
     has_own_error = getattr(error, "verdict", None) is not verdict or error.__context__ is not None
-    _update(traceback=sanitize(text, _MAX_TRACEBACK_LENGTH), has_own_error=has_own_error)
+    _update(verdict=verdict, traceback=sanitize(text, _MAX_TRACEBACK_LENGTH), has_own_error=has_own_error)
     return is_watching()

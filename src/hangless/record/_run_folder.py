@@ -12,11 +12,11 @@ import os
 from pathlib import Path
 from typing import TypeVar
 
-import msgspec
 from msgspec import Struct
 
 from hangless.record._snapshot import Departure
 from hangless.record._verdict import Verdict
+from hangless.system._json import from_json, to_json
 
 _T = TypeVar("_T")
 
@@ -54,16 +54,16 @@ class ProcessState(Struct, frozen=True, omit_defaults=True):
     """Folders whose code is not the user's."""
     dump_signal: int = 0
     """The signal on which it writes a stack to its `dump_path`; 0 if there is none."""
-    has_stock_group: bool = False
-    """It has a group that hangless does not serve, so it may fail because another rank did."""
     left: Departure | None = None
     """How it ended, if that was by an uncaught exception."""
     got_error: bool = False
     """It has been given a `CollectiveError`."""
     grace_until: float = 0.0
     """When its `hangless.grace` blocks have ended, or will have run out. Kept only after `got_error`."""
+    verdict: Verdict | None = None
+    """The verdict behind the uncaught exception that ends it."""
     traceback: str = ""
-    """That of the uncaught exception which ends it, if a `CollectiveError` is behind that."""
+    """That exception's traceback, without the verdict's text."""
     has_own_error: bool = False
     """That traceback also holds an exception of another type."""
 
@@ -93,7 +93,7 @@ class RunFolder:
     def add_arrival(self, arrival: Arrival) -> None:
         # One unbuffered write in append mode, so that the lines of several ranks do not mix.
         with contextlib.suppress(OSError), open(self.path / "arrivals", "ab", buffering=0) as arrivals:
-            arrivals.write(msgspec.json.encode(arrival) + b"\n")
+            arrivals.write(f"{to_json(arrival)}\n".encode())
 
     def arrivals(self) -> list[Arrival]:
         """The arrivals so far, oldest first."""
@@ -101,7 +101,7 @@ class RunFolder:
             lines = (self.path / "arrivals").read_bytes().split(b"\n")
         except OSError:
             return []
-        return [msgspec.json.decode(line, type=Arrival) for line in lines[:-1]]  # The last may be unfinished.
+        return [from_json(line, Arrival) for line in lines[:-1]]  # The last may be unfinished.
 
     def write_launched(self, ranks: list[LaunchedRank]) -> None:
         self._write("launched", ranks)
@@ -146,15 +146,15 @@ class RunFolder:
         # Written under another name and then renamed, so that a reader never sees half of it.
         draft = self.path / f"{name}.{os.urandom(4).hex()}"
         with contextlib.suppress(OSError):
-            draft.write_bytes(msgspec.json.encode(value))
+            draft.write_bytes(to_json(value).encode())
             draft.replace(self.path / name)
             return True
         return False
 
     def _read(self, name: str, kind: type[_T]) -> _T | None:
         try:
-            return msgspec.json.decode((self.path / name).read_bytes(), type=kind)
-        except (OSError, msgspec.DecodeError):
+            return from_json((self.path / name).read_bytes(), kind)
+        except (OSError, ValueError):
             return None
 
 

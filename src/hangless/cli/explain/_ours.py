@@ -7,8 +7,9 @@ from hangless.cli.explain._search import JobFiles, SearchResult
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._diagnose import diagnose
 from hangless.diagnosis._finding import Action
-from hangless.diagnosis._post_mortem import post_mortem
+from hangless.diagnosis._post_mortem import post_mortem, quiet_for
 from hangless.diagnosis.model._silent_hosts import with_silent_ranks
+from hangless.diagnosis.rules._stalls import MIN_WAIT_AT_END
 from hangless.record._snapshot import JobSnapshot
 from hangless.record._verdict import Cause, Verdict
 
@@ -77,6 +78,21 @@ def join_ledgers(files: JobFiles) -> JobSnapshot:
     )
 
 
+def _describe_end(job: JobSnapshot) -> str:
+    """The text for an ended job without a verdict. It is called healthy only if it finished or was moving."""
+    has_finished = all(rank.left and not rank.left.failure and not rank.signal for rank in job.ranks)
+    quiet = quiet_for(job)
+    if has_finished or quiet < MIN_WAIT_AT_END:
+        return "no fault: the job was healthy until it finished or was stopped as a whole"
+    return text.compose(
+        f"no fault seen, but no rank had made a call for {text.seconds(quiet)} when the job ended",
+        [
+            "No rank was waiting for another. The ranks may have been busy, or stuck outside their calls.",
+            "To see where they are next time, use hangless status, or set HANGLESS_IDLE_TIMEOUT.",
+        ],
+    )
+
+
 def _diagnose_ledgers(job: JobSnapshot, running: bool) -> tuple[Verdict | None, str]:
     """Return the verdict on a job that has no report, if there is one, and the text to print."""
     job = with_silent_ranks(job)
@@ -87,10 +103,9 @@ def _diagnose_ledgers(job: JobSnapshot, running: bool) -> tuple[Verdict | None, 
     )
     if not running or any(group.verdict for rank in job.ranks for group in rank.groups):
         verdict = post_mortem(job)
-        healthy = "no fault: the job was healthy until it finished or was stopped as a whole"
         if verdict:
             return verdict, verdict.message
-        return None, elsewhere if silent else healthy
+        return None, elsewhere if silent else _describe_end(job)
     # A post-mortem takes any long wait for a fault, but here the awaited rank may still come.
     # Nor is a broken connection explained by these ledgers alone: the job's monitors see more.
     findings = [

@@ -68,11 +68,20 @@ def as_victim(rank: RankSnapshot, *, gone: bool) -> RootCause | None:
         ran_into_it = last and last.group == view.key and last.state is State.FAILED
         if recovered_since(rank, view.failed_at) and not ran_into_it:
             continue
-        # A culprit answers for what it does next, unless that is to leave over the same error.
-        shared_error = gone and verdict.cause in (Cause.MISMATCH, Cause.DEADLOCK)
-        if shared_error or not is_culprit(rank.rank, verdict):
+        if _excuses(verdict, rank, gone=gone):
             return _passed_on(rank.rank, verdict, view.failed_at)
+    # It may have failed in another job, and be on its way out of this one for that reason.
+    for link in rank.links:
+        is_current = not recovered_since(rank, link.failed_at)
+        if link.verdict and is_current and _excuses(link.verdict, rank, gone=gone):
+            return _passed_on(rank.rank, link.verdict, link.failed_at)
     return None
+
+
+def _excuses(verdict: Verdict, rank: RankSnapshot, *, gone: bool) -> bool:
+    """A culprit answers for what it does next, unless that is to leave over the same error."""
+    shared_error = gone and verdict.cause in (Cause.MISMATCH, Cause.DEADLOCK)
+    return shared_error or not is_culprit(rank.rank, verdict)
 
 
 def signal_times(rank: RankSnapshot) -> list[float]:
@@ -131,7 +140,10 @@ class RootCauses:
             return first
         if self._all_signalled(first.at):
             who = "every rank that can be seen" if self._job.silences else "the whole job"
-            message = text.compose(f"{who} was told to stop; no rank is at fault")
+            message = text.compose(
+                f"{who} was told to stop; no rank is at fault",
+                ["If nobody meant to stop it, find out what sent the signal."],
+            )
             return _passed_on(first.rank, Verdict(Cause.ABORTED, (), message), first.at)
         timeout = _CROSS_HOST_SIGNAL_TIMEOUT if self._job.spans_hosts else SAME_EVENT_WINDOW
         return first if self._job.now >= first.at + timeout else None
@@ -144,6 +156,8 @@ class RootCauses:
                 any(abs(time - at) <= _MAX_SIGNAL_SPREAD for time in signal_times(rank))
                 or any(end and end.at < at for end in (rank.left, rank.death))
                 or rank.stopped
+                or rank.gil_held
+                or not rank.has_ledger
                 or rank.silence
                 for rank in self._job.ranks.values()
             )

@@ -76,6 +76,7 @@ class _Search:
             if wait.call.group not in closed
             and not (self._limit is Limit.WARNING and wait.call.group in warned)
             and self._excess(wait) >= 0
+            and (self._limit is not Limit.ENDED or self._is_felt(wait))
         ]
         by_group: dict[str, Stall] = {}
         stalls: dict[Stall, None] = {}
@@ -85,6 +86,11 @@ class _Search:
             if stall := self._follow(wait, by_group):
                 stalls[stall] = None
         return [stall for stall in stalls if not self._awaits_heartbeat(stall)]
+
+    def _is_felt(self, wait: Wait) -> bool:
+        """Whether the rank needs this call to finish. A job can move while an asynchronous one is pending."""
+        own = self._graph.by_rank[wait.rank]
+        return wait.call.on_stream or any(w.call.awaited and w.call.group == wait.call.group for w in own)
 
     def _awaits_heartbeat(self, stall: Stall) -> bool:
         """Whether the verdict is put off, because a host that the stall needs has only just fallen silent."""

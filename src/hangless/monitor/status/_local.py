@@ -70,7 +70,7 @@ class LocalStatus:
         for rank, process in self._observer.ranks.items():
             if not process.active or rank in self._reading:
                 continue
-            if process.stopped or process.gil_held:
+            if process.stopped or process.gil_held or process.ledger is None:
                 self._reading.add(rank)
                 threading.Thread(target=self._read_from_outside, args=(process,), daemon=True).start()
             elif rank not in self._asked and self._send(rank, Inspect()):

@@ -5,10 +5,14 @@ It finds the failure that no rank waited for, because the launcher killed the ot
 
 from __future__ import annotations
 
+import os
+from pathlib import Path
 from typing import NamedTuple
 
 from hangless.diagnosis._post_mortem import post_mortem
+from hangless.diagnosis.model._job_index import is_blameless, shared_verdict
 from hangless.monitor.verdicts._diagnoser import Diagnoser
+from hangless.record._report import FILE_NAME
 from hangless.record._snapshot import JobSnapshot
 from hangless.record._verdict import Verdict
 
@@ -23,10 +27,15 @@ class Outcome(NamedTuple):
 
 def run_post_mortem(job: JobSnapshot, diagnoser: Diagnoser, *, spans_hosts: bool) -> Outcome:
     """Diagnoses a job that ended before `diagnoser` had a verdict on it, and writes the report."""
+    if diagnoser.report_folder and os.path.exists(Path(diagnoser.report_folder, FILE_NAME)):
+        return Outcome(
+            failed=True
+        )  # `hangless run` found the job hung, and saw more than is left to see now.
     verdict = post_mortem(job)
     if verdict is None:
         return Outcome(failed=False)
-    ranks_have_verdict = any(group.verdict for rank in job.ranks for group in rank.groups)
+    held = (shared_verdict(rank.rank, view) for rank in job.ranks for view in rank.groups)
+    ranks_have_verdict = any(each and not is_blameless(each) for each in held)
     if spans_hosts:
         readable = {rank.rank for rank in job.ranks if rank.has_ledger and not rank.silence}
         if not readable.issuperset(verdict.culprits):  # A host that went silent may have ended well.
