@@ -20,6 +20,7 @@ from jobs import until
 
 import hangless
 from hangless.cli.bench._monitors import JOB_MARK_VARIABLE, await_monitor, end_monitors, find_monitors
+from hangless.diagnosis.rules._stalls import MIN_WAIT_AT_END
 from hangless.record import _layout as layout
 from hangless.record._reader import open_ledger
 from hangless.testing.processes._launch import launch
@@ -81,7 +82,7 @@ def killed_job(tmp_path_factory):
     """The folder of a job that got `kill -9`, monitor included, and what was said of it while it ran."""
     root = tmp_path_factory.mktemp("killed")
     with job(root, 600) as ranks:
-        until(lambda: has_waited(root, 0, 0.7) and has_waited(root, 1, 0.7))
+        until(lambda: has_waited(root, 0, MIN_WAIT_AT_END) and has_waited(root, 1, MIN_WAIT_AT_END))
         while_running = invoke_json("explain", root, status=0), invoke("explain", root).stdout
         everyone = [*find_monitors(str(root)), *ranks.processes]
         for number in (signal.SIGSTOP, signal.SIGKILL):  # Stopped first, so that none sees another die.

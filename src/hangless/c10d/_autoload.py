@@ -97,9 +97,29 @@ def _allow_takeover() -> None:
     _patches.NEW_GROUP_HELPER.install(create_or_take_over)
 
 
+def _bound_store_connection() -> None:
+    """Wraps the function with which `init_process_group` connects to the store, for `env://` and `tcp://`."""
+    create = _patches.CREATE_STORE.current()
+
+    @functools.wraps(create)
+    def create_store(*args: Any, **named: Any) -> Any:
+        caller = sys._getframe(1).f_back  # Between the two is the handler of the URL's scheme.
+        if caller is None or caller.f_code.co_name != "init_process_group":
+            return create(*args, **named)
+        backend = str(caller.f_locals.get("backend"))
+        if NAME not in backend and not os.environ.get("HANGLESS_TAKEOVER"):
+            return create(*args, **named)
+        from hangless.c10d import _store_client
+
+        return _store_client.create_store(create, backend, *args, **named)
+
+    _patches.CREATE_STORE.install(create_store)
+
+
 def _wrap_functions(dist: Any) -> None:
     """Wraps the functions that need it in this torch, before the program imports them by name."""
     _allow_takeover()
+    _bound_store_connection()
     barrier_needs_gloo = "GLOO" in dist.monitored_barrier.__code__.co_names
     if barrier_needs_gloo:
         _redirect_for_our_groups(dist, _patches.MONITORED_BARRIER, 0, "group")

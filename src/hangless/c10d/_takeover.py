@@ -36,6 +36,10 @@ def _takeover_of(backend: str) -> Takeover | None:
     return Takeover(backend, by_device)
 
 
+def is_taken_over(backend: str) -> bool:
+    return _takeover_of(backend) is not None
+
+
 def new_group(create: Callable[..., Any], *args: Any, **named: Any) -> Any:
     """Calls `create`, torch's `_new_process_group_helper`, with our backend in place of one taken over."""
     call = inspect.signature(create).bind(*args, **named)

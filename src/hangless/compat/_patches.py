@@ -67,6 +67,14 @@ NEW_GROUP_HELPER = Patch(
     "The takeover happens here, where torch chooses a new group's backend. Without `HANGLESS_TAKEOVER`, the "
     "wrapper does nothing.",
 )
+CREATE_STORE = Patch(
+    "_create_c10d_store",
+    "torch.distributed.rendezvous",
+    AT_IMPORT,
+    ALL_VERSIONS,
+    "It waits for ever if the process that serves the store is stopped. For a default group of another "
+    "backend, the wrapper does nothing.",
+)
 SPLIT_GROUP = Patch(
     "split_group", _C10D, AT_IMPORT, ALL_VERSIONS, "It refuses a third-party group.", reexported_by=_DIST
 )

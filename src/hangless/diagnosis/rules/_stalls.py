@@ -17,6 +17,7 @@ from hangless.diagnosis.model._root_cause import RootCauses, as_victim
 from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.diagnosis.rules._lost_ranks import lost_sender
 from hangless.diagnosis.rules._stall_text import Limit, Stall, stall_verdict
+from hangless.diagnosis.rules._store_host import ranks_at_fault, silent_store_verdict
 
 MIN_WAIT_AT_END = 2.0
 """A job that ends, or is told to stop, was hung if a call had waited this long."""
@@ -197,9 +198,13 @@ class _Search:
                 return None
             found.verdict = found.verdict or verdict
             return []
+        if self._limit is not Limit.WARNING and (verdict := silent_store_verdict(self._job, wait)):
+            found.verdict = found.verdict or verdict
+            return []
         # With a sender that cannot be seen, a receive from anyone is no evidence against the others.
         if need.ranks and not (need.any_one and need.silent):
             others = [rank for rank in need.ranks if not need.any_one or rank != wait.rank]
+            others = ranks_at_fault(self._job, wait, others)
             # Messages on streams share a need, and the text should name one that is for this rank.
             by_peer = {w.call.peer: w for w in reversed(need.waits)} if need.is_uncertain else {}
             return [(rank, by_peer.get(rank, wait)) for rank in others or need.ranks]

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from hangless import _native
+from hangless.diagnosis.rules._store_host import STORE_ANSWERS, STORE_IS_SILENT
 from hangless.engines import _shm
 from hangless.engines._cpu import CpuEngine
 from hangless.engines._interface import CommContext
@@ -31,7 +32,8 @@ from hangless.rank._errors import ArgumentError
 from hangless.rank._lifecycle import Phase
 from hangless.rank._supervised import SupervisedGroup
 from hangless.record._frames import sanitize
-from hangless.record._notes import Broken
+from hangless.record._notes import Broken, Described
+from hangless.record._snapshot import Arguments
 from hangless.system._background import BackgroundTask
 
 # A waiting rank checks at doubling intervals between these. Each check renews its record in the ledger.
@@ -44,6 +46,10 @@ _DISCOVERY_DELAY = 0.02
 # A rank that has joined an outdated run leaves it after this. The others who joined that run have by
 # then noticed the same, and do not take its leaving for a fault.
 _SUPERSEDED_LEAVE_DELAY = 0.5
+# The store counts as silent once a request has taken this long, and this share of the timeout. The store of
+# a large job can be slow.
+_MIN_STORE_SILENCE = 1.0
+_STORE_SILENCE_SHARE = 0.1
 
 
 class GaveUpError(Exception):
@@ -86,6 +92,7 @@ class Formation:
         if rendezvous.is_guest and self._hosts and len(self._hosts) > 1:
             self._hosts = None  # Other members may know less, and discovery needs all to take part.
         self._has_noted_error = False
+        self._noted_store_state: Arguments | None = None
         self._memory: int | None = None
         self._transport: Transport | None = None
         self._connect_later: Callable[[], None] | None = None
@@ -128,9 +135,16 @@ class Formation:
         group = self._group
         directory = self._directory
 
+        answered_at = time.monotonic()
+
         def discover(sleep: Sleep) -> bool:
+            def sleep_between_requests(seconds: float) -> None:
+                nonlocal answered_at
+                answered_at = time.monotonic() + seconds
+                sleep(seconds)
+
             sleep(_DISCOVERY_DELAY)
-            return directory.discover(self._store, group.membership.key, group.size, sleep)
+            return directory.discover(self._store, group.membership.key, group.size, sleep_between_requests)
 
         with contextlib.closing(BackgroundTask(discover)) as discovery:
             meeting = self._open_meeting("group", list(range(group.size)))
@@ -144,6 +158,8 @@ class Formation:
                     raise error
                 if error and directory.host_of_rank:  # On one host, the store is not needed.
                     self._note_error(NO_STORE, error)
+                if not error:
+                    self._note_store_state(time.monotonic() - answered_at)
                 return False
 
             self._wait(
@@ -203,6 +219,17 @@ class Formation:
                 f"hangless: a group can have up to {_native.MAX_RANKS} ranks a host, not {len(peers)}"
             )
         return True
+
+    def _note_store_state(self, silent_for: float) -> None:
+        """Notes whether rank 0's store answers, which says whose fault it is if several ranks are missing."""
+        is_first_group = self._store.may_be_stale
+        if not (is_first_group and self._store.is_served_by_rank_0):
+            return
+        is_silent = silent_for > max(_MIN_STORE_SILENCE, self._timeout_ns / 1e9 * _STORE_SILENCE_SHARE)
+        state = STORE_IS_SILENT if is_silent else STORE_ANSWERS
+        if state != self._noted_store_state:
+            self._noted_store_state = state
+            self._context.ledger.note(Described(self._creation.id, state))
 
     def _note_error(self, what: str, error: Exception) -> None:
         """Notes an error as evidence, and does not raise it. Most likely a rank has gone, and is at fault."""

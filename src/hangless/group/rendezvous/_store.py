@@ -9,15 +9,20 @@ from __future__ import annotations
 import functools
 import secrets
 import struct
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from datetime import timedelta
+from typing import TypeAlias, TypeVar
 
 from msgspec import msgpack
 
 from hangless.compat._world import Store
+from hangless.group.rendezvous import _store_server
+from hangless.system._threads import is_ours
 
+_T = TypeVar("_T")
 Sleep: TypeAlias = Callable[[float], None]
 
 _LENGTH = struct.Struct("<I")
@@ -47,10 +52,13 @@ class SupersededError(Exception):
 
 
 class RendezvousStore:
-    """The keys under one prefix of a torch store. Any method may block for good if the store is lost."""
+    """The keys under one prefix of a torch store. If the store is lost, a method may block for good."""
 
     may_be_stale = False
     """Whether this could be an outdated run. It is not, once this rank has formed a group in it."""
+    is_served_by_rank_0 = False
+    _timeout: timedelta | None = None
+    """For `first` and `count` on the program's threads. Ours can be left behind, and need none."""
 
     def __init__(self, connect: Callable[[], Store], prefix: str, size: int) -> None:
         """`connect` gives the store. It may block, and is called only when the store is first needed."""
@@ -59,25 +67,41 @@ class RendezvousStore:
         self._slowdown = max(1.0, size / _MAX_RANKS_AT_FULL_RATE)
 
     @classmethod
-    def of_run(cls, store: Store, rank: int, size: int) -> RendezvousStore:
+    def of_run(cls, store: Store, rank: int, size: int, timeout: timedelta = timedelta()) -> RendezvousStore:
         """The keys of one run of the default group.
 
         A store can outlive many runs, and hosts count restarts differently, so the ranks count runs here.
         A rank joins the latest run, or begins the next if it has been in that one.
+        It raises `CollectiveError` if the store does not answer within `timeout`, unless that is zero.
         """
         runs = f"hangless/{size}"
-        run = store.add(f"{runs}/latest", 0)
-        while store.add(f"{runs}/{run}/rank {rank}", 1) > 1:
-            if store.add(f"{runs}/{run}/{_OVER}", 1) == 1:  # Only one rank moves the counter on.
-                store.add(f"{runs}/latest", 1)
-            run += 1
+
+        def join_run() -> int:
+            run = store.add(f"{runs}/latest", 0)
+            while store.add(f"{runs}/{run}/rank {rank}", 1) > 1:
+                if store.add(f"{runs}/{run}/{_OVER}", 1) == 1:  # Only one rank moves the counter on.
+                    store.add(f"{runs}/latest", 1)
+                run += 1
+            return run
+
+        run = _store_server.ask(store, join_run, timeout)
         rendezvous_store = cls(lambda: store, f"{runs}/{run}", size)
         rendezvous_store.may_be_stale = True
+        rendezvous_store.is_served_by_rank_0 = _store_server.is_served_by_rank_0(store)
+        rendezvous_store._timeout = timeout
         return rendezvous_store
+
+    def _ask(self, request: Callable[[Store], _T]) -> _T:
+        store = self.store()
+        if self._timeout is None or is_ours(threading.current_thread()):
+            return request(store)
+        return _store_server.ask(store, lambda: request(store), self._timeout)
 
     def first(self, key: str, proposal: str) -> str:
         """Proposes a value for the key. Returns the proposal that came first."""
-        return bytes(self.store().compare_set(f"{self.prefix}/{key}", "", proposal)).decode()
+        return bytes(
+            self._ask(lambda store: store.compare_set(f"{self.prefix}/{key}", "", proposal))
+        ).decode()
 
     def secret(self, key: str) -> str:
         """A random text that is the same for all ranks."""
@@ -85,7 +109,7 @@ class RendezvousStore:
 
     def count(self, key: str) -> int:
         """Counts this rank under the key, and returns its place, from 1."""
-        return self.store().add(f"{self.prefix}/{key}", 1)
+        return self._ask(lambda store: store.add(f"{self.prefix}/{key}", 1))
 
     def post(self, key: str, value: bytes) -> None:
         self.store().set(f"{self.prefix}/{key}", value)  # type: ignore[arg-type]
