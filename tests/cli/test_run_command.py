@@ -135,7 +135,7 @@ def test_a_rank_that_fails_before_it_has_a_group(run):
 def test_each_failed_attempt_gets_its_verdict_and_a_restart_can_succeed(run):
     result = run("--max-restarts=1", "train.py", "dies")
     assert result.returncode == 0, result.stderr
-    assert result.stderr.count("\nhangless: rank 1 died of SIGKILL") == 1
+    assert result.stderr.count("hangless: rank 1 died of SIGKILL") == 1
 
 
 def test_survivors_can_be_kept(run):

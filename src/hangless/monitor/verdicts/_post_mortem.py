@@ -27,6 +27,7 @@ class Outcome(NamedTuple):
 
 def run_post_mortem(job: JobSnapshot, diagnoser: Diagnoser, *, spans_hosts: bool) -> Outcome:
     """Diagnoses a job that ended before `diagnoser` had a verdict on it, and writes the report."""
+    diagnoser.warn_of_finished_calls(job)
     if diagnoser.report_folder and os.path.exists(Path(diagnoser.report_folder, FILE_NAME)):
         return Outcome(
             failed=True
