@@ -269,6 +269,11 @@ class Membership(Value, frozen=True):
     """The members of the group that a shrink made of this one, this rank among them."""
     job: str = ""
     """The title of the group's job, if that is not the job that is being diagnosed."""
+    by_split: bool = False
+    """The default group has a `device_id`, so stock NCCL would make this group by a split of that.
+
+    A split tells groups apart by their members, so those that share no rank may share a number.
+    """
 
     @property
     def title(self) -> str:
