@@ -246,6 +246,7 @@ class Server:
                 self._waiters,
                 self._arbiter,
                 self._local_status,
+                self._idle_watch,
                 self._send,
             )
             for fd in self._mode.fds:

@@ -19,8 +19,11 @@ from hangless.monitor.cluster._coordinator import Coordinator, collect_garbage_l
 from hangless.monitor.cluster._election import Election
 from hangless.monitor.cluster._gather import Gather, Round
 from hangless.monitor.cluster._handover import OwnHandover, send_final_snapshots, store_final_snapshots
+from hangless.monitor.cluster._idleness import IdleCollector, IdleReporter
 from hangless.monitor.cluster._leavers import Leavers
 from hangless.monitor.cluster._schedule import Schedule
+from hangless.monitor.idle._announcer import IdleAnnouncer
+from hangless.monitor.idle._watch import IdleWatch
 from hangless.monitor.local._observer import Observer
 from hangless.monitor.local._stack_collector import StackCollector
 from hangless.monitor.net import _messages as wire
@@ -69,6 +72,7 @@ class ClusterNode:
         waiters: Waiters,
         arbiter: Arbiter,
         local_status: LocalStatus,
+        idle_watch: IdleWatch,
         send: Callable[[int, Message, Sequence[int]], bool] = lambda *_: False,
     ) -> None:
         job = observer.job
@@ -96,6 +100,12 @@ class ClusterNode:
         self._prober = Prober(table, timing)
         self._leavers = Leavers()
         self._own_handover = OwnHandover(table, self._gather, channel.call)
+        announcer = IdleAnnouncer(observer, notifier, printer)
+        self._idle_reporter = IdleReporter(idle_watch, announcer, channel)
+        write_report = self._coordinator.diagnoser.write_report
+        self._idle_collector = IdleCollector(
+            job, table, timing, self._gather, channel, announcer, write_report
+        )
 
         self._is_coordinator = False
         self._may_be_late = False
@@ -150,6 +160,7 @@ class ClusterNode:
 
     def step(self, *, had_events: bool, ranks_changed: bool, is_over: bool) -> None:
         self._channel.maintain()
+        self._idle_reporter.poll(is_over=is_over)
         self._share_port()
         leavers = self._leavers.count if self._leavers else 0
         self._agent.poll(ranks_changed=ranks_changed, is_over=is_over, leavers=leavers)
@@ -158,8 +169,10 @@ class ClusterNode:
         has_caller_hung_up = self._channel.has_caller_hung_up()
         # Messages come before timeouts, so that no host is taken for silent whose answer is waiting here.
         for route, call in self._channel.calls():
+            self._idle_reporter.on_call(route, call)
             self._on_call(route, call)
         for host, answer in self._channel.answers():
+            self._idle_collector.on_answer(host, answer)
             self._on_answer(host, answer)
         self._probe_silent_hosts(hung_up, has_caller_hung_up)
         self._relay.poll()
@@ -172,6 +185,7 @@ class ClusterNode:
             self._advance_round()
         # `is_over` is older than this step, which may have found the ledger of a rank that is still running.
         is_active = not is_over or any(process.active for process in self._observer.ranks.values())
+        is_active |= self._idle_reporter.is_watching
         if is_active or not self._ranks_last_active_at:
             self._ranks_last_active_at = time.monotonic()
         if not is_active:
@@ -315,6 +329,7 @@ class ClusterNode:
             host_may_yet_answer = any(silence < longest_wait for _, silence in gather.silences())
             self._may_be_late = host_may_yet_answer or self._coordinator.diagnoser.may_be_late
             self._warn_of_unheard_hosts()
+            self._idle_collector.step()
             if self._table.final_snapshots:
                 send_final_snapshots(self._table.final_snapshots, self._table, gather, self._channel.call)
         gather.send_heartbeats(
@@ -327,6 +342,7 @@ class ClusterNode:
         coordinator = self._coordinator
         schedule = self._schedule
         job_is_over = self._is_coordinator and self._agent.is_over and gather.has_nothing_to_wait_for()
+        job_is_over = job_is_over and not self._idle_collector.keeps_job_open()
         if job_is_over:
             schedule.request_round(Urgency.HIGH)
         elif self._arbiter.groups or (self._is_coordinator and coordinator.diagnoser.needs_polling):

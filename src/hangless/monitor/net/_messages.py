@@ -16,6 +16,7 @@ from msgspec import DecodeError, Meta, Struct, field, msgpack
 
 from hangless.monitor._hosts import Host
 from hangless.monitor._protocol import Message
+from hangless.monitor.net import _idle_messages as idle
 from hangless.monitor.net._clocks import Offset, Time
 from hangless.monitor.net._packing import Packed
 from hangless.monitor.net._rank_ranges import RankRanges, from_ranges, ranges_fit
@@ -264,8 +265,11 @@ Call = (
     | HostJoinRequest
     | HostStatusRequest
     | Receipt
+    | idle.Call
 )
-Answer = HeartbeatReply | News | SnapshotReply | Undecided | Decision | HostStatusReply | Receipt
+Answer = (
+    HeartbeatReply | News | SnapshotReply | Undecided | Decision | HostStatusReply | Receipt | idle.Answer
+)
 
 encode = msgpack.Encoder().encode
 _decode_call = msgpack.Decoder(Call).decode
@@ -333,6 +337,10 @@ def _is_valid(message: Call | Answer, world_size: int) -> bool:
                 and are_ranks(request.rank for request in requests)
                 and all(0 <= port < 2**16 for request in requests for port in request.ports)
             )
+        case idle.Idleness():
+            return are_ranges(message.remaining, message.ended)
+        case idle.IdleVerdict(verdict):
+            return are_ranks(verdict.culprits)
         case Decision(members=members, ports=ports):
             return ranges_fit(members, world_size) and len(ports) in (0, 4 * len(from_ranges(members)))
     return True
