@@ -23,6 +23,8 @@ class GroupConfig(NamedTuple):
     """The options in force, with variables and defaults filled in."""
     takeover: Takeover | None
     """The stock backend that the group was asked to be, if any."""
+    by_split: bool = False
+    """See `Membership.by_split`."""
 
 
 def nanoseconds(duration: timedelta) -> int:

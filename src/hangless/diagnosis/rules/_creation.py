@@ -1,6 +1,8 @@
 """The rule for ranks that create the same group with different members.
 
 Torch names a group by counting the calls of `new_group`, so one number must mean one list on all ranks.
+Lists with no member in common conflict too. Gloo and NCCL find a group's ranks by its number, so there such
+groups hang, or get each other's ranks.
 """
 
 from __future__ import annotations
@@ -47,7 +49,8 @@ def _conflicting(job: JobIndex, views: dict[int, Membership], sides: dict[str, l
     """
     real = [key for key in sides if job.views[key]]
     shared = [key for key in real if len(job.groups[key].members) > 1]
-    found = set(shared) if len({job.groups[key].members for key in shared}) > 1 else set()
+    by_number = [key for key in shared if not job.groups[key].by_split]
+    found = set(by_number) if len({job.groups[key].members for key in by_number}) > 1 else set()
     for key in shared:
         members = job.groups[key].members
         others = {views[rank].key for rank in members if rank in views}
@@ -72,17 +75,31 @@ def _has_all_votes(job: JobIndex, views: dict[int, Membership], keys: list[str])
 
 
 def _verdict(job: JobIndex, views: dict[int, Membership], sides: dict[str, list[int]]) -> Verdict:
-    """The verdict that shows each side's list, and blames the minority."""
+    """The verdict that shows each side's list, and blames the minority if one list is the odd one."""
     ordered = sorted(sides.values(), key=len, reverse=True)
-    culprits = minority(ordered, sum(rank not in views for rank in job.silences))
+    has_own_lists = _each_has_its_own_list(views, ordered)
+    culprits = () if has_own_lists else minority(ordered, sum(rank not in views for rank in job.silences))
     rows: list[tuple[int, tuple[str, ...]]] = []
     for side in ordered:
         members = f"new_group of {text.ranks(views[side[0]].members)}"
         rows += [(rank, (members, text.line(views[rank].site))) for rank in side]
+    advice = ["Every rank must call new_group for every group, member or not, in the same order."]
+    if has_own_lists:
+        advice.append("To let each rank create only its own subgroup, pass use_local_synchronization=True.")
     message = text.compose(
         f"{text.ranks(culprits) if culprits else 'ranks'} created {text.group(views[ordered[0][0]])} "
         "with different members",
         text.table(rows),
-        ["Every rank must call new_group for every group, member or not, in the same order."],
+        advice,
     )
     return Verdict(Cause.MISMATCH, culprits, message)
+
+
+def _each_has_its_own_list(views: dict[int, Membership], sides: list[list[int]]) -> bool:
+    """Whether each rank has created only a subgroup that it is in, and no two of those overlap.
+
+    All ranks have then made the same mistake, whatever the sizes of their subgroups.
+    """
+    lists = [set(views[side[0]].members) for side in sides]
+    are_apart = sum(map(len, lists)) == len(set().union(*lists))
+    return are_apart and all(members.issuperset(side) for members, side in zip(lists, sides, strict=True))
