@@ -290,6 +290,7 @@ static int start_progress_thread(comm *comm) {
     sigset_t all;
     sigset_t before;
     sigfillset(&all);
+    sigdelset(&all, SIGBUS); /* A fault in the ledger's mapping must reach guard.c. */
     pthread_sigmask(SIG_SETMASK, &all, &before);
     int error = pthread_create(&comm->progress_thread, NULL, progress_main, comm);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
