@@ -7,6 +7,7 @@ from snapshot_builder import NOW, Scene, says
 from hangless.diagnosis._notices import failure_notices
 from hangless.diagnosis._post_mortem import post_mortem
 from hangless.diagnosis._survivors import left_out
+from hangless.diagnosis.model._silent_hosts import as_dead, calls_confirm_death
 from hangless.record._snapshot import Abort, Death, Departure, Failure, Grace, Kind, Signal
 from hangless.record._verdict import Cause, Verdict
 
@@ -29,6 +30,38 @@ def test_a_broken_call_waits_only_for_the_silence():
     scene = Scene(3).call(0, waited=3.0, **broken(3.0)).call(1, waited=3.0)
     assert scene.silent(2, 14.0).findings() == []
     says(scene.silent(2, 15.0).failure(Cause.UNREACHABLE, [2]), RESET)
+
+
+def test_no_call_times_out_while_a_monitor_may_be_replaced():
+    scene = Scene(2).call(0, **TIMED_OUT)
+    assert scene.silent(1, 5.0, monitor_may_return=True).findings() == []
+    scene.silent(1, 15.0, monitor_may_return=True).failure(Cause.UNREACHABLE, [1])
+    Scene(3).call(0).set(1, death=Death(80.0)).silent(2, 5.0, monitor_may_return=True).failure(
+        Cause.DIED, [1]
+    )
+
+
+def test_a_closed_port_proves_a_death_only_with_the_evidence_of_a_call():
+    def confirms(scene, refused_since=NOW - 5):
+        return calls_confirm_death(scene.job().ranks, [scene.silent(2).ranks[2]], refused_since)
+
+    assert confirms(Scene(3).call(0, **broken(0.1)), refused_since=None)
+    assert not confirms(Scene(3).call(0))
+    assert not confirms(Scene(3).group("pair", [0, 1]).call(0, group="pair", **broken(0.1)))
+    assert confirms(Scene(3).call(0, on_stream=True))
+    assert not confirms(Scene(3).call(0, on_stream=True), refused_since=NOW - 1)
+    assert not confirms(Scene(3).call(0, on_stream=True), refused_since=None)
+
+
+def test_ranks_that_ended_with_their_monitor_died_unless_one_had_raised():
+    def ended(scene):
+        scene.call(0, **broken(0.1)).silent([1, 2], 0.5)
+        scene.ranks.update({rank: as_dead(scene.ranks[rank], NOW - 0.1) for rank in (1, 2)})
+        return scene
+
+    says(ended(Scene(3)).failure(Cause.DIED, [1, 2]), "together with its monitor")
+    raised = Departure(NOW - 0.5, "exited", failure=Failure("ValueError", "a bad batch"))
+    ended(Scene(3).set(2, left=raised)).failure(Cause.RAISED, [2])
 
 
 def test_what_a_silent_rank_did_last_proves_nothing():

@@ -1,6 +1,7 @@
 """Verdicts across hosts, and what becomes of them when links, monitors and hosts are lost."""
 
 import math
+import signal
 import time
 
 import psutil
@@ -9,6 +10,7 @@ from waiting import until
 
 from hangless.monitor.cluster._stack_prefetch import MIN_WIDE_JOB_RANKS
 from hangless.record import _layout as layout
+from hangless.record import _run_folder
 from hangless.record._report import read_report
 
 
@@ -176,6 +178,21 @@ def test_a_host_that_is_lost_at_the_end_is_not_blamed_or_waited_for_for_ever(sta
     job.do([0], "leave")
     until(lambda: not job.monitors())
     assert job.output("a").count("Report:") == 1  # That of settling.
+
+
+@pytest.mark.parametrize("under_run", [False, True])
+def test_a_post_mortem_is_left_to_the_launcher_if_there_is_one(start, tmp_path, monkeypatch, under_run):
+    if under_run:
+        monkeypatch.setenv(_run_folder.VARIABLE, str(tmp_path))
+    job = start("ab", 2.0)
+    job.await_heartbeats()
+    job.ranks[1].process.send_signal(signal.SIGUSR1)
+    job.ranks[0].wait_for("Gone")
+    job.ranks[0].process.terminate()
+    until(lambda: not job.monitors())
+    job.ranks[0].readers[1].join(30)
+    assert read_report(job.folders["a"] / "report.json").verdict.culprits == (1,)
+    assert job.output("a").count("rank 1 died") == (0 if under_run else 1)
 
 
 def test_healthy_traffic_is_only_heartbeats_from_the_first_host(start):

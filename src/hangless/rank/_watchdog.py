@@ -120,10 +120,7 @@ class Watchdog:
                 )
                 time.sleep(_ROUND_INTERVAL)
         try:
-            if connection := self._monitor.socket:
-                # From here on the monitor's sends fail, and so it prints a later warning itself.
-                connection.shutdown(socket.SHUT_RD)
-            for message in self._monitor.messages():
+            for message in self._monitor.last_messages():
                 if isinstance(message, protocol.Log):  # A warning that is on its way must not be lost.
                     self._handle_message(message)
         finally:
@@ -193,7 +190,9 @@ class Watchdog:
 
     def _request_diagnosis(self, is_alarmed: bool) -> None:
         self._monitor.ask(is_alarmed)
-        if self._monitor.is_silent:
+        if self._monitor.is_being_replaced:
+            self._handle_message(protocol.Ack(may_be_late=True))
+        elif self._monitor.is_silent:
             try:
                 self._diagnose_without_monitor()
             except Exception as error:
