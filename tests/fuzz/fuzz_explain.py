@@ -150,7 +150,7 @@ def reports(rng):
 
 def ledgers(rng):
     """Yield the sample ledgers with a few bytes changed."""
-    for path in sorted(SAMPLES.glob("*.ledger.gz")):
+    for path in sorted(rng.choice(sorted(SAMPLES.parent.iterdir())).glob("*.ledger.gz")):
         data = bytearray(gzip.decompress(path.read_bytes()))
         used = [found.start() for found in re.finditer(rb"[^\0]", data)]
         for at in rng.sample(used, rng.choice([0, 1, 20])):

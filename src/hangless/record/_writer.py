@@ -94,7 +94,7 @@ class LedgerWriter:
             self._give_up_file()
 
     def _give_up_file(self) -> None:
-        """Empties a file that no longer gets what is written, so that nobody takes its content for current."""
+        """Empties a file that no longer gets what is written, so that no reader takes it for current."""
         if not self.lock.acquire(blocking=False):  # A heartbeat never waits. The next one tries again.
             return
         try:
@@ -105,8 +105,8 @@ class LedgerWriter:
         finally:
             self.lock.release()
         _log.warning(
-            "hangless: this rank's ledger is lost: its file was cut short, or its disk has failed or is full. "
-            "The job goes on, but a verdict may not name its cause. Check that disk."
+            "hangless: this rank's ledger is lost: its file was cut short, or its disk has failed or is "
+            "full. The job goes on, but a verdict may not name its cause. Check that disk."
         )
 
     def stalled_at(self) -> int:

@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from hangless.cli._terminal import CommandError
+from hangless.cli._terminal import CommandError, print_notice
 from hangless.record._layout import UnreadableError
 from hangless.record._notes import Identity
 from hangless.record._open_files import ledgers_held_by
 from hangless.record._reader import LedgerReader, open_ledger
+from hangless.record._versions import NewerFormatError
 from hangless.system._procfs import status_of
 
 # A monitor is recognised by this in its command line.
@@ -71,13 +72,18 @@ def _is_alive(identity: Identity) -> bool:
 def running_jobs() -> list[RunningJob]:
     """Return this user's jobs on this host, oldest first. It takes no lock and contacts no process."""
     jobs: dict[str, RunningJob] = {}
+    of_later_releases: dict[str, int] = {}
     for pid in own_processes():
         for path, folder in ledgers_held_by(pid):
-            with (
-                contextlib.suppress(OSError, UnreadableError),
-                contextlib.closing(open_ledger(path)) as ledger,
-            ):
-                _add_ledger(jobs, ledger, pid, path, folder)
+            try:
+                with contextlib.closing(open_ledger(path)) as ledger:
+                    _add_ledger(jobs, ledger, pid, path, folder)
+            except NewerFormatError as error:
+                of_later_releases.setdefault(str(error), pid)
+            except (OSError, UnreadableError):
+                continue
+    for why, pid in of_later_releases.items():
+        print_notice(f"process {pid} has {why}")
     # The monitor of a host whose ranks have finished stays while other hosts go on.
     return [job for _, job in sorted(jobs.items()) if job.pids or (job.monitor and job.spans_hosts)]
 
