@@ -25,7 +25,7 @@ def idle_warning(job: JobSnapshot, remaining: Collection[int], seconds: float, i
         outlook,
         "If the pause is expected, wrap it in hangless.grace(). If not, check what the lines above wait for.",
     ]
-    return text.compose(_headline(job, remaining, seconds), *_places(job, remaining), advice)
+    return text.compose(_headline(job, remaining, seconds), *merged_stacks(job, remaining), advice)
 
 
 def idle_verdict(
@@ -37,7 +37,7 @@ def idle_verdict(
         "Check what the lines above wait for, such as a file system, a server or a library's collective.",
         "If the pause is expected, wrap it in hangless.grace() or raise idle_timeout.",
     ]
-    message = text.compose(_headline(job, remaining, seconds), *_places(job, remaining), advice)
+    message = text.compose(_headline(job, remaining, seconds), *merged_stacks(job, remaining), advice)
     return Verdict(Cause.ABSENT, tuple(sorted(remaining)) if len(remaining) < job.world_size else (), message)
 
 
@@ -56,7 +56,7 @@ def _has(ranks: Collection[int]) -> str:
     return "has" if len(ranks) == 1 else "have"
 
 
-def _places(job: JobSnapshot, remaining: Collection[int]) -> list[list[str]]:
+def merged_stacks(job: JobSnapshot, remaining: Collection[int]) -> list[list[str]]:
     """A paragraph for each set of ranks that are in the same place. The rarest places come first."""
     index = JobIndex(job)
     rows = ((rank, _place(index.rank(rank))) for rank in sorted(remaining))

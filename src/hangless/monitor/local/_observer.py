@@ -21,6 +21,7 @@ from hangless.monitor.net._messages import MAX_HISTORY
 from hangless.record import _folders as folders
 from hangless.record._layout import UnreadableError
 from hangless.record._reader import Header, LedgerReader, open_ledger
+from hangless.record._report import FILE_NAME
 from hangless.record._snapshot import Death, JobSnapshot, RankSnapshot, Stacks
 from hangless.system import _procfs as procfs
 
@@ -267,9 +268,10 @@ class Observer:
         )
 
     def remove_ledgers_if_clean(self) -> None:
-        """Removes the job's ledger folder, unless some rank has died and it may be needed to say why."""
-        ranks = self.snapshot().ranks
-        if self.job.ledger_folder and all(rank.left or _exited_with_0(rank) for rank in ranks):
+        """Removes the job's ledger folder, unless it has a report or may be needed to say why a rank died."""
+        if not self.job.ledger_folder or os.path.exists(Path(self.job.ledger_folder, FILE_NAME)):
+            return
+        if all(rank.left or _exited_with_0(rank) for rank in self.snapshot().ranks):
             folders.remove(Path(self.job.ledger_folder))
 
     def read_headers(self) -> bool:
