@@ -13,6 +13,7 @@ from waiting import until
 
 import hangless
 from hangless.rank._job import running_jobs
+from hangless.record._report import FILE_NAME, read_report
 
 SHORT = timedelta(seconds=1.5)
 
@@ -99,6 +100,19 @@ def test_the_side_group_hears_of_a_fault_outside_it(jobs):
     verdict_of([outcomes[0]], "raised", (1,))
     message = verdict_of(outcomes[2:], "raised", ())
     assert message.startswith(f"in {trainer}: rank 1 raised ValueError: no more data")
+
+
+def has_a_server_that_raises(process, side):
+    if process == 3:
+        raise ValueError("a bad prompt")
+    return side and all_reduce(side)
+
+
+def test_a_job_that_ends_over_the_side_groups_verdict_has_that_as_its_own(jobs):
+    _, _, server = run(jobs, has_a_server_that_raises)
+    jobs.output()
+    verdict = read_report(jobs.folder / server.removeprefix("job ") / FILE_NAME).verdict
+    assert (verdict.cause, verdict.culprits) == ("raised", (1,))
 
 
 def has_a_sleeping_server(process, side):

@@ -64,13 +64,14 @@ def _patch_torch() -> object:
     return _world.route_all_gather_out(lambda group: isinstance(group, ProcessGroupHangless))
 
 
-def _start_job(torch_store: _world.Store, rank: int, world_size: int, settings: Settings) -> GroupFactory:
+def _start_job(torch_store: _world.Store, rank: int, world_size: int, config: GroupConfig) -> GroupFactory:
     """Starts this rank's part in the job of a default group, whose store is `torch_store`."""
     global _guest_job
     if _guest_job:  # Its default group is gone, and torch has not told us.
         _guest_job.factory.job.leave("destroyed the default group")
         _guest_job = None
-    store = RendezvousStore.of_run(torch_store, rank, world_size)
+    settings = config.settings
+    store = RendezvousStore.of_run(torch_store, rank, world_size, settings.timeout or config.timeout)
     member = _new_member(store, rank, world_size, settings, os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
     if parent := parent_of_checkpoint_helper(rank):
         role = f"async_save's helpers for {parent.title}"
@@ -79,11 +80,13 @@ def _start_job(torch_store: _world.Store, rank: int, world_size: int, settings: 
     return _join(member._replace(title=job_title(store.first("name", member.job_name))), settings, store)
 
 
-def _start_side_job(request: Any, settings: Settings) -> GroupFactory:
+def _start_side_job(request: Any, config: GroupConfig) -> GroupFactory:
     """Starts this process's part in a side group, which is a job of its own."""
-    store = RendezvousStore.of_run(request.store, request.group_rank, request.group_size)
+    settings = config.settings
+    rank, size = request.group_rank, request.group_size
+    store = RendezvousStore.of_run(request.store, rank, size, settings.timeout or config.timeout)
     # The members have different launchers, whose counts of restarts need not agree.
-    member = _new_member(store, request.group_rank, request.group_size, settings, attempt="0")
+    member = _new_member(store, rank, size, settings, attempt="0")
     title = side_group_title(request)
     has_watched_home = any(not job.context.info.role for job in running_jobs())
     home = None if has_watched_home else stock_home()
@@ -109,22 +112,22 @@ def _join(member: JobMember, settings: Settings, store: RendezvousStore) -> Grou
     return factory
 
 
-def _factory_for(request: Any, settings: Settings) -> GroupFactory:
+def _factory_for(request: Any, config: GroupConfig) -> GroupFactory:
     """The factory of the job that a new group belongs to. It starts that job if need be."""
     global _guest_job
     world = dist.group.WORLD
     factory = current_factory()
     if is_side_group(request):
-        return _start_side_job(request, settings)
+        return _start_side_job(request, config)
     if world is None:  # The new group is the default one.
-        return _start_job(request.store, request.group_rank, request.group_size, settings)
+        return _start_job(request.store, request.group_rank, request.group_size, config)
     if factory and factory.job.context.forked:
         raise dist.DistBackendError(
             "hangless: a forked child cannot create a group in its parent's job. "
             "Create it in the parent, or start the child with spawn."
         )
     if factory is None:  # The first group of ours under another backend's default group.
-        factory = _start_job(_world.default_store(), world.rank(), world.size(), settings)
+        factory = _start_job(_world.default_store(), world.rank(), world.size(), config)
         factory.job.ends_with_last_group = False
         factory.rendezvous.is_guest = True
         _guest_job = _GuestJob(weakref.ref(world), factory)
@@ -150,7 +153,7 @@ def create_process_group(request: Any, pg_options: Options | TakeoverRequest | N
     members = request.global_ranks_in_group if lists_members else range(request.group_size)
     config = GroupConfig(timeout, options, settings, takeover)
     while True:
-        factory = _factory_for(request, settings)
+        factory = _factory_for(request, config)
         group = factory.add_group(request.group_id, members, _world.description_of(request), config)
         try:
             group.form()

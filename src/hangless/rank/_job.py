@@ -160,7 +160,8 @@ class Job:
     def _close_ledger(self) -> None:
         """The last step, on the watchdog's thread. A job that went well leaves no folder."""
         self.context.close_alarm()
-        self.context.ledger.close(layout.CLOSED if self.context.had_verdict else layout.CLOSED_CLEANLY)
+        is_worth_keeping = self.context.had_verdict or self.context.links.have_verdict
+        self.context.ledger.close(layout.CLOSED if is_worth_keeping else layout.CLOSED_CLEANLY)
         if self.folder:
             folders.remove_if_all_closed_cleanly(self.folder)
 

@@ -57,6 +57,11 @@ class Links:
         """Whether the process has been in another job that hangless watches."""
         return bool(self._others)
 
+    @property
+    def have_verdict(self) -> bool:
+        """Whether the process has received a verdict in one of them."""
+        return any(link.verdict for link in self._noted)
+
     def connect(self, other: Links) -> None:
         """Links the two jobs with each other."""
         for this, that in ((self, other), (other, self)):
