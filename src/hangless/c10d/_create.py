@@ -151,7 +151,8 @@ def create_process_group(request: Any, pg_options: Options | TakeoverRequest | N
     _patch_torch()
     lists_members = world is not None and request.global_ranks_in_group
     members = request.global_ranks_in_group if lists_members else range(request.group_size)
-    config = GroupConfig(timeout, options, settings, takeover)
+    by_split = world is not None and world.bound_device_id is not None
+    config = GroupConfig(timeout, options, settings, takeover, by_split)
     while True:
         factory = _factory_for(request, config)
         group = factory.add_group(request.group_id, members, _world.description_of(request), config)

@@ -60,6 +60,7 @@ class GroupFactory:
             description=sanitize(description, 200),
             warn_after=_finite(settings.warn_after),
             deadlock_grace=_finite(settings.deadlock_grace),
+            by_split=config.by_split,
         )
         supervised = self._supervise(membership)
         formation = Formation(supervised, self.rendezvous, store, config.takeover)
