@@ -43,9 +43,7 @@ def find_waits_for_finished(snapshot: JobSnapshot, finished: Collection[int], wh
         f"({evidence.place(job, waits[0].call)})",
         ["Waiting:", *evidence.waiting(job, waits)],
         evidence.divergence(job, keys),
-        [
-            f"Look for an early return on {text.ranks(culprits)}, or a branch that only the waiting ranks took."
-        ],
+        [f"Look for an early return on {text.ranks(culprits)}, or a branch that only the others took."],
     )
     verdict = Verdict(Cause.ABSENT, tuple(sorted(culprits)), message)
     return Finding(Action.RAISE, verdict, keys, tuple(sorted({wait.rank for wait in waits})))

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
+from hangless._options import MAX_SECONDS
+from hangless.record._open_files import grace_without_ledger
 from hangless.system._threads import start_thread
 from hangless.testing._messages import (
     DUMP_SIGNAL,
@@ -79,7 +81,9 @@ class Worker:
         """Wait for the next request for the test framework. `Stop` and `Probe` are served here."""
         while True:
             while not self._unread_requests:
-                self._unread_requests.extend(self._requests.read())
+                # A pool between two tests is not an idle job. This kind of grace lengthens no peer's timeout.
+                with grace_without_ledger(MAX_SECONDS):
+                    self._unread_requests.extend(self._requests.read())
             request = self._unread_requests.popleft()
             if isinstance(request, Stop):
                 self._stop(request.clean)

@@ -110,9 +110,9 @@ def launch(
 ) -> Ranks:
     """Call `function(rank, world_size, init_method, *args)` in each of `world_size` new processes.
 
-    They get this process's `sys.path`, working directory and environment, and end as a script would. They also
-    get `RANK` and the like as under torchrun, and then `env`. No group is initialised. Variables that torch
-    reads on import keep the server's values.
+    They get this process's `sys.path`, working directory and environment, and end as a script would. They
+    also get `RANK` and the like as under torchrun, and then `env`. No group is initialised. Variables that
+    torch reads on import keep the server's values.
     """
     if world_size < 1:
         raise ValueError(f"world_size must be at least 1, not {world_size}")
