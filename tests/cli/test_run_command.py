@@ -1,15 +1,13 @@
 """`hangless run` and the takeover, on scripts that know nothing of hangless."""
 
 import os
-import subprocess
-import sys
-from pathlib import Path
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
-from command_line import run_forked
 from jobs import all_reduce, caught, die
+from launched import hangless_run
 
 import hangless
 from hangless.compat import _cuda
@@ -62,25 +60,8 @@ dist.destroy_process_group()
 
 @pytest.fixture
 def run(tmp_path):
-    """Runs `hangless run` beside the script. The ranks are always new interpreters, as they are for a user.
-
-    The launcher is one too with `installed`. Otherwise it is forked, and takes the supervisor's `durations`.
-    """
     (tmp_path / "train.py").write_text(SCRIPT)
-
-    def run(*words, ranks=2, installed=False, **durations):
-        loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        words = ["run", *loopback, f"--nproc-per-node={ranks}", *words]
-        env = {"HANGLESS_DIR": str(tmp_path / "jobs"), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-        if installed:
-            command = [Path(sys.executable).with_name("hangless"), *words]
-            return subprocess.run(
-                command, cwd=tmp_path, env=os.environ | env, capture_output=True, text=True, timeout=100
-            )
-        constants = {f"hangless.cli._run_supervisor.{name}": value for name, value in durations.items()}
-        return run_forked(tmp_path, words, env, constants)
-
-    return run
+    return partial(hangless_run, tmp_path)
 
 
 def final_summary(result):
@@ -157,11 +138,14 @@ def test_with_run_path_an_early_traceback_is_shown(run, tmp_path):
     assert (result.returncode, "no such setting" in result.stderr) == (1, True), result.stderr
 
 
-@pytest.mark.parametrize(("option", "value"), [("--timeout", "soon"), ("--takeover", "mpi")])
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [("--timeout", "soon"), ("--takeover", "mpi"), ("--shutdown-grace", "-1"), ("--idle-timeout", "0")],
+)
 def test_a_bad_option_is_refused_once(run, option, value):
     result = run(option, value, "train.py")
     [line] = result.stderr.splitlines()
-    assert (result.returncode, option[2:] in line, repr(value) in line) == (2, True, True)
+    assert (result.returncode, option[2:6] in line, repr(value) in line) == (2, True, True)
 
 
 def what_torch_says():

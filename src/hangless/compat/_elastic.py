@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerState
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
-from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.api import MultiprocessContext, SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
 
 from hangless.compat import _patches
@@ -59,6 +59,10 @@ def launch(arguments: argparse.Namespace, supervisor: Supervisor) -> int:
 
         def _monitor_workers(self, worker_group: Any) -> RunResult:
             pids = {worker.global_rank: worker.id for worker in worker_group.workers}
+            if isinstance(self._pcontext, MultiprocessContext):
+                # With `--run-path`, a rank that has finished waits for this before it exits. Torchrun would
+                # set it in its own check of the ranks, which the supervisor holds back until they exit.
+                self._pcontext._worker_finished_event.set()
             if not supervisor.is_over(pids):
                 return RunResult(state=WorkerState.HEALTHY)
             result: RunResult

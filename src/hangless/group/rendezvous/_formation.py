@@ -1,6 +1,6 @@
 """Brings a group's ranks together: through a local socket on each host, and the store between hosts.
 
-There are up to three steps:
+After a subgroup has claimed its number, there are up to three steps:
 1. Find out which hosts the members are on, unless an earlier group has shown that.
 2. Meet the members on this host, and get the memory that they will share.
 3. If there are other hosts, connect to their ranks through Gloo.
@@ -12,7 +12,7 @@ import contextlib
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from hangless import _native
@@ -24,6 +24,7 @@ from hangless.engines._tracked import FailedComm, error_summary
 from hangless.engines.multihost._comm import MultihostComm
 from hangless.engines.multihost._transport import Transport
 from hangless.group._takeover import Takeover
+from hangless.group.rendezvous._claims import NumberClaims
 from hangless.group.rendezvous._connecting import NO_STORE, Connecting
 from hangless.group.rendezvous._hosts import HostDirectory
 from hangless.group.rendezvous._local import Meeting
@@ -64,6 +65,7 @@ class Rendezvous:
     directory: HostDirectory
     is_guest: bool = False
     """Whether the default group belongs to another backend. Then no group has shown all ranks' hosts."""
+    claims: NumberClaims = field(default_factory=NumberClaims)
 
 
 class Formation:
@@ -83,6 +85,7 @@ class Formation:
         self._group = group
         self._context = group.context
         self._directory = rendezvous.directory
+        self._claims = rendezvous.claims
         self._store = store
         # NCCL's groups can be too large to connect every pair of ranks through Gloo. They need that only
         # to split, to shrink or to be strict.
@@ -116,6 +119,8 @@ class Formation:
         self._timeout_ns = timeout_ns
         self._memory = memory
         try:
+            world_size = self._context.info.world_size
+            self._claims.claim(self._store, self._group.membership, world_size, timeout_ns / 1e9, self._wait)
             if memory is None and self._hosts is None:
                 self._find_hosts()
             if self._memory is None and self._hosts:

@@ -1,0 +1,99 @@
+"""Jobs without `hangless run` that are told to stop, or whose start is held up by the store."""
+
+import contextlib
+import signal
+import socket
+import time
+from datetime import timedelta
+
+import pytest
+import torch.distributed as dist
+from jobs import LONG, all_reduce, caught, line_of, store_on_rank_0, verdict_of
+from waiting import LIMIT, until
+
+from hangless.diagnosis.rules._stalls import MIN_WAIT_AT_END
+from hangless.record._layout import UnreadableError
+from hangless.record._reader import open_ledger
+from hangless.record._report import read_report
+
+
+def rank_1_sleeps(rank):
+    if rank == 1:
+        time.sleep(LONG)
+    all_reduce()
+
+
+def longest_wait(folder):
+    for path in folder.glob("*/rank-0.ledger"):
+        with contextlib.suppress(UnreadableError), contextlib.closing(open_ledger(path)) as ledger:
+            calls = ledger.snapshot().operations
+            return max((call.waited for call in calls if call.kind == "all_reduce"), default=0)
+    return 0
+
+
+@pytest.mark.parametrize(
+    ("number", "hosts"), [(signal.SIGINT, "aaa"), (signal.SIGTERM, "aaa"), (signal.SIGINT, "aab")]
+)
+def test_a_signal_to_every_rank_of_a_hung_job_gets_a_verdict_with_the_stack(jobs, number, hosts):
+    ranks = jobs.start(rank_1_sleeps, 3, hosts=hosts)
+    until(lambda: longest_wait(jobs.folder) > MIN_WAIT_AT_END + 0.5)
+    for process in ranks.processes:
+        process.send_signal(number)
+    ranks.wait(LIMIT)
+    assert "hangless monitor: rank 1 did not come" in jobs.output()
+    [path] = jobs.folder.glob("*/report.json")
+    verdict = read_report(path).verdict
+    assert (verdict.cause, verdict.culprits) == ("absent", (1,))
+    assert line_of(rank_1_sleeps, "time.sleep") in verdict.message
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"tcp://127.0.0.1:{listener.getsockname()[1]}"
+
+
+def init(rank, **named):
+    timeout = timedelta(seconds=2.5 if rank else LONG)
+    return caught(dist.init_process_group, "hangless", rank=rank, world_size=3, timeout=timeout, **named)
+
+
+def rank_2_comes_late(rank, world_size, init_method, address, folder):
+    if rank == 1:
+        until(lambda: is_listening(address))
+    if rank == 2:
+        until((folder / "go").exists)
+    return init(rank, init_method=address)
+
+
+def is_listening(address):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", int(address.rpartition(":")[2]))) == 0
+
+
+def test_a_missing_rank_is_blamed_and_not_rank_0_whom_torch_keeps_waiting_for_it(jobs, tmp_path):
+    outcomes = jobs.run(rank_2_comes_late, 3, free_address(), tmp_path, timeout=None, ranks=[1])
+    verdict_of(outcomes, "absent", (2,))
+
+
+def test_a_stopped_rank_0_is_blamed_and_not_the_rank_that_cannot_connect_to_it(jobs, tmp_path):
+    ranks = jobs.start(rank_2_comes_late, 3, free_address(), tmp_path, timeout=None)
+    until(lambda: list(jobs.folder.glob("*/rank-1.ledger")))
+    ranks.processes[0].send_signal(signal.SIGSTOP)
+    (tmp_path / "go").touch()
+    verdict_of(ranks.wait(LIMIT, [1, 2]), "frozen", (0,))
+
+
+def comes_after_rank_0_is_stopped(rank, world_size, init_method, folder):
+    store = store_on_rank_0(rank, world_size, init_method)
+    if rank:
+        (folder / f"connected-{rank}").touch()
+        until((folder / "go").exists)
+    return init(rank, store=store)
+
+
+def test_ranks_that_have_connected_do_not_wait_for_ever_on_a_stopped_store(jobs, tmp_path):
+    ranks = jobs.start(comes_after_rank_0_is_stopped, 3, tmp_path, timeout=None)
+    until(lambda: list(jobs.folder.glob("*/rank-0.ledger")) and len(list(tmp_path.glob("connected-*"))) == 2)
+    ranks.processes[0].send_signal(signal.SIGSTOP)
+    (tmp_path / "go").touch()
+    assert "rank 0 is stopped" in verdict_of(ranks.wait(LIMIT, [1, 2]), "frozen", (0,))
