@@ -10,9 +10,10 @@ from command_line import invoke
 from doc_blocks import covers, shape
 from gpu_jobs import on_gpu, warm_up
 from jobs import LONG, is_waiting, until
-from snapshot_builder import SAVE, Scene
+from snapshot_builder import NOW, SAVE, Scene
 
-from hangless.record._snapshot import Frame, Kind, Thread
+from hangless.record._snapshot import Frame, Kind, Site, Stacks, Thread
+from hangless.record._traces import with_stacks
 from hangless.record._verdict import Cause
 
 VICTIMS = [0, 1, 3]
@@ -49,6 +50,26 @@ def test_the_sample_of_an_absence(block):
     stacks = {"main": thread("MainThread", main), "workers": (thread("pid 4230", worker),), "moving": False}
     scene = after_40_steps().call(VICTIMS, waited=60.0).threads(2, **stacks)
     assert block.text == message(scene, Cause.ABSENT, [2])
+
+
+@covers("docs/reference/lines.md", "Their stacks part")
+def test_the_sample_of_lines_beneath_a_trainer(block):
+    def frame(file, line, function):
+        is_library = "/" in file
+        return Frame(f"/venv/site-packages/{file}" if is_library else file, int(line), function, is_library)
+
+    scene = Scene(2, description="default_pg").view(range(2), issued=7)
+    shown = block.text.partition("Their stacks part")[2].replace("...", "torch/module.py:1 in forward")
+    common, *sides = re.split(r"rank \d", shown)
+    calls = {"kind": Kind.ALL_GATHER, "count": 8}, {"count": 161}
+    for rank, (side, call) in enumerate(zip(sides, calls, strict=True)):
+        frames = tuple(frame(*found) for found in re.findall(r"(\S+):(\d+) in ([\w<>]+)", common + side))
+        scene.call(
+            rank, site=Site(frames[-1].file, frames[-1].line, frames[-1].function, library=True), **call
+        )
+        trace = Stacks(NOW, (Thread("MainThread", frames),))
+        scene.set(rank, operations=with_stacks(scene.ranks[rank].operations, trace))
+    assert block.text == message(scene, Cause.MISMATCH, [])
 
 
 @covers("docs/reference/causes.md", "cannot be reached")

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -23,6 +22,7 @@ from jobs import (
     until,
     verdict_of,
 )
+from ptrace import needs_ptrace
 from tqdm import tqdm
 
 import hangless
@@ -146,16 +146,6 @@ def test_the_line_that_holds_the_gil_is_found_without_ptrace(jobs, activity):
     message = verdict_of(jobs.run(without_py_spy, 2, activity, timeout=None, ranks=[0]), "frozen", (1,))
     assert "GIL" in message
     assert line_of(hold_the_gil_busy, "re.match") in message
-
-
-def _may_trace():
-    with subprocess.Popen(["sleep", "10"]) as child:
-        answer = subprocess.run([find_py_spy(), "dump", "--pid", str(child.pid)], capture_output=True)
-        child.kill()
-    return b"Permission" not in answer.stderr
-
-
-needs_ptrace = pytest.mark.skipif(not find_py_spy() or not _may_trace(), reason="py-spy may not attach")
 
 
 class StuckRows(torch.utils.data.Dataset):

@@ -101,24 +101,16 @@ def _comparable(stack: _Stack) -> _Stack:
     return tuple(frames[own[0] : next(in_api, None)])
 
 
-def _outline(stack: Sequence[Frame]) -> list[str]:
+def _outline(whole: Sequence[Frame]) -> list[str]:
     """The first frame and its callee, the user's innermost frame and its callee, and the last frame."""
-    own = [index for index, frame in enumerate(stack) if not frame.library][-1:]
-    wanted = {len(stack) - 1, 0, *own, *(_callee(stack, index) for index in (0, *own))}
+    between = [frame for frame in whole[1:-1] if not (frame.library and _DECORATOR.fullmatch(frame.function))]
+    stack = [whole[0], *between, *whole[1:][-1:]]
+    own = max((index for index, frame in enumerate(stack) if not frame.library), default=0)
+    wanted = {0, 1, own, own + 1, len(stack) - 1}
     lines = []
-    for index in range(len(stack)):
+    for index, frame in enumerate(stack):
         if index in wanted:
-            lines.append(text.line(stack[index]))
+            lines.append(text.line(frame))
         elif index - 1 in wanted:
             lines.append("...")
     return lines
-
-
-def _callee(stack: Sequence[Frame], index: int) -> int:
-    """The index of the frame that this one called, beyond decorators and torch's dispatch to `forward`."""
-    later = range(index + 1, len(stack))
-    return next((at for at in later if not _only_passes_on(stack[at])), index)
-
-
-def _only_passes_on(frame: Frame) -> bool:
-    return frame.library and bool(_DECORATOR.fullmatch(frame.function))

@@ -55,6 +55,9 @@ class MonitorClient:
     Once the watchdog runs, only its thread uses this, apart from `tell_network`.
     """
 
+    _has_left_a_job = False
+    """Whether this process has. It is shared by all clients."""
+
     def __init__(
         self, address: str, job: protocol.JobInfo, hello: Callable[[], tuple[protocol.Hello, list[int]]]
     ) -> None:
@@ -71,6 +74,7 @@ class MonitorClient:
         self._maintained_at = time.monotonic()
         self._process: MonitorProcess | None = None
         self._early_losses = 0
+        self._is_monitor_listening = False
         self._next_try_at = 0.0
         self._retry_delay = 0.0
         self._connected_at = 0.0
@@ -227,6 +231,7 @@ class MonitorClient:
                         self._forget_process()
                         self._process = MonitorProcess(heartbeat_fd, self.socket)
                     case protocol.Port(), [listener_fd]:
+                        self._is_monitor_listening = True
                         self._keep_listener(socket.socket(fileno=listener_fd))
                     case message, _:
                         yield message
@@ -246,8 +251,12 @@ class MonitorClient:
         On several hosts it may leave once another host knows of that, since its end may end the monitor.
         """
         deadline = time.monotonic() + _PASS_ON_TIMEOUT
+        yield from self.messages()
+        # A program that makes many short jobs must not wait for the start of each one's monitor.
+        should_wait = self.network and (self._is_monitor_listening or not MonitorClient._has_left_a_job)
+        MonitorClient._has_left_a_job = True
         self._kill_monitor_if_stopped()
-        while self.network and time.monotonic() < deadline:
+        while should_wait and time.monotonic() < deadline:
             self.maintain()
             sources = select.poll()
             if self.socket:

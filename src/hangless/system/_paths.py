@@ -15,6 +15,10 @@ _WAITING_PATHS = tuple(
 )
 
 
+def is_our_file(file: str) -> bool:
+    return file.startswith(os.path.join(PACKAGE_ROOT, ""))
+
+
 def is_waiting_code(file: str) -> bool:
     """Whether a thread whose innermost Python frame is in this file counts as waiting for a call of ours."""
     return file.startswith(_WAITING_PATHS)

@@ -1,4 +1,4 @@
-"""What the three scripts share. Like them, it knows nothing of hangless."""
+"""What the scripts share. Like them, it knows nothing of hangless."""
 
 import os
 import sys
@@ -30,3 +30,13 @@ class Model(torch.nn.Module):
 def report(model):
     weights = sum(float(parameter.detach().double().abs().sum()) for parameter in model.parameters())
     os.write(1, f"\nresult {dist.get_backend()} {type(dist.group.WORLD).__name__} {weights}\n".encode())
+
+
+def is_faulty(fault):
+    """Whether the script was asked to commit this fault, which rank 0 alone does."""
+    return fault in sys.argv and dist.get_rank() == 0
+
+
+def batches():
+    """This rank's own batches. With the fault "uneven", rank 0 has one more."""
+    return list(torch.utils.data.DataLoader(samples(), 8))[: 5 if is_faulty("uneven") else 4]

@@ -18,7 +18,7 @@ from hangless.monitor._protocol import Inspect, Message
 from hangless.monitor.local import _stack_dump as stack_dump
 from hangless.monitor.local._launched_stacks import threads_without_watchdog
 from hangless.monitor.local._observer import Observer, RankProcess
-from hangless.record._snapshot import JobSnapshot, Operation, Stacks, State, Thread
+from hangless.record._snapshot import POINT_TO_POINT, JobSnapshot, Operation, Stacks, State, Thread
 from hangless.system._paths import is_waiting_code
 
 # After this, the stacks are read from outside. A watchdog that runs samples for a quarter second at most.
@@ -35,6 +35,8 @@ _MIN_WAIT_FOR_PREFETCH = 0.5
 _MAX_PY_SPY_PROCESSES = 4
 # Two readings show a thread at the same place if this many of its innermost user frames are equal.
 _COMPARED_FRAMES = 3
+# The files of torch from which a thread waits in C++ for a call's future, as DDP does in a backward pass.
+_FUTURE_WAITS = ("/torch/autograd/graph.py", "/torch/futures/__init__.py")
 
 
 def timeout_is_near(job: JobSnapshot) -> bool:
@@ -67,7 +69,8 @@ def threads_from_outside(process: RankProcess, py_spy: str | None) -> list[Threa
 class _Collection:
     """One attempt to collect a rank's stacks, which has a thread of its own."""
 
-    def __init__(self) -> None:
+    def __init__(self, calls: Iterable[Operation]) -> None:
+        self.has_awaited_call = any(map(_is_waited_for, calls))
         self.began_at = time.monotonic()
         self.ended_at: float | None = None
         self.answered = threading.Event()
@@ -140,7 +143,7 @@ class StackCollector:
         now = time.monotonic()
         collection = self._latest.get(rank)
         if collection is None or now - (collection.ended_at or now) > MAX_STACK_AGE:
-            collection = _Collection()
+            collection = _Collection(process.ledger.snapshot().operations if process.ledger else ())
             self._latest[rank] = collection
             process.stacks = None
             was_asked = not process.stopped and not process.gil_held and self._send(rank, Inspect())
@@ -152,7 +155,7 @@ class StackCollector:
         try:
             has_answered = was_asked and collection.answered.wait(_WATCHDOG_TIMEOUT)
             if process.ledger:
-                self._read_from_outside(process, has_answered, process.ledger.identity.libraries)
+                self._read_from_outside(process, collection, has_answered, process.ledger.identity.libraries)
             elif threads := threads_from_outside(process, self._py_spy):
                 process.stacks = Stacks(time.monotonic(), tuple(threads))
         finally:
@@ -160,7 +163,7 @@ class StackCollector:
             self._wake()
 
     def _read_from_outside(
-        self, process: RankProcess, has_answered: bool, libraries: tuple[str, ...]
+        self, process: RankProcess, collection: _Collection, has_answered: bool, libraries: tuple[str, ...]
     ) -> None:
         """Improves the rank's stacks in stages, so that a verdict that cannot wait takes what there is."""
         py_spy = self._py_spy
@@ -168,7 +171,7 @@ class StackCollector:
             threads = threads_from_outside(process, py_spy)
             if threads and process.stacks is None:  # The watchdog may have answered in the meantime.
                 process.stacks = Stacks(time.monotonic(), tuple(threads))
-        if py_spy is None or process.stacks is None or _waits_for_a_call(process.stacks):
+        if py_spy is None or process.stacks is None or _waits_for_a_call(process.stacks, collection):
             return
         used_prefetched = self._merge_native_frames(process)
         with self._py_spy_slots:
@@ -207,7 +210,10 @@ class StackCollector:
 
 
 def _is_waited_for(call: Operation) -> bool:
-    return bool(call.waiters or (call.on_stream and call.timed_waiters)) and not call.queued
+    # A program may leave the future of a receive pending for as long as it runs.
+    has_future = call.has_future and call.kind not in POINT_TO_POINT
+    is_awaited = bool(call.waiters or call.timed_waiters or has_future)
+    return is_awaited and call.state is State.PENDING and not call.queued
 
 
 def _user_lines(thread: Thread) -> tuple[tuple[str, int], ...]:
@@ -215,7 +221,8 @@ def _user_lines(thread: Thread) -> tuple[tuple[str, int], ...]:
     return tuple((frame.file, frame.line) for frame in thread.frames if not frame.library)[-_COMPARED_FRAMES:]
 
 
-def _waits_for_a_call(stacks: Stacks) -> bool:
-    """Whether the main thread waits inside hangless. Its native frames are then ours, and tell nothing."""
+def _waits_for_a_call(stacks: Stacks, collection: _Collection) -> bool:
+    """Whether the main thread waits for a call. Its native frames then tell nothing, and it is not paused."""
     frames = stacks.threads[0].frames if stacks.threads else ()
-    return bool(frames) and is_waiting_code(frames[-1].file)
+    file = frames[-1].file if frames else ""
+    return is_waiting_code(file) or (collection.has_awaited_call and file.endswith(_FUTURE_WAITS))

@@ -14,10 +14,11 @@ from typing import Any
 
 from hangless import _native
 from hangless.monitor.local._observer import RankProcess
-from hangless.record._frames import make_frame
+from hangless.record._frames import make_frame, shortened
 from hangless.record._reader import Header
 from hangless.record._snapshot import Frame, Thread
 from hangless.system import _procfs as procfs
+from hangless.system._paths import is_our_file
 
 # One frame, as `faulthandler` writes it.
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+|\?+) in (.*)$', re.MULTILINE)
@@ -29,7 +30,6 @@ _DUMP_POLL_INTERVAL = 0.01
 _PY_SPY_TIMEOUT = 10.0
 _MAX_DUMPED_THREADS = 4  # Besides the main thread.
 _MAX_CHILDREN = 8
-_MAX_FRAMES = 64
 
 
 def find_py_spy() -> str | None:
@@ -39,7 +39,7 @@ def find_py_spy() -> str | None:
 
 
 def py_spy_threads(py_spy: str, pid: int, libraries: tuple[str, ...], *, native: bool) -> list[Thread]:
-    """Reads a process's threads other than ours, the main thread first. Empty where ptrace is forbidden.
+    """Reads the threads that run a process's own code, the main one first. Empty where ptrace is forbidden.
 
     Reading native frames pauses the process for a moment. Python frames alone are read while it runs.
     """
@@ -51,17 +51,24 @@ def py_spy_threads(py_spy: str, pid: int, libraries: tuple[str, ...], *, native:
     command = [py_spy, "dump", "--json", "--full-filenames", option, "--pid", str(pid)]
     try:
         dump = json.loads(subprocess.run(command, capture_output=True, timeout=_PY_SPY_TIMEOUT).stdout)
-        return [
+        threads = [
             Thread(
                 thread["thread_name"] or str(thread["os_thread_id"]),
-                tuple(_py_spy_frame(frame, libraries) for frame in reversed(thread["frames"][:_MAX_FRAMES])),
+                shortened([_py_spy_frame(frame, libraries) for frame in reversed(thread["frames"])]),
                 holds_gil=thread["owns_gil"],
             )
             for thread in sorted(dump, key=is_main, reverse=True)
-            if not (thread["thread_name"] or "").startswith("hangless-")
         ]
     except (OSError, ValueError, LookupError, subprocess.TimeoutExpired):
         return []
+    return [thread for thread in threads if not thread.name.startswith("hangless-") or _runs_callback(thread)]
+
+
+def _runs_callback(thread: Thread) -> bool:
+    """Whether this thread of ours is running a future's callback, which is the program's code."""
+    python = (frame.file for frame in thread.frames if frame.file.endswith((".py", ">")))
+    others = (file for file in python if not (is_our_file(file) or file.endswith("/threading.py")))
+    return thread.name == "hangless-futures" and any(others)
 
 
 def _py_spy_frame(fields: dict[str, str], libraries: tuple[str, ...]) -> Frame:
@@ -132,7 +139,9 @@ def _dump_thread(
         if size > start and size == before:
             break
     lines = _DUMPED_FRAME.findall(os.pread(dump_fd, size - start, start).decode(errors="replace"))
-    return tuple(
-        make_frame(file, int(line) if line.isdigit() else 0, function, libraries)
-        for file, line, function in reversed(lines[:_MAX_FRAMES])
+    return shortened(
+        [
+            make_frame(file, int(line) if line.isdigit() else 0, function, libraries)
+            for file, line, function in reversed(lines)
+        ]
     )

@@ -14,7 +14,7 @@ from hangless.record._frames import shortened
 from hangless.record._reader import read_header
 from hangless.record._snapshot import Stacks, Thread
 from hangless.record._writer import LedgerWriter
-from hangless.system._paths import PACKAGE_ROOT, is_waiting_code
+from hangless.system._paths import is_our_file, is_waiting_code
 
 # While the rank makes no call, a trace is renewed this often. A thread that does not wait may have moved.
 _RENEWAL_INTERVAL = 1.0
@@ -57,7 +57,5 @@ def _is_waiting(thread: Thread) -> bool:
 
 
 def _without_our_frames(thread: Thread, limit: int) -> Thread:
-    frames = [
-        frame for frame in thread.frames if not (frame.library and frame.file.startswith(f"{PACKAGE_ROOT}/"))
-    ]
+    frames = [frame for frame in thread.frames if not (frame.library and is_our_file(frame.file))]
     return replace(thread, frames=shortened(frames, limit))
