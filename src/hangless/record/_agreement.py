@@ -100,6 +100,7 @@ def compared_dtype(dtype: int, nbytes: int) -> int:
 
 
 _CALL_BITS = 47
+_CALL_MASK = (1 << _CALL_BITS) - 1
 
 
 def digest_to_compare(call: Operation) -> int:
@@ -107,12 +108,12 @@ def digest_to_compare(call: Operation) -> int:
 
     The low bits are from the digest of what must agree, and the 16 above them from that of the dtypes.
     """
-    return call.tag % 2**_CALL_BITS | call.offered % 2**16 << _CALL_BITS
+    return (call.tag & _CALL_MASK) | (call.offered & 0xFFFF) << _CALL_BITS
 
 
 def differ_only_in_dtypes(first: int, second: int) -> bool:
     """Whether two different results of `digest_to_compare` stand for the same calls."""
-    return (first ^ second) % 2**_CALL_BITS == 0
+    return not (first ^ second) & _CALL_MASK
 
 
 def has_conflicts(job: JobSnapshot) -> bool:

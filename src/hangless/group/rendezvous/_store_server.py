@@ -14,9 +14,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import NamedTuple, TypeVar
 
-import torch.distributed as dist
-
-from hangless.compat._world import Store
+from hangless.compat._world import Store, TCPStore, innermost_store
 from hangless.diagnosis import _text as text
 from hangless.monitor.local._observer import MAX_COUNTED_GAP
 from hangless.rank._errors import CollectiveError
@@ -44,9 +42,8 @@ _served_by_rank_0: set[Address] = set()
 
 def address_of(store: Store) -> Address | None:
     """None unless this is a `TCPStore`, or a prefix of one."""
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    return Address(store.host, store.port) if isinstance(store, dist.TCPStore) else None
+    inner = innermost_store(store)
+    return Address(inner.host, inner.port) if isinstance(inner, TCPStore) else None
 
 
 def is_served_by_rank_0(store: Store) -> bool:
@@ -96,7 +93,7 @@ def _accepts(address: Address) -> bool:
 
 def _answers(address: Address) -> bool:
     """Whether a new client gets any answer. The first may only be pausing between two tries to connect."""
-    with contextlib.closing(BackgroundTask(lambda _: dist.TCPStore(address.host, address.port))) as probe:
+    with contextlib.closing(BackgroundTask(lambda _: TCPStore(address.host, address.port))) as probe:
         probe.pause(_PROBE_TIMEOUT)
         return probe.result is not None or probe.error is not None
 
