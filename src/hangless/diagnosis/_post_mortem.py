@@ -17,7 +17,7 @@ from hangless.diagnosis.model._job_index import (
     received_at,
     shared_verdict,
 )
-from hangless.diagnosis.model._root_cause import STOP_SIGNALS, RootCauses, signal_times
+from hangless.diagnosis.model._root_cause import STOP_SIGNALS, RootCauses, as_victim, signal_times
 from hangless.diagnosis.model._silent_hosts import with_silent_ranks
 from hangless.diagnosis.rules._lost_rank_text import lost_rank_verdict
 from hangless.diagnosis.rules._stall_text import Limit
@@ -41,7 +41,8 @@ def post_mortem(job: JobSnapshot) -> Verdict | None:
     last_moment = replace(job, ranks=_before_the_kills(job.ranks))
     verdicts = _last_verdicts(last_moment)
     proven = next((verdict for verdict in verdicts if verdict.cause not in _STALL_CAUSES), None)
-    if found := proven or _first_failure(JobIndex(job)):
+    index = JobIndex(job)
+    if found := proven or _first_failure(index) or _failure_in_other_job(index):
         return found
     if stopped_at(last_moment) is not None:
         verdicts = _last_verdicts(before_signal(last_moment))
@@ -136,4 +137,15 @@ def _first_failure(job: JobIndex) -> Verdict | None:
         same_kill = _killed(failed) and (rank.death.signal if rank.death else None) == how
         if told_to_stop or (_killed(rank) and not same_kill):
             return lost_rank_verdict(job, [first])
+    return None
+
+
+def _failure_in_other_job(job: JobIndex) -> Verdict | None:
+    """The verdict that ended a rank of this job, and that it received as a member of another."""
+    for rank in job.ranks.values():
+        left, death = rank.left, rank.death
+        ended_badly = (left and (left.failure or left.status)) or (death and death.status)
+        cause = as_victim(rank, gone=True) if rank.links and ended_badly else None
+        if cause and cause.verdict and not is_blameless(cause.verdict):
+            return cause.verdict
     return None
