@@ -21,6 +21,7 @@ from hangless.cli._run_supervisor import Supervisor
 from hangless.cli.bench import _monitors
 from hangless.cli.bench._signals import send_signal
 from hangless.cli.demo import _freezer, _power_cut
+from hangless.record._run_folder import RunFolder
 
 ECHO = "import os\nwhile data := os.read(0, 1): os.write(1, data)"
 
@@ -112,8 +113,7 @@ def test_a_power_cut_stops_only_the_rank_that_asked_for_it(bystander):
 
 
 def test_run_kills_no_process_that_is_not_its_child(tmp_path):
-    (tmp_path / "arrivals").touch()
-    supervisor = Supervisor(tmp_path / "arrivals", keep_survivors=False)
+    supervisor = Supervisor(RunFolder(tmp_path), keep_survivors=False, shutdown_grace=0)
     with (
         echo_process(program=f"import os\nif os.fork(): os.wait()\n{ECHO}") as child,
         echo_process() as failed,

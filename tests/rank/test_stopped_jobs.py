@@ -32,7 +32,8 @@ def longest_wait(folder):
 
 
 @pytest.mark.parametrize(
-    ("number", "hosts"), [(signal.SIGINT, "aaa"), (signal.SIGTERM, "aaa"), (signal.SIGINT, "aab")]
+    ("number", "hosts"),
+    [(signal.SIGINT, "aaa"), (signal.SIGTERM, "aaa"), (signal.SIGINT, "aab"), (signal.SIGTERM, "aba")],
 )
 def test_a_signal_to_every_rank_of_a_hung_job_gets_a_verdict_with_the_stack(jobs, number, hosts):
     ranks = jobs.start(rank_1_sleeps, 3, hosts=hosts)

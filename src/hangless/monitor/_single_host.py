@@ -58,7 +58,7 @@ class SingleHost:
         self._waiters = waiters
         self._arbiter = arbiter
         self._comparer = DigestComparer(observer)
-        self._long_waits = LongWaitSampler(stack_collector)
+        self._long_waits = LongWaitSampler(stack_collector.ask_watchdogs)
         self._diagnoser = Diagnoser(observer.job, notifier, self._has_stacks)
         self._idle_watch = idle_watch
         self._idle_judge = IdleJudge(observer.job, self._diagnoser.write_report)

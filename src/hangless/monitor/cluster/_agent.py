@@ -240,6 +240,7 @@ class Agent:
         self._notifier.notify_deaths(job, from_ranges(commands.dead))
         self._notifier.deliver(job, commands.failures)
         self._notifier.request_traces(commands.trace)
+        self._stack_collector.ask_watchdogs(commands.sample)
         for rank, text in commands.logs:
             self._notifier.log(rank, text)
         for rank in commands.inspect:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -16,6 +16,7 @@ from hangless.monitor._protocol import JobInfo
 from hangless.monitor.cluster._gather import Round
 from hangless.monitor.cluster._stack_prefetch import MIN_WIDE_JOB_RANKS, seconds_to_next_timeout
 from hangless.monitor.local._digests import DigestTable
+from hangless.monitor.local._long_waits import LongWaitSampler
 from hangless.monitor.local._observer import finished_groups
 from hangless.monitor.local._stack_collector import MAX_STACK_AGE, timeout_is_near
 from hangless.monitor.net import _messages as wire
@@ -48,6 +49,7 @@ class _PendingCommands:
     failures: list[GroupFailure] = field(default_factory=list)
     inspect: list[int] = field(default_factory=list)
     trace: list[int] = field(default_factory=list)
+    sample: list[int] = field(default_factory=list)
     logs: list[tuple[int, str]] = field(default_factory=list)
     forget: set[str] = field(default_factory=set)
 
@@ -74,6 +76,7 @@ class Coordinator:
         self._pending: dict[str, _PendingCommands] = defaultdict(_PendingCommands)
         self._dead: RankRanges = ()
         self._digests = DigestTable()
+        self._long_waits = LongWaitSampler(self._ask_watchdogs)
         self._announced: set[Verdict] = set()
         # For each rank, the number and the start of the last round that brought its stacks.
         self._stacks_from: dict[int, tuple[int, float]] = {}
@@ -102,6 +105,7 @@ class Coordinator:
         self.history = 0 if is_done else full_history
         self.needs_details = not is_done or not has_details
         self._forget_finished_groups(job)
+        self._long_waits.sample_if_due(job)
         seconds = seconds_to_next_timeout(job) if self._world_size >= MIN_WIDE_JOB_RANKS else None
         self._send_commands(timeout_is_near(job), None if seconds is None else job.now + seconds)
 
@@ -173,6 +177,10 @@ class Coordinator:
                 is_ready = False
         return is_ready
 
+    def _ask_watchdogs(self, ranks: Iterable[int]) -> None:
+        for rank in ranks:
+            self._pending[self._host_of(rank)].sample.append(rank)
+
     def _send_commands(self, is_near_timeout: bool = False, timeout_at: float | None = None) -> None:
         for host in {*self._round.answered, *self._table.final_snapshots}:
             pending = self._pending.get(host) or _PendingCommands()
@@ -185,6 +193,7 @@ class Coordinator:
                 timeout_is_near=is_near_timeout,
                 timeout_at=timeout_at,
                 trace=tuple(pending.trace),
+                sample=tuple(pending.sample),
             )
             if commands != wire.Commands():
                 self._call(self._table.hosts[host], commands)

@@ -6,9 +6,10 @@ Torchrun and Slurm signal the ranks at once, and SIGTERM leaves no time to ask f
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterable
 
 from hangless.diagnosis.rules._stalls import MIN_WAIT_AT_END
-from hangless.monitor.local._stack_collector import StackCollector, timeout_is_near
+from hangless.monitor.local._stack_collector import timeout_is_near
 from hangless.record._snapshot import JobSnapshot, State
 
 # Sampling begins after this wait, so that the stacks are there when the job counts as hung.
@@ -21,8 +22,8 @@ _MIN_INTERVAL = 2.0
 class LongWaitSampler:
     """Asks watchdogs only, which pauses and signals no rank. The job may well be healthy."""
 
-    def __init__(self, stack_collector: StackCollector) -> None:
-        self._stack_collector = stack_collector
+    def __init__(self, ask_watchdogs: Callable[[Iterable[int]], None]) -> None:
+        self._ask_watchdogs = ask_watchdogs
         self._asked_at = -math.inf
 
     def sample_if_due(self, job: JobSnapshot) -> None:
@@ -34,4 +35,4 @@ class LongWaitSampler:
             return
         self._asked_at = job.now
         able = (rank for rank in job.ranks if not (rank.left or rank.death or rank.stopped or rank.gil_held))
-        self._stack_collector.ask_watchdogs(rank.rank for rank in able)
+        self._ask_watchdogs(rank.rank for rank in able)

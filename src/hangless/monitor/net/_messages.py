@@ -207,6 +207,8 @@ class Commands(Message, frozen=True, tag="Orders"):
     """In a wide job, when the next call will time out, on the coordinator's clock."""
     trace: tuple[int, ...] = ()
     """The ranks whose traces a verdict is waiting for."""
+    sample: tuple[int, ...] = ()
+    """Ask these ranks' watchdogs for their stacks. No verdict is waiting for them."""
 
 
 class FinalSnapshots(Message, frozen=True, tag="Legacy"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from hangless.diagnosis.model._job_index import is_blameless
 from hangless.monitor._protocol import Fail, Gone, Log, Message, Trace
 from hangless.monitor.net._messages import GroupFailure
 from hangless.record._snapshot import JobSnapshot
@@ -22,7 +23,7 @@ class Notifier:
         self.decided: dict[str, Verdict] = {}
         """The first verdict that arrived for each group, by the group's key."""
         self.has_verdict = False
-        """Some verdict has arrived, even if it concerns no group on this host."""
+        """A verdict on a fault has arrived, even if it concerns no group on this host."""
         self._send = send
         self._print_verdict = print_verdict
         self._sent: set[tuple[int, int | str]] = set()  # A rank, and a dead rank or a group's key.
@@ -36,7 +37,8 @@ class Notifier:
 
     def deliver(self, job: JobSnapshot, failures: Sequence[GroupFailure]) -> None:
         for failure in failures:
-            self.has_verdict = True
+            # A job that was told to stop may have been hung, which only its post-mortem will say.
+            self.has_verdict |= not is_blameless(failure.verdict)
             # For a moment there may be two coordinators, each with its own words for the same failure.
             is_repeated = bool(failure.completed) and failure.completed.keys() <= self.decided.keys()
             for key in failure.completed:
