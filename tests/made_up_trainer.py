@@ -15,6 +15,15 @@ def average(size=4, **options):
 def share():
     dist.broadcast(torch.ones(1), 0)
 """,
+    "arguments.py": """
+import dataclasses
+import torch.distributed as dist
+
+@dataclasses.dataclass
+class Arguments:
+    def __post_init__(self):
+        dist.barrier()
+""",
     "loop.py": """
 import threading
 import torch.distributed as dist

@@ -18,9 +18,16 @@ def own(line, function="main"):
     return Frame("/home/me/train.py", line, function)
 
 
-def trace(scene, rank, *threads, at=NOW):
+def torch(file, line, function):
+    return Frame(f"{PACKAGES}/torch/{file}", line, function, library=True)
+
+
+BACKWARD = torch("autograd/graph.py", 979, "_engine_run_backward")
+
+
+def trace(scene, rank, *threads, at=NOW, other="saver"):
     """Gives the rank a trace. Each thread is a list of frames, and the first is the main thread."""
-    names = ["MainThread", "saver"]
+    names = ["MainThread", other]
     stacks = Stacks(at, tuple(Thread(name, tuple(each)) for name, each in zip(names, threads, strict=False)))
     scene.set(rank, operations=with_stacks(scene.ranks[rank].operations, stacks))
     return [text.line(call.site) for call in scene.ranks[rank].operations]
@@ -78,6 +85,35 @@ def test_calls_from_different_threads_are_pointed_out_even_if_no_rank_shows_both
     finding = scene.failure("mismatch", ())
     says(finding, "in all_reduce, on thread saver", "came from different threads")
     assert "share this group" not in finding.verdict.message
+
+
+def test_autograds_thread_continues_the_main_one():
+    scene = Scene(2).call(0, Kind.BARRIER, site=IN_LIBRARY).call(1)
+    [line] = trace(scene, 0, [own(7), BACKWARD], [COMM], other="Dummy-1")
+    assert line == "train.py:7 in main, via deepspeed/comm/torch.py:90 in all_reduce"
+    trace(scene, 1, [own(88, "step")])
+    assert "thread" not in scene.failure("mismatch", ()).verdict.message
+
+
+def test_a_hooks_callback_is_no_second_thread():
+    scene = Scene(2).call(0, Kind.BARRIER, site=IN_LIBRARY).call(1)
+    trace(scene, 0, [own(7), BACKWARD], [COMM], other="hangless-futures")
+    trace(scene, 1, [own(88, "step")])
+    assert last_line(scene.failure("mismatch", ())).startswith("Look for a branch")
+
+
+def test_frames_of_torch_are_shown_only_where_nothing_else_differs():
+    scene = Scene(2).call(0, site=IN_LIBRARY).call(1, count=3)
+    trace(scene, 0, [own(7), torch("nn/module.py", 1, "forward"), COMM])
+    trace(scene, 1, [own(88, "step"), BACKWARD])
+    finding = scene.failure("mismatch", ())
+    says(finding, "Their stacks part")
+    assert "torch/nn" not in finding.verdict.message and "torch/autograd" not in finding.verdict.message
+
+    scene = Scene(2).call(0).call(1, count=3)
+    trace(scene, 0, [own(88, "step"), BACKWARD, torch("fsdp.py", 1, "pre_backward")])
+    trace(scene, 1, [own(88, "step"), BACKWARD, torch("fsdp.py", 2, "post_backward")])
+    says(scene.failure("mismatch", ()), "torch/fsdp.py:1 in pre_backward", "torch/fsdp.py:2 in post_backward")
 
 
 def test_a_line_that_is_known_on_one_rank_only_is_no_divergence():

@@ -59,7 +59,7 @@ def test_the_sample_of_lines_beneath_a_trainer(block):
         return Frame(f"/venv/site-packages/{file}" if is_library else file, int(line), function, is_library)
 
     scene = Scene(2, description="default_pg").view(range(2), issued=7)
-    shown = block.text.partition("Their stacks part")[2].replace("...", "torch/module.py:1 in forward")
+    shown = block.text.partition("Their stacks part")[2].replace("...", "accelerate/gather.py:1 in gather")
     common, *sides = re.split(r"rank \d", shown)
     calls = {"kind": Kind.ALL_GATHER, "count": 8}, {"count": 161}
     for rank, (side, call) in enumerate(zip(sides, calls, strict=True)):

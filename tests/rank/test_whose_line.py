@@ -125,6 +125,21 @@ def test_an_asynchronous_call_is_not_given_the_line_of_its_wait(jobs, packages):
     )
 
 
+def builds_arguments(rank, packages):
+    made_up_trainer.load(packages)
+    from coach.arguments import Arguments
+
+    if rank == 0:
+        Arguments()
+    all_reduce()
+
+
+def test_generated_code_is_not_the_users(jobs, packages):
+    message = verdict_of(jobs.run(builds_arguments, 2, packages), "mismatch", ())
+    assert f"{line_of(builds_arguments, 'Arguments()')} in builds_arguments, via" in row(message, "rank 0")
+    assert "<string>" not in message
+
+
 def logs_in_another_order(rank, packages):
     coach = made_up_trainer.load(packages)
     if rank == 0:
@@ -162,7 +177,7 @@ def all_reduce_then_tell(path):
 def test_two_threads_that_share_a_group_are_named(jobs, packages):
     message = verdict_of(jobs.run(saves_in_background, 2, packages, jobs.folder), "mismatch", ())
     assert re.search(r"distributed_c10d.py:\d+ in barrier, on thread saver$", row(message, "rank 0"))
-    assert "threading.py" not in message
+    assert "threading.py" not in message and "stacks part" not in message
     assert "Two threads share this group" in message
     assert "Give each thread a group of its own" in message
 

@@ -7,7 +7,7 @@ then at the outermost frame in which they differ.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from hangless.diagnosis import _text as text
@@ -17,7 +17,7 @@ from hangless.record._snapshot import Frame, Operation, RankSnapshot
 
 _MAX_SIDES = 3
 # The usual names of functions that only pass a call on.
-_DECORATOR = re.compile(r".*wrap.*|.*decorat.*|inner|_call_impl")
+_DECORATOR = re.compile(r".*wrap.*|.*decorat.*|inner|_fn|_call_impl")
 _Stack = tuple[Frame, ...]
 
 
@@ -49,6 +49,7 @@ def parting(calls: Iterable[tuple[int, Operation]], elsewhere: Iterable[RankSnap
         min(len(side.lines) for side in sides) - 1,  # One stack ends in a frame that the others go beyond.
     )
     rests = [side.stack[depth : depth + 1 if side.ranks[0] in shown_already else None] for side in sides]
+    rests = [_without_passing_frames(rest) for rest in rests]
     if all(len(rest) == 1 and not rest[0].library for rest in rests):
         return []
 
@@ -101,10 +102,23 @@ def _comparable(stack: _Stack) -> _Stack:
     return tuple(frames[own[0] : next(in_api, None)])
 
 
-def _outline(whole: Sequence[Frame]) -> list[str]:
+def _without_passing_frames(stack: _Stack) -> _Stack:
+    """The first frame, and those after it that do more than pass the call on.
+
+    Frames of torch and of Python's own library count only if the stack has no others.
+    """
+    callees = [frame for frame in stack[1:] if not (frame.library and _DECORATOR.fullmatch(frame.function))]
+    if not all(map(_is_runtime, stack)):
+        callees = [frame for frame in callees if not _is_runtime(frame)]
+    return stack[0], *callees
+
+
+def _is_runtime(frame: Frame) -> bool:
+    return frame.library and installed_path(frame.file).partition("/")[0] in ("", "torch")
+
+
+def _outline(stack: _Stack) -> list[str]:
     """The first frame and its callee, the user's innermost frame and its callee, and the last frame."""
-    between = [frame for frame in whole[1:-1] if not (frame.library and _DECORATOR.fullmatch(frame.function))]
-    stack = [whole[0], *between, *whole[1:][-1:]]
     own = max((index for index, frame in enumerate(stack) if not frame.library), default=0)
     wanted = {0, 1, own, own + 1, len(stack) - 1}
     lines = []

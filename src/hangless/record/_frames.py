@@ -29,9 +29,17 @@ _MAX_FRAMES = 96
 def library_folders() -> tuple[str, ...]:
     """The folders of the runtime. Torch's is among them only if torch is imported."""
     folders = [PACKAGE_ROOT, sysconfig.get_path("stdlib"), *getattr(sys.modules.get("torch"), "__path__", ())]
-    # A process that multiprocessing has spawned begins with a `python -c` command that is not the user's.
+    return (*(os.path.join(folder, "") for folder in folders), *([] if _is_typed_in() else ["<string>"]))
+
+
+def _is_typed_in() -> bool:
+    """Whether the user's program is a `python -c` command.
+
+    If not, the file "<string>" holds generated code, such as the `__init__` of a trainer's dataclass.
+    """
+    # A process that multiprocessing has spawned begins with a command that is not the user's.
     is_spawned = any(argument.startswith("from multiprocessing.") for argument in sys.orig_argv)
-    return (*(os.path.join(folder, "") for folder in folders), *(["<string>"] if is_spawned else []))
+    return sys.argv[:1] == ["-c"] and not is_spawned
 
 
 def is_runtime(file: str, folders: Iterable[str]) -> bool:

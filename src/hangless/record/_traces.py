@@ -7,11 +7,17 @@ takes only while a call cannot finish.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from hangless.record._snapshot import Frame, Operation, RankSnapshot, Site, Stacks, State, Thread
+
+CALLBACK_THREAD = "hangless-futures"
+"""The name of our threads that run the callbacks of futures."""
+# The names that a thread gets if Python did not start it.
+_NATIVE_THREAD = re.compile(r"Dummy-\d+|thread \d+")
 
 
 def calling_line(site: Site) -> tuple[str, int]:
@@ -54,6 +60,7 @@ def with_stacks(operations: Sequence[Operation], trace: Stacks | None) -> tuple[
     later = (call for call in operations if call.issued_at > trace.taken_at and call.state is State.PENDING)
     if any(call.waiters or call.mismatch for call in later):
         return tuple(operations)  # The rank has moved on, and its watchdog will take another trace.
+    trace = _with_backward_joined(trace)
     traced: dict[int, Operation] = {}
     for thread in trace.threads:
         at_line = [call for call in unfinished if frames_to_call(call.site, thread)]
@@ -71,6 +78,19 @@ def with_stacks(operations: Sequence[Operation], trace: Stacks | None) -> tuple[
         call = next((call for call in unfinished if call.awaited), unfinished[0])
         traced[call.id] = replace(call, stack=trace.threads[0])
     return tuple(traced.get(call.id, call) for call in operations)
+
+
+def _with_backward_joined(trace: Stacks) -> Stacks:
+    """The trace, with the stack of autograd's thread as the rest of the main thread's.
+
+    On a GPU, the main thread waits in `backward` while that thread makes its calls for it.
+    """
+    main, *others = trace.threads
+    native = [thread for thread in others if thread.frames and _NATIVE_THREAD.fullmatch(thread.name)]
+    if len(native) != 1 or not main.frames or main.frames[-1].function != "_engine_run_backward":
+        return trace
+    joined = replace(main, frames=main.frames + native[0].frames, module=native[0].module)
+    return replace(trace, threads=(joined, *(thread for thread in others if thread is not native[0])))
 
 
 def _was_unfinished(call: Operation, time: float) -> bool:

@@ -8,7 +8,9 @@ from common import Model, batches, is_faulty
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 deepspeed.init_distributed("gloo")
 model = Model()
-config = {"train_micro_batch_size_per_gpu": 8, "zero_optimization": {"stage": 3, "reduce_bucket_size": 1000}}
+# By default, parameters as small as these stay whole on every rank, and a forward pass makes no call.
+zero = {"stage": 3, "reduce_bucket_size": 1000, "stage3_param_persistence_threshold": 0}
+config = {"train_micro_batch_size_per_gpu": 8, "zero_optimization": zero}
 optimizer = torch.optim.Adam(model.parameters())
 engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
 for step, batch in enumerate(batches()):

@@ -13,7 +13,7 @@ class Module(lightning.LightningModule):
         self.model = Model()
 
     def train_dataloader(self):
-        return batches()
+        return torch.utils.data.DataLoader(batches(), batch_size=None)
 
     def on_train_batch_start(self, batch, index):
         return -1 if index == 2 and is_faulty("early stop") else None
@@ -38,5 +38,7 @@ class Module(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.05)
 
 
-trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, logger=False)
+trainer = lightning.Trainer(
+    accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, logger=False, use_distributed_sampler=False
+)
 trainer.fit(Module())  # training

@@ -167,7 +167,7 @@ def _verdict(job: JobIndex, key: str, seq: int, calls: Calls) -> Verdict | None:
             calls, [list(calls)] if by_line else sides, sizes=len(kinds) == 1 and kinds <= _WITH_SIGNATURE
         ),
         describe_pairs(pairs),
-        parting(calls.items()),
+        [] if threads else parting(calls.items()),  # The stacks of two threads have nothing in common.
         _engine_note(calls) if silent or (len(sides) == 1 and not pairs) else [],
         [] if culprits else silent_hosts.cannot_be_seen(job, silent),
         history,

@@ -10,7 +10,7 @@ from hangless.diagnosis._parting import have_one_stack
 from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._needs import Wait
 from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation, State
-from hangless.record._traces import calling_line, frames_to_call
+from hangless.record._traces import CALLBACK_THREAD, calling_line, frames_to_call
 
 _OWN_GROUPS = (
     "Give each thread a group of its own, from dist.new_group(). Pass async_save its own as process_group."
@@ -43,13 +43,13 @@ def shared_by_threads(job: JobIndex, calls: dict[int, Operation]) -> list[str]:
     Threads run in a different order on each rank, so their calls are paired with the wrong ones.
     """
     key = next(iter(calls.values())).group
-    names = _thread_names(calls.values())
+    names = _thread_names(call for call in calls.values() if not _is_from_callback(call))
     # Threads of one kind have names that differ only by a number.
     threads_differ = len({re.sub(r"\d+", "", name) for name in names}) > 1
     lines = {calling_line(call.site) for call in calls.values() if call.site}
     for rank in calls:
         own = [c for c in job.ranks[rank].operations if c.group == key and c.kind not in POINT_TO_POINT]
-        unfinished = [call for call in own if call.state is State.PENDING]
+        unfinished = [call for call in own if call.state is State.PENDING and not _is_from_callback(call)]
         own_names = _thread_names(unfinished)
         has_both_lines = (
             threads_differ and len(lines) > 1 and lines <= {calling_line(c.site) for c in own if c.site}
@@ -68,6 +68,11 @@ def shared_by_threads(job: JobIndex, calls: dict[int, Operation]) -> list[str]:
             _OWN_GROUPS,
         ]
     return []
+
+
+def _is_from_callback(call: Operation) -> bool:
+    """Whether a future's callback made the call. DDP's hooks do that, and their order is not chance."""
+    return call.stack is not None and call.stack.name == CALLBACK_THREAD
 
 
 def _thread_names(calls: Iterable[Operation]) -> set[str]:

@@ -17,6 +17,7 @@ from hangless.monitor.local._observer import RankProcess
 from hangless.record._frames import make_frame, shortened
 from hangless.record._reader import Header
 from hangless.record._snapshot import Frame, Thread
+from hangless.record._traces import CALLBACK_THREAD
 from hangless.system import _procfs as procfs
 from hangless.system._paths import is_our_file
 
@@ -68,12 +69,14 @@ def _runs_callback(thread: Thread) -> bool:
     """Whether this thread of ours is running a future's callback, which is the program's code."""
     python = (frame.file for frame in thread.frames if frame.file.endswith((".py", ">")))
     others = (file for file in python if not (is_our_file(file) or file.endswith("/threading.py")))
-    return thread.name == "hangless-futures" and any(others)
+    return thread.name == CALLBACK_THREAD and any(others)
 
 
 def _py_spy_frame(fields: dict[str, str], libraries: tuple[str, ...]) -> Frame:
-    frame = make_frame(fields["filename"], int(fields["line"]), fields["name"], libraries)
     is_native = fields["module"] is not None
+    # py-spy may say "Model.forward" where a rank says "forward", and equal frames must look equal.
+    function = fields["name"] if is_native else fields["name"].rpartition(".")[2]
+    frame = make_frame(fields["filename"], int(fields["line"]), function, libraries)
     return Frame(frame.file, frame.line, frame.function, frame.library or is_native)
 
 

@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 from hangless.diagnosis._finding import Finding
 from hangless.record._snapshot import JobSnapshot, RankSnapshot, State
 
-# After this, the verdict goes out without the missing traces. A watchdog that runs needs a millisecond or so.
-_TRACE_TIMEOUT = 0.4
+# After this, the verdict goes out without the missing traces. A watchdog needs a millisecond or so, but on a
+# busy host it may first wait for a processor, and a verdict's text should not depend on that.
+_TRACE_TIMEOUT = 1.0
 # A larger job takes so long to read again that its verdicts use the traces that there are.
 _MAX_RANKS = 1024
 
