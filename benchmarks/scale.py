@@ -102,9 +102,9 @@ def all_reduce(group: Membership, id: int, seq: int, at: float) -> Operation:
 
 
 def waiting(rank: RankSnapshot, axis: int, waited: float, **changes: object) -> RankSnapshot:
-    """The rank, blocked in the next `all_reduce` of one of its groups."""
+    """The rank, blocked in the next `all_reduce` of one of its groups. Its watchdog has traced the call."""
     call = all_reduce(rank.groups[axis], 4, 701, NOW - waited)
-    call = replace(call, blocked_at=NOW, waited=waited, waiters=1, **changes)
+    call = replace(call, blocked_at=NOW, waited=waited, waiters=1, stack=MAIN, **changes)
     groups = tuple(replace(group, issued=701) if group.key == call.group else group for group in rank.groups)
     return replace(rank, changed_at=call.issued_at, groups=groups, operations=(*rank.operations, call))
 

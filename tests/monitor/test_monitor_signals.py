@@ -48,6 +48,7 @@ def spawn(tmp_path):
             process = RankProcess(Peer(0, child.pid, status_of(child.pid).started))
             process.dump_fd = os.dup(dump.fileno())
             process.header = SimpleNamespace(dump_signal=signal.SIGUSR1, watchdog_thread=0)
+            process.ledger = SimpleNamespace(identity=SimpleNamespace(libraries=()), fd=None)
             stack.callback(process.close)
             return child, process
 

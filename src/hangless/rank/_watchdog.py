@@ -25,7 +25,7 @@ from hangless.rank.process._motion import MotionSensor
 from hangless.rank.process._stacks import StackDump, take_stacks
 from hangless.rank.process._tracer import Tracer
 from hangless.record import _layout as layout
-from hangless.record._reader import LedgerReader, read_header
+from hangless.record._reader import LedgerReader
 from hangless.system._threads import start_thread
 
 _log = logging.getLogger("hangless")
@@ -153,7 +153,7 @@ class Watchdog:
             return False
         self._monitor.maintain()
         if self._context.links.exist:
-            self._context.links.exchange(read_header(ledger.fd).stalled_at)
+            self._context.links.exchange(ledger.stalled_at())
 
         now = time.monotonic()
         self._poll_groups(now)
@@ -185,8 +185,7 @@ class Watchdog:
 
     def _has_blocked_call(self) -> bool:
         """Whether a call has noted, since about the last round, that it is still blocked."""
-        stalled_at = read_header(self._context.ledger.fd).stalled_at
-        return time.monotonic_ns() - stalled_at < _ROUND_INTERVAL * 1e9
+        return time.monotonic_ns() - self._context.ledger.stalled_at() < _ROUND_INTERVAL * 1e9
 
     def _request_diagnosis(self, is_alarmed: bool) -> None:
         self._monitor.ask(is_alarmed)

@@ -39,7 +39,7 @@ def _is_typed_in() -> bool:
     """
     # A process that multiprocessing has spawned begins with a command that is not the user's.
     is_spawned = any(argument.startswith("from multiprocessing.") for argument in sys.orig_argv)
-    return sys.argv[:1] == ["-c"] and not is_spawned
+    return not hasattr(sys.modules.get("__main__"), "__file__") and not is_spawned
 
 
 def is_runtime(file: str, folders: Iterable[str]) -> bool:

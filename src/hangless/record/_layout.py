@@ -22,7 +22,8 @@ PHASE = 32  # One of the phases below.
 DUMP_SIGNAL = 40  # The signal that makes the rank dump its stacks.
 WATCHDOG_THREAD = 48  # The kernel's id of the watchdog thread.
 NOTES_LOST = 56  # 1 once a note could not be written.
-STALLED_AT = 72  # The one of those that Python reads. See `Header.stalled_at`.
+CHANGED_AT = 64  # Python only reads this and the next. See `Header`.
+STALLED_AT = 72
 WAITED_ELSEWHERE_AT = 88  # When this process was last seen to have been blocked for a while in another job.
 
 # The phases of a rank.

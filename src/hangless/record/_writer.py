@@ -114,6 +114,11 @@ class LedgerWriter:
         native = self.native
         return native.load(layout.STALLED_AT) if native else 0
 
+    def changed_at(self) -> int:
+        """When a call was last issued, waited for or finished, in nanoseconds; 0 if never."""
+        native = self.native
+        return native.load(layout.CHANGED_AT) if native else 0
+
     def trace(self, stacks: Stacks) -> bool:
         """Replaces the rank's trace. Returns False, and keeps the old one, if these stacks are too large."""
         data = notes.encode(stacks)
@@ -207,10 +212,8 @@ class LedgerWriter:
         self._release_file()
 
     def _release_file(self) -> None:
-        fd, self.fd = (
-            self.fd,
-            -1,
-        )  # Before the close, so that no file which reuses the number is made to grow.
+        fd = self.fd
+        self.fd = -1  # Before the close, so that no file which reuses the number is made to grow.
         self.native = None
         if fd >= 0:
             os.close(fd)

@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from hangless.rank._errors import in_flight
 from hangless.rank.process._stacks import sample_threads
 from hangless.record._frames import shortened
-from hangless.record._reader import read_header
 from hangless.record._snapshot import Stacks, Thread
 from hangless.record._writer import LedgerWriter
 from hangless.system._paths import is_our_file, is_waiting_code
@@ -34,12 +33,12 @@ class Tracer:
 
     def renew(self) -> None:
         """Takes a trace, unless the last one is recent and the rank's calls have not changed since."""
-        has_changed = read_header(self._ledger.fd).changed_at != self._changed_at
+        has_changed = self._ledger.changed_at() != self._changed_at
         if has_changed or time.monotonic() > self._taken_at + _RENEWAL_INTERVAL:
             self.take()
 
     def take(self) -> None:
-        self._changed_at = read_header(self._ledger.fd).changed_at
+        self._changed_at = self._ledger.changed_at()
         # Before the sample, so that every call which is older and still pending was made before it.
         self._taken_at = time.monotonic()
         libraries = self._ledger.identity.libraries
