@@ -16,6 +16,7 @@ from waiting import until
 import hangless
 from hangless.cli.explain._rank_details import describe_rank
 from hangless.cli.views._page import render_page
+from hangless.rank.process import _tracer
 from hangless.record._report import read_report
 
 AVERAGE = "coach/torch.py:6 in average"
@@ -211,3 +212,14 @@ def test_a_skipped_fsdp_module_is_named(jobs):
     assert row(message, "rank 1").endswith("for module head")
     assert "agreed" not in message  # The operation before joined layers.1 with layers.2.
     assert "FSDP needs all ranks to run the same modules" in message
+
+
+def cannot_take_stacks(rank):
+    _tracer.sample_threads = None
+    return caught(dist.barrier if rank else all_reduce)
+
+
+def test_a_verdict_comes_although_the_stacks_cannot_be_taken(jobs):
+    outcomes = jobs.run(cannot_take_stacks, 2)
+    assert "barrier" in verdict_of(outcomes, "mismatch", ())
+    assert [outcome.output.count("stacks could not be taken") for outcome in outcomes] == [1, 1]

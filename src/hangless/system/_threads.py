@@ -33,8 +33,10 @@ There is one job lock, and it is reentrant, because a signal handler could take 
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable
+from types import FrameType
 
 from hangless.system._limits import no_thread
 
@@ -71,3 +73,14 @@ def is_ours(thread: threading.Thread) -> bool:
 def is_helper(thread: threading.Thread) -> bool:
     """Whether hangless started this thread and it never runs the user's code."""
     return isinstance(thread, _OwnThread) and not thread.may_run_user_code
+
+
+def frames_of_other_threads() -> dict[int, FrameType]:
+    """The innermost frame of every thread but this one, by its ident. Threads of native code are included.
+
+    A caller that kept its own frame would make a reference cycle. That would keep the variables of all
+    threads, and so the program's tensors, alive until the garbage collector runs.
+    """
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return frames

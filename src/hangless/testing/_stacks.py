@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import sys
 import sysconfig
 import threading
 import traceback
 from collections.abc import Iterable
 
 from hangless.system._paths import PACKAGE_ROOT
-from hangless.system._threads import is_ours
+from hangless.system._threads import frames_of_other_threads, is_ours
 
 _HARNESS_PATHS = (os.path.join(PACKAGE_ROOT, "testing"), "/_pytest/", "/pluggy/", "/unittest/")
 _LIBRARY_PATHS = (
@@ -43,7 +42,7 @@ def user_location(frames: Iterable[traceback.FrameSummary]) -> str:
 
 def take_stacks() -> tuple[str, str]:
     """The main thread's location, and the stacks of all threads but those that run only hangless's code."""
-    innermost_frames = sys._current_frames()
+    innermost_frames = frames_of_other_threads()
     location = ""
     parts = []
     for thread in threading.enumerate():

@@ -16,7 +16,7 @@ from hangless.compat._runtime import is_waiting_for_backward
 from hangless.rank._errors import CollectiveError
 from hangless.record._verdict import Cause, Verdict
 from hangless.system._paths import is_waiting_code
-from hangless.system._threads import is_ours
+from hangless.system._threads import frames_of_other_threads, is_ours
 
 
 def _interruptible_threads() -> set[int]:
@@ -73,7 +73,7 @@ class AsyncErrors:
     def _leave_to_autograd(self) -> None:
         """On autograd's thread, disarms whoever waits in `backward`: the error raised here reaches them."""
         if self.undelivered and threading.get_ident() not in _interruptible_threads():
-            frames = sys._current_frames()
+            frames = frames_of_other_threads()
             for thread in list(self.undelivered):
                 if is_waiting_for_backward(frames.get(thread)):
                     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), None)

@@ -12,7 +12,6 @@ these holds:
 from __future__ import annotations
 
 import dis
-import sys
 import threading
 import time
 import traceback
@@ -21,7 +20,7 @@ from types import FrameType
 
 from hangless import _native
 from hangless.system._cpu_time import is_busy, thread_cpu_seconds
-from hangless.system._threads import is_helper
+from hangless.system._threads import frames_of_other_threads, is_helper
 
 # A loop that polls is seen between two of its sleeps now and then. Up to this share of samples may be such.
 _MAX_STRAY_SHARE = 0.1
@@ -32,7 +31,7 @@ _WORK_INSTRUCTIONS = ("STORE_", "DELETE_", "FOR_ITER", "POP_TOP", "YIELD_")
 
 def _place() -> int:
     """A hash of the lines that the threads are at. Daemons are left out: they go on while a job is stuck."""
-    tops = sys._current_frames()  # It also has the threads that native code has started.
+    tops = frames_of_other_threads()
     daemons = {thread.ident for thread in threading.enumerate() if thread.daemon}
     stacks = (traceback.walk_stack(tops[ident]) for ident in sorted(tops.keys() - daemons))
     return hash(tuple((frame.f_code.co_filename, line) for stack in stacks for frame, line in stack))
@@ -105,5 +104,5 @@ class MotionSensor:
             return True
         if self._python_runs == runs_before or not is_busy(self._process_seconds - process_before, elapsed):
             return False
-        top = sys._current_frames().get(main.ident or 0)
+        top = frames_of_other_threads().get(main.ident or 0)
         return top is None or not _is_in_empty_loop(top)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import faulthandler
 import os
 import signal
-import sys
 import threading
 import time
 import traceback
@@ -20,7 +19,7 @@ from hangless.rank.process._thread_activity import ThreadActivity
 from hangless.record._frames import frames_of, sanitize
 from hangless.record._snapshot import Failure, Frame, Stacks, Thread
 from hangless.system._procfs import has_signal_handler
-from hangless.system._threads import is_helper
+from hangless.system._threads import frames_of_other_threads, is_helper
 
 # Threads are sampled several times, to tell whether they move.
 _MIN_SAMPLES = 4
@@ -58,13 +57,13 @@ def _is_library_helper(frames: Sequence[Frame]) -> bool:
 def sample_threads(
     libraries: Sequence[str], is_idle: Callable[[threading.Thread], bool], handled: Mapping[int, Failure]
 ) -> tuple[list[Thread], list[int]]:
-    """The threads that could issue a collective, and the kernel's ids of those that Python knows.
+    """The other threads that could issue a collective, and the kernel's ids of those that Python knows.
 
     The main thread comes first. `handled` is what `in_flight` has found.
     """
     # Listed before and after, so that a helper that starts or ends meanwhile is still known as one.
     before = threading.enumerate()
-    tops = sys._current_frames()
+    tops = frames_of_other_threads()
     known = {thread.ident: thread for thread in (*before, *threading.enumerate())}
     main = threading.main_thread().ident
     threads = []
@@ -79,7 +78,7 @@ def sample_threads(
         name = sanitize(thread.name if thread else f"thread {ident}", 100)
         module = sanitize(fsdp_module(frame for frame, _ in walk), 200)
         threads.append(Thread(name, frames, handling=handled.get(ident), module=module))
-        if thread and thread.native_id and thread is not threading.current_thread():
+        if thread and thread.native_id:
             # After a fork, Python may keep the parent's id for the main thread.
             ids.append(os.getpid() if ident == main else thread.native_id)
     return threads, ids

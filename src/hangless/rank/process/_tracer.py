@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from hangless.record._snapshot import Stacks, Thread
 from hangless.record._writer import LedgerWriter
 from hangless.system._paths import is_our_file, is_waiting_code
 
+_log = logging.getLogger("hangless")
 # While the rank makes no call, a trace is renewed this often. A thread that does not wait may have moved.
 _RENEWAL_INTERVAL = 1.0
 _MAX_THREADS = 8
@@ -30,6 +32,7 @@ class Tracer:
         self._is_idle = is_idle
         self._changed_at = 0
         self._taken_at = 0.0
+        self._has_failed = False
 
     def renew(self) -> None:
         """Takes a trace, unless the last one is recent and the rank's calls have not changed since."""
@@ -38,6 +41,18 @@ class Tracer:
             self.take()
 
     def take(self) -> None:
+        """Takes a trace. It raises nothing, since a verdict without stacks is better than none."""
+        try:
+            self._take()
+        except Exception:
+            if not self._has_failed:
+                self._has_failed = True
+                _log.exception(
+                    "hangless: this rank's stacks could not be taken, so verdicts may lack them. "
+                    "Keep this traceback for a bug report."
+                )
+
+    def _take(self) -> None:
         self._changed_at = self._ledger.changed_at()
         # Before the sample, so that every call which is older and still pending was made before it.
         self._taken_at = time.monotonic()
