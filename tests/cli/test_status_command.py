@@ -186,7 +186,7 @@ def test_a_watch_ends_with_its_job_and_tells_the_verdict(jobs, tmp_path):
     gate = tmp_path / "gate"
     end = tmp_path / "end"
     ranks = start(jobs, abort_at, 2, gate, end, waiting={0: "barrier"})
-    from_monitor(ranks.pids[0], "--stacks")
+    from_monitor(ranks.pids[0])
     with watching(ranks.pids[0], "--json") as watch:
         output = read_until(watch.stdout.fileno(), b'"waiting"')
         gate.touch()
@@ -197,8 +197,24 @@ def test_a_watch_ends_with_its_job_and_tells_the_verdict(jobs, tmp_path):
     last = [json.loads(line) for line in (output + rest).splitlines()][-1]
     assert (watch.returncode, errors) == (1, b"")
     assert (last["running"], last["cause"], last["culprits"]) == (False, "aborted", [1])
+
+
+def abort_with_no_long_wait(rank, ready, gate):
+    (ready / str(rank)).touch()
+    await_file(gate)
+    abort_at(rank, gate, gate)
+
+
+def test_the_stacks_that_status_takes_stay_out_of_the_report(jobs, tmp_path):
+    gate = tmp_path / "gate"
+    ranks = jobs.start(abort_with_no_long_wait, 2, tmp_path, gate)
+    until(lambda: (tmp_path / "0").exists() and (tmp_path / "1").exists())
+    assert from_monitor(ranks.pids[0], "--stacks")["stacks"]
+    taken_by = time.monotonic()
+    gate.touch()
+    ranks.wait(LIMIT)
     [report] = map(read_report, jobs.folder.glob("*/report.json"))
-    assert not any(rank.stacks for rank in report.snapshot.ranks), "those of status would be stale"
+    assert all(rank.stacks.taken_at > taken_by for rank in report.snapshot.ranks if rank.stacks)
 
 
 def test_a_watch_on_a_terminal_in_a_closed_pipe_and_to_a_clean_end(jobs, tmp_path):

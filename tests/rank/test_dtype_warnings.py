@@ -1,12 +1,14 @@
 """Calls that only copy, to which ranks pass different dtypes. They go ahead, with one warning."""
 
+import logging
 import os
 import re
+import time
 
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import caught, line_of, own_monitor, verdict_of
+from jobs import LONG, caught, line_of, own_monitor, verdict_of
 from waiting import until
 
 HOSTS = pytest.mark.parametrize("hosts", ["", "aab"], ids=["one host", "two hosts"])
@@ -79,6 +81,19 @@ def test_a_job_that_ends_right_after_the_call_gets_both_dtypes_and_lines(jobs, h
     assert re.search(
         rf"rank 2 +broadcast +float16\[2\] from 1 +{line_of(ends_at_once, '# receives')}", output
     )
+
+
+def ends_before_it_can_log(rank):
+    logging.getLogger("hangless").addFilter(lambda record: os._exit(0))
+    dist.broadcast(block([F32, I32][rank]), 0)
+    if rank == 0:
+        time.sleep(LONG)
+
+
+@pytest.mark.parametrize("hosts", ["", "ab"], ids=["one host", "two hosts"])
+def test_the_monitor_prints_a_warning_that_a_rank_got_and_did_not_log(jobs, hosts):
+    jobs.run(ends_before_it_can_log, 2, hosts=hosts)
+    assert warnings_in(jobs.output()) == ["broadcast: float32 and int32"]
 
 
 def reduces_from_other_lines(rank):

@@ -8,10 +8,11 @@ from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
-from jobs import LONG, all_reduce, caught, line_of, store_on_rank_0, verdict_of
+from jobs import LONG, all_reduce, caught, die, line_of, store_on_rank_0, verdict_of
 from waiting import LIMIT, until
 
 from hangless.diagnosis.rules._stalls import MIN_WAIT_AT_END
+from hangless.monitor.local._observer import _MIN_STACK_LIFETIME
 from hangless.record._layout import UnreadableError
 from hangless.record._reader import open_ledger
 from hangless.record._report import read_report
@@ -46,6 +47,21 @@ def test_a_signal_to_every_rank_of_a_hung_job_gets_a_verdict_with_the_stack(jobs
     verdict = read_report(path).verdict
     assert (verdict.cause, verdict.culprits) == ("absent", (1,))
     assert line_of(rank_1_sleeps, "time.sleep") in verdict.message
+
+
+def dies_long_after_a_slow_start(rank):
+    time.sleep((MIN_WAIT_AT_END + 1) * rank)
+    all_reduce()
+    time.sleep(_MIN_STACK_LIFETIME)
+    if rank == 1:
+        die()
+    all_reduce()
+
+
+def test_the_stacks_of_a_wait_that_is_long_over_are_not_in_a_later_report(jobs):
+    verdict_of(jobs.run(dies_long_after_a_slow_start, 2, ranks=[0]), "died", (1,))
+    [report] = map(read_report, jobs.folder.glob("*/report.json"))
+    assert report.snapshot.ranks[1].stacks is None
 
 
 def free_address():

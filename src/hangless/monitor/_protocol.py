@@ -89,6 +89,10 @@ class Probed(Message, frozen=True, tag="Probed"):
     stacks: Stacks | None
 
 
+class Logged(Message, frozen=True, tag="Logged"):
+    """A watchdog's answer to `Log`. The monitor prints a warning itself if the rank ends without this."""
+
+
 class Ack(Message, frozen=True, tag="Heard"):
     """The monitor has received a message. A rank that gets no `Ack` runs the diagnosis itself."""
 
@@ -191,5 +195,5 @@ class NoArbiter(Message, frozen=True, tag="NoArbiter"):
     """For how long it has not answered."""
 
 
-FromRank = Hello | Networked | DiagnosisRequest | Inspected | Probed | Join
+FromRank = Hello | Networked | DiagnosisRequest | Inspected | Probed | Logged | Join
 FromMonitor = Ack | Gone | Fail | Inspect | Probe | Log | Trace | Welcome | Port | PassedOn

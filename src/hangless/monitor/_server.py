@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import selectors
 import socket
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -79,6 +80,8 @@ class Server:
         # Each open connection with its rank. That is None before `Hello`, and on a shrink's connection.
         self._connections: dict[socket.socket, int | None] = {}
         self._connection_of: dict[int, socket.socket] = {}
+        # The warnings that were sent on each connection, and that its rank has yet to log.
+        self._unlogged: dict[socket.socket, deque[str]] = defaultdict(deque)
         self._ranks_in_selector: set[int] = set()
         self._ranks_changed = True
         self._own_heartbeat = MonitorHeartbeat()
@@ -180,6 +183,7 @@ class Server:
         self._selector.unregister(connection)
         self._ranks_changed = True
         self._waiters.withdraw(connection)
+        self._print_warnings(*self._unlogged.pop(connection, ()))
         rank = self._connections.pop(connection)
         if rank is not None and self._connection_of.get(rank) is connection:  # It may have a newer one.
             del self._connection_of[rank]
@@ -205,6 +209,8 @@ class Server:
                 self._stack_collector.on_answer(rank, message.stacks)
         elif isinstance(message, protocol.Probed) and rank is not None:
             self._idle_watch.on_answer(rank, message)
+        elif isinstance(message, protocol.Logged) and self._unlogged[connection]:
+            self._unlogged[connection].popleft()
         elif isinstance(message, protocol.DiagnosisRequest) and message.alarmed:
             self._mode.on_alarm()
         unix_socket.send(connection, protocol.Ack(self._mode.may_be_late))
@@ -255,8 +261,15 @@ class Server:
 
     def _send(self, rank: int, message: protocol.Message, fds: Sequence[int] = ()) -> bool:
         """Returns whether the message is on its way. A warning that is not, the monitor prints itself."""
-        if rank in self._connection_of and unix_socket.send(self._connection_of[rank], message, fds):
+        connection = self._connection_of.get(rank)
+        if connection and unix_socket.send(connection, message, fds):
+            if isinstance(message, protocol.Log):
+                self._unlogged[connection].append(message.text)
             return True
-        if isinstance(message, protocol.Log) and not self._job.quiet:
-            self._printer.print(message.text)
+        if isinstance(message, protocol.Log):
+            self._print_warnings(message.text)
         return False
+
+    def _print_warnings(self, *texts: str) -> None:
+        if texts and not self._job.quiet:
+            self._printer.print(*texts)

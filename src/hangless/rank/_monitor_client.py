@@ -233,6 +233,9 @@ class MonitorClient:
                     case protocol.Port(), [listener_fd]:
                         self._is_monitor_listening = True
                         self._keep_listener(socket.socket(fileno=listener_fd))
+                    case protocol.Log() as message, _:
+                        yield message
+                        self.send(protocol.Logged())  # Only now, since the process may end at any moment.
                     case message, _:
                         yield message
         except EOFError:
@@ -245,13 +248,13 @@ class MonitorClient:
                 self._retry_delay = 0.0
             self._disconnect()
 
-    def last_messages(self) -> Iterator[protocol.Message]:
-        """The messages that come until this rank may leave. It must have noted its departure already.
+    def leave(self) -> None:
+        """Returns once this rank may leave. It must have noted its departure already.
 
         On several hosts it may leave once another host knows of that, since its end may end the monitor.
+        Warnings that come meanwhile cannot be answered, and so are left for the monitor to print.
         """
         deadline = time.monotonic() + _PASS_ON_TIMEOUT
-        yield from self.messages()
         # A program that makes many short jobs must not wait for the start of each one's monitor.
         should_wait = self.network and (self._is_monitor_listening or not MonitorClient._has_left_a_job)
         MonitorClient._has_left_a_job = True
@@ -263,15 +266,9 @@ class MonitorClient:
                 self.socket.shutdown(socket.SHUT_WR)  # It tells the monitor that this rank is leaving.
                 sources.register(self.socket, select.POLLIN)
             sources.poll(_PASS_ON_POLL_INTERVAL * 1000)
-            for message in self.messages():
-                if isinstance(message, protocol.PassedOn):
-                    return
-                yield message
+            if any(isinstance(message, protocol.PassedOn) for message in self.messages()):
+                return
             self._kill_monitor_if_stopped()
-        if self.socket:
-            # From here on the monitor's sends fail, and so it prints a later warning itself.
-            self.socket.shutdown(socket.SHUT_RD)
-        yield from self.messages()
 
     def _kill_monitor_if_stopped(self) -> None:
         """No rank may be left to replace it later, and it would hold the launcher's pipe for good."""

@@ -120,9 +120,10 @@ class Watchdog:
                 )
                 time.sleep(_ROUND_INTERVAL)
         try:
-            for message in self._monitor.last_messages():
-                if isinstance(message, protocol.Log):  # A warning that is on its way must not be lost.
+            for message in self._monitor.messages():
+                if isinstance(message, protocol.Log):
                     self._handle_message(message)
+            self._monitor.leave()
         finally:
             self._monitor.close()
             self._fallback_observer.close()

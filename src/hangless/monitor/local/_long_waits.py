@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Iterable
 
 from hangless.diagnosis.rules._stalls import MIN_WAIT_AT_END
-from hangless.monitor.local._stack_collector import timeout_is_near
 from hangless.record._snapshot import JobSnapshot, State
 
 # Sampling begins after this wait, so that the stacks are there when the job counts as hung.
@@ -17,6 +16,8 @@ _MIN_WAIT = MIN_WAIT_AT_END - 0.5
 # Stacks are renewed once they are this share of the wait old, and not more often than the interval.
 _MAX_AGE_SHARE = 0.1
 _MIN_INTERVAL = 2.0
+# No sample is taken this close to a timeout, before or after. It could replace the verdict's fuller stacks.
+_TIMEOUT_MARGIN = 5.0
 
 
 class LongWaitSampler:
@@ -27,11 +28,12 @@ class LongWaitSampler:
         self._asked_at = -math.inf
 
     def sample_if_due(self, job: JobSnapshot) -> None:
-        calls = (call for rank in job.ranks for call in rank.operations if call.state is State.PENDING)
-        waited = max((call.waited for call in calls if call.awaited), default=0.0)
+        pending = (call for rank in job.ranks for call in rank.operations if call.state is State.PENDING)
+        calls = [call for call in pending if call.awaited and call.waited >= _MIN_WAIT]
+        waited = max((call.waited for call in calls), default=0.0)
         is_due = job.now - self._asked_at >= max(_MIN_INTERVAL, _MAX_AGE_SHARE * waited)
-        # Near a timeout, an answer could replace the fuller stacks that are collected for the verdict.
-        if waited < _MIN_WAIT or not is_due or timeout_is_near(job):
+        is_near_timeout = any(abs(call.timeout - call.waited) < _TIMEOUT_MARGIN for call in calls)
+        if not calls or not is_due or is_near_timeout:
             return
         self._asked_at = job.now
         able = (rank for rank in job.ranks if not (rank.left or rank.death or rank.stopped or rank.gil_held))

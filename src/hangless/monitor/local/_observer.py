@@ -22,7 +22,7 @@ from hangless.record import _folders as folders
 from hangless.record._layout import UnreadableError
 from hangless.record._reader import Header, LedgerReader, open_ledger
 from hangless.record._report import FILE_NAME
-from hangless.record._snapshot import Death, JobSnapshot, RankSnapshot, Stacks
+from hangless.record._snapshot import Death, JobSnapshot, RankSnapshot, Stacks, State
 from hangless.system import _procfs as procfs
 
 # A watchdog writes five heartbeats a second. Once it has missed two, we look for the reason.
@@ -33,6 +33,9 @@ MAX_COUNTED_GAP = 1.0
 _MIN_WAKEUPS_FOR_GIL = 8
 # Finished groups are forgotten once a rank has more groups than this.
 _MAX_REMEMBERED_GROUPS = 128
+# Stacks are dropped once the rank has made a later call, but not within this time: a rank may be absent
+# from one group and busy in another, and its stacks must last until their verdict.
+_MIN_STACK_LIFETIME = 5.0
 
 
 def finished_groups(ranks: tuple[RankSnapshot, ...]) -> set[str]:
@@ -50,6 +53,14 @@ def _death_from(wait_status: int | None, at: float) -> Death:
     if not os.WIFSIGNALED(wait_status):
         return Death(at, status=os.WEXITSTATUS(wait_status))
     return Death(at, signal_name(os.WTERMSIG(wait_status)))
+
+
+def _unless_outdated(stacks: Stacks | None, rank: RankSnapshot) -> Stacks | None:
+    """None for the stacks of a wait that is long over. A later verdict would show them as the present ones."""
+    if stacks is None or time.monotonic() < stacks.taken_at + _MIN_STACK_LIFETIME:
+        return stacks
+    times = (call.finished_at if call.state is State.DONE else call.issued_at for call in rank.operations)
+    return None if any(at > stacks.taken_at for at in times) else stacks
 
 
 def _news_marks(header: Header) -> tuple[int, ...]:
@@ -183,12 +194,13 @@ class RankProcess:
     def snapshot(self, history: int) -> RankSnapshot:
         """The rank's state, with up to `history` past calls."""
         self.probe()  # First: the ledger of a rank that was seen dead is then known to be final.
+        rank = self.ledger.snapshot(history) if self.ledger else self._snapshot_without_ledger()
         return replace(
-            self.ledger.snapshot(history) if self.ledger else self._snapshot_without_ledger(),
+            rank,
             death=self.death,
             stopped=self.stopped,
             gil_held=self.gil_held,
-            stacks=self.stacks,
+            stacks=_unless_outdated(self.stacks, rank),
         )
 
     def _snapshot_without_ledger(self) -> RankSnapshot:
