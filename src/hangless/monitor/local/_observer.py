@@ -56,7 +56,7 @@ def _death_from(wait_status: int | None, at: float) -> Death:
 
 
 def _unless_outdated(stacks: Stacks | None, rank: RankSnapshot) -> Stacks | None:
-    """None for the stacks of a wait that is long over. A later verdict would show them as the present ones."""
+    """None for the stacks of a wait that is long over. A later verdict would show them as current."""
     if stacks is None or time.monotonic() < stacks.taken_at + _MIN_STACK_LIFETIME:
         return stacks
     times = (call.finished_at if call.state is State.DONE else call.issued_at for call in rank.operations)
