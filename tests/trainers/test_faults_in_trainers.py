@@ -11,9 +11,14 @@ LIBRARIES = ["accelerate", "deepspeed", "lightning", "torchmetrics", "transforme
 
 def line(library, mark):
     """The file and number of the script's line that ends with this comment."""
-    script = SCRIPTS / f"faulty_{library}.py"
+    script = SCRIPTS / ("common.py" if mark == "forward" else f"faulty_{library}.py")
     [number] = [n for n, text in enumerate(script.read_text().split("\n"), 1) if text.endswith(f"# {mark}")]
     return f"{script.name}:{number} in "
+
+
+def training_line(library):
+    """The user's innermost line in a step. ZeRO stage 3 gathers parameters inside the model's `forward`."""
+    return line(library, "forward" if library == "deepspeed" else "training")
 
 
 def verdict(library, folder, fault, **variables):
@@ -34,7 +39,7 @@ def row(message, rank):
 def test_what_one_rank_does_alone(library, fault, tmp_path):
     message = verdict(library, tmp_path, fault)
     assert line(library, fault) in row(message, 0)
-    assert line(library, "training") in row(message, 1)
+    assert training_line(library) in row(message, 1)
     assert re.search(r", via (accelerate|deepspeed|lightning|torchmetrics|transformers)/", row(message, 0))
     assert "Their stacks part" in message
 
@@ -43,11 +48,10 @@ def test_what_one_rank_does_alone(library, fault, tmp_path):
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_a_rank_that_takes_fewer_steps(library, fault, still_training, tmp_path):
     message = verdict(library, tmp_path, fault)
-    assert line(library, "training") in row(message, still_training)
-    # Lightning's own code ends the epoch, so there only the library's frames tell the sides apart.
-    assert line(library, "training" if library == "lightning" else "afterwards") in row(
-        message, 1 - still_training
-    )
+    assert training_line(library) in row(message, still_training)
+    # These make calls of their own to end an epoch, so only the library's frames tell the sides apart.
+    mark = "training" if library in ("lightning", "transformers") else "afterwards"
+    assert line(library, mark) in row(message, 1 - still_training)
     assert "Their stacks part" in message
 
 

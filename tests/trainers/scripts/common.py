@@ -24,7 +24,7 @@ class Model(torch.nn.Module):
         self.steps += 1
         if self.steps == 3 and dist.get_rank() == 1 and "fail" in sys.argv:
             raise KeyError("no such sample")
-        return {"loss": torch.nn.functional.mse_loss(self.layers(x), labels)}
+        return {"loss": torch.nn.functional.mse_loss(self.layers(x), labels)}  # forward
 
 
 def report(model):

@@ -18,7 +18,7 @@ for step, batch in enumerate(batches()):
     engine.step()
     if step == 2 and is_faulty("evaluation"):
         with torch.no_grad():
-            engine(**batch)  # evaluation
+            deepspeed.comm.all_reduce(engine(**batch)["loss"])  # evaluation
     if step == 2 and is_faulty("checkpoint"):
         engine.save_checkpoint("saved")  # checkpoint
     if step == 2 and is_faulty("early stop"):
