@@ -16,9 +16,10 @@ def line(library, mark):
     return f"{script.name}:{number} in "
 
 
-def training_line(library):
+def training_line(library, fault):
     """The user's innermost line in a step. ZeRO stage 3 gathers parameters inside the model's `forward`."""
-    return line(library, "forward" if library == "deepspeed" else "training")
+    # The forward pass of an evaluation still fits the other rank's, which then gets as far as `backward`.
+    return line(library, "forward" if library == "deepspeed" and fault != "evaluation" else "training")
 
 
 def verdict(library, folder, fault, **variables):
@@ -39,7 +40,7 @@ def row(message, rank):
 def test_what_one_rank_does_alone(library, fault, tmp_path):
     message = verdict(library, tmp_path, fault)
     assert line(library, fault) in row(message, 0)
-    assert training_line(library) in row(message, 1)
+    assert training_line(library, fault) in row(message, 1)
     assert re.search(r", via (accelerate|deepspeed|lightning|torchmetrics|transformers)/", row(message, 0))
     assert "Their stacks part" in message
 
@@ -48,7 +49,7 @@ def test_what_one_rank_does_alone(library, fault, tmp_path):
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_a_rank_that_takes_fewer_steps(library, fault, still_training, tmp_path):
     message = verdict(library, tmp_path, fault)
-    assert training_line(library) in row(message, still_training)
+    assert training_line(library, fault) in row(message, still_training)
     # These make calls of their own to end an epoch, so only the library's frames tell the sides apart.
     mark = "training" if library in ("lightning", "transformers") else "afterwards"
     assert line(library, mark) in row(message, 1 - still_training)
