@@ -137,10 +137,14 @@ def test_an_exception_whose_text_blocks_does_not_hold_up_its_reader():
     try:
         throw(Blocks("loss is NaN", 3))
     except Blocks:
-        failure = in_flight(library_folders())[threading.get_ident()]
+        before = set(threading.enumerate())
+        texts = [in_flight(library_folders())[threading.get_ident()].text for _ in range(3)]
+        readers = set(threading.enumerate()) - before
     finally:
         release.set()
-    assert failure.text == "loss is NaN"
+    for reader in readers:
+        reader.join()
+    assert (texts, len(readers)) == (["loss is NaN"] * 3, 1)
 
 
 @contextlib.contextmanager
@@ -195,6 +199,13 @@ def exits(rank, how):
         all_reduce()
     with contextlib.suppress(SystemExit):
         sys.exit(7)
+    if how.endswith("in a handler"):
+        try:
+            sys.exit(7)
+        except SystemExit as first:
+            if how.startswith("raise"):
+                raise SystemExit(42) from first
+            sys.exit(42)
     if how == "raise":
         raise SystemExit(42)
     if how == "os._exit":
@@ -203,7 +214,10 @@ def exits(rank, how):
         sys.exit(42)
 
 
-@pytest.mark.parametrize("how", ["sys.exit", "raise", "os._exit", "finally"])
+@pytest.mark.parametrize(
+    "how", ["sys.exit", "raise", "os._exit", "finally", "sys.exit in a handler", "raise in a handler"]
+)
+@pytest.mark.full_exit
 def test_the_exit_status_is_in_the_first_line(jobs, how):
     message = verdict_of(jobs.run(exits, 2, how, ranks=[0]), "died" if how == "os._exit" else "exited", (1,))
     assert "status 42" in message.splitlines()[0]
@@ -233,7 +247,8 @@ class HangsInTeardown:
 def exits_and_hangs(rank, status):
     if rank == 1:
         sys.keep = HangsInTeardown()
-        return status and sys.exit(status)
+        with then(lambda: None):  # The exception passes a `finally` and a `with`.
+            return status and sys.exit(status)
     error = caught(all_reduce)
     [left] = (rank.left for rank in read_snapshots() if rank.left)
     return error, left

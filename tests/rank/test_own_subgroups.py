@@ -90,6 +90,25 @@ def test_the_ways_that_work_on_gloo_work(jobs, hosts):
     ]
 
 
+def is_a_guest_twice(rank, world_size, init_method):
+    os.environ["TORCH_GLOO_LAZY_INIT"] = "1"  # Otherwise Gloo itself reads the first round's addresses.
+    store = dist.FileStore(init_method.removeprefix("file://"))
+    sums = []
+    for members in ([0, 1], [2, 3]):
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
+        group = dist.new_group(members, backend="hangless")
+        if rank in members:
+            sums.append(sum_in(group))
+        store.add(f"{members} done", 1)
+        until(lambda key=f"{members} done": store.add(key, 0) == world_size)
+        dist.destroy_process_group()
+    return sums
+
+
+def test_a_group_under_an_earlier_stock_default_group_is_no_conflict(jobs):
+    assert jobs.succeed(is_a_guest_twice, 4, timeout=None) == [[11], [11], [1100], [1100]]
+
+
 def creates_without_a_store(rank, world_size, init_method):
     store = store_on_rank_0(rank, world_size, init_method)
     dist.init_process_group("hangless", store=store, rank=rank, world_size=world_size)

@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import socket
+import threading
 import time
 from datetime import timedelta
 
@@ -114,3 +115,30 @@ def test_ranks_that_have_connected_do_not_wait_for_ever_on_a_stopped_store(jobs,
     ranks.processes[0].send_signal(signal.SIGSTOP)
     (tmp_path / "go").touch()
     assert "rank 0 is stopped" in verdict_of(ranks.wait(LIMIT, [1, 2]), "frozen", (0,))
+
+
+class StoreOfOneThread(dist.Store):
+    """Like one that is built on sqlite, it works only on the thread that made it."""
+
+    def __init__(self):
+        super().__init__()
+        self._local = threading.local()
+        self._local.values = {}
+
+    def add(self, key, amount):
+        total = self._local.values[key] = self._local.values.get(key, 0) + amount
+        return total
+
+    def compare_set(self, key, expected, value):
+        return self._local.values.setdefault(key, value)
+
+
+def starts_on_its_own_store(rank, world_size, init_method):
+    store = StoreOfOneThread()
+    dist.init_process_group("hangless", store=store, rank=rank, world_size=world_size)
+    all_reduce()
+    dist.destroy_process_group()
+
+
+def test_a_store_of_the_programs_own_is_asked_on_the_programs_thread(jobs):
+    jobs.succeed(starts_on_its_own_store, 1, timeout=None)

@@ -1,9 +1,12 @@
 """Verdicts show the user's line, whichever library or thread made the call."""
 
+import _thread
+import gc
 import os
 import re
 import threading
 import time
+import weakref
 
 import made_up_trainer
 import pytest
@@ -223,3 +226,19 @@ def test_a_verdict_comes_although_the_stacks_cannot_be_taken(jobs):
     outcomes = jobs.run(cannot_take_stacks, 2)
     assert "barrier" in verdict_of(outcomes, "mismatch", ())
     assert [outcome.output.count("stacks could not be taken") for outcome in outcomes] == [1, 1]
+
+
+def calls_from_a_thread_with_no_line(rank):
+    gc.disable()
+    tensor = torch.ones(4)
+    reference = weakref.ref(tensor)
+    _thread.start_new_thread(dist.group.WORLD.allreduce, ([tensor],))
+    until(lambda: dist.group.WORLD._group.engine.comm.completed == 2)
+    del tensor
+    dist.barrier()
+    until(lambda: reference() is None)
+
+
+@pytest.mark.parametrize("call_sites", ["off", "warn"])
+def test_finding_no_line_of_the_users_keeps_no_tensor_alive(jobs, call_sites):
+    jobs.succeed(calls_from_a_thread_with_no_line, 1, call_sites=call_sites)

@@ -88,7 +88,7 @@ class NearestSites:
         try:
             frame = sys._getframe(skip)
         except ValueError:  # Called from C++, on a thread of its own.
-            frame = sys._getframe()
+            frame = sys._getframe(1)  # Not this frame: it would hold itself, and so the call's tensors.
         frame, key = users_frame(frame, self.roles)
         # If two threads add the same line, both use the first.
         return self.by_line.get(key) or self.by_line.setdefault(key, self.add(frame, key))
@@ -142,7 +142,7 @@ class CallSites:
 
     def here(self, skip: int = 1) -> CallSite:
         """Like `NearestSites.here`. All frames are looked at, so `skip` makes no difference."""
-        frame, key = users_frame(sys._getframe(), self.nearest.roles)
+        frame, key = users_frame(sys._getframe(1), self.nearest.roles)
         user, (file, line, _) = users_frame(frame, self._roles)
         lines = key, file, line
         if known := self._by_lines.get(lines):

@@ -29,6 +29,9 @@ _CONTROL_FLOW_DEPTH = 2
 # After this, an exception in flight is described by its arguments. The watchdog must not wait for longer.
 _TEXT_TIMEOUT = 0.1
 
+_last_reading: BackgroundTask[str] | None = None
+"""The latest reading of an exception's text. While it is blocked, no other begins, or they would pile up."""
+
 
 class CollectiveError(DistBackendError):
     """A group has failed. Every rank that waits for it gets the same `verdict`."""
@@ -138,11 +141,14 @@ def in_flight(libraries: Collection[str]) -> dict[int, Failure]:
 
 def _text_without_blocking(error: BaseException) -> str:
     """`str(error)` may run the user's code or print a tensor, and so wait for a lock or a stuck GPU."""
-    reading = BackgroundTask(lambda sleep: str(error))
-    reading.pause(_TEXT_TIMEOUT)
-    if reading.result is None:
-        return ", ".join(argument for argument in error.args if isinstance(argument, str))
-    return reading.result
+    global _last_reading
+    if _last_reading is None or not _last_reading.is_running:
+        reading = _last_reading = BackgroundTask(lambda sleep: str(error))
+        reading.pause(_TEXT_TIMEOUT)
+        reading.error = None  # Its traceback would keep the exception, and so the program's frames, alive.
+        if reading.result is not None:
+            return reading.result
+    return ", ".join(argument for argument in error.args if isinstance(argument, str))
 
 
 def _chain(

@@ -43,9 +43,13 @@ class BackgroundTask(Generic[_T]):
         if self._cancelled.wait(seconds):
             raise CancelledError
 
+    @property
+    def is_running(self) -> bool:
+        return self._thread.is_alive()
+
     def pause(self, seconds: float) -> None:
         """Sleeps, unless the task ends meanwhile."""
-        if self._thread.is_alive():
+        if self.is_running:
             self._thread.join(seconds)
         else:
             self._cancelled.wait(seconds)

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import NamedTuple, TypeVar
 
-from hangless.compat._world import Store, TCPStore, innermost_store
+from hangless.compat._world import FileStore, Store, TCPStore, innermost_store
 from hangless.diagnosis import _text as text
 from hangless.monitor.local._observer import MAX_COUNTED_GAP
 from hangless.rank._errors import CollectiveError
@@ -63,6 +63,8 @@ def connect(make_store: Callable[[], _T], address: Address, timeout: timedelta, 
 
 def ask(store: Store, request: Callable[[], _T], timeout: timedelta) -> _T:
     """Makes requests to the store, and raises the verdict if they take longer than the timeout."""
+    if not isinstance(innermost_store(store), TCPStore | FileStore):
+        return request()  # A store of the program's own may work only on the thread that made it.
     return _await(request, address_of(store), timeout, lambda: True)
 
 

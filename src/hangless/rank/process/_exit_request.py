@@ -11,6 +11,7 @@ import dis
 import functools
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import NoReturn
@@ -26,16 +27,37 @@ _status: int | None = None
 class _Witness:
     """Travels with the exception of one `sys.exit`, and is freed with it.
 
-    The program may catch that exception. Only if the interpreter itself does is it freed with no frame left.
+    If that exception ends the program, it is freed with no frame left. But so is one that was being handled
+    when another was raised. They differ in whether every frame let the exception through.
     """
 
-    def __init__(self, status: int) -> None:
+    def __init__(self, status: int, caller: FrameType | None) -> None:
         self._status = status
+        frames = traceback.walk_stack(caller) if caller else ()
+        self._calls = [(frame, frame.f_lasti) for frame, _ in frames]
 
     def __del__(self) -> None:
         global _status
-        if sys._getframe().f_back is None and threading.get_ident() == threading.main_thread().ident:
+        is_last = sys._getframe().f_back is None and threading.get_ident() == threading.main_thread().ident
+        # Of several, the exception that was raised last is freed first.
+        if is_last and _status is None and all(_let_through(frame, at) for frame, at in self._calls):
             _status = self._status
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """Pickles it as None, so that its exception can be sent to another process."""
+        return type(None), ()
+
+
+def _ended_in(frame: FrameType) -> str:
+    """The name of the frame's last instruction."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]]
+
+
+def _let_through(frame: FrameType, call_at: int) -> bool:
+    """Whether the frame ended in that call, at the end of a `finally` or `with`, or in a bare `raise`."""
+    last = _ended_in(frame)
+    is_bare_raise = last == "RAISE_VARARGS" and frame.f_code.co_code[frame.f_lasti + 1] == 0
+    return frame.f_lasti == call_at or last == "RERAISE" or is_bare_raise
 
 
 class _WitnessedExit:
@@ -49,7 +71,7 @@ class _WitnessedExit:
         try:
             self._exit(*args)
         except SystemExit as request:
-            vars(request)["_hangless_witness"] = _Witness(exit_status(request))
+            vars(request)["_hangless_witness"] = _Witness(exit_status(request), sys._getframe().f_back)
             raise
 
     def __reduce__(self) -> str:
@@ -73,5 +95,5 @@ def take() -> SystemExit | None:
     frame, _outermost = _outermost, None
     if _status is not None:
         return SystemExit(_status)
-    has_returned = frame and dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_")
+    has_returned = frame and _ended_in(frame).startswith("RETURN_")
     return None if has_returned else UnseenExit()
