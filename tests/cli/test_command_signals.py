@@ -125,7 +125,7 @@ def test_run_kills_no_process_that_is_not_its_child(tmp_path):
             until(lambda: psutil.Process(failed.pid).status() == psutil.STATUS_ZOMBIE)
             until(lambda: grandchild.status() == psutil.STATUS_STOPPED)
             with pytest.raises(ChildProcessError):
-                supervisor.is_over({0: failed.pid, 1: grandchild.pid})
+                supervisor.is_over({0: failed.pid, 1: grandchild.pid}, 2)
             assert grandchild.status() == psutil.STATUS_STOPPED
         finally:
             grandchild.resume()

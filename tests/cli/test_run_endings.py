@@ -210,3 +210,27 @@ os.kill(os.getpid(), signal.SIGKILL)
 def test_a_post_mortem_is_printed_once(run):
     result = run(DISAGREES_AND_IS_KILLED, *FORKED)
     assert result.stderr.count("Report:") == 1, result.stderr
+
+
+# Process 1 is never rank 1. It waits until the monitor has had reason to take it for that rank.
+NUMBERS_ANEW = """
+numbers = eval(sys.argv[1])
+meet()
+if rank:
+    time.sleep(2)
+if rank in numbers:
+    dist.init_process_group(
+        "gloo", init_method=f"file://{os.getcwd()}/store", rank=numbers[rank], world_size=len(numbers)
+    )
+    if rank != 1:
+        pair = dist.new_group([0, 1], use_local_synchronization=True)
+        time.sleep(rank)
+        dist.barrier(pair)
+    dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize("numbers", [{0: 0, 2: 1}, {0: 0, 1: 2, 2: 1}], ids=["fewer ranks", "another order"])
+def test_a_job_with_its_own_numbers_is_not_failed_by_another_process(run, numbers):
+    result = run(NUMBERS_ANEW, *FORKED, argument=numbers, ranks=3)
+    assert (result.returncode, result.stderr) == (0, "")

@@ -3,6 +3,10 @@
 from snapshot_builder import NOW, SAVE, Scene, says
 
 from hangless.diagnosis._merged_jobs import diagnose_across
+from hangless.monitor._protocol import JobInfo
+from hangless.monitor.verdicts import _linked_jobs, _trace_wait
+from hangless.monitor.verdicts._diagnoser import Diagnoser
+from hangless.monitor.verdicts._notifier import Notifier
 from hangless.record._snapshot import Frame, Kind, Link, Thread
 
 SIDE = 'side group "weights"'
@@ -37,3 +41,17 @@ def test_a_thread_that_waits_for_weights_does_not_excuse_a_late_main_thread():
     server.threads(0, LISTENER, taken_at=NOW)
     [finding] = diagnose_across(server.job(), {SIDE: side.job()})
     assert finding.verdict.culprits == (0,)
+
+
+def test_a_verdict_comes_although_each_round_outlasts_a_reading(monkeypatch):
+    server, side = server_and_side()
+    monkeypatch.setattr(_linked_jobs, "_MAX_AGE", 0.0)
+    monkeypatch.setattr(_linked_jobs, "ask_monitor", lambda *_, **__: True)
+    monkeypatch.setattr(_linked_jobs, "snapshot_of", lambda *_, **__: side.job())
+    monkeypatch.setattr(_trace_wait, "_TRACE_TIMEOUT", 0.0)
+    diagnoser = Diagnoser(JobInfo("v", 2, None, None, title="job V"), Notifier(lambda rank, message: True))
+    in_full = False
+    for _ in range(5):  # As a coordinator does, it gets the history only in the round after asking for it.
+        in_full = not diagnoser.diagnose(server.job(), in_full=in_full)
+        diagnoser._linked_jobs._reader.join()
+    assert diagnoser.decided["world"].message.startswith("rank 3 of job T ")

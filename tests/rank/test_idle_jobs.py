@@ -143,6 +143,39 @@ def test_one_rank_that_works_or_is_in_a_grace_keeps_a_job_from_being_idle(jobs, 
     assert not list(jobs.folder.glob("*/report.json"))
 
 
+def loops_over_calls_that_hold_the_gil(rank):
+    for _ in range(5):
+        end = time.monotonic() + 2
+        any(map(end.__lt__, iter(time.monotonic, None)))  # All of it runs in C.
+    all_reduce()
+
+
+def test_a_loop_of_long_calls_that_hold_the_gil_is_moving(jobs):
+    jobs.succeed(loops_over_calls_that_hold_the_gil, 1, idle_timeout=4)
+
+
+SERVER = """
+import sys, torch.distributed as dist
+dist.init_process_group("hangless", store=dist.HashStore(), rank=0, world_size=1)
+print(flush=True)
+sys.stdin.read()
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+def starts_a_server(rank):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with hangless.grace(LONG), subprocess.Popen([sys.executable, "-c", SERVER], **pipes) as server:
+        server.stdout.readline()
+        time.sleep(PAUSE)
+    return server.returncode
+
+
+def test_a_job_that_a_rank_has_started_may_wait_for_work(jobs):
+    assert jobs.succeed(starts_a_server, 1, idle_timeout=1) == [0]
+
+
 def calls_only_in_the_side_group(process, side):
     if side is None:  # Its job's other rank is a member.
         time.sleep(PAUSE)

@@ -21,6 +21,9 @@ from hangless.compat import _patches
 # The `VARIABLE` of `record/_run_folder.py`, which is set under `hangless run`.
 _RUN_VARIABLE = "_HANGLESS_RUN"
 
+default_groups_made = 0
+"""By this process, on any backend."""
+
 
 class _UnlistedPlugins(dict[str, Any]):
     """Torch's table of third-party backends, answering `keys()` as if we were not in it.
@@ -82,12 +85,15 @@ def _redirect_for_our_groups(dist: Any, patch: _patches.Patch, position: int, ke
     patch.install(dispatch)
 
 
-def _allow_takeover() -> None:
+def _allow_takeover(dist: Any) -> None:
     """Wraps the function through which torch makes every group. The variable is read anew for each."""
     create = _patches.NEW_GROUP_HELPER.current()
 
     @functools.wraps(create)
     def create_or_take_over(*args: Any, **named: Any) -> Any:
+        global default_groups_made
+        if dist.group.WORLD is None:
+            default_groups_made += 1
         if not os.environ.get("HANGLESS_TAKEOVER"):
             return create(*args, **named)
         from hangless.c10d._takeover import new_group
@@ -118,7 +124,7 @@ def _bound_store_connection() -> None:
 
 def _wrap_functions(dist: Any) -> None:
     """Wraps the functions that need it in this torch, before the program imports them by name."""
-    _allow_takeover()
+    _allow_takeover(dist)
     _bound_store_connection()
     barrier_needs_gloo = "GLOO" in dist.monitored_barrier.__code__.co_names
     if barrier_needs_gloo:

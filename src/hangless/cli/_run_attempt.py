@@ -61,13 +61,15 @@ def _launcher_ranks(arrivals: list[Arrival], job: str, ranks: set[int]) -> set[i
 class Attempt:
     """Reads the state of the ranks on this host. It decides nothing, and signals nobody."""
 
-    def __init__(self, folder: RunFolder, pids: Mapping[int, int]) -> None:
+    def __init__(self, folder: RunFolder, pids: Mapping[int, int], world_size: int) -> None:
         """`pids` is by global rank. The monitors are told them, to find the ranks that never join the job."""
         self.folder = folder
         self.pids = pids
         self.exits: dict[int, Exit] = {}
         statuses = ((rank, pid, status_of(pid)) for rank, pid in pids.items())
-        folder.write_launched([LaunchedRank(rank, pid, now.started) for rank, pid, now in statuses if now])
+        folder.write_launched(
+            [LaunchedRank(rank, pid, now.started, world_size) for rank, pid, now in statuses if now]
+        )
 
     def note_exits(self) -> None:
         """Look which ranks have ended. It must be called before the launcher reaps any."""

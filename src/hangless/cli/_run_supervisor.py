@@ -43,10 +43,10 @@ class Supervisor:
         self._shutdown_grace = shutdown_grace
         self._summary: Verdict | str | None = None
         self._was_signalled = False
-        self._begin_attempt({})
+        self._begin_attempt({}, 0)
 
-    def _begin_attempt(self, pids: Mapping[int, int]) -> None:
-        self._attempt = Attempt(self._folder, pids)
+    def _begin_attempt(self, pids: Mapping[int, int], world_size: int) -> None:
+        self._attempt = Attempt(self._folder, pids, world_size)
         self._verdict_seen_at: float | None = None
         self._idle_verdict: Verdict | None = None
         self._traceback = ""
@@ -56,10 +56,10 @@ class Supervisor:
 
     # When the ranks are ended
 
-    def is_over(self, pids: Mapping[int, int]) -> bool:
+    def is_over(self, pids: Mapping[int, int], world_size: int) -> bool:
         """Whether the launcher may end and reap the ranks. `pids` is by global rank."""
         if pids != self._attempt.pids:  # The launcher has started the ranks, or started them again.
-            self._begin_attempt(pids)
+            self._begin_attempt(pids, world_size)
         if self._is_over:
             return True
         self._attempt.note_exits()
@@ -71,8 +71,19 @@ class Supervisor:
         else:
             self._is_over = self._is_over_by_default()
         if self._is_over:
-            self._name_leftover_ranks()
-            self._kill_leftover_ranks()
+            self._end_leftover_ranks()
+        return self._is_over
+
+    def may_interrupt(self) -> bool:
+        """Whether the launcher may end the ranks, in order to start again with other hosts."""
+        self._attempt.note_exits()
+        self._verdict_seen_at = self._verdict_seen_at or time.monotonic()
+        self._is_over = self._keep_survivors or not self._is_any_in_grace(self._verdict_seen_at)
+        if self._is_over:
+            # Before the ranks are ended, since their ends could be taken for the fault.
+            verdicts = self._attempt.verdicts()
+            self._summary = verdicts[-1] if verdicts else None
+            self._end_leftover_ranks()
         return self._is_over
 
     def has_given_up(self) -> bool:
@@ -128,6 +139,10 @@ class Supervisor:
         self._has_survived = bool(survivors) and survivors.isdisjoint(attempt.failures)
         return True
 
+    def _end_leftover_ranks(self) -> None:
+        self._name_leftover_ranks()
+        self._kill_leftover_ranks()
+
     def _name_leftover_ranks(self) -> None:
         """Say which ranks are about to be ended."""
         is_judged_otherwise = self._keep_survivors or self._idle_verdict
@@ -178,10 +193,17 @@ class Supervisor:
         succeeded = not self._idle_verdict and (self._has_survived or not self._attempt.failures)
         self._summary = self._summarise_success() if succeeded else self._summarise_failure()
         if will_restart and not succeeded:
-            self.print_summary()
-            self._folder.clear()
-            print_notice("starting the ranks again")
+            self._prepare_restart("starting the ranks again")
         return succeeded
+
+    def on_interrupted(self) -> None:
+        """Close an attempt that `may_interrupt` has ended, and print its verdict if it had one."""
+        self._prepare_restart("starting the ranks again, since a host is waiting to join")
+
+    def _prepare_restart(self, notice: str) -> None:
+        self.print_summary()
+        self._folder.clear()
+        print_notice(notice)
 
     def _summarise_success(self) -> str | None:
         """A sentence on what the job got over, if anything. Its ranks have printed nothing about that."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import logging
+import time
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -23,11 +24,17 @@ from hangless.compat import _patches
 class Supervisor(Protocol):
     """What the launcher consults each time it checks on the ranks of this host."""
 
-    def is_over(self, pids: Mapping[int, int]) -> bool:
+    def is_over(self, pids: Mapping[int, int], world_size: int) -> bool:
         """Whether torchrun may end and reap the ranks. `pids` is by global rank."""
 
     def has_given_up(self) -> bool:
         """Whether an attempt that is over has failed even if no rank has."""
+
+    def may_interrupt(self) -> bool:
+        """Whether torchrun may end an attempt that is not over, in order to start again with other hosts."""
+
+    def on_interrupted(self) -> None:
+        """Called once the ranks of such an attempt are gone."""
 
     def on_signal(self, number: int) -> None:
         """Called when the launcher has got a signal, before it passes that on to the ranks."""
@@ -57,13 +64,26 @@ def launch(arguments: argparse.Namespace, supervisor: Supervisor) -> int:
                     supervisor.on_signal(stop.sigval)
                 raise
 
-        def _monitor_workers(self, worker_group: Any) -> RunResult:
-            pids = {worker.global_rank: worker.id for worker in worker_group.workers}
+        def _start_workers(self, worker_group: Any) -> Any:
+            started = super()._start_workers(worker_group)
             if isinstance(self._pcontext, MultiprocessContext):
                 # With `--run-path`, a rank that has finished waits for this before it exits. Torchrun would
                 # set it in its own check of the ranks, which the supervisor holds back until they exit.
+                # It is set at once, since setting it never returns if a rank has died while waiting.
                 self._pcontext._worker_finished_event.set()
-            if not supervisor.is_over(pids):
+            return started
+
+        def _restart_workers(self, worker_group: Any) -> None:
+            if worker_group.state is WorkerState.HEALTHY:  # Another host waits, perhaps after a failure.
+                while not supervisor.may_interrupt():
+                    time.sleep(worker_group.spec.monitor_interval)
+                self._stop_workers(worker_group)
+                supervisor.on_interrupted()
+            super()._restart_workers(worker_group)
+
+        def _monitor_workers(self, worker_group: Any) -> RunResult:
+            pids = {worker.global_rank: worker.id for worker in worker_group.workers}
+            if not supervisor.is_over(pids, worker_group.workers[0].world_size):
                 return RunResult(state=WorkerState.HEALTHY)
             result: RunResult
             if supervisor.has_given_up():

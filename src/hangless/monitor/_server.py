@@ -82,7 +82,7 @@ class Server:
         self._connection_of: dict[int, socket.socket] = {}
         # The warnings that were sent on each connection, and that its rank has yet to log.
         self._unlogged: dict[socket.socket, deque[str]] = defaultdict(deque)
-        self._ranks_in_selector: set[int] = set()
+        self._processes_in_selector: set[RankProcess] = set()
         self._ranks_changed = True
         self._own_heartbeat = MonitorHeartbeat()
 
@@ -154,13 +154,15 @@ class Server:
 
     def _register_new_pidfds(self) -> None:
         """Makes the end of each rank's process an event."""
-        for rank, process in self._observer.ranks.items():
-            if rank not in self._ranks_in_selector and process.pidfd is not None:
-                self._ranks_in_selector.add(rank)
+        for process in self._observer.ranks.values():
+            if process not in self._processes_in_selector and process.pidfd is not None:
+                self._processes_in_selector.add(process)
                 self._on_readable(process.pidfd, partial(self._on_process_end, process, process.pidfd))
 
     def _on_process_end(self, process: RankProcess, pidfd: int) -> None:
         self._selector.unregister(pidfd)
+        if self._observer.ranks.get(process.peer.rank) is not process:  # It was mistaken for that rank.
+            return
         process.probe()
         self._ranks_changed = True
         # A child that the rank forked may hold its socket open, and would keep this monitor alive.

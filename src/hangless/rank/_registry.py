@@ -19,6 +19,8 @@ class GroupRegistry:
     def __init__(self, context: RankContext) -> None:
         self.dead: set[int] = set()
         """The global ranks that the monitor has reported dead. A group that forms later must hear of them."""
+        self.numbering = 0
+        """See `Membership.numbering`."""
         self._context = context
         self._groups: list[SupervisedGroup] = []
         self._indexes = itertools.count(1)
@@ -36,7 +38,7 @@ class GroupRegistry:
             self._name_uses[name, tuple(members)] += 1
         digest = hashlib.blake2b(repr(list(members)).encode(), digest_size=6).hexdigest()
         site = self._context.sites.here().site
-        return Membership(f"{name}/{use}/{digest}", name, tuple(members), site=site)
+        return Membership(f"{name}/{use}/{digest}", name, tuple(members), site=site, numbering=self.numbering)
 
     def note_group_of_others(self, name: str, members: Sequence[int]) -> None:
         """Notes a group that leaves this rank out, in case the other ranks think otherwise."""

@@ -44,6 +44,7 @@ class LaunchedRank(Struct, frozen=True):
     pid: int
     started: int
     """Its start time in clock ticks, which tells it from a later process with its pid."""
+    world_size: int
 
 
 class ProcessState(Struct, frozen=True, omit_defaults=True):

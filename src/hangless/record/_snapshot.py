@@ -274,6 +274,12 @@ class Membership(Value, frozen=True):
 
     A split tells groups apart by their members, so those that share no rank may share a number.
     """
+    numbering: int = 0
+    """Under a stock default group, how many default groups the process has made. Otherwise 0.
+
+    Torch numbers groups anew under each. A rank that had no group of ours under the last does not know
+    that the job has begun again, so its numbers must not be compared with those from before.
+    """
 
     @property
     def title(self) -> str:

@@ -93,6 +93,14 @@ def times_slept(pid: int, thread: int) -> int:
     return int(_status_field(pid, thread, "voluntary_ctxt_switches") or 0)
 
 
+def parent_of(pid: int) -> int:
+    """The pid of a process's parent. 0 if it has none, or if that cannot be read."""
+    try:
+        return int(_status_field(pid, pid, "PPid") or 0)
+    except OSError:
+        return 0
+
+
 def has_signal_handler(pid: int, number: int) -> bool:
     """Whether the process has a handler for this signal."""
     caught = int(_status_field(pid, pid, "SigCgt") or "0", 16)

@@ -22,11 +22,11 @@ def find_conflicts(job: JobIndex, findings: Findings) -> None:
     disputed = {name for name, count in uses.items() if count > 1 and name.isdecimal()}
     if not disputed:
         return
-    declared: dict[str, dict[int, Membership]] = defaultdict(dict)  # By name, then rank.
+    declared: dict[tuple[int, str], dict[int, Membership]] = defaultdict(dict)  # By number, then rank.
     for rank in job.ranks.values():
         for view in rank.groups:
             if view.name in disputed:
-                declared[view.name][rank.rank] = view
+                declared[view.numbering, view.name][rank.rank] = view
     for views in declared.values():
         sides = text.fold((rank, view.key) for rank, view in views.items())
         conflicting = _conflicting(job, views, sides)

@@ -39,7 +39,8 @@ class NumberClaims:
         store_is_lost = self._last is not None and self._last.result is None
         if store_is_lost or not can_conflict:
             return
-        task = self._last = BackgroundTask(lambda _: store.first(f"group number {group.name}", group.key))
+        key = f"group number {group.numbering}/{group.name}"
+        task = self._last = BackgroundTask(lambda _: store.first(key, group.key))
         began_at = time.monotonic()
 
         def may_form() -> bool:

@@ -85,8 +85,7 @@ class Formation:
         self._group = group
         self._context = group.context
         self._directory = rendezvous.directory
-        # Under a stock default group, a rank cannot tell claims from those under an earlier default group.
-        self._claims = None if rendezvous.is_guest else rendezvous.claims
+        self._claims = rendezvous.claims
         self._store = store
         # NCCL's groups can be too large to connect every pair of ranks through Gloo. They need that only
         # to split, to shrink or to be strict.
@@ -120,10 +119,8 @@ class Formation:
         self._timeout_ns = timeout_ns
         self._memory = memory
         try:
-            if self._claims:
-                world_size = self._context.info.world_size
-                membership = self._group.membership
-                self._claims.claim(self._store, membership, world_size, timeout_ns / 1e9, self._wait)
+            world_size = self._context.info.world_size
+            self._claims.claim(self._store, self._group.membership, world_size, timeout_ns / 1e9, self._wait)
             if memory is None and self._hosts is None:
                 self._find_hosts()
             if self._memory is None and self._hosts:

@@ -78,7 +78,7 @@ class Look:
             self._all_answered.wait(_ANSWER_TIMEOUT)
 
     def _may_have_moved(self, process: RankProcess) -> bool:
-        """What the rank's watchdog says. If that cannot run at all, one call keeps the GIL, and is stuck."""
+        """What the rank's watchdog says. If that cannot run at all, a call holds the GIL and may hang."""
         rank = process.peer.rank
         if answer := self._answers.get(rank):
             return answer.has_moved
@@ -88,10 +88,12 @@ class Look:
         """Returns whether any shows motion since the last look."""
         for process in self._processes:
             self.readings[process.peer.rank] = read_from_outside(process, self._py_spy)
-        before = self._before
-        return any(
-            rank in before and now.shows_motion_since(before[rank]) for rank, now in self.readings.items()
-        )
+        return any(self._shows_motion(rank) for rank in self.readings if rank in self._before)
+
+    def _shows_motion(self, rank: int) -> bool:
+        now, before = self.readings[rank], self._before[rank]
+        is_in_loop = rank not in self._answers and now.shows_python_loop_since(before)
+        return is_in_loop or now.shows_motion_since(before)
 
     def _take_stacks(self) -> None:
         for position, process in enumerate(self._processes):

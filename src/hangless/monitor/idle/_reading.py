@@ -31,6 +31,17 @@ class Reading(NamedTuple):
     """Its stacks if it has no watchdog, and py-spy can read them."""
     wakeups: int
     """How often its main thread has woken, if it has no watchdog and its stacks cannot be read."""
+    own_cpu_seconds: float = 0.0
+    main_sleeps: int = 0
+    """How often its main thread has slept. Like `own_cpu_seconds`, it is read only if it has a watchdog."""
+
+    def shows_python_loop_since(self, before: Reading) -> bool:
+        """Whether a rank whose watchdog cannot answer has gone from one long call to the next.
+
+        After each call that holds the GIL, the main thread hands that to the waiting watchdog, and sleeps.
+        """
+        has_computed = is_busy(self.own_cpu_seconds - before.own_cpu_seconds, self.at - before.at)
+        return has_computed and self.main_sleeps > before.main_sleeps
 
     def shows_motion_since(self, before: Reading) -> bool:
         elapsed = self.at - before.at
@@ -51,6 +62,7 @@ def read_from_outside(process: RankProcess, py_spy: str | None) -> Reading:
     has_watchdog = process.has_watchdog
     family = []
     cpu = 0.0
+    own_cpu = 0.0
     io_bytes = 0
     memory = 0
     with contextlib.suppress(psutil.Error):
@@ -61,6 +73,8 @@ def read_from_outside(process: RankProcess, py_spy: str | None) -> Reading:
         with contextlib.suppress(psutil.Error, OSError):
             if member.pid != pid or not has_watchdog:
                 cpu += cpu_seconds(member.pid)
+            else:
+                own_cpu = cpu_seconds(pid)
             times = member.cpu_times()
             cpu += times.children_user + times.children_system  # Of those that have ended.
             if hasattr(member, "io_counters"):  # Not every kernel keeps them.
@@ -68,7 +82,7 @@ def read_from_outside(process: RankProcess, py_spy: str | None) -> Reading:
                 io_bytes += counters.read_chars + counters.write_chars
     at = time.monotonic()
     if has_watchdog:
-        return Reading(at, cpu, io_bytes, memory, (), 0)
+        return Reading(at, cpu, io_bytes, memory, (), 0, own_cpu, procfs.times_slept(pid, pid))
     threads = []
     if py_spy and process.ledger and process.owns_pid():
         threads = stack_dump.py_spy_threads(py_spy, pid, process.ledger.identity.libraries, native=False)

@@ -23,8 +23,9 @@ from hangless.monitor.net._rank_ranges import to_ranges
 from hangless.monitor.shrink._waiters import Waiters
 from hangless.record import _layout as layout
 from hangless.record._open_files import grace_ends, ledgers_held_by
-from hangless.record._reader import read_header
+from hangless.record._reader import open_ledger, read_header
 from hangless.record._snapshot import RankSnapshot, Stacks, State
+from hangless.system._procfs import parent_of
 
 # So many looks fit in `warn_after` or `idle_timeout`, whichever is shorter, within limits.
 _LOOKS_PER_LIMIT = 6
@@ -57,6 +58,19 @@ def _calls_in_any_job(pid: int) -> list[tuple[int, int]]:
 def _has_joined_another_job(process: RankProcess) -> bool:
     has_closed_ledger = process.header and process.header.phase in (layout.CLOSED_CLEANLY, layout.CLOSED)
     return bool(has_closed_ledger) and any(ledgers_held_by(process.peer.pid))
+
+
+def _is_started_by_a_rank(pid: int) -> bool:
+    """Whether the process descends from a rank of another job, as a server that a trainer starts does."""
+    while pid := parent_of(pid):
+        for path, _ in ledgers_held_by(pid):
+            with (
+                contextlib.suppress(OSError, layout.UnreadableError),
+                contextlib.closing(open_ledger(path)) as ledger,
+            ):
+                if ledger.identity.pid == pid:  # A launcher only reads ledgers.
+                    return True
+    return False
 
 
 class IdleWatch:
@@ -193,7 +207,9 @@ class IdleWatch:
         marks_before = self._look_marks
         self._look_marks = graces, ends, [_calls_in_any_job(rank.pid) for rank in ranks]
         has_changed = not self._is_first_look and marks_before != self._look_marks
-        if has_changed or any(end > job.now for end in ends) or any(map(_is_in_a_call, ranks)):
+        # A rank's children may wait for work by design. If they are stuck, that rank's own job is idle.
+        is_excused = any(end > job.now for end in ends) or any(_is_started_by_a_rank(r.pid) for r in ranks)
+        if has_changed or is_excused or any(map(_is_in_a_call, ranks)):
             self._start_over()
             return
         probe = Probe(self._is_first_look, interval + _SAMPLING_MARGIN, self._wants_stacks)

@@ -19,7 +19,9 @@ def awaited_peers(job: JobInfo, ledgers: Collection[LedgerReader]) -> list[Peer]
     folder = RunFolder.inherited()
     if folder is None or job.role:
         return []
-    launched = {each.rank: Peer(each.rank, each.pid, each.started) for each in folder.launched()}
+    # A job of another size, as after a shrink, has its own numbers.
+    same_size = (each for each in folder.launched() if each.world_size == job.world_size)
+    launched = {each.rank: Peer(each.rank, each.pid, each.started) for each in same_size}
     for ledger in ledgers:
         peer = launched.pop(ledger.identity.rank, None)
         # Then the job's ranks are numbered in another way, or are children of the launched processes.

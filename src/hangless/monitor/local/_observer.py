@@ -222,9 +222,12 @@ class Observer:
     def __init__(self, job: JobInfo) -> None:
         self.job = job
         self.ranks: dict[int, RankProcess] = {}
+        self._presumed: dict[int, int] = {}
+        """The pids, by rank, that are known only from the launcher. The program may number its ranks anew."""
 
     def add(self, peer: Peer, ledger: LedgerReader | None = None) -> RankProcess:
         """Adds a rank unless it is known. Takes over `ledger`, or else opens the rank's if it can."""
+        self._check_presumed(peer)
         if peer.rank not in self.ranks:
             self.ranks[peer.rank] = RankProcess(peer)
         process = self.ranks[peer.rank]
@@ -235,6 +238,14 @@ class Observer:
         elif ledger:
             ledger.close()
         return process
+
+    def _check_presumed(self, peer: Peer) -> None:
+        """Forgets all presumed ranks if this one shows that the job's numbers are not the launcher's."""
+        if self._presumed.get(peer.rank) == peer.pid:
+            del self._presumed[peer.rank]
+        elif peer.rank in self._presumed or peer.pid in self._presumed.values():
+            while self._presumed:
+                del self.ranks[self._presumed.popitem()[0]]  # Its pidfd stays open: the loop may wait on it.
 
     def add_ledger(self, ledger: LedgerReader) -> RankProcess:
         """Adds the rank that writes this ledger, and takes the ledger over."""
@@ -257,7 +268,9 @@ class Observer:
         if len(self.ranks) < self.job.world_size:
             ledgers = [process.ledger for process in self.ranks.values() if process.ledger]
             for peer in awaited_peers(self.job, ledgers):
-                self.add(peer)
+                if peer.rank not in self.ranks:
+                    self.ranks[peer.rank] = RankProcess(peer)
+                    self._presumed[peer.rank] = peer.pid
 
     def _discover_ledgers(self) -> None:
         known = {rank for rank, process in self.ranks.items() if process.ledger}

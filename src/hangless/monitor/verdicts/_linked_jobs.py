@@ -31,6 +31,8 @@ _MIN_INTERVAL = 0.5
 _MAX_INTERVAL = 30.0
 # An older reading is not used, since the waits in it may be over.
 _MAX_AGE = 1.0
+# A verdict takes several diagnoses, which in a large job are slow. Its reading serves this many, however old.
+_DIAGNOSES_PER_VERDICT = 5
 # A job whose monitor takes longer than this is left out.
 _ACK_TIMEOUT = 1.0
 _REPLY_TIMEOUT = 5.0
@@ -64,6 +66,8 @@ class LinkedJobs:
         """The findings for which a reading has been used."""
         self._needs_stacks = False
         self._has_found_failure = False
+        self._uses_left = 0
+        """How many more diagnoses the reading that was begun last may serve, however old it is."""
 
     def follow(self, job: JobSnapshot, findings: list[Finding]) -> list[Finding]:
         """The job's findings, with those that end at a linked rank replaced, or left out for now."""
@@ -77,6 +81,7 @@ class LinkedJobs:
             self._seen.clear()
             self._needs_stacks = False
             self._has_found_failure = False
+            self._uses_left = 0
             return findings
 
         certain = [each for each in findings if each not in doubtful]
@@ -94,9 +99,11 @@ class LinkedJobs:
         interval = min(max(_MIN_INTERVAL, _INTERVAL_SHARE * waited), _MAX_INTERVAL)
         if is_urgent or time.monotonic() > self._reading.ended_at + interval:
             ranks = (rank for rank in linked.values() if rank.waits_elsewhere or rank.rank in inspected)
-            self._begin_reading(
-                [link for rank in ranks for link in rank.links], self._needs_stacks or bool(due)
-            )
+            if not self._is_reading:
+                links = [link for rank in ranks for link in rank.links]
+                self._uses_left = _DIAGNOSES_PER_VERDICT if due or self._has_found_failure else 0
+                # On a thread, since the other monitor may be asking this one at the same time.
+                self._reader = start_thread("background", self._read, links, self._needs_stacks or bool(due))
         return certain
 
     def _diagnose_with_fresh_reading(self, job: JobSnapshot, due: set[str]) -> list[Finding] | None:
@@ -104,8 +111,11 @@ class LinkedJobs:
 
         `due` has the groups whose calls have timed out.
         """
-        reading = self._reading
-        if time.monotonic() > reading.ended_at + _MAX_AGE:
+        has_uses_left = self._uses_left > 0 and not self._is_reading
+        reading = self._reading  # After that check, or it could still be the one before.
+        if has_uses_left:
+            self._uses_left -= 1
+        elif time.monotonic() > reading.ended_at + _MAX_AGE:
             return None
         # Another job's loss or timeout does not fail a group here: the shared rank may catch that error
         # and go on.
@@ -120,10 +130,9 @@ class LinkedJobs:
             return None
         return [replace(each, inspect=own_ranks(each.inspect)) for each in findings]
 
-    def _begin_reading(self, links: list[Link], with_stacks: bool) -> None:
-        """Reads on a thread, since the other monitor may be asking this one at the same time."""
-        if not (self._reader and self._reader.is_alive()):
-            self._reader = start_thread("background", self._read, links, with_stacks)
+    @property
+    def _is_reading(self) -> bool:
+        return self._reader is not None and self._reader.is_alive()
 
     def _read(self, links: list[Link], with_stacks: bool) -> None:
         """Reads the linked jobs that have a monitor on this host, and the jobs that they lead to."""
