@@ -12,3 +12,6 @@ Every `import torch` loads this file and `_autoload.py`, so neither may import a
 
 NAME = "hangless"
 """The backend's name, as `init_process_group` takes it."""
+
+default_groups_made = 0
+"""By this process, on any backend. `_autoload.py` counts them."""

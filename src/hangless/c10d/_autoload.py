@@ -15,14 +15,12 @@ import warnings
 from collections.abc import KeysView
 from typing import Any
 
+from hangless import c10d
 from hangless.c10d import NAME
 from hangless.compat import _patches
 
 # The `VARIABLE` of `record/_run_folder.py`, which is set under `hangless run`.
 _RUN_VARIABLE = "_HANGLESS_RUN"
-
-default_groups_made = 0
-"""By this process, on any backend."""
 
 
 class _UnlistedPlugins(dict[str, Any]):
@@ -91,9 +89,8 @@ def _allow_takeover(dist: Any) -> None:
 
     @functools.wraps(create)
     def create_or_take_over(*args: Any, **named: Any) -> Any:
-        global default_groups_made
         if dist.group.WORLD is None:
-            default_groups_made += 1
+            c10d.default_groups_made += 1
         if not os.environ.get("HANGLESS_TAKEOVER"):
             return create(*args, **named)
         from hangless.c10d._takeover import new_group

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from hangless import c10d
 from hangless._options import Options, Settings, overlay, resolve
-from hangless.c10d import _autoload
 from hangless.c10d._other_jobs import is_side_group, parent_of_checkpoint_helper, side_group_title, stock_home
 from hangless.c10d._process_group import ProcessGroupHangless, as_options, check_timeout, new_process_group
 from hangless.c10d._takeover import TakeoverRequest
@@ -130,7 +130,7 @@ def _factory_for(request: Any, config: GroupConfig) -> GroupFactory:
     if factory is None:  # The first group of ours under another backend's default group.
         factory = _start_job(_world.default_store(), world.rank(), world.size(), config)
         factory.job.ends_with_last_group = False
-        factory.job.registry.numbering = _autoload.default_groups_made
+        factory.job.registry.numbering = c10d.default_groups_made
         factory.rendezvous.is_guest = True
         _guest_job = _GuestJob(weakref.ref(world), factory)
     return factory
