@@ -17,7 +17,7 @@ from hangless.monitor.net._clocks import Offset, translate
 from hangless.monitor.net._packing import Packer, unpack
 from hangless.monitor.net._rank_ranges import from_ranges, ranges_fit, to_ranges
 from hangless.record._report import FILE_NAME, read_report
-from hangless.record._snapshot import Death, Kind, Membership, Operation, RankSnapshot
+from hangless.record._snapshot import Death, Frame, Kind, Membership, Operation, RankSnapshot, Thread
 from hangless.record._verdict import Cause, Verdict
 from hangless.system import _unix_socket as unix_socket
 
@@ -107,6 +107,16 @@ def test_a_large_group_and_its_verdict_are_sent_and_held_once():
     one = first[0].groups[0]
     other = second[7].groups[0]
     assert one.members is other.members and one.shrunk_to is other.shrunk_to and one.verdict is other.verdict
+
+
+def test_a_stack_that_different_calls_share_is_sent_and_held_once():
+    stack = Thread("MainThread", (Frame("x" * 20_000, 1, "step"),))
+    call = replace(full_rank().operations[0], stack=stack)
+    ranks = tuple(RankSnapshot(r, operations=(replace(call, group=str(r)),)) for r in range(8))
+    received, size = sent(ranks, 8)
+    assert received == ranks
+    assert size < 2 * 20_000
+    assert len({id(rank.operations[0].stack) for rank in received}) == 1
 
 
 def test_groups_of_which_a_rank_is_no_member_are_sent_when_asked_for():

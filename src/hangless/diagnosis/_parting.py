@@ -81,8 +81,9 @@ def _main_stack(rank: RankSnapshot) -> _Stack:
 def _sides(stacks: dict[int, _Stack]) -> list[_Side]:
     """The ranks by their stack: the largest side, and then the others from the smallest."""
     sides: dict[tuple[str, ...], _Side] = {}
-    for whole, ranks in text.fold(stacks.items()).items():
-        if stack := _comparable(whole):
+    # By identity first: the ranks of a large job share a few stacks, which are slow to hash.
+    for ranks in text.fold((rank, id(stack)) for rank, stack in stacks.items()).values():
+        if stack := _comparable(stacks[ranks[0]]):
             lines = tuple(map(text.line, stack))
             sides.setdefault(lines, _Side([], stack, lines)).ranks.extend(ranks)
     ordered = sorted(sides.values(), key=lambda side: (-len(side.ranks), min(side.ranks)))

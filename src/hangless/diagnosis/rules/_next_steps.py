@@ -50,7 +50,7 @@ def shared_by_threads(job: JobIndex, calls: dict[int, Operation]) -> list[str]:
     for rank in calls:
         own = [c for c in job.ranks[rank].operations if c.group == key and c.kind not in POINT_TO_POINT]
         unfinished = [call for call in own if call.state is State.PENDING and not _is_from_callback(call)]
-        own_names = _thread_names(unfinished)
+        own_names = _thread_names(unfinished) if len(unfinished) > 1 else set()
         has_both_lines = (
             threads_differ and len(lines) > 1 and lines <= {calling_line(c.site) for c in own if c.site}
         )
@@ -77,7 +77,9 @@ def _is_from_callback(call: Operation) -> bool:
 
 def _thread_names(calls: Iterable[Operation]) -> set[str]:
     """The names of the threads that are known to have made these calls."""
-    return {call.stack.name for call in calls if call.stack and frames_to_call(call.site, call.stack)}
+    # The ranks of a large job share a few stacks, which are slow to search.
+    distinct = {(call.site, id(call.stack)): call for call in calls}.values()
+    return {call.stack.name for call in distinct if call.stack and frames_to_call(call.site, call.stack)}
 
 
 def after_deadlock(waits: Sequence[Wait], culprits: Sequence[int]) -> str:

@@ -59,6 +59,8 @@ class Packed(Struct, frozen=True, array_like=True):
     calls: tuple[bytes, ...] = ()
     threads: tuple[bytes, ...] = ()
     verdicts: tuple[Verdict, ...] = ()
+    call_stacks: tuple[tuple[int, int], ...] = ()
+    """For each of `calls` that has a `stack`: its index there, and that of its one thread in `threads`."""
 
 
 def _index_in(table: dict[_Item, int], item: _Item) -> int:
@@ -84,7 +86,7 @@ class Packer:
         no member. Such records are left out, except for the groups named in `detailed_groups`.
         """
         groups: dict[bytes, int] = {}
-        calls: dict[bytes, int] = {}
+        calls: dict[tuple[bytes, int | None], int] = {}  # Each with the index of its stack.
         threads: dict[bytes, int] = {}
         verdicts: dict[Verdict, int] = {}
 
@@ -102,7 +104,8 @@ class Packer:
 
         def pack_call(call: Operation) -> _PackedCall:
             rest = replace(call, id=0, seq=0, issued_at=0.0, finished_at=0.0, blocked_at=0.0, waited=0.0)
-            index = _index_in(calls, msgpack.encode(rest))
+            stack = _index_in(threads, msgpack.encode((call.stack,))) if call.stack else None
+            index = _index_in(calls, (msgpack.encode(replace(rest, stack=None)), stack))
             return index, call.id, call.seq, call.issued_at, call.finished_at, call.blocked_at, call.waited
 
         def pack_rank(rank: RankSnapshot) -> _PackedRank:
@@ -121,7 +124,14 @@ class Packer:
             )
 
         packed_ranks = tuple(map(pack_rank, ranks))  # First, since this fills the tables.
-        return Packed(packed_ranks, tuple(groups), tuple(calls), tuple(threads), tuple(verdicts))
+        return Packed(
+            packed_ranks,
+            tuple(groups),
+            tuple(call for call, _ in calls),
+            tuple(threads),
+            tuple(verdicts),
+            tuple((index, stack) for index, (_, stack) in enumerate(calls) if stack is not None),
+        )
 
     def _members_of(self, group: Membership) -> tuple[RankRanges, frozenset[int]]:
         if group.key not in self._members:
@@ -140,6 +150,8 @@ def unpack(packed: Packed, world_size: int) -> tuple[RankSnapshot, ...] | None:
         groups = [_restore_verdicts(_decode_group(data, world_size), verdicts) for data in packed.groups]
         calls = [_decode_call(data, world_size) for data in packed.calls]
         threads = list(map(_decode_threads, packed.threads))
+        for index, stack in packed.call_stacks:
+            calls[index] = replace(calls[index], stack=threads[stack][0])
         ranks = [_unpack_rank(rank, groups, calls, threads, verdicts, world_size) for rank in packed.ranks]
     except (DecodeError, IndexError, RecursionError, ValueError):
         return None
