@@ -65,7 +65,7 @@ NEW_GROUP_HELPER = Patch(
     AT_IMPORT,
     ALL_VERSIONS,
     "The takeover happens here, where torch chooses a new group's backend. Without `HANGLESS_TAKEOVER`, the "
-    "wrapper does nothing.",
+    "wrapper only counts the default groups.",
 )
 CREATE_STORE = Patch(
     "_create_c10d_store",
