@@ -212,7 +212,7 @@ def test_a_post_mortem_is_printed_once(run):
     assert result.stderr.count("Report:") == 1, result.stderr
 
 
-# Process 1 is never rank 1. It waits until the monitor has had reason to take it for that rank.
+# Process 1 is never rank 1. Only process 0 is on time, so at first the monitor knows no better.
 NUMBERS_ANEW = """
 numbers = eval(sys.argv[1])
 meet()

@@ -84,7 +84,10 @@ def _redirect_for_our_groups(dist: Any, patch: _patches.Patch, position: int, ke
 
 
 def _allow_takeover(dist: Any) -> None:
-    """Wraps the function through which torch makes every group. The variable is read anew for each."""
+    """Wraps the function through which torch makes every group, and counts the default groups there.
+
+    `HANGLESS_TAKEOVER` is read anew for each group.
+    """
     create = _patches.NEW_GROUP_HELPER.current()
 
     @functools.wraps(create)

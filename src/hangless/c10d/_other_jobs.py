@@ -6,7 +6,6 @@ makes a default group: with a store of its own, and with ranks that are not thos
 
 from __future__ import annotations
 
-import contextlib
 import os
 from typing import Any
 
@@ -16,9 +15,7 @@ from hangless.compat import _world
 from hangless.rank._job import job_title
 from hangless.rank._links import program_name
 from hangless.record._frames import sanitize
-from hangless.record._layout import UnreadableError
-from hangless.record._open_files import ledgers_held_by
-from hangless.record._reader import open_ledger
+from hangless.record._open_files import identities_held_by
 from hangless.record._snapshot import Link
 
 
@@ -46,11 +43,8 @@ def parent_of_checkpoint_helper(rank: int) -> Link | None:
     """The rank that this process saves checkpoints for, if `async_save` has started it."""
     if not _world.is_checkpoint_helper():
         return None
-    titles = []
-    for path, _ in ledgers_held_by(os.getppid()):
-        with contextlib.suppress(OSError, UnreadableError), contextlib.closing(open_ledger(path)) as ledger:
-            if ledger.identity.rank == rank and not ledger.identity.role:
-                titles.append(job_title(ledger.identity.job))
+    parents = identities_held_by(os.getppid())
     # Torch gives a helper the rank of its parent.
+    titles = (job_title(parent.job) for parent in parents if parent.rank == rank and not parent.role)
     title = max(titles, default="the training job")
     return Link(title, rank, program=program_name(), is_home=True, is_parent=True)

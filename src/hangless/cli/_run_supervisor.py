@@ -77,6 +77,7 @@ class Supervisor:
     def may_interrupt(self) -> bool:
         """Whether the launcher may end the ranks, in order to start again with other hosts."""
         self._attempt.note_exits()
+        # If no rank here has failed, no verdict has been looked for, and the grace begins now.
         self._verdict_seen_at = self._verdict_seen_at or time.monotonic()
         self._is_over = self._keep_survivors or not self._is_any_in_grace(self._verdict_seen_at)
         if self._is_over:

@@ -9,6 +9,9 @@ import time
 from collections.abc import Iterator
 
 from hangless import _native
+from hangless.record._layout import UnreadableError
+from hangless.record._notes import Identity
+from hangless.record._reader import open_ledger
 
 # What a link under /proc/PID/fd reads if it leads to a ledger, which may be a file or live in memory only.
 _LEDGER_LINK = re.compile(
@@ -31,6 +34,15 @@ def _links(pid: int, pattern: re.Pattern[str]) -> Iterator[tuple[str, re.Match[s
 def ledgers_held_by(pid: int) -> Iterator[tuple[str, str | None]]:
     """For each ledger that the process has open: a path under /proc, and its folder if it has one."""
     return ((path, found["folder"]) for path, found in _links(pid, _LEDGER_LINK) if os.path.isfile(path))
+
+
+def identities_held_by(pid: int) -> list[Identity]:
+    """Whose ledgers the process has open. One that only reads a ledger, as a launcher does, has it too."""
+    identities = []
+    for path, _ in ledgers_held_by(pid):
+        with contextlib.suppress(OSError, UnreadableError), contextlib.closing(open_ledger(path)) as ledger:
+            identities.append(ledger.identity)
+    return identities
 
 
 @contextlib.contextmanager

@@ -50,6 +50,7 @@ def shared_by_threads(job: JobIndex, calls: dict[int, Operation]) -> list[str]:
     for rank in calls:
         own = [c for c in job.ranks[rank].operations if c.group == key and c.kind not in POINT_TO_POINT]
         unfinished = [call for call in own if call.state is State.PENDING and not _is_from_callback(call)]
+        # One call cannot show two threads, and its stack is slow to search.
         own_names = _thread_names(unfinished) if len(unfinished) > 1 else set()
         has_both_lines = (
             threads_differ and len(lines) > 1 and lines <= {calling_line(c.site) for c in own if c.site}

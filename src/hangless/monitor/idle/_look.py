@@ -78,7 +78,7 @@ class Look:
             self._all_answered.wait(_ANSWER_TIMEOUT)
 
     def _may_have_moved(self, process: RankProcess) -> bool:
-        """What the rank's watchdog says. If that cannot run at all, a call holds the GIL and may hang."""
+        """What the watchdog says. If it cannot run at all, this is False and `_shows_motion` decides."""
         rank = process.peer.rank
         if answer := self._answers.get(rank):
             return answer.has_moved

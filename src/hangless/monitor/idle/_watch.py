@@ -22,8 +22,8 @@ from hangless.monitor.net._messages import MAX_HISTORY
 from hangless.monitor.net._rank_ranges import to_ranges
 from hangless.monitor.shrink._waiters import Waiters
 from hangless.record import _layout as layout
-from hangless.record._open_files import grace_ends, ledgers_held_by
-from hangless.record._reader import open_ledger, read_header
+from hangless.record._open_files import grace_ends, identities_held_by, ledgers_held_by
+from hangless.record._reader import read_header
 from hangless.record._snapshot import RankSnapshot, Stacks, State
 from hangless.system._procfs import parent_of
 
@@ -63,13 +63,8 @@ def _has_joined_another_job(process: RankProcess) -> bool:
 def _is_started_by_a_rank(pid: int) -> bool:
     """Whether the process descends from a rank of another job, as a server that a trainer starts does."""
     while pid := parent_of(pid):
-        for path, _ in ledgers_held_by(pid):
-            with (
-                contextlib.suppress(OSError, layout.UnreadableError),
-                contextlib.closing(open_ledger(path)) as ledger,
-            ):
-                if ledger.identity.pid == pid:  # A launcher only reads ledgers.
-                    return True
+        if any(identity.pid == pid for identity in identities_held_by(pid)):
+            return True
     return False
 
 

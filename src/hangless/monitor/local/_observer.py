@@ -227,7 +227,7 @@ class Observer:
 
     def add(self, peer: Peer, ledger: LedgerReader | None = None) -> RankProcess:
         """Adds a rank unless it is known. Takes over `ledger`, or else opens the rank's if it can."""
-        self._check_presumed(peer)
+        self._confirm_or_drop_presumed(peer)
         if peer.rank not in self.ranks:
             self.ranks[peer.rank] = RankProcess(peer)
         process = self.ranks[peer.rank]
@@ -239,7 +239,7 @@ class Observer:
             ledger.close()
         return process
 
-    def _check_presumed(self, peer: Peer) -> None:
+    def _confirm_or_drop_presumed(self, peer: Peer) -> None:
         """Forgets all presumed ranks if this one shows that the job's numbers are not the launcher's."""
         if self._presumed.get(peer.rank) == peer.pid:
             del self._presumed[peer.rank]

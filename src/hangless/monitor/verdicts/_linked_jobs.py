@@ -97,13 +97,12 @@ class LinkedJobs:
         lacks_stacks = self._needs_stacks and not self._reading.has_stacks
         is_urgent = lacks_stacks or self._has_found_failure or not subjects <= self._seen
         interval = min(max(_MIN_INTERVAL, _INTERVAL_SHARE * waited), _MAX_INTERVAL)
-        if is_urgent or time.monotonic() > self._reading.ended_at + interval:
+        if (is_urgent or time.monotonic() > self._reading.ended_at + interval) and not self._is_reading:
             ranks = (rank for rank in linked.values() if rank.waits_elsewhere or rank.rank in inspected)
-            if not self._is_reading:
-                links = [link for rank in ranks for link in rank.links]
-                self._uses_left = _DIAGNOSES_PER_VERDICT if due or self._has_found_failure else 0
-                # On a thread, since the other monitor may be asking this one at the same time.
-                self._reader = start_thread("background", self._read, links, self._needs_stacks or bool(due))
+            links = [link for rank in ranks for link in rank.links]
+            self._uses_left = _DIAGNOSES_PER_VERDICT if due or self._has_found_failure else 0
+            # On a thread, since the other monitor may be asking this one at the same time.
+            self._reader = start_thread("background", self._read, links, self._needs_stacks or bool(due))
         return certain
 
     def _diagnose_with_fresh_reading(self, job: JobSnapshot, due: set[str]) -> list[Finding] | None:
