@@ -207,6 +207,18 @@ os.kill(os.getpid(), signal.SIGKILL)
 """
 
 
+# The signal ends rank 1 while rank 0 still waits, as when the launcher is slow to pass it on.
+ENDS_ONE_FIRST = """
+signal.signal(signal.SIGINT, signal.SIG_IGN if rank == 0 else lambda *_: 1 / 0)
+"""
+
+
+def test_what_the_signal_does_to_a_hung_job_is_no_later_verdict(run, tmp_path):
+    result = run(ENDS_ONE_FIRST + HANGS, *FORKED, argument=int(signal.SIGINT))
+    found = invoke_json("explain", tmp_path / "jobs", status=1)
+    assert (found["message"], found["later_verdicts"]) == (last_verdict(result), [])
+
+
 def test_a_post_mortem_is_printed_once(run):
     result = run(DISAGREES_AND_IS_KILLED, *FORKED)
     assert result.stderr.count("Report:") == 1, result.stderr

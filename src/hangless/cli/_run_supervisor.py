@@ -177,7 +177,8 @@ class Supervisor:
         self._attempt.note_exits()
         if not self._attempt.failures or self._keep_survivors:  # Else that failure is what matters.
             self._summary = diagnose_hang(self._attempt)
-        if self._summary:
+        if isinstance(self._summary, Verdict):
+            self._folder.request_end(self._summary)  # So that the monitor adds no verdict on the signal.
             print_notice(
                 f"{signal_name(number)} found the job hung; the verdict follows when the ranks have ended"
             )

@@ -165,6 +165,12 @@ def request_end(verdict: Verdict) -> bool:
     return folder is not None and folder.request_end(verdict)
 
 
+def has_last_verdict() -> bool:
+    """Whether `hangless run` is ending the ranks over a verdict. What they do then is no further fault."""
+    folder = RunFolder.inherited()
+    return folder is not None and folder.requested_end() is not None
+
+
 def claim_printing(message: str) -> bool:
     """Whether a monitor should print this verdict: `hangless run` has not, and then will not."""
     folder = RunFolder.inherited()

@@ -24,6 +24,7 @@ from hangless.monitor.verdicts._suspicions import Suspicions
 from hangless.monitor.verdicts._trace_wait import TraceWait
 from hangless.monitor.verdicts._warnings import Warnings
 from hangless.record._report import FILE_NAME, add_to_report
+from hangless.record._run_folder import has_last_verdict
 from hangless.record._snapshot import JobSnapshot
 from hangless.record._verdict import REPORT_LINE, Verdict
 
@@ -178,10 +179,10 @@ class Diagnoser:
     def write_report(self, job: JobSnapshot, verdict: Verdict, *, defer: bool = False) -> Verdict:
         """Adds a verdict to the report, and returns it with a line that says where that is.
 
-        It gets no such line if it has one already, or if the report cannot be written.
+        It gets no such line if it has one already, or if the report is closed or cannot be written.
         """
         verdict = with_home_jobs(verdict, job.ranks)
-        if self.report_folder is None or REPORT_LINE in verdict.message:
+        if self.report_folder is None or REPORT_LINE in verdict.message or has_last_verdict():
             return verdict
         where = f"on {clean(self._host, 64)}; " if self._host else ""
         path = clean(str(Path(self.report_folder, FILE_NAME)), _MAX_PATH)
