@@ -53,7 +53,7 @@ class OwnHandover:
         table = self._table
         found = _next_coordinator(table, self._gather)
         if found is None:
-            return any(map(self._gather.is_starting, self._gather.contacts))
+            return _awaits_first_answer(table, self._gather)
         successor, offset = found
         if self.receipt and self._last_sent != (successor, self.receipt):
             self._last_sent = successor, self.receipt
@@ -62,6 +62,20 @@ class OwnHandover:
             message = wire.FinalSnapshots(table.here, packed, own.is_over, self.receipt)
             self._call(table.hosts[successor], message)
         return True
+
+
+def _awaits_first_answer(table: HostTable, gather: Gather) -> bool:
+    """Whether another host that may still run ranks has yet to answer this monitor.
+
+    A host can count as heard before that, through its own calls. Only an answer gives its clock's offset.
+    """
+    silent = dict(gather.silences())
+    return any(
+        gather.is_starting(host) or table.heard.has_any(table.hosts[host])
+        for host, contact in gather.contacts.items()
+        if not (host == table.here.id or contact.offset or contact.is_over)
+        and not (host in silent or table.is_gone(host))
+    )
 
 
 def _next_coordinator(table: HostTable, gather: Gather) -> tuple[str, Offset] | None:
