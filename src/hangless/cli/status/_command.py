@@ -19,6 +19,16 @@ def status(
             show_default=False,
         ),
     ] = None,
+    pid: Annotated[
+        int | None,
+        typer.Option(
+            "--pid",
+            metavar="PID",
+            help="Read a job that was started without hangless, by the pid of its launcher or of a rank. "
+            "Needs py-spy.",
+            show_default=False,
+        ),
+    ] = None,
     watch: Annotated[
         bool, typer.Option("--watch", help="Go on until the job ends. With --json, print an object a line.")
     ] = False,
@@ -32,11 +42,21 @@ def status(
     JOB, several jobs are listed. The job is not disturbed.
 
     Exits with 0 for a healthy job or a list, 1 if the job has a verdict or ended badly, 2 if there is no
-    such job.
+    such job. With --pid, exits with 1 if ranks stand apart, and with 2 if they cannot be found or read.
     """
     if not 0.1 <= interval <= 3600:
         raise typer.BadParameter(f"{interval:g} is not from 0.1 to 3600 seconds", param_hint="--interval")
+    if pid is not None and job is not None:
+        raise typer.BadParameter("give either JOB or --pid, not both", param_hint="--pid")
+    if pid is not None and watch:
+        raise typer.BadParameter("it takes one look, and cannot be used with --watch", param_hint="--pid")
     with exit_statuses():
+        if pid is not None:
+            from hangless.cli.status.outside._look import look
+
+            ranks_stand_apart = look(pid, as_json=as_json, all_threads=stacks)
+            raise typer.Exit(EXIT_FAULT if ranks_stand_apart else 0)
+
         from hangless.cli.status import _status
 
         healthy = _status.status(

@@ -139,4 +139,5 @@ def choose_job(jobs: list[RunningJob], wanted: str) -> RunningJob:
     if matches:
         raise CommandError(f"{wanted!r} fits several jobs: {names}")
     running = f"; running: {names}" if jobs else ""
-    raise CommandError(f"no running job has the name or pid {wanted!r}{running}")
+    hint = f"\nfor a job that was started without hangless, try 'status --pid {wanted}'" if is_pid else ""
+    raise CommandError(f"no running job has the name or pid {wanted!r}{running}{hint}")

@@ -34,7 +34,8 @@ def status(wanted: str | None, *, watch_interval: float | None, as_json: bool, s
     jobs = running_jobs()
     if wanted is None and not jobs:
         raise CommandError(
-            "you have no hangless job running on this host; for one that failed, try 'explain'"
+            "you have no hangless job running on this host; for one that failed, try 'explain'\n"
+            "for a job that was started without hangless, try 'status --pid PID'"
         )
     if wanted is None and watch_interval is not None:
         jobs = launched_first(jobs)

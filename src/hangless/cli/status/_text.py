@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from itertools import groupby
 
 from hangless.cli import _terminal as terminal
@@ -57,7 +58,7 @@ def print_status(status: JobStatus, graph: WaitGraph, command: str) -> None:
         print_text("\n" + "\n".join(lines))
     print_text(f"\n{_describe_straggler(status)}", "bold" if status.straggler else "")
     if status.stacks is not None:
-        _print_stacks(status.stacks)
+        print_stacks(status.stacks)
 
 
 def _print_cluster(job: JobIndex, cluster: SimilarRanks, *, with_host: bool) -> None:
@@ -119,9 +120,10 @@ def _describe_straggler(status: JobStatus) -> str:
     )
 
 
-def _print_stacks(branches: list[StackBranch]) -> None:
+def print_stacks(branches: list[StackBranch], name: Callable[[list[int]], str] = short_name) -> None:
+    """Print the merged stacks. `name` says what a branch's ranks are called."""
     for thread, own in groupby(branches, lambda branch: branch.thread):
         print_text(f"\n{thread}, innermost last:", "bold")
         for branch in own:
-            print_text(short_name(branch.ranks), "bold", indent=2 + 4 * branch.depth)
+            print_text(name(branch.ranks), "bold", indent=2 + 4 * branch.depth)
             print_text("\n".join(branch.frames), indent=4 + 4 * branch.depth)
