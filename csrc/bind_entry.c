@@ -24,9 +24,11 @@ static PyObject *entry_new(PyTypeObject *type, PyObject *args, PyObject *keyword
     uint16_t waiters;
     uint16_t timed_waiters = 0;
     uint8_t flags = 0;
-    if (!PyArg_ParseTuple(args, "O!IKBIKH|BBBKiLKBH", ledger_type, &owner, &call.group, &call.seq, &call.kind,
+    unsigned long long finished_at = 0;
+    if (!PyArg_ParseTuple(args, "O!IKBIKH|BBBKiLKBHKK", ledger_type, &owner, &call.group, &call.seq, &call.kind,
                           &call.site, &call.timeout, &waiters, &call.dtype, &call.itemsize, &call.reduce_op,
-                          &call.count, &call.peer, &call.tag, &call.signature, &flags, &timed_waiters)) {
+                          &call.count, &call.peer, &call.tag, &call.signature, &flags, &timed_waiters,
+                          &call.issued_at, &finished_at)) {
         return NULL;
     }
     EntryObject *self = (EntryObject *)PyType_GenericAlloc(type, 0);
@@ -35,6 +37,7 @@ static PyObject *entry_new(PyTypeObject *type, PyObject *args, PyObject *keyword
     self->entry.call = call;
     self->entry.status.waiters = waiters;
     self->entry.status.timed_waiters = timed_waiters;
+    self->entry.status.finished_at = finished_at;
     self->entry.flags = flags;
     if (is_ours(self)) entry_begin(ledger_of(self), &self->entry);
     return (PyObject *)self;
@@ -77,6 +80,14 @@ static PyObject *blocked(EntryObject *self, PyObject *args) {
         waited = entry_blocked(ledger_of(self), &self->entry, began ? began : clock_now(), &is_awaited);
     }
     return Py_BuildValue("KN", waited, PyBool_FromLong(is_awaited));
+}
+
+static PyObject *set_blocked(EntryObject *self, PyObject *args) {
+    unsigned long long at;
+    unsigned long long waited;
+    if (!PyArg_ParseTuple(args, "KK", &at, &waited)) return NULL;
+    if (is_pending(self)) entry_set_blocked(ledger_of(self), &self->entry, at, waited);
+    Py_RETURN_NONE;
 }
 
 static PyObject *moved(EntryObject *self, PyObject *unused) {
@@ -129,6 +140,7 @@ static PyMethodDef methods[] = {
     METHOD("hold", hold, METH_NOARGS),
     METHOD("release", release, METH_NOARGS),
     METHOD("blocked", blocked, METH_VARARGS),
+    METHOD("set_blocked", set_blocked, METH_VARARGS),
     METHOD("moved", moved, METH_NOARGS),
     METHOD("flag", flag, METH_VARARGS),
     METHOD("match", match, METH_VARARGS),

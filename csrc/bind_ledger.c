@@ -106,8 +106,14 @@ static PyObject *ledger_write_notes(LedgerObject *self, PyObject *args) {
     Py_RETURN_TRUE;
 }
 
+static PyObject *touch(LedgerObject *self, PyObject *unused) {
+    if (is_mapped(self)) ledger_touch(&self->ledger);
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef ledger_methods[] = {
     METHOD("store", ledger_store, METH_VARARGS),
+    METHOD("touch", touch, METH_NOARGS),
     METHOD("load", ledger_load, METH_VARARGS),
     METHOD("read", ledger_read, METH_VARARGS),
     METHOD("write", ledger_write, METH_VARARGS),

@@ -70,6 +70,10 @@ static inline void free_instance(void *self) {
 bool parse_view(PyObject *pieces, view *);
 bool parse_sizes(PyObject *sizes, int count, size_t *into);
 
+/* abort_delay.c */
+
+extern PyMethodDef abort_functions[];
+
 /* bind_memory.c */
 
 extern PyMethodDef memory_functions[];

@@ -94,10 +94,17 @@ void ledger_release(ledger *ledger, record *record) {
     pthread_mutex_unlock(&ledger->lock);
 }
 
+void ledger_touch(ledger *ledger) {
+    pthread_mutex_lock(&ledger->lock);
+    note_change(ledger);
+    pthread_mutex_unlock(&ledger->lock);
+}
+
 void entry_begin(ledger *ledger, entry *entry) {
     pthread_mutex_lock(&ledger->lock);
     entry->call.id = ++ledger->next_id;
-    entry->call.issued_at = note_change(ledger);
+    uint64_t now = note_change(ledger);
+    if (!entry->call.issued_at) entry->call.issued_at = now;
     entry->status.matched = NO_PEER;
     if (!claim(ledger, entry, RESERVE)) ledger->header->unrecorded++;
     pthread_mutex_unlock(&ledger->lock);
@@ -177,9 +184,19 @@ uint64_t entry_blocked(ledger *ledger, entry *entry, uint64_t now, bool *is_awai
     return waited;
 }
 
+void entry_set_blocked(ledger *ledger, entry *entry, uint64_t now, uint64_t waited) {
+    pthread_mutex_lock(&ledger->lock);
+    entry->status.waited = waited;
+    entry->status.blocked_at = now;
+    if (waited >= STALL_DELAY) STORE(ledger->header->stalled_at, now);
+    publish(entry);
+    pthread_mutex_unlock(&ledger->lock);
+}
+
 void entry_finish(ledger *ledger, entry *entry, enum state state) {
     pthread_mutex_lock(&ledger->lock);
-    entry->status.finished_at = note_change(ledger);
+    uint64_t now = note_change(ledger);
+    if (!entry->status.finished_at) entry->status.finished_at = now;
     entry->status.timed_waiters = 0;
     entry->status.waiters = 0;
     entry->finished = true;

@@ -46,7 +46,8 @@ enum flag {
     FLAG_ON_STREAM = 16,   /* It is enqueued on a CUDA stream... */
     FLAG_STARTED = 32,     /* ...and that stream has reached it. */
 
-    FLAG_DTYPES_DIFFER = 64 /* It only copies, and the ranks have passed different dtypes. */
+    FLAG_DTYPES_DIFFER = 64,  /* It only copies, and the ranks have passed different dtypes. */
+    FLAG_LINE_ON_REQUEST = 128 /* It has no site, but its rank can look that up. */
 };
 #define NO_PEER (-1)
 
@@ -124,7 +125,10 @@ void ledger_init(ledger *, void *mapping, uint32_t capacity);
 /* Undoes an `entry_hold`. The record may be NULL. */
 void ledger_release(ledger *, record *);
 
-/* Gives the entry an id and, unless the ring is nearly full, a record. */
+/* Moves `changed_at`, for calls that have no record yet. */
+void ledger_touch(ledger *);
+
+/* Gives the entry an id and, unless the ring is nearly full, a record. It keeps an `issued_at` that is set. */
 void entry_begin(ledger *, entry *);
 /* Gets an entry that has no record one from the reserve. */
 void entry_insist(ledger *, entry *);
@@ -139,7 +143,10 @@ void entry_moved(ledger *, entry *);
 /* Records that a check which began at `now` has found the call blocked. Returns for how long it has been,
  * and sets whether the program has shown that it needs the call done. */
 uint64_t entry_blocked(ledger *, entry *, uint64_t now, bool *is_awaited);
-/* Records the call's end, and drops its own hold. STATE_EMPTY takes the record back. */
+/* Like `entry_blocked`, for a caller that keeps the time itself. */
+void entry_set_blocked(ledger *, entry *, uint64_t now, uint64_t waited);
+/* Records the call's end, and drops its own hold. STATE_EMPTY takes the record back.
+ * It keeps a `finished_at` that is set. */
 void entry_finish(ledger *, entry *, enum state);
 
 static inline bool is_point_to_point(const call *call) {

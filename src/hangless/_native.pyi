@@ -46,6 +46,18 @@ def signal_thread(pid: int, thread: int, number: int, /) -> int:
 def count_python_runs() -> int:
     """A count that has grown by the next call if the main thread runs any Python code until then."""
 
+def delay_aborts(wake_fd: int, until_noticed: int = 0, until_released: int = 0, /) -> None:
+    """From now on, SIGABRT writes to this eventfd and waits for `release_abort`. With -1, it does not.
+
+    It waits `until_noticed` at most for `notice_abort`, and after that `until_released` in all.
+    """
+
+def notice_abort() -> bool:
+    """Whether a SIGABRT is waiting for `release_abort`."""
+
+def release_abort() -> None:
+    """Lets the SIGABRT that is waiting end the process."""
+
 def segment_bytes(geometry: Geometry, /) -> int:
     """The size of a group's shared memory."""
 
@@ -120,6 +132,8 @@ class Ledger:
     def __new__(cls, fd: int, capacity: int, bytes_after_ring: int = 0, /) -> Ledger: ...
     def store(self, offset: int, value: int, /) -> None:
         """Sets a 64-bit word of the header atomically."""
+    def touch(self) -> None:
+        """Records that the rank's calls have changed, for calls that have no record yet."""
     def load(self, offset: int, /) -> int: ...
     def read(self, offset: int, size: int, /) -> bytes: ...
     def write(self, offset: int, data: bytes, /) -> None: ...
@@ -149,8 +163,12 @@ class Entry:
         signature: int = 0,
         flags: int = 0,
         timed_waiters: int = 0,
+        issued_at: int = 0,
+        finished_at: int = 0,
         /,
-    ) -> Entry: ...
+    ) -> Entry:
+        """The last two are for a call that is recorded late. With 0, each is the time of its recording."""
+
     def hold(self) -> bool:
         """Keeps the record in the ring until a `release`, or this object's end. False if there is none."""
 
@@ -165,6 +183,9 @@ class Entry:
 
         Returns for how long it has been, and whether the program has shown that it needs the call done.
         """
+
+    def set_blocked(self, at: int, waited: int, /) -> None:
+        """Like `blocked`, for a caller that keeps the time itself."""
 
     def moved(self) -> None:
         """Records that the call has advanced, which restarts its timeout."""

@@ -15,12 +15,14 @@ import math
 import numbers
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
 
 _PREFIX = "HANGLESS_"
 TAKEOVER = "HANGLESS_TAKEOVER"
+WATCH = "HANGLESS_WATCH"
 _MAX_BUFFER_SIZE = 1_000_000
 # Job scripts give torch's variables a million or more. A ledger that large takes 128 MB of disk for each
 # rank, and slows every diagnosis.
@@ -221,7 +223,8 @@ def _from_environment(name: str, environment: Mapping[str, str]) -> Any:
         return _checked(name, value, _VARIABLES[name])
     # Torch's variables are never refused, since they were not written for us.
     if name == "buffer_size":
-        return _torchs_buffer_size(environment)
+        size = torchs_buffer_size(environment)
+        return None if size is None else min(size, _MAX_BUFFER_SIZE_FROM_TORCH)
     if name == "heartbeat_timeout":
         return _torchs_heartbeat_timeout(environment)
     return None
@@ -233,11 +236,12 @@ def _torchs_number(environment: Mapping[str, str], variable: str) -> float | Non
     return float(found[0]) if found else None
 
 
-def _torchs_buffer_size(environment: Mapping[str, str]) -> int | None:
+def torchs_buffer_size(environment: Mapping[str, str]) -> int | None:
+    """The size of the Flight Recorder, if a variable sets it."""
     for variable in ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"):
         size = _torchs_number(environment, variable)
         if size is not None and size >= 0:
-            return int(min(size, _MAX_BUFFER_SIZE_FROM_TORCH))
+            return int(min(size, sys.maxsize))
     return None
 
 
@@ -250,7 +254,7 @@ def _torchs_heartbeat_timeout(environment: Mapping[str, str]) -> float | None:
 
 
 def _warn_of_misspellings(environment: Mapping[str, str]) -> None:
-    known = [*_VARIABLES.values(), TAKEOVER]
+    known = [*_VARIABLES.values(), TAKEOVER, WATCH]
     for variable in environment:
         if variable.upper().startswith(_PREFIX) and variable not in known and variable not in _warned_of:
             _warned_of.add(variable)
@@ -267,6 +271,14 @@ def backends_to_take_over(text: str, shown_as: str = TAKEOVER) -> set[str]:
     if not names <= {"gloo", "nccl"}:
         raise ValueError(f'hangless: {shown_as} must be "gloo", "nccl", "gloo,nccl" or "none", not {text!r}')
     return names
+
+
+def is_watch_on(text: str) -> bool:
+    """Whether this value of `HANGLESS_WATCH` turns watch mode on. An empty one does not."""
+    try:
+        return bool(text) and _switch(text)
+    except ValueError as wanted:
+        raise ValueError(f"hangless: {WATCH} must be {wanted}, not {text!r}") from None
 
 
 def overlay(own: Options | None, inherited: Options | None) -> Options:

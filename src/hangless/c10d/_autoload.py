@@ -21,6 +21,7 @@ from hangless.compat import _patches
 
 # The `VARIABLE` of `record/_run_folder.py`, which is set under `hangless run`.
 _RUN_VARIABLE = "_HANGLESS_RUN"
+_warned_of: set[str] = set()
 
 
 class _UnlistedPlugins(dict[str, Any]):
@@ -83,22 +84,33 @@ def _redirect_for_our_groups(dist: Any, patch: _patches.Patch, position: int, ke
     patch.install(dispatch)
 
 
-def _allow_takeover(dist: Any) -> None:
+def _wrap_group_creation(dist: Any) -> None:
     """Wraps the function through which torch makes every group, and counts the default groups there.
 
-    `HANGLESS_TAKEOVER` is read anew for each group.
+    `HANGLESS_TAKEOVER` and `HANGLESS_WATCH` are read anew for each group.
     """
     create = _patches.NEW_GROUP_HELPER.current()
+
+    def create_stock_group(*args: Any, **named: Any) -> Any:
+        is_default_on = _RUN_VARIABLE in os.environ
+        if (os.environ.get("HANGLESS_WATCH") or ("1" if is_default_on else "0")) == "0":
+            return create(*args, **named)
+        try:
+            from hangless.c10d._watching import new_group
+        except Exception as error:
+            _warn(f"hangless could not load watch mode, and the job goes on without: {error!r}")
+            return create(*args, **named)
+        return new_group(create, *args, **named)
 
     @functools.wraps(create)
     def create_or_take_over(*args: Any, **named: Any) -> Any:
         if dist.group.WORLD is None:
             c10d.default_groups_made += 1
         if not os.environ.get("HANGLESS_TAKEOVER"):
-            return create(*args, **named)
+            return create_stock_group(*args, **named)
         from hangless.c10d._takeover import new_group
 
-        return new_group(create, *args, **named)
+        return new_group(create, create_stock_group, *args, **named)
 
     _patches.NEW_GROUP_HELPER.install(create_or_take_over)
 
@@ -124,7 +136,7 @@ def _bound_store_connection() -> None:
 
 def _wrap_functions(dist: Any) -> None:
     """Wraps the functions that need it in this torch, before the program imports them by name."""
-    _allow_takeover(dist)
+    _wrap_group_creation(dist)
     _bound_store_connection()
     barrier_needs_gloo = "GLOO" in dist.monitored_barrier.__code__.co_names
     if barrier_needs_gloo:
@@ -152,6 +164,12 @@ def register() -> None:
             if _RUN_VARIABLE in os.environ:
                 _report_to_launcher()
     except Exception as error:
+        _warn(f"hangless could not register its backend: {error!r}")
+
+
+def _warn(text: str) -> None:
+    if text not in _warned_of:
+        _warned_of.add(text)
         with warnings.catch_warnings():
-            warnings.simplefilter("always")  # A filter that makes it an error would break the import.
-            warnings.warn(f"hangless could not register its backend: {error!r}", stacklevel=1)
+            warnings.simplefilter("always")  # A filter that makes it an error would break the program.
+            warnings.warn(text, stacklevel=1)

@@ -23,7 +23,7 @@ from hangless.group._factory import GroupFactory
 from hangless.group.rendezvous._hosts import host_of
 from hangless.group.rendezvous._store import RendezvousStore, SupersededError
 from hangless.rank._errors import ArgumentError
-from hangless.rank._job import JobMember, job_title, running_jobs
+from hangless.rank._job import Job, JobMember, job_title, running_jobs
 from hangless.record._folders import new_job_name
 
 
@@ -57,15 +57,21 @@ def _on_group_named(name: str, ranks: Sequence[int]) -> None:
 
 
 @functools.cache
+def watch_group_names() -> None:
+    """From now on, the groups that leave this rank out are recorded too."""
+    _world.watch_group_names(_on_group_named)
+
+
+@functools.cache
 def _patch_torch() -> object:
     """Makes the first group's patches, once. The cache also keeps the operator's registration alive."""
-    _world.watch_group_names(_on_group_named)
+    watch_group_names()
     if _world.HAS_PYTHON_BACKENDS:
         return None
     return _world.route_all_gather_out(lambda group: isinstance(group, ProcessGroupHangless))
 
 
-def _start_job(torch_store: _world.Store, rank: int, world_size: int, config: GroupConfig) -> GroupFactory:
+def start_job(torch_store: _world.Store, rank: int, world_size: int, config: GroupConfig) -> GroupFactory:
     """Starts this rank's part in the job of a default group, whose store is `torch_store`."""
     global _guest_job
     if _guest_job:  # Its default group is gone, and torch has not told us.
@@ -81,7 +87,7 @@ def _start_job(torch_store: _world.Store, rank: int, world_size: int, config: Gr
     return _join(member._replace(title=job_title(store.first("name", member.job_name))), settings, store)
 
 
-def _start_side_job(request: Any, config: GroupConfig) -> GroupFactory:
+def start_side_job(request: Any, config: GroupConfig) -> GroupFactory:
     """Starts this process's part in a side group, which is a job of its own."""
     settings = config.settings
     rank, size = request.group_rank, request.group_size
@@ -113,26 +119,38 @@ def _join(member: JobMember, settings: Settings, store: RendezvousStore) -> Grou
     return factory
 
 
+def host_guest_job(factory: GroupFactory, world: dist.ProcessGroup) -> None:
+    """Makes this the job of a default group that belongs to another backend."""
+    global _guest_job
+    factory.job.ends_with_last_group = False
+    factory.job.registry.numbering = c10d.default_groups_made
+    factory.rendezvous.is_guest = True
+    _guest_job = _GuestJob(weakref.ref(world), factory)
+
+
+def forget_guest_job(job: Job) -> None:
+    """Lets go of a job that has ended. It holds the store, whose port the program may want to use again."""
+    global _guest_job
+    if _guest_job and _guest_job.factory.job is job:
+        _guest_job = None
+
+
 def _factory_for(request: Any, config: GroupConfig) -> GroupFactory:
     """The factory of the job that a new group belongs to. It starts that job if need be."""
-    global _guest_job
     world = dist.group.WORLD
     factory = current_factory()
     if is_side_group(request):
-        return _start_side_job(request, config)
+        return start_side_job(request, config)
     if world is None:  # The new group is the default one.
-        return _start_job(request.store, request.group_rank, request.group_size, config)
+        return start_job(request.store, request.group_rank, request.group_size, config)
     if factory and factory.job.context.forked:
         raise dist.DistBackendError(
             "hangless: a forked child cannot create a group in its parent's job. "
             "Create it in the parent, or start the child with spawn."
         )
     if factory is None:  # The first group of ours under another backend's default group.
-        factory = _start_job(_world.default_store(), world.rank(), world.size(), config)
-        factory.job.ends_with_last_group = False
-        factory.job.registry.numbering = c10d.default_groups_made
-        factory.rendezvous.is_guest = True
-        _guest_job = _GuestJob(weakref.ref(world), factory)
+        factory = start_job(_world.default_store(), world.rank(), world.size(), config)
+        host_guest_job(factory, world)
     return factory
 
 

@@ -40,12 +40,17 @@ def is_taken_over(backend: str) -> bool:
     return _takeover_of(backend) is not None
 
 
-def new_group(create: Callable[..., Any], *args: Any, **named: Any) -> Any:
-    """Calls `create`, torch's `_new_process_group_helper`, with our backend in place of one taken over."""
+def new_group(
+    create: Callable[..., Any], create_stock_group: Callable[..., Any], *args: Any, **named: Any
+) -> Any:
+    """Calls `create`, torch's `_new_process_group_helper`, with our backend in place of one taken over.
+
+    Any other group is left to `create_stock_group`.
+    """
     call = inspect.signature(create).bind(*args, **named)
     takeover = _takeover_of(call.arguments["backend"])
     if takeover is None:
-        return create(*args, **named)
+        return create_stock_group(*args, **named)
     options = call.arguments.get("backend_options")
     if not isinstance(options, Options) and not _cuda.is_nccl_options(options):
         options = None  # Gloo's options mean nothing to our engines.

@@ -69,7 +69,7 @@ def demo() -> None:
 
 
 @app.command(
-    short_help="Run a script on torchrun, with its stock backends served by hangless.",
+    short_help="Run a script on torchrun, with its groups served or watched by hangless.",
     add_help_option=False,
     context_settings={"ignore_unknown_options": True, "allow_extra_args": True},
 )

@@ -1,4 +1,4 @@
-"""`hangless run`: torchrun, with the stock backends served by hangless and one verdict at the end."""
+"""`hangless run`: torchrun, with the stock groups served or watched by hangless, and one verdict."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from hangless._options import TAKEOVER, Options, backends_to_take_over, resolve
+from hangless._options import TAKEOVER, WATCH, Options, backends_to_take_over, is_watch_on, resolve
 from hangless.cli._run_supervisor import Supervisor
 from hangless.cli._terminal import CommandError, print_notice
 from hangless.compat import _cuda, _elastic
@@ -17,9 +17,9 @@ from hangless.record import _run_folder
 from hangless.record._run_folder import RunFolder
 
 _DESCRIPTION = """\
-Run a script on torchrun's launcher, with its Gloo groups served by hangless. The script needs no change.
-If the job fails, the last thing printed is its verdict, and the exit status is 1. All options but the
-last five are torchrun's own."""
+Run a script on torchrun's launcher, with its Gloo groups served by hangless and its NCCL groups watched.
+The script needs no change. If the job fails, the last thing printed is its verdict, and the exit status
+is 1. All options but the last six are torchrun's own."""
 
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:
@@ -29,6 +29,12 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     parser.description = _DESCRIPTION
     parser.usage = "%(prog)s [options] SCRIPT [the script's arguments]"
     ours = parser.add_argument_group("options of hangless")
+    ours.add_argument(
+        "--watch",
+        action="store_true",
+        help="Leave all groups to torch, apart from those that --takeover names, and only watch them. "
+        "End the job as soon as it is proved to have failed.",
+    )
     ours.add_argument(
         "--timeout", metavar="SECONDS", help="The timeout of every group, whatever the script says."
     )
@@ -46,7 +52,8 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     ours.add_argument(
         "--takeover",
         metavar="BACKENDS",
-        help=f"The stock backends to serve, such as gloo,nccl. By default {TAKEOVER}, or else gloo.",
+        help=f"The stock backends to serve, such as gloo,nccl. By default {TAKEOVER}, or else gloo. "
+        "With --watch, by default none.",
     )
     ours.add_argument(
         "--keep-survivors",
@@ -65,8 +72,11 @@ def _configure_ranks(arguments: argparse.Namespace) -> None:
         raise CommandError("--start-method forkserver hides how ranks end; use spawn or fork")
     takeover = arguments.takeover
     if takeover is None:
-        takeover = os.environ.get(TAKEOVER) or "gloo"
+        takeover = "none" if arguments.watch else os.environ.get(TAKEOVER) or "gloo"
+    if arguments.watch:
+        os.environ[WATCH] = "1"
     try:
+        is_watching = is_watch_on(os.environ.get(WATCH) or "1")
         backends = backends_to_take_over(takeover, "--takeover" if arguments.takeover else TAKEOVER)
         if arguments.timeout is not None:
             Options(timeout=arguments.timeout)  # Raises if the value is no valid timeout.
@@ -78,8 +88,8 @@ def _configure_ranks(arguments: argparse.Namespace) -> None:
     except (TypeError, ValueError) as error:
         raise CommandError(str(error).removeprefix("hangless: ")) from None
     os.environ[TAKEOVER] = takeover
-    if "nccl" not in backends and _cuda.has_gpus():
-        print_notice('"nccl" is left to torch, as our NCCL path has not yet run on a GPU; see --takeover')
+    if "nccl" not in backends and not is_watching and _cuda.has_gpus():
+        print_notice(f'"nccl" is left to torch, and gets no verdicts; unset {WATCH}, or see --takeover')
 
 
 def _shutdown_grace(text: str) -> float:
@@ -98,7 +108,10 @@ def run(words: Sequence[str]) -> int:
     with tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True) as folder:
         os.environ[_run_folder.VARIABLE] = folder
         supervisor = Supervisor(
-            RunFolder(Path(folder)), keep_survivors=arguments.keep_survivors, shutdown_grace=shutdown_grace
+            RunFolder(Path(folder)),
+            keep_survivors=arguments.keep_survivors,
+            shutdown_grace=shutdown_grace,
+            ends_on_proof=arguments.watch and not arguments.keep_survivors,
         )
         try:
             status = _elastic.launch(arguments, supervisor)

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 import psutil
 
 from hangless.cli._run_attempt import Attempt
+from hangless.cli._run_ending import RankEnder
 from hangless.cli._run_hang import diagnose_hang
 from hangless.cli._run_tracebacks import print_tracebacks
 from hangless.cli._terminal import print_notice, print_text, print_verdict
@@ -37,7 +38,11 @@ class Supervisor:
     thread.
     """
 
-    def __init__(self, folder: RunFolder, *, keep_survivors: bool, shutdown_grace: float) -> None:
+    def __init__(
+        self, folder: RunFolder, *, keep_survivors: bool, shutdown_grace: float, ends_on_proof: bool = False
+    ) -> None:
+        """With `ends_on_proof`, a watched job is ended as soon as it is proved to have failed."""
+        self._ends_on_proof = ends_on_proof
         self._folder = folder
         self._keep_survivors = keep_survivors
         self._shutdown_grace = shutdown_grace
@@ -48,7 +53,11 @@ class Supervisor:
     def _begin_attempt(self, pids: Mapping[int, int], world_size: int) -> None:
         self._attempt = Attempt(self._folder, pids, world_size)
         self._verdict_seen_at: float | None = None
-        self._idle_verdict: Verdict | None = None
+        self._final_verdict: Verdict | None = None
+        """The verdict over which the ranks are ended, although none of them may have failed."""
+        self._ender: RankEnder | None = None
+        self._watched_failure_seen_at: float | None = None
+        self._printed_early: Verdict | None = None
         self._traceback = ""
         self._is_over = False
         self._has_announced_grace = False
@@ -63,8 +72,11 @@ class Supervisor:
         if self._is_over:
             return True
         self._attempt.note_exits()
-        self._idle_verdict = self._folder.requested_end()
-        if self._idle_verdict:
+        self._act_on_watched_failure()
+        if self._ender and not self._ender.step():
+            return False
+        self._final_verdict = self._folder.requested_end()
+        if self._final_verdict:
             self._is_over = True
         elif self._keep_survivors:
             self._is_over = self._is_over_keeping_survivors()
@@ -73,6 +85,25 @@ class Supervisor:
         if self._is_over:
             self._end_leftover_ranks()
         return self._is_over
+
+    def _act_on_watched_failure(self) -> None:
+        """Begins to end the job, or else prints the verdict. The ranks of a watched group raise nothing."""
+        if self._ender:
+            return
+        if self._ends_on_proof and (proof := self._folder.proved_failure()):
+            self._folder.request_end(proof)  # So that the monitor adds no verdict on the signals.
+            self._ender = RankEnder(self._attempt, self._shutdown_grace)
+            if self._attempt.running:
+                print_notice("the job cannot go on; the verdict follows when the ranks have ended")
+        elif not self._printed_early and (verdict := self._folder.watched_failure()):
+            now = time.monotonic()
+            self._watched_failure_seen_at = self._watched_failure_seen_at or now
+            is_ending = self._attempt.failures and not self._keep_survivors
+            if now >= self._watched_failure_seen_at + _EXIT_TIMEOUT and not is_ending:
+                self._printed_early = verdict
+                if self._folder.claim_printing(verdict.message):
+                    print_verdict(f"hangless: {verdict.message}", stderr=True)
+                    print_notice("the ranks are left running; hangless run --watch ends a job on proof")
 
     def may_interrupt(self) -> bool:
         """Whether the launcher may end the ranks, in order to start again with other hosts."""
@@ -89,7 +120,7 @@ class Supervisor:
 
     def has_given_up(self) -> bool:
         """Whether the attempt has failed even if no rank has."""
-        return self._idle_verdict is not None
+        return self._final_verdict is not None
 
     def _is_over_by_default(self) -> bool:
         """Whether all ranks have ended, or one has failed and the others have had their time."""
@@ -146,7 +177,7 @@ class Supervisor:
 
     def _name_leftover_ranks(self) -> None:
         """Say which ranks are about to be ended."""
-        is_judged_otherwise = self._keep_survivors or self._idle_verdict
+        is_judged_otherwise = self._keep_survivors or self._final_verdict
         out_of_time = set() if is_judged_otherwise else self._attempt.handling_error().keys()
         if out_of_time:
             print_notice(
@@ -174,6 +205,10 @@ class Supervisor:
         self._was_signalled = True
         if self._is_over or not self._attempt.pids:
             return
+        if self._ender or self._folder.watched_failure():  # The job has its verdict already.
+            self._summary = self._folder.requested_end() or self._folder.watched_failure()
+            self._kill_leftover_ranks()
+            return
         self._attempt.note_exits()
         if not self._attempt.failures or self._keep_survivors:  # Else that failure is what matters.
             self._summary = diagnose_hang(self._attempt)
@@ -192,7 +227,7 @@ class Supervisor:
 
     def has_succeeded(self, will_restart: bool) -> bool:
         """Close the attempt once all ranks are gone. If a restart follows, print its summary now."""
-        succeeded = not self._idle_verdict and (self._has_survived or not self._attempt.failures)
+        succeeded = not self._final_verdict and (self._has_survived or not self._attempt.failures)
         self._summary = self._summarise_success() if succeeded else self._summarise_failure()
         if will_restart and not succeeded:
             self._prepare_restart("starting the ranks again")
@@ -211,14 +246,16 @@ class Supervisor:
         """A sentence on what the job got over, if anything. Its ranks have printed nothing about that."""
         if self._has_survived and (lost := self._attempt.ranks_left_out()):
             return f"the job finished without {ranks(lost)}"
+        if verdict := self._folder.watched_failure():
+            return f"the ranks ended well after this verdict: {headline(verdict)}"
         was_caught = any(state.got_error for state in self._folder.states())
         verdicts = self._attempt.verdicts() if was_caught else []
         return f"the ranks caught this error, and ended well: {headline(verdicts[-1])}" if verdicts else None
 
     def _summarise_failure(self) -> Verdict | str:
         """The verdict on the first rank that failed, or else a sentence about how the attempt ended."""
-        if self._idle_verdict:
-            return self._idle_verdict
+        if self._final_verdict:
+            return self._final_verdict
         attempt = self._attempt
         rank, how = min(attempt.failures.items(), key=lambda pair: (pair[1].seen_at, pair[0]))
         verdicts = self._await_verdicts()
@@ -275,6 +312,8 @@ class Supervisor:
             if self._folder.claim_printing(summary.message):
                 self._print_culprits_statuses(summary)
                 print_verdict(f"hangless: {summary.message}", stderr=True)
+            elif summary == self._printed_early:
+                print_notice(f"the verdict is above: {headline(summary)}")
         elif summary:
             if self._traceback:
                 print_text(self._traceback, stderr=True)

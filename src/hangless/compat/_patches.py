@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 AT_IMPORT = "`import torch`"
 AT_FIRST_GROUP = "The first group"
 WITH_GPUS = "The first group, on a machine with GPUs"
+WHEN_WATCHING = "The first watched group"
 IN_LAUNCHER = "`hangless run`"
 IN_TEST_RANKS = "In the ranks of the test harness"
 
@@ -64,8 +65,8 @@ NEW_GROUP_HELPER = Patch(
     _C10D,
     AT_IMPORT,
     ALL_VERSIONS,
-    "The takeover happens here, where torch chooses a new group's backend. Without `HANGLESS_TAKEOVER`, the "
-    "wrapper only counts the default groups.",
+    "The takeover and watch mode begin here, where torch makes a group. Without `HANGLESS_TAKEOVER` and "
+    "`HANGLESS_WATCH`, the wrapper only counts the default groups.",
 )
 CREATE_STORE = Patch(
     "_create_c10d_store",
@@ -131,6 +132,49 @@ CAPTURE_BEGIN = Patch(
 CAPTURE_END = Patch(
     "CUDAGraph.capture_end", "torch.cuda", WITH_GPUS, ALL_VERSIONS, "hangless resumes its queries here."
 )
+WAIT = Patch(
+    "Work.wait",
+    _DIST,
+    WHEN_WATCHING,
+    ALL_VERSIONS,
+    "The Flight Recorder does not show which thread waits for a call, nor that a peer has broken it.",
+)
+SEND = Patch(
+    "ProcessGroup.send",
+    _DIST,
+    WHEN_WATCHING,
+    ALL_VERSIONS,
+    "Gloo does not show whether a message is pending. The test harness wraps it too, for the same reason.",
+)
+RECV = Patch("ProcessGroup.recv", _DIST, WHEN_WATCHING, ALL_VERSIONS, "As for `send`.")
+RECV_ANYSOURCE = Patch("ProcessGroup.recv_anysource", _DIST, WHEN_WATCHING, ALL_VERSIONS, "As for `send`.")
+GROUP_BARRIER = Patch(
+    "ProcessGroup.monitored_barrier",
+    _DIST,
+    WHEN_WATCHING,
+    ALL_VERSIONS,
+    "The Flight Recorder has no entry for it, and the rank that raises its error is seldom at fault.",
+)
+SHUTDOWN = Patch(
+    "ProcessGroup.shutdown", _DIST, WHEN_WATCHING, ALL_VERSIONS, "The rank is destroying the group."
+)
+ABORT = Patch(
+    "ProcessGroup.abort", _DIST, WHEN_WATCHING, ALL_VERSIONS, "The rank is leaving an NCCL group at once."
+)
+REGISTER_GROUP = Patch(
+    "_register_process_group",
+    _C10D,
+    WHEN_WATCHING,
+    ALL_VERSIONS,
+    "Groups that torch splits or shrinks from others pass only through here.",
+)
+DESCRIBE_FAILED_CALL = Patch(
+    "_get_msg_dict",
+    "torch.distributed.c10d_logger",
+    WHEN_WATCHING,
+    "Those that record Gloo's calls through a hook, as 2.16 does",
+    "Torch calls it when a collective raises. The recorder counts a refused call, and the backend does not.",
+)
 ELASTIC_AGENT = Patch(
     "LocalElasticAgent",
     "torch.distributed.launcher.api",
@@ -141,12 +185,3 @@ ELASTIC_AGENT = Patch(
 DEFAULT_TIMEOUT = Patch(
     "default_pg_timeout", _C10D, IN_TEST_RANKS, ALL_VERSIONS, "New groups get the test's timeout."
 )
-SEND = Patch(
-    "ProcessGroup.send",
-    _DIST,
-    IN_TEST_RANKS,
-    ALL_VERSIONS,
-    "A stock backend cannot tell whether a message is pending, so the harness has to see each one start.",
-)
-RECV = Patch("ProcessGroup.recv", _DIST, IN_TEST_RANKS, ALL_VERSIONS, "As for `send`.")
-RECV_ANYSOURCE = Patch("ProcessGroup.recv_anysource", _DIST, IN_TEST_RANKS, ALL_VERSIONS, "As for `send`.")

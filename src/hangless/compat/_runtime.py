@@ -58,15 +58,15 @@ def run_after_backward(callback: Callable[[], object]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)  # type: ignore[arg-type]
 
 
-def hide_from_compiler(*classes: type) -> None:
-    """Makes torch.compile run these classes' methods, and all that they call, without tracing them.
+def hide_from_compiler(*owners: object) -> None:
+    """Makes torch.compile run these functions or classes' methods, and all that they call, untraced.
 
     It covers only the methods that each class defines itself, so a base or a subclass has to be listed too.
     """
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    for cls in classes:
-        for method in vars(cls).values():
+    for owner in owners:
+        for method in vars(owner).values() if isinstance(owner, type) else [owner]:
             if hasattr(method, "__code__"):
                 frames.set_code_exec_strategy(method.__code__, skip)
 

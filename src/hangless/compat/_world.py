@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import os
 import sys
@@ -73,6 +74,31 @@ def device_of_new_group() -> torch.device | None:
 def is_destroying_all() -> bool:
     """False only inside a `destroy_process_group` that leaves the default group standing."""
     return _argument_of_caller("group", "destroy_process_group") in (None, dist.group.WORLD)
+
+
+def members_of_split() -> list[int] | None:
+    """The global ranks, in its own order, of the group that torch is registering after a split or shrink."""
+    ranks = _argument_of_caller("rank_mapping", "_register_pg_in_world")
+    if ranks and _argument_of_caller("group_name") is None:
+        return sorted(ranks, key=ranks.__getitem__)
+    return _argument_of_caller("global_ranks_in_my_group", "split_group")  # type: ignore[no-any-return]
+
+
+def is_from_backend(error: BaseException) -> bool:
+    """Whether a backend's method has raised this, when a function of torch.distributed called it."""
+    if not isinstance(error, RuntimeError | ValueError):
+        return False
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    if trace is None or trace.tb_frame.f_globals is not vars(c10d):
+        return False
+    return dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] != "RAISE_VARARGS"
+
+
+def own_connection(store: Store) -> Store:
+    """The same store, for a thread whose requests must not queue behind the program's waits."""
+    return store.clone() if isinstance(innermost_store(store), TCPStore) else store  # type: ignore[attr-defined]
 
 
 def is_checkpoint_helper() -> bool:

@@ -8,6 +8,7 @@ from operator import attrgetter
 from hangless.diagnosis import _text as text
 from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._needs import Wait
+from hangless.diagnosis.model._watched import is_sampled_since
 from hangless.record._frames import installed_path
 from hangless.record._snapshot import REDUCTIONS, Frame, Operation, RankSnapshot, State, Thread
 from hangless.record._traces import calling_line
@@ -32,20 +33,22 @@ def place(job: JobIndex, call: Operation) -> str:
 
 
 def whence(call: Operation) -> str:
-    """The call's line. If that is a library's and its caller has gone on, also where the rank is now."""
+    """The call's line. If that is not the user's and its caller has gone on, also where the rank is now."""
     now = _gone_on_to(call)
     return f"{text.line(call.site)}; now at {text.line(now)}" if now else text.line(call.site)
 
 
 def _gone_on_to(call: Operation) -> Frame | None:
-    if not (call.stack and call.site and call.site.library):
+    if not call.stack or (call.site and not call.site.library):
         return None
     return next((frame for frame in reversed(call.stack.frames) if not frame.library), None)
 
 
 def call_at(job: JobIndex, call: Operation) -> str:
     """The call with its arguments, its group and its line."""
-    return f"{text.action(call)} ({place(job, call)}) at {whence(call)}"
+    what = f"{text.action(call)} ({place(job, call)})"
+    is_watched = call.group in job.groups and job.groups[call.group].watched
+    return what if is_watched and not call.site else f"{what} at {whence(call)}"
 
 
 def last_call(job: JobIndex, rank: RankSnapshot) -> str:
@@ -53,6 +56,8 @@ def last_call(job: JobIndex, rank: RankSnapshot) -> str:
     if not rank.operations:
         return "It had made no call." if rank.has_ledger else "It has no record of any call."
     call = rank.operations[-1]
+    if not is_sampled_since(rank, rank.death.at if rank.death and not rank.left else rank.changed_at):
+        return f"It may have made calls since its last on record: {call_at(job, call)}."
     return f"Its last call{'' if call.state is State.DONE else ', unfinished'}: {call_at(job, call)}."
 
 

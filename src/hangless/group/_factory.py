@@ -55,14 +55,8 @@ class GroupFactory:
         registry = self.job.registry
         settings = config.settings
         store = store or self.rendezvous.store
-        membership = replace(
-            registry.new_membership(name, members),
-            description=sanitize(description, 200),
-            warn_after=_finite(settings.warn_after),
-            deadlock_grace=_finite(settings.deadlock_grace),
-            by_split=config.by_split,
-        )
-        supervised = self._supervise(membership)
+        membership = described(registry.new_membership(name, members), description, settings)
+        supervised = self._supervise(replace(membership, by_split=config.by_split))
         formation = Formation(supervised, self.rendezvous, store, config.takeover)
         cpu = CpuGroup(supervised, formation, self._drainer, settings.abort_timeout)
         group = Group(cpu, config, store, registry, self._completer, self._new_cuda_half)
@@ -93,6 +87,16 @@ class GroupFactory:
             must_defer=is_engine_thread,
             on_closed=self.job.on_group_closed,
         )
+
+
+def described(membership: Membership, description: str, settings: Settings) -> Membership:
+    """The membership, with the group's description and the settings that the diagnosis needs."""
+    return replace(
+        membership,
+        description=sanitize(description, 200),
+        warn_after=_finite(settings.warn_after),
+        deadlock_grace=_finite(settings.deadlock_grace),
+    )
 
 
 def _finite(seconds: float | None) -> float | None:

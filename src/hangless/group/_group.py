@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import sys
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
@@ -22,6 +21,7 @@ from hangless.group._futures import Completer, Promise
 from hangless.group.cuda._group import CudaGroup
 from hangless.group.rendezvous._formation import GaveUpError
 from hangless.group.rendezvous._store import RendezvousStore, SupersededError
+from hangless.rank._errors import unwinding_error
 from hangless.rank._lifecycle import Phase
 from hangless.rank._registry import GroupRegistry
 from hangless.rank._supervised import SupervisedGroup
@@ -198,10 +198,7 @@ class Group:
 
     def destroy(self) -> None:
         """Ends the group: gracefully after a clean run, and with an abort while an exception unwinds."""
-        error = sys.exc_info()[1]
-        is_clean_exit = isinstance(error, SystemExit) and not error.code
-        if is_clean_exit or isinstance(error, GeneratorExit):
-            error = None
+        error = unwinding_error()
         how = "destroyed the group"
         if self.supervised.owner:
             self.supervised.leave(how, error, may_drain=error is None)

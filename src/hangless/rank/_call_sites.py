@@ -74,7 +74,7 @@ class NearestSites:
     def __init__(self, ledger: LedgerWriter) -> None:
         self._ledger = ledger
         self._libraries = ledger.identity.libraries
-        self._numbers = itertools.count(1)
+        self.next_number = itertools.count(1).__next__
         self.roles = _FileRoles(partial(_role_in_runtime, self._libraries))
         self.by_line: dict[_Key, CallSite] = {}
         """The native repeat path reads it too."""
@@ -113,7 +113,7 @@ class NearestSites:
         lines = [(os.path.basename(each.file), each.line) for each in (site, nearest)]
         # It has 31 bits and is never 0, which stands for "not compared".
         digest = zlib.crc32(ascii(lines).encode()) >> 1 | 1
-        call_site = CallSite(next(self._numbers), 0 if by_torch else digest, bool(passed & _API), site)
+        call_site = CallSite(self.next_number(), 0 if by_torch else digest, bool(passed & _API), site)
         # Before anyone has the number, so that no record can refer to a site that the ledger lacks.
         self._ledger.note(NewSite(call_site.number, site))
         return call_site
@@ -127,6 +127,7 @@ class CallSites:
 
     def __init__(self, ledger: LedgerWriter) -> None:
         self.nearest = NearestSites(ledger)
+        self._ledger = ledger
         libraries = ledger.identity.libraries
         self._roles = _FileRoles(lambda file: _OTHER if is_library(file, libraries) else _CALLER)
         self._by_lines: dict[tuple[_Key, str, int], CallSite] = {}
@@ -140,9 +141,19 @@ class CallSites:
                 if call_site.number in numbers:
                     table.pop(key, None)
 
+    def number_of(self, site: Site) -> int:
+        """Writes a site that is on no live stack to the ledger, and returns its number."""
+        number = self.nearest.next_number()
+        self._ledger.note(NewSite(number, site))
+        return number
+
     def here(self, skip: int = 1) -> CallSite:
         """Like `NearestSites.here`. All frames are looked at, so `skip` makes no difference."""
-        frame, key = users_frame(sys._getframe(1), self.nearest.roles)
+        return self.of(sys._getframe(1))
+
+    def of(self, innermost: FrameType) -> CallSite:
+        """The line on the stack of any thread, given by its innermost frame."""
+        frame, key = users_frame(innermost, self.nearest.roles)
         user, (file, line, _) = users_frame(frame, self._roles)
         lines = key, file, line
         if known := self._by_lines.get(lines):

@@ -40,6 +40,8 @@ class RankContext:
         """Writing to it wakes the watchdog. Engines do that too, the native one without the GIL."""
         self.deferred: SimpleQueue[Callable[[], None]] = SimpleQueue()
         """The tasks that the watchdog runs in its next round."""
+        self.sample_calls: Callable[[bool], None] = lambda is_urgent: None
+        """Brings the watched groups' calls in the ledger up to date. It is told if a verdict is near."""
         self.had_verdict = False
         """Whether any group has failed. Then the ledger is kept when the job ends."""
         self.forked = False

@@ -110,6 +110,13 @@ def exit_status(request: SystemExit) -> int:
     return request.code & 0xFF if isinstance(request.code, int) else 1
 
 
+def unwinding_error() -> BaseException | None:
+    """The exception that this thread is handling, unless that is only a clean exit."""
+    error = sys.exc_info()[1]
+    is_clean_exit = isinstance(error, SystemExit) and not error.code
+    return None if is_clean_exit or isinstance(error, GeneratorExit) else error
+
+
 def departure_with(
     how: str, site: Site | None, error: BaseException | None, libraries: Collection[str]
 ) -> Departure:
@@ -122,15 +129,22 @@ def departure_with(
     return replace(departure, failure=describe(error, libraries)) if error else departure
 
 
+def handled_errors() -> dict[int, BaseException]:
+    """By each thread's ident, the exception whose `except`, `finally` or `__exit__` code it is running."""
+    handled = sys._current_exceptions().items()
+    # Each is a tuple before Python 3.12.
+    errors = ((ident, each[1] if isinstance(each, tuple) else each) for ident, each in handled)
+    return {ident: error for ident, error in errors if error is not None}
+
+
 def in_flight(libraries: Collection[str]) -> dict[int, Failure]:
     """For each thread that runs an `except`, `finally` or `__exit__` for an exception, that exception.
 
     The keys are the threads' idents. Any thread may call this.
     """
     found = {}
-    for ident, handled in sys._current_exceptions().items():
-        error = handled[1] if isinstance(handled, tuple) else handled  # A tuple before Python 3.12.
-        if error is None or isinstance(error, GeneratorExit) or verdict_behind(error):
+    for ident, error in handled_errors().items():
+        if isinstance(error, GeneratorExit) or verdict_behind(error):
             continue
         frames = frames_of(traceback.walk_tb(error.__traceback__), libraries)
         is_control_flow = len(frames) <= _CONTROL_FLOW_DEPTH and all(frame.library for frame in frames)
@@ -169,7 +183,11 @@ def _printed_before(error: BaseException) -> BaseException | None:
     return error.__cause__ if error.__suppress_context__ else error.__context__
 
 
+def causes_of(error: BaseException | None) -> Iterator[BaseException]:
+    """The exception, then those that led to it, even if the program has hidden them."""
+    return _chain(error, lambda link: link.__cause__ or link.__context__)
+
+
 def verdict_behind(error: BaseException | None) -> Verdict | None:
     """The verdict of the CollectiveError that is this exception, or that led to it."""
-    links = _chain(error, lambda link: link.__cause__ or link.__context__)
-    return next((link.verdict for link in links if isinstance(link, CollectiveError)), None)
+    return next((link.verdict for link in causes_of(error) if isinstance(link, CollectiveError)), None)

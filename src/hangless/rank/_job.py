@@ -79,6 +79,8 @@ class Job:
         self.watchdog = Watchdog(self.context, self.registry, _hooks.stack_dump, _is_idle)
         self.closed = False
         self.ends_with_last_group = True
+        self.error_handlers: list[Callable[[BaseException], None]] = []
+        """Run when the rank is about to leave with an exception, before its departure is described."""
         self.closers: list[Callable[[], None]] = []
         """Run in this order when the job ends, after its groups are closed and while the watchdog runs."""
         self.fork_closers: list[Callable[[], None]] = []
@@ -136,7 +138,11 @@ class Job:
 
     def leave(self, how: str, error: BaseException | None = None) -> None:
         """Closes the job. `how` says what this rank did, as in "exited"."""
-        self.close(self.context.departure(how, error))
+        try:
+            for handler in self.error_handlers if error else ():
+                handler(error)  # type: ignore[arg-type]
+        finally:
+            self.close(self.context.departure(how, error))
 
     def close(self, departure: Departure) -> None:
         """Ends the job on this rank, in bounded time. Later calls do nothing."""

@@ -160,6 +160,11 @@ class SupervisedGroup:
         creation.finish(True)
         self._move(Event.FORMED)
 
+    def mark_open(self) -> None:
+        """Opens a group that torch forms. No thread of ours is there to apply an early verdict."""
+        with self.context.ledger.lock:
+            self._move(Event.FORMED)
+
     # What the watchdog calls
 
     def poll(self) -> bool:
@@ -256,6 +261,10 @@ class SupervisedGroup:
         if self.calls and self.calls.is_stopped and not self.context.forked:
             self._adopt_latched_verdict()  # If that is what stopped them, this rank is not at fault.
             self.abort(type(error).__name__, interrupted=True)
+
+    def ends_within(self, seconds: float) -> bool:
+        """Waits at most this long for the group to fail or be closed. Returns whether it has."""
+        return self._failed_or_closed.wait(seconds)
 
     def await_verdict(self) -> None:
         """Waits until the group, whose calls have stopped, has its verdict or is closed."""

@@ -235,9 +235,11 @@ class Watchdog:
             case protocol.Gone(rank):
                 self._registry.mark_rank_dead(rank)
             case protocol.Trace():
+                self._context.sample_calls(True)
                 self._tracer.take()
                 self._monitor.ask(True)
             case protocol.Inspect():
+                self._context.sample_calls(False)  # First: stacks count only if no record is newer.
                 stacks = take_stacks(ledger.identity.libraries, self._is_idle)
                 self._monitor.send(protocol.Inspected(stacks))
             case protocol.Probe(is_first, sample_for, with_stacks):

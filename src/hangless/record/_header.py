@@ -16,7 +16,7 @@ from hangless.record._versions import check_version
 
 _START = struct.Struct("<8sII")  # The same in every version.
 _WORDS_OF_VERSION_1 = struct.Struct("<9Q")
-_WORDS_OF_VERSION_2 = struct.Struct("<10Q")
+_WORDS_OF_VERSION_2 = struct.Struct("<11Q")
 
 
 class Header(NamedTuple):
@@ -42,6 +42,7 @@ class Header(NamedTuple):
     """When the engine last saw a call that had waited long enough to deserve the monitor's attention."""
     unrecorded: int
     waited_elsewhere_at: int = 0
+    sampled_at: int = 0
 
 
 def _from_version_1(capacity: int, data: bytes) -> Header:

@@ -25,6 +25,7 @@ NOTES_LOST = 56  # 1 once a note could not be written.
 CHANGED_AT = 64  # Python only reads this and the next. See `Header`.
 STALLED_AT = 72
 WAITED_ELSEWHERE_AT = 88  # When this process was last seen to have been blocked for a while in another job.
+SAMPLED_AT = 96  # See `RankSnapshot.sampled_at`.
 
 # The phases of a rank.
 RUNNING = 0
@@ -58,6 +59,7 @@ POLLED = 8
 ON_STREAM = 16
 STARTED = 32  # Its stream has reached it.
 DTYPES_DIFFER = 64
+LINE_ON_REQUEST = 128
 NO_PEER = -1
 
 NOTE_PREFIX = struct.Struct("<II")  # Length and CRC-32. The trace has it too.

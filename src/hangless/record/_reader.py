@@ -161,10 +161,13 @@ class LedgerReader:
 
     def snapshot(self, history: int = 0) -> RankSnapshot:
         """The rank's state, with the calls whose records it holds and up to `history` of its latest calls."""
+        before = self.header()  # Before the ring, which then has all that was sampled by its time.
         header, ring = self._read()
         if self._is_lost:  # What is remembered of its groups is out of date, and could get a peer blamed.
             return RankSnapshot(self.identity.rank, self.identity.host, self.identity.pid, has_ledger=False)
         operations = self._operations(ring, min(history, self.identity.buffer_size))
+        if header.sampled_at:  # A watched call gets its id only when it is copied.
+            operations.sort(key=lambda pair: pair[1].issued_at)
         self._update_counters(operations)
         calls = [call for _, call in operations]
         is_unfinished = any(call.state is not State.DONE for call in calls)
@@ -184,6 +187,7 @@ class LedgerReader:
             spans_hosts=self._noted.spans_hosts,
             links=self._noted.links,
             waits_elsewhere=waited_at > 0 and header.heartbeat_at - waited_at < _WAIT_ELSEWHERE_NS,
+            sampled_at=before.sampled_at * _NANOSECOND,
         )
 
     def _read_notes(self, header: Header) -> bool:
@@ -255,11 +259,13 @@ class LedgerReader:
         if not is_whole or group not in self._noted.groups:
             return None
         has_not_started = flags & (layout.ON_STREAM | layout.STARTED) == layout.ON_STREAM
-        members = self._noted.groups[group].members
+        view = self._noted.groups[group]
+        members = view.members
         try:
+            has_reduce_op = layout.KINDS[kind] in REDUCTIONS and not view.watched
             operation = Operation(
                 id=id,
-                group=self._noted.groups[group].key,
+                group=view.key,
                 seq=seq,
                 kind=layout.KINDS[kind],
                 state=_STATES[state],
@@ -267,7 +273,7 @@ class LedgerReader:
                 dtype=layout.DTYPES[dtype],
                 count=count,
                 itemsize=itemsize or 1,
-                reduce_op=layout.REDUCE_OPS[reduce_op] if layout.KINDS[kind] in REDUCTIONS else "",
+                reduce_op=layout.REDUCE_OPS[reduce_op] if has_reduce_op else "",
                 peer=None if peer == layout.NO_PEER else members[peer],
                 tag=tag,
                 signature=signature,
@@ -288,6 +294,7 @@ class LedgerReader:
                 mismatch=bool(flags & layout.MISMATCH),
                 sites_differ=bool(flags & layout.SITES_DIFFER),
                 dtypes_differ=bool(flags & layout.DTYPES_DIFFER),
+                line_on_request=bool(flags & layout.LINE_ON_REQUEST),
             )
         except LookupError:  # Damaged, or being written: the rank clears the state first and sets it last.
             return None
@@ -301,7 +308,7 @@ class LedgerReader:
         unfinished: dict[int, int] = {}
         for group, operation in operations:
             if operation.kind not in POINT_TO_POINT:
-                newest[group] = operation.seq
+                newest[group] = max(operation.seq, newest.get(group, 0))
                 if operation.state is not State.DONE:
                     unfinished.setdefault(group, operation.seq)
         for group, seq in newest.items():

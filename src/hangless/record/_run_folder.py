@@ -132,6 +132,18 @@ class RunFolder:
     def requested_end(self) -> Verdict | None:
         return self._read("end", Verdict)
 
+    def report_watched_failure(self, verdict: Verdict, *, ends_job: bool) -> None:
+        """Keeps the first verdict on a watched group, and the first that proves the job cannot go on."""
+        for name in ("watched", "proof") if ends_job else ("watched",):
+            if self._read(name, Verdict) is None:
+                self._write(name, verdict)
+
+    def watched_failure(self) -> Verdict | None:
+        return self._read("watched", Verdict)
+
+    def proved_failure(self) -> Verdict | None:
+        return self._read("proof", Verdict)
+
     def claim_printing(self, message: str) -> bool:
         """Whether the caller is the first to ask for this verdict. Launcher and monitor both ask."""
         headline = message.partition("\n")[0].encode(errors="replace")
@@ -163,6 +175,12 @@ def request_end(verdict: Verdict) -> bool:
     """Has `hangless run` end this host's ranks and fail with this verdict. False if there is none to tell."""
     folder = RunFolder.inherited()
     return folder is not None and folder.request_end(verdict)
+
+
+def report_watched_failure(verdict: Verdict, *, ends_job: bool) -> None:
+    """Tells `hangless run` of a verdict on a watched group, if this process runs under it."""
+    if folder := RunFolder.inherited():
+        folder.report_watched_failure(verdict, ends_job=ends_job)
 
 
 def has_last_verdict() -> bool:

@@ -166,6 +166,8 @@ class Operation(Value, frozen=True):
     error_at: float = 0.0
     dtypes_differ: bool = False
     """The engine saw that ranks passed different dtypes to a call that only copies. That is no error."""
+    line_on_request: bool = False
+    """It is a watched call without a `site`, which its rank looks up when it is asked for a trace."""
     stack: Thread | None = None
     """The thread that made this call, while the call could not finish. See `record/_traces.py`.
 
@@ -280,6 +282,12 @@ class Membership(Value, frozen=True):
     Torch numbers groups anew under each. A rank that had no group of ours under the last does not know
     that the job has begun again, so its numbers must not be compared with those from before.
     """
+    watched: bool = False
+    """Torch's own backend serves it. Its collectives are copied from the Flight Recorder, now and then.
+
+    They have no root and no reduce op, and on a stream no digests. A verdict on it raises nothing.
+    On Gloo, a message's `offered` counts those between its two ranks that have ended on this rank.
+    """
 
     @property
     def title(self) -> str:
@@ -388,7 +396,7 @@ class RankSnapshot(Value, frozen=True):
     heartbeat_at: float = 0.0
     groups: tuple[Membership, ...] = ()
     operations: tuple[Operation, ...] = ()
-    """Its calls, ordered by id.
+    """Its calls, in the order in which it made them.
 
     Always there are the pending ones, each open group's last, and those whose sites differ. Older ones are
     added before a verdict's message is written.
@@ -410,6 +418,8 @@ class RankSnapshot(Value, frozen=True):
     links: tuple[Link, ...] = ()
     waits_elsewhere: bool = False
     """It has been blocked for a while in a call of one of its other jobs."""
+    sampled_at: float = 0.0
+    """The last time at which its ledger had all the calls of its watched groups. 0 if it has none."""
 
 
 class JobSnapshot(Value, frozen=True):

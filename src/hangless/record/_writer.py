@@ -114,6 +114,11 @@ class LedgerWriter:
         native = self.native
         return native.load(layout.STALLED_AT) if native else 0
 
+    def touch(self) -> None:
+        """Records that calls have been made or have finished, which have no record yet."""
+        if native := self.native:
+            native.touch()
+
     def changed_at(self) -> int:
         """When a call was last issued, waited for or finished, in nanoseconds; 0 if never."""
         native = self.native

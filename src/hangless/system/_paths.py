@@ -11,7 +11,7 @@ PACKAGE_ROOT = os.path.dirname(os.path.dirname(__file__))
 # entered the wait. These are the places that do.
 _WAITING_PATHS = tuple(
     os.path.join(PACKAGE_ROOT, path)
-    for path in ("engines/", "group/", "rank/", "c10d/_collectives.py", "c10d/_runner.py")
+    for path in ("engines/", "group/", "rank/", "watch/", "c10d/_collectives.py", "c10d/_runner.py")
 )
 
 

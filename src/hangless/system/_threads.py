@@ -7,6 +7,7 @@ These are the threads. Each name begins with `hangless-`.
 
     Thread         One for each    What it does
     watchdog       job             writes heartbeats and applies verdicts
+    sampler        process         copies the calls of watched groups into the ledger
     signals        process         hears Ctrl-C and SIGTERM
     futures        busy callback   runs the user's code
     shm            group           moves calls on one host; it is native

@@ -27,6 +27,8 @@ class GraceAllowance:
         They are the rank's open grace in full, the time that it spent in graces during the wait, and the
         longest grace of any other rank during the wait.
         """
+        if wait.call.overdue and self._job.groups[wait.call.group].watched:
+            return 0.0  # The timeout is torch's, which knows no graces.
         began = self._began(wait)
         graces = self._job.rank(rank).graces if rank is not None else ()
         still_open = max((grace.seconds for grace in graces if grace.ended_at is None), default=0.0)

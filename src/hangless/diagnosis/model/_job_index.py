@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from hangless.diagnosis.model._links import with_local_culprits
+from hangless.diagnosis.model._watched import with_watched_calls_explained
 from hangless.record._snapshot import (
     CUDA_PART,
     POINT_TO_POINT,
@@ -36,7 +37,7 @@ class JobIndex:
     def __init__(self, snapshot: JobSnapshot, *, ended: bool = False) -> None:
         self.now = snapshot.now
         self.world_size = snapshot.world_size
-        ranks = with_local_culprits(snapshot.ranks)
+        ranks = with_local_culprits(with_watched_calls_explained(snapshot.ranks))
         self.ranks = {rank.rank: rank for rank in sorted(ranks, key=lambda rank: rank.rank)}
         self.groups: dict[str, Membership] = {}
         """Any one view of each group, for what all views share."""

@@ -15,6 +15,9 @@ from hangless.diagnosis.model._job_index import LATE_RANK_TIMEOUT, JobIndex, min
 from hangless.record._snapshot import Membership
 from hangless.record._verdict import Cause, Verdict
 
+_MIN_WATCHED_STALL = 1.0
+"""A watched group whose call has waited this long is stuck, and not only slow to connect."""
+
 
 def find_conflicts(job: JobIndex, findings: Findings) -> None:
     """Fails the groups that share their number with a group of other members."""
@@ -31,7 +34,7 @@ def find_conflicts(job: JobIndex, findings: Findings) -> None:
         sides = text.fold((rank, view.key) for rank, view in views.items())
         conflicting = _conflicting(job, views, sides)
         keys = [key for key in conflicting if key not in findings.closed and job.members_without_verdict(key)]
-        if not keys:
+        if not keys or _may_be_harmless(job, keys, findings):
             continue
         # A rank that comes late with yet another list is told what the others were.
         earlier = (findings.closed.get(key) for key in conflicting)
@@ -40,6 +43,13 @@ def find_conflicts(job: JobIndex, findings: Findings) -> None:
             findings.fail(verdict or _verdict(job, views, sides), keys, findings.waits_in(keys))
         else:
             findings.hold(keys)
+
+
+def _may_be_harmless(job: JobIndex, keys: list[str], findings: Findings) -> bool:
+    """Whether these groups are watched, and nobody is stuck in them. Torch may get by with such groups."""
+    waits = findings.waits_in(part for key in keys for part in job.parts(key))
+    is_stuck = any(wait.broken or wait.waited >= _MIN_WATCHED_STALL for wait in waits)
+    return all(job.groups[key].watched for key in keys) and not is_stuck
 
 
 def _conflicting(job: JobIndex, views: dict[int, Membership], sides: dict[str, list[int]]) -> list[str]:

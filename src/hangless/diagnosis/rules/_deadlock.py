@@ -22,6 +22,7 @@ from hangless.diagnosis.model._root_cause import RootCauses
 from hangless.diagnosis.model._stream_cycles import find_call_cycles
 from hangless.diagnosis.model._stream_waits import STREAM_SETTLE_DELAY
 from hangless.diagnosis.model._wait_graph import WaitGraph
+from hangless.diagnosis.model._watched import is_sampled_since
 from hangless.diagnosis.rules._lost_ranks import lost_sender
 from hangless.diagnosis.rules._next_steps import after_deadlock
 from hangless.record._snapshot import POINT_TO_POINT, RankSnapshot, Thread
@@ -106,7 +107,8 @@ def _blocked(graph: WaitGraph, findings: Findings) -> Waits:
     blocked: Waits = {}
     for wait in graph.waits:
         rank = graph.job.ranks[wait.rank]
-        trusted = rank.has_ledger and not rank.unrecorded and not graph.job.frozen(wait.rank)
+        is_whole = rank.has_ledger and not rank.unrecorded and is_sampled_since(rank, rank.changed_at)
+        trusted = is_whole and not graph.job.frozen(wait.rank)
         current = wait.blocked_at > max(rank.changed_at, wait.need.since)
         if trusted and current and wait.blocking and wait.call.group not in findings.closed:
             blocked.setdefault(wait.rank, []).append(wait)
@@ -181,8 +183,9 @@ def _doubt(graph: WaitGraph, rank: int, cycle_waits: list[Wait]) -> str:
     """What could still break the cycle on this rank; empty if nothing."""
     own = graph.by_rank[rank]
     threads = _threads(graph.job.ranks[rank])
-    if any(wait.has_own_timeout for wait in own):
-        return "a wait has a timeout of its own"
+    if timed := [wait for wait in own if wait.has_own_timeout]:
+        is_watched = graph.job.groups[timed[0].call.group].watched
+        return "a wait has a timeout of its own" + (", or is inside torch and not seen" if is_watched else "")
     if any(wait.call.on_stream and not wait.call.waiters for wait in cycle_waits):
         return "a CUDA stream waits, and the host may still be free to make calls"
     if threads is None:

@@ -9,8 +9,9 @@ from hangless.diagnosis._findings import Findings
 from hangless.diagnosis.model._job_index import SAME_EVENT_WINDOW, JobIndex
 from hangless.diagnosis.model._needs import Need, Wait
 from hangless.diagnosis.model._root_cause import RootCause, RootCauses
-from hangless.diagnosis.model._stream_waits import may_have_done_its_part
+from hangless.diagnosis.model._stream_waits import STREAM_SETTLE_DELAY, may_have_done_its_part
 from hangless.diagnosis.model._wait_graph import WaitGraph
+from hangless.diagnosis.model._watched import is_sampled_since
 from hangless.diagnosis.rules._lost_rank_text import lost_rank_verdict
 from hangless.record._snapshot import POINT_TO_POINT, Kind
 from hangless.record._verdict import Cause, Verdict
@@ -20,6 +21,8 @@ _IN_FLIGHT_TIMEOUT = 1.0
 
 A call that is still blocked after that fails.
 """
+_WATCHED_SETTLE_DELAY = 0.15
+"""A watched call on the CPU that needs nothing more from other ranks is seen to finish within this time."""
 EXIT_STATUS_TIMEOUT = 4.0
 """How long a verdict waits for the end of a process whose exit status nothing else tells.
 
@@ -116,6 +119,10 @@ def _needed_gone_ranks(job: JobIndex, wait: Wait) -> list[int]:
         for rank, gone_at in gone.items():
             if job.completed(rank, call.group) >= call.seq:
                 continue
+            if job.groups[call.group].watched:
+                if _is_missed_by_watched_call(job, wait, rank, last_seen_blocked):
+                    needed.append(rank)
+                continue
             # Without a ledger, it may have finished this call before it went.
             is_certain = job.ranks[rank].has_ledger or call.kind is Kind.CREATE
             if is_certain or last_seen_blocked > gone_at + _in_flight_time(job, wait, rank):
@@ -129,6 +136,26 @@ def _needed_gone_ranks(job: JobIndex, wait: Wait) -> list[int]:
     # What a peer sent before it went may still be in the buffer.
     is_blocked_since = all(call.blocked_at > gone[rank] + _in_flight_time(job, wait, rank) for rank in peers)
     return peers if is_blocked_since else []
+
+
+def _is_missed_by_watched_call(job: JobIndex, wait: Wait, rank: int, last_seen_blocked: float) -> bool:
+    """Whether a watched collective needs this gone rank, which is not on record as having finished it."""
+    key = wait.call.group
+    gone = job.gone(key)
+    if any(other.broken for other in wait.need.waits):
+        return True
+    settle_delay = STREAM_SETTLE_DELAY if wait.call.on_stream else _WATCHED_SETTLE_DELAY
+    has_settled = last_seen_blocked > gone[rank] + settle_delay
+    if wait.call.kind is Kind.CREATE:  # Torch does not always wait for the members there.
+        return has_settled and any(other.waited > settle_delay for other in wait.need.waits)
+    state = job.ranks[rank]
+    is_record_whole = state.has_ledger and is_sampled_since(state, gone[rank])
+    if is_record_whole or not job.left_cleanly(rank, key):
+        return last_seen_blocked > gone[rank]
+    # It ended well and unseen, as by `os._exit(0)`, so it may have done its part.
+    waits_for_nobody_else = all(other in gone for other in wait.need.ranks) and not wait.need.silent
+    last_arrival = max(call.issued_at for call in job.calls[key][wait.call.seq].values())
+    return waits_for_nobody_else and has_settled and last_seen_blocked > last_arrival + settle_delay
 
 
 def _in_flight_time(job: JobIndex, wait: Wait, rank: int) -> float:
@@ -147,6 +174,10 @@ def _ranks_that_broke(job: JobIndex, wait: Wait) -> list[int]:
     """
     call = wait.call
     gone = job.gone(call.group)
+    if not gone and job.groups[call.group].watched:
+        # Of several groups, the one in which an asynchronous call has failed is only a guess.
+        mates = {member for view in job.ranks[wait.rank].groups for member in job.gone(view.key)}
+        return [rank for rank in mates if job.ranks[rank].death and not job.left_cleanly(rank, call.group)]
     peer = call.partner
     if call.kind in POINT_TO_POINT and peer is not None and peer in gone:
         return [peer]

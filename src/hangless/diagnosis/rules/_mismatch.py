@@ -40,8 +40,8 @@ def find_mismatches(graph: WaitGraph, findings: Findings) -> None:
     """Fails the groups in which a collective's calls disagree, or a message does not fit its receive."""
     job = graph.job
     for key in job.groups:
-        if key in job.unsettled and key not in findings.closed:
-            _check_collectives(job, key, findings)
+        if key not in findings.closed and (seqs := _to_compare(job, key)):
+            _check_collectives(job, key, seqs, findings)
     for rank in job.ranks.values():
         for call in rank.operations:
             key = call.group
@@ -50,13 +50,24 @@ def find_mismatches(graph: WaitGraph, findings: Findings) -> None:
                 findings.fail(_too_large(job, rank.rank, call), [key], findings.waits_in([key]))
 
 
-def _check_collectives(job: JobIndex, key: str, findings: Findings) -> None:
+def _to_compare(job: JobIndex, key: str) -> list[int]:
+    """The numbers of the group's collectives that may disagree, in order.
+
+    Nothing has compared those of a watched group, so at the end of the job the finished ones count too.
+    """
+    is_last_chance = job.ended and job.groups[key].watched
+    return sorted(job.calls[key] if is_last_chance else job.unsettled.get(key, ()))
+
+
+def _check_collectives(job: JobIndex, key: str, seqs: list[int], findings: Findings) -> None:
     """Fails the group at its first mismatch, and warns about earlier calls from different lines."""
     warned_sites: set[Hashable] = set()
-    for seq in sorted(job.unsettled[key]):
+    is_watched = job.groups[key].watched
+    for seq in seqs:
         calls = job.calls[key][seq]
         # The warning below is due even if no member is left to be told of a mismatch.
-        if job.members_without_verdict(key) and _disagree(job, key, calls):
+        is_wanted = job.members_without_verdict(key) or (is_watched and job.ended)
+        if is_wanted and _disagree(job, key, calls):
             if verdict := _verdict(job, key, seq, calls):
                 findings.fail(verdict, [key], findings.waits_in([key]))
             else:
@@ -72,8 +83,9 @@ def _check_collectives(job: JobIndex, key: str, findings: Findings) -> None:
 def _disagree(job: JobIndex, key: str, calls: Calls) -> bool:
     """Whether an engine saw these calls disagree, or their records show that they do."""
     distinct = {_compared_fields(call): call for call in calls.values()}
-    pending = {fingerprint(call) for call in distinct.values() if call.state is State.PENDING}
-    if len(pending) > 1 or any(call.mismatch for call in calls.values()):
+    is_watched = job.groups[key].watched
+    unchecked = {fingerprint(call) for call in distinct.values() if is_watched or call.state is State.PENDING}
+    if len(unchecked) > 1 or any(call.mismatch for call in calls.values()):
         return True
     # On a stream no engine compares sizes, but each rank records its own once the call stalls.
     first = next(iter(calls.values()))
@@ -84,7 +96,7 @@ def _disagree(job: JobIndex, key: str, calls: Calls) -> bool:
 
 def fingerprint(call: Operation) -> Hashable:
     """A value that is equal on all ranks whose calls of one collective agree."""
-    if call.on_stream:
+    if call.on_stream and call.tag:  # A watched call has no digest.
         return call.tag
     # An imported call may be of a kind that has no row.
     getter = _FINGERPRINT_GETTERS.get(call.kind)
@@ -118,7 +130,8 @@ def _verdict(job: JobIndex, key: str, seq: int, calls: Calls) -> Verdict | None:
         since = max([last, *(job.ranks[rank].changed_at for rank in late)])
     else:
         since = job.now  # The rank that differs was read before it made its call.
-    lacks_sizes = len(kinds) == 1 and any(
+    records_sizes = len(kinds) == 1 and not job.groups[key].watched
+    lacks_sizes = records_sizes and any(
         not (call.arguments or rank in gone or rank in job.silences) for rank, call in calls.items()
     )
     incomplete = (
@@ -157,6 +170,8 @@ def _verdict(job: JobIndex, key: str, seq: int, calls: Calls) -> Verdict | None:
         notes.append(evidence.agreement(job, key, seq - 1))
     if not any(call.mismatch for call in calls.values()) and any(c.on_stream for c in calls.values()):
         notes.append(untrusted_outputs_note(seq))
+    elif job.groups[key].watched and any(call.state is State.DONE for call in calls.values()):
+        notes.append("The call has returned on some ranks or on all. Its results cannot be trusted.")
     if pairs:
         notes.append("Make each rank expect from a peer what that peer sends. Exchange the sizes first.")
     else:

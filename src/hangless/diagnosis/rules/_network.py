@@ -76,6 +76,7 @@ def find_broken(graph: WaitGraph, findings: Findings) -> None:
         if (
             key in findings.closed
             or age < _DEATH_REPORT_TIMEOUT
+            or _was_broken_by_timeout(graph, findings, key)
             or silent_hosts.longest_silence(job, wait.need.silent)
         ):
             continue
@@ -90,6 +91,11 @@ def find_broken(graph: WaitGraph, findings: Findings) -> None:
                 ["Check the network, and the output of the ranks at the other end."],
             )
             findings.fail(Verdict(Cause.TRANSPORT, (), message), _groups(waits), waits)
+
+
+def _was_broken_by_timeout(graph: WaitGraph, findings: Findings, key: str) -> bool:
+    """Whether this group is watched and a call of it has timed out, at which Gloo closes its connections."""
+    return graph.job.groups[key].watched and any(wait.call.overdue for wait in findings.waits_in([key]))
 
 
 def unreachable_verdict(

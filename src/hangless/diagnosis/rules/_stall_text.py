@@ -14,6 +14,7 @@ from hangless.diagnosis.model._grace import GraceAllowance
 from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._needs import Wait
 from hangless.diagnosis.model._wait_graph import WaitGraph
+from hangless.diagnosis.model._watched import is_sampled_since, may_have_come
 from hangless.diagnosis.rules import _deadlock as deadlock
 from hangless.diagnosis.rules._network import unreachable_verdict
 from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation
@@ -29,6 +30,10 @@ _FROZEN_NEXT_STEPS = {
     "silent": "Read its own output, and check its host.",
 }
 """By the words of `_frozen_state`."""
+_ALL_HOSTS_ENTERED = (
+    "No rank can be singled out: every host has made the call. "
+    "With TORCH_NCCL_ENABLE_TIMING=1, the older NCCL backend also shows whose GPU has not reached it."
+)
 
 
 class Limit(Enum):
@@ -88,7 +93,8 @@ def stall_verdict(graph: WaitGraph, allowance: GraceAllowance, stall: Stall, lim
     queued = {rank: own for need in needs for rank, own in need.queued.items() if rank in stall.roots}
     # A rank whose stream is stuck behind other work on its GPU counts as frozen too.
     frozen = [rank for rank in stall.roots if job.frozen(rank) or rank in queued]
-    culprits = tuple(sorted(stall.roots))
+    unseen_roots = [rank for rank, via in stall.roots.items() if _may_have_come(job, rank, via)]
+    culprits = tuple(sorted(stall.roots.keys() - unseen_roots))
     blocks = _describe_roots(job, stall, queued)
     if stall.verdict:  # Only a warning rewords it.
         cause = stall.verdict.cause
@@ -111,6 +117,12 @@ def stall_verdict(graph: WaitGraph, allowance: GraceAllowance, stall: Stall, lim
         what = f"{text.ranks(culprits)} {_what_is_missing(job, via, limit, len(culprits))}"
         where = "" if via.kind is Kind.CREATE else evidence.place(job, via)
         notes.append(_absent_next_step(job, culprits, via, limit))
+    elif unseen_roots:
+        cause = Cause.ABSENT
+        what = (
+            f"{_name(call.kind)} does not finish, and the calls of {text.ranks(unseen_roots)} are not known"
+        )
+        notes.append("Read their output for a warning of hangless, and check that every rank is watched.")
     else:
         cause = Cause.TRANSPORT
         all_entered = (stall.all_entered or stall.source).call
@@ -118,8 +130,13 @@ def stall_verdict(graph: WaitGraph, allowance: GraceAllowance, stall: Stall, lim
         where = evidence.place(job, all_entered)
         blocks = [["No rank is at fault: the calls agree, and the engine has stopped carrying their data."]]
         next_step = "Check the hosts and the network. If they are sound, keep the report for a bug report."
+        if job.groups[all_entered.group].watched:
+            blocks = [["No rank can be singled out: the calls agree, as far as torch records them."]]
+            next_step = "Check that all ranks pass the same root and split sizes, and check the network."
         if all_entered.on_stream:
             blocks = [["No rank can be singled out: every stream has reached the call."]]
+            if job.groups[all_entered.group].watched:
+                blocks = [[_ALL_HOSTS_ENTERED]]
             next_step = _stream_advice(all_entered)
         if silent:
             unseen = silent_hosts.on_hosts(job, silent)
@@ -137,6 +154,10 @@ def stall_verdict(graph: WaitGraph, allowance: GraceAllowance, stall: Stall, lim
         notes,
     )
     return Verdict(cause, culprits, message)
+
+
+def _may_have_come(job: JobIndex, rank: int, via: Wait) -> bool:
+    return may_have_come(job.rank(rank), job.groups[via.call.group], via.call)
 
 
 def _name(kind: Kind) -> str:
@@ -164,6 +185,8 @@ def _absent_next_step(job: JobIndex, culprits: tuple[int, ...], via: Operation, 
         return "Make sure that every rank creates every group, in the same order, and see what held it up."
     if limit is Limit.ENDED:
         return "Find out what kept it after its last call, or which branch made it skip this one."
+    if job.groups[via.group].watched and limit is Limit.TIMEOUT:
+        return "If a rank is slow there on purpose, give the group a longer timeout."
     return "If a rank is slow there on purpose, wrap that section in hangless.grace()."
 
 
@@ -205,6 +228,8 @@ def _describe_roots(job: JobIndex, stall: Stall, queued: dict[int, Operation]) -
 def _whereabouts(job: JobIndex, number: int, via: Wait, queued: Operation | None) -> tuple[str, ...]:
     """Lines on what this rank does instead of the call that `via` waits for: its state, then its stacks."""
     rank = job.rank(number)
+    if number not in job.ranks and _may_have_come(job, number, via):
+        return ("not watched, so nothing is known of it",)
     if number not in job.ranks:
         return ("never reached hangless, so it may not have started or not have called init_process_group",)
     if rank.stopped:
@@ -231,6 +256,8 @@ def _whereabouts(job: JobIndex, number: int, via: Wait, queued: Operation | None
         facts.append(f"never created {text.group(job.groups[via.call.group])}")
     if grace := next((grace for grace in rank.graces if grace.ended_at is None), None):
         facts.append(f"in a grace of {text.seconds(grace.seconds)} ({text.clean(grace.reason, 60)})")
+    if not is_sampled_since(rank, via.blocked_at - via.waited):
+        facts.append("its calls could not be read since the wait began")
     if rank.unrecorded:
         facts.append(f"has {text.plural(rank.unrecorded, 'pending call')} that found no room in its ledger")
     return (

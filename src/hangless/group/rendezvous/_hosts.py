@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import os
 import socket
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
@@ -84,6 +85,8 @@ class HostDirectory:
         """Empty while the job seems to have one host. Other threads read it, so it is replaced whole."""
         self._secret = ""
         """The same on all hosts. Monitors derive their keys from it."""
+        self._lock = threading.RLock()
+        """Watch mode discovers hosts in the background, perhaps while a group of ours does too."""
 
     def hosts_of(self, members: Sequence[int]) -> list[list[int]] | None:
         """A group's own rank numbers, in a list for each host. None if that needs `discover` first."""
@@ -154,6 +157,10 @@ class HostDirectory:
 
     def learn(self, hosts: Sequence[Host], secret: str = "", listener: socket.socket | None = None) -> None:
         """Adds hosts and ranks to what is known. It takes over `listener`, the monitor's port."""
+        with self._lock:
+            self._learn(hosts, secret, listener)
+
+    def _learn(self, hosts: Sequence[Host], secret: str, listener: socket.socket | None) -> None:
         context = self._context
         known = {host.id: host for host in self.host_of_rank.values()}
         if not known:

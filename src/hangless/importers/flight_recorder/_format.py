@@ -1,6 +1,6 @@
 """The fields of a Flight Recorder dump that we use, and how to decode them from a pickle or JSON.
 
-Only a reader process may call `decode_dump`, since a hostile pickle can exhaust memory or time.
+Only a reader process may call `decode_dump` on a file, since a hostile pickle can exhaust memory or time.
 """
 
 from __future__ import annotations
@@ -56,6 +56,10 @@ class Entry(Struct, gc=False):
     time_created_ns: _Time = 0
     time_discovered_completed_ns: _Time | None = None
     timeout_ms: _Number = 0
+    # Only watch mode uses these three, so a dump on disk may have anything in them.
+    pg_id: Any = 0
+    op_id: Any = 0
+    thread_id: Any = ""
     input_sizes: Any = ()
     output_sizes: Any = ()
     input_dtypes: Any = ()

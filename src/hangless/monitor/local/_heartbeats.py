@@ -69,5 +69,7 @@ class Heartbeats:
 
     def _undelivered_verdict(self, process: RankProcess) -> Verdict | None:
         """The verdict of a failed group that the rank still takes for healthy."""
-        keys = (group.key for group in process.snapshot(0).groups if not group.left and not group.verdict)
+        # A watched group's verdict raises nothing, so a rank loses nothing by missing it.
+        groups = (group for group in process.snapshot(0).groups if not group.watched)
+        keys = (group.key for group in groups if not group.left and not group.verdict)
         return next((self._decided[key] for key in keys if key in self._decided), None)

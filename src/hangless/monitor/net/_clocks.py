@@ -65,6 +65,7 @@ def translate(rank: RankSnapshot, offset: Offset) -> RankSnapshot:
         rank,
         changed_at=_move_time(rank.changed_at, by),
         heartbeat_at=_move_time(rank.heartbeat_at, by),
+        sampled_at=_move_time(rank.sampled_at, by),
         groups=tuple(_move_membership(group, by) for group in rank.groups),
         operations=tuple(_move_operation(call, offset) for call in rank.operations),
         graces=tuple(_move_grace(grace, by) for grace in rank.graces),

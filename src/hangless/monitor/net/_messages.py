@@ -42,6 +42,10 @@ class GroupFailure(Struct, frozen=True, array_like=True):
     """The ranks that wait in those groups."""
     blameless: bool
     """The verdict blames nobody, so the monitor does not print it."""
+    watched: bool = False
+    """It concerns a watched group, whose ranks raise nothing and may go on waiting."""
+    ends_job: bool = False
+    """Besides, it proves that the launched job cannot go on."""
 
 
 class RankJoinRequest(Struct, frozen=True, array_like=True):

@@ -215,7 +215,7 @@ def _unpack_rank(
 ) -> RankSnapshot:
     rest = rank.rest
     # One comparison checks all times: their sum is NaN or infinite if any of them is.
-    times = rest.changed_at + rest.heartbeat_at
+    times = rest.changed_at + rest.heartbeat_at + rest.sampled_at
     if rest.signal or rest.left or rest.death or rest.graces or rest.links:
         times += sum(event.at for event in (rest.signal, rest.left, rest.death) if event)
         times += sum(grace.began_at + (grace.ended_at or 0.0) for grace in rest.graces)

@@ -50,6 +50,11 @@ class LocalStatus:
         self._seen_queries: deque[str] = deque(maxlen=_MAX_QUERIES)
         self._began_at = -math.inf
 
+    @property
+    def has_watched_ranks(self) -> bool:
+        """Whether some rank's ledger is brought up to date only when that rank is asked for its stacks."""
+        return any(process.header and process.header.sampled_at for process in self._observer.ranks.values())
+
     def collect_stacks(self, query_id: str) -> bool:
         """Begins to collect stacks for a new query, unless that is under way. Returns whether it is over."""
         if query_id not in self._seen_queries:

@@ -95,7 +95,8 @@ class StatusServer:
 
     def _begin_query(self, others: OtherHosts | None) -> None:
         self._query_id = os.urandom(8).hex()
-        self._with_stacks = any(request.stacks for request in self._queued.values())
+        wants_stacks = any(request.stacks for request in self._queued.values())
+        self._with_stacks = wants_stacks or self._local_status.has_watched_ranks
         self._clients = list(self._queued)
         self._queued = {}
         if others:

@@ -20,13 +20,14 @@ from hangless.diagnosis.model._job_index import is_blameless
 from hangless.monitor._protocol import JobInfo
 from hangless.monitor.net._messages import GroupFailure
 from hangless.monitor.verdicts._linked_jobs import LinkedJobs
+from hangless.monitor.verdicts._sample_requests import SampleRequests
 from hangless.monitor.verdicts._suspicions import Suspicions
 from hangless.monitor.verdicts._trace_wait import TraceWait
 from hangless.monitor.verdicts._warnings import Warnings
 from hangless.record._report import FILE_NAME, add_to_report
 from hangless.record._run_folder import has_last_verdict
 from hangless.record._snapshot import JobSnapshot
-from hangless.record._verdict import REPORT_LINE, Verdict
+from hangless.record._verdict import REPORT_LINE, Cause, Verdict
 
 # Each verdict rewrites the report, and the same bug may strike every host of a large job. So one
 # diagnosis stops adding verdicts once it has written this many ranks' snapshots. A report with more
@@ -34,6 +35,9 @@ from hangless.record._verdict import REPORT_LINE, Verdict
 _MAX_RANKS_WRITTEN_AT_ONCE = 1024
 # The longest path that Linux takes.
 _MAX_PATH = 4096
+# The other causes rest on a wait alone, which may yet end. A deadlock has a verdict only on proof, or once
+# it has had the time that the user allows.
+_PROVED_CAUSES = (Cause.DIED, Cause.EXITED, Cause.RAISED, Cause.ABORTED, Cause.MISMATCH, Cause.DEADLOCK)
 
 
 class VerdictSink(Protocol):
@@ -83,6 +87,8 @@ class Diagnoser:
         self._has_stacks = has_stacks
         self._host = host
         self._trace_wait = TraceWait(sink.request_traces)
+        self._sample_requests = SampleRequests(sink.request_traces)
+        self._is_launched = not job.role
         self._warnings = Warnings(sink.log, has_stacks)
         self._linked_jobs = LinkedJobs(job.title)
         self._deferred_reports: list[tuple[JobSnapshot, Verdict]] = []
@@ -117,6 +123,7 @@ class Diagnoser:
         """
         if dead := [rank.rank for rank in job.ranks if rank.death and not rank.left]:
             self._sink.notify_deaths(job, dead)
+        self._sample_requests.update(job)
         self.suspicions.update(job)
         if not in_full and self.suspicions.groups:
             return False
@@ -163,17 +170,26 @@ class Diagnoser:
     def _group_failures(self, job: JobSnapshot, findings: Sequence[Finding]) -> list[GroupFailure]:
         """What the ranks must be told of these findings. Each group keeps the verdict that it got first."""
         completed = {key: -1 for finding in findings for key in finding.groups}
+        watched = set()
         for rank in job.ranks:
             for group in rank.groups:
                 if group.key in completed and group.completed > completed[group.key]:
                     completed[group.key] = group.completed
+                if group.watched:
+                    watched.add(group.key)
         failures = []
         for finding in findings:
             by_verdict: dict[Verdict, dict[str, int]] = {}
             for key in finding.groups:
                 by_verdict.setdefault(self.decided[key], {})[key] = completed[key]
             for verdict, groups in by_verdict.items():
-                failures.append(GroupFailure(verdict, groups, finding.waiting, is_blameless(verdict)))
+                blameless = is_blameless(verdict)
+                is_watched = not blameless and not watched.isdisjoint(groups)
+                # A program may well outlive a side group, as a trainer does when its server restarts.
+                ends_job = is_watched and self._is_launched and verdict.cause in _PROVED_CAUSES
+                failures.append(
+                    GroupFailure(verdict, groups, finding.waiting, blameless, is_watched, ends_job)
+                )
         return failures
 
     def write_report(self, job: JobSnapshot, verdict: Verdict, *, defer: bool = False) -> Verdict:

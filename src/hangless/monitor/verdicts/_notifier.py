@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from hangless.diagnosis.model._job_index import is_blameless
 from hangless.monitor._protocol import Fail, Gone, Log, Message, Trace
 from hangless.monitor.net._messages import GroupFailure
+from hangless.record._run_folder import report_watched_failure
 from hangless.record._snapshot import JobSnapshot
 from hangless.record._verdict import Verdict
 
@@ -51,6 +52,8 @@ class Notifier:
             if not (failure.blameless or is_repeated or failure.verdict in self._printed):
                 self._printed.add(failure.verdict)
                 self._print_verdict(job, failure)
+                if failure.watched:  # No rank may ever end over it, so the launcher would not look.
+                    report_watched_failure(failure.verdict, ends_job=failure.ends_job)
 
     def request_traces(self, ranks: Sequence[int]) -> None:
         for rank in ranks:

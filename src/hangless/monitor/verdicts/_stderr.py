@@ -29,8 +29,11 @@ class StderrPrinter:
             os.write(_STDERR, output.encode(errors="replace"))
 
     def print_verdict(self, job: JobSnapshot, failure: GroupFailure) -> None:
-        """Prints a verdict that the ranks raise too, since a launcher may kill them before they print it."""
+        """Prints a verdict. Ranks that raise it too may be killed by a launcher before they print it."""
         if self._observer.job.quiet or self._observer.job.launcher_speaks:
+            return
+        if failure.watched:
+            self.print(failure.verdict.message)
             return
         heartbeat_timeouts = {
             rank: process.ledger.identity.heartbeat_timeout

@@ -49,4 +49,5 @@ def _lacks_trace(rank: RankSnapshot) -> bool:
     """Whether the rank has pending calls without a trace, and a watchdog that can write one."""
     pending = [call for call in rank.operations if call.state is State.PENDING]
     can_answer = not (rank.death or rank.left or rank.stopped or rank.gil_held or rank.silence)
-    return can_answer and bool(pending) and not any(call.stack for call in pending)
+    lacks_stack = bool(pending) and not any(call.stack for call in pending)
+    return can_answer and (lacks_stack or any(call.line_on_request for call in pending))

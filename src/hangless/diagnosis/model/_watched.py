@@ -1,0 +1,133 @@
+"""What the rules must know about watched groups, whose calls torch makes and a rank only samples.
+
+A sampled ledger is old: the rank may have made calls since. So what it lacks proves nothing, unless it was
+sampled late enough.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from msgspec.structs import replace
+
+from hangless.record._snapshot import (
+    POINT_TO_POINT,
+    Kind,
+    Membership,
+    Operation,
+    RankSnapshot,
+    State,
+)
+
+# A rank that ends when a call has waited this close to its timeout was ended by that timeout. A rank renews
+# the time that it has waited far more often.
+_TIMEOUT_SLACK = 0.5
+
+
+def is_sampled_since(rank: RankSnapshot, time: float) -> bool:
+    """Whether the rank's ledger has all the calls that it had made by then."""
+    return not rank.sampled_at or rank.sampled_at >= time
+
+
+def may_have_come(rank: RankSnapshot, group: Membership, call: Operation) -> bool:
+    """Whether the rank may have done its part in this call of another rank, although no record says so."""
+    if not group.watched:
+        return False
+    if not rank.has_ledger:  # It may run unwatched. But all that get to the default group are launched alike.
+        return not (call.kind is Kind.CREATE and group.description == "default_pg")
+    is_recorded_at_once = call.kind is Kind.CREATE or (call.kind in POINT_TO_POINT and not call.on_stream)
+    return not (is_recorded_at_once or is_sampled_since(rank, call.blocked_at - call.waited))
+
+
+def with_watched_calls_explained(ranks: tuple[RankSnapshot, ...]) -> tuple[RankSnapshot, ...]:
+    """The ranks, with what their watched calls show only when they are taken together."""
+    if not any(rank.sampled_at for rank in ranks):
+        return ranks
+    watched = {view.key for rank in ranks for view in rank.groups if view.watched}
+    failed = {view.key for rank in ranks for view in rank.groups if view.verdict}
+    ranks = _before_torchs_timeout(ranks, watched - failed)
+    return _with_sent_messages_matched(_with_slow_gpus_marked(ranks, watched), watched)
+
+
+def _before_torchs_timeout(ranks: tuple[RankSnapshot, ...], keys: set[str]) -> tuple[RankSnapshot, ...]:
+    """Undoes the end of a rank that torch's timeout has ended, and all later ends. They are all victims."""
+    timed_out_at = min(
+        (
+            call.blocked_at
+            for rank in ranks
+            if rank.death and rank.death.signal not in ("SIGKILL", "SIGTERM", "SIGINT")
+            for call in rank.operations
+            if call.group in keys and _is_about_to_time_out(call)
+        ),
+        default=None,
+    )
+    if timed_out_at is None:
+        return ranks
+    return tuple(_rank_before(rank, timed_out_at, keys) for rank in ranks)
+
+
+def _is_about_to_time_out(call: Operation) -> bool:
+    slack = min(_TIMEOUT_SLACK, call.timeout / 4)
+    return call.state is State.PENDING and call.timeout > 0 and call.waited >= call.timeout - slack
+
+
+def _rank_before(rank: RankSnapshot, time: float, keys: set[str]) -> RankSnapshot:
+    calls = (
+        replace(call, waited=max(call.waited, call.timeout))
+        if call.group in keys and _is_about_to_time_out(call)
+        else call
+        for call in rank.operations
+    )
+    death = rank.death if rank.death and rank.death.at < time else None
+    return replace(rank, operations=tuple(calls), death=death)
+
+
+def _with_sent_messages_matched(ranks: tuple[RankSnapshot, ...], keys: set[str]) -> tuple[RankSnapshot, ...]:
+    """Matches each receive on Gloo for which a message is on its way, although its send has ended."""
+    calls = [(rank.rank, call) for rank in ranks for call in rank.operations if call.group in keys]
+    sent: Counter[tuple[str, int | None, int | None]] = Counter()
+    for sender, call in calls:
+        if call.kind is Kind.SEND:
+            sent[call.group, sender, call.peer] = max(call.offered, sent[call.group, sender, call.peer])
+
+    def matched(receiver: int, call: Operation) -> Operation:
+        is_waiting = call.kind is Kind.RECV and call.state is State.PENDING and call.awaited
+        is_on_its_way = is_waiting and sent[call.group, call.peer, receiver] > call.offered
+        return replace(call, matched=call.peer) if is_on_its_way else call
+
+    if not sent:
+        return ranks
+    return tuple(replace(r, operations=tuple(matched(r.rank, call) for call in r.operations)) for r in ranks)
+
+
+def _with_slow_gpus_marked(ranks: tuple[RankSnapshot, ...], keys: set[str]) -> tuple[RankSnapshot, ...]:
+    """Marks a CUDA collective as queued on the one rank that has yet to finish it.
+
+    The recorder seldom says whether a stream has reached a call. But no other rank can be holding that up.
+    """
+    heads = {
+        (view.key, view.completed + 1): len(view.members)
+        for rank in ranks
+        for view in rank.groups
+        if view.key in keys and view.completed < view.issued and len(view.members) > 1
+    }
+    if not heads:
+        return ranks
+    progress: dict[str, Counter[int]] = {key: Counter() for key, _ in heads}
+    for rank in ranks:
+        for view in rank.groups:
+            if view.key in progress:
+                progress[view.key][view.completed] += 1
+    behind = {
+        (key, seq)
+        for (key, seq), size in heads.items()
+        if sum(count for completed, count in progress[key].items() if completed >= seq) == size - 1
+    }
+
+    def marked(call: Operation) -> Operation:
+        is_behind = call.on_stream and call.kind not in POINT_TO_POINT and (call.group, call.seq) in behind
+        return replace(call, queued=True) if is_behind and call.state is State.PENDING else call
+
+    if not behind:
+        return ranks
+    return tuple(replace(rank, operations=tuple(map(marked, rank.operations))) for rank in ranks)

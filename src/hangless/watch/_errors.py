@@ -1,0 +1,66 @@
+"""Recognises the exceptions that torch raises on a rank which only waited: a timeout, or a lost peer."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from types import FrameType
+from typing import NamedTuple
+
+from hangless.rank._errors import causes_of
+from hangless.record._frames import sanitize
+
+_TIMEOUT = re.compile(
+    r"Timed out waiting (\d+)ms for \w+ operation"  # Gloo
+    r"|Ranks? [\d, ]+ failed to pass monitoredBarrier in (\d+) ms.*Timed out"
+    r"|Watchdog caught collective operation timeout|NCCL operation timed out",
+    re.DOTALL,
+)
+_LOST_PEER = re.compile(
+    r"gloo/transport/\S+\] (?:Connection (?:closed|reset)|Read error|Socket (?:unexpectedly )?closed|writev)"
+    r"|Application timeout caused pair closure"
+    r"|remote process exited or there was a network error|NCCL communicator was aborted"
+)
+_SEEN = "_hangless_seen"
+
+
+class PeerError(NamedTuple):
+    """An error of torch's for which another rank, or the network, is to blame."""
+
+    text: str
+    is_timeout: bool
+    timeout: float = 0.0
+    """The seconds that had run out, if the text says."""
+
+
+def is_seen(error: BaseException) -> bool:
+    """Whether this exception, or one that has led to it, has been dealt with."""
+    return any(_SEEN in vars(link) for link in causes_of(error))
+
+
+def mark_seen(error: BaseException) -> bool:
+    """Marks an exception as dealt with. Returns False if it was so already."""
+    was_seen = _SEEN in vars(error)
+    vars(error)[_SEEN] = True
+    return not was_seen
+
+
+def innermost_frame(error: BaseException) -> FrameType | None:
+    """The frame that called into torch when this exception, or the first that led to it, was raised."""
+    *_, first = (link for link in causes_of(error) if link is error or _SEEN in vars(link))
+    frames = [frame for frame, _ in traceback.walk_tb(first.__traceback__)]
+    return frames[-1] if frames else None
+
+
+def new_peer_error(error: BaseException) -> PeerError | None:
+    """The peer's error that is this exception or has led to it. Each is returned only once."""
+    for link in causes_of(error):
+        # Not `str`, which may run the program's code.
+        text = link.args[0] if isinstance(link, RuntimeError) and link.args else None
+        if not isinstance(text, str) or _SEEN in vars(link):
+            continue
+        timeout = _TIMEOUT.search(text)
+        if (timeout or _LOST_PEER.search(text)) and mark_seen(link):
+            milliseconds = int(timeout[1] or timeout[2] or 0) if timeout else 0
+            return PeerError(sanitize(text.partition("\n")[0], 300), bool(timeout), milliseconds / 1e3)
+    return None
