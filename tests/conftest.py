@@ -8,7 +8,7 @@ import pytest
 
 from hangless.testing.processes._preload import preload
 
-pytest.register_assert_rewrite("jobs", "never_alarms", "random_programs")
+pytest.register_assert_rewrite("jobs", "never_alarms", "random_programs", "watched_jobs", "watched_programs")
 
 
 def pytest_addoption(parser):
@@ -68,3 +68,10 @@ def jobs(tmp_path, hosts, full_exit):
     jobs.full_exit = full_exit
     yield jobs
     jobs.close()
+
+
+@pytest.fixture
+def watched(jobs):
+    from watched_jobs import WatchedJobs
+
+    return WatchedJobs(jobs)

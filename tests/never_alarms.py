@@ -28,7 +28,7 @@ for pidfd in pidfds:
 """
 
 
-def _pause(pids, seconds):
+def pause(pids, seconds):
     """Stops these ranks and later resumes them, from a process that is neither a rank nor stopped."""
     pidfds = [os.pidfd_open(pid) for pid in pids]
     command = [sys.executable, "-S", "-c", _PAUSE_PROGRAM, str(seconds), *map(str, pidfds)]
@@ -56,7 +56,7 @@ def grace_outlasts_the_timeout(rank):
 
 def paused_rank(rank):
     if rank == 1:
-        _pause([os.getpid()], 1.2)
+        pause([os.getpid()], 1.2)
     all_reduce()
 
 
@@ -182,7 +182,7 @@ def whole_job_suspended(rank):
     _shorten_timeout(2.5)
     if rank == 1:
         time.sleep(0.2)
-        _pause(pids, 3)
+        pause(pids, 3)
     all_reduce()
 
 
