@@ -174,7 +174,7 @@ def hold_the_gil_busy():
     re.match(r"(a+)+b", "a" * 64)
 
 
-def is_waiting(pid, folder, kind):
+def is_waiting(pid, folder, kind, for_longer_than=0.05):
     """Whether that rank has been blocked on a call of that kind."""
     for path in folder.glob("*/rank-*.ledger"):
         try:
@@ -185,7 +185,8 @@ def is_waiting(pid, folder, kind):
         ledger.close()
         if snapshot.pid == pid:
             return any(
-                op.state == "pending" and op.kind == kind and op.waited > 0.05 for op in snapshot.operations
+                op.state == "pending" and op.kind == kind and op.waited > for_longer_than
+                for op in snapshot.operations
             )
     return False
 

@@ -133,7 +133,11 @@ def _random_call(shared, rank, groups):
     """Starts a call that stock Gloo serves. Returns its handle, or None."""
     members, group = shared.choice(groups)
     kind = shared.choice(["all_reduce", "broadcast", "all_gather", "reduce", "barrier", "all_to_all", "send"])
-    count, root, is_async = shared.choice([1, 60, 3000, 120_000]), shared.choice(members), shared.random() < 0.5
+    count, root, is_async = (
+        shared.choice([1, 60, 3000, 120_000]),
+        shared.choice(members),
+        shared.random() < 0.5,
+    )
     other = shared.choice([member for member in members if member != root])
     if rank not in members:
         return None

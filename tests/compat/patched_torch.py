@@ -5,6 +5,7 @@ It looks for hangless's code in torch itself, and knows nothing of the list of p
 
 import argparse
 import json
+import os
 import sys
 from datetime import timedelta
 from types import FunctionType
@@ -51,6 +52,12 @@ def prepare_for_gpus():
     _cuda.captures()
 
 
+def watch_first_group():
+    os.environ["HANGLESS_WATCH"] = "1"
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.destroy_process_group()
+
+
 def launch_nothing():
     from hangless.compat import _elastic
 
@@ -67,7 +74,14 @@ def prepare_test_rank():
 
 if __name__ == "__main__":
     known = set()
-    for reach_moment in (lambda: None, make_first_group, prepare_for_gpus, launch_nothing, prepare_test_rank):
+    for reach_moment in (
+        lambda: None,
+        make_first_group,
+        prepare_for_gpus,
+        watch_first_group,
+        launch_nothing,
+        prepare_test_rank,
+    ):
         reach_moment()
         new = patched_targets() - known
         known |= new

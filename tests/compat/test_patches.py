@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from hangless.compat import _patches
+from hangless.compat._recorder import HAS_HOOK
 from hangless.system._paths import PACKAGE_ROOT
 
 PATCHES = [value for value in vars(_patches).values() if isinstance(value, _patches.Patch)]
@@ -18,6 +19,7 @@ MOMENTS = [
     _patches.AT_IMPORT,
     _patches.AT_FIRST_GROUP,
     _patches.WITH_GPUS,
+    _patches.WHEN_WATCHING,
     _patches.IN_LAUNCHER,
     _patches.IN_TEST_RANKS,
 ]
@@ -27,7 +29,8 @@ def test_each_moment_makes_its_listed_patches_and_no_others(tmp_path):
     run = subprocess.run(
         [sys.executable, Path(__file__).with_name("patched_torch.py")],
         # With no GPU in sight, the first group leaves their patches to the moment after it.
-        env=os.environ | {"HANGLESS_DIR": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""},
+        env=os.environ
+        | {"HANGLESS_DIR": str(tmp_path), "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
         timeout=100,
@@ -38,6 +41,8 @@ def test_each_moment_makes_its_listed_patches_and_no_others(tmp_path):
     for moment, line in zip(MOMENTS, run.stdout.splitlines(), strict=True):
         listed = [patch for patch in PATCHES if patch.moment == moment]
         certain = [patch for patch in listed if needs_all or patch.versions == _patches.ALL_VERSIONS]
+        if moment == _patches.WHEN_WATCHING:  # One of these is for the newer versions only.
+            certain = [patch for patch in listed if HAS_HOOK or patch.versions == _patches.ALL_VERSIONS]
         found = set(json.loads(line))
         assert found <= {patch.target for patch in listed}, moment
         assert found >= {patch.target for patch in certain}, moment

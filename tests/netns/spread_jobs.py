@@ -29,7 +29,8 @@ def _on_its_host(rank, world_size, _, placement, scenario, flags, pid_1):
     os.environ["GLOO_SOCKET_IFNAME"] = INTERFACE
     os.environ["HANGLESS_DIR"] += f"/{host.name}"
     store = f"tcp://{placement[0].address}:{STORE_PORT}"
-    dist.init_process_group("hangless", store, timedelta(seconds=LONG), world_size, rank)
+    backend = "gloo" if os.environ.get("HANGLESS_WATCH") else "hangless"
+    dist.init_process_group(backend, store, timedelta(seconds=LONG), world_size, rank)
     dist.barrier()
     (flags / f"{rank} runs").touch()
     result = scenario(rank, flags)

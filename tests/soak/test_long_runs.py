@@ -9,6 +9,7 @@ import time
 
 import never_alarms
 import pytest
+import watched_programs
 from churn import churn
 
 pytestmark = pytest.mark.full_exit
@@ -38,12 +39,28 @@ def overload():
         hog.wait()
 
 
-@pytest.mark.uses_dynamo
-@pytest.mark.timeout(OVERLOAD_SECONDS + 180)
-def test_ten_minutes_of_healthy_jobs_under_overload_raise_no_alarm(jobs, overload):
+def check_for_ten_minutes(programs, check):
     sizes, end = random.Random(0), time.monotonic() + OVERLOAD_SECONDS
-    for count, program in enumerate(itertools.cycle(never_alarms.PROGRAMS)):
+    for count, program in enumerate(itertools.cycle(programs)):
         if time.monotonic() > end:
             print(f"\n{count} jobs, no alarm")
             return
+        check(program, sizes)
+
+
+@pytest.mark.uses_dynamo
+@pytest.mark.timeout(OVERLOAD_SECONDS + 180)
+def test_ten_minutes_of_healthy_jobs_under_overload_raise_no_alarm(jobs, overload):
+    def check(program, sizes):
         never_alarms.check(jobs, program, sizes.choice([2, 3, 4, 8]))
+
+    check_for_ten_minutes(never_alarms.PROGRAMS, check)
+
+
+@pytest.mark.uses_dynamo
+@pytest.mark.timeout(OVERLOAD_SECONDS + 180)
+def test_nor_do_they_under_watch(watched, overload):
+    def check(program, sizes):
+        watched_programs.check_healthy(watched, program, sizes.choice([2, 3, 4, 8]), is_overloaded=True)
+
+    check_for_ten_minutes(watched_programs.HEALTHY, check)

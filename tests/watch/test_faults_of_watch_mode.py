@@ -33,7 +33,7 @@ def torch_has_another_format():
 
 
 def dump_blocks():
-    mock.patch("hangless.watch._sampler._BLOCKED_TIMEOUT", 0.3).start()
+    mock.patch("hangless.watch._sampler._BLOCKED_TIMEOUT", 1.5).start()
     _recorder.Recorder.entries = lambda self: time.sleep(LONG)
 
 
@@ -65,8 +65,9 @@ def works(rank, world_size, init_method, harm):
 )
 def test_a_recorder_that_cannot_be_read(watched, harm, words):
     assert watched.succeed(works, 3, harm, init=False, may_log=True) == [9.0] * 3
-    [line] = [line for line in watched.jobs.output().splitlines() if "hangless" in line]
-    assert line.startswith(WARNING) and words in line
+    output = watched.jobs.output()
+    lines = [line for line in output.splitlines() if "hangless" in line]
+    assert len(lines) == 1 and lines[0].startswith(WARNING) and words in lines[0], output
 
 
 def nothing():

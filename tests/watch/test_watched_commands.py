@@ -76,7 +76,12 @@ def test_on_proof_the_job_is_ended_with_one_verdict(run):
 
 
 def test_ranks_that_cannot_run_their_handler_of_sigterm_are_killed(run):
-    result = run("signal.signal(signal.SIGTERM, lambda *_: None)" + MISMATCH, "--watch", "--shutdown-grace=600", *FORKED)
+    result = run(
+        "signal.signal(signal.SIGTERM, lambda *_: None)" + MISMATCH,
+        "--watch",
+        "--shutdown-grace=600",
+        *FORKED,
+    )
     assert result.returncode == 1 and "rank 2 called a different collective" in result.stderr
 
 
@@ -110,7 +115,7 @@ os._exit(0)
 
 @pytest.mark.parametrize("words", [["--takeover=none"], ["--watch", "--keep-survivors"]])
 def test_otherwise_the_verdict_is_only_printed(run, words):
-    result = run(GOES_ON_ONCE_TOLD, *words, *FORKED)
+    result = run(GOES_ON_ONCE_TOLD, *words)
     assert (result.returncode, result.stdout.count("alive")) == (0, 3)
     assert result.stderr.count("hangless: rank 2 called a different collective") == 1
 
@@ -125,7 +130,7 @@ dist.barrier()
 
 def test_at_torchs_timeout_the_last_word_blames_no_victim(run):
     result = run(ABSENT, "--watch", "--timeout=4", *FORKED)
-    assert result.returncode == 1 and "Timed out waiting 4000ms" in result.stderr
+    assert result.returncode == 1 and "(timeout 4 s)" in result.stderr
     assert result.stderr.rpartition("\nhangless: ")[2].startswith("rank 2 did not come to barrier")
 
 

@@ -10,7 +10,8 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import LIMIT, LONG, all_reduce, die, hold_the_gil_busy, line_of, store_on_rank_0
+from jobs import LIMIT, LONG, all_reduce, die, hold_the_gil_busy, is_waiting, line_of, store_on_rank_0
+from waiting import until
 from watched_jobs import own_monitor, set_timeout
 
 import hangless
@@ -160,6 +161,13 @@ def test_a_call_of_another_kind_or_size_is_a_mismatch(watched, hosts, fault):
     assert " sum" not in message  # The recorder does not know the reduce op.
 
 
+def test_ranks_that_stay_blocked_after_the_verdict_do_not_count_as_idle(watched):
+    watched.fail("mismatch", (2,), rank_2_does, 3, broadcasts, warn_after=0.5, idle_timeout=1)
+    until(lambda: is_waiting(watched.ranks.pids[0], watched.folder, "all_reduce", for_longer_than=4))
+    assert "no rank has made a call" not in watched.jobs.output_so_far()
+    assert not watched.reports()[0].later_verdicts
+
+
 def two_differ(rank):
     dist.barrier() if rank else step()
 
@@ -271,7 +279,9 @@ def stops():
 
 
 @on_one_host_and_two
-@pytest.mark.parametrize(("fault", "cause"), [(sleeps, "absent"), (stops, "frozen"), (hold_the_gil_busy, "frozen")])
+@pytest.mark.parametrize(
+    ("fault", "cause"), [(sleeps, "absent"), (stops, "frozen"), (hold_the_gil_busy, "frozen")]
+)
 def test_a_rank_that_stays_away_is_named_in_a_warning_and_at_the_timeout(watched, hosts, fault, cause):
     outcomes = watched.start(rank_2_does, 3, fault, 4, warn_after=1).wait(LIMIT, [0, 1])
     assert watched.reports(), "torch's timeout came before the report"

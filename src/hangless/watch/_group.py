@@ -135,7 +135,7 @@ class WatchedGroup:
             elif isinstance(error, dist.DistNetworkError):  # The rank that serves the store may be gone.
                 peer_error = PeerError(text, is_timeout=False)
         if self._creation and peer_error:
-            fail_and_await_verdict(self._main, self._creation, peer_error)
+            self._main.fail_and_await_verdict(self._creation, peer_error)
         self.leave("failed to create the group", error, is_alone=False)
 
     def begin_barrier(self) -> tuple[Part, OpenCall] | None:
@@ -151,7 +151,7 @@ class WatchedGroup:
         """Whether an NCCL call is pending, for which torch will wait as it destroys the group."""
         if not self.has_nccl:
             return False
-        sampler().sample_for_departure()
+        sampler().sample_in_full()
         copied = [part.copied for part in self._parts if part.copied]
         return any(each.pending for each in copied if each.reader.recorder.is_on_streams)
 
@@ -171,12 +171,3 @@ class WatchedGroup:
                 part.departure = departure  # A reading would hold the program up, so the sampler does it.
             else:
                 part.close(departure)
-
-
-def fail_and_await_verdict(part: Part, call: OpenCall, error: PeerError) -> None:
-    """For a call that a wrapper has recorded, and for which torch has raised."""
-    if not part.is_stopped:
-        part.waits.add(call)
-        call.fail(error)
-        sampler().sample(Request())  # Others may wait for this rank in a collective.
-        part.await_verdict()

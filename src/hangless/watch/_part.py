@@ -8,11 +8,13 @@ from msgspec.structs import replace
 
 from hangless import _native
 from hangless.rank._job import Job
+from hangless.rank._lifecycle import Phase
 from hangless.rank._supervised import SupervisedGroup
 from hangless.record import _layout as layout
 from hangless.record._snapshot import Departure, Membership
 from hangless.record._verdict import Verdict
 from hangless.watch._copied_calls import CopiedCalls
+from hangless.watch._errors import PeerError
 from hangless.watch._open_call import OpenCall, Record
 
 # After torch has raised on a rank that only waited, that rank waits this long at most for the verdict. Most
@@ -23,7 +25,7 @@ _VERDICT_TIMEOUT = 3.0
 class PartSampler(Protocol):
     """What a part needs of the sampler, which describes the members."""
 
-    def sample_for_departure(self) -> None: ...
+    def sample_in_full(self) -> None: ...
     def alert(self) -> None: ...
     def check(self) -> None: ...
 
@@ -88,6 +90,18 @@ class Part:
         self.waits.add(call)
         return call
 
+    def fail_and_await_verdict(self, call: OpenCall, error: PeerError) -> None:
+        """For a call that a wrapper has recorded, and for which torch has raised."""
+        with self.context.ledger.lock:  # Or a verdict could come in between, and leave the record pending.
+            if self.is_stopped:
+                self.waits.discard(call)
+                call.entry.finish(False)
+                return
+            self.waits.add(call)
+            call.fail(error)
+        self._sampler.sample_in_full()  # Others may wait for this rank in a collective.
+        self.await_verdict()
+
     def end_collective(self, call: OpenCall, *, is_done: bool) -> None:
         self.waits.discard(call)
         if is_done and call.entry.hold():
@@ -103,8 +117,9 @@ class Part:
 
     @property
     def has_collectives_on_gloo(self) -> bool:
-        """Whether any is pending on record."""
-        return bool(self.copied and self.copied.pending and not self.copied.reader.recorder.is_on_streams)
+        """Whether any is pending on record, and has no verdict."""
+        copied = None if self.is_stopped else self.copied
+        return bool(copied and copied.pending and not copied.reader.recorder.is_on_streams)
 
     def open_calls(self) -> list[OpenCall]:
         """A copy, so that the wrappers need no lock."""
@@ -155,12 +170,15 @@ class Part:
         return None
 
     def stop(self) -> None:
-        """Ends the records, but not the calls. Later calls get none."""
+        """Later calls get no record. After a verdict, a call that is still blocked stays on record."""
         with self.context.ledger.lock:
             self.is_stopped = True
-            while self.waits:
-                self.waits.pop().entry.finish(False)
-            if self.copied:
+            is_closed = self.supervised.phase is Phase.CLOSED
+            for call in list(self.waits):
+                if call.error or is_closed:
+                    self.waits.discard(call)
+                    call.entry.finish(False)
+            if self.copied and (is_closed or self.needs_verdict):
                 self.copied.end(self._ends_cleanly)
 
     def release(self, deadline: float) -> None:
@@ -182,7 +200,7 @@ class Part:
         departure = self.departure or departure
         try:
             # After the departure's time, which tells a reader that no call is missing.
-            self._sampler.sample_for_departure()
+            self._sampler.sample_in_full()
         finally:
             self._ends_cleanly = departure.failure is None and not self.needs_verdict
             self.supervised.mark_closed(departure, 0.0)

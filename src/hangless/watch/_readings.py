@@ -113,7 +113,11 @@ def _leave_out_refused(calls: list[LastCall], request: Request) -> None:
 def _copy(part: Part, entries: list[Entry], history: int, failed: dict[int, Request]) -> None:
     """`failed` has the reports of the calls that torch has given up on, by the ids of their entries."""
     with part.context.ledger.lock:  # Or a verdict could end the records while more are added.
-        if part.is_stopped or part.copied is None:
+        if part.copied is None:
+            return
+        if part.is_stopped:
+            if failed:
+                part.copied.end(False)
             return
         part.copied.update(entries, history, failed.keys())
         for id, request in failed.items():

@@ -96,7 +96,7 @@ class Sampler:
             self.alert()
         self.sample(Request(wants_lines=is_urgent), _WATCHDOG_SAMPLE_TIMEOUT)
 
-    def sample_for_departure(self) -> None:
+    def sample_in_full(self) -> None:
         self.sample(Request(is_last=True))
 
     def sample(self, request: Request, timeout: float = _SAMPLE_TIMEOUT) -> None:
@@ -107,15 +107,18 @@ class Sampler:
             request.is_served.wait(timeout)
 
     def _can_read(self) -> bool:
+        return not (self._has_failed or self._has_been_reading_for(_SAMPLE_TIMEOUT))
+
+    def _has_been_reading_for(self, seconds: float) -> bool:
+        """Whether a reading is under way that has taken this much longer than usual."""
         since = self._readings.under_way_since
-        if since is not None and time.monotonic() - since > _BLOCKED_TIMEOUT + 4 * self._reading_cost:
-            warn_once("reading torch's Flight Recorder does not return", self._parts[0].context)
-            return False
-        return not self._has_failed
+        return since is not None and time.monotonic() - since > seconds + 4 * self._reading_cost
 
     def check(self) -> None:
         """Warns if a reading is blocked, which the sampler's own thread cannot do."""
-        self._can_read()
+        parts = self._parts
+        if parts and self._has_been_reading_for(_BLOCKED_TIMEOUT):
+            warn_once("reading torch's Flight Recorder does not return", parts[0].context)
 
     def await_verdicts(self, *, has_timed_out: bool) -> None:
         """Waits for the verdicts on the calls that have failed. `has_timed_out` says that one just has."""

@@ -22,7 +22,7 @@ from hangless.compat._runtime import hide_from_compiler
 from hangless.rank._errors import unwinding_error
 from hangless.record import _layout as layout
 from hangless.watch._errors import mark_seen, new_peer_error
-from hangless.watch._group import WatchedGroup, fail_and_await_verdict, on_collective_error, sampler
+from hangless.watch._group import WatchedGroup, on_collective_error, sampler
 from hangless.watch._messages import Messages
 from hangless.watch._open_call import OpenCall
 from hangless.watch._readings import Request
@@ -100,7 +100,7 @@ def _on_message_error(messages: Messages, call: OpenCall, error: BaseException, 
     with harmlessly():
         peer_error = new_peer_error(error)
         if peer_error and not (has_timeout and peer_error.is_timeout):
-            fail_and_await_verdict(messages.part, call, peer_error)
+            messages.part.fail_and_await_verdict(call, peer_error)
         else:
             messages.abandon(call)
 
@@ -166,7 +166,7 @@ def _wrap_monitored_barrier() -> None:
         except BaseException as error:
             with harmlessly():
                 if peer_error := new_peer_error(error):
-                    fail_and_await_verdict(part, call, peer_error)
+                    part.fail_and_await_verdict(call, peer_error)
                 part.end_collective(call, is_done=False)
             raise
         part.end_collective(call, is_done=True)

@@ -22,11 +22,20 @@ from hangless.record._snapshot import (
 # A rank that ends when a call has waited this close to its timeout was ended by that timeout. A rank renews
 # the time that it has waited far more often.
 _TIMEOUT_SLACK = 0.5
+# A sample counts for this long, or for this share of a wait. The monitor asks for one more often than that.
+_MIN_SAMPLE_LIFETIME = 2.5
+_SAMPLE_LIFETIME_SHARE = 0.25
 
 
 def is_sampled_since(rank: RankSnapshot, time: float) -> bool:
     """Whether the rank's ledger has all the calls that it had made by then."""
     return not rank.sampled_at or rank.sampled_at >= time
+
+
+def is_sampled_during(rank: RankSnapshot, call: Operation) -> bool:
+    """Whether the rank's ledger was complete late in the wait of this call."""
+    age = min(call.waited, max(_MIN_SAMPLE_LIFETIME, call.waited * _SAMPLE_LIFETIME_SHARE))
+    return is_sampled_since(rank, call.blocked_at - age)
 
 
 def may_have_come(rank: RankSnapshot, group: Membership, call: Operation) -> bool:
@@ -36,7 +45,7 @@ def may_have_come(rank: RankSnapshot, group: Membership, call: Operation) -> boo
     if not rank.has_ledger:  # It may run unwatched. But all that get to the default group are launched alike.
         return not (call.kind is Kind.CREATE and group.description == "default_pg")
     is_recorded_at_once = call.kind is Kind.CREATE or (call.kind in POINT_TO_POINT and not call.on_stream)
-    return not (is_recorded_at_once or is_sampled_since(rank, call.blocked_at - call.waited))
+    return not (is_recorded_at_once or is_sampled_during(rank, call))
 
 
 def with_watched_calls_explained(ranks: tuple[RankSnapshot, ...]) -> tuple[RankSnapshot, ...]:

@@ -16,6 +16,7 @@ from hangless.diagnosis._parting import parting
 from hangless.diagnosis.model import _silent_hosts as silent_hosts
 from hangless.diagnosis.model._job_index import LATE_RANK_TIMEOUT, JobIndex, minority
 from hangless.diagnosis.model._wait_graph import WaitGraph
+from hangless.diagnosis.model._watched import is_sampled_since
 from hangless.diagnosis.rules import _next_steps as next_steps
 from hangless.diagnosis.rules._pairwise_sizes import describe_pairs, disagreeing_pairs, odd_one_out
 from hangless.record._agreement import AGREEMENT, PAIRWISE_KINDS, Field, kinds_with
@@ -143,13 +144,22 @@ def _verdict(job: JobIndex, key: str, seq: int, calls: Calls) -> Verdict | None:
     overdue = any(call.overdue for call in calls.values())
     if incomplete and job.now < since + LATE_RANK_TIMEOUT and not overdue:
         return None
+    # In a watched group, a rank that seems late may only be yet to sample the call. It has been asked to.
+    unsampled = [
+        rank for rank in late if job.groups[key].watched and not is_sampled_since(job.rank(rank), last)
+    ]
+    if unsampled and not overdue:
+        waiting = (job.ranks[rank] for rank, call in calls.items() if call.state is State.PENDING)
+        if job.now < max((rank.changed_at for rank in waiting), default=0.0) + LATE_RANK_TIMEOUT:
+            return None
+    late = [rank for rank in late if rank not in unsampled]
 
     if by_line and len(sides) > 1:
         return _different_lines(job, calls, len(silent), parting(calls.items()))
     if pairs:
         culprits = () if job.silent_members(key) else odd_one_out(members, calls, pairs)
     else:
-        culprits = minority(sides, len(silent))
+        culprits = minority(sides, len(silent) + len(unsampled))
     who = text.ranks(culprits)
     if pairs:
         headline = (

@@ -14,7 +14,7 @@ from hangless.diagnosis.model._grace import GraceAllowance
 from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._needs import Wait
 from hangless.diagnosis.model._wait_graph import WaitGraph
-from hangless.diagnosis.model._watched import is_sampled_since, may_have_come
+from hangless.diagnosis.model._watched import is_sampled_during, may_have_come
 from hangless.diagnosis.rules import _deadlock as deadlock
 from hangless.diagnosis.rules._network import unreachable_verdict
 from hangless.record._snapshot import POINT_TO_POINT, Kind, Operation
@@ -256,8 +256,8 @@ def _whereabouts(job: JobIndex, number: int, via: Wait, queued: Operation | None
         facts.append(f"never created {text.group(job.groups[via.call.group])}")
     if grace := next((grace for grace in rank.graces if grace.ended_at is None), None):
         facts.append(f"in a grace of {text.seconds(grace.seconds)} ({text.clean(grace.reason, 60)})")
-    if not is_sampled_since(rank, via.blocked_at - via.waited):
-        facts.append("its calls could not be read since the wait began")
+    if not is_sampled_during(rank, via.call):
+        facts.append("its latest calls could not be read")
     if rank.unrecorded:
         facts.append(f"has {text.plural(rank.unrecorded, 'pending call')} that found no room in its ledger")
     return (
