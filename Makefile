@@ -44,6 +44,7 @@ bench: setup
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/busy.py
 	$(BIN)/hangless bench faults
+	$(BIN)/python benchmarks/watch.py
 	$(BIN)/python benchmarks/harness.py
 	$(BIN)/python benchmarks/shrink.py
 	$(BIN)/python benchmarks/hosts.py

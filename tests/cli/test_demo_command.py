@@ -10,20 +10,45 @@ import torch
 import torch.distributed as dist
 from command_line import invoke, invoke_json
 
-from hangless.cli.demo import _digits
+from hangless.cli.demo import _demo, _digits, _play
+from hangless.record._verdict import Cause, Verdict
 
 
-def test_the_demo_trains_and_shows_two_verdicts(tmp_path):
+def test_the_demo_trains_and_shows_three_verdicts(tmp_path):
     result = invoke("demo", HANGLESS_DIR=str(tmp_path))
     assert (result.exit_code, result.stderr) == (0, "")
     accuracies = dict(re.findall(r"^ +(Gloo|hangless) +([\d.]+)%", result.stdout, re.MULTILINE))
     assert accuracies.keys() == {"Gloo", "hangless"}
     assert all(float(accuracy) > 90 for accuracy in accuracies.values())
-    assert "CollectiveError: rank 2 died" in result.stdout
-    assert "CollectiveError: rank 2 called a different collective" in result.stdout
+    _, watched, killed, mismatched = re.split(r"^[234]\. ", result.stdout, flags=re.MULTILINE)
+    assert re.search(r"reported this [\d.]+ m?s later", watched)
+    assert "rank 2 called a different collective" in watched
+    assert "CollectiveError" not in watched
+    assert "CollectiveError: rank 2 died" in killed
+    assert "CollectiveError: rank 2 called a different collective" in mismatched
+    hints = result.stdout.rpartition("\n\n")[2].splitlines()
+    assert "hangless run --watch" in hints[0]
     # The verdicts point to reports, so those must stay.
     found = invoke_json("explain", tmp_path, status=1)
-    assert (found["cause"], found["other_jobs"]) == ("mismatch", 1)
+    assert (found["cause"], found["other_jobs"]) == ("mismatch", 2)
+
+
+@pytest.mark.parametrize(
+    "reported",
+    [
+        None,
+        _play.Reported(Verdict(Cause.DEADLOCK, (2,), "another cause"), 1.0),
+        _play.Reported(Verdict(Cause.MISMATCH, (0,), "another culprit"), 1.0),
+    ],
+    ids=["no report", "wrong cause", "wrong culprit"],
+)
+def test_the_demo_fails_unless_the_watched_job_gets_the_right_verdict(monkeypatch, reported):
+    monkeypatch.setattr(_demo, "_train", lambda *_: True)
+    monkeypatch.setattr(_demo, "_show_fault", lambda *_: True)
+    monkeypatch.setattr(_play, "play_watched", lambda *_, **__: reported)
+    result = invoke("demo")
+    assert result.exit_code == 1
+    assert "should have got the verdict 'mismatch' on rank 2" in result.stderr
 
 
 def count_models_that_outlive_the_group(rank, world_size, init_method):

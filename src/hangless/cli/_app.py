@@ -58,7 +58,9 @@ def _root(
 
 @app.command(short_help="Train a small model, then break the job and show the verdicts.")
 def demo() -> None:
-    """Train a small model on Gloo and on hangless, then break a job in two ways and show the verdicts.
+    """Train a small model on Gloo and on hangless, then break three jobs and show the verdicts.
+
+    The first runs on stock Gloo and is only watched. The other two run on the hangless backend.
 
     Needs scikit-learn, for its digits. Exits with 1 if anything did not behave as it should.
     """

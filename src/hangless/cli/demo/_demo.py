@@ -1,4 +1,4 @@
-"""`hangless demo`: real training on both backends, then two faults and their verdicts."""
+"""`hangless demo`: real training on both backends, then a fault under watch and two on the backend."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _MAX_ACCURACY_GAP = 0.02
 
 
 def run_demo() -> bool:
-    """Run the three parts of the demo, and return whether each went as it should.
+    """Run the four parts of the demo, and return whether each went as it should.
 
     Torch is imported only inside the parts, so that the first line appears at once.
     """
@@ -36,13 +36,18 @@ def run_demo() -> bool:
         )
     passed = [
         _train("1. Two ranks train a digit classifier with DDP"),
-        _show_fault("2. Of three ranks, rank 2 is killed while the others wait for it", "killed"),
+        _show_watched_fault(
+            "2. Stock Gloo, watched: of three ranks, rank 2 takes another branch", "wrong-collective"
+        ),
+        _show_fault("3. The hangless backend: rank 2 is killed while the others wait for it", "killed"),
         _show_fault(
-            "3. Of three ranks, rank 2 calls broadcast while the others call all_reduce", "wrong-collective"
+            "4. The hangless backend: rank 2 calls broadcast while the others call all_reduce",
+            "wrong-collective",
         ),
     ]
     if all(passed):
-        print_text('\nIn your own script:  dist.init_process_group("hangless")')
+        print_text("\nWatch your own job:  hangless run --watch --nproc-per-node 2 train.py")
+        print_text('Use the backend:     dist.init_process_group("hangless")')
         print_text("The last report:     hangless explain")
         print_text("More faults:         hangless bench faults")
     return all(passed)
@@ -70,6 +75,31 @@ def _train(title: str) -> bool:
         print_notice(f"both backends should reach the same accuracy, above {_MIN_ACCURACY:.0%}")
         return False
     return True
+
+
+def _show_watched_fault(title: str, name: str) -> bool:
+    """Play the fault `name` on stock Gloo under watch and print the verdict. Return whether it was right."""
+    from hangless.cli.demo._faults import FAULTS
+    from hangless.cli.demo._play import play_watched
+    from hangless.cli.demo._scoring import is_report_right
+
+    print_text(f"\n{title}\n", "bold")
+    fault = FAULTS[name]
+    with busy(" starting the ranks"):
+        reported = play_watched(fault, _GROUP_TIMEOUT, keep_report=True)
+    if reported:
+        took = duration(reported.seconds)
+        print_text(
+            f"hangless reported this {took} later (torch hangs until the timeout, {_GROUP_TIMEOUT:g} s):\n",
+            indent=3,
+        )
+        print_verdict(reported.verdict.message, indent=3)
+        if is_report_right(fault, reported):
+            return True
+    print_notice(
+        f"the watched job should have got the verdict '{fault.cause}' on {text.ranks(fault.culprits)}"
+    )
+    return False
 
 
 def _show_fault(title: str, name: str) -> bool:

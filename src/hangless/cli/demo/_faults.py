@@ -54,6 +54,12 @@ def step(setup: RankSetup) -> None:
     dist.all_reduce(torch.ones(_ELEMENTS), group=setup.group)
 
 
+def fill_recorder(group: dist.ProcessGroup | None, entries: int) -> None:
+    """Give torch's Flight Recorder this many entries. The calls are empty, so that Gloo ends them at once."""
+    for work in [dist.all_reduce(torch.ones(0), group=group, async_op=True) for _ in range(entries)]:
+        work.wait()
+
+
 def sleep_for_ever() -> None:
     while True:
         time.sleep(3600)

@@ -1,5 +1,7 @@
 """Plays one fault on real ranks, and records what each waiting rank saw and when.
 
+Under watch no rank raises the verdict, so the job's report is awaited instead.
+
 Ranks write what they see to files, since some never end. All times are on the host's monotonic clock.
 """
 
@@ -17,6 +19,8 @@ import msgspec
 import torch.distributed as dist
 
 from hangless import CollectiveError, Verdict
+from hangless._options import WATCH
+from hangless.cli._terminal import CommandError
 from hangless.cli.bench._jobs import rank_failure, scratch_folder, start_job
 from hangless.cli.bench._monitors import await_monitor, await_other_host, simulate_host
 from hangless.cli.demo._faults import (
@@ -25,9 +29,12 @@ from hangless.cli.demo._faults import (
     Fault,
     NotPlayedError,
     RankSetup,
+    fill_recorder,
     sleep_for_ever,
     step,
 )
+from hangless.rank._job import running_jobs
+from hangless.record._report import FILE_NAME, read_report
 from hangless.record._verdict import Cause
 from hangless.testing.processes._launch import Ranks
 
@@ -41,6 +48,8 @@ _EXTRA_TIMEOUT = 10.0
 _MIN_UNREACHABLE_AFTER = 3.0
 # The pause between looks at the ranks' files. It affects no figure, as the ranks note their own times.
 _POLL_INTERVAL = 0.05
+# The pause between looks for a report. A figure may be this much too long.
+_REPORT_POLL_INTERVAL = 0.005
 
 
 class CallResult(msgspec.Struct, frozen=True):
@@ -66,21 +75,72 @@ class FaultRun:
     """Why the fault cannot be played on this backend or machine, if it cannot."""
 
 
+@dataclass(frozen=True)
+class Reported:
+    """The verdict in a watched job's report, and the seconds from the fault until that report appeared."""
+
+    verdict: Verdict
+    seconds: float
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """What the ranks of one play are told. They write their files to `folder`."""
+
+    fault: Fault
+    backend: str
+    timeout: float
+    folder: Path
+    is_watched: bool = False
+    earlier_calls: int = 0
+    """Calls before the healthy steps, which only fill the Flight Recorder."""
+
+    def deadline(self, fault_at: float) -> float:
+        """When to stop waiting for the fault's outcome."""
+        return fault_at + 2 * self.timeout + _EXTRA_TIMEOUT
+
+
 def play(fault: Fault, backend: str, timeout: float, *, keep_report: bool = False) -> FaultRun:
     """Run a job with this fault until no waiting rank is blocked or time is up, then kill it."""
-    with (
-        scratch_folder() as folder,
-        start_job(_run_rank, WORLD_SIZE, fault, backend, timeout, folder, keep_report=keep_report) as ranks,
-    ):
-        while True:
-            run = _read_progress(fault, ranks, folder)
-            if run.not_played:
-                return run
-            if run.fault_at:
-                deadline = run.fault_at + 2 * timeout + _EXTRA_TIMEOUT
-                if not run.blocked or time.monotonic() > deadline:
+    with scratch_folder() as folder:
+        plan = _Plan(fault, backend, timeout, folder)
+        with start_job(_run_rank, WORLD_SIZE, plan, keep_report=keep_report) as ranks:
+            while True:
+                run = _read_progress(fault, ranks, folder)
+                if run.not_played:
                     return run
-            time.sleep(_POLL_INTERVAL)
+                if run.fault_at and (not run.blocked or time.monotonic() > plan.deadline(run.fault_at)):
+                    return run
+                time.sleep(_POLL_INTERVAL)
+
+
+def play_watched(
+    fault: Fault, timeout: float, *, earlier_calls: int = 0, keep_report: bool = False
+) -> Reported | None:
+    """Run a job with this fault on stock Gloo under watch, until it has a report. None if none comes."""
+    with scratch_folder() as folder:
+        plan = _Plan(fault, "gloo", timeout, folder, is_watched=True, earlier_calls=earlier_calls)
+        with start_job(_run_rank, WORLD_SIZE, plan, keep_report=keep_report) as ranks:
+            while not (run := _read_progress(fault, ranks, folder)).fault_at:
+                if run.not_played:
+                    raise CommandError(run.not_played)
+                time.sleep(_REPORT_POLL_INTERVAL)
+            return _await_report(plan, run.fault_at)
+
+
+def _await_report(plan: _Plan, fault_at: float) -> Reported | None:
+    """Wait for the first report of any of the job's hosts."""
+    notes = plan.folder.glob("report-folder-*.json")
+    folders = {msgspec.json.decode(note.read_bytes(), type=str | None) for note in notes}
+    reports = [Path(folder, FILE_NAME) for folder in folders if folder]
+    if not reports:
+        raise CommandError("the job has no folder for its report; set HANGLESS_DIR to one that is writable")
+    while time.monotonic() < plan.deadline(fault_at):
+        if report := next(filter(Path.exists, reports), None):
+            seconds = time.monotonic() - fault_at
+            return Reported(read_report(report).verdict, seconds)
+        time.sleep(_REPORT_POLL_INTERVAL)
+    return None
 
 
 def _read_progress(fault: Fault, ranks: Ranks, folder: Path) -> FaultRun:
@@ -111,28 +171,38 @@ def _write_atomically(path: Path, value: object) -> None:
     draft.replace(path)
 
 
-def _run_rank(
-    rank: int, world_size: int, init_method: str, fault: Fault, backend: str, timeout: float, folder: Path
-) -> None:
+def _run_rank(rank: int, world_size: int, init_method: str, plan: _Plan) -> None:
     """The main function of each rank: set up, take healthy steps, then do this rank's part in the fault."""
+    fault = plan.fault
+    folder = plan.folder
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Some faults make Gloo abort the process.
     if fault.on_another_host:
         simulate_host(1 if rank == CULPRIT else 0)
     if fault.cause is Cause.UNREACHABLE:
         # With the default, the remaining monitor would wait for the lost host long after the job has ended.
-        os.environ["HANGLESS_UNREACHABLE_AFTER"] = str(max(timeout, _MIN_UNREACHABLE_AFTER))
-    dist.init_process_group(backend, init_method, _SETUP_TIMEOUT, world_size, rank)
-    if backend == "hangless" and rank == 0:
+        os.environ["HANGLESS_UNREACHABLE_AFTER"] = str(max(plan.timeout, _MIN_UNREACHABLE_AFTER))
+    if plan.is_watched:
+        os.environ[WATCH] = "1"
+    dist.init_process_group(plan.backend, init_method, _SETUP_TIMEOUT, world_size, rank)
+    if plan.is_watched:
+        _write_atomically(folder / f"report-folder-{rank}.json", running_jobs()[0].context.info.report_folder)
+    has_monitor = plan.is_watched or plan.backend == "hangless"
+    if has_monitor and rank == 0:
         await_monitor()
-    if backend == "hangless" and fault.on_another_host and rank == CULPRIT:
+    if has_monitor and fault.on_another_host and rank == CULPRIT:
         await_other_host(await_monitor())
     dist.barrier()
     # A group of its own, so that the short timeout does not apply to a slow start.
-    short_timeout = timedelta(seconds=timeout)
+    short_timeout = timedelta(seconds=plan.timeout)
     group = dist.new_group(timeout=short_timeout, group_desc="workers")
     setup = RankSetup(
-        rank, backend, group, short_timeout, lambda: _write_atomically(folder / "fault-at", time.monotonic())
+        rank,
+        plan.backend,
+        group,
+        short_timeout,
+        lambda: _write_atomically(folder / "fault-at", time.monotonic()),
     )
+    fill_recorder(group, plan.earlier_calls)
     for _ in range(_HEALTHY_STEPS):
         step(setup)
 

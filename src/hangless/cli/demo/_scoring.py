@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from hangless.cli.demo._faults import Fault
-from hangless.cli.demo._play import CallResult, FaultRun
+from hangless.cli.demo._play import CallResult, FaultRun, Reported
 from hangless.record._verdict import Cause
 
 # Finds the ranks that an exception's text mentions, as in "Rank 2", "rank=2" or "Ranks 1, 2 and 3".
@@ -54,6 +54,11 @@ def score(fault: Fault, run: FaultRun) -> Score:
 def is_right(fault: Fault, result: Score) -> bool:
     """Whether every waiting rank was told the right culprit and the right cause."""
     return result.named and result.cause is fault.cause
+
+
+def is_report_right(fault: Fault, reported: Reported) -> bool:
+    """Whether a watched job's report gives the right culprit and the right cause."""
+    return reported.verdict.culprits == fault.culprits and reported.verdict.cause is fault.cause
 
 
 def _names_the_culprit(fault: Fault, rank: int, call: CallResult) -> bool:
