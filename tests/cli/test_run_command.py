@@ -78,8 +78,7 @@ def test_an_unchanged_script_is_served_and_keeps_its_arguments(run):
     for rank, line in enumerate(sorted(result.stdout.splitlines())):
         assert line.startswith(f"{rank}: ")
         assert line.endswith(f" ProcessGroupHangless {arguments}")
-    notices = [line for line in result.stderr.splitlines() if "hangless" in line]
-    assert ['"nccl" is left to torch' in notice for notice in notices] == [True] * _cuda.has_gpus()
+    assert "hangless" not in result.stderr
 
 
 @pytest.mark.integration

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from command_line import invoke, invoke_json
-from doc_blocks import ANY_PORT, PAGES, ROOT, covers, shell
+from doc_blocks import ANY_PORT, PAGES, ROOT, covers, find, shell
 from jobs import caught, monitors_of, until, verdict_of
 from made_up import RANK_2_IS_BEHIND
 
@@ -18,7 +18,9 @@ rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 dist.init_process_group("gloo", os.getenv("INIT_METHOD"), rank=rank, world_size=size)
 total = torch.ones(1)
 dist.all_reduce(total)
-print(f"{dist.get_backend()} {type(dist.group.WORLD).__name__} {total.item()} {sys.argv[1:]}\\n", end="")
+watched = " watched" if "hangless.watch" in sys.modules else ""
+backend = f"{dist.get_backend()} {type(dist.group.WORLD).__name__}"
+print(f"{backend} {total.item()} {sys.argv[1:]}{watched}\\n", end="")
 dist.destroy_process_group()
 """
 # Stands in for Slurm: two tasks with the caller's environment.
@@ -42,12 +44,28 @@ def test_run_serves_a_gloo_script_and_passes_its_arguments(block, tmp_path):
     assert train(block, tmp_path, **ANY_PORT) == ["gloo ProcessGroupHangless 2.0 ['--epochs', '3']"] * 2
 
 
+def install_srun(folder):
+    (folder / "bin").mkdir()
+    (folder / "bin/srun").write_text(SRUN)
+    (folder / "bin/srun").chmod(0o755)
+
+
 @covers("docs/how-to/run-a-script-unchanged.md", "srun")
 def test_the_variable_alone_does_the_takeover(block, tmp_path):
-    (tmp_path / "bin").mkdir()
-    (tmp_path / "bin/srun").write_text(SRUN)
-    (tmp_path / "bin/srun").chmod(0o755)
+    install_srun(tmp_path)
     assert train(block, tmp_path) == ["gloo ProcessGroupHangless 2.0 []"] * 2
+
+
+@covers("README.md", "hangless run --watch")
+def test_both_ways_of_watching_leave_the_group_to_torch(block, tmp_path):
+    install_srun(tmp_path)
+    expected = ["gloo ProcessGroup 3.0 [] watched"] * 3 + ["gloo ProcessGroup 2.0 [] watched"] * 2
+    assert train(block, tmp_path, **ANY_PORT) == expected
+
+
+@covers("docs/how-to/watch-a-job.md", "hangless run", "srun")
+def test_the_guide_to_watching_has_the_commands_of_the_readme(blocks):
+    assert "".join(block.text for block in blocks) == find("README.md", "hangless run --watch").text
 
 
 def check_explains_a_log(block, folder, monkeypatch):

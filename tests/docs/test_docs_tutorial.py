@@ -51,7 +51,7 @@ def test_the_line_numbers_in_the_text_are_those_of_the_script(block):
     assert "and dist.get_rank() == 0" in lines[int(condition) - 1]
 
 
-@covers("README.md", RUN, VERDICT)
+@covers("README.md", "hangless run --nproc", VERDICT)
 def test_the_readme_shows_the_same_command_and_verdict(blocks, last_words):
     command, verdict = blocks
     assert command.text == find(PAGE, RUN).text

@@ -135,7 +135,8 @@ def test_at_torchs_timeout_the_last_word_blames_no_victim(run):
 
 
 def test_plain_run_leaves_the_timeout_of_a_stock_group_alone(run):
-    script = "dist.init_process_group('gloo')\nprint(dist.group.WORLD._get_backend(torch.device('cpu')).options._timeout)"
+    script = "dist.init_process_group('gloo')\n"
+    script += "print(dist.group.WORLD._get_backend(torch.device('cpu')).options._timeout)"
     assert run(script, "--takeover=none", "--timeout=4", *FORKED, ranks=1).stdout == "0:30:00\n"
 
 

@@ -26,6 +26,7 @@ state and creation are in `Communicator`.
     process hooks > job > NCCL state, Gate, CUDA captures, NCCL environment
                     job > native drive_lock > native state_lock > native ledger
                     NCCL creation > NCCL environment
+    host directory > job
 
 The monitor client's lock, the `Completer`'s and the first-use lock of `Work` are leaves: no other
 lock is taken while one is held. `Call.running` and a `Promise`'s claim are one-shot flags.
