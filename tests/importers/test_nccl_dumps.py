@@ -127,6 +127,7 @@ def test_a_batch_has_the_state_of_its_end():
         job.call(f"send {rank}->{1 - rank}", [rank], done=False).call(
             f"recv {rank}<-{1 - rank}", [rank], done=False
         )
+        job.entries[rank][-2]["p2p_seq_id"] += 1  # The members of a batch have one number.
     assert verdict(job.call("coalesced"))[0] is None
     job.call("recv 0<-1", [0], done=False).call("coalesced", [0], done=False)
     assert verdict(job)[:2] == ("absent", [1])

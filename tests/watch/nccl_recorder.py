@@ -18,6 +18,8 @@ import torch.distributed as dist
 from jobs import LONG
 
 from hangless.compat import _recorder
+from hangless.record import _layout as layout
+from hangless.watch._wrappers import GROUPS
 
 OLDER = "older"
 TIMED = "older with timing"
@@ -64,6 +66,7 @@ class NcclRecorder(_recorder.Recorder):
         names, named = _recorder.backend_names, _recorder.recorder_named
         _recorder.backend_names = lambda group: names(group) | {"cuda": self.name}
         _recorder.recorder_named = lambda name: self if name == self.name else named(name)
+        _recorder.share_one_count = lambda recorders: False
         torch.cuda.CUDAGraph.capture_begin = torch.cuda.CUDAGraph.capture_end = lambda graph: None
 
     # What the host does
@@ -113,6 +116,8 @@ class NcclRecorder(_recorder.Recorder):
             for kind, peer in messages:
                 state.messages += self.is_hook
                 state.ops += 1
+                # As the wrappers of `send` and `recv` do, which no call of the stand-in goes through.
+                GROUPS[group].nccl_messages[layout.SEND if kind == "send" else layout.RECV, peer] += 1
                 name = f"{kind} {group.rank()}{'->' if kind == 'send' else '<-'}{peer}"
                 entry = self._record(group, name, [8], [8], is_p2p=True)
             if self.is_hook:  # In torch 2.16 the members of a batch end with it.

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +16,7 @@ from hangless.system._locks import process_lock
 
 # By device and address.
 _streams: dict[tuple[int, int], Any] = {}
+_MAX_CAPTURES_KEPT = 10_000
 
 
 def has_gpus() -> bool:
@@ -75,11 +78,18 @@ class Captures:
         self.under_way = 0
         self.begun = 0
         """How many captures have begun so far."""
+        self._edges: list[int] = []
+        """When capturing began and when it ended, in turn, in nanoseconds on the wall clock."""
+
+    def were_under_way_at(self, time_ns: float) -> bool:
+        return bisect.bisect(self._edges, time_ns) % 2 == 1
 
     def wrap_begin(self, capture_begin: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(capture_begin)
         def counted(*args: Any, **named: Any) -> Any:
             with self.lock:  # Waits for a query that has begun.
+                if not self.under_way:
+                    self._edges = [*self._edges[-2 * _MAX_CAPTURES_KEPT :], time.time_ns()]
                 self.under_way += 1
                 self.begun += 1
             try:
@@ -102,6 +112,8 @@ class Captures:
 
     def _count_end(self) -> None:
         with self.lock:
+            if self.under_way == 1:
+                self._edges.append(time.time_ns())
             # The capture may have begun before the patch was made, or not at all.
             self.under_way = max(0, self.under_way - 1)
 

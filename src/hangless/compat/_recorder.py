@@ -6,7 +6,7 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -132,6 +132,15 @@ class Recorder:
             raise UnwatchableError(f"CUDA refused to change a thread's capture mode (error {status})")
 
     @property
+    def is_older_nccl(self) -> bool:
+        """If so, a call may begin or end and leave the counters as they were.
+
+        Messages and collectives are numbered apart, but share the counters. And a call counts only once NCCL
+        has taken it, which may first wait for the peers to connect.
+        """
+        return self.name == "nccl"
+
+    @property
     def shows_starts(self) -> bool:
         """Whether an entry says that its stream has reached the call."""
         return self.name == "nccl" and _is_set("TORCH_NCCL_ENABLE_TIMING", "TORCH_NCCL_DESYNC_DEBUG")
@@ -187,12 +196,17 @@ def recorder_named(name: str) -> Recorder:
     return Recorder(name)
 
 
+def share_one_count(recorders: Sequence[Recorder]) -> bool:
+    """Whether the collectives of a group that has all these recorders are numbered together."""
+    return sum(recorder.is_hook for recorder in recorders) > 1
+
+
 def gloo_waits_for_members() -> bool:
     """Whether the creation of a Gloo group returns only once all members have begun it."""
     return not _is_set("TORCH_GLOO_LAZY_INIT")
 
 
-def timeout_of(group: dist.ProcessGroup) -> timedelta:
-    """The time after which a call on this stock group times out."""
-    backend: Any = group._get_backend(group._device_types[0])
+def timeout_of(group: dist.ProcessGroup, device: str = "") -> timedelta:
+    """The time after which a call on this stock group times out now, on this type of device or its first."""
+    backend: Any = group._get_backend(torch.device(device) if device else group._device_types[0])
     return backend.options._timeout  # type: ignore[no-any-return]

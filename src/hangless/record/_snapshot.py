@@ -287,6 +287,7 @@ class Membership(Value, frozen=True):
 
     They have no root and no reduce op, and on a stream no digests. A verdict on it raises nothing.
     On Gloo, a message's `offered` counts those between its two ranks that have ended on this rank.
+    On NCCL, its `signature` is its place among the messages from its sender to its receiver, or 0.
     """
 
     @property

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 from hangless import _native
+from hangless.compat._cuda import captures
 from hangless.importers._calls import site_of
 from hangless.importers.flight_recorder._entries import (
     Outcome,
@@ -18,8 +21,8 @@ from hangless.importers.flight_recorder._entries import (
 from hangless.importers.flight_recorder._format import Entry
 from hangless.rank._context import RankContext
 from hangless.record import _layout as layout
-from hangless.record._snapshot import POINT_TO_POINT
-from hangless.watch._open_call import OpenCall, Record
+from hangless.record._snapshot import POINT_TO_POINT, Kind
+from hangless.watch._open_call import OpenCall, Record, keep_as_last
 from hangless.watch._reader import RecorderReader
 
 _DTYPE_CODES = {name: code for code, name in enumerate(layout.DTYPES)}
@@ -29,13 +32,25 @@ _MAX_PENDING = 32
 _TIMEOUT_SLACK_NS = 500_000_000
 
 
+class RecordedGroup(NamedTuple):
+    """What is needed to read one group's entries."""
+
+    name: str
+    first_id: int
+    """An entry with that name and a lower `pg_id` is an earlier group's."""
+    timeout: Callable[[Entry], int]
+    """Gives a call's timeout, in nanoseconds."""
+    messages: Counter[tuple[int, int]]
+    """How many sends and receives the program has issued on NCCL, by kind and peer."""
+
+
 class CopiedCalls:
     """The copied calls of one group. Only the sampler's thread uses it, and holds the job lock meanwhile."""
 
     def __init__(
-        self, context: RankContext, index: int, reader: RecorderReader, name: str, first_id: int
+        self, context: RankContext, index: int, reader: RecorderReader, group: RecordedGroup
     ) -> None:
-        """The group has this `index` in the ledger, and in the recorder this `name` and no lower id."""
+        """The group has this `index` in the ledger."""
         self.reader = reader
         self.issued = 0
         self.completed = 0
@@ -45,8 +60,7 @@ class CopiedCalls:
         """By the same ids, the thread that has made each pending call."""
         self._context = context
         self._index = index
-        self._name = name
-        self._first_id = first_id
+        self._group = group
         self._id: int | None = None
         self._created_at = time.monotonic_ns()
         self._copied_up_to = -1
@@ -54,11 +68,14 @@ class CopiedCalls:
         """The ids up to that one which have no record, since their calls may or may not have ended."""
         self._refused: list[int] = []
         """The ids of the entries that the backend refused. The other ranks may not have made those calls."""
-        self._last: _native.Entry | None = None
-        """The record of the last collective, which stays in the ring."""
+        self._last: dict[int, _native.Entry] = {}
+        """The records that stay in the ring: by peer the last send, and under NO_PEER the last collective."""
+        self._message_numbers: dict[int, int] = {}
+        """By the id of its entry, each message's place among those of its kind and peer."""
+        self._captures = captures() if reader.recorder.is_older_nccl else None
 
     def owns(self, entry: Entry) -> bool:
-        return entry.process_group[0] == self._name and entry.pg_id >= self._first_id
+        return entry.process_group[0] == self._group.name and entry.pg_id >= self._group.first_id
 
     def leave_out(self, entry: Entry) -> None:
         """Takes back a call that the backend refused, and numbers the later ones without it."""
@@ -84,6 +101,7 @@ class CopiedCalls:
             self.pending.pop(id).entry.finish(None)  # It gets a finished record below.
             self._withdrawn.add(id)
         recent = {entry.record_id for entry, _ in calls[-max(1, history) :]}.difference(unfinished)
+        recent |= self._number_messages([entry for entry, _ in calls]).difference(unfinished)
         # The recorder uses the wall clock, which may have jumped.
         now = time.monotonic_ns()
         offset = now - time.time_ns()
@@ -114,16 +132,34 @@ class CopiedCalls:
             is_message = parse_name(entry.profiling_name).kind in POINT_TO_POINT
             if entry.record_id in self._refused or (is_message and not recorder.is_on_streams):
                 continue  # The wrappers record Gloo's messages.
+            is_unmarked = entry.state == "scheduled" and not entry.retired
+            if is_unmarked and self._captures and self._captures.were_under_way_at(entry.time_created_ns):
+                continue  # It went into a CUDA graph, and will never be marked.
             if recorder.is_hook:
                 # A call that has failed is never marked, and a batch is retired without a state.
                 is_done = entry.retired or (is_later_call_done and not is_message)
             elif recorder.is_on_streams:
-                is_done = counters is not None and counters.are_settled  # A captured call is never marked.
+                is_done = False  # The counters may look settled while a call is pending.
             else:
                 is_done = counters is not None and counters.completed == entry.op_id  # Retiring comes later.
             is_later_call_done |= entry.state == "completed" and not is_message
             calls.append((entry, outcome._replace(is_done=True) if is_done else outcome))
         return calls[::-1]
+
+    def _number_messages(self, entries: list[Entry]) -> set[int]:
+        """Numbers the messages back from the last. Returns the ids of the last send to each peer."""
+        counts = Counter(dict(self._group.messages))
+        last_sends: dict[int, int] = {}
+        self._message_numbers = {}
+        for entry in reversed(entries):
+            _, kind, _, peer = parse_name(entry.profiling_name)
+            if kind and peer is not None:
+                key = layout.KINDS.index(kind), peer
+                self._message_numbers[entry.record_id] = max(0, counts[key])
+                counts[key] -= 1
+                if kind is Kind.SEND:
+                    last_sends.setdefault(peer, entry.record_id)
+        return set(last_sends.values())
 
     def _seq(self, entry: Entry) -> int:
         return seq_of(entry) - sum(id < entry.record_id for id in self._refused)
@@ -156,13 +192,13 @@ class CopiedCalls:
             call.seq if is_message else self._seq(entry),
             layout.KINDS.index(call.kind),
             site=0,
-            timeout=min(int(call.timeout * 1e9), 2**62),
+            timeout=self._group.timeout(entry),
             dtype=_DTYPE_CODES.get(call.dtype, 0),
             itemsize=call.itemsize,
             elements=call.count,
             peer=layout.NO_PEER if call.peer is None else call.peer,
             tag=int(is_alone),
-            signature=call.signature,
+            signature=self._message_numbers.get(entry.record_id, call.signature),
             flags=layout.ON_STREAM if self.reader.recorder.is_on_streams else 0,
             issued_at=issued_at,
         )
@@ -182,8 +218,8 @@ class CopiedCalls:
     def _add_finished(self, native: _native.Ledger, entry: Entry, outcome: Outcome, issued_at: int) -> None:
         record = self._record(entry, outcome, issued_at)
         finished = _native.Entry(native, *record._replace(finished_at=max(issued_at, self.reader.changed_at)))
-        if layout.KINDS[record.kind] not in POINT_TO_POINT and finished.hold():
-            self._last = finished
+        if record.kind != layout.RECV:
+            keep_as_last(self._last, record.peer, finished)
         finished.finish(True)
 
     def add_lines(self, entries: Sequence[Entry]) -> None:

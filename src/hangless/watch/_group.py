@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import threading
 import time
+import weakref
+from collections import Counter
 from collections.abc import Callable
 from datetime import timedelta
 
@@ -13,11 +16,12 @@ import torch.distributed as dist
 from msgspec.structs import replace
 
 from hangless.compat import _recorder
+from hangless.importers.flight_recorder._format import Entry
 from hangless.rank._job import Job
 from hangless.record import _layout as layout
 from hangless.record._frames import sanitize
 from hangless.record._snapshot import CUDA_PART, Membership
-from hangless.watch._copied_calls import CopiedCalls
+from hangless.watch._copied_calls import CopiedCalls, RecordedGroup
 from hangless.watch._errors import PeerError, innermost_frame, is_seen, new_peer_error
 from hangless.watch._messages import Messages
 from hangless.watch._open_call import OpenCall
@@ -52,6 +56,17 @@ def _nanoseconds(timeout: timedelta) -> int:
     return min(int(timeout.total_seconds() * 1e9), _MAX_TIMEOUT_NS) or _MAX_TIMEOUT_NS
 
 
+def _timeout_of(
+    group: weakref.ref[dist.ProcessGroup], device: str, at_creation: int, is_hook: bool, entry: Entry
+) -> int:
+    """The timeout of an entry's call. A hook goes on recording the first, whatever the program sets later."""
+    recorded = _nanoseconds(timedelta(milliseconds=max(0, entry.timeout_ms)))
+    if is_hook and recorded == at_creation and (alive := group()):
+        with contextlib.suppress(AttributeError, RuntimeError):  # Not every backend shows its options.
+            return _nanoseconds(_recorder.timeout_of(alive, device))
+    return recorded
+
+
 def on_collective_error(error: BaseException) -> None:
     """If torch has raised this for a peer's fault, marks the call as failed and waits for its verdict."""
     if not sampler.cache_info().currsize:  # This is a forked child.
@@ -74,8 +89,9 @@ class WatchedGroup:
         self.job = job
         self.messages: Messages | None = None
         """None unless Gloo serves the group."""
-        self.gloo_devices: frozenset[str] = frozenset()
         self.has_nccl = False
+        self.nccl_messages: Counter[tuple[int, int]] = Counter()
+        """See `RecordedGroup.messages`."""
         self.on_end: Callable[[], None] | None = None
         """Set if the job ends with this group, and called after that."""
         self._membership = membership
@@ -109,21 +125,29 @@ class WatchedGroup:
         main.is_unreadable = True  # Until the end of this block.
         with harmlessly(self.job.context):
             names = _recorder.backend_names(group)
-            self.gloo_devices = frozenset(device for device, name in names.items() if name == "gloo")
-            if self.gloo_devices:
+            if "gloo" in names.values():
                 self.messages = Messages(main, self._timeout)
-            for name in dict.fromkeys(names.values()):
-                recorder = _recorder.recorder_named(name)
-                self.has_nccl |= recorder.is_on_streams
-                part = self._add_further_part(CUDA_PART) if recorder.is_on_streams else main
-                first_id = 0 if is_name_new else next_group_id(recorder)
-                reader = sampler().reader_of(recorder)
-                part.copied = CopiedCalls(
-                    main.context, part.supervised.index, reader, group.group_name, first_id
-                )
+            devices = {_recorder.recorder_named(name): device for device, name in names.items()}
+            parts = [self._copy_calls(group, *each, is_name_new=is_name_new) for each in devices.items()]
+            if _recorder.share_one_count(list(devices)):
+                main.shares_count_with = next(part for part in parts if part is not main)
             main.is_unreadable = False
         if self._creation:
             main.end_collective(self._creation, is_done=True)
+
+    def _copy_calls(
+        self, group: dist.ProcessGroup, recorder: _recorder.Recorder, device: str, *, is_name_new: bool
+    ) -> Part:
+        """Has the calls of one of the group's backends copied. Returns the part that they go to."""
+        self.has_nccl |= recorder.is_on_streams
+        part = self._add_further_part(CUDA_PART) if recorder.is_on_streams else self._main
+        first_id = 0 if is_name_new else next_group_id(recorder)
+        timeout = functools.partial(_timeout_of, weakref.ref(group), device, self._timeout, recorder.is_hook)
+        recorded = RecordedGroup(group.group_name, first_id, timeout, self.nccl_messages)
+        part.copied = CopiedCalls(
+            part.context, part.supervised.index, sampler().reader_of(recorder), recorded
+        )
+        return part
 
     def on_creation_failed(self, error: BaseException) -> None:
         """Waits for the verdict if another rank may be to blame, and leaves the group."""

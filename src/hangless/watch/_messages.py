@@ -9,12 +9,10 @@ import torch
 
 from hangless import _native
 from hangless.record import _layout as layout
-from hangless.watch._open_call import OpenCall, Record
+from hangless.watch._open_call import OpenCall, Record, keep_as_last
 from hangless.watch._part import Part
 
 _DTYPE_CODES = {getattr(torch, name): code for code, name in enumerate(layout.DTYPES) if name}
-# The record of the last send to each of this many peers stays in the ring.
-_MAX_KEPT_SENDS = 64
 
 
 class Messages:
@@ -69,11 +67,7 @@ class Messages:
         else:
             self._sent[peer] += 1
             call.entry.match(layout.NO_PEER, self._sent[peer])
-            call.entry.hold()
-            self._last_sends.pop(peer, None)
-            self._last_sends[peer] = call.entry
-            if len(self._last_sends) > _MAX_KEPT_SENDS:
-                self._last_sends.pop(next(iter(list(self._last_sends))), None)
+            keep_as_last(self._last_sends, peer, call.entry)
         call.entry.finish(True)
 
     def abandon(self, call: OpenCall) -> None:

@@ -11,6 +11,8 @@ from hangless.record._notes import Broken
 from hangless.record._writer import LedgerWriter
 from hangless.watch._errors import PeerError
 
+_MAX_KEPT_PEERS = 64
+
 
 class Record(NamedTuple):
     """The arguments of `_native.Entry`, in its order. Times are in nanoseconds."""
@@ -32,6 +34,15 @@ class Record(NamedTuple):
     timed_waiters: int = 0
     issued_at: int = 0
     finished_at: int = 0
+
+
+def keep_as_last(kept: dict[int, _native.Entry], peer: int, entry: _native.Entry) -> None:
+    """Holds a record, which must be pending, in the ring in place of the one before for this peer."""
+    entry.hold()
+    kept.pop(peer, None)
+    kept[peer] = entry
+    if len(kept) > _MAX_KEPT_PEERS:
+        kept.pop(next(each for each in list(kept) if each != layout.NO_PEER), None)
 
 
 class OpenCall:

@@ -58,6 +58,8 @@ class Part:
             on_closed=job.on_group_closed,
         )
         self.copied: CopiedCalls | None = None
+        self.shares_count_with: Part | None = None
+        """The group's part for NCCL, if torch numbers the collectives of both together."""
         self.is_unreadable = False
         """It has collectives that no recorder shows."""
         self.waits: set[OpenCall] = set()

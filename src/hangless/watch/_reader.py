@@ -130,13 +130,18 @@ class RecorderReader:
             for id, now in self.counters.items()
         )
 
-    def is_due(self, stall: float) -> bool:
+    def is_due(self, stall: float, *, has_pending: bool) -> bool:
         """Whether to read the entries even if no thread is seen to wait. A call is slow after `stall`.
 
         While a call is pending they are read at doubling intervals, in case no counter shows its end.
         """
+        long_stall = max(_MIN_UNAWAITED_STALL, self.reading_cost / _MAX_SHARE_FOR_UNAWAITED)
         if not self.recorder.is_on_streams:  # There, a stream waits and no thread does.
-            stall = max(_MIN_UNAWAITED_STALL, self.reading_cost / _MAX_SHARE_FOR_UNAWAITED)
+            stall = long_stall
+        if self.recorder.is_older_nccl:
+            least = stall if has_pending else long_stall
+            if any(clock.stuck_for >= max(least, 2 * clock.read_at) for clock in self._clocks.values()):
+                return True
         for id, now in self.counters.items():
             clock = self._clocks[id]
             is_unread = clock.still_for >= stall and now != self.counters_at_reading.get(id)

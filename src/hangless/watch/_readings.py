@@ -16,6 +16,7 @@ from hangless.watch._attribution import LastCall, failed_call
 from hangless.watch._errors import PeerError
 from hangless.watch._part import Part
 from hangless.watch._reader import RecorderReader
+from hangless.watch._shared_count import count_apart
 
 # How many finished calls of each group a reading copies, unless it is the last one.
 _HISTORY = 128
@@ -27,6 +28,7 @@ class Request:
 
     is_last: bool = False
     """All of the recorder's history is wanted."""
+    is_from_monitor: bool = False
     wants_lines: bool = False
     thread: str = ""
     error: PeerError | None = None
@@ -52,15 +54,21 @@ class Readings:
 
     def read(self, parts: Sequence[Part], readers: Sequence[RecorderReader], requests: list[Request]) -> None:
         """Reads these recorders' entries, and copies them into the ledgers."""
+        if any(part.shares_count_with for part in parts):
+            readers = list(dict.fromkeys(part.copied.reader for part in parts if part.copied))
         self.under_way_since = time.monotonic()
         try:
-            owned = [each for reader in readers for each in _with_owners(parts, reader, reader.read())]
+            on_streams_first = sorted(readers, key=lambda reader: not reader.recorder.is_on_streams)
+            read = {reader: reader.read() for reader in on_streams_first}
         finally:
             self.under_way_since = None
             self.ended_at = time.monotonic()
+        owned = [each for reader, entries in read.items() for each in _with_owners(parts, reader, entries)]
         entries_of: dict[Part | None, list[Entry]] = defaultdict(list)
         for part, entry in owned:
             entries_of[part].append(entry)
+        for part in parts:
+            _count_parts_apart(part, read, entries_of)
         unwatched = entries_of.pop(None, [])
         self.has_unwatched_calls = any(not (each.retired or each.state == "completed") for each in unwatched)
         calls = [each for each in owned if parse_name(each.entry.profiling_name).kind not in POINT_TO_POINT]
@@ -100,6 +108,17 @@ def _with_owners(parts: Sequence[Part], reader: RecorderReader, entries: list[En
         for id, entry in {entry.pg_id: entry for entry in entries}.items()
     }
     return [LastCall(owners[entry.pg_id], entry) for entry in entries]
+
+
+def _count_parts_apart(
+    part: Part, read: dict[RecorderReader, list[Entry]], entries_of: dict[Part | None, list[Entry]]
+) -> None:
+    if part.shares_count_with and part.copied:
+        reader = part.copied.reader
+        on_gpu = entries_of[part.shares_count_with]
+        has_used_gloo = bool(entries_of[part]) or any(each.pg_id in reader.counters for each in on_gpu[:1])
+        has_wrapped = any(entry.record_id > 0 for entry in read[reader][:1])
+        count_apart(entries_of[part], on_gpu, lacks_some_on_cpu=has_used_gloo and has_wrapped)
 
 
 def _leave_out_refused(calls: list[LastCall], request: Request) -> None:

@@ -94,7 +94,7 @@ class Sampler:
     def _sample_for_monitor(self, is_urgent: bool) -> None:
         if is_urgent:
             self.alert()
-        self.sample(Request(wants_lines=is_urgent), _WATCHDOG_SAMPLE_TIMEOUT)
+        self.sample(Request(is_from_monitor=True, wants_lines=is_urgent), _WATCHDOG_SAMPLE_TIMEOUT)
 
     def sample_in_full(self) -> None:
         self.sample(Request(is_last=True))
@@ -225,13 +225,15 @@ class Sampler:
         is_waiting = bool(threads) or any(_is_stalled(context, now) for context in contexts)
         is_wanted = bool(requests) or self._is_departure_due()
         has_news = any(request.error or request.refused_at for request in requests)
+        is_asked_for_news = any(request.is_from_monitor for request in requests)
         due = [
             reader
             for reader in readers
             if has_news
             or (is_wanted and not reader.is_current)
             or (is_waiting and reader.has_unread_standstill(short_stall))
-            or reader.is_due(stall)
+            or (is_asked_for_news and reader.recorder.is_older_nccl)
+            or reader.is_due(stall, has_pending=has_pending)
         ]
         if due:
             self._readings.read(parts, due, requests)

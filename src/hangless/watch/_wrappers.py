@@ -117,23 +117,21 @@ def _wrap_message(patch: _patches.Patch, kind: int) -> None:
 
     def message(self: Any, *args: Any, **named: Any) -> Any:
         group = GROUPS.get(self)
-        messages = group.messages if group else None
-        if group is None or messages is None:
+        if group is None:
             return original(self, *args, **named)
         try:
             work = original(self, *args, **named)
         except RuntimeError as error:  # The connection may be closed already.
-            if call := record(group, messages, args, named):
-                _on_message_error(messages, call, error, has_timeout=False)
+            if group.messages and (call := record(group, args, named)):
+                _on_message_error(group.messages, call, error, has_timeout=False)
             raise
-        if work is not None and (call := record(group, messages, args, named)):
+        if (call := record(group, args, named)) and group.messages:
             key = id(work)
-            _messages[key] = messages, call, weakref.ref(work, functools.partial(_forget_message, key))
+            _messages[key] = group.messages, call, weakref.ref(work, functools.partial(_forget_message, key))
         return work
 
-    def record(
-        group: WatchedGroup, messages: Messages, args: tuple[Any, ...], named: dict[str, Any]
-    ) -> OpenCall | None:
+    def record(group: WatchedGroup, args: tuple[Any, ...], named: dict[str, Any]) -> OpenCall | None:
+        """Records a message on Gloo. One on NCCL is only counted, since its recorder has the rest."""
         try:
             if named:
                 args = (
@@ -141,9 +139,11 @@ def _wrap_message(patch: _patches.Patch, kind: int) -> None:
                     *(named[key] for key in ("tensors", "dstRank", "srcRank", "tag") if key in named),
                 )
             tensor: torch.Tensor = args[0][0]
-            if not ("cpu" in group.gloo_devices if tensor.is_cpu else not group.has_nccl):
-                return None
-            return messages.begin(kind, tensor, args[1] if has_peer else layout.NO_PEER, args[-1])
+            peer = args[1] if has_peer else layout.NO_PEER
+            if group.messages and (tensor.is_cpu or not group.has_nccl):
+                return group.messages.begin(kind, tensor, peer, args[-1])
+            group.nccl_messages[kind, peer] += 1
+            return None
         except (LookupError, OverflowError):  # Torch has refused these arguments too.
             return None
 

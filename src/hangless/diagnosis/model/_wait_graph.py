@@ -162,7 +162,10 @@ class WaitGraph:
         if known := [wait for wait in started if wait.call.id == need.blocking_call_id(rank)]:
             return known
         # The engine does not see one stream wait for another, so any earlier call may be in the way.
-        return [wait for wait in started if wait.may_block and wait.call.id < need.queued[rank].id]
+        queued = need.queued[rank]
+        if self.job.ranks[rank].sampled_at:  # A watched call gets its id only when it is copied.
+            return [wait for wait in started if wait.may_block and wait.call.issued_at < queued.issued_at]
+        return [wait for wait in started if wait.may_block and wait.call.id < queued.id]
 
     def blocks_its_rank(self, wait: Wait) -> bool:
         """Whether a stream may be blocked on it, or a thread with no sign that another is making calls."""

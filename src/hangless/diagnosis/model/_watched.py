@@ -6,7 +6,7 @@ sampled late enough.
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from msgspec.structs import replace
 
@@ -55,7 +55,8 @@ def with_watched_calls_explained(ranks: tuple[RankSnapshot, ...]) -> tuple[RankS
     watched = {view.key for rank in ranks for view in rank.groups if view.watched}
     failed = {view.key for rank in ranks for view in rank.groups if view.verdict}
     ranks = _before_torchs_timeout(ranks, watched - failed)
-    return _with_sent_messages_matched(_with_slow_gpus_marked(ranks, watched), watched)
+    ranks = _with_held_up_calls_marked(_with_slow_gpus_marked(ranks, watched), watched)
+    return _with_sent_messages_matched(ranks, watched)
 
 
 def _before_torchs_timeout(ranks: tuple[RankSnapshot, ...], keys: set[str]) -> tuple[RankSnapshot, ...]:
@@ -92,17 +93,24 @@ def _rank_before(rank: RankSnapshot, time: float, keys: set[str]) -> RankSnapsho
 
 
 def _with_sent_messages_matched(ranks: tuple[RankSnapshot, ...], keys: set[str]) -> tuple[RankSnapshot, ...]:
-    """Matches each receive on Gloo for which a message is on its way, although its send has ended."""
-    calls = [(rank.rank, call) for rank in ranks for call in rank.operations if call.group in keys]
+    """Marks each receive whose send has ended, so that the sender is not taken for absent.
+
+    On Gloo its message is on its way. On NCCL it is in a buffer, and the receiver's GPU has yet to get there.
+    """
     sent: Counter[tuple[str, int | None, int | None]] = Counter()
-    for sender, call in calls:
-        if call.kind is Kind.SEND:
-            sent[call.group, sender, call.peer] = max(call.offered, sent[call.group, sender, call.peer])
+    for rank in ranks:
+        for call in rank.operations:
+            if call.kind is Kind.SEND and call.state is State.DONE and call.group in keys:
+                pair = call.group, rank.rank, call.peer
+                sent[pair] = max(call.signature if call.on_stream else call.offered, sent[pair])
 
     def matched(receiver: int, call: Operation) -> Operation:
-        is_waiting = call.kind is Kind.RECV and call.state is State.PENDING and call.awaited
-        is_on_its_way = is_waiting and sent[call.group, call.peer, receiver] > call.offered
-        return replace(call, matched=call.peer) if is_on_its_way else call
+        if not (call.kind is Kind.RECV and call.state is State.PENDING and call.awaited):
+            return call
+        ended = sent[call.group, call.peer, receiver]
+        if call.on_stream:
+            return replace(call, queued=True) if 0 < call.signature <= ended else call
+        return replace(call, matched=call.peer) if ended > call.offered else call
 
     if not sent:
         return ranks
@@ -140,3 +148,39 @@ def _with_slow_gpus_marked(ranks: tuple[RankSnapshot, ...], keys: set[str]) -> t
     if not behind:
         return ranks
     return tuple(replace(rank, operations=tuple(map(marked, rank.operations))) for rank in ranks)
+
+
+def _with_held_up_calls_marked(ranks: tuple[RankSnapshot, ...], keys: set[str]) -> tuple[RankSnapshot, ...]:
+    """Marks a CUDA collective that every host has made as queued, on a rank whose earlier one is stuck.
+
+    One is stuck if a host has not made it, or if it is marked. Marks lead only towards such a host, so that
+    they form no cycle: asynchronous calls may run in any order.
+    """
+    heads: dict[int, dict[str, Operation]] = defaultdict(dict)  # Each rank's oldest call in each group.
+    for rank in ranks:
+        for call in rank.operations:
+            is_collective = call.on_stream and call.kind not in POINT_TO_POINT
+            if is_collective and call.state is State.PENDING and call.group in keys:
+                heads[rank.rank].setdefault(call.group, call)
+    if all(len(own) < 2 for own in heads.values()):
+        return ranks
+    issued_by_all: dict[str, int] = {}
+    for view in (view for rank in ranks for view in rank.groups):
+        issued_by_all[view.key] = min(view.issued, issued_by_all.get(view.key, view.issued))
+    stuck = {key for own in heads.values() for key, call in own.items() if call.seq > issued_by_all[key]}
+    held_up: set[tuple[int, str]] = set()
+    while found := {
+        (number, key)
+        for number, own in heads.items()
+        for key, call in own.items()
+        if key not in stuck
+        and any(e.group in stuck and not e.queued and e.issued_at < call.issued_at for e in own.values())
+    }:
+        held_up |= found
+        stuck.update(key for _, key in found)
+
+    def marked(number: int, call: Operation) -> Operation:
+        is_held_up = (number, call.group) in held_up and call is heads[number][call.group]
+        return replace(call, queued=True) if is_held_up else call
+
+    return tuple(replace(r, operations=tuple(marked(r.rank, call) for call in r.operations)) for r in ranks)

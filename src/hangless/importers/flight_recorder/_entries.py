@@ -79,7 +79,8 @@ def outcomes(entries: Sequence[Entry]) -> list[Outcome]:
             batch_end = entry
             continue
         # The calls of a batch have no state of their own: the entry that ends it has.
-        if batch_end and not (done or entry.retired) and seq == seq_of(batch_end):
+        numbers = seq, entry.p2p_seq_id
+        if batch_end and not (done or entry.retired) and numbers == (seq_of(batch_end), batch_end.p2p_seq_id):
             done = batch_end.state == "completed"
         else:
             batch_end = None
