@@ -99,6 +99,37 @@ def messages_in_a_ring(rank):
         all_reduce()
 
 
+def _waits_in_a_group_made_by_hand(rank, wait_for_rank_2):
+    """Rank 0 is not blocked in its one pending call on record, so it is in no cycle with rank 1."""
+    pair = dist.new_group([0, 1])
+    if rank > 2:
+        return None
+    if rank == 1:
+        dist.recv(torch.ones(1), 0)
+        return all_reduce(pair)
+    store = dist.PrefixStore("by hand", dist.distributed_c10d._get_default_store())
+    by_hand = dist.ProcessGroupGloo(store, rank // 2, 2)
+    if rank == 2:
+        time.sleep(2.5)
+        return wait_for_rank_2(by_hand).wait()
+    work = all_reduce(pair, async_op=True)
+    wait_for_rank_2(by_hand).wait()
+    dist.send(torch.ones(1), 1)
+    return work.wait()
+
+
+def message_in_a_group_made_by_hand(rank):
+    _waits_in_a_group_made_by_hand(
+        rank, lambda group: group.send([torch.ones(1)], 0, 0) if rank else group.recv([torch.ones(1)], 1, 0)
+    )
+    dist.barrier()
+
+
+def collective_in_a_group_made_by_hand(rank):
+    _waits_in_a_group_made_by_hand(rank, lambda group: group.allreduce([torch.ones(1)]))
+    dist.barrier()
+
+
 # These three need what only our backend has: a timeout that a grace or a suspension puts off, and an error
 # for a forked child. Each has a counterpart above.
 _NOT_ON_STOCK_GLOO = {
@@ -117,6 +148,8 @@ HEALTHY = [
     groups_come_and_go,
     monitored_barriers,
     messages_in_a_ring,
+    message_in_a_group_made_by_hand,
+    collective_in_a_group_made_by_hand,
 ]
 # With this, the warning would come if the grace, the suspension or the failed call counted as a wait.
 _SHORT_WARN_AFTER = {slow_inside_a_grace, whole_job_suspended, failed_call_on_all_ranks}

@@ -85,6 +85,18 @@ class Settings:
     backend_options: Any = None
 
 
+RANK_OPTIONS = (
+    "heartbeat_timeout",
+    "idle_timeout",
+    "buffer_size",
+    "dir",
+    "host_id",
+    "unreachable_after",
+    "ports",
+)
+"""The options that a process takes from its first group."""
+
+
 def _seconds(value: Any, *, may_be_zero: bool = True, may_be_off: bool = False) -> float:
     """Checks a duration, given as a number, a string or a `timedelta`. "off" becomes infinity."""
     wanted = "a number of seconds, 0 or more" if may_be_zero else "a number of seconds above 0"

@@ -224,14 +224,17 @@ def test_a_cycle_through_a_message_or_a_creation_is_proved(watched, hosts, fault
 
 def crosses_groups(rank, is_async, backends):
     first, second = (dist.new_group(backend=backend) for backend in backends)
+    for group in (first, second) if rank < 2 and "hangless" not in backends else ():  # Handles count these.
+        dist.send(torch.ones(1), 1, group) if rank == 0 else dist.recv(torch.ones(1), 0, group)
     work = dist.barrier(second, async_op=is_async) if rank == 2 else all_reduce(first, async_op=is_async)
     work.wait()
 
 
+@pytest.mark.integration
 @on_one_host_and_two
 @pytest.mark.parametrize("is_async", [False, True])
 def test_a_cycle_across_groups_is_proved(watched, hosts, is_async):
-    watched.fail("deadlock", (2,), crosses_groups, 3, is_async, ["gloo", "gloo"])
+    assert "No other thread" in watched.fail("deadlock", (2,), crosses_groups, 3, is_async, ["gloo", "gloo"])
 
 
 @on_one_host_and_two

@@ -7,6 +7,7 @@ import socket
 import time
 import warnings
 import weakref
+from datetime import timedelta
 
 import never_alarms
 import pytest
@@ -18,7 +19,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from two_jobs import join_home, join_side_group
 
+import hangless
 from hangless.rank._job import running_jobs
+from hangless.watch._group import sampler
 
 
 @pytest.mark.parametrize("program", watched_programs.HEALTHY)
@@ -34,6 +37,7 @@ def test_no_alarm(watched, program):
         watched_programs.refused_call_on_one_rank,
         watched_programs.failed_call_on_all_ranks,
         watched_programs.messages_in_a_ring,
+        watched_programs.collective_in_a_group_made_by_hand,
     ],
 )
 @pytest.mark.parametrize("hosts", ["aab"])
@@ -124,7 +128,7 @@ def test_the_wrappers_do_not_disturb_the_compiler(watched):
     assert "hangless" not in watched.jobs.output()
 
 
-def begins_again(rank, world_size, init_method, port):
+def begins_again(rank, world_size, init_method, port, is_aborted):
     """The recorder keeps the entries of the earlier groups, which had the same names."""
     for run in range(3):
         dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=world_size)
@@ -135,7 +139,7 @@ def begins_again(rank, world_size, init_method, port):
             all_reduce(group)
         del group
         never_alarms.slow_rank(rank)
-        dist.destroy_process_group()
+        dist.distributed_c10d._abort_process_group() if is_aborted else dist.destroy_process_group()
         assert not running_jobs()
         if rank == 0:
             socket.create_server(("127.0.0.1", port)).close()  # The store's server has ended.
@@ -145,10 +149,11 @@ def begins_again(rank, world_size, init_method, port):
 
 
 @pytest.mark.integration
-def test_a_default_group_can_be_made_again_on_the_same_port(watched):
+@pytest.mark.parametrize("is_aborted", [False, True])
+def test_a_default_group_can_be_made_again_on_the_same_port(watched, is_aborted):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    outcomes = watched.start(begins_again, 3, port, init=False).wait(LIMIT)
+    outcomes = watched.start(begins_again, 3, port, is_aborted, init=False).wait(LIMIT)
     output = watched.jobs.output()
     assert [outcome.exit_code for outcome in outcomes] == [0] * 3, output
     assert "hangless" not in output and not watched.reports()
@@ -176,6 +181,86 @@ def keeps_nothing_alive(rank):
 
 def test_no_tensor_or_group_is_kept_alive(watched):
     assert watched.succeed(keeps_nothing_alive, 2) == [[True] * 4] * 2
+
+
+class InheritsWait(dist.Work):
+    pass
+
+
+class CallsItsBase(dist.ProcessGroup):
+    aborts = 0
+
+    def abort(self):
+        self.aborts += 1
+        super().abort()
+
+
+def uses_subclasses(rank):
+    with pytest.raises(RuntimeError, match="timed out"):
+        InheritsWait().wait(timedelta(milliseconds=10))
+    group = CallsItsBase(0, 1)
+    with pytest.raises(RuntimeError, match="No backend type"):
+        group.send([torch.ones(1)], 0, 0)
+    group.shutdown()
+    group.abort()
+    return group.aborts
+
+
+@pytest.mark.integration
+def test_subclasses_in_python_reach_torchs_own_methods(watched):
+    assert watched.succeed(uses_subclasses, 1) == [1]
+
+
+def names_its_peer_by_a_tensor(rank):
+    for _ in range(3):
+        peer = torch.tensor(1 - rank)
+        group = dist.group.WORLD
+        (group.recv if rank else group.send)([torch.ones(1)], peer, 0).wait()
+    peer = weakref.ref(peer)
+    return peer() is None
+
+
+def test_a_peer_that_is_given_as_a_tensor_is_not_kept(watched):
+    assert watched.succeed(names_its_peer_by_a_tensor, 2) == [True, True]
+
+
+def counts_rounds_of_destroying(rank):
+    for _ in range(40):
+        all_reduce(dist.new_group())
+    waits = []
+    sample = sampler().sample
+    sampler().sample = lambda request, timeout=1.0: (waits.append(timeout > 0), sample(request, timeout))
+    dist.destroy_process_group()
+    return sum(waits)
+
+
+def test_destroying_many_groups_waits_for_one_sample(watched):
+    assert watched.succeed(counts_rounds_of_destroying, 1) == [1]
+
+
+def destroys_a_stock_group_and_then_ours(rank):
+    group = dist.new_group(backend="gloo")
+    all_reduce(group)
+    dist.destroy_process_group(group)
+    dist.destroy_process_group()
+    return len(running_jobs())
+
+
+def test_a_watched_subgroup_does_not_keep_the_job_open(jobs):
+    assert [o.value for o in jobs.run(destroys_a_stock_group_and_then_ours, 2, watch=1)] == [0, 0]
+
+
+def sets_options_of_the_rank(rank):
+    options = hangless.Options(heartbeat_timeout=999, buffer_size=2000, warn_after=50)
+    for _ in range(2):
+        all_reduce(dist.new_group(backend="hangless", pg_options=options))
+
+
+def test_options_of_the_rank_that_come_too_late_get_a_warning(watched):
+    watched.succeed(sets_options_of_the_rank, 1, may_log=True)
+    (warning,) = watched.jobs.output().splitlines()
+    assert "this group's heartbeat_timeout cannot take effect" in warning
+    assert "Set HANGLESS_HEARTBEAT_TIMEOUT instead" in warning
 
 
 def only_some_are_watched(rank, world_size, init_method):
@@ -206,7 +291,8 @@ def waits_through_a_side_group(process, _, init_method):
 
 @pytest.mark.parametrize("hosts", ["", "abbc"], ids=["one host", "three hosts"])
 def test_a_group_that_spans_two_jobs_raises_no_alarm(watched, hosts):
-    values = watched.succeed(waits_through_a_side_group, 4, init=False)
+    values = watched.succeed(waits_through_a_side_group, 4, init=False, may_log=True)
+    assert "hangless" not in watched.jobs.output()  # Torch 2.16 remarks on a process that has two ranks.
     assert values == [(8.0, 2), (8.0, 1), (12.0, 2), (12.0, 2)]
 
 

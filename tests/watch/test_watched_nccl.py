@@ -286,6 +286,21 @@ def test_a_peer_that_never_comes_is_absent_and_not_the_rank_that_it_holds_up(job
     job.fail("absent", (2,), rank_1_waits_for_rank_2, 3, receive)
 
 
+def receives_what_was_sent(rank, nccl):
+    """The send has ended, and the receiver's GPU has not come to it."""
+    nccl.timeout = TIMEOUT
+    if rank == 0:
+        nccl.complete(nccl.send(1))
+        loads_data()
+    nccl.recv(0)
+    synchronize()
+
+
+@on(OLDER, NEWER)
+def test_a_rank_whose_send_has_ended_is_not_blamed(job):
+    job.fail("transport", (), receives_what_was_sent, 2)
+
+
 def reduces_and_exchanges(rank, nccl):
     nccl.timeout = TIMEOUT
     if rank == 2:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from hangless import c10d
-from hangless._options import Options, Settings, overlay, resolve
+from hangless._options import RANK_OPTIONS, Options, Settings, overlay, resolve
 from hangless.c10d._other_jobs import is_side_group, parent_of_checkpoint_helper, side_group_title, stock_home
 from hangless.c10d._process_group import ProcessGroupHangless, as_options, check_timeout, new_process_group
 from hangless.c10d._takeover import TakeoverRequest
@@ -151,7 +151,25 @@ def _factory_for(request: Any, config: GroupConfig) -> GroupFactory:
     if factory is None:  # The first group of ours under another backend's default group.
         factory = start_job(_world.default_store(), world.rank(), world.size(), config)
         host_guest_job(factory, world)
+    elif factory.is_only_watching:
+        _warn_of_late_options(config, factory.job)
     return factory
+
+
+def _warn_of_late_options(config: GroupConfig, job: Job) -> None:
+    """The first group of ours would set the rank's options, had watch mode not started the job already."""
+    late = [
+        name
+        for name in RANK_OPTIONS
+        if getattr(config.options, name) is not None
+        and getattr(config.settings, name) != getattr(job.context.settings, name)
+    ]
+    if late:
+        variables = ", ".join(f"HANGLESS_{name.upper()}" for name in late)
+        logging.getLogger("hangless").warning(
+            f"hangless: this group's {', '.join(late)} cannot take effect, since watch mode has already "
+            f"started this rank. Set {variables} instead, or set HANGLESS_WATCH=0."
+        )
 
 
 def create_process_group(request: Any, pg_options: Options | TakeoverRequest | None) -> ProcessGroupHangless:

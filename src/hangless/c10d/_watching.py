@@ -137,6 +137,7 @@ def _start_job(
         factory = _create.start_job(request.store, request.group_rank, request.group_size, config)
     else:
         factory = _create.start_side_job(request, config)
+    factory.is_only_watching = True
     job = factory.job
     job.ends_with_last_group = False
     discovery = BackgroundDiscovery(factory.rendezvous, request.group_size, _warn_of_hosts)

@@ -76,6 +76,18 @@ def is_destroying_all() -> bool:
     return _argument_of_caller("group", "destroy_process_group") in (None, dist.group.WORLD)
 
 
+def is_aborting_group() -> bool:
+    """Whether this runs inside `_abort_process_group`, after which torch forgets the group."""
+    return _frame_of("_abort_process_group") is not None
+
+
+def backends_in_use() -> set[str]:
+    """The names of the backends of all groups that torch knows. Any thread may ask."""
+    world: Any = c10d._world
+    configs = list(world.pg_backend_config.values())
+    return {pair.rpartition(":")[2] for config in configs for pair in config.split(",")}
+
+
 def members_of_split() -> list[int] | None:
     """The global ranks, in its own order, of the group that torch is registering after a split or shrink."""
     ranks = _argument_of_caller("rank_mapping", "_register_pg_in_world")
@@ -111,10 +123,15 @@ def _argument_of_caller(argument: str, function: str = "_new_process_group_helpe
 
     This is how a backend learns what torch does not pass on to it.
     """
+    frame = _frame_of(function)
+    return frame.f_locals.get(argument) if frame else None
+
+
+def _frame_of(function: str) -> FrameType | None:
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code.co_name != function:
         frame = frame.f_back
-    return frame.f_locals.get(argument) if frame else None
+    return frame
 
 
 def refusing_backend(rank: int, size: int) -> Any:

@@ -34,6 +34,8 @@ class GroupFactory:
         job = self.job = Job(member, settings)
         self.rendezvous = Rendezvous(store, HostDirectory(job.context, job.watchdog.tell_network))
         self.cuda = CudaState()
+        self.is_only_watching = False
+        """Set if watch mode has started the job, and no group has been made here yet."""
         self._completer = Completer()
         self._drainer = Drainer()
         # NCCL is awaited only once every group has begun to end: one abort may wait for another.
@@ -52,6 +54,7 @@ class GroupFactory:
         store: RendezvousStore | None = None,
     ) -> Group:
         """A new group of these global ranks, yet to be formed. By default they meet in the job's store."""
+        self.is_only_watching = False
         registry = self.job.registry
         settings = config.settings
         store = store or self.rendezvous.store

@@ -58,6 +58,8 @@ class CopiedCalls:
         """By the id of its entry, oldest first."""
         self.threads: dict[int, str] = {}
         """By the same ids, the thread that has made each pending call."""
+        self.numbers: set[int] = set()
+        """The numbers that the handles of the pending calls may have."""
         self._context = context
         self._index = index
         self._group = group
@@ -118,7 +120,10 @@ class CopiedCalls:
         self._withdrawn = set(unfinished) - stays_pending
         self._copied_up_to = entries[-1].record_id
         self.pending = dict(sorted(self.pending.items()))
-        self.threads = {e.record_id: e.thread_id for e, _ in calls if e.record_id in self.pending}
+        waiting = [entry for entry, _ in calls if entry.record_id in self.pending]
+        self.threads = {entry.record_id: entry.thread_id for entry in waiting}
+        on_streams = self.reader.recorder.is_on_streams  # Gloo's handles count the messages too.
+        self.numbers = {entry.collective_seq_id if on_streams else entry.op_id for entry in waiting}
         self._count([entry for entry, _ in calls], set(unfinished))
 
     def _calls_in(self, entries: Sequence[Entry]) -> list[tuple[Entry, Outcome]]:

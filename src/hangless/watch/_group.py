@@ -190,8 +190,12 @@ class WatchedGroup:
         if error:
             on_collective_error(error)
         departure = self.job.context.departure(how, error)
+        # A reading would hold the program up, so the sampler does it, unless the job's end waits for that.
+        is_deferred = not (error or self.job.ends_with_last_group)
         for part in self._parts:
-            if is_alone and not error:
-                part.departure = departure  # A reading would hold the program up, so the sampler does it.
+            if is_deferred:
+                part.departure = departure
             else:
                 part.close(departure)
+        if is_deferred and not is_alone:
+            sampler().begin_full_sample()

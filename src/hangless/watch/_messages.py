@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from hangless import _native
+from hangless.compat import _work
 from hangless.record import _layout as layout
 from hangless.watch._open_call import OpenCall, Record, keep_as_last
 from hangless.watch._part import Part
@@ -63,7 +64,7 @@ class Messages:
         self.part.waits.discard(call)
         peer = call.record.peer
         if call.record.kind == layout.RECV:
-            self._received[work._source_rank() if peer == layout.NO_PEER else peer] += 1
+            self._received[_work.source_of(work) if peer == layout.NO_PEER else peer] += 1
         else:
             self._sent[peer] += 1
             call.entry.match(layout.NO_PEER, self._sent[peer])

@@ -25,7 +25,7 @@ _VERDICT_TIMEOUT = 3.0
 class PartSampler(Protocol):
     """What a part needs of the sampler, which describes the members."""
 
-    def sample_in_full(self) -> None: ...
+    def sample_in_full(self, since: float = ...) -> None: ...
     def alert(self) -> None: ...
     def check(self) -> None: ...
 
@@ -202,7 +202,7 @@ class Part:
         departure = self.departure or departure
         try:
             # After the departure's time, which tells a reader that no call is missing.
-            self._sampler.sample_in_full()
+            self._sampler.sample_in_full(since=departure.at)
         finally:
             self._ends_cleanly = departure.failure is None and not self.needs_verdict
             self.supervised.mark_closed(departure, 0.0)

@@ -7,6 +7,7 @@ tens of milliseconds, only if a call has stood still, or if it is asked to.
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import select
 import threading
@@ -68,6 +69,7 @@ class Sampler:
         self._readings = Readings()
         self._finder = WaitFinder()
         self._alert_until = 0.0
+        self._sampled_in_full_at = 0.0
         self._has_failed = False
         self._wake_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._thread = start_thread("sampler", self._run)
@@ -84,7 +86,8 @@ class Sampler:
             ledger.store(layout.SAMPLED_AT, time.monotonic_ns())
         part.context.sample_calls = self._sample_for_monitor
         self._added.put(part)
-        self._wake()
+        if not self._parts:  # Otherwise a round is coming anyway.
+            self._wake()
 
     def alert(self) -> None:
         """Says that a rank has died or left, so that any wait may now be for good."""
@@ -96,8 +99,13 @@ class Sampler:
             self.alert()
         self.sample(Request(is_from_monitor=True, wants_lines=is_urgent), _WATCHDOG_SAMPLE_TIMEOUT)
 
-    def sample_in_full(self) -> None:
-        self.sample(Request(is_last=True))
+    def sample_in_full(self, since: float = math.inf) -> None:
+        """Does nothing if such a sample has begun after `since`."""
+        if self._sampled_in_full_at <= since:
+            self.sample(Request(is_last=True))
+
+    def begin_full_sample(self) -> None:
+        self.sample(Request(is_last=True), timeout=0.0)
 
     def sample(self, request: Request, timeout: float = _SAMPLE_TIMEOUT) -> None:
         """Has the next round read what has changed, and waits for that for at most `timeout`."""
@@ -154,7 +162,7 @@ class Sampler:
         last_round_at = time.monotonic()
         while True:
             interval = self._interval()
-            sources.poll(interval * 1000 if self._parts else None)
+            sources.poll(interval * 1000 if self._parts or self._added.qsize() else None)
             with contextlib.suppress(BlockingIOError):
                 os.eventfd_read(self._wake_fd)
             now = time.monotonic()
@@ -163,6 +171,7 @@ class Sampler:
 
     def _serve(self, elapsed: float) -> None:
         """Does one round, and then lets go on whoever has asked for it, or is aborting."""
+        began_at = time.monotonic()
         requests = [self._requests.get() for _ in range(self._requests.qsize())]
         # After the requests, so that a part which was added before one of them is there.
         parts = [*self._parts, *(self._added.get() for _ in range(self._added.qsize()))]
@@ -172,6 +181,8 @@ class Sampler:
             self._round_or_give_up(elapsed, [*requests, Request()] if is_aborting else requests)
         else:
             self._readings.last_calls = {}  # They would keep the job's objects alive.
+        if any(request.is_last for request in requests):
+            self._sampled_in_full_at = began_at
         for request in requests:
             request.is_served.set()
         # Gloo aborts a rank whose sizes differ from a peer's. Its pending call ends with that verdict.

@@ -35,7 +35,11 @@ _messages: dict[int, tuple[Messages, OpenCall, weakref.ref[Any]]] = {}
 """By the id of its handle, each message that has not been waited for. Every wait looks here."""
 
 
-def _install(patch: _patches.Patch, wrapper: Callable[..., Any]) -> None:
+def _install(patch: _patches.Patch, wrapper: Callable[..., Any], *helpers: Callable[..., Any]) -> None:
+    """`helpers` are those of the wrapper's functions that call the original too."""
+    # For a subclass in Python, pybind11 would call the wrapper again from a frame with any other name.
+    for function in (wrapper, *helpers):
+        function.__code__ = function.__code__.replace(co_name=patch.target.rpartition(".")[2])
     hide_from_compiler(wrapper)
     patch.install(functools.wraps(patch.current())(wrapper))
 
@@ -92,8 +96,8 @@ def _wrap_wait() -> None:
         messages.finish(call, work)
         return result
 
+    _install(_patches.WAIT, wait, wait_with_timeout)
     WAITING_CODE.update({wait.__code__: How.ON_HANDLE, wait_with_timeout.__code__: How.WITH_TIMEOUT})
-    _install(_patches.WAIT, wait)
 
 
 def _on_message_error(messages: Messages, call: OpenCall, error: BaseException, *, has_timeout: bool) -> None:
@@ -139,12 +143,12 @@ def _wrap_message(patch: _patches.Patch, kind: int) -> None:
                     *(named[key] for key in ("tensors", "dstRank", "srcRank", "tag") if key in named),
                 )
             tensor: torch.Tensor = args[0][0]
-            peer = args[1] if has_peer else layout.NO_PEER
+            peer = int(args[1]) if has_peer else layout.NO_PEER  # Torch takes even a tensor.
             if group.messages and (tensor.is_cpu or not group.has_nccl):
-                return group.messages.begin(kind, tensor, peer, args[-1])
+                return group.messages.begin(kind, tensor, peer, int(args[-1]))
             group.nccl_messages[kind, peer] += 1
             return None
-        except (LookupError, OverflowError):  # Torch has refused these arguments too.
+        except Exception:  # Torch has refused these arguments too, or takes forms that are unknown here.
             return None
 
     _install(patch, message)
@@ -181,7 +185,8 @@ def _wrap_end(patch: _patches.Patch, how: str) -> None:
 
     def end(self: Any, *args: Any, **named: Any) -> Any:
         group = GROUPS.get(self)
-        if group is None or (is_abort and not group.has_nccl):  # On Gloo, an abort does nothing.
+        # On Gloo an abort does nothing, so the group goes on unless torch is about to forget it.
+        if group is None or (is_abort and not (group.has_nccl or _world.is_aborting_group())):
             return original(self, *args, **named)
         del GROUPS[self]
         error = unwinding_error()
