@@ -154,11 +154,14 @@ HEALTHY = [
 # With this, the warning would come if the grace, the suspension or the failed call counted as a wait.
 _SHORT_WARN_AFTER = {slow_inside_a_grace, whole_job_suspended, failed_call_on_all_ranks}
 
+# A wait in a group that is not watched may be taken for one in a cycle, which is logged as possible.
+_MAY_LOG = {*never_alarms.MAY_LOG, message_in_a_group_made_by_hand, collective_in_a_group_made_by_hand}
+
 
 def check_healthy(watched, program, size, *, is_overloaded=False):
     settings = {"warn_after": 2} if program in _SHORT_WARN_AFTER and not is_overloaded else {}
     full_exit = program in never_alarms.NEED_THE_FULL_EXIT
-    watched.succeed(program, size, may_log=program in never_alarms.MAY_LOG, full_exit=full_exit, **settings)
+    watched.succeed(program, size, may_log=program in _MAY_LOG, full_exit=full_exit, **settings)
     assert not list(watched.folder.iterdir())
 
 

@@ -36,6 +36,18 @@ def test_a_rank_of_an_unread_job_is_named_by_its_rank_there():
     assert finding.verdict.message.startswith("rank 3 of job T ")
 
 
+def test_a_rank_whose_watched_calls_are_old_is_not_blamed_from_another_job():
+    server = Scene(3).call(1, waited=61.0).view([0, 1, 2], members=(0, 1))
+    server.set(0, links=(Link(SIDE, 0, 2, "s"),), waits_elsewhere=True)
+    server.set(2, links=(Link(SIDE, 1, 2, "s"),), groups=())
+    side = Scene(2, watched=True).call(0, Kind.BARRIER, site=SAVE, waited=62.0, timeout=600.0)
+    side.set(0, links=(Link("job V", 0, 3, "v", is_home=True),), sampled_at=NOW)
+    side.set(1, links=(Link("job V", 2, 3, "v", is_home=True),))
+    for sampled_at, culprits in [(NOW, (2,)), (NOW - 500, ())]:
+        [finding] = diagnose_across(server.job(), {SIDE: side.set(1, sampled_at=sampled_at).job()})
+        assert finding.verdict.culprits == culprits
+
+
 def test_a_thread_that_waits_for_weights_does_not_excuse_a_late_main_thread():
     server, side = server_and_side()
     server.threads(0, LISTENER, taken_at=NOW)

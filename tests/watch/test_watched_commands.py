@@ -103,6 +103,101 @@ def test_a_rank_that_has_left_may_finish_saving(run):
     assert "hangless: rank 0 destroyed the group while others needed it" in result.stderr
 
 
+LISTENS_UNTIL_THE_PEER_EXITS = """
+dist.init_process_group("gloo")
+kept = dist.new_group()
+def listen():
+    try:
+        dist.recv(torch.ones(1), 1, kept)
+    except RuntimeError:
+        pass
+time.sleep(rank)
+if rank == 0:
+    {how}
+    time.sleep(5)
+    print("saved", flush=True)
+    os._exit(0)
+dist.destroy_process_group()
+time.sleep({lingers})
+"""
+
+
+@pytest.mark.parametrize(
+    ("how", "lingers"),
+    [("listen()", 0), ("listen()", 0.7), ("threading.Thread(target=listen, daemon=True).start()", 5)],
+    ids=["caught", "caught after the verdict", "on a thread"],
+)
+def test_a_job_that_can_do_without_a_rank_that_has_left_is_not_ended(run, how, lingers):
+    script = LISTENS_UNTIL_THE_PEER_EXITS.format(how=how, lingers=lingers)
+    result = run(script, "--watch", "--shutdown-grace=1", ranks=2)
+    assert (result.returncode, result.stdout) == (0, "saved\n"), result.stderr
+
+
+CATCHES_THE_ERROR = """
+dist.init_process_group("gloo")
+dist.barrier()
+if rank == 1:
+    time.sleep(1)
+    os.kill(os.getpid(), signal.SIGKILL)
+try:
+    dist.barrier()
+except RuntimeError:
+    time.sleep(4.5)
+    print("saved")
+"""
+
+
+@pytest.mark.parametrize("word", ["--watch", "--takeover=none"])
+def test_a_rank_that_catches_torchs_error_may_finish_saving(run, word):
+    result = run(CATCHES_THE_ERROR, word, *FORKED, ranks=2)
+    assert (result.returncode, result.stdout) == (1, "saved\n")
+    assert result.stderr.rpartition("\nhangless: ")[2].startswith("rank 1 died of SIGKILL")
+
+
+GETS_OVER_A_TIMEOUT = """
+from datetime import timedelta
+from hangless.compat._test_state import set_stock_timeout
+def await_printed(text):
+    while text not in open("stderr").read():
+        time.sleep(0.05)
+dist.init_process_group("gloo")
+pair = dist.new_group([0, 1])
+if rank == 0:
+    set_stock_timeout(pair, timedelta(seconds=2))
+    try:
+        dist.barrier(pair)
+    except RuntimeError:
+        pass
+await_printed("rank 1 did not come")
+dist.barrier()
+"""
+
+
+def test_a_later_verdict_is_printed_too(run):
+    script = (
+        "work = dist.barrier(async_op=True) if rank == 2 else dist.all_reduce(torch.ones(1), async_op=True)\n"
+    )
+    script += "await_printed('rank 2 called a different collective')\nos._exit(0)"
+    result = run(GETS_OVER_A_TIMEOUT + script, "--takeover=none")
+    assert result.returncode == 0 and "after this verdict: rank 2 called" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("fault", "last_word"),
+    [
+        ("time.sleep(3.5); os.kill(os.getppid(), signal.SIGINT); time.sleep(600)", "rank 2 did not come"),
+        ("time.sleep(600)", "rank 2 did not come"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "rank 2 died"),
+    ],
+    ids=["Ctrl-C", "timeout", "killed"],
+)
+def test_the_last_word_is_not_on_a_fault_that_the_job_got_over(run, fault, last_word):
+    timeout = 2 if fault == "time.sleep(600)" else 600
+    script = f"set_stock_timeout(dist.group.WORLD, timedelta(seconds={timeout}))\n"
+    result = run(f"{GETS_OVER_A_TIMEOUT}{script}if rank == 2:\n    {fault}\ndist.barrier()", "--watch")
+    assert result.stderr.rpartition("\nhangless: ")[2].startswith(last_word)
+
+
 GOES_ON_ONCE_TOLD = """
 dist.init_process_group("gloo")
 work = dist.barrier(async_op=True) if rank == 2 else dist.all_reduce(torch.ones(1), async_op=True)

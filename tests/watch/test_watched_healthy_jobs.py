@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import socket
+import threading
 import time
 import warnings
 import weakref
@@ -229,7 +230,12 @@ def counts_rounds_of_destroying(rank):
         all_reduce(dist.new_group())
     waits = []
     sample = sampler().sample
-    sampler().sample = lambda request, timeout=1.0: (waits.append(timeout > 0), sample(request, timeout))
+
+    def counted(request, timeout=1.0):
+        waits.append(timeout > 0 and threading.current_thread() is threading.main_thread())
+        sample(request, timeout)
+
+    sampler().sample = counted
     dist.destroy_process_group()
     return sum(waits)
 

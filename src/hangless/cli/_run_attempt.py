@@ -94,11 +94,13 @@ class Attempt:
         return {arrival.launcher_rank for arrival in self.arrivals() if arrival.launcher_rank is not None}
 
     def handling_error(self) -> dict[int, float]:
-        """The running ranks that got a `CollectiveError` and have not let it through.
+        """The running ranks that got the error for a failed group, and have not let it through.
 
         With each is the end of its last `hangless.grace` block, or 0.
         """
-        states = [state for state in self.folder.states() if state.got_error and not state.traceback]
+        states = [
+            each for each in self.folder.states() if each.got_error and not (each.traceback or each.left)
+        ]
         states.sort(key=lambda state: state.grace_until)  # Of a rank's processes, the latest counts.
         until = {state.launcher_rank: state.grace_until for state in states}
         return {rank: until[rank] for rank in self.running if rank in until}

@@ -23,10 +23,11 @@ class _Schedule(NamedTuple):
     kill_at: float
 
 
-def _schedule_for(rank: RankSnapshot | None, has_caught_error: bool, shutdown_grace: float) -> _Schedule:
-    if has_caught_error or (rank and rank.left and not rank.left.failure):  # It may be saving its work.
+def _schedule_for(rank: RankSnapshot | None, has_got_error: bool, shutdown_grace: float) -> _Schedule:
+    """The schedule of a rank, for the time in which it is not handling an error."""
+    if rank and rank.left and not rank.left.failure:  # It may be saving its work.
         return _Schedule(shutdown_grace, shutdown_grace + _EXIT_TIMEOUT)
-    if rank and rank.left:
+    if has_got_error or (rank and rank.left):
         return _Schedule(_EXIT_TIMEOUT, 2 * _EXIT_TIMEOUT)
     is_blocked = rank is not None and any(call.state is not State.DONE for call in rank.operations)
     return _Schedule(0.0, min(_EXIT_TIMEOUT, shutdown_grace) if is_blocked else shutdown_grace)
@@ -41,6 +42,7 @@ class RankEnder:
     def __init__(self, attempt: Attempt, shutdown_grace: float) -> None:
         self._attempt = attempt
         self._began_at = time.monotonic()
+        self._while_handling = _Schedule(shutdown_grace, shutdown_grace + _EXIT_TIMEOUT)
         self._terminated: set[int] = set()
         snapshots = attempt.snapshots()
         states = {
@@ -58,12 +60,14 @@ class RankEnder:
         """Sends the signals that are due. Returns whether all ranks have ended."""
         elapsed = time.monotonic() - self._began_at
         running = self._attempt.running
+        handling = self._attempt.handling_error().keys() - self._terminated
         for rank in running:
-            schedule = self._schedules[rank]
+            schedule = self._while_handling if rank in handling else self._schedules[rank]
             if elapsed >= schedule.kill_at:
                 self._signal(rank, signal.SIGKILL)
             elif elapsed >= schedule.terminate_at and rank not in self._terminated:
                 self._terminated.add(rank)
+                self._schedules[rank] = schedule
                 self._signal(rank, signal.SIGTERM)
                 self._signal(rank, signal.SIGCONT)  # Or a stopped rank would never get it.
         if not running:

@@ -15,6 +15,7 @@ from hangless.cli._run_attempt import Attempt
 from hangless.cli._run_ending import RankEnder
 from hangless.cli._run_hang import diagnose_hang
 from hangless.cli._run_tracebacks import print_tracebacks
+from hangless.cli._run_watched import WatchedVerdicts
 from hangless.cli._terminal import print_notice, print_text, print_verdict
 from hangless.diagnosis._post_mortem import post_mortem
 from hangless.diagnosis._text import fold, ranks, seconds, signal_name
@@ -56,8 +57,7 @@ class Supervisor:
         self._final_verdict: Verdict | None = None
         """The verdict over which the ranks are ended, although none of them may have failed."""
         self._ender: RankEnder | None = None
-        self._watched_failure_seen_at: float | None = None
-        self._printed_early: Verdict | None = None
+        self._watched = WatchedVerdicts(self._attempt)
         self._traceback = ""
         self._is_over = False
         self._has_announced_grace = False
@@ -90,20 +90,13 @@ class Supervisor:
         """Begins to end the job, or else prints the verdict. The ranks of a watched group raise nothing."""
         if self._ender:
             return
-        if self._ends_on_proof and (proof := self._folder.proved_failure()):
+        if self._ends_on_proof and (proof := self._watched.proof()):
             self._folder.request_end(proof)  # So that the monitor adds no verdict on the signals.
             self._ender = RankEnder(self._attempt, self._shutdown_grace)
             if self._attempt.running:
                 print_notice("the job cannot go on; the verdict follows when the ranks have ended")
-        elif not self._printed_early and (verdict := self._folder.watched_failure()):
-            now = time.monotonic()
-            self._watched_failure_seen_at = self._watched_failure_seen_at or now
-            is_ending = self._attempt.failures and not self._keep_survivors
-            if now >= self._watched_failure_seen_at + _EXIT_TIMEOUT and not is_ending:
-                self._printed_early = verdict
-                if self._folder.claim_printing(verdict.message):
-                    print_verdict(f"hangless: {verdict.message}", stderr=True)
-                    print_notice("the ranks are left running; hangless run --watch ends a job on proof")
+        elif self._keep_survivors or not self._attempt.failures:  # Otherwise the job is about to end.
+            self._watched.print_new(ends_on_proof=self._ends_on_proof)
 
     def may_interrupt(self) -> bool:
         """Whether the launcher may end the ranks, in order to start again with other hosts."""
@@ -205,8 +198,8 @@ class Supervisor:
         self._was_signalled = True
         if self._is_over or not self._attempt.pids:
             return
-        if self._ender or self._folder.watched_failure():  # The job has its verdict already.
-            self._summary = self._folder.requested_end() or self._folder.watched_failure()
+        if self._ender:  # The job has its verdict already.
+            self._summary = self._folder.requested_end()
             self._kill_leftover_ranks()
             return
         self._attempt.note_exits()
@@ -217,6 +210,8 @@ class Supervisor:
             print_notice(
                 f"{signal_name(number)} found the job hung; the verdict follows when the ranks have ended"
             )
+        self._summary = self._summary or self._watched.latest
+        if self._summary:
             self._kill_leftover_ranks()
 
     # What is printed
@@ -246,7 +241,7 @@ class Supervisor:
         """A sentence on what the job got over, if anything. Its ranks have printed nothing about that."""
         if self._has_survived and (lost := self._attempt.ranks_left_out()):
             return f"the job finished without {ranks(lost)}"
-        if verdict := self._folder.watched_failure():
+        if verdict := self._watched.latest:
             return f"the ranks ended well after this verdict: {headline(verdict)}"
         was_caught = any(state.got_error for state in self._folder.states())
         verdicts = self._attempt.verdicts() if was_caught else []
@@ -259,7 +254,10 @@ class Supervisor:
         attempt = self._attempt
         rank, how = min(attempt.failures.items(), key=lambda pair: (pair[1].seen_at, pair[0]))
         verdicts = self._await_verdicts()
-        if own := attempt.verdict_on(rank):  # The job may have got over an earlier one.
+        own = attempt.verdict_on(rank)  # The job may have got over an earlier one.
+        if own is None or own in self._watched.printed:
+            own = self._watched.after_those_outlived() or own
+        if own:
             return own
         if rank in attempt.arrived():
             verdicts = verdicts or self._post_mortems()
@@ -312,7 +310,7 @@ class Supervisor:
             if self._folder.claim_printing(summary.message):
                 self._print_culprits_statuses(summary)
                 print_verdict(f"hangless: {summary.message}", stderr=True)
-            elif summary == self._printed_early:
+            elif summary in self._watched.printed:
                 print_notice(f"the verdict is above: {headline(summary)}")
         elif summary:
             if self._traceback:

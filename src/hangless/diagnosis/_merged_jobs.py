@@ -144,6 +144,7 @@ def _as_one_rank(parts: list[RankSnapshot]) -> RankSnapshot:
         first,
         has_ledger=all(part.has_ledger for part in heard),
         changed_at=max(part.changed_at for part in heard),
+        sampled_at=min((part.sampled_at for part in heard if part.sampled_at), default=0.0),
         groups=tuple(view for part in heard for view in part.groups),
         operations=_in_one_order(heard),
         unrecorded=sum(part.unrecorded for part in heard),

@@ -80,7 +80,7 @@ def note_fatal_exception(failure: Failure) -> None:
 
 
 def note_error() -> None:
-    """Notes that this process is given a `CollectiveError`, which it may catch."""
+    """Notes that this process is given the error for a failed group, which it may catch."""
     if not _state.got_error:
         _update(got_error=True, grace_until=max(_grace_ends, default=0.0))
 

@@ -58,7 +58,7 @@ class ProcessState(Struct, frozen=True, omit_defaults=True):
     left: Departure | None = None
     """How it ended, if that was by an uncaught exception."""
     got_error: bool = False
-    """It has been given a `CollectiveError`."""
+    """It has been given a `CollectiveError`, or torch's own error for another rank's fault."""
     grace_until: float = 0.0
     """When its `hangless.grace` blocks have ended, or will have run out. Kept only after `got_error`."""
     verdict: Verdict | None = None
@@ -92,17 +92,11 @@ class RunFolder:
                 path.unlink(missing_ok=True)
 
     def add_arrival(self, arrival: Arrival) -> None:
-        # One unbuffered write in append mode, so that the lines of several ranks do not mix.
-        with contextlib.suppress(OSError), open(self.path / "arrivals", "ab", buffering=0) as arrivals:
-            arrivals.write(f"{to_json(arrival)}\n".encode())
+        self._append("arrivals", arrival)
 
     def arrivals(self) -> list[Arrival]:
         """The arrivals so far, oldest first."""
-        try:
-            lines = (self.path / "arrivals").read_bytes().split(b"\n")
-        except OSError:
-            return []
-        return [from_json(line, Arrival) for line in lines[:-1]]  # The last may be unfinished.
+        return self._read_lines("arrivals", Arrival)
 
     def write_launched(self, ranks: list[LaunchedRank]) -> None:
         self._write("launched", ranks)
@@ -133,16 +127,17 @@ class RunFolder:
         return self._read("end", Verdict)
 
     def report_watched_failure(self, verdict: Verdict, *, ends_job: bool) -> None:
-        """Keeps the first verdict on a watched group, and the first that proves the job cannot go on."""
-        for name in ("watched", "proof") if ends_job else ("watched",):
-            if self._read(name, Verdict) is None:
-                self._write(name, verdict)
+        """Keeps a verdict on a watched group. `ends_job` says that it proves that the job cannot go on."""
+        if ends_job:
+            self._append("proofs", verdict)
+        self._append("watched", verdict)
 
-    def watched_failure(self) -> Verdict | None:
-        return self._read("watched", Verdict)
+    def watched_failures(self) -> list[Verdict]:
+        """The verdicts on watched groups, oldest first."""
+        return self._read_lines("watched", Verdict)
 
-    def proved_failure(self) -> Verdict | None:
-        return self._read("proof", Verdict)
+    def proved_failures(self) -> list[Verdict]:
+        return self._read_lines("proofs", Verdict)
 
     def claim_printing(self, message: str) -> bool:
         """Whether the caller is the first to ask for this verdict. Launcher and monitor both ask."""
@@ -154,6 +149,19 @@ class RunFolder:
         except OSError as error:
             return not isinstance(error, FileExistsError)
         return True
+
+    def _append(self, name: str, value: object) -> None:
+        # One unbuffered write in append mode, so that the lines of several processes do not mix.
+        with contextlib.suppress(OSError), open(self.path / name, "ab", buffering=0) as lines:
+            lines.write(f"{to_json(value)}\n".encode())
+
+    def _read_lines(self, name: str, kind: type[_T]) -> list[_T]:
+        values: list[_T] = []
+        with contextlib.suppress(OSError):
+            for line in (self.path / name).read_bytes().split(b"\n"):
+                with contextlib.suppress(ValueError):  # It is unfinished, or a full disk has cut it off.
+                    values.append(from_json(line, kind))
+        return values
 
     def _write(self, name: str, value: object) -> bool:
         # Written under another name and then renamed, so that a reader never sees half of it.

@@ -7,6 +7,7 @@ import traceback
 from types import FrameType
 from typing import NamedTuple
 
+from hangless.rank import _launcher
 from hangless.rank._errors import causes_of
 from hangless.record._frames import sanitize
 
@@ -61,6 +62,7 @@ def new_peer_error(error: BaseException) -> PeerError | None:
             continue
         timeout = _TIMEOUT.search(text)
         if (timeout or _LOST_PEER.search(text)) and mark_seen(link):
+            _launcher.note_error()  # So that `hangless run` leaves this rank time to handle it.
             milliseconds = int(timeout[1] or timeout[2] or 0) if timeout else 0
             return PeerError(sanitize(text.partition("\n")[0], 300), bool(timeout), milliseconds / 1e3)
     return None

@@ -115,17 +115,14 @@ def _needed_gone_ranks(job: JobIndex, wait: Wait) -> list[int]:
     gone = job.gone(call.group)
     if call.kind not in POINT_TO_POINT:
         last_seen_blocked = max(other.blocked_at for other in wait.need.waits)
+        behind = [rank for rank in gone if job.completed(rank, call.group) < call.seq]
+        if job.groups[call.group].watched:
+            return _missed_by_watched_call(job, wait, behind, last_seen_blocked)
         needed = []
-        for rank, gone_at in gone.items():
-            if job.completed(rank, call.group) >= call.seq:
-                continue
-            if job.groups[call.group].watched:
-                if _is_missed_by_watched_call(job, wait, rank, last_seen_blocked):
-                    needed.append(rank)
-                continue
+        for rank in behind:
             # Without a ledger, it may have finished this call before it went.
             is_certain = job.ranks[rank].has_ledger or call.kind is Kind.CREATE
-            if is_certain or last_seen_blocked > gone_at + _in_flight_time(job, wait, rank):
+            if is_certain or last_seen_blocked > gone[rank] + _in_flight_time(job, wait, rank):
                 needed.append(rank)
         return needed
     if call.partner is not None:
@@ -138,24 +135,30 @@ def _needed_gone_ranks(job: JobIndex, wait: Wait) -> list[int]:
     return peers if is_blocked_since else []
 
 
-def _is_missed_by_watched_call(job: JobIndex, wait: Wait, rank: int, last_seen_blocked: float) -> bool:
-    """Whether a watched collective needs this gone rank, which is not on record as having finished it."""
+def _missed_by_watched_call(
+    job: JobIndex, wait: Wait, ranks: list[int], last_seen_blocked: float
+) -> list[int]:
+    """Of gone ranks that are not on record as having finished a watched collective, those that it needs."""
     key = wait.call.group
     gone = job.gone(key)
-    if any(other.broken for other in wait.need.waits):
-        return True
+    if not ranks or any(other.broken for other in wait.need.waits):
+        return ranks
     settle_delay = STREAM_SETTLE_DELAY if wait.call.on_stream else _WATCHED_SETTLE_DELAY
-    has_settled = last_seen_blocked > gone[rank] + settle_delay
     if wait.call.kind is Kind.CREATE:  # Torch does not always wait for the members there.
-        return has_settled and any(other.waited > settle_delay for other in wait.need.waits)
-    state = job.ranks[rank]
-    is_record_whole = state.has_ledger and is_sampled_since(state, gone[rank])
-    if is_record_whole or not job.left_cleanly(rank, key):
-        return last_seen_blocked > gone[rank]
-    # It ended well and unseen, as by `os._exit(0)`, so it may have done its part.
+        has_waited = any(other.waited > settle_delay for other in wait.need.waits)
+        return [rank for rank in ranks if has_waited and last_seen_blocked > gone[rank] + settle_delay]
     waits_for_nobody_else = all(other in gone for other in wait.need.ranks) and not wait.need.silent
     last_arrival = max(call.issued_at for call in job.calls[key][wait.call.seq].values())
-    return waits_for_nobody_else and has_settled and last_seen_blocked > last_arrival + settle_delay
+
+    def is_needed(rank: int) -> bool:
+        state = job.ranks[rank]
+        is_record_whole = state.has_ledger and is_sampled_since(state, gone[rank])
+        if is_record_whole or not job.left_cleanly(rank, key):
+            return last_seen_blocked > gone[rank]
+        # It ended well and unseen, as by `os._exit(0)`, so it may have done its part.
+        return waits_for_nobody_else and last_seen_blocked > max(gone[rank], last_arrival) + settle_delay
+
+    return list(filter(is_needed, ranks))
 
 
 def _in_flight_time(job: JobIndex, wait: Wait, rank: int) -> float:

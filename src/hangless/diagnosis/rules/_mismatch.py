@@ -145,9 +145,9 @@ def _verdict(job: JobIndex, key: str, seq: int, calls: Calls) -> Verdict | None:
     if incomplete and job.now < since + LATE_RANK_TIMEOUT and not overdue:
         return None
     # In a watched group, a rank that seems late may only be yet to sample the call. It has been asked to.
-    unsampled = [
+    unsampled = {
         rank for rank in late if job.groups[key].watched and not is_sampled_since(job.rank(rank), last)
-    ]
+    }
     if unsampled and not overdue:
         waiting = (job.ranks[rank] for rank, call in calls.items() if call.state is State.PENDING)
         if job.now < max((rank.changed_at for rank in waiting), default=0.0) + LATE_RANK_TIMEOUT:

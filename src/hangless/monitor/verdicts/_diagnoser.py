@@ -20,6 +20,7 @@ from hangless.diagnosis.model._job_index import is_blameless
 from hangless.monitor._protocol import JobInfo
 from hangless.monitor.net._messages import GroupFailure
 from hangless.monitor.verdicts._linked_jobs import LinkedJobs
+from hangless.monitor.verdicts._proof import is_proof
 from hangless.monitor.verdicts._sample_requests import SampleRequests
 from hangless.monitor.verdicts._suspicions import Suspicions
 from hangless.monitor.verdicts._trace_wait import TraceWait
@@ -27,7 +28,7 @@ from hangless.monitor.verdicts._warnings import Warnings
 from hangless.record._report import FILE_NAME, add_to_report
 from hangless.record._run_folder import has_last_verdict
 from hangless.record._snapshot import JobSnapshot
-from hangless.record._verdict import REPORT_LINE, Cause, Verdict
+from hangless.record._verdict import REPORT_LINE, Verdict
 
 # Each verdict rewrites the report, and the same bug may strike every host of a large job. So one
 # diagnosis stops adding verdicts once it has written this many ranks' snapshots. A report with more
@@ -35,9 +36,6 @@ from hangless.record._verdict import REPORT_LINE, Cause, Verdict
 _MAX_RANKS_WRITTEN_AT_ONCE = 1024
 # The longest path that Linux takes.
 _MAX_PATH = 4096
-# The other causes rest on a wait alone, which may yet end. A deadlock has a verdict only on proof, or once
-# it has had the time that the user allows.
-_PROVED_CAUSES = (Cause.DIED, Cause.EXITED, Cause.RAISED, Cause.ABORTED, Cause.MISMATCH, Cause.DEADLOCK)
 
 
 class VerdictSink(Protocol):
@@ -186,7 +184,7 @@ class Diagnoser:
                 blameless = is_blameless(verdict)
                 is_watched = not blameless and not watched.isdisjoint(groups)
                 # A program may well outlive a side group, as a trainer does when its server restarts.
-                ends_job = is_watched and self._is_launched and verdict.cause in _PROVED_CAUSES
+                ends_job = is_watched and self._is_launched and is_proof(job, verdict, groups)
                 failures.append(
                     GroupFailure(verdict, groups, finding.waiting, blameless, is_watched, ends_job)
                 )

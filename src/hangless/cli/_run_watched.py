@@ -1,0 +1,60 @@
+"""Follows the verdicts on watched groups for `hangless run`. No rank raises them, or may ever end."""
+
+from __future__ import annotations
+
+import time
+
+from hangless.cli._run_attempt import Attempt
+from hangless.cli._terminal import print_notice, print_verdict
+from hangless.record._verdict import Cause, Verdict
+
+# After a verdict the ranks get this long to end by themselves, or to catch torch's error.
+_SETTLE_DELAY = 2.0
+
+
+class WatchedVerdicts:
+    """The verdicts of one attempt. A job may get over one, and have another later."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self.printed: set[Verdict] = set()
+        self._attempt = attempt
+        self._folder = attempt.folder
+        self._seen_at: dict[Verdict, float] = {}
+
+    @property
+    def latest(self) -> Verdict | None:
+        return next(reversed(self._folder.watched_failures()), None)
+
+    def after_those_outlived(self) -> Verdict | None:
+        """If the job has outlived any verdict: the next one, or else the last of those."""
+        if not self.printed:
+            return None
+        return next(
+            (each for each in self._folder.watched_failures() if each not in self.printed), self.latest
+        )
+
+    def _has_settled(self, verdict: Verdict) -> bool:
+        now = time.monotonic()
+        return now >= self._seen_at.setdefault(verdict, now) + _SETTLE_DELAY
+
+    def proof(self) -> Verdict | None:
+        """The first verdict that proves that the job cannot go on."""
+        for verdict in self._folder.proved_failures():
+            if verdict.cause is not Cause.EXITED:
+                return verdict
+            # Gloo raises once that rank's process has ended, and the program may be made to expect that.
+            if self._has_settled(verdict) and not self._attempt.handling_error():
+                return verdict
+        return None
+
+    def print_new(self, *, ends_on_proof: bool) -> None:
+        """Prints each verdict that the job has outlived."""
+        why = (
+            ", since the job may yet go on" if ends_on_proof else "; hangless run --watch ends a job on proof"
+        )
+        for verdict in self._folder.watched_failures():
+            if verdict not in self.printed and self._has_settled(verdict):
+                self.printed.add(verdict)
+                if self._folder.claim_printing(verdict.message):
+                    print_verdict(f"hangless: {verdict.message}", stderr=True)
+                    print_notice(f"the ranks are left running{why}")
