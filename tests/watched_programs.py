@@ -130,6 +130,17 @@ def collective_in_a_group_made_by_hand(rank):
     dist.barrier()
 
 
+def timeout_in_a_group_made_by_hand(rank):
+    """The error is no watched call's, although one was the last that the recorder has."""
+    store = dist.PrefixStore("by hand", dist.distributed_c10d._get_default_store())
+    by_hand = dist.ProcessGroupGloo(store, rank, dist.get_world_size())
+    all_reduce()
+    if rank == 0:
+        with contextlib.suppress(RuntimeError):
+            by_hand.recv([torch.ones(1)], 1, 0).wait(timedelta(seconds=0.1))
+    all_reduce()
+
+
 # These three need what only our backend has: a timeout that a grace or a suspension puts off, and an error
 # for a forked child. Each has a counterpart above.
 _NOT_ON_STOCK_GLOO = {
@@ -150,6 +161,7 @@ HEALTHY = [
     messages_in_a_ring,
     message_in_a_group_made_by_hand,
     collective_in_a_group_made_by_hand,
+    timeout_in_a_group_made_by_hand,
 ]
 # With this, the warning would come if the grace, the suspension or the failed call counted as a wait.
 _SHORT_WARN_AFTER = {slow_inside_a_grace, whole_job_suspended, failed_call_on_all_ranks}

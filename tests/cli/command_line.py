@@ -1,15 +1,18 @@
 """Runs the commands: in this process, which keeps its fork server warm, or in one of their own."""
 
+import functools
 import json
 import os
 import subprocess
 import sys
+import time
 from unittest import mock
 
 from quick_exit import quick_exit
 from typer.testing import CliRunner
 
 from hangless.cli._app import app, main
+from hangless.record._run_folder import RunFolder
 from hangless.testing.processes._launch import launch
 
 LIMIT = 90
@@ -34,6 +37,16 @@ def run(*words, **env):
     return subprocess.run(command, env=os.environ | env, capture_output=True, text=True, timeout=LIMIT)
 
 
+def _await_other_ranks(launcher):
+    """Keeps a forked rank from the store until all are forked.
+
+    The launcher's store looks up each client's name. A rank forked just then inherits glibc's lock, held.
+    """
+    folder = RunFolder.inherited()
+    while folder and os.getppid() == launcher and not folder.launched():
+        time.sleep(0.005)
+
+
 def _run_main(rank, world_size, init_method, folder, words, constants):
     os.chdir(folder)
     for fd, name in ((1, "stdout"), (2, "stderr")):
@@ -42,6 +55,7 @@ def _run_main(rank, world_size, init_method, folder, words, constants):
     for name, value in constants.items():
         mock.patch(name, value).start()
     sys.argv = ["hangless", *words]
+    os.register_at_fork(after_in_child=functools.partial(_await_other_ranks, os.getpid()))
     with quick_exit():
         main()
 

@@ -15,6 +15,7 @@ from waiting import until
 from watched_jobs import own_monitor, set_timeout
 
 import hangless
+from hangless.watch import _wrappers
 
 on_one_host_and_two = pytest.mark.parametrize("hosts", ["", "aab"], ids=["one host", "two hosts"])
 TIMEOUT = 3
@@ -356,6 +357,17 @@ def test_the_rank_that_reports_a_monitored_barrier_is_not_blamed(watched):
     watched.fail("absent", (2,), misses_a_monitored_barrier, 3)
 
 
+def is_slow_to_report_its_error(rank):
+    """The sampler meets the exception before the wrapper, which alone knows its call, has dealt with it."""
+    recognise = _wrappers.new_peer_error
+    _wrappers.new_peer_error = lambda error: (time.sleep(0.3), recognise(error))[1]
+    misses_a_monitored_barrier(rank)
+
+
+def test_a_wrappers_error_is_not_taken_for_that_of_the_last_collective(watched):
+    watched.fail("absent", (2,), is_slow_to_report_its_error, 3)
+
+
 def never_sends(rank):
     group = dist.new_group(timeout=timedelta(seconds=TIMEOUT))
     if rank == 0:
@@ -390,6 +402,22 @@ def trains(rank, fault, exits_at_once=False):
 )
 def test_faults_are_named_while_ddp_waits_inside_torch(watched, fault, cause):
     assert line_of(trains, ".backward()") in watched.fail(cause, (2,), trains, 3, fault)
+
+
+def goes_on_in_its_handler(rank):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+    own_monitor()
+    loss = model(torch.ones(4)).sum()
+    try:
+        die() if rank == 1 else (time.sleep(0.5), loss.backward())
+    except RuntimeError:
+        time.sleep(LONG)
+
+
+@pytest.mark.uses_dynamo
+def test_a_failed_call_has_the_line_that_raised_and_not_the_handlers(watched):
+    message = watched.fail("died", (1,), goes_on_in_its_handler, 2)
+    assert line_of(goes_on_in_its_handler, ".backward()") in message
 
 
 @pytest.mark.uses_dynamo

@@ -57,7 +57,7 @@ class Supervisor:
         self._final_verdict: Verdict | None = None
         """The verdict over which the ranks are ended, although none of them may have failed."""
         self._ender: RankEnder | None = None
-        self._watched = WatchedVerdicts(self._attempt)
+        self._watched = WatchedVerdicts(self._folder)
         self._traceback = ""
         self._is_over = False
         self._has_announced_grace = False

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 
-from hangless.cli._run_attempt import Attempt
 from hangless.cli._terminal import print_notice, print_verdict
+from hangless.record._run_folder import RunFolder
 from hangless.record._verdict import Cause, Verdict
 
 # After a verdict the ranks get this long to end by themselves, or to catch torch's error.
@@ -15,10 +15,9 @@ _SETTLE_DELAY = 2.0
 class WatchedVerdicts:
     """The verdicts of one attempt. A job may get over one, and have another later."""
 
-    def __init__(self, attempt: Attempt) -> None:
+    def __init__(self, folder: RunFolder) -> None:
         self.printed: set[Verdict] = set()
-        self._attempt = attempt
-        self._folder = attempt.folder
+        self._folder = folder
         self._seen_at: dict[Verdict, float] = {}
 
     @property
@@ -43,7 +42,7 @@ class WatchedVerdicts:
             if verdict.cause is not Cause.EXITED:
                 return verdict
             # Gloo raises once that rank's process has ended, and the program may be made to expect that.
-            if self._has_settled(verdict) and not self._attempt.handling_error():
+            if self._has_settled(verdict) and not any(state.got_error for state in self._folder.states()):
                 return verdict
         return None
 

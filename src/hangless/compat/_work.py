@@ -15,12 +15,16 @@ def source_of(work: Any) -> int:
     return work._source_rank()  # type: ignore[no-any-return]
 
 
+def is_message(work: Any) -> bool:
+    return work._get_op_type() in _MESSAGE_TYPES
+
+
 def may_be_collective(work: Any, numbers: Collection[int]) -> bool:
     """Whether the handle may be that of a stock collective with one of these numbers.
 
     Only a newer torch shows the number. An older one records all collectives, even of a group made by hand.
     """
-    if type(work) is not dist.Work or work._get_op_type() in _MESSAGE_TYPES:  # type: ignore[attr-defined]
+    if type(work) is not dist.Work or is_message(work):
         return False
     try:
         return not hasattr(work, "_get_sequence_number") or work._get_sequence_number() in numbers

@@ -9,13 +9,15 @@ from __future__ import annotations
 import itertools
 import os
 import sys
+import traceback
 import zlib
 from collections.abc import Callable, Collection
 from functools import partial
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any, NamedTuple
 
 import torch
+from msgspec.structs import replace
 
 from hangless._native import users_frame
 from hangless.record._frames import API_FILES, is_library, is_runtime, make_frame, sanitize
@@ -146,6 +148,18 @@ class CallSites:
         number = self.nearest.next_number()
         self._ledger.note(NewSite(number, site))
         return number
+
+    def number_of_traceback(self, trace: TracebackType) -> int:
+        """The number of the line at which an exception was raised. Its frames may have gone on since."""
+        walk = list(traceback.walk_tb(trace))
+        lines = {
+            (sanitize(frame.f_code.co_filename, 300), frame.f_code.co_name): line for frame, line in walk
+        }
+        site = self.of(walk[-1][0]).site
+        via = site.via and replace(
+            site.via, line=lines.get((site.via.file, site.via.function), site.via.line)
+        )
+        return self.number_of(replace(site, line=lines.get((site.file, site.function), site.line), via=via))
 
     def here(self, skip: int = 1) -> CallSite:
         """Like `NearestSites.here`. All frames are looked at, so `skip` makes no difference."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import traceback
-from types import FrameType
+from types import TracebackType
 from typing import NamedTuple
 
 from hangless.rank import _launcher
@@ -23,6 +23,7 @@ _LOST_PEER = re.compile(
     r"|remote process exited or there was a network error|NCCL communicator was aborted"
 )
 _SEEN = "_hangless_seen"
+_WRAPPING_MODULES = ("hangless.watch._wrappers", "hangless.c10d._watching")
 
 
 class PeerError(NamedTuple):
@@ -46,11 +47,16 @@ def mark_seen(error: BaseException) -> bool:
     return not was_seen
 
 
-def innermost_frame(error: BaseException) -> FrameType | None:
-    """The frame that called into torch when this exception, or the first that led to it, was raised."""
+def first_traceback(error: BaseException) -> TracebackType | None:
+    """The traceback of the peer's error that is this exception, or that has led to it."""
     *_, first = (link for link in causes_of(error) if link is error or _SEEN in vars(link))
-    frames = [frame for frame, _ in traceback.walk_tb(first.__traceback__)]
-    return frames[-1] if frames else None
+    return first.__traceback__
+
+
+def is_from_wrapper(error: BaseException) -> bool:
+    """Whether torch has raised this inside one of our wrappers, which knows the call and reports it."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(frame.f_globals.get("__name__") in _WRAPPING_MODULES for frame in frames)
 
 
 def new_peer_error(error: BaseException) -> PeerError | None:

@@ -22,7 +22,7 @@ from hangless.record import _layout as layout
 from hangless.record._frames import sanitize
 from hangless.record._snapshot import CUDA_PART, Membership
 from hangless.watch._copied_calls import CopiedCalls, RecordedGroup
-from hangless.watch._errors import PeerError, innermost_frame, is_seen, new_peer_error
+from hangless.watch._errors import PeerError, first_traceback, is_seen, new_peer_error
 from hangless.watch._messages import Messages
 from hangless.watch._open_call import OpenCall
 from hangless.watch._part import Part
@@ -75,7 +75,7 @@ def on_collective_error(error: BaseException) -> None:
         peer_error = new_peer_error(error)
         if peer_error:
             thread = str(threading.get_ident())
-            sampler().sample(Request(thread=thread, error=peer_error, frame=innermost_frame(error)))
+            sampler().sample(Request(thread=thread, error=peer_error, trace=first_traceback(error)))
         elif is_seen(error):
             sampler().sample(Request())  # The sampler has found this error by itself, and may still be at it.
         sampler().await_verdicts(has_timed_out=bool(peer_error and peer_error.is_timeout))

@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from types import FrameType
+from types import TracebackType
 
 from hangless.importers.flight_recorder._entries import parse_name
 from hangless.importers.flight_recorder._format import Entry
@@ -33,7 +33,7 @@ class Request:
     thread: str = ""
     error: PeerError | None = None
     """What torch has raised on that thread, for a collective."""
-    frame: FrameType | None = None
+    trace: TracebackType | None = None
     """Where it has raised that."""
     refused_at: int = 0
     """When the backend refused a call of that thread, in nanoseconds on the wall clock."""
@@ -141,8 +141,8 @@ def _copy(part: Part, entries: list[Entry], history: int, failed: dict[int, Requ
         part.copied.update(entries, history, failed.keys())
         for id, request in failed.items():
             if (call := part.copied.pending.get(id)) and request.error:
-                if request.frame and not call.record.site:
-                    call.set_site(part.context.sites.of(request.frame).number)
+                if request.trace and not call.record.site:
+                    call.set_site(part.context.sites.number_of_traceback(request.trace))
                 call.fail(request.error)
                 part.context.alarm()
 

@@ -22,7 +22,7 @@ from hangless.rank._lifecycle import Phase
 from hangless.record import _layout as layout
 from hangless.system._threads import start_thread
 from hangless.watch._attribution import assign_waiters
-from hangless.watch._errors import innermost_frame, new_peer_error
+from hangless.watch._errors import first_traceback, is_from_wrapper, new_peer_error
 from hangless.watch._part import Part
 from hangless.watch._reader import RecorderReader
 from hangless.watch._readings import Readings, Request, add_lines
@@ -284,9 +284,10 @@ class Sampler:
 
 def _unreported_errors() -> list[Request]:
     """The peers' errors that threads are handling, and that came through no wrapper, as DDP's do."""
-    found = ((ident, handled, new_peer_error(handled)) for ident, handled in handled_errors().items())
+    errors = ((ident, handled) for ident, handled in handled_errors().items() if not is_from_wrapper(handled))
+    found = ((ident, handled, new_peer_error(handled)) for ident, handled in errors)
     return [
-        Request(thread=str(ident), error=error, frame=innermost_frame(handled))
+        Request(thread=str(ident), error=error, trace=first_traceback(handled))
         for ident, handled, error in found
         if error
     ]

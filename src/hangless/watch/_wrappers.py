@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from hangless.compat import _patches, _recorder, _world
+from hangless.compat import _patches, _recorder, _work, _world
 from hangless.compat._runtime import hide_from_compiler
 from hangless.rank._errors import unwinding_error
 from hangless.record import _layout as layout
@@ -69,7 +69,7 @@ def _wrap_wait() -> None:
         try:
             return original(self)
         except RuntimeError as error:
-            on_collective_error(error)
+            _on_wait_error(self, error)
             raise
 
     def wait_with_timeout(work: Any, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
@@ -78,7 +78,7 @@ def _wrap_wait() -> None:
         except RuntimeError as error:
             if "operation timeout" in str(error):  # On NCCL, that may be the wait's own timeout.
                 mark_seen(error)
-            on_collective_error(error)
+            _on_wait_error(work, error)
             raise
 
     def wait_for_message(work: Any, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
@@ -98,6 +98,14 @@ def _wrap_wait() -> None:
 
     _install(_patches.WAIT, wait, wait_with_timeout)
     WAITING_CODE.update({wait.__code__: How.ON_HANDLE, wait_with_timeout.__code__: How.WITH_TIMEOUT})
+
+
+def _on_wait_error(work: Any, error: RuntimeError) -> None:
+    with harmlessly():
+        if "gloo/transport" in str(error) and _work.is_message(work):
+            mark_seen(error)  # Its group is not watched, or it would have a record.
+        else:
+            on_collective_error(error)
 
 
 def _on_message_error(messages: Messages, call: OpenCall, error: BaseException, *, has_timeout: bool) -> None:
