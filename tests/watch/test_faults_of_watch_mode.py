@@ -4,6 +4,7 @@ import os
 import time
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,6 +13,8 @@ from waiting import until
 from watched_jobs import own_monitor, set_timeout
 
 from hangless.compat import _recorder
+from hangless.rank._job import running_jobs
+from hangless.watch._warnings import warn_once
 
 WARNING = "hangless: watch mode cannot see all calls: "
 
@@ -68,6 +71,20 @@ def test_a_recorder_that_cannot_be_read(watched, harm, words):
     output = watched.jobs.output()
     lines = [line for line in output.splitlines() if "hangless" in line]
     assert len(lines) == 1 and lines[0].startswith(WARNING) and words in lines[0], output
+    assert not list(watched.folder.iterdir())
+
+
+def warns_in_turn(rank):
+    pids = [None, None]
+    dist.all_gather_object(pids, os.getpid())
+    if rank == 1:
+        until(lambda: not psutil.pid_exists(pids[0]) or psutil.Process(pids[0]).status() == "zombie")
+    warn_once("a fault", running_jobs()[0].context)
+
+
+def test_a_warning_is_not_repeated_after_the_rank_that_gave_it_has_ended(watched):
+    watched.succeed(warns_in_turn, 2, may_log=True)
+    assert watched.jobs.output().count(WARNING) == 1
 
 
 def nothing():

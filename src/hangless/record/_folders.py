@@ -13,6 +13,7 @@ import re
 import stat
 import tempfile
 import time
+import zlib
 from pathlib import Path
 
 from hangless.record import _layout as layout
@@ -23,7 +24,7 @@ from hangless.record._report import FILE_NAME
 MAX_KEPT_JOBS = 20
 MAX_KEPT_SECONDS = 14 * 24 * 3600
 JOB_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{8}")
-_OUR_FILES = re.compile(r"rank-\d+\.ledger|report\.json(\..*)?|store")
+_OUR_FILES = re.compile(r"rank-\d+\.ledger|report\.json(\..*)?|store|warned-\d+")
 _NETWORK_FILE_SYSTEMS = re.compile(
     r"nfs.*|cifs|smb.*|lustre|gpfs|beegfs|ceph|afs|9p|virtiofs|wekafs|panfs|glusterfs|fuse(?!blk|\.fuse-overlayfs).*"
 )
@@ -106,6 +107,15 @@ def create_ledger_file(folder: Path, rank: int) -> int:
             if not attempts_left:
                 raise
     raise AssertionError("unreachable")
+
+
+def claim_warning(folder: Path, text: str) -> bool:
+    """Whether the caller is the first of the job to give this warning. True if the folder cannot tell."""
+    try:
+        (folder / f"warned-{zlib.crc32(ascii(text).encode())}").touch(0o600, exist_ok=False)
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True
 
 
 def remove(folder: Path) -> None:

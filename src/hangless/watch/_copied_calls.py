@@ -122,9 +122,15 @@ class CopiedCalls:
         self.pending = dict(sorted(self.pending.items()))
         waiting = [entry for entry, _ in calls if entry.record_id in self.pending]
         self.threads = {entry.record_id: entry.thread_id for entry in waiting}
-        on_streams = self.reader.recorder.is_on_streams  # Gloo's handles count the messages too.
-        self.numbers = {entry.collective_seq_id if on_streams else entry.op_id for entry in waiting}
+        self.numbers = set(map(self._number_of_handle, waiting))
         self._count([entry for entry, _ in calls], set(unfinished))
+
+    def _number_of_handle(self, entry: Entry) -> int:
+        """Gloo's handles count the messages too, as `op_id` does. A hook counts those from 0."""
+        recorder = self.reader.recorder
+        if recorder.is_on_streams:
+            return entry.collective_seq_id
+        return entry.op_id + recorder.is_hook - sum(id < entry.record_id for id in self._refused)
 
     def _calls_in(self, entries: Sequence[Entry]) -> list[tuple[Entry, Outcome]]:
         """The calls to copy, with what each recorder needs corrected."""

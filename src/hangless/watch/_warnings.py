@@ -7,9 +7,11 @@ import errno
 import logging
 import socket
 from collections.abc import Iterator
+from pathlib import Path
 
 from hangless.compat._recorder import UnwatchableError
 from hangless.rank._context import RankContext
+from hangless.record._folders import claim_warning
 from hangless.system import _unix_socket as unix_socket
 
 _warned_of: set[str] = set()
@@ -28,6 +30,9 @@ def warn_once(why: str, context: RankContext | None = None) -> None:
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 return
+        # The socket goes with the process, which may end before another rank meets the same fault.
+        if context.info.ledger_folder and not claim_warning(Path(context.info.ledger_folder), why):
+            return
     logging.getLogger("hangless").warning(
         f"hangless: watch mode cannot see all calls: {why}. The job goes on, but a verdict may name no rank."
     )
