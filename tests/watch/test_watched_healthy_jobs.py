@@ -9,6 +9,7 @@ import time
 import warnings
 import weakref
 from datetime import timedelta
+from unittest import mock
 
 import never_alarms
 import pytest
@@ -21,8 +22,10 @@ from torch.distributed.fsdp import fully_shard
 from two_jobs import join_home, join_side_group
 
 import hangless
+from hangless.cli.demo._faults import fill_recorder
 from hangless.rank._job import running_jobs
 from hangless.watch._group import sampler
+from hangless.watch._readings import Readings
 
 
 @pytest.mark.parametrize("program", watched_programs.HEALTHY)
@@ -242,6 +245,21 @@ def counts_rounds_of_destroying(rank):
 
 def test_destroying_many_groups_waits_for_one_sample(watched):
     assert watched.succeed(counts_rounds_of_destroying, 1) == [1]
+
+
+def has_a_straggler_in_every_step(rank):
+    """Returns how many of the waits were read. The recorder is full, so a reading costs what it ever does."""
+    fill_recorder(dist.group.WORLD, 2000)
+    mock.patch("hangless.watch._reading_budget._FREE_READINGS", 1).start()
+    with mock.patch.object(Readings, "read", autospec=True, side_effect=Readings.read) as read:
+        for _ in range(8):
+            time.sleep(1.2 * rank)
+            all_reduce()
+    return read.call_count
+
+
+def test_the_usual_wait_for_a_straggler_is_not_read_again_and_again(watched):
+    assert max(watched.succeed(has_a_straggler_in_every_step, 2)) <= 5
 
 
 def destroys_a_stock_group_and_then_ours(rank):

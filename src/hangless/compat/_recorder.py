@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from hangless._options import TRUE_WORDS, torchs_buffer_size
+from hangless.system._threads import own_thread_names
 
 _internals: Any = torch._C._distributed_c10d
 
@@ -167,13 +168,10 @@ def _check_settings(name: str) -> None:
 
 def _are_thread_names_text() -> bool:
     """Whether all threads' names are UTF-8. The kernel cuts a name after 15 bytes, even inside a letter."""
-    for thread in os.listdir("/proc/self/task"):
-        try:
-            Path(f"/proc/self/task/{thread}/comm").read_bytes().decode()
-        except UnicodeError:
-            return False
-        except OSError:  # The thread has ended.
-            continue
+    try:
+        b"\n".join(own_thread_names()).decode()
+    except UnicodeError:
+        return False
     return True
 
 

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import Any
 
+import torch
 import torch.distributed as dist
+import torch.distributed.distributed_c10d as c10d
+
+from hangless.compat._recorder import HAS_HOOK
+from hangless.system._threads import own_thread_names
 
 _MESSAGE_TYPES = (12, 13, 14)  # SEND, RECV and RECVANYSOURCE, of c10d's `OpType`
+# With NCCL's, these are the backends whose handles cannot be mistaken for those of a recorded call.
+_KNOWN_BACKENDS = ("gloo", "hangless", "fake")
+_GLOO_WORKER = b"pt_gloo_runloop"
 
 
 def source_of(work: Any) -> int:
@@ -19,14 +26,21 @@ def is_message(work: Any) -> bool:
     return work._get_op_type() in _MESSAGE_TYPES
 
 
-def may_be_collective(work: Any, numbers: Collection[int]) -> bool:
-    """Whether the handle may be that of a stock collective with one of these numbers.
-
-    Only a newer torch shows the number. An older one records all collectives, even of a group made by hand.
-    """
+def is_recorded_collective(work: Any) -> bool:
+    """Whether the handle must be that of a collective which a Flight Recorder has. Any thread may ask."""
     if type(work) is not dist.Work or is_message(work):
         return False
-    try:
-        return not hasattr(work, "_get_sequence_number") or work._get_sequence_number() in numbers
-    except RuntimeError:  # This kind of handle has no number.
+    world: Any = c10d._world
+    configs = dict(world.pg_backend_config)
+    names = {pair.rpartition(":")[2] for config in configs.values() for pair in config.split(",")}
+    if not all(name in _KNOWN_BACKENDS or name.startswith("nccl") for name in names):
         return False
+    # A hook is only on the groups that torch has made. Nothing but its threads shows one made by hand.
+    return not HAS_HOOK or own_thread_names().count(_GLOO_WORKER) == sum(map(_gloo_workers, configs))
+
+
+def _gloo_workers(group: dist.ProcessGroup) -> int:
+    if type(group) is not dist.ProcessGroup or torch.device("cpu") not in group._device_types:
+        return 0
+    backend: Any = group._get_backend(torch.device("cpu"))
+    return backend.options._threads if type(backend).__name__ == "ProcessGroupGloo" else 0

@@ -81,13 +81,6 @@ def is_aborting_group() -> bool:
     return _frame_of("_abort_process_group") is not None
 
 
-def backends_in_use() -> set[str]:
-    """The names of the backends of all groups that torch knows. Any thread may ask."""
-    world: Any = c10d._world
-    configs = list(world.pg_backend_config.values())
-    return {pair.rpartition(":")[2] for config in configs for pair in config.split(",")}
-
-
 def members_of_split() -> list[int] | None:
     """The global ranks, in its own order, of the group that torch is registering after a split or shrink."""
     ranks = _argument_of_caller("rank_mapping", "_register_pg_in_world")

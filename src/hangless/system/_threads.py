@@ -35,9 +35,11 @@ There is one job lock, and it is reentrant, because a signal handler could take 
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from types import FrameType
 
 from hangless.system._limits import no_thread
@@ -86,3 +88,12 @@ def frames_of_other_threads() -> dict[int, FrameType]:
     frames = sys._current_frames()
     del frames[threading.get_ident()]
     return frames
+
+
+def own_thread_names() -> list[bytes]:
+    """The kernel's names for this process's threads, including those that Python does not know."""
+    names = []
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # The thread has ended.
+            names.append((thread / "comm").read_bytes().removesuffix(b"\n"))
+    return names

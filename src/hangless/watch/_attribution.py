@@ -9,15 +9,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hangless.compat import _work, _world
+from hangless.compat import _work
 from hangless.importers.flight_recorder._format import Entry
 from hangless.watch._copied_calls import CopiedCalls
 from hangless.watch._open_call import OpenCall
 from hangless.watch._part import Part
 from hangless.watch._waiting_threads import How, WaitingThread
-
-# With NCCL's, these are the backends whose handles cannot be mistaken for those of a watched call.
-_KNOWN_BACKENDS = ("gloo", "hangless", "fake")
 
 
 class LastCall(NamedTuple):
@@ -49,8 +46,10 @@ def assign_waiters(
     timed_waiters: Counter[OpenCall] = Counter()
     for thread in threads:
         calls, is_certain = _awaited_by(thread, pending, last_calls.get(thread.ident))
-        is_certain = is_certain and sees_all and _may_hold_handle_of(thread, calls[0][0])
-        counter = waiters if is_certain else timed_waiters
+        # The test is slow. Once a thread has passed it, that thread stays until the call ends.
+        if is_certain and sees_all and waiters[calls[0][1]] >= calls[0][1].waiters:
+            is_certain = _work.is_recorded_collective(thread.frame.f_locals.get("self"))
+        counter = waiters if is_certain and sees_all else timed_waiters
         counter.update(call for _, call in calls)
         for part, call in calls if len(calls) == 1 else ():
             if not call.record.site:
@@ -60,14 +59,6 @@ def assign_waiters(
         for call in list(copied.pending.values()):
             if not call.error:
                 call.set_waiters(waiters[call], timed_waiters[call])
-
-
-def _may_hold_handle_of(thread: WaitingThread, part: Part) -> bool:
-    """False if the thread may wait for a call that no recorder has, such as one of a group made by hand."""
-    if not all(name in _KNOWN_BACKENDS or name.startswith("nccl") for name in _world.backends_in_use()):
-        return False
-    numbers = part.copied.numbers if part.copied else ()
-    return _work.may_be_collective(thread.frame.f_locals.get("self"), numbers)
 
 
 def _awaited_by(

@@ -58,8 +58,6 @@ class CopiedCalls:
         """By the id of its entry, oldest first."""
         self.threads: dict[int, str] = {}
         """By the same ids, the thread that has made each pending call."""
-        self.numbers: set[int] = set()
-        """The numbers that the handles of the pending calls may have."""
         self._context = context
         self._index = index
         self._group = group
@@ -120,17 +118,8 @@ class CopiedCalls:
         self._withdrawn = set(unfinished) - stays_pending
         self._copied_up_to = entries[-1].record_id
         self.pending = dict(sorted(self.pending.items()))
-        waiting = [entry for entry, _ in calls if entry.record_id in self.pending]
-        self.threads = {entry.record_id: entry.thread_id for entry in waiting}
-        self.numbers = set(map(self._number_of_handle, waiting))
+        self.threads = {e.record_id: e.thread_id for e, _ in calls if e.record_id in self.pending}
         self._count([entry for entry, _ in calls], set(unfinished))
-
-    def _number_of_handle(self, entry: Entry) -> int:
-        """Gloo's handles count the messages too, as `op_id` does. A hook counts those from 0."""
-        recorder = self.reader.recorder
-        if recorder.is_on_streams:
-            return entry.collective_seq_id
-        return entry.op_id + recorder.is_hook - sum(id < entry.record_id for id in self._refused)
 
     def _calls_in(self, entries: Sequence[Entry]) -> list[tuple[Entry, Outcome]]:
         """The calls to copy, with what each recorder needs corrected."""

@@ -71,6 +71,10 @@ class OpenCall:
         self._timed_waiters = record.timed_waiters
 
     @property
+    def waiters(self) -> int:
+        return self._waiters
+
+    @property
     def is_awaited(self) -> bool:
         return bool(self._waiters or self._timed_waiters)
 

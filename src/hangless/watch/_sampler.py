@@ -25,12 +25,13 @@ from hangless.watch._attribution import assign_waiters
 from hangless.watch._errors import first_traceback, is_from_wrapper, new_peer_error
 from hangless.watch._part import Part
 from hangless.watch._reader import RecorderReader
+from hangless.watch._reading_budget import ReadingBudget
 from hangless.watch._readings import Readings, Request, add_lines
 from hangless.watch._waiting_threads import WaitFinder, WaitingThread
 from hangless.watch._warnings import harmlessly, warn_once
 
 # Between two rounds: while calls move, and while one is pending on record.
-_ROUND_INTERVAL = 0.2
+_ROUND_INTERVAL = 0.3
 _STALLED_INTERVAL = 0.05
 # Rounds are made rarer if they would take more than this share of the time, as with thousands of ranks.
 _MAX_SHARE = 0.002
@@ -38,6 +39,8 @@ _MAX_ROUND_INTERVAL = 1.0
 # A call is read once it has stood still for two rounds, or for this many times as long as a reading takes.
 _STALL = 1.9 * _ROUND_INTERVAL
 _STALL_PER_READING_COST = 4
+# However often the job waits, a call is read after this, or after half of `warn_after` if that is less.
+_MAX_STALL = 15.0
 # For this long after a rank has died or left, a call is read as soon as it is seen to wait.
 _ALERT_DURATION = 5.0
 # A longer gap between two rounds means that the rank was suspended. No more of it counts.
@@ -67,6 +70,7 @@ class Sampler:
         self._requests: SimpleQueue[Request] = SimpleQueue()
         self._readers: dict[Recorder, RecorderReader] = {}
         self._readings = Readings()
+        self._budget = ReadingBudget()
         self._finder = WaitFinder()
         self._alert_until = 0.0
         self._sampled_in_full_at = 0.0
@@ -228,7 +232,7 @@ class Sampler:
                 context.ledger.touch()
         requests = [*requests, *_unreported_errors()]
 
-        stall = max(_STALL, _STALL_PER_READING_COST * self._reading_cost)
+        stall = self._stall(elapsed, contexts[0])
         short_stall = _STALLED_INTERVAL / 2 if time.monotonic() < self._alert_until else stall
         has_pending = any(copied.pending for _, copied in copying)
         is_still = any(reader.has_unread_standstill(short_stall / 4) for reader in readers)
@@ -247,23 +251,31 @@ class Sampler:
             or reader.is_due(stall, has_pending=has_pending)
         ]
         if due:
+            self._budget.spend()
             self._readings.read(parts, due, requests)
             threads = self._look(True)  # So that a thread which waits now gives its line to the new record.
 
         is_current = all(reader.is_current for reader in readers)
-        for part, copied in copying:
-            with part.context.ledger.lock:
-                copied.withdraw_outdated()
-        sees_all = is_current and not self._readings.has_unwatched_calls
-        assign_waiters(parts, threads, self._readings.last_calls, sees_all=sees_all)
-        if any(request.wants_lines for request in requests):
-            for reader in readers:
+        if due or has_pending:
+            for part, copied in copying:
+                with part.context.ledger.lock:
+                    copied.withdraw_outdated()
+            sees_all = is_current and not self._readings.has_unwatched_calls
+            assign_waiters(parts, threads, self._readings.last_calls, sees_all=sees_all)
+            for reader in readers if any(request.wants_lines for request in requests) else ():
                 add_lines(parts, reader)
-        for _, copied in copying:
-            copied.renew(now, int(elapsed * 1e9))
+            for _, copied in copying:
+                copied.renew(now, int(elapsed * 1e9))
         for context in contexts if is_current else ():
             if not any(part.is_unreadable for part in parts if part.context is context):
                 context.ledger.store(layout.SAMPLED_AT, now)
+
+    def _stall(self, elapsed: float, context: RankContext) -> float:
+        """For how long a call must now stand still to be read."""
+        cost = self._reading_cost
+        self._budget.earn(elapsed, cost)
+        least = max(_STALL, _STALL_PER_READING_COST * cost)
+        return max(least, min(least * self._budget.factor, _MAX_STALL, context.settings.warn_after / 2))
 
     def _look(self, is_worth_it: bool) -> list[WaitingThread]:
         if is_worth_it:

@@ -62,7 +62,7 @@ def _wrap_wait() -> None:
     original = _patches.WAIT.current()
 
     def wait(self: Any, *args: Any, **named: Any) -> Any:
-        if id(self) in _messages:
+        if _messages and id(self) in _messages:
             return wait_for_message(self, args, named)
         if args or named:
             return wait_with_timeout(self, args, named)
