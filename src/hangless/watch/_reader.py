@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import defaultdict
 from dataclasses import dataclass
@@ -129,6 +130,11 @@ class RecorderReader:
             self._clocks[id].still_for >= seconds and now != self.counters_at_reading.get(id)
             for id, now in self.counters.items()
         )
+
+    def time_to_standstill(self, seconds: float) -> float:
+        """How soon the next group that has stopped moving will have stood still this long."""
+        still_for = (self._clocks[id].still_for for id in self.counters)
+        return min((seconds - each for each in still_for if 0 < each < seconds), default=math.inf)
 
     def is_due(self, stall: float, *, has_pending: bool) -> bool:
         """Whether to read the entries even if no thread is seen to wait. A call is slow after `stall`.

@@ -36,8 +36,8 @@ _STALLED_INTERVAL = 0.05
 # Rounds are made rarer if they would take more than this share of the time, as with thousands of ranks.
 _MAX_SHARE = 0.002
 _MAX_ROUND_INTERVAL = 1.0
-# A call is read once it has stood still for two rounds, or for this many times as long as a reading takes.
-_STALL = 1.9 * _ROUND_INTERVAL
+# A call is read once it has stood still this long, or for this many times as long as a reading takes.
+_STALL = 0.35
 _STALL_PER_READING_COST = 4
 # However often the job waits, a call is read after this, or after half of `warn_after` if that is less.
 _MAX_STALL = 15.0
@@ -73,6 +73,8 @@ class Sampler:
         self._budget = ReadingBudget()
         self._finder = WaitFinder()
         self._alert_until = 0.0
+        self._stall_in = math.inf
+        """The seconds until a call that a thread seems to wait for will have stood still long enough."""
         self._sampled_in_full_at = 0.0
         self._has_failed = False
         self._wake_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -198,10 +200,12 @@ class Sampler:
         if is_stalled or time.monotonic() < self._alert_until:
             return _STALLED_INTERVAL
         cost = sum(reader.counting_cost for reader in list(self._readers.values()))
-        return min(max(_ROUND_INTERVAL, cost / _MAX_SHARE), _MAX_ROUND_INTERVAL)
+        interval = min(max(_ROUND_INTERVAL, cost / _MAX_SHARE), _MAX_ROUND_INTERVAL)
+        return max(_STALLED_INTERVAL, min(interval, self._stall_in))
 
     def _round_or_give_up(self, elapsed: float, requests: list[Request]) -> None:
         """After a fault, the ledgers stay as old as they are. Only the wrappers' records go on."""
+        self._stall_in = math.inf
         now = time.monotonic_ns()  # Before anything is read, so that all of it held at this time.
         has_failed_before, has_succeeded = self._has_failed, False
         with harmlessly(self._parts[0].context):
@@ -237,6 +241,8 @@ class Sampler:
         has_pending = any(copied.pending for _, copied in copying)
         is_still = any(reader.has_unread_standstill(short_stall / 4) for reader in readers)
         threads = self._look(has_pending or is_still or bool(requests))
+        times_left = (reader.time_to_standstill(stall) for reader in readers if self._finder.has_candidates)
+        self._stall_in = min(times_left, default=math.inf)
         is_waiting = bool(threads) or any(_is_stalled(context, now) for context in contexts)
         is_wanted = bool(requests) or self._is_departure_due()
         has_news = any(request.error or request.refused_at for request in requests)

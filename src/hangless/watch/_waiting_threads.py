@@ -51,6 +51,11 @@ class WaitFinder:
     def __init__(self) -> None:
         self._places: dict[int, tuple[int, int, float]] = {}
 
+    @property
+    def has_candidates(self) -> bool:
+        """Whether the last look found any thread at a place where it may be waiting."""
+        return bool(self._places)
+
     def forget(self) -> None:
         """Call it in each round that has no look."""
         self._places = {}
