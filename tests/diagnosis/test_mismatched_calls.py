@@ -130,6 +130,19 @@ def declare(*lists):
     return scene
 
 
+def test_watched_groups_with_different_members_are_no_deadlock_before_they_count_as_stuck():
+    def scene(waited):
+        scene = Scene(3, watched=True)
+        for rank, members in enumerate([(0, 1, 2), (0, 1, 2), (0, 2)]):
+            scene.group(str(members), members, on=[rank], name="1", issued=-1, completed=-1, watched=True)
+            scene.call(rank, Kind.CREATE, str(members), waited=waited)
+        return scene.set(range(3), sampled_at=NOW).threads(range(3), taken_at=NOW)
+
+    assert scene(0.8).findings() == []
+    [finding] = scene(1.2).findings()
+    assert (finding.verdict.cause, finding.verdict.culprits) == ("mismatch", (2,))
+
+
 def test_groups_of_one_name_with_different_members():
     finding = declare([0, 1], [0, 1], [0, 2]).failure(Cause.MISMATCH, [2], ["[0, 1]", "[0, 2]"])
     says(finding, "new_group of ranks 0-1", "new_group of ranks 0, 2")

@@ -2,6 +2,7 @@
 
 It runs a real job on two made-up hosts, in which every kind of note is written. The folder gets the ledgers,
 a report, and what that same release reads from the ledgers. Run it where no path is private.
+With HANGLESS_WATCH=1, the job is a watched one on stock Gloo.
 """
 
 import contextlib
@@ -64,6 +65,23 @@ def train(rank, store):
     dist.destroy_process_group()
 
 
+def train_watched(rank, store):
+    import torch
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=len(HOSTS))
+    dist.all_reduce(torch.ones(4))
+    if rank < 2:
+        dist.send(torch.ones(2), 1) if rank == 0 else dist.recv(torch.ones(2), 0)
+    dist.monitored_barrier()
+    _work = dist.barrier(async_op=True) if rank == 2 else dist.all_reduce(torch.ones(4), async_op=True)
+    time.sleep(8)
+    if rank == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(1)
+    dist.destroy_process_group()
+
+
 def is_of_main_job(path):
     with contextlib.closing(open_ledger(path)) as ledger:
         return not getattr(ledger.identity, "role", "")
@@ -99,4 +117,4 @@ if __name__ == "__main__":
     if len(sys.argv) == 2:
         write(Path(sys.argv[1]))
     else:
-        train(int(sys.argv[1]), sys.argv[2])
+        (train_watched if os.environ.get("HANGLESS_WATCH") else train)(int(sys.argv[1]), sys.argv[2])

@@ -172,7 +172,7 @@ class LedgerReader:
         calls = [call for _, call in operations]
         is_unfinished = any(call.state is not State.DONE for call in calls)
         waited_at = header.waited_elsewhere_at
-        return RankSnapshot(
+        snapshot = RankSnapshot(
             rank=self.identity.rank,
             host=self.identity.host,
             pid=self.identity.pid,
@@ -187,7 +187,10 @@ class LedgerReader:
             spans_hosts=self._noted.spans_hosts,
             links=self._noted.links,
             waits_elsewhere=waited_at > 0 and header.heartbeat_at - waited_at < _WAIT_ELSEWHERE_NS,
-            sampled_at=before.sampled_at * _NANOSECOND,
+        )
+        # A computed 0.0 would not count as the default, and be stored for every rank.
+        return (
+            replace(snapshot, sampled_at=before.sampled_at * _NANOSECOND) if before.sampled_at else snapshot
         )
 
     def _read_notes(self, header: Header) -> bool:

@@ -12,6 +12,7 @@ from collections import Counter, defaultdict
 from hangless.diagnosis import _text as text
 from hangless.diagnosis._findings import Findings
 from hangless.diagnosis.model._job_index import LATE_RANK_TIMEOUT, JobIndex, minority
+from hangless.diagnosis.model._needs import Wait
 from hangless.record._snapshot import Membership
 from hangless.record._verdict import Cause, Verdict
 
@@ -34,7 +35,12 @@ def find_conflicts(job: JobIndex, findings: Findings) -> None:
         sides = text.fold((rank, view.key) for rank, view in views.items())
         conflicting = _conflicting(job, views, sides)
         keys = [key for key in conflicting if key not in findings.closed and job.members_without_verdict(key)]
-        if not keys or _may_be_harmless(job, keys, findings):
+        if not keys:
+            continue
+        waits = findings.waits_in(part for key in keys for part in job.parts(key))
+        if _may_be_harmless(job, keys, waits):
+            if waits and not job.ended:  # Or a deadlock would be proved first, which hides the cause.
+                findings.hold(keys)
             continue
         # A rank that comes late with yet another list is told what the others were.
         earlier = (findings.closed.get(key) for key in conflicting)
@@ -45,9 +51,8 @@ def find_conflicts(job: JobIndex, findings: Findings) -> None:
             findings.hold(keys)
 
 
-def _may_be_harmless(job: JobIndex, keys: list[str], findings: Findings) -> bool:
+def _may_be_harmless(job: JobIndex, keys: list[str], waits: list[Wait]) -> bool:
     """Whether these groups are watched, and nobody is stuck in them. Torch may get by with such groups."""
-    waits = findings.waits_in(part for key in keys for part in job.parts(key))
     is_stuck = any(wait.broken or wait.waited >= _MIN_WATCHED_STALL for wait in waits)
     return all(job.groups[key].watched for key in keys) and not is_stuck
 
