@@ -177,7 +177,7 @@ def check_healthy(watched, program, size, *, is_overloaded=False):
     assert not list(watched.folder.iterdir())
 
 
-def _random_call(shared, rank, groups):
+def _random_call(shared, rank, groups, may_send):
     """Starts a call that stock Gloo serves. Returns its handle, or None."""
     members, group = shared.choice(groups)
     kind = shared.choice(["all_reduce", "broadcast", "all_gather", "reduce", "barrier", "all_to_all", "send"])
@@ -192,7 +192,7 @@ def _random_call(shared, rank, groups):
     tensor = torch.ones(count)
     how = {"group": group, "async_op": is_async}
     if kind == "send":
-        if rank in (root, other):
+        if may_send and rank in (root, other):
             dist.send(tensor, other, group) if rank == root else dist.recv(tensor, root, group)
         return None
     if kind in ("broadcast", "reduce"):
@@ -204,13 +204,13 @@ def _random_call(shared, rank, groups):
     return dist.barrier(**how) if kind == "barrier" else dist.all_reduce(tensor, **how)
 
 
-def _random_calls(shared, rank, groups, steps):
-    works = [_random_call(shared, rank, groups) for _ in range(steps)]
+def _random_calls(shared, rank, groups, steps, may_send=True):
+    works = [_random_call(shared, rank, groups, may_send) for _ in range(steps)]
     for work in filter(None, works):
         work.wait()
 
 
-def _plant(program, rank, spare):
+def _plant(program, rank, groups, spare):
     fault, is_culprit = program.fault, rank == program.culprit
     if fault.endswith("in a transfer"):
         if is_culprit:
@@ -223,7 +223,9 @@ def _plant(program, rank, spare):
     elif fault == "deadlock":
         all_reduce(spare if is_culprit else None)
     elif fault in ("absent", "frozen"):
-        set_timeout(3)
+        for members, group in groups:  # The others may come to wait in any of them.
+            if rank in members:
+                set_timeout(3, group)
         if is_culprit:
             os.kill(os.getpid(), signal.SIGSTOP) if fault == "frozen" else time.sleep(LONG)
     elif is_culprit and fault == "raised":
@@ -247,8 +249,9 @@ def _random_rank(rank, program):
     if program.fault in ("deadlock", "absent", "frozen"):
         side.join()
     if program.fault:
-        _plant(program, rank, spare)
-    _random_calls(shared, rank, groups, program.steps - program.fault_at)
+        _plant(program, rank, groups, spare)
+    may_send = program.fault not in ("absent", "frozen")  # A message keeps the group's first, long timeout.
+    _random_calls(shared, rank, groups, program.steps - program.fault_at, may_send)
     dist.barrier()
     side.join()
 

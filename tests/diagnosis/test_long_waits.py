@@ -89,3 +89,10 @@ def test_a_slow_wait_is_one_warning():
     says(finding, "slow wait", "will time out in 28 s")
     assert scene.set(2, graces=(Grace(20.0, "checkpoint", 30.0),)).findings() == []
     late(61.0).view(range(3), warn_after=30.0).failure(Cause.ABSENT, [2])
+
+
+def test_old_calls_of_a_watched_subgroup_blame_nobody_whichever_rank_noted_the_group_first():
+    scene = Scene(3, watched=True).group("pair", (1, 2), on=[0], issued=-1, completed=-1)
+    scene.group("pair", (1, 2), watched=True).call(1, group="pair", waited=61.0).set(range(3), sampled_at=NOW)
+    assert [finding.verdict.culprits for finding in scene.findings()] == [(2,)]
+    assert [finding.verdict.culprits for finding in scene.set(2, sampled_at=2.0).findings()] == [()]

@@ -54,7 +54,7 @@ def test_eight_ranks_share_the_cores(watched):
 
 
 @pytest.mark.parametrize("hosts", ["", "aab"], ids=["one host", "two hosts"])
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [*range(8), 45, 381])  # In the last two, a handle hides which call failed.
 def test_a_random_program(watched, seed, hosts):
     watched_programs.check_random(watched, seed, hosts)
 

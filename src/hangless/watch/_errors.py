@@ -17,9 +17,10 @@ _TIMEOUT = re.compile(
     r"|Watchdog caught collective operation timeout|NCCL operation timed out",
     re.DOTALL,
 )
+_AFTER_TIMEOUT = "Application timeout caused pair closure"
 _LOST_PEER = re.compile(
     r"gloo/transport/\S+\] (?:Connection (?:closed|reset)|Read error|Socket (?:unexpectedly )?closed|writev)"
-    r"|Application timeout caused pair closure"
+    rf"|{_AFTER_TIMEOUT}"
     r"|remote process exited or there was a network error|NCCL communicator was aborted"
 )
 _SEEN = "_hangless_seen"
@@ -33,6 +34,11 @@ class PeerError(NamedTuple):
     is_timeout: bool
     timeout: float = 0.0
     """The seconds that had run out, if the text says."""
+
+    @property
+    def follows_timeout(self) -> bool:
+        """Whether Gloo had closed the connections, because another call of this rank had timed out."""
+        return _AFTER_TIMEOUT in self.text
 
 
 def is_seen(error: BaseException) -> bool:

@@ -119,6 +119,9 @@ class OpenCall:
     def fail(self, error: PeerError) -> None:
         """Keeps the call pending as evidence, although torch has given up on it."""
         self.set_waiters(1, 0)
+        age = time.monotonic_ns() - self.record.issued_at if self.record.issued_at else self.waited
+        if error.follows_timeout and age >= self.record.timeout:  # Gloo runs a group's calls side by side.
+            error = error._replace(is_timeout=True)
         if error.is_timeout:
             if error.timeout:  # The program may have changed the timeout since the group's creation.
                 self.rewrite(timeout=int(error.timeout * 1e9))

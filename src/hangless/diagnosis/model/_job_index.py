@@ -81,6 +81,8 @@ class JobIndex:
                 if view.key not in members:
                     members[view.key] = frozenset(view.members)
                     self.groups[view.key] = view
+                elif view.watched and not self.groups[view.key].watched:  # Only a member knows that.
+                    self.groups[view.key] = view
                 if number in members[view.key]:
                     self.views[view.key][number] = view
                     if view.left:

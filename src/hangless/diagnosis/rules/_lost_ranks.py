@@ -23,6 +23,8 @@ A call that is still blocked after that fails.
 """
 _WATCHED_SETTLE_DELAY = 0.15
 """A watched call on the CPU that needs nothing more from other ranks is seen to finish within this time."""
+_RECENT_EXIT = 10.0
+"""A rank that ended well longer than this before a watched call broke is not blamed through another group."""
 EXIT_STATUS_TIMEOUT = 4.0
 """How long a verdict waits for the end of a process whose exit status nothing else tells.
 
@@ -178,9 +180,7 @@ def _ranks_that_broke(job: JobIndex, wait: Wait) -> list[int]:
     call = wait.call
     gone = job.gone(call.group)
     if not gone and job.groups[call.group].watched:
-        # Of several groups, the one in which an asynchronous call has failed is only a guess.
-        mates = {member for view in job.ranks[wait.rank].groups for member in job.gone(view.key)}
-        return [rank for rank in mates if job.ranks[rank].death and not job.left_cleanly(rank, call.group)]
+        return _ranks_that_broke_other_groups(job, wait)
     peer = call.partner
     if call.kind in POINT_TO_POINT and peer is not None and peer in gone:
         return [peer]
@@ -193,6 +193,21 @@ def _ranks_that_broke(job: JobIndex, wait: Wait) -> list[int]:
         return died
     # One that left in good order may be innocent, until all others are known to have outlived the error.
     return list(gone) if not wait.need.silent and job.all_alive_since(call.group, call.error_at) else []
+
+
+def _ranks_that_broke_other_groups(job: JobIndex, wait: Wait) -> list[int]:
+    """For a watched call. Of several groups, the one whose asynchronous call has failed is only a guess."""
+    call = wait.call
+    views = job.ranks[wait.rank].groups
+    ended = [
+        (view, rank, at) for view in views for rank, at in job.gone(view.key).items() if job.ranks[rank].death
+    ]
+    if failed := {rank for _, rank, _ in ended if not job.left_cleanly(rank, call.group)}:
+        return sorted(failed)
+    if wait.need.silent or not job.all_alive_since(call.group, call.error_at):
+        return []
+    recent = ((view, rank) for view, rank, at in ended if at > call.error_at - _RECENT_EXIT)
+    return sorted({rank for view, rank in recent if job.completed(rank, view.key) < view.issued})
 
 
 def lost_sender(job: JobIndex, root_causes: RootCauses, waits: Sequence[Wait]) -> Verdict | None:
