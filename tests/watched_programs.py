@@ -102,7 +102,7 @@ def messages_in_a_ring(rank):
 def _waits_in_a_group_made_by_hand(rank, wait_for_rank_2):
     """Rank 0 is not blocked in its one pending call on record, so it is in no cycle with rank 1."""
     pair = dist.new_group([0, 1])
-    if rank > 2:
+    if rank > 2 or dist.get_world_size() < 3:
         return None
     if rank == 1:
         dist.recv(torch.ones(1), 0)
