@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import os
 import signal
+import threading
 import time
 
 import never_alarms
@@ -111,6 +112,7 @@ def aborted_in_a_transfer(rank, kind, flag):
     error = caught(work.wait)
     dist.destroy_process_group()
     assert time.monotonic() - began < LIMIT / 3
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("hangless")]
     tensor.fill_(7)
     print("raised", flush=True)
     until(flag.exists)
@@ -118,7 +120,7 @@ def aborted_in_a_transfer(rank, kind, flag):
     return error
 
 
-@pytest.mark.full_exit  # A thread may be left behind in Gloo.
+@pytest.mark.full_exit  # Gloo is destroyed with a transfer unfinished.
 @pytest.mark.parametrize("kind", ["never begun", "collective", "receive"])
 def test_nothing_is_written_once_a_call_has_raised(jobs, tmp_path, kind):
     ranks = jobs.start(aborted_in_a_transfer, 2, kind, tmp_path / "over")

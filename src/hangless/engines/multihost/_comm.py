@@ -43,8 +43,8 @@ from hangless.system._threads import start_thread
 if TYPE_CHECKING:
     from hangless._native import CallOptions, CallSpec, Sizes, View
 
-# When this runs out, teardown leaves the engine's threads behind. Closing the connections ends their waits
-# within milliseconds, so a thread that is still there is in a receive that Gloo will never end.
+# When this runs out, teardown leaves the engine's threads behind. Disconnecting ends their waits within
+# milliseconds, except for a transfer that has begun, on a torch where `interrupt_transfer` does not work.
 _THREAD_JOIN_TIMEOUT = 1.0
 # Even a rank that leaves in a hurry gives its finished calls' bytes this long to reach the peers.
 _MIN_FLUSH_TIMEOUT = 0.1

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from hangless import _native
-from hangless.compat._backends import never_destroy
+from hangless.compat._backends import interrupt_transfer, never_destroy
 from hangless.engines._tracked import error_summary
 from hangless.engines.multihost._spans import Span, Staging
 
@@ -34,6 +34,7 @@ _NO_TIMEOUT = timedelta(days=20_000)
 _DISCONNECT_TIMEOUT = timedelta(milliseconds=1)
 # How often `flush` asks the kernel whether the peers have all the bytes. No event announces that.
 _FLUSH_POLL_INTERVAL = 0.001
+_STOPPED = "the group was stopped"
 
 
 class TransportError(Exception):
@@ -60,6 +61,7 @@ class Transport:
         self._backend: Any = None
         self._sockets: set[tuple[int, int]] = set()
         self._is_disconnected = False
+        self._has_closed_connections = False
         self._barrier_staging = Staging()
         # Keeps each transfer alive until it is done: to drop one while its connection is open is an error.
         self._in_flight: set[Transfer] = set()
@@ -75,7 +77,7 @@ class Transport:
 
     def check_open(self) -> None:
         if self._is_disconnected:
-            raise TransportError("the group was stopped")
+            raise TransportError(_STOPPED)
 
     def send(self, peer: int, span: Span, tag: int = COLLECTIVES) -> Transfer:
         """Posts a send of a contiguous span."""
@@ -94,15 +96,19 @@ class Transport:
         except RuntimeError as error:
             raise self._failure(peer, error) from None
         self._in_flight.add(transfer)
+        if self._has_closed_connections:  # They were closed meanwhile, perhaps before the line above.
+            interrupt_transfer(transfer.work)
         return transfer
 
     def wait(self, *transfers: Transfer) -> None:
         """Blocks until the transfers are done. It may never return, so only our own threads call it."""
         for transfer in transfers:
             try:
-                transfer.work.wait(_NO_TIMEOUT)
+                is_done = transfer.work.wait(_NO_TIMEOUT)
             except RuntimeError as error:
                 raise self._failure(transfer.peer, error) from None
+            if not is_done:
+                raise TransportError(_STOPPED)
             self._in_flight.discard(transfer)
 
     def _failure(self, peer: int, error: Exception) -> TransportError:
@@ -131,10 +137,7 @@ class Transport:
                     time.sleep(_FLUSH_POLL_INTERVAL)
 
     def disconnect(self) -> None:
-        """Closes all connections, which fails the waits on both ends. Gloo's own `abort` does nothing.
-
-        A receive that is half read is not failed, and keeps its thread for good.
-        """
+        """Closes all connections, and fails this rank's waits. The `abort` of Gloo's backend does nothing."""
         was_disconnected, self._is_disconnected = self._is_disconnected, True
         backend = self._backend  # After the store above; see `attach`.
         if not was_disconnected and backend is not None:
@@ -146,6 +149,12 @@ class Transport:
             if peer != self.rank:
                 with contextlib.suppress(RuntimeError):
                     backend.recv([byte], peer, _UNUSED).wait(_DISCONNECT_TIMEOUT)
+        # Gloo has now failed the transfers that it had not begun. It forgets a send that it was writing or
+        # could not write, and a receive that it was reading. Those are ended only now that it is done with
+        # their memory.
+        self._has_closed_connections = True  # Before the copy; `_post` does the two in the other order.
+        for transfer in self._in_flight.copy():
+            interrupt_transfer(transfer.work)
 
     def close(self) -> None:
         """Lets go of the backend, after `disconnect`."""
