@@ -43,7 +43,8 @@ def _transfer_aborts() -> dict[int, Callable[[int], None]]:
         library = ctypes.CDLL(str(Path(torch.__path__[0], "lib", "libtorch_cpu.so")))
         for name in ("4c10d16ProcessGroupGloo8SendWork", "4c10d16ProcessGroupGloo8RecvWork"):
             table = ctypes.addressof(ctypes.c_char.in_dll(library, f"_ZTVN{name}E"))
-            abort = ctypes.CFUNCTYPE(None, ctypes.c_void_p)((f"_ZN{name}5abortEv", library))
+            # It keeps the GIL: the call is short, and taking the GIL back could cost milliseconds each time.
+            abort = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)((f"_ZN{name}5abortEv", library))
             aborts[table + _VIRTUAL_TABLE_OFFSET] = abort
     return aborts
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from unittest import mock
 
 import psutil
 import pytest
@@ -12,6 +13,7 @@ from jobs import LIMIT, until
 
 import hangless
 from hangless.compat._backends import interrupt_transfer
+from hangless.engines.multihost import _transport
 from hangless.engines.multihost._spans import Span
 from hangless.engines.multihost._transport import TransportError
 
@@ -24,7 +26,7 @@ def is_stopped(pid):
     return psutil.Process(pid).status() == psutil.STATUS_STOPPED
 
 
-def aborts_half_way(rank, aborter):
+def begin_transfer(rank, aborter):
     """Each rank is stopped while the other moves its part, so the transfer begins and cannot end."""
     transport = dist.group.WORLD._group.engine.comm.transport
     data = torch.full([MORE_THAN_SOCKETS_HOLD], rank, dtype=torch.uint8)
@@ -41,6 +43,11 @@ def aborts_half_way(rank, aborter):
         transfer = transport.send(RECEIVER, span, FREE_TAG)
         if aborter == RECEIVER:
             os.kill(os.getpid(), signal.SIGSTOP)
+    return transport, transfer, data
+
+
+def aborts_half_way(rank, aborter):
+    transport, transfer, _data = begin_transfer(rank, aborter)
     aborting = threading.Thread(target=hangless.abort)
     aborting.start()
     with pytest.raises(TransportError, match="the group was stopped"):
@@ -56,6 +63,21 @@ def test_an_abort_ends_the_wait_for_a_transfer_that_has_begun(jobs, aborter):
         until(lambda: is_stopped(ranks.pids[SENDER]))
         ranks.processes[RECEIVER].send_signal(signal.SIGCONT)
     [outcome] = ranks.wait(LIMIT, [aborter])
+    assert outcome.exit_code == 0, outcome.traceback
+
+
+def disconnects_twice(rank):
+    transport, transfer, _data = begin_transfer(rank, SENDER)
+    ctrl_c = mock.patch.object(_transport, "interrupt_transfer", side_effect=KeyboardInterrupt)
+    with ctrl_c, pytest.raises(KeyboardInterrupt):
+        transport.disconnect()
+    transport.disconnect()
+    with pytest.raises(TransportError, match="the group was stopped"):
+        transport.wait(transfer)
+
+
+def test_a_disconnect_that_was_cut_short_is_finished_by_the_next(jobs):
+    [outcome] = jobs.run(disconnects_twice, 2, hosts="ab", ranks=[SENDER])
     assert outcome.exit_code == 0, outcome.traceback
 
 

@@ -138,15 +138,16 @@ class Transport:
 
     def disconnect(self) -> None:
         """Closes all connections, and fails this rank's waits. The `abort` of Gloo's backend does nothing."""
-        was_disconnected, self._is_disconnected = self._is_disconnected, True
+        self._is_disconnected = True
         backend = self._backend  # After the store above; see `attach`.
-        if not was_disconnected and backend is not None:
+        if backend is not None:
             self._close_connections(backend)
 
     def _close_connections(self, backend: Any) -> None:
+        """It may run again, and then finishes what Ctrl-C has cut short."""
         byte = torch.empty(1, dtype=torch.uint8, device="cpu")
         for peer in range(len(self.members)):
-            if peer != self.rank:
+            if peer != self.rank and not self._has_closed_connections:
                 with contextlib.suppress(RuntimeError):
                     backend.recv([byte], peer, _UNUSED).wait(_DISCONNECT_TIMEOUT)
         # Gloo has now failed the transfers that it had not begun. It forgets a send that it was writing or
