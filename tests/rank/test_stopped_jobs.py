@@ -1,11 +1,13 @@
 """Jobs without `hangless run` that are told to stop, or whose start is held up by the store."""
 
 import contextlib
+import os
 import signal
 import socket
 import threading
 import time
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
@@ -14,6 +16,7 @@ from waiting import LIMIT, until
 
 from hangless.diagnosis.rules._stalls import MIN_WAIT_AT_END
 from hangless.monitor.local._observer import _MIN_STACK_LIFETIME
+from hangless.rank.process import _hooks
 from hangless.record._layout import UnreadableError
 from hangless.record._reader import open_ledger
 from hangless.record._report import read_report
@@ -48,6 +51,30 @@ def test_a_signal_to_every_rank_of_a_hung_job_gets_a_verdict_with_the_stack(jobs
     verdict = read_report(path).verdict
     assert (verdict.cause, verdict.culprits) == ("absent", (1,))
     assert line_of(rank_1_sleeps, "time.sleep") in verdict.message
+
+
+def leaves_before_its_listener_has_run(rank, way):
+    def stop(*_):
+        if way == "destroys":
+            dist.destroy_process_group()
+        raise SystemExit(1) if way == "exits" else RuntimeError("told to stop")
+
+    signal.signal(signal.SIGTERM, stop if rank else lambda *_: None)
+    pids = [None, None]
+    dist.all_gather_object(pids, os.getpid())
+    if rank == 0:
+        return caught(all_reduce)
+    # As on a busy host, the listener's thread comes late.
+    _hooks.time = SimpleNamespace(monotonic=lambda: time.sleep(0.1) or time.monotonic())
+    for pid in pids:
+        os.kill(pid, signal.SIGTERM)
+    return time.sleep(LONG)
+
+
+@pytest.mark.parametrize("way", ["raises", "exits", "destroys"])
+def test_a_rank_whose_handler_leaves_at_once_is_not_blamed_for_a_signal_to_all(jobs, way):
+    verdict = verdict_of(jobs.run(leaves_before_its_listener_has_run, 2, way, ranks=[0]), "aborted", ())
+    assert "the whole job was told to stop" in verdict
 
 
 def dies_long_after_a_slow_start(rank):

@@ -12,6 +12,7 @@ from hangless.monitor._protocol import JobInfo, Peer
 from hangless.rank._call_sites import CallSites
 from hangless.rank._errors import departure_with
 from hangless.rank._links import Links
+from hangless.rank.process._hooks import await_signal_notes
 from hangless.record import _layout as layout
 from hangless.record._snapshot import Departure
 from hangless.record._writer import LedgerWriter
@@ -70,6 +71,7 @@ class RankContext:
 
     def departure(self, how: str, error: BaseException | None = None) -> Departure:
         """Describes how this rank is leaving a group or the job, at the user's current line."""
+        await_signal_notes()  # First: a signal explains a departure only if it is noted as the earlier.
         site = self.sites.here().site
         libraries = self.ledger.identity.libraries
         return self.links.on_departure(departure_with(how, None if site.by_torch else site, error, libraries))

@@ -28,6 +28,7 @@ from hangless.record._snapshot import Signal
 
 # The functions that catch a child process's exception, so that `sys.excepthook` never sees it.
 _CATCHERS = (("/multiprocessing/process.py", "_bootstrap"), ("/torch/multiprocessing/spawn.py", "_wrap"))
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class HookedJob(Protocol):
@@ -68,7 +69,7 @@ def register(job: HookedJob) -> None:
         _jobs.append(job)
         _install_hooks()
         if _signals is None and _is_main_thread():  # Python lets no other thread set the wakeup descriptor.
-            _signals = SignalListener(_on_signal)
+            _signals = SignalListener(_note_signal, _react_to_signal)
 
 
 def unregister(job: HookedJob) -> None:
@@ -89,13 +90,22 @@ def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def _on_signal(number: int) -> None:
+def await_signal_notes() -> None:
+    """Waits until the jobs have noted the signals that have arrived so far."""
+    if listener := _signals:
+        listener.catch_up()
+
+
+def _note_signal(number: int) -> None:
     """Runs on the signal listener's thread, whatever the main thread is doing."""
-    if number not in (signal.SIGINT, signal.SIGTERM):
-        return
-    for job in registered():
-        job.on_signal(Signal(signal.Signals(number).name, time.monotonic()))
-    if signal.getsignal(number) is signal.default_int_handler:  # So a KeyboardInterrupt is on its way.
+    if number in _STOP_SIGNALS:
+        for job in registered():
+            job.on_signal(Signal(signal.Signals(number).name, time.monotonic()))
+
+
+def _react_to_signal(number: int) -> None:
+    """Tells the jobs if a KeyboardInterrupt is on its way. It runs on the listener's thread too."""
+    if number in _STOP_SIGNALS and signal.getsignal(number) is signal.default_int_handler:
         for job in registered():
             job.on_interrupt()
 

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import os
+import select
 import signal
+import threading
+import time
 from collections.abc import Callable
 
 from hangless.system._threads import start_thread
 
 _END = b"\0"  # Tells the thread to end. No signal has this number.
+# The thread needs the GIL and the job lock. In case whoever waits for it holds that lock, the wait ends here.
+_CATCH_UP_TIMEOUT = 1.0
+_CATCH_UP_INTERVAL = 0.001
 
 
 class SignalListener:
@@ -19,9 +25,11 @@ class SignalListener:
     thread is back in Python. This takes that descriptor, and passes every byte on to the one set before.
     """
 
-    def __init__(self, on_signal: Callable[[int], None]) -> None:
-        """Only the main thread may call this."""
-        self._on_signal = on_signal
+    def __init__(self, note: Callable[[int], None], react: Callable[[int], None]) -> None:
+        """Each signal goes to `note` and then to `react`. Only the main thread may call this."""
+        self._note = note
+        self._react = react
+        self._is_noting = False
         self._read_end, self._write_end = os.pipe()
         os.set_blocking(self._write_end, False)
         self._previous = signal.set_wakeup_fd(self._write_end, warn_on_full_buffer=False)
@@ -32,11 +40,32 @@ class SignalListener:
         self._thread = start_thread("signals", self._listen)
 
     def _listen(self) -> None:
-        while (number := os.read(self._read_end, 1)) not in (_END, b""):
+        while True:
+            self._is_pipe_readable(timeout_ms=None)
+            self._is_noting = True  # Before the read, so that `catch_up` sees the byte or else this flag.
+            if (number := os.read(self._read_end, 1)) in (_END, b""):
+                return
             if self._chained >= 0:
                 with contextlib.suppress(OSError):
                     os.write(self._chained, number)
-            self._on_signal(number[0])
+            self._note(number[0])
+            self._is_noting = False
+            self._react(number[0])
+
+    def _is_pipe_readable(self, timeout_ms: int | None) -> bool:
+        poller = select.poll()
+        poller.register(self._read_end, select.POLLIN)
+        return bool(poller.poll(timeout_ms))
+
+    def catch_up(self) -> None:
+        """Waits until every signal that has arrived is noted. Its Python handler may have run sooner."""
+        if threading.current_thread() is self._thread:  # A finalizer may run on it.
+            return
+        deadline = time.monotonic() + _CATCH_UP_TIMEOUT
+        while self._thread.is_alive() and time.monotonic() < deadline:
+            if not self._is_pipe_readable(timeout_ms=0) and not self._is_noting:
+                return
+            time.sleep(_CATCH_UP_INTERVAL)
 
     def close(self, *, forked: bool = False) -> bool:
         """Gives the wakeup descriptor back. Only the main thread may call this.
