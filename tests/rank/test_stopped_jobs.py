@@ -53,28 +53,45 @@ def test_a_signal_to_every_rank_of_a_hung_job_gets_a_verdict_with_the_stack(jobs
     assert line_of(rank_1_sleeps, "time.sleep") in verdict.message
 
 
-def leaves_before_its_listener_has_run(rank, way):
+def snapshot_of(folder, rank):
+    [path] = folder.glob(f"*/rank-{rank}.ledger")
+    with contextlib.closing(open_ledger(path)) as ledger:
+        return ledger.snapshot()
+
+
+def leaves_before_its_listener_has_run(rank, way, folder):
     def stop(*_):
-        if way == "destroys":
+        if way == "twice":  # As when the scheduler signals all processes, and the launcher passes that on.
+            signal.signal(signal.SIGTERM, lambda *_: None)
+            dist.destroy_process_group(group)
+            signal.raise_signal(signal.SIGTERM)
+        elif way.startswith("destroys"):
             dist.destroy_process_group()
         raise SystemExit(1) if way == "exits" else RuntimeError("told to stop")
 
     signal.signal(signal.SIGTERM, stop if rank else lambda *_: None)
+    group = dist.new_group()
     pids = [None, None]
     dist.all_gather_object(pids, os.getpid())
     if rank == 0:
-        return caught(all_reduce)
+        if way == "twice":
+            until(lambda: snapshot_of(folder, 1).left)
+        return caught(all_reduce, group)
+    os.kill(pids[0], signal.SIGTERM)
+    until(lambda: snapshot_of(folder, 0).signal)
     # As on a busy host, the listener's thread comes late.
     _hooks.time = SimpleNamespace(monotonic=lambda: time.sleep(0.1) or time.monotonic())
-    for pid in pids:
-        os.kill(pid, signal.SIGTERM)
+    job_lock = dist.group.WORLD._group.context.ledger.lock
+    with job_lock if way == "destroys inside a call" else contextlib.nullcontext():
+        signal.raise_signal(signal.SIGTERM)
     return time.sleep(LONG)
 
 
-@pytest.mark.parametrize("way", ["raises", "exits", "destroys"])
+@pytest.mark.parametrize("way", ["raises", "exits", "destroys", "destroys inside a call", "twice"])
 def test_a_rank_whose_handler_leaves_at_once_is_not_blamed_for_a_signal_to_all(jobs, way):
-    verdict = verdict_of(jobs.run(leaves_before_its_listener_has_run, 2, way, ranks=[0]), "aborted", ())
-    assert "the whole job was told to stop" in verdict
+    waiter, leaver = jobs.run(leaves_before_its_listener_has_run, 2, way, jobs.folder)
+    assert "the whole job was told to stop" in verdict_of([waiter], "aborted", ())
+    assert leaver.exit_code == 1
 
 
 def dies_long_after_a_slow_start(rank):

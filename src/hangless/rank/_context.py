@@ -12,7 +12,7 @@ from hangless.monitor._protocol import JobInfo, Peer
 from hangless.rank._call_sites import CallSites
 from hangless.rank._errors import departure_with
 from hangless.rank._links import Links
-from hangless.rank.process._hooks import await_signal_notes
+from hangless.rank._stop_signals import StopSignals
 from hangless.record import _layout as layout
 from hangless.record._snapshot import Departure
 from hangless.record._writer import LedgerWriter
@@ -37,6 +37,7 @@ class RankContext:
         """The ranks that are known to be on this host, by global rank."""
         self.sites = CallSites(ledger)
         self.links = Links(ledger, info)
+        self.signals = StopSignals(ledger)
         self.alarm_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         """Writing to it wakes the watchdog. Engines do that too, the native one without the GIL."""
         self.deferred: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -71,7 +72,7 @@ class RankContext:
 
     def departure(self, how: str, error: BaseException | None = None) -> Departure:
         """Describes how this rank is leaving a group or the job, at the user's current line."""
-        await_signal_notes()  # First: a signal explains a departure only if it is noted as the earlier.
+        self.signals.before_departure()
         site = self.sites.here().site
         libraries = self.ledger.identity.libraries
         return self.links.on_departure(departure_with(how, None if site.by_torch else site, error, libraries))

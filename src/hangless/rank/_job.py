@@ -123,7 +123,10 @@ class Job:
 
     def on_signal(self, signal: Signal) -> None:
         """Notes SIGINT or SIGTERM, so that the diagnosis can tell a job that was ended from a failed one."""
-        self.context.ledger.note(notes.Signalled(signal))
+        self.context.signals.hear(signal)
+
+    def record_signal(self) -> None:
+        self.context.signals.record()
 
     def on_interrupt(self) -> None:
         for handler in self.interrupt_handlers:

@@ -35,6 +35,7 @@ class HookedJob(Protocol):
     """What the hooks call. `Job` describes the members."""
 
     def on_signal(self, signal: Signal) -> None: ...
+    def record_signal(self) -> None: ...
     def on_interrupt(self) -> None: ...
     def leave(self, how: str, error: BaseException | None = None) -> None: ...
     def close_after_fork(self) -> None: ...
@@ -104,8 +105,12 @@ def _note_signal(number: int) -> None:
 
 
 def _react_to_signal(number: int) -> None:
-    """Tells the jobs if a KeyboardInterrupt is on its way. It runs on the listener's thread too."""
-    if number in _STOP_SIGNALS and signal.getsignal(number) is signal.default_int_handler:
+    """Runs on the listener's thread too. Unlike `_note_signal`, it takes the job lock."""
+    if number not in _STOP_SIGNALS:
+        return
+    for job in registered():
+        job.record_signal()
+    if signal.getsignal(number) is signal.default_int_handler:  # So a KeyboardInterrupt is on its way.
         for job in registered():
             job.on_interrupt()
 

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from hangless.system._threads import start_thread
 
 _END = b"\0"  # Tells the thread to end. No signal has this number.
-# The thread needs the GIL and the job lock. In case whoever waits for it holds that lock, the wait ends here.
-_CATCH_UP_TIMEOUT = 1.0
+# No wait for the thread is longer. It may need the job lock, and a signal handler may be holding that.
+_THREAD_TIMEOUT = 0.5
 _CATCH_UP_INTERVAL = 0.001
 
 
@@ -26,10 +26,14 @@ class SignalListener:
     """
 
     def __init__(self, note: Callable[[int], None], react: Callable[[int], None]) -> None:
-        """Each signal goes to `note` and then to `react`. Only the main thread may call this."""
+        """Each signal goes to `note`, which must not block, and then to `react`.
+
+        Only the main thread may call this.
+        """
         self._note = note
         self._react = react
         self._is_noting = False
+        self._has_ended = False
         self._read_end, self._write_end = os.pipe()
         os.set_blocking(self._write_end, False)
         self._previous = signal.set_wakeup_fd(self._write_end, warn_on_full_buffer=False)
@@ -37,7 +41,14 @@ class SignalListener:
         with contextlib.suppress(OSError):
             # A copy: the number itself may come to mean another file.
             self._chained = os.dup(self._previous) if self._previous >= 0 else -1
-        self._thread = start_thread("signals", self._listen)
+        self._thread = start_thread("signals", self._run)
+
+    def _run(self) -> None:
+        try:
+            self._listen()
+        finally:
+            self._has_ended = True
+        self._close_descriptors()  # Here, since `close` may not have waited for this thread.
 
     def _listen(self) -> None:
         while True:
@@ -61,8 +72,8 @@ class SignalListener:
         """Waits until every signal that has arrived is noted. Its Python handler may have run sooner."""
         if threading.current_thread() is self._thread:  # A finalizer may run on it.
             return
-        deadline = time.monotonic() + _CATCH_UP_TIMEOUT
-        while self._thread.is_alive() and time.monotonic() < deadline:
+        deadline = time.monotonic() + _THREAD_TIMEOUT
+        while not self._has_ended and time.monotonic() < deadline:
             if not self._is_pipe_readable(timeout_ms=0) and not self._is_noting:
                 return
             time.sleep(_CATCH_UP_INTERVAL)
@@ -78,10 +89,14 @@ class SignalListener:
             signal.set_wakeup_fd(self._previous if current == self._write_end else current)
         if current not in (self._write_end, -1) and not forked:
             return False
-        if not forked:  # In a child the thread does not exist, and the byte would end the parent's.
+        if forked:  # In a child the thread does not exist, and the byte would end the parent's.
+            self._close_descriptors()
+        else:
             os.write(self._write_end, _END)
-            self._thread.join()
+            self._thread.join(_THREAD_TIMEOUT)
+        return True
+
+    def _close_descriptors(self) -> None:
         for fd in (self._write_end, self._read_end, self._chained):
             if fd >= 0:
                 os.close(fd)
-        return True

@@ -1,0 +1,46 @@
+"""Keeps the last SIGINT or SIGTERM in a rank's ledger.
+
+The diagnosis excuses a departure only for a signal that came before it. But a Python handler can leave
+before the thread that hears signals has run, and the ledger has room for only one signal.
+"""
+
+from __future__ import annotations
+
+from hangless.rank.process._hooks import await_signal_notes
+from hangless.record._notes import Signalled
+from hangless.record._snapshot import Signal
+from hangless.record._writer import LedgerWriter
+
+# A signal that follows another this soon is the same request to stop, as when a launcher passes one on.
+_REPEAT_WINDOW = 1.0
+
+
+class StopSignals:
+    """The signals that have told this rank to stop, in one job."""
+
+    def __init__(self, ledger: LedgerWriter) -> None:
+        self._ledger = ledger
+        self._last: Signal | None = None
+        self._recorded: Signal | None = None
+        self._kept_until = 0.0
+
+    def hear(self, signal: Signal) -> None:
+        """Takes a signal from the listener. It takes no lock, since a departure waits for it."""
+        if signal.at >= self._kept_until:
+            self._last = signal
+
+    def record(self) -> None:
+        """Writes the last signal to the ledger, unless it is there."""
+        if self._last is self._recorded:
+            return
+        with self._ledger.lock:
+            if signal := self._last:
+                self._ledger.note(Signalled(signal))
+                self._recorded = signal
+
+    def before_departure(self) -> None:
+        """Records the signal that may be the departure's reason, and keeps a repeat from replacing it."""
+        await_signal_notes()
+        if signal := self._last:
+            self._kept_until = signal.at + _REPEAT_WINDOW
+            self.record()
