@@ -133,6 +133,13 @@ CAPTURE_BEGIN = Patch(
 CAPTURE_END = Patch(
     "CUDAGraph.capture_end", "torch.cuda", WITH_GPUS, ALL_VERSIONS, "hangless resumes its queries here."
 )
+REPLAY = Patch(
+    "CUDAGraph.replay",
+    "torch.cuda",
+    WITH_GPUS,
+    ALL_VERSIONS,
+    "A replay runs the captured calls without passing through their group, so hangless records them here.",
+)
 WAIT = Patch(
     "Work.wait",
     _DIST,

@@ -26,6 +26,22 @@ _local = threading.local()
 class device:
     runs_host_code = False
     """For torch's C++, which knows nothing of these streams: all tensors count, and ordering waits."""
+    error = None
+    """The text of a fault in a kernel. From then on no kernel runs, and every call of CUDA raises it."""
+
+
+def fail_in_a_kernel(text):
+    """Enqueues a kernel that breaks the context for good, as an illegal access or a failed assert does."""
+
+    def fail():
+        device.error = text
+
+    current_stream().enqueue(fail)
+
+
+def _check_context():
+    if device.error:
+        raise torch.AcceleratorError(f"CUDA error: {device.error}")
 
 
 class Stream:
@@ -40,9 +56,16 @@ class Stream:
 
     def _run_kernels(self):
         while True:
-            self._kernels.get()()
+            self._run(self._kernels.get())
+
+    @staticmethod
+    def _run(kernel):
+        is_wait_of_the_host = getattr(kernel, "__name__", "") == "release"
+        if not device.error or is_wait_of_the_host:
+            kernel()
 
     def enqueue(self, kernel):
+        _check_context()
         self.graph.kernels.append(kernel) if self.graph else self._kernels.put(kernel)
 
     def wait_event(self, event):
@@ -64,6 +87,7 @@ class Stream:
             gate.acquire()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        _check_context()
 
 
 class Event:
@@ -76,6 +100,7 @@ class Event:
         (stream or current_stream()).enqueue(self.fired.set)
 
     def query(self):
+        _check_context()
         if spoiled := [stream.graph for stream in _streams if stream.graph]:
             spoiled[0].is_spoiled = True
             raise RuntimeError("CUDA error: operation not permitted when stream is capturing")

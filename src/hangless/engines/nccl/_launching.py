@@ -186,6 +186,9 @@ class StreamComm(PolledComm):
             # Ctrl-C or a verdict can arrive at any point, so the call may have a number and yet never run.
             self.stop()
             return False
+        if self.is_gpu_fault(error):  # The program gets CUDA's own error, as it would without us.
+            self._withdraw(calls)
+            return False
         backend_has_failed = self.stopped or isinstance(error, DistError) or _is_backend_failure(error)
         was_registered = calls[-1].id != 0
         if not (backend_has_failed and was_registered):

@@ -124,6 +124,8 @@ class PolledComm(TrackedComm):
         self._last_on_stream = last_on_stream
         self.interrupted: list[StreamCall] = []
         """The calls that `stop` has failed. They run on until the backend is aborted."""
+        self.is_gpu_fault: Callable[[BaseException], bool] = lambda error: False
+        """Is told each error that CUDA or NCCL raises. True if it has reported this rank's GPU as faulty."""
         self._launches_since_poll = 0
         self._spare_events: list[Any] = []
         self._checkpoints = [deque[_native.Entry](maxlen=2) for _ in _CHECKPOINT_STRIDES]
@@ -167,6 +169,8 @@ class PolledComm(TrackedComm):
                     else:
                         self._update_record(call)
             except RuntimeError as error:  # After a fault in any kernel, every query fails.
+                if self.is_gpu_fault(error):
+                    return
                 for call in calls:
                     call.error = call.error or error_summary(error)
                     self._mark_started(call)

@@ -20,6 +20,7 @@ from hangless.engines.nccl._launching import StreamComm
 from hangless.engines.nccl._polling import CudaCallInfo, StreamCall
 from hangless.group._draining import Drainer
 from hangless.group._engine_calls import TrackedCalls
+from hangless.group.cuda._gpu_faults import GpuFaults
 from hangless.group.cuda._state import CudaState, NcclShutdown
 from hangless.group.rendezvous._store import RendezvousStore
 from hangless.rank._lifecycle import Phase
@@ -93,6 +94,7 @@ class CudaGroup:
         """Opens this half, which waits for no peer. The caller holds the job lock."""
         creation = self.supervised.record_creation(comm_context.ledger, timeout_ns)
         self.comm = StreamComm(comm_context, self.communicator, self._state.stream_holders)
+        self.comm.is_gpu_fault = GpuFaults(self.supervised, self.communicator).report
         self.supervised.calls = _StreamCalls(self.comm, self.context.ledger)
         self.supervised.mark_formed(creation)
         self._state.open_groups[self.supervised] = self.comm

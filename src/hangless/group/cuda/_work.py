@@ -38,7 +38,7 @@ class StreamWork(dist.Work):
             try:
                 result = getattr(self._work, method)()
             except RuntimeError as error:
-                if hasattr(error, "verdict") or self._calls[-1].state != PENDING:
+                if hasattr(error, "verdict") or comm.is_gpu_fault(error) or self._calls[-1].state != PENDING:
                     raise
                 # NCCL's error is only evidence. The verdict, which this waits for, names who caused it.
                 comm.note_backend_error(self._calls[-1], error_summary(error))
