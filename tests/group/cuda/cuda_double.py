@@ -15,6 +15,8 @@ import torch.cuda.nccl
 from hangless.system._threads import start_thread
 
 CYCLES_PER_SECOND = 1e9
+GLOBAL_MODE, RELAXED_MODE = 0, 2
+"""Of a thread. In the first, which is the default, a query from it ruins any thread's capture."""
 counts = Counter()
 """Of what must not happen on a healthy path."""
 graphs = weakref.WeakSet()
@@ -26,6 +28,8 @@ _local = threading.local()
 class device:
     runs_host_code = False
     """For torch's C++, which knows nothing of these streams: all tensors count, and ordering waits."""
+    count = 1
+    """How many GPUs there are. They share their streams."""
     error = None
     """The text of a fault in a kernel. From then on no kernel runs, and every call of CUDA raises it."""
 
@@ -90,39 +94,89 @@ class Stream:
         _check_context()
 
 
+class _Moment(threading.Event):
+    """The point in a stream at which an event was recorded."""
+
+    graph = None
+    reached_at = float("inf")
+
+    def reach(self):
+        self.reached_at = time.monotonic()
+        self.set()
+
+
 class Event:
     def __init__(self):
-        self.fired = threading.Event()
+        self.fired = _Moment()
         self.fired.set()
 
     def record(self, stream=None):
-        self.fired = threading.Event()
-        (stream or current_stream()).enqueue(self.fired.set)
+        stream = stream or current_stream()
+        self.fired = _Moment()
+        self.fired.graph = stream.graph and weakref.ref(stream.graph)
+        stream.enqueue(self.fired.reach)
 
     def query(self):
         _check_context()
-        if spoiled := [stream.graph for stream in _streams if stream.graph]:
-            spoiled[0].is_spoiled = True
-            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+        under_way = [stream.graph for stream in _streams if stream.graph]
+        is_forbidden = under_way and getattr(_local, "capture_mode", GLOBAL_MODE) != RELAXED_MODE
+        if is_forbidden or self.fired.graph:
+            for graph in under_way:
+                graph.is_spoiled = True
+            raise torch.AcceleratorError("CUDA error: operation not permitted when stream is capturing")
         return self.fired.is_set()
 
 
-class CUDAGraph:
+def exchange_capture_mode(reference):
+    """`cudaThreadExchangeStreamCaptureMode`, as ctypes would call it."""
+    mode = reference._obj
+    mode.value, _local.capture_mode = getattr(_local, "capture_mode", GLOBAL_MODE), mode.value
+    return 0
+
+
+class RawGraph:
+    """A graph that is made through CUDA's own API, as CuPy or TensorRT would."""
+
     def __init__(self):
         self.kernels, self.backends, self.is_spoiled = [], set(), False
         graphs.add(self)
 
-    def capture_begin(self):
+    def begin(self):
         current_stream().graph = self
 
-    def capture_end(self):
+    def end(self):
         current_stream().graph = None
         if self.is_spoiled:
             raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
 
-    def replay(self):
+    def launch(self):
         for kernel in self.kernels:
             current_stream().enqueue(kernel)
+
+    def reset(self):
+        self.kernels, self.backends = [], set()
+
+
+class CUDAGraph(RawGraph):
+    capture_begin, capture_end, replay = RawGraph.begin, RawGraph.end, RawGraph.launch
+
+
+def _current_device():
+    return getattr(_local, "device", 0)
+
+
+def _set_device(gpu):
+    _local.device = torch.device("cuda", gpu).index if isinstance(gpu, int) else gpu.index
+
+
+@contextlib.contextmanager
+def _device(gpu):
+    before = _current_device()
+    _set_device(gpu)
+    try:
+        yield
+    finally:
+        _set_device(before)
 
 
 def current_stream(device=None):
@@ -165,11 +219,16 @@ def _is_marked(tensor):
     return hasattr(tensor.untyped_storage(), "is_on_the_double")
 
 
+def gpu_of(tensor):
+    return getattr(tensor.untyped_storage(), "is_on_the_double", 0)
+
+
 def _placing(make):
     def place(*args, device=None, **named):
         tensor = make(*args, **named)
         if device is not None and torch.device(device).type == "cuda":
-            tensor.untyped_storage().is_on_the_double = True
+            index = torch.device(device).index
+            tensor.untyped_storage().is_on_the_double = _current_device() if index is None else index
         return tensor
 
     return place
@@ -191,14 +250,15 @@ def install():
     cuda.stream, cuda.graph, cuda.current_stream = _stream, _graph, current_stream
     cuda.synchronize, cuda._sleep = _synchronize, _sleep
     cuda.get_device_capability = lambda device: (9, 0)
-    cuda.device_count = accelerator.device_count = lambda: 1
-    cuda.current_device, cuda.set_device = lambda: 0, lambda device: None
+    cuda.device_count = accelerator.device_count = lambda: device.count
+    cuda.current_device, cuda.set_device, cuda.device = _current_device, _set_device, _device
     cuda.is_current_stream_capturing = lambda: bool(current_stream().graph)
     torch._C._cuda_getCurrentRawStream = lambda device: current_stream().cuda_stream
     cuda.nccl.version = lambda: (2, 28, 0)
     torch._C._get_accelerator = accelerator.current_accelerator = lambda **_: gpu
     torch.tensor, torch.zeros = _placing(torch.tensor), _placing(torch.zeros)
     tensor = torch.Tensor
-    tensor.is_cuda, tensor.get_device = property(_is_cuda), lambda tensor: _is_cuda(tensor) - 1
-    tensor.device = property(lambda tensor: torch.device("cuda:0" if _is_marked(tensor) else "cpu"))
+    tensor.is_cuda = property(_is_cuda)
+    tensor.get_device = lambda tensor: gpu_of(tensor) if _is_cuda(tensor) else -1
+    tensor.device = property(lambda t: torch.device(f"cuda:{gpu_of(t)}" if _is_marked(t) else "cpu"))
     tensor.item, tensor.tolist = _reading(tensor.item), _reading(tensor.tolist)

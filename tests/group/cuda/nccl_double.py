@@ -1,7 +1,11 @@
 """Stands in for both generations of torch's NCCL backend."""
 
+import contextlib
+import ctypes
 import enum
 import os
+import sys
+import threading
 import time
 import types
 from pathlib import Path
@@ -11,9 +15,21 @@ import nccl_kernels as kernels
 import torch.distributed as dist
 from nccl_group import Group
 
-from hangless.compat import _cuda, _nccl
+from hangless.compat import _cuda, _libraries, _nccl
 
 backends = []
+_getenv = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.CDLL(None)))
+
+
+def getenv(name):
+    """A variable as C++ sees it."""
+    value = _getenv(name.encode())
+    return value and value.decode()
+
+
+def _crash(reason):
+    print(f"use after free in NCCL: {reason}", file=sys.stderr, flush=True)
+    os.abort()
 
 
 class aborts:
@@ -37,7 +53,10 @@ class Backend:
     Options = Options
 
     def __init__(self, store, rank, size, options):
-        self.store, self.options, self.environment = store, options, dict(os.environ)
+        self.store, self.options = store, options
+        self.environment = {name: getenv(name) for name in {*os.environ, *_nccl._WATCHDOG_VARIABLES}}
+        self.threads_inside = []
+        self.has_transports = False
         self.link, self.stream = kernels.Link(None, rank, size), cuda.Stream()
         self.error, self.ended_by, self.bound_device_id = ErrorType.SUCCESS, [], None
         self.is_connected = self.was_split_off = False
@@ -52,6 +71,27 @@ class Backend:
 
     def get_error(self):
         return self.error
+
+    def _comm_ptr(self):
+        return id(self) if self.is_connected else 0
+
+    @contextlib.contextmanager
+    def entered(self):
+        """Marks this thread as being inside NCCL."""
+        self.threads_inside.append(threading.get_ident())
+        try:
+            yield
+        finally:
+            self.threads_inside.remove(threading.get_ident())
+
+    def connect_transports(self):
+        """NCCL leaves this to the first collective, whose thread waits for the other ranks meanwhile."""
+        if not self.has_transports:
+            try:
+                self.link.meet("transports", range(self.size()), can_abort=True)
+            except kernels.AbortedError:
+                raise dist.DistBackendError("NCCL error: internal error") from None
+            self.has_transports = True
 
     def stream_for(self, peer):
         """The stream of an asynchronous call. `peer` is None unless it is a lone send or receive."""
@@ -78,23 +118,38 @@ class Backend:
 
     def perform_nocolor_split(self, device):
         assert self.is_connected
-        self.meet(self.link.next("split"), range(self.size()))
+        with self.entered():
+            self.meet(self.link.next("split"), range(self.size()))
 
     def register_mem_pool(self, pool):
         return f"registered {pool}"
 
     mem_allocator = "NCCL's allocator"
 
+    def _is_in_a_graph(self):
+        return any(self in graph.backends for graph in list(cuda.graphs))
+
     def _await_graphs(self):
-        while any(self in graph.backends for graph in cuda.graphs):
+        while self._is_in_a_graph():
             time.sleep(0.01)
 
+    def revoke(self):
+        """`ncclCommRevoke`: it ends the kernels and the waits on the host, and frees nothing."""
+        self.ended_by.append("revoke")
+        self.link.is_aborted = True
+
     def abort(self):
+        """It ends the kernels, waits for the graphs unless it follows a revoke, and frees the communicator."""
+        was_revoked = "revoke" in self.ended_by
         self.ended_by.append("abort")
+        if self.threads_inside and (self.is_connected or self.pair_streams):
+            _crash("aborted with a thread inside")
+        if was_revoked and self._is_in_a_graph():
+            _crash("freed before a graph that refers to it")
         if aborts.together:
             aborts.together.wait()
-        self._await_graphs()
         self.link.is_aborted, self.error = True, ErrorType.COMM_ERROR
+        self._await_graphs()
 
     def shutdown(self):
         self.ended_by.append("shutdown")
@@ -110,6 +165,7 @@ class Older(Backend):
     """
 
     has_work_when_synchronous = False
+    watchdog_interval = 0.1
 
     def comm_split_count(self):
         return 0
@@ -122,7 +178,7 @@ class Older(Backend):
         return self.pair_streams[peer]
 
     def prepare(self, peer):
-        if peer is not None and not self.is_connected:
+        if peer is not None and self.bound_device_id is None:
             self.meet("pair-{}-{}".format(*sorted([self.rank(), peer])), [peer])
         elif not self.is_connected:
             self.eager_connect_single_device(None)
@@ -130,6 +186,7 @@ class Older(Backend):
 
 class Rewritten(Backend):
     has_work_when_synchronous = True
+    watchdog_interval = 1.0
 
     class Options(Options):
         lazy_init = False
@@ -155,8 +212,19 @@ class Rewritten(Backend):
         return child
 
 
+def _revoke(pointer, flags):
+    [backend] = [backend for backend in backends if id(backend) == pointer.value]
+    backend.revoke()
+    return 0
+
+
+functions = {"ncclCommRevoke": _revoke, "cudaThreadExchangeStreamCaptureMode": cuda.exchange_capture_mode}
+"""What torch's libraries export."""
+
+
 def install(generation):
     cuda.install()
+    _libraries.function = lambda name, may_block: functions.get(name)
     backend = {"older": Older, "rewritten": Rewritten}[generation]
     ours = {"ProcessGroup": Group, "ProcessGroupNCCL": backend, "is_nccl_available": lambda: True}
     # Torch itself must go on seeing its real ProcessGroup.

@@ -1,7 +1,9 @@
 """Stands in for the stock process group around an NCCL backend: it enqueues calls, and returns."""
 
 import threading
+import time
 import types
+from contextlib import nullcontext
 
 import cuda_double as cuda
 import nccl_kernels as kernels
@@ -12,6 +14,22 @@ from nccl_kernels import fill, memory
 _REAL_GROUP = dist.ProcessGroup
 calls = []
 """The name of each call that reached a backend."""
+gpus_used = []
+"""The GPU of each collective that had any elements."""
+
+
+class Outcome:
+    """The future of `get_future_result`. The backend's watchdog completes it, and it holds no tensor."""
+
+    def __init__(self, backend, end):
+        self._backend, self._end = backend, end
+
+    def done(self):
+        was_seen = time.monotonic() > self._end.fired.reached_at + self._backend.watchdog_interval
+        return was_seen or bool(self.value())
+
+    def value(self):
+        return int(self._backend.get_error())
 
 
 class Work:
@@ -39,10 +57,7 @@ class Work:
         return future
 
     def get_future_result(self):
-        future = torch.futures.Future()
-        if error := self._backend.get_error():
-            future.set_result(int(error))
-        return future
+        return Outcome(self._backend, self._end)
 
 
 def _checked(method):
@@ -54,7 +69,10 @@ def _checked(method):
         except RuntimeError as error:
             assert "backend" in str(error).lower(), error
         calls.append(method.__name__)
-        return method(self, *args, **named)
+        title = "nccl:" + method.__name__.replace("allreduce", "all_reduce")
+        is_profiled = torch._C._autograd._profiler_enabled()
+        with self._backend.entered(), torch.profiler.record_function(title) if is_profiled else nullcontext():
+            return method(self, *args, **named)
 
     return call
 
@@ -72,6 +90,13 @@ def _collective(plan):
         link, op = self._backend.link, hash(dist.ReduceOp.SUM if op is None else op)
         arrays = [memory(part) if index < 2 else part for index, part in enumerate(tensors)]
         shape, contribution, result = plan(link, op, root, *arrays)
+        outputs = tensors[0] if isinstance(tensors[0], list) else [tensors[0]]
+        is_async = opts is None or opts.asyncOp
+        if plan.__name__.startswith("allreduce") and not arrays[0][0].size:  # NCCL discards it.
+            return self._launch(lambda: None, outputs, is_async)
+        gpus_used.extend(map(cuda.gpu_of, [output for output in outputs if torch.is_tensor(output)][:1]))
+        self._backend.prepare(None)
+        self._backend.connect_transports()
         key = link.next("collective")
 
         def kernel():
@@ -79,8 +104,7 @@ def _collective(plan):
             if values is not None:
                 fill(arrays[0], values)
 
-        outputs = tensors[0] if isinstance(tensors[0], list) else [tensors[0]]
-        return self._launch(kernel, outputs, opts is None or opts.asyncOp)
+        return self._launch(kernel, outputs, is_async)
 
     method.__name__ = plan.__name__
     return method
@@ -129,7 +153,7 @@ class Group:
     def _message(self, tensors, peer, is_send):
         link, batch = self._backend.link, self._batch
         pair = (link.rank, peer) if is_send else (peer, link.rank)
-        message = [(link.next("message-{}-{}".format(*pair)), memory(tensors)[0])]
+        message = [("message-{}-{}".format(*pair), memory(tensors)[0])]
         sends, receives, outputs = (message, [], []) if is_send else ([], message, tensors)
         if batch is None:
             return self._launch(lambda: link.move(sends, receives), outputs, True, peer)

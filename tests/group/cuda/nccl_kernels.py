@@ -77,11 +77,11 @@ class Link:
         self._until((self.folder / key).exists, can_abort)
         return pickle.loads((self.folder / key).read_bytes())
 
-    def meet(self, what, ranks):
-        """On the host, where an abort is of no help."""
+    def meet(self, what, ranks, can_abort=False):
+        """On the host. An abort is of no help while a communicator is being made."""
         self.post(f"{what}-{self.rank}", None)
         for rank in ranks:
-            self.read(f"{what}-{rank}", can_abort=False)
+            self.read(f"{what}-{rank}", can_abort)
 
     def exchange(self, key, shape, value):
         """All ranks' values. It never returns if their shapes differ."""
@@ -94,7 +94,9 @@ class Link:
         self._until(lambda: is_sound)
 
     def move(self, sends, receives):
-        """A send ends only once it has been received. Each is a key with an array."""
+        """A send ends only once it has been received. Each is a direction with an array."""
+        # Numbered as they run, since a graph runs them again.
+        sends, receives = ([(self.next(way), array) for way, array in each] for each in (sends, receives))
         for key, array in sends:
             self.post(key, array)
         for key, array in receives:

@@ -1,0 +1,79 @@
+"""Graphs that are captured and launched through CUDA's own API, where no patch of torch sees them."""
+
+import time
+
+import cuda_double
+import pytest
+import torch
+import torch.distributed as dist
+from gpu_jobs import all_reduce, meet_on_cpu, on_gpu, warm_up
+from jobs import die, until, verdict_of
+
+
+def captured(calls):
+    graph = cuda_double.RawGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.begin()
+        calls()
+        graph.end()
+    return graph
+
+
+def captures_while_a_call_is_pending(rank):
+    if rank == 1:
+        meet_on_cpu()
+    work = dist.all_reduce(earlier := on_gpu([1]), async_op=True)
+    all_reduce()
+
+    def calls():
+        if rank == 0:
+            time.sleep(0.5)  # The watchdog has its rounds meanwhile.
+            assert not work.is_completed()
+            meet_on_cpu()
+        dist.all_reduce(tensor)
+
+    tensor = on_gpu([1])
+    graph = captured(calls)
+    graph.launch()
+    graph.launch()
+    warm_up()
+    graph.reset()
+    return earlier.item(), tensor.item()
+
+
+def test_polling_does_not_ruin_the_capture(gpus):
+    assert gpus.succeed(captures_while_a_call_is_pending, 2) == [(2, 4)] * 2
+
+
+def launches_without_its_peer(rank, how):
+    tensor = on_gpu([1])
+    graph = captured(lambda: dist.all_reduce(tensor))
+    meet_on_cpu()
+    try:
+        if rank == 1:
+            die() if how == "died" else 1 / 0
+        graph.launch()
+        return tensor.item()
+    finally:
+        graph.reset()
+
+
+@pytest.mark.parametrize("how", ["died", "raised"])
+def test_a_launch_that_waits_for_a_failed_rank_gets_the_verdict(gpus, how):
+    verdict_of(gpus.run(launches_without_its_peer, 2, how, ranks=[0]), how, (1,))
+
+
+def outlives_its_peer(rank):
+    tensor = on_gpu([1])
+    graph = captured(lambda: dist.all_reduce(tensor))
+    graph.launch()
+    result = tensor.item()
+    graph.reset()
+    if rank == 0:
+        until(lambda: dist.group.WORLD._group.cuda.comm.departed)
+        time.sleep(1.5)  # A verdict would come meanwhile.
+    return result
+
+
+def test_a_peer_that_ends_well_is_no_fault(gpus):
+    assert gpus.succeed(outlives_its_peer, 2) == [2, 2]
