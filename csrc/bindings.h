@@ -74,6 +74,10 @@ bool parse_sizes(PyObject *sizes, int count, size_t *into);
 
 extern PyMethodDef abort_functions[];
 
+/* environment.c */
+
+extern PyMethodDef environment_functions[];
+
 /* words.c */
 
 extern PyMethodDef word_functions[];

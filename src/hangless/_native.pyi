@@ -89,6 +89,12 @@ def reduce(
 ) -> None:
     """Reduces the contiguous buffers at these addresses. See `reduce_stage` in csrc/reduce.h."""
 
+def replace_variables(names: list[bytes], entries: list[bytes], /) -> list[bytes]:
+    """Takes these variables out of C's environment, adds the entries, and returns those that it took out.
+
+    An entry is `NAME=value`. Other threads may read variables meanwhile. `os.environ` does not change.
+    """
+
 def learn(
     tensor_type: type,
     strided: object,

@@ -47,9 +47,9 @@ def make_first_group():
 
 
 def prepare_for_gpus():
-    from hangless.compat import _cuda
+    from hangless.compat import _graphs
 
-    _cuda.captures()
+    _graphs.captures()
 
 
 def watch_first_group():

@@ -3,12 +3,13 @@
 import contextlib
 import os
 import signal
+import subprocess
 import threading
 
 import pytest
 from waiting import LIMIT
 
-from hangless.compat import _cuda, _nccl
+from hangless.compat import _graphs, _nccl
 from hangless.group import _work
 from hangless.testing import _plant
 from hangless.testing.processes import _forks
@@ -19,7 +20,7 @@ VARIABLE = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 def process_locks():
     return {
         "first use": _work._first_use_lock,
-        "captures": _cuda.captures().lock,
+        "captures": _graphs.captures().lock,
         "environment": _nccl.environment._lock,
         "plant": _plant._lock,
         "fork server": _forks._lock,
@@ -68,11 +69,15 @@ def forks_while_locked(*_):
         return in_a_child(still_locked)
 
 
+def variable_in_c():
+    return subprocess.check_output(["printenv", VARIABLE], text=True).strip()
+
+
 def variable_around_a_new_backend():
-    before = os.environ[VARIABLE]
+    before = variable_in_c()
     with _nccl.environment.disarmed():
-        inside = os.environ[VARIABLE]
-    return before, inside, os.environ[VARIABLE]
+        inside = variable_in_c()
+    return before, inside, variable_in_c()
 
 
 def forks_while_a_backend_is_made(*_):

@@ -19,13 +19,16 @@ from hangless.c10d import _cuda_metadata as metadata
 from hangless.c10d._arguments import ASYNC, argument_error, options_of, valid_rank
 from hangless.c10d._collectives import Collectives
 from hangless.c10d._runner import FINISHED, ReadyHandle
-from hangless.compat import _cuda
+from hangless.compat import _cuda, _nccl
 from hangless.compat._runtime import hide_from_compiler
 from hangless.compat._world import OPTION_TYPES
 from hangless.engines.multihost._headers import balance_of
-from hangless.engines.nccl._polling import CudaCallInfo, StreamCall
+from hangless.engines.nccl._call import CudaCallInfo, StreamCall
 from hangless.group._waiting import wait_on_host
+from hangless.group._work import Batch
 from hangless.group.cuda._group import CudaGroup
+from hangless.group.cuda._replays import note_captured
+from hangless.group.cuda._stream_point import StreamPoint
 from hangless.group.cuda._work import StreamWork
 from hangless.record import _layout as layout
 from hangless.record._agreement import PAIRWISE
@@ -119,10 +122,20 @@ class CudaCalls(Collectives):
         if self._batch is not None:
             self._batch.append((call, run))
             return _DONE
-        if _cuda.is_capturing():  # The call runs only when the graph is replayed, which we cannot see.
-            return ReadyHandle(run(cuda.communicator.get().group) or FINISHED)
+        if _cuda.is_capturing():
+            return ReadyHandle(self._capture([call], device, run) or FINISHED)
         work = self._launch(cuda, [call], device, blocking, run)
         return _DONE if blocking else ReadyHandle(work)
+
+    def _capture(self, calls: list[StreamCall], device: int, run: Callable[[Any], Any]) -> Any:
+        """Puts the calls into the graph that is being captured. They run only when that is replayed."""
+        group = self._group
+        cuda = self._cuda_half
+        cuda.communicator.get()
+        cuda.communicator.is_in_graphs = True
+        work = cuda.communicator.call(run)
+        note_captured(cuda, calls, device, lambda: group.timeout_ns)
+        return work
 
     def _launch(
         self,
@@ -194,7 +207,7 @@ class CudaCalls(Collectives):
         if not batch:
             return FINISHED
         if _cuda.is_capturing():
-            return run(self._cuda_half.communicator.get().group)
+            return self._capture([call for call, _ in batch], index, run)
         try:
             return self._launch(
                 self._cuda_half, [call for call, _ in batch], index, False, run, is_batch=True
@@ -207,10 +220,10 @@ class CudaCalls(Collectives):
     end_coalescing = _end_coalescing
 
     def barrier(self, opts: Any = None, *more: Any, **named: Any) -> Any:
-        device = getattr(opts, "device", None)
-        if device is None or device.type != "cuda":
-            return super().barrier(opts, *more, **named)
-        index = _cuda.current_device() if device.index is None else device.index
+        opts = options_of("barrier", opts, more, named)
+        index = self._gpu_for_barrier(opts)
+        if index is None:
+            return self._barrier_on_cpu(opts)
         # An all-reduce, because NCCL's own barrier would wait for the device where nothing can interrupt it.
         reduction = dist.AllreduceOptions()
         reduction.asyncOp = opts.asyncOp
@@ -219,6 +232,39 @@ class CudaCalls(Collectives):
             return nccl.allreduce([_cuda.barrier_tensor(index)], reduction)
 
         return self._run("barrier", opts, (), self._start, index, metadata.BARRIER, run)
+
+    def _gpu_for_barrier(self, opts: Any) -> int | None:
+        """The GPU on which stock torch would run this barrier, or None if it is one for the CPU."""
+        device = getattr(opts, "device", None)
+        device_ids = getattr(opts, "device_ids", None)
+        is_on_gpu = device.type == "cuda" if device else bool(self._group.takeover or device_ids)
+        if not is_on_gpu:
+            return None
+        if device_ids:
+            return int(device_ids[0])
+        if device and device.index is not None:
+            return int(device.index)
+        # Not the current device, which many programs never set.
+        used = self._cuda_half.communicator.device
+        return _nccl.guess_device(self._group.context.rank) if used is None else used
+
+    def _barrier_on_cpu(self, opts: Any) -> Any:
+        """A barrier of the CPU half. Where the group stands in for NCCL, it waits for the stream, as NCCL's.
+
+        The ranks cannot move it to the GPU instead, since none knows whether the others have used theirs.
+        """
+        group = self._group
+        device = self._cuda_half.communicator.device
+        if device is None and group.membership.name == getattr(dist.group.WORLD, "group_name", None):
+            device = _cuda.device_in_use()
+        # In a takeover, this barrier would be Gloo's, which waits for no stream.
+        if device is None or group.takeover or group.context.forked or _cuda.is_capturing():
+            return self._barrier(opts)
+        earlier_work = StreamPoint(group.supervised, device)
+        if opts.asyncOp:
+            return Batch([self._barrier(opts), earlier_work])
+        earlier_work.wait()  # First, so that a rank which returns knows that all ranks' streams are done.
+        return self._barrier(opts)
 
     def _send_or_recv(
         self, call: str, kind: int, tensors: Sequence[Tensor], peer: int, tag: int, device: int
@@ -272,4 +318,4 @@ class CudaCalls(Collectives):
 
 
 # A new class whose methods a call passes through has to be listed too, or torch.compile traces into it.
-hide_from_compiler(CudaCalls, StreamWork)
+hide_from_compiler(CudaCalls, StreamWork, StreamPoint)

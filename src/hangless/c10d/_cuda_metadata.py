@@ -18,7 +18,7 @@ from hangless.c10d._arguments import split_bytes
 from hangless.engines._cpu import DTYPE_CODES
 from hangless.engines._tracked import CallMetadata
 from hangless.engines.multihost._plans import sizes_by_rank
-from hangless.engines.nccl._polling import CudaCallInfo
+from hangless.engines.nccl._call import CudaCallInfo
 from hangless.record import _layout as layout
 from hangless.record._agreement import Field, fields_on_nccl
 from hangless.record._layout import NO_PEER

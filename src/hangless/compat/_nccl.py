@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import ctypes
 import os
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -16,6 +17,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from hangless._native import replace_variables
+from hangless.compat import _libraries
 from hangless.compat._world import Store
 from hangless.system._locks import process_lock
 
@@ -46,11 +49,15 @@ NCCL_ONLY_ATTRIBUTES = (
 
 
 class _Environment:
-    """Sets the variables of torch's watchdog to 0 while a backend is being made, and remembers the user's."""
+    """Sets the variables of torch's watchdog to 0 while a backend is being made.
+
+    Only C's environment changes, in a way that other threads cannot trip over. `os.environ` stays the user's.
+    """
 
     def __init__(self) -> None:
-        self._lock = process_lock()  # Guards the two below, and those variables in `os.environ`.
-        self._user_values: dict[str, str | None] = {}
+        self._lock = process_lock()  # Guards the two below.
+        self._names = [name.encode() for name in _WATCHDOG_VARIABLES]
+        self._user_entries: list[bytes] | None = None
         self._depth = 0  # How many `disarmed` blocks are open, on all threads.
 
     @contextlib.contextmanager
@@ -62,8 +69,7 @@ class _Environment:
         with self._lock:
             self._depth += 1
             if self._depth == 1:
-                self._user_values = {name: os.environ.get(name) for name in _WATCHDOG_VARIABLES}
-                os.environ.update(dict.fromkeys(_WATCHDOG_VARIABLES, "0"))
+                self._user_entries = replace_variables(self._names, [name + b"=0" for name in self._names])
         try:
             yield
         finally:
@@ -75,18 +81,14 @@ class _Environment:
     def restore(self) -> None:
         """Ends all blocks. A forked child needs this too, since it lacks the threads that are in them."""
         self._depth = 0
-        while self._user_values:
-            name, value = self._user_values.popitem()
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        entries, self._user_entries = self._user_entries, None
+        if entries is not None:
+            replace_variables(self._names, entries)
 
-    def user_value(self, name: str) -> str:
-        """The user's value of a variable, in lower case. Like torch, it also tries without `TORCH_`."""
-        with self._lock:
-            value = self._user_values.get(name, os.environ.get(name))
-        return (value or os.environ.get(name.removeprefix("TORCH_"), "")).strip().lower()
+
+def user_value(name: str) -> str:
+    """The value of one of torch's variables, in lower case. Like torch, it also tries without `TORCH_`."""
+    return (os.environ.get(name) or os.environ.get(name.removeprefix("TORCH_"), "")).strip().lower()
 
 
 environment = _Environment()
@@ -125,6 +127,17 @@ def has_stream_per_pair(is_connected: bool) -> bool:
     whether `connect` or a split has connected the backend.
     """
     return not is_connected and not _is_rewritten()
+
+
+def outcome_delay() -> float:
+    """How long after a call's end the backend's watchdog may take to complete its `get_future_result`."""
+    return 1.0 if _is_rewritten() else 0.1
+
+
+def guess_device(global_rank: int) -> int:
+    """The GPU that stock torch takes for a group that has been given none, and has used none."""
+    local_rank = os.environ.get("LOCAL_RANK") if _is_rewritten() else None
+    return int(local_rank or global_rank) % torch.cuda.device_count()
 
 
 def options_for(given: Any, names: GroupNames) -> Any:
@@ -188,6 +201,35 @@ def connect(nccl: Nccl, device: int) -> None:
     nccl.backend.eager_connect_single_device(gpu)
 
 
+def create_communicator(nccl: Nccl, device: int) -> None:
+    """Does what the first collective would before its launch, and blocks until all ranks have done so.
+
+    `connect` will not do: after it, the older backend runs all sends and receives on one stream. NCCL
+    discards a collective without elements, so nothing is sent.
+    """
+    options = dist.AllreduceOptions()
+    options.asyncOp = False
+    nccl.group.allreduce([torch.zeros(0, device=torch.device("cuda", device))], options)
+
+
+def revoke(nccl: Nccl, device: int) -> bool:
+    """Ends the kernels and the host's waits of the group's communicator, and frees nothing.
+
+    Returns whether it could: NCCL has had `ncclCommRevoke` only since 2.28. The communicators that the
+    older backend makes for pairs of ranks are out of reach.
+    """
+    function = _libraries.function("ncclCommRevoke", may_block=True)
+    try:
+        with torch.cuda.device(device):  # The older backend has a communicator for each device.
+            address = nccl.backend._comm_ptr()
+    except RuntimeError:
+        return False
+    if function is None or not address:
+        return False
+    function(ctypes.c_void_p(address), 0)  # Even if it reports an error, it has first set the abort flag.
+    return True
+
+
 def split_nccl(
     parent: Nccl, device: int, store: Store, ranks: Sequence[int], names: GroupNames, options: Any
 ) -> Nccl | None:
@@ -210,10 +252,12 @@ def split_nccl(
     return child
 
 
-def has_failed(work: Any) -> bool:
-    """Whether NCCL has given up on a call. `is_completed` does not tell: it is true for such a call too."""
-    result = work.get_future_result()
-    return bool(result.done() and result.value())
+def has_failed(outcome: Any) -> bool:
+    """Whether NCCL has given up on a call, by the future from its `get_future_result`.
+
+    The handle's `is_completed` does not tell: it is true for such a call too.
+    """
+    return bool(outcome.done() and outcome.value())
 
 
 def error_of(nccl: Nccl) -> str:

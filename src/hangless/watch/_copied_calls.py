@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from hangless import _native
-from hangless.compat._cuda import captures
+from hangless.compat._graphs import captures
 from hangless.importers._calls import site_of
 from hangless.importers.flight_recorder._entries import (
     Outcome,

@@ -48,6 +48,18 @@ def _check_context():
         raise torch.AcceleratorError(f"CUDA error: {device.error}")
 
 
+def wait_as_c_would(hand_over):
+    """Gives `hand_over` a function, and waits for its call. It runs no Python, so it takes no exception."""
+    gate = threading.Lock()
+    gate.acquire()
+    hand_over(gate.release)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        gate.acquire()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 class Stream:
     def __init__(self, *_, **__):
         self.cuda_stream, self.device = next(_addresses), torch.device("cuda", 0)
@@ -81,16 +93,8 @@ class Stream:
         self.wait_event(event)
 
     def synchronize(self):
-        """Like a C call, it runs no Python while it waits, and so takes no exception meanwhile."""
         counts["synchronizations"] += 1
-        gate = threading.Lock()
-        gate.acquire()
-        self.enqueue(gate.release)
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-        try:
-            gate.acquire()
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        wait_as_c_would(self.enqueue)
         _check_context()
 
 

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from nccl_group import Group
 
 from hangless.compat import _cuda, _libraries, _nccl
+from hangless.system._threads import start_thread
 
 backends = []
 _getenv = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.CDLL(None)))
@@ -86,12 +87,17 @@ class Backend:
 
     def connect_transports(self):
         """NCCL leaves this to the first collective, whose thread waits for the other ranks meanwhile."""
-        if not self.has_transports:
-            try:
+
+        def meet(release):
+            with contextlib.suppress(kernels.AbortedError):
                 self.link.meet("transports", range(self.size()), can_abort=True)
-            except kernels.AbortedError:
-                raise dist.DistBackendError("NCCL error: internal error") from None
-            self.has_transports = True
+                self.has_transports = True
+            release()
+
+        if not self.has_transports:
+            cuda.wait_as_c_would(lambda release: start_thread("double-connect", meet, release))
+        if not self.has_transports:
+            raise dist.DistBackendError("NCCL error: internal error")
 
     def stream_for(self, peer):
         """The stream of an asynchronous call. `peer` is None unless it is a lone send or receive."""
@@ -139,7 +145,7 @@ class Backend:
         self.link.is_aborted = True
 
     def abort(self):
-        """It ends the kernels, waits for the graphs unless it follows a revoke, and frees the communicator."""
+        """It ends the kernels, waits for the graphs unless it follows a revoke, and frees the memory."""
         was_revoked = "revoke" in self.ended_by
         self.ended_by.append("abort")
         if self.threads_inside and (self.is_connected or self.pair_streams):

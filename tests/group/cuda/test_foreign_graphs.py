@@ -1,8 +1,11 @@
 """Graphs that are captured and launched through CUDA's own API, where no patch of torch sees them."""
 
+import contextlib
+import os
 import time
 
 import cuda_double
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -63,14 +66,21 @@ def test_a_launch_that_waits_for_a_failed_rank_gets_the_verdict(gpus, how):
     verdict_of(gpus.run(launches_without_its_peer, 2, how, ranks=[0]), how, (1,))
 
 
+def is_running(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def outlives_its_peer(rank):
+    dist.all_gather_object(pids := [0, 0], os.getpid())
     tensor = on_gpu([1])
     graph = captured(lambda: dist.all_reduce(tensor))
     graph.launch()
     result = tensor.item()
     graph.reset()
     if rank == 0:
-        until(lambda: dist.group.WORLD._group.cuda.comm.departed)
+        until(lambda: not is_running(pids[1]))
         time.sleep(1.5)  # A verdict would come meanwhile.
     return result
 

@@ -96,7 +96,7 @@ def ends_a_backward_pass(rank):
     loss = model(torch.ones(2).to(device)).sum()
     comm = dist.group.WORLD._group.cuda.comm
     ordered = []
-    comm.order_after = lambda call: ordered.append(KINDS[call.kind])
+    comm.order_after = lambda calls, work: ordered.append(KINDS[calls[0].kind])
     loss.backward()
     del model
     return ordered

@@ -1,27 +1,51 @@
 """A group's NCCL backend, with the two threads that make those calls into it which may never return.
 
-The *launcher* makes launches that may connect the ranks. The *closer* aborts the backend or shuts it down,
-which it must be able to do while the launcher is stuck.
+The *launcher* creates communicators, which nothing can interrupt. The *closer* aborts the backend or shuts it
+down, which it must be able to do while the launcher is stuck.
+
+An abort frees the communicator, so it must wait until no thread is inside NCCL. A thread that waits in there,
+for a peer or for room on its stream, is first let out by revoking the communicator.
 """
 
 from __future__ import annotations
 
+import functools
+import inspect
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any
+from threading import get_ident
+from typing import Any, NoReturn
 
 from torch.distributed import DistBackendError
 
-from hangless.compat import _cuda
+from hangless.compat import _nccl
 from hangless.compat._backends import never_destroy
 from hangless.compat._nccl import Nccl
 from hangless.system._threads import start_thread
 
-# How long a launch gets to return after the backend has ended. One that the abort has released needs only a
-# moment. When this runs out, the launcher is taken to be stuck for good, and is not joined.
-_LAUNCH_RETURN_TIMEOUT = 0.1
+# A thread that is still inside NCCL this long after the end began is taken to be waiting in there.
+_LAUNCH_TIMEOUT = 0.05
+# One that is still inside this long after a revoke is left behind, and the abort is put off until it leaves.
+_RELEASE_TIMEOUT = 0.5
+_INSIDE_CHECK_INTERVAL = 0.005
+_ENDED = "hangless: the group has failed or been destroyed"
+
+_communicators: weakref.WeakSet[Communicator] = weakref.WeakSet()
+
+
+def is_inside_nccl(thread: int | None) -> bool:
+    """Whether this thread is in a call of any group's backend."""
+    return any(thread in list(each.inside.values()) for each in list(_communicators))
+
+
+class _EndedGroup:
+    """Takes the stock group's place once nothing may enter NCCL any more."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise DistBackendError(_ENDED)
 
 
 class Task:
@@ -76,17 +100,31 @@ class Communicator:
         self._create = create
         # Held while the backend is created, which can block, so that only one is. `end` never takes it.
         self._creation_lock = threading.RLock()
-        # Guards the workers and `_ended_at`, so that no launch is queued after the end. Held only briefly.
+        # Guards the workers and `_ended_at`, so that no task is queued after the end. Held only briefly.
         self._state_lock = threading.RLock()
         self.nccl: Nccl | None = None
+        self.group: Any = _EndedGroup()
+        """The stock group around the backend. A thread may read it only once it has an entry in `inside`."""
+        self.inside: dict[object, int] = {}
+        """The calls of the backend that have not returned, each with its thread.
+
+        It has no lock. A thread adds its entry and then reads `group`, while the end replaces `group` and
+        then reads the entries. So either the thread is refused or the end sees it.
+        """
         self.device: int | None = None
+        self.created_on: set[int] = set()
+        """The devices on which the communicator for all of the group's ranks exists."""
         self.is_connected = False
         """Whether the ranks were connected explicitly, in which case every rank knows that they are."""
+        self.is_in_graphs = False
+        """Whether a CUDA graph has captured any of its calls."""
         self._workers: list[_WorkerThread] = []  # The launcher and the closer, once they are started.
-        self._last_launch: Task | None = None
         self._ending: Task | None = None  # The abort or the shutdown.
         self._ended_at: float | None = None  # When that was to begin.
         self._was_aborted = False
+        self._was_revoked = False
+        self._is_abort_put_off = False
+        _communicators.add(self)
 
     def _start_workers(self) -> list[_WorkerThread]:
         """Returns the launcher and the closer, and raises if the communicator has been ended.
@@ -95,7 +133,7 @@ class Communicator:
         """
         with self._state_lock:
             if self._ended_at is not None:
-                raise DistBackendError("hangless: the group has failed or been destroyed")
+                raise DistBackendError(_ENDED)
             if not self._workers:
                 self._workers = [_WorkerThread("launcher"), _WorkerThread("closer")]
             return self._workers
@@ -105,22 +143,62 @@ class Communicator:
         self._start_workers()
         with self._creation_lock:
             if self.nccl is None:
-                self.nccl = self._create()
+                self._open(self._create())
+            assert self.nccl
             return self.nccl
+
+    def _open(self, nccl: Nccl) -> None:
+        with self._state_lock:
+            self.nccl = nccl
+            if self._ended_at is None:
+                self.group = nccl.group
 
     def adopt(self, nccl: Nccl, device: int | None) -> None:
         """Takes over a connected backend that was split from another group's."""
         self._start_workers()
-        self.nccl = nccl
+        self._open(nccl)
+        self.mark_connected(device)
+
+    def mark_connected(self, device: int | None) -> None:
         self.device = device
         self.is_connected = True
+        if device is not None:
+            self.created_on.add(device)
 
-    def submit_launch(self, run: Callable[[], Any]) -> Task:
+    def create_on(self, device: int) -> None:
+        """Creates the communicator for all ranks, unless it exists. It blocks until they have all come."""
+        if device not in self.created_on:
+            _nccl.create_communicator(self.get(), device)
+            self.created_on.add(device)
+
+    def call(self, run: Callable[[Any], Any]) -> Any:
+        """Has `run` make a call on the stock group, on this thread. No abort frees the backend meanwhile."""
+        key = object()
+        try:
+            self.inside[key] = get_ident()
+            return run(self.group)
+        finally:
+            self.inside.pop(key, None)
+
+    def run_inside(self, run: Callable[..., Any], *args: Any, **named: Any) -> Any:
+        """Like `call`, for a function that gets at the backend by itself."""
+
+        def run_unless_ended(_: object) -> Any:
+            self._start_workers()
+            return run(*args, **named)
+
+        return self.call(run_unless_ended)
+
+    def attribute(self, name: str) -> Any:
+        """An attribute of the backend. A method, such as `register_mem_pool`, counts as inside NCCL."""
+        found = getattr(self.get().backend, name)
+        return functools.partial(self.run_inside, found) if inspect.isroutine(found) else found
+
+    def submit(self, run: Callable[[], Any]) -> Task:
         """Has the launcher run something that may wait for the peers where nothing could interrupt it."""
         with self._state_lock:
             launcher, _ = self._start_workers()
-            self._last_launch = launcher.submit(run)
-            return self._last_launch
+            return launcher.submit(lambda: self.run_inside(run))
 
     def end(self, *, abort: bool, after: float = 0.0) -> None:
         """Has the backend aborted or shut down, `after` seconds from now. Returns at once.
@@ -132,19 +210,45 @@ class Communicator:
                 return
             self._ended_at = time.monotonic() + after
             self._was_aborted = abort
+            self.group = _EndedGroup()
             if not self._workers:
                 return
             launcher, closer = self._workers
-            is_launching = self._last_launch is not None and not self._last_launch.is_over.is_set()
             closer.submit(lambda: time.sleep(after))
-            ending = closer.submit(self._abort if abort else self._shut_down)
+            ending = closer.submit(self._end_backend)
             self._ending = ending
-            launcher.submit(lambda: self._drop_backend(ending, is_launching))
+            launcher.submit(lambda: self._drop_backend(ending))
             for worker in self._workers:
                 worker.stop()
 
+    def _end_backend(self) -> None:
+        if not self._await_nobody_inside(_LAUNCH_TIMEOUT):
+            self._was_aborted = True
+            self._is_abort_put_off = True
+            if nccl := self.nccl:
+                for device in list(self.created_on):
+                    self._was_revoked |= _nccl.revoke(nccl, device)
+            if not self._await_nobody_inside(_RELEASE_TIMEOUT if self._was_revoked else 0.0):
+                return
+            self._is_abort_put_off = False
+        if self._was_aborted:
+            self._abort()
+        else:
+            self._shut_down()
+
+    def _await_nobody_inside(self, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        while self.inside:
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_INSIDE_CHECK_INTERVAL)
+        return True
+
     def _abort(self) -> None:
-        if nccl := self.nccl:
+        if self._was_revoked and self.is_in_graphs:
+            # After a revoke, an abort does not wait for the graphs, and they use the memory that it frees.
+            never_destroy(self.nccl)
+        elif nccl := self.nccl:
             nccl.backend.abort()
 
     def _shut_down(self) -> None:
@@ -154,13 +258,13 @@ class Communicator:
             except RuntimeError:
                 nccl.backend.abort()
 
-    def _drop_backend(self, ending: Task, was_launching: bool) -> None:
+    def _drop_backend(self, ending: Task) -> None:
         """The launcher's last task. It lets go of the backend here, because the destructor joins threads."""
         ending.is_over.wait()
-        if was_launching:  # That launch may have completed its connection after the abort.
+        if self._is_abort_put_off:
+            self._await_nobody_inside(float("inf"))
             self._abort()
         self.nccl = None
-        self._last_launch = None
 
     def await_end(self, timeout: float) -> bool:
         """Waits for the end that `end` began, until `timeout` after its start. Returns whether it came."""
@@ -171,8 +275,8 @@ class Communicator:
             return False
         # Join the workers: one that comes back from torch while the interpreter ends would crash the process.
         workers = self._workers
-        if self._last_launch is not None and not self._last_launch.is_over.wait(_LAUNCH_RETURN_TIMEOUT):
-            workers = workers[1:]  # The launcher is stuck, so only the closer is worth waiting for.
+        if self.inside:
+            workers = workers[1:]  # The launcher is stuck, or waits for a thread that is.
         for worker in workers:
             worker.thread.join(_seconds_until(deadline))
         return True
@@ -184,7 +288,7 @@ class Communicator:
     def why_stuck(self, timeout: float) -> str:
         """The warning for an end that did not come within `timeout`, or "" if that is no cause for one."""
         action = "abort" if self._was_aborted else "shutdown"
-        if _cuda.captures().begun:
+        if self.is_in_graphs:
             reason = "NCCL waits for every CUDA graph that captured the group; delete those graphs first"
         elif not self._was_aborted:
             return ""  # A shutdown waits for the host's other ranks, which may have more to do.
@@ -197,6 +301,7 @@ class Communicator:
         never_destroy(self.nccl)
         self._state_lock = threading.RLock()  # One of the parent's threads may have held the old one.
         self._workers = []
+        self.group = _EndedGroup()
         self._ending = None
         self._ended_at = 0.0
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections import deque
 
 from hangless import _native
-from hangless.engines._tracked import Call
+from hangless.engines.nccl._call import StreamCall
 from hangless.record._agreement import COPIES
 from hangless.record._layout import NO_PEER
 
@@ -28,10 +28,13 @@ class DtypeHistory:
         self._seen: set[tuple[int, int, int]] = set()
         self._kept: deque[_native.Entry] = deque()
 
-    def add(self, call: Call, site: int) -> None:
+    def add(self, call: StreamCall) -> None:
         """Takes the group's next collective, just before its record is finished."""
+        for info in call.earlier:
+            if info.metadata.kind in COPIES:
+                self._digest = hash((self._digest, info.metadata.dtype)) & _DIGEST_MASK
         if call.kind in COPIES:
-            use = call.kind, site, call.metadata.dtype
+            use = call.kind, call.site, call.metadata.dtype
             self._digest = hash((self._digest, call.metadata.dtype)) & _DIGEST_MASK
             if use not in self._seen:
                 self._seen.add(use)

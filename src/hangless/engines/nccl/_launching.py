@@ -1,7 +1,8 @@
 """Launches calls on NCCL, each with a record in the ledger and the means to see it start and end.
 
 1. A start event is recorded on the current stream, and the call gets its record.
-2. The call is handed to the backend. The first of its sort goes through the launcher thread.
+2. The call is handed to the backend, on the caller's thread, where its profiler range, dispatch modes and
+   memory pool are. If NCCL must first create a communicator, the launcher thread does that.
 3. If the current stream waits for the call, an end event is recorded behind it. Otherwise the call runs on
    a stream of the backend's own, and the backend's work handle tells when it ends. That stream runs one
    launch at a time, so the call has started only once the launch before it there has ended.
@@ -9,8 +10,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from threading import get_ident
 from typing import Any
 
@@ -19,8 +22,9 @@ from torch.distributed import DistError
 from hangless.compat import _cuda, _nccl
 from hangless.engines._interface import CommContext
 from hangless.engines._tracked import error_summary
+from hangless.engines.nccl._call import StreamCall
 from hangless.engines.nccl._communicator import Communicator
-from hangless.engines.nccl._polling import PolledComm, StreamCall
+from hangless.engines.nccl._polling import PolledComm
 from hangless.record._layout import FAILED, HAS_FUTURE, NO_PEER, ON_STREAM, PENDING
 
 # How often a thread that waits for the launcher records that it is blocked, and checks for a stop.
@@ -72,13 +76,11 @@ class StreamComm(PolledComm):
                 return None
             if agrees and not self._all_agree(calls, agrees):
                 return None
-            key = _connection_key(last) if last.owns_events else tuple(map(_connection_key, calls))
-            # Held only for a known key. A traceback from the wait below must not keep the backend alive.
-            nccl = self.communicator.nccl if key in self._launched_keys else None
-            if nccl:
-                work = run(nccl.group)
-            else:  # NCCL connects ranks at the first call that needs it, and waits for them on the host.
-                work = self._run_on_launcher(calls, lambda: run(self.communicator.get().group))
+            key = device, is_batch, *map(_connection_key, calls)
+            if key in self._launched_keys:
+                work = self.communicator.call(run)
+            else:
+                work = self._launch_first(calls, device, run, is_batch)
                 self._launched_keys.add(key)
             if ordered or work is None:  # Without a handle, the backend has used the current stream.
                 if work is not None:
@@ -103,20 +105,52 @@ class StreamComm(PolledComm):
             self.poll_events()
         return work
 
+    def _launch_first(
+        self, calls: list[StreamCall], device: int, run: Callable[[Any], Any], is_batch: bool
+    ) -> Any:
+        """Launches the first call of its sort, for which NCCL may wait on the host to connect the ranks."""
+        communicator = self.communicator
+        with _counted_as_waiting(calls):
+            if is_batch or not self._is_between_pair(calls[0]):
+                if device not in communicator.created_on:
+                    self._run_on_launcher(calls, lambda: communicator.create_on(device))
+            elif not _cuda.is_thread_observed():
+                # No revoke reaches a pair's communicator, so nothing could let the caller out again. A send
+                # or receive allocates no memory, and so cannot tell on which thread it is made.
+                return self._run_on_launcher(calls, lambda: run(communicator.get().group))
+            elif communicator.nccl is None:
+                self._run_on_launcher(calls, communicator.get)
+            return communicator.call(run)
+
+    def launch_graph(self, call: StreamCall, device: int, replay: Callable[[], Any]) -> None:
+        """Records the call, and has `replay` put the graph that it stands for on the current stream."""
+        try:
+            stream_address = self._register_all([call], device, True)
+            if stream_address is not None:
+                replay()
+                call.end = self._record_event(call.stream)
+                self._last_on_stream[stream_address] = call
+        except BaseException as error:
+            if not self._on_launch_error([call], error):
+                raise
+
+    def _is_between_pair(self, call: StreamCall) -> bool:
+        """Whether the call, if launched alone, uses a communicator and a stream of just its two ranks."""
+        return call.is_message and _nccl.has_stream_per_pair(self.communicator.is_connected)
+
     def _backend_stream(self, calls: list[StreamCall], device: int, is_batch: bool) -> tuple[int, int] | None:
         """A key for the backend's stream on which an asynchronous launch runs. None if that is not known."""
         if is_batch:  # One with collectives may run on the current stream.
             return (device, NO_PEER) if all(call.is_message for call in calls) else None
-        call = calls[0]
-        is_on_pair_stream = call.is_message and _nccl.has_stream_per_pair(self.communicator.is_connected)
-        return device, call.peer if is_on_pair_stream else NO_PEER
+        return device, calls[0].peer if self._is_between_pair(calls[0]) else NO_PEER
 
     def run_on_host(self, call: StreamCall, device: int, run: Callable[[], Any]) -> Any:
         """Records and runs a call that ends when `run` returns, such as connecting or splitting."""
         result = None
         try:
             if self._register_all([call], device, False) is not None:
-                result = self._run_on_launcher([call], run)
+                with _counted_as_waiting([call]):
+                    result = self._run_on_launcher([call], run)
                 self.finish(call)
         except BaseException as error:
             if not self._on_launch_error([call], error):
@@ -134,6 +168,8 @@ class StreamComm(PolledComm):
         owns_events = len(calls) == 1
         timed_waiters = 1 if ordered else 0  # A stream that waits for a call is recorded as a timed waiter.
         with self.lock:
+            if self.stopped:
+                return None
             for call in calls:
                 call.stream = stream
                 call.start = start
@@ -144,7 +180,9 @@ class StreamComm(PolledComm):
                 tag = int(owns_events)  # A message's tag says whether it can end by itself.
                 if not call.is_message:
                     call.digest_before = self._digest
-                    self._digest = hash((self._digest, call.info.agreed)) & _DIGEST_MASK
+                    self.issued += len(call.earlier)
+                    for info in (*call.earlier, call.info):
+                        self._digest = hash((self._digest, info.agreed)) & _DIGEST_MASK
                     tag = self._digest
                 if not self._register(call, call.site, 0, tag, ON_STREAM, timed_waiters):
                     return None
@@ -160,19 +198,12 @@ class StreamComm(PolledComm):
 
     def _run_on_launcher(self, calls: Sequence[StreamCall], run: Callable[[], Any]) -> Any:
         """Runs a function on the launcher thread, and waits for it only until the group is stopped."""
-        task = self.communicator.submit_launch(_cuda.with_thread_state(run, calls[-1].stream))
-        # A queued call has no timeout running, so those that it is queued behind must count as awaited.
-        _, *ahead = calls[-1].with_those_ahead()
-        _add_waiters(calls, ahead, 1)
+        task = self.communicator.submit(_cuda.with_thread_state(run, calls[-1].stream))
         while not task.is_over.wait(_LAUNCH_POLL_INTERVAL):
             if self.stopped:
                 raise DistError("the group was stopped")
             self.poll()
-        _add_waiters(calls, ahead, -1)
-        for call in calls:
-            if call.is_message:  # The time spent connecting is no sign that a small send cannot finish.
-                call.entry.moved()
-        # The communicator keeps its last task, which must not keep the call's tensors.
+        # A traceback keeps the task alive, which must not keep the call's tensors.
         result, task.result = task.result, None
         error, task.error = task.error, None
         if error:
@@ -204,16 +235,29 @@ class StreamComm(PolledComm):
             for call in reversed(calls):
                 if call.state == PENDING:
                     if not call.is_message:
-                        self.issued = call.seq - 1
+                        self.issued = call.seq - 1 - len(call.earlier)
                         self._digest = call.digest_before
                     call.entry.finish(None)  # First, or the record would show a call that has failed.
                     self.finish(call, FAILED)
 
-    def order_after(self, call: StreamCall) -> None:
-        """Records that the current stream now waits for the call."""
-        if call.state == PENDING and self.communicator.device is not None:
-            stream_address, _ = _cuda.current_stream(self.communicator.device)
-            self._last_on_stream[stream_address] = call
+    def order_after(self, calls: list[StreamCall], work: Any) -> None:
+        """Records that the current stream now waits for these calls of one launch, whose handle is `work`."""
+        last = calls[-1]
+        device = self.communicator.device
+        if last.state != PENDING or device is None or _cuda.is_capturing():
+            return
+        stream_address, stream = _cuda.current_stream(device)
+        self._last_on_stream[stream_address] = last
+        if last.work:
+            # From now on, stock torch lets the program free the outputs. So the handle must go.
+            outcome = work.get_future_result()
+            end = self._record_event(stream)
+            for call in calls:
+                call.outcome = outcome
+                call.end = end
+                call.weak_work = weakref.ref(work)
+                call.work = None  # Last, so that a poll always finds a way to see the end.
+        for call in calls:
             for awaited in call.with_those_ahead():
                 if awaited.is_ordered:  # Then so are the rest.
                     break
@@ -247,6 +291,19 @@ def _queue_behind(calls: list[StreamCall], ahead: Sequence[StreamCall]) -> None:
             call.flag_from_here(HAS_FUTURE)
 
 
+@contextlib.contextmanager
+def _counted_as_waiting(calls: Sequence[StreamCall]) -> Iterator[None]:
+    """A block in which this thread may wait on the host for the peers of these calls."""
+    # A queued call has no timeout running, so those that it is queued behind must count as awaited.
+    _, *ahead = calls[-1].with_those_ahead()
+    _add_waiters(calls, ahead, 1)
+    yield
+    _add_waiters(calls, ahead, -1)
+    for call in calls:
+        if call.is_message:  # The time spent connecting is no sign that a small send cannot finish.
+            call.entry.moved()
+
+
 def _add_waiters(calls: Sequence[StreamCall], ahead: Sequence[StreamCall], change: int) -> None:
     """Counts a thread that waits for a launch, and the backend's stream that waits for the calls ahead."""
     for call in calls:
@@ -258,7 +315,7 @@ def _add_waiters(calls: Sequence[StreamCall], ahead: Sequence[StreamCall], chang
 def _connection_key(call: StreamCall) -> tuple[int, ...]:
     """What NCCL picks its algorithm by. It connects ranks for each, so a launch with a new key may block."""
     kind, dtype, _, reduce_op, elements, peer, _, _ = call.metadata
-    return kind, dtype, reduce_op, elements.bit_length(), peer
+    return (kind, peer) if call.is_message else (kind, dtype, reduce_op, elements.bit_length(), peer)
 
 
 def _is_backend_failure(error: BaseException) -> bool:

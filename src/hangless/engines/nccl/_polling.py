@@ -9,104 +9,26 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import Any
 
 from hangless import _native
-from hangless.compat import _cuda, _nccl
+from hangless.compat import _graphs, _nccl
 from hangless.engines._interface import CommContext
-from hangless.engines._tracked import Call, CallMetadata, TrackedComm, error_summary
+from hangless.engines._tracked import Call, TrackedComm, error_summary
+from hangless.engines.nccl._call import StreamCall
 from hangless.engines.nccl._communicator import Communicator
 from hangless.engines.nccl._dtypes import DtypeHistory
 from hangless.record import _layout as layout
 from hangless.record._layout import DONE, NO_PEER, PENDING
-
-# The bytes sent to each rank, and those expected from each.
-Sizes: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]
 
 _MAX_SPARE_EVENTS = 1024
 # A checkpoint is the record of a finished collective that is kept in the ledger for its digest. For each
 # stride, those of the last two multiples are kept. Ranks that are less than a stride apart then have the
 # digest of one and the same collective.
 _CHECKPOINT_STRIDES = (4, 16, 64, 256, 1024, 4096)
-
-
-class CudaCallInfo(NamedTuple):
-    """What is known of a CUDA call's arguments."""
-
-    metadata: CallMetadata
-    agreed: int
-    """A hash of what must be equal on all ranks."""
-    sizes: Callable[[], Sizes] | None = None
-    """Works out the sizes for each rank, which few calls are ever asked for."""
-
-
-class StreamCall(Call):
-    """A call that is enqueued on a CUDA stream."""
-
-    stream: Any
-    """The stream that was current when it was launched."""
-    start: Any = None
-    """An event that completes when that stream reaches the call."""
-    end: Any = None
-    """An event that completes when the call is done, if that stream waits for it."""
-    work: Any = None
-    """Otherwise the backend's handle, which tells the same."""
-    blocker: StreamCall | None = None
-    """The last call that its stream was made to wait for before this one."""
-    ahead: Sequence[StreamCall] = ()
-    """The calls of the launch before it on a stream of the backend's. It cannot start until they end."""
-    flags = 0
-    """Those that `flag_from_here` has given its record."""
-    blocked_by = 0
-    """The id of the running call that its record says it is queued behind."""
-    has_started = False
-    is_ordered = False
-    """Whether one of the program's streams waits for it."""
-    is_internal = False
-    """Whether the backend runs it on a stream of its own."""
-    owns_events = True
-    """False if it shares its events with the other calls of a batch."""
-    digest_before = 0
-    """The group's digest without this call, in case that the call is withdrawn."""
-
-    def __init__(self, comm: TrackedComm, info: CudaCallInfo, site: int, timeout: int) -> None:
-        Call.__init__(self, comm, info.metadata, timeout, None)
-        self.info = info
-        self.site = site
-
-    def sizes(self) -> Sizes:
-        return self.info.sizes() if self.info.sizes else ((), ())
-
-    def next_ahead(self) -> StreamCall | None:
-        """The call just before it on the backend's stream, unless that has ended."""
-        ahead = self.ahead
-        return ahead[-1] if ahead and ahead[-1].state == PENDING else None
-
-    def with_those_ahead(self) -> Iterator[StreamCall]:
-        """This call, and then the pending ones before it on the backend's stream, from the nearest on.
-
-        Whoever needs this call to end needs them all to.
-        """
-        yield self
-        ahead = self.ahead
-        while ahead and ahead[-1].state == PENDING:
-            yield from ahead
-            ahead = ahead[-1].ahead
-
-    def flag_from_here(self, flag: int) -> None:
-        """Flags the records of this call and of those ahead of it."""
-        for call in self.with_those_ahead():
-            if call.flags & flag:  # Then so have the rest.
-                break
-            call.flags |= flag
-            call.entry.flag(flag)
-
-    def poll(self) -> int:
-        if self.state == PENDING:
-            self.flag_from_here(layout.POLLED)
-        return self.state
 
 
 class PolledComm(TrackedComm):
@@ -130,7 +52,7 @@ class PolledComm(TrackedComm):
         self._spare_events: list[Any] = []
         self._checkpoints = [deque[_native.Entry](maxlen=2) for _ in _CHECKPOINT_STRIDES]
         self._dtypes = DtypeHistory()
-        self._captures = _cuda.captures()
+        self._captures = _graphs.captures()
 
     def pending_on_streams(self) -> list[StreamCall]:
         """The same as `pending`, with the calls' real type."""
@@ -145,7 +67,16 @@ class PolledComm(TrackedComm):
         if self._captures.under_way:
             return []  # No event can be queried now, so the calls may well be done.
         calls = super()._blocked_calls()
-        return [call for call in calls if isinstance(call, StreamCall) and call.has_started]
+        return [call for call in calls if isinstance(call, StreamCall) and call.started_at]
+
+    def _record_blocked(self, call: Call) -> bool:
+        # Only the backend's delayed future may tell that such a message is done. Until that is due, the time
+        # must not count, or two ranks' finished sends could pass for a deadlock.
+        assert isinstance(call, StreamCall)
+        is_seen_late = call.is_message and call.outcome and not call.handle()
+        if is_seen_late and time.monotonic() < call.started_at + _nccl.outcome_delay():
+            call.entry.moved()
+        return super()._record_blocked(call)
 
     def poll_events(self) -> None:
         """Finishes the calls that are done, and records which of the others have started."""
@@ -157,17 +88,9 @@ class PolledComm(TrackedComm):
                 return
             self._launches_since_poll = 0
             calls = self.pending_on_streams()
-            collectives = [call for call in calls if not call.is_message]
             try:
-                done = _count_done(collectives, self._is_done)
-                for call in collectives[:done]:
-                    self.finish(call)
-                # Only the oldest unfinished collective can be running, but any send or receive can.
-                for call in collectives[done : done + 1] + [call for call in calls if call.is_message]:
-                    if call.is_message and self._is_done(call):
-                        self.finish(call)
-                    else:
-                        self._update_record(call)
+                with _graphs.safe_to_query(self.communicator.device or 0):
+                    self._poll_calls(calls)
             except RuntimeError as error:  # After a fault in any kernel, every query fails.
                 if self.is_gpu_fault(error):
                     return
@@ -175,24 +98,38 @@ class PolledComm(TrackedComm):
                     call.error = call.error or error_summary(error)
                     self._mark_started(call)
 
+    def _poll_calls(self, calls: list[StreamCall]) -> None:
+        collectives = [call for call in calls if not call.is_message]
+        done = _count_done(collectives, self._is_done)
+        for call in collectives[:done]:
+            self.finish(call)
+        # Only the oldest unfinished collective can be running, but any send or receive can.
+        for call in collectives[done : done + 1] + [call for call in calls if call.is_message]:
+            if call.is_message and self._is_done(call):
+                self.finish(call)
+            else:
+                self._update_record(call)
+
     def _is_done(self, call: StreamCall) -> bool:
         """Whether the call has succeeded. If the backend has given it up, this sets its error."""
         if call.error or call.mismatch:
             return False
-        if call.work is None:
-            return bool(call.end and call.end.query())  # It has neither while it is being launched.
-        if not call.work.is_completed():
-            return False
-        # The backend also calls work completed when it has failed.
-        call.error = "NCCL gave the call up" if _nccl.has_failed(call.work) else ""
-        return not call.error
+        if work := call.handle():
+            outcome = work.is_completed() and work.get_future_result()
+        elif call.end and call.end.query():
+            return True
+        else:  # Other work may hold up the stream with the event. While being launched, it has no outcome.
+            outcome = call.outcome and call.outcome.done() and call.outcome
+        if outcome and _nccl.has_failed(outcome):
+            call.error = "NCCL gave the call up"
+        return bool(outcome) and not call.error
 
     def _update_record(self, call: StreamCall) -> None:
         """Records that an unfinished call has started, or else which call it is queued behind."""
         if not call.is_message:
             call.entry.insist()  # The diagnosis needs the oldest one's record, however full the ledger is.
         # A call with an error or a mismatch counts as started, since only such a call wakes the watchdog.
-        counts_as_started = call.has_started or call.error or call.mismatch
+        counts_as_started = call.started_at or call.error or call.mismatch
         if counts_as_started or (not call.next_ahead() and call.start and call.start.query()):
             self._mark_started(call)
             is_launched = call.end or call.work
@@ -206,7 +143,7 @@ class PolledComm(TrackedComm):
 
     @staticmethod
     def _mark_started(call: StreamCall) -> None:
-        call.has_started = True
+        call.started_at = call.started_at or time.monotonic()
         call.entry.flag(layout.STARTED)
 
     def finish(self, call: Call, state: int = DONE) -> None:
@@ -214,22 +151,23 @@ class PolledComm(TrackedComm):
             if isinstance(call, StreamCall) and call.state == PENDING:
                 if state == DONE:
                     if not call.is_message:
-                        self._dtypes.add(call, call.site)
-                        if call.seq % _CHECKPOINT_STRIDES[0] == 0:
+                        self._dtypes.add(call)
+                        if call.seq % _CHECKPOINT_STRIDES[0] <= len(call.earlier):
                             self._keep_as_checkpoint(call)
                     if call.owns_events and len(self._spare_events) < _MAX_SPARE_EVENTS:
                         self._spare_events += (call.start, call.end) if call.end else (call.start,)
                 call.start = None
                 call.end = None
                 call.work = None
+                call.outcome = None
                 # Or the calls of a stream would keep all earlier ones alive.
                 call.blocker = None
                 call.ahead = ()
             TrackedComm.finish(self, call, state)
 
-    def _keep_as_checkpoint(self, call: Call) -> None:
+    def _keep_as_checkpoint(self, call: StreamCall) -> None:
         for stride, entries in zip(_CHECKPOINT_STRIDES, self._checkpoints, strict=True):
-            if call.seq % stride:
+            if call.seq % stride > len(call.earlier):  # A replay counts if any of its calls would.
                 break  # Each stride is a multiple of the one before.
             if call.entry.hold():
                 if len(entries) == entries.maxlen:
@@ -260,7 +198,7 @@ class PolledComm(TrackedComm):
 def _running_blocker_id(call: StreamCall) -> int:
     """The id of the running call that holds this one up, or 0 if some other kernel does."""
     blocker: Any = _pending_blocker(call)
-    while blocker and not blocker.has_started:
+    while blocker and not blocker.started_at:
         if blocker.is_message and blocker.comm is call.comm:
             # Each poll works this out for the messages in order, which spares a walk along all of them.
             return int(blocker.blocked_by)

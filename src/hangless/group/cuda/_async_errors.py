@@ -13,6 +13,7 @@ import threading
 from collections.abc import Iterable, Iterator
 
 from hangless.compat._runtime import is_waiting_for_backward
+from hangless.engines.nccl._communicator import is_inside_nccl
 from hangless.rank._errors import CollectiveError
 from hangless.record._verdict import Cause, Verdict
 from hangless.system._paths import is_waiting_code
@@ -113,5 +114,6 @@ class AsyncErrors:
 
     def is_main_thread_in_our_wait(self) -> bool:
         """Whether the main thread is in a wait of ours. That has a deadline, and the error follows it."""
-        frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        return frame is not None and is_waiting_code(frame.f_code.co_filename)
+        main = threading.main_thread().ident
+        frame = sys._current_frames().get(main or 0)
+        return frame is not None and is_waiting_code(frame.f_code.co_filename) and not is_inside_nccl(main)

@@ -6,8 +6,8 @@ import sys
 import threading
 import time
 
+from hangless.engines.nccl._call import StreamCall
 from hangless.engines.nccl._launching import StreamComm
-from hangless.engines.nccl._polling import StreamCall
 from hangless.group.cuda._state import CudaState
 
 # A call that is only slow, or a main thread that is not waiting, moves on within this long.
@@ -22,7 +22,10 @@ def _main_thread_position() -> object:
 
 def _calls_blocking_streams(comm: StreamComm) -> set[StreamCall]:
     comm.poll_events()
-    return {call for call in comm.pending_on_streams() if call.has_started and call.is_ordered}
+    is_launching = threading.main_thread().ident in list(comm.communicator.inside.values())
+    return {
+        call for call in comm.pending_on_streams() if call.started_at and (call.is_ordered or is_launching)
+    }
 
 
 def release_main_thread(state: CudaState) -> None:

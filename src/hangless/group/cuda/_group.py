@@ -15,9 +15,9 @@ from hangless.compat import _cuda, _nccl, _world
 from hangless.diagnosis._text import fold, plural
 from hangless.engines._interface import CommContext, Op
 from hangless.engines._tracked import CallMetadata
+from hangless.engines.nccl._call import CudaCallInfo, StreamCall
 from hangless.engines.nccl._communicator import Communicator
 from hangless.engines.nccl._launching import StreamComm
-from hangless.engines.nccl._polling import CudaCallInfo, StreamCall
 from hangless.group._draining import Drainer
 from hangless.group._engine_calls import TrackedCalls
 from hangless.group.cuda._gpu_faults import GpuFaults
@@ -72,8 +72,8 @@ class CudaGroup:
         self.settings = settings
         self.async_errors = state.async_errors
         self.communicator = Communicator(self._new_nccl)
-        self.blocking_wait = _nccl.environment.user_value("TORCH_NCCL_BLOCKING_WAIT") in TRUE_WORDS
-        error_mode = _nccl.environment.user_value("TORCH_NCCL_ASYNC_ERROR_HANDLING")
+        self.blocking_wait = _nccl.user_value("TORCH_NCCL_BLOCKING_WAIT") in TRUE_WORDS
+        error_mode = _nccl.user_value("TORCH_NCCL_ASYNC_ERROR_HANDLING")
         self._may_kill = error_mode in _MODES_THAT_KILL and not self.blocking_wait
         self._names = _nccl.GroupNames(group_name, supervised.membership.title, supervised.membership.members)
         self._store = store
@@ -81,6 +81,7 @@ class CudaGroup:
         self._drainer = drainer
         self._fail_both_halves = fail_both_halves
         self._shutdown = NcclShutdown(supervised, self.communicator, settings.abort_timeout)
+        self._has_unseen_calls = False
         self._unfinished: list[StreamCall] = []
         """The calls that were still on the GPU when the group failed or was closed."""
         supervised.owner = self
@@ -98,6 +99,10 @@ class CudaGroup:
         self.supervised.calls = _StreamCalls(self.comm, self.context.ledger)
         self.supervised.mark_formed(creation)
         self._state.open_groups[self.supervised] = self.comm
+
+    def note_unseen_calls(self) -> None:
+        """Notes that a CUDA graph may run calls of this group at any time, with no record of them."""
+        self._has_unseen_calls = True
 
     # Connecting
 
@@ -135,7 +140,7 @@ class CudaGroup:
             self._run_on_host(
                 layout.CREATE, device, timeout_ns, lambda: _nccl.connect(self.communicator.get(), device)
             )
-            self.communicator.is_connected = True
+            self.communicator.mark_connected(device)
 
     def split(self, ranks: Sequence[int], name: str, options: Any, timeout_ns: int) -> _nccl.Nccl | None:
         """This rank's backend from NCCL's own split. All of the group's ranks call it.
@@ -171,12 +176,14 @@ class CudaGroup:
 
     def interrupt_threads(self, verdict: Verdict) -> None:
         """Raises the verdict in the threads that have issued calls, if any output could be garbage."""
-        if self._unfinished or (verdict.cause in _CAUSES_THAT_SPOIL_FINISHED_CALLS and self.comm.issued):
+        spoils_finished_calls = verdict.cause in _CAUSES_THAT_SPOIL_FINISHED_CALLS and self.comm.issued
+        if self._unfinished or self._has_unseen_calls or spoils_finished_calls:
             self.async_errors.arm(verdict, self.comm.threads, self)
 
     def abort_nccl(self) -> None:
         """Begins the abort, and returns at once."""
-        self.communicator.end(abort=True, after=_ABORT_DELAY if self._unfinished else 0.0)
+        may_be_running = self._unfinished or self._has_unseen_calls
+        self.communicator.end(abort=True, after=_ABORT_DELAY if may_be_running else 0.0)
         if not self.communicator.has_ended() or self.async_errors.undelivered:
             # At exit no thread may start. Then the job waits for the abort itself.
             with contextlib.suppress(RuntimeError):

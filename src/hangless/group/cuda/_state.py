@@ -5,9 +5,9 @@ from __future__ import annotations
 import logging
 
 from hangless.compat import _cuda
+from hangless.engines.nccl._call import StreamCall
 from hangless.engines.nccl._communicator import Communicator
 from hangless.engines.nccl._launching import StreamComm
-from hangless.engines.nccl._polling import StreamCall
 from hangless.group.cuda._async_errors import AsyncErrors
 from hangless.rank._supervised import SupervisedGroup
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from hangless.compat import _cuda
 from hangless.compat._runtime import is_in_backward, is_waiting_for_backward, run_after_backward
 from hangless.engines._tracked import error_summary
-from hangless.engines.nccl._polling import StreamCall
+from hangless.engines.nccl._call import StreamCall
 from hangless.group._waiting import NO_LIMIT, checked_timeout, wait_on_host
 from hangless.group.cuda._group import CudaGroup
 from hangless.record._layout import BARRIER, FAILED, HAS_FUTURE, PENDING
@@ -50,8 +50,7 @@ class StreamWork(dist.Work):
     def _note_ordered(self) -> None:
         """Records that the current stream waits for the calls."""
         if self._work is not None:
-            for call in self._calls:
-                self._group.comm.order_after(call)
+            self._group.comm.order_after(self._calls, self._work)
 
     def wait(self, timeout: timedelta | None = NO_LIMIT) -> bool:
         """Orders the current stream. With a timeout, blocking waits or a barrier, the host waits too."""
