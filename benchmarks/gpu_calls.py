@@ -1,10 +1,12 @@
 """What hangless adds to a call on CUDA tensors.
 
-With a GPU, two ranks share it, and time calls and a DDP step beside stock NCCL in the same processes.
-Without one, a single rank calls a backend that does nothing: that is our Python, less CUDA's two events.
+With a GPU, two ranks share it, and time calls and training steps beside stock NCCL in the same processes.
+Without one, a single rank calls a backend that does nothing. That leaves out the time inside CUDA: two
+events and one question to the stream for each call, and one more question for a `wait()`.
 """
 
 import argparse
+import contextlib
 import cProfile
 import os
 import statistics
@@ -21,7 +23,7 @@ from hangless.cli.bench._machine import describe_machine
 from hangless.compat import _cuda, _nccl
 from hangless.testing.processes._launch import launch
 
-CALL_TARGET, STEP_TARGET = 10e-6, 0.01
+CALL_TARGET, STEP_TARGET = 5e-6, 0.01
 # Few enough for CUDA's queue, so that the host never waits for the device.
 CALLS = 200
 
@@ -61,12 +63,27 @@ def time_calls(
     return {name: compare(lambda g, c=call: timed(c, g), groups, rounds) for name, call in calls.items()}
 
 
-def time_steps(groups: list[Any], rounds: int) -> list[float]:
-    def model(group: Any) -> DistributedDataParallel:
-        layers = [torch.nn.Linear(1024, 1024, device="cuda") for _ in range(8)]
-        return DistributedDataParallel(torch.nn.Sequential(*layers), process_group=group)
+def with_ddp(layers: torch.nn.Sequential, group: Any) -> torch.nn.Module:
+    return DistributedDataParallel(layers, process_group=group)
 
-    def timed(model: DistributedDataParallel) -> float:
+
+def with_fsdp2(layers: torch.nn.Sequential, group: Any) -> torch.nn.Module:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = DeviceMesh.from_group(group, "cuda")
+    for module in (*layers, layers):
+        fully_shard(module, mesh=mesh)
+    return layers
+
+
+def time_steps(groups: list[Any], wrap: Callable[..., torch.nn.Module], rounds: int) -> list[float]:
+    def model(group: Any) -> torch.nn.Module:
+        return wrap(
+            torch.nn.Sequential(*[torch.nn.Linear(1024, 1024, device="cuda") for _ in range(8)]), group
+        )
+
+    def timed(model: torch.nn.Module) -> float:
         torch.cuda.synchronize()
         began = time.perf_counter()
         for _ in range(3):
@@ -86,7 +103,8 @@ def on_a_gpu(rank: int, size: int, init_method: str, rounds: int) -> dict[str, l
     dist.init_process_group("hangless", init_method=init_method, rank=rank, world_size=size)
     groups = [dist.new_group(backend="nccl"), dist.group.WORLD]
     times = time_calls(groups, torch.zeros(256, device="cuda"), torch.cuda.synchronize, rounds)
-    times["DDP step"] = time_steps(groups, rounds)
+    times["DDP step"] = time_steps(groups, with_ddp, rounds)
+    times["FSDP2 step"] = time_steps(groups, with_fsdp2, rounds)
     dist.destroy_process_group()
     return times
 
@@ -94,33 +112,34 @@ def on_a_gpu(rank: int, size: int, init_method: str, rounds: int) -> dict[str, l
 class Idle(dist.ProcessGroup):
     """A group, its backend and its work, and an event. None does anything."""
 
-    def nothing(self, *_: object) -> None:
-        pass
-
     def handle(self, *arguments: Any) -> Any:
         return self if arguments[-1].asyncOp else None
 
-    def is_completed(self) -> bool:
-        return True
-
     allreduce = _allgather_base = all_gather_single = handle
-    wait = record = shutdown = nothing
-    query = is_completed
+    # Functions in C that return at once, as the real ones are in C.
+    wait = shutdown = staticmethod(bool)
+    record = staticmethod(id)
+    query = is_completed = get_future_result = staticmethod((1).__bool__)
 
 
 def without_a_gpu(
     rank: int, size: int, init_method: str, rounds: int, profile: bool
 ) -> dict[str, list[float]]:
     idle, stream = Idle(0, 1), types.SimpleNamespace()
-    torch.Tensor.is_cuda = True
-    _cuda.has_gpus, _cuda.is_capturing, _cuda.new_event = lambda: True, bool, lambda: idle
-    _cuda.current_stream, _cuda.with_thread_state = lambda device: (0, stream), lambda run, stream: run
-    _nccl.new_nccl, _nccl.has_failed = lambda *_: _nccl.Nccl(idle, idle), lambda work: False
+    torch.Tensor.is_cuda = torch.Tensor.is_cpu  # It takes as long to read.
+    torch._C._cuda_getCurrentRawStream = abs
+    torch.cuda.current_stream = lambda device: stream
+    torch.cuda.is_current_stream_capturing = lambda: False
+    torch.cuda.device = lambda device: contextlib.nullcontext()
+    _cuda.has_gpus, _cuda.new_event = lambda: True, lambda: idle
+    _cuda.with_thread_state = lambda run, stream: run
+    _nccl.new_nccl, _nccl.create_communicator = lambda *_: _nccl.Nccl(idle, idle), lambda *_: None
+    _nccl.has_failed = lambda outcome: False
     dist.init_process_group("hangless", init_method=init_method, rank=rank, world_size=size)
     profiler = cProfile.Profile()
     if profile:
         profiler.enable()
-    times = time_calls([idle, dist.group.WORLD], torch.zeros(256), idle.nothing, rounds)
+    times = time_calls([idle, dist.group.WORLD], torch.zeros(256), idle.wait, rounds)
     if profile:
         profiler.print_stats("tottime")
     dist.destroy_process_group()
@@ -145,7 +164,7 @@ def main() -> None:
     print(torch.cuda.get_device_name(0) if has_gpu else "No GPU: the backend and the events do nothing")
     print(f"{'µs':<20}{'stock NCCL' if has_gpu else 'no hangless':>12}{'hangless':>12}{'added':>10}   target")
     for name, (theirs, ours) in outcomes[0].value.items():
-        allowed = STEP_TARGET * theirs if name == "DDP step" else CALL_TARGET
+        allowed = STEP_TARGET * theirs if name.endswith("step") else CALL_TARGET
         goal = f"{allowed * 1e6:.0f} or less{', missed' * (ours - theirs > allowed)}"
         print(f"{name:<20}{theirs * 1e6:>12.1f}{ours * 1e6:>12.1f}{(ours - theirs) * 1e6:>10.1f}   {goal}")
 

@@ -13,7 +13,8 @@
 /* The names of the attributes that are read, as interned strings. */
 #define NAMES(X)                                                                                    \
     X(layout) X(is_cpu) X(is_nested) X(is_contiguous) X(is_neg) X(data_ptr) X(storage_offset)       \
-    X(nbytes) X(dtype) X(reduceOp) X(asyncOp) X(timeout) X(co_filename) X(f_back)
+    X(nbytes) X(dtype) X(reduceOp) X(asyncOp) X(timeout) X(co_filename) X(f_back)        \
+    X(is_cuda) X(get_device) X(shape)
 #define FIELD(name) PyObject *name;
 static struct { NAMES(FIELD) } names;
 
@@ -188,16 +189,23 @@ static PyObject *known_all_reduce(PyObject *tensor, PyObject *options) {
     return spec;
 }
 
-/* Whether the call is blocking and has no timeout of its own, and no watcher must see it. */
-static bool is_plain_blocking_call(PyObject *options) {
-    if (!is(PyObject_GetAttr(options, names.asyncOp), Py_False)) return false;
+static bool is_unwatched(void) {
     for (Py_ssize_t i = PyTuple_Size(known.watchers) - 1; i >= 0; i--) {
         if (!is_false(PyObject_CallNoArgs(PyTuple_GetItem(known.watchers, i)))) return false;
     }
+    return true;
+}
+
+static bool has_no_timeout(PyObject *options) {
     PyObject *timeout = PyObject_GetAttr(options, names.timeout);
     bool unset = timeout && PyObject_RichCompareBool(timeout, known.unset_timeout, Py_EQ) == 1;
     Py_XDECREF(timeout);
     return unset;
+}
+
+/* Whether the call is blocking and has no timeout of its own, and no watcher must see it. */
+static bool is_plain_blocking_call(PyObject *options) {
+    return is(PyObject_GetAttr(options, names.asyncOp), Py_False) && is_unwatched() && has_no_timeout(options);
 }
 
 /* The whole of a repeated all-reduce, with no Python code between the checks and `issue`. */
@@ -230,10 +238,83 @@ static PyObject *all_reduce_again(PyObject *module, PyObject *const *args, Py_ss
     return op ? op : none_or_error();
 }
 
+/* A CUDA call's signature while it is being put together. Longer ones are rare, and get none. */
+typedef struct {
+    PyObject *parts[64];
+    int count;
+} signature;
+
+/* It consumes the part, which may be the NULL of an error. */
+static bool add_part(signature *signature, PyObject *part) {
+    if (part && signature->count < (int)(sizeof signature->parts / sizeof part)) {
+        signature->parts[signature->count++] = part;
+        return true;
+    }
+    Py_XDECREF(part);
+    return false;
+}
+
+/* Adds a CUDA tensor, an integer, or a list of those. False for anything else. */
+static bool add_argument(signature *signature, PyObject *argument) {
+    if ((PyObject *)Py_TYPE(argument) == known.tensor_type) {
+        return is(PyObject_GetAttr(argument, names.is_cuda), Py_True) &&
+               is(PyObject_GetAttr(argument, names.is_nested), Py_False) && /* That kind has no shape. */
+               add_part(signature, call_method(argument, names.get_device)) &&
+               add_part(signature, PyObject_GetAttr(argument, names.dtype)) &&
+               add_part(signature, PyObject_GetAttr(argument, names.shape));
+    }
+    if (PyLong_CheckExact(argument)) return add_part(signature, Py_NewRef(argument));
+    /* The marks around a list keep its items apart from their neighbours. They also bound the recursion. */
+    if (!PyList_CheckExact(argument) || !add_part(signature, Py_NewRef(Py_Ellipsis))) return false;
+    for (Py_ssize_t i = 0; i < PyList_Size(argument); i++) {
+        PyObject *item = Py_NewRef(PyList_GetItem(argument, i)); /* A function mode could change the list. */
+        bool is_added = add_argument(signature, item);
+        Py_DECREF(item);
+        if (!is_added) return false;
+    }
+    return add_part(signature, Py_NewRef(Py_None));
+}
+
+/* Adds these fields of torch's options. A reduce op is added as its hash, which is its code. */
+static bool add_options(signature *signature, PyObject *options, PyObject *fields) {
+    for (Py_ssize_t i = 0; i < PyTuple_Size(fields); i++) {
+        PyObject *value = PyObject_GetAttr(options, PyTuple_GetItem(fields, i));
+        Py_hash_t code = value ? PyObject_Hash(value) : -1;
+        Py_XDECREF(value);
+        if (code < 0 || !add_part(signature, PyLong_FromSsize_t(code))) return false;
+    }
+    return has_no_timeout(options);
+}
+
+static PyObject *cuda_signature(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    enum { NAME, CALL, OPTION_FIELDS, ARGUMENTS };
+    if (count != ARGUMENTS || !PyTuple_Check(args[CALL]) || !PyDict_Check(args[OPTION_FIELDS])) {
+        return PyErr_Format(PyExc_TypeError, "cuda_signature takes a name, a tuple and a dict");
+    }
+    signature signature;
+    signature.count = 0;
+    bool is_whole = known.tensor_type && is_unwatched() && add_part(&signature, Py_NewRef(args[NAME]));
+    for (Py_ssize_t i = 0; is_whole && i < PyTuple_Size(args[CALL]); i++) {
+        PyObject *argument = PyTuple_GetItem(args[CALL], i);
+        PyObject *fields = PyDict_GetItem(args[OPTION_FIELDS], (PyObject *)Py_TYPE(argument));
+        is_whole = fields ? add_options(&signature, argument, fields) : add_argument(&signature, argument);
+    }
+    PyObject *tuple = is_whole ? PyTuple_New(signature.count) : NULL;
+    for (int i = 0; i < signature.count; i++) {
+        if (tuple) {
+            PyTuple_SetItem(tuple, i, signature.parts[i]);
+        } else {
+            Py_DECREF(signature.parts[i]);
+        }
+    }
+    return tuple ? tuple : none_or_error();
+}
+
 PyMethodDef caller_functions[] = {
     METHOD("learn", learn, METH_VARARGS),
     METHOD("flat", flat, METH_O),
     METHOD("users_frame", users_frame, METH_FASTCALL),
     METHOD("all_reduce_again", all_reduce_again, METH_FASTCALL),
+    METHOD("cuda_signature", cuda_signature, METH_FASTCALL),
     {0},
 };

@@ -104,10 +104,10 @@ def learn(
     watchers: tuple[Callable[[], object], ...],
     /,
 ) -> None:
-    """Hands over the objects of torch that `flat` and `all_reduce_again` must recognise.
+    """Hands over the objects of torch that `flat` and the repeat paths must recognise.
 
-    A watcher says whether something, such as the profiler, must see every call. While one does,
-    `all_reduce_again` issues nothing.
+    A watcher says whether something, such as the profiler, must see every call. While one does, no call
+    takes a repeat path.
     """
 
 def flat(tensor: object, /) -> Piece | None:
@@ -132,6 +132,15 @@ def all_reduce_again(
 
     `sites` has a `CallSite` of rank/_call_sites.py for each key of `users_frame`. C reads it by position, so
     `number` must stay its first field.
+    """
+
+def cuda_signature(
+    name: str, arguments: tuple[object, ...], option_fields: dict[type, tuple[str, ...]], /
+) -> tuple[object, ...] | None:
+    """A key that is equal for two calls on CUDA tensors if all but the tensors' memory is.
+
+    `option_fields` has the attributes that matter in each class of options. None if the call has a timeout of
+    its own, is being watched, or has other arguments than plain tensors, integers, lists and options.
     """
 
 @final

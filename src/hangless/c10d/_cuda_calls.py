@@ -9,12 +9,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from operator import methodcaller
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hangless._native import cuda_signature
 from hangless.c10d import _cuda_metadata as metadata
 from hangless.c10d._arguments import ASYNC, argument_error, options_of, valid_rank
 from hangless.c10d._collectives import Collectives
@@ -46,6 +47,23 @@ _TENSOR_NAMES = (
 """What torch calls the arguments before the options, in the order in which they come."""
 
 
+_OPTION_FIELDS = {
+    options: tuple(field for field in ("asyncOp", "reduceOp", "rootRank") if hasattr(options, field))
+    for options in OPTION_TYPES
+}
+"""What in torch's options makes a difference to a call's record."""
+# A program whose shapes keep changing would otherwise fill the memory.
+_MAX_REPEATS = 4096
+
+
+class _Repeat(NamedTuple):
+    """What the checks have found out about a call, for later ones with the same signature."""
+
+    info: CudaCallInfo
+    device: int
+    blocking: bool
+
+
 def _cuda_device_of(tensors: Any) -> int | None:
     """The device index of the first tensor in these nested lists, or None unless it is a CUDA tensor."""
     while isinstance(tensors, (list, tuple)):
@@ -68,15 +86,13 @@ def _routed(name: str, call: str, describe: Callable[..., CudaCallInfo]) -> Any:
     is_rooted = describe in (metadata.reduce, metadata.broadcast, metadata.gather, metadata.scatter)
 
     def method(self: CudaCalls, *args: Any, **named: Any) -> Any:
+        signature = None if named else cuda_signature(name, args, _OPTION_FIELDS)
+        if signature and (handle := self._repeat(signature, name, args)):
+            return handle
         tensor_args = args[:tensor_count]
         if len(tensor_args) < tensor_count:
             tensor_args += tuple([named[key] for key in _TENSOR_NAMES if key in named])
-        first: Any = tensor_args[0] if tensor_args else None
-        if type(first) is list and first:
-            first = first[0]
-        # The usual forms are told apart inline, since each further Python call shows in the cost.
-        is_cuda_tensor = type(first) is Tensor and first.is_cuda
-        device = first.get_device() if is_cuda_tensor else _cuda_device_of(tensor_args)
+        device = _cuda_device_of(tensor_args)
         if device is None:
             return on_cpu(self, *args, **named)
         opts: Any = named.get("opts") if named else args[-1]
@@ -88,7 +104,9 @@ def _routed(name: str, call: str, describe: Callable[..., CudaCallInfo]) -> Any:
         if is_rooted:
             valid_rank(call, "root", opts.rootRank, group.size)
         info = describe(group.size, group.rank, opts, *tensor_args)
-        return self._run(call, opts, (), self._start, device, info, methodcaller(name, *args, **named))
+        handle = self._run(call, opts, (), self._start, device, info, methodcaller(name, *args, **named))
+        self._remember(signature, _Repeat(info, device, not opts.asyncOp))
+        return handle
 
     method.__name__ = name
     return method
@@ -107,6 +125,39 @@ class CudaCalls(Collectives):
         return self._group.cuda
 
     options = property(lambda self: self._cuda_half.nccl_options())
+
+    def _repeat(self, signature: object, name: str, args: tuple[Any, ...]) -> Any:
+        """Makes a call like an earlier one without checking it again. Returns None if it has done nothing."""
+        group = self._group
+        cuda = group.cuda
+        assert cuda
+        known = cuda.repeats.get(signature)
+        comm = cuda.comm
+        if not known or comm.stopped or self._batch is not None or group.hook or not group.allows_shortcut:
+            return None
+        if _cuda.is_capturing():
+            return None
+        info, device, blocking = known
+        call = StreamCall(comm, info, group.sites.here(3).number, group.timeout_ns)
+        try:
+            work = comm.launch_again(call, device, blocking, methodcaller(name, *args))
+        except BaseException as error:
+            group.on_exception(error)
+            raise
+        if call.state == layout.FAILED:
+            raise cuda.supervised.error()
+        if cuda.context.had_verdict:
+            cuda.async_errors.start_afresh()
+        return FINISHED if blocking else StreamWork(cuda, [call], work)
+
+    def _remember(self, signature: object, repeat: _Repeat) -> None:
+        """Lets later calls with this signature take the repeat path, if this one was simply launched."""
+        cuda = self._cuda_half
+        needs_more = cuda.settings.strict or cuda.blocking_wait
+        if signature and not needs_more and self._batch is None and not _cuda.is_capturing():
+            if len(cuda.repeats) >= _MAX_REPEATS:
+                cuda.repeats.clear()
+            cuda.repeats[signature] = repeat
 
     def _start(
         self, call_options: CallOptions, device: int, info: CudaCallInfo, run: Callable[[Any], Any]
@@ -266,21 +317,27 @@ class CudaCalls(Collectives):
         earlier_work.wait()  # First, so that a rank which returns knows that all ranks' streams are done.
         return self._barrier(opts)
 
-    def _send_or_recv(
-        self, call: str, kind: int, tensors: Sequence[Tensor], peer: int, tag: int, device: int
-    ) -> Any:
+    def _send_or_recv(self, call: str, kind: int, tensors: Sequence[Tensor], peer: int, tag: int) -> Any:
+        """Returns None for CPU tensors."""
+        args = tensors, peer, tag
+        signature = cuda_signature(call, args, _OPTION_FIELDS)
+        if signature and (handle := self._repeat(signature, call, args)):
+            return handle
+        device = _cuda_device_of(tensors)
+        if device is None:
+            return None
         info = metadata.message(kind, tensors, valid_rank(call, "peer", peer, self._group.size))
-        return self._run(call, ASYNC, (), self._start, device, info, methodcaller(call, tensors, peer, tag))
+        handle = self._run(call, ASYNC, (), self._start, device, info, methodcaller(call, *args))
+        self._remember(signature, _Repeat(info, device, False))
+        return handle
 
     def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Any:
-        if (device := _cuda_device_of(tensors)) is None:
-            return super().send(tensors, dstRank, tag)
-        return self._send_or_recv("send", layout.SEND, tensors, dstRank, tag, device)
+        handle = self._send_or_recv("send", layout.SEND, tensors, dstRank, tag)
+        return handle or super().send(tensors, dstRank, tag)
 
     def recv(self, tensors: Any, srcRank: int, tag: int = 0) -> Any:
-        if (device := _cuda_device_of(tensors)) is None:
-            return super().recv(tensors, srcRank, tag)
-        return self._send_or_recv("recv", layout.RECV, tensors, srcRank, tag, device)
+        handle = self._send_or_recv("recv", layout.RECV, tensors, srcRank, tag)
+        return handle or super().recv(tensors, srcRank, tag)
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Any:
         if _cuda_device_of(tensors) is not None:

@@ -142,7 +142,7 @@ class RawGraph:
     """A graph that is made through CUDA's own API, as CuPy or TensorRT would."""
 
     def __init__(self):
-        self.kernels, self.backends, self.is_spoiled = [], set(), False
+        self.reset()
         graphs.add(self)
 
     def begin(self):
@@ -154,11 +154,13 @@ class RawGraph:
             raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
 
     def launch(self):
+        for callback in self.at_launch:
+            callback()
         for kernel in self.kernels:
             current_stream().enqueue(kernel)
 
     def reset(self):
-        self.kernels, self.backends = [], set()
+        self.kernels, self.at_launch, self.backends, self.is_spoiled = [], [], set(), False
 
 
 class CUDAGraph(RawGraph):

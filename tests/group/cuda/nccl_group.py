@@ -3,6 +3,7 @@
 import threading
 import time
 import types
+from collections import deque
 from contextlib import nullcontext
 
 import cuda_double as cuda
@@ -97,10 +98,17 @@ def _collective(plan):
         gpus_used.extend(map(cuda.gpu_of, [output for output in outputs if torch.is_tensor(output)][:1]))
         self._backend.prepare(None)
         self._backend.connect_transports()
-        key = link.next("collective")
+        keys = deque()
+
+        def number():
+            keys.append(link.next("collective"))
+
+        # Ranks pair their collectives in the order of launch, whether that is a graph's or not.
+        graph = cuda.current_stream().graph
+        graph.at_launch.append(number) if graph else number()
 
         def kernel():
-            values = result(link.exchange(link.next(key), shape, contribution()))
+            values = result(link.exchange(keys.popleft(), shape, contribution()))
             if values is not None:
                 fill(arrays[0], values)
 

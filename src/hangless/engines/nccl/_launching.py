@@ -66,7 +66,6 @@ class StreamComm(PolledComm):
         with the other ranks'. Returns the backend's work handle, or None if the calls are on the current
         stream or have failed.
         """
-        last = calls[-1]
         try:
             backend_stream = None if ordered else self._backend_stream(calls, device, is_batch)
             if backend_stream:
@@ -82,24 +81,52 @@ class StreamComm(PolledComm):
             else:
                 work = self._launch_first(calls, device, run, is_batch)
                 self._launched_keys.add(key)
-            if ordered or work is None:  # Without a handle, the backend has used the current stream.
-                if work is not None:
-                    work.wait()  # This blocks the stream, and not the thread.
-                end = self._record_event(last.stream)
-                work = None
-                self._last_on_stream[stream_address] = last
-                for call in calls:
-                    call.end = end
-            else:
-                for call in calls:
-                    call.work = work
-                if backend_stream:
-                    # Only now, since launches that overlap on two threads reach the stream in any order.
-                    self._last_launches[backend_stream] = calls
+            return self._follow(calls, work, ordered, stream_address, backend_stream)
         except BaseException as error:
             if self._on_launch_error(calls, error):
                 return None
             raise
+
+    def launch_again(self, call: StreamCall, device: int, ordered: bool, run: Callable[[Any], Any]) -> Any:
+        """Like `launch`, for one call with the same signature as one that NCCL has taken before."""
+        calls = [call]
+        try:
+            backend_stream = None if ordered else self._backend_stream(calls, device, False)
+            if backend_stream:
+                _queue_behind(calls, self._last_launches.get(backend_stream, ()))
+            stream_address = self._register_all(calls, device, ordered)
+            if stream_address is None:
+                return None
+            return self._follow(calls, self.communicator.call(run), ordered, stream_address, backend_stream)
+        except BaseException as error:
+            if self._on_launch_error(calls, error):
+                return None
+            raise
+
+    def _follow(
+        self,
+        calls: list[StreamCall],
+        work: Any,
+        ordered: bool,
+        stream_address: int,
+        backend_stream: tuple[int, int] | None,
+    ) -> Any:
+        """Gives calls that were just launched the means to see their end. Returns the handle, if needed."""
+        if ordered or work is None:  # Without a handle, the backend has used the current stream.
+            if work is not None:
+                work.wait()  # This blocks the stream, and not the thread.
+                work = None
+            last = calls[-1]
+            end = self._record_event(last.stream)
+            self._last_on_stream[stream_address] = last
+            for call in calls:
+                call.end = end
+        else:
+            for call in calls:
+                call.work = work
+            if backend_stream:
+                # Only now, since launches that overlap on two threads reach the stream in any order.
+                self._last_launches[backend_stream] = calls
         self._launches_since_poll += 1
         if self._launches_since_poll > _MAX_LAUNCHES_BETWEEN_POLLS:
             self.poll_events()
@@ -128,8 +155,7 @@ class StreamComm(PolledComm):
             stream_address = self._register_all([call], device, True)
             if stream_address is not None:
                 replay()
-                call.end = self._record_event(call.stream)
-                self._last_on_stream[stream_address] = call
+                self._follow([call], None, True, stream_address, None)
         except BaseException as error:
             if not self._on_launch_error([call], error):
                 raise
