@@ -18,6 +18,7 @@ from pathlib import Path
 import msgspec
 
 from hangless.record import _layout as layout
+from hangless.record import _notes as notes
 from hangless.record._reader import open_ledger
 
 HOSTS = ("node-a", "node-a", "node-b")
@@ -59,10 +60,24 @@ def train(rank, store):
         os.kill(os.getpid(), signal.SIGKILL)
     with contextlib.suppress(hangless.CollectiveError):
         dist.all_reduce(torch.ones(4))
+    if rank == 1 and hasattr(notes, "GpuFailed"):
+        note_a_failed_gpu()
     if rank == 0:
         signal.raise_signal(signal.SIGTERM)
         time.sleep(1)
     dist.destroy_process_group()
+
+
+def note_a_failed_gpu():
+    """The GPU is made up, so that the sample can be written without one."""
+    from hangless.rank._job import running_jobs
+    from hangless.record._snapshot import Failure, Gpu, GpuFault
+
+    context = running_jobs()[0].context
+    gpu = Gpu(1, "NVIDIA H100", "0000:3b:00.0", "6c1f0a52-93d4-7be8-20aa-5d7e41c09b13")
+    context.ledger.note(notes.UsesGpus((gpu,)))
+    failure = Failure("AcceleratorError", "CUDA error: device-side assert triggered")
+    context.gpus.report(GpuFault(time.monotonic(), failure, 1, is_sticky=True, groups=("0/cuda",)))
 
 
 def train_watched(rank, store):

@@ -11,6 +11,7 @@ from hangless._options import Settings
 from hangless.monitor._protocol import JobInfo, Peer
 from hangless.rank._call_sites import CallSites
 from hangless.rank._errors import departure_with
+from hangless.rank._gpus import Gpus
 from hangless.rank._links import Links
 from hangless.rank._stop_signals import StopSignals
 from hangless.record import _layout as layout
@@ -37,6 +38,7 @@ class RankContext:
         """The ranks that are known to be on this host, by global rank."""
         self.sites = CallSites(ledger)
         self.links = Links(ledger, info)
+        self.gpus = Gpus(ledger)
         self.signals = StopSignals(ledger)
         self.alarm_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         """Writing to it wakes the watchdog. Engines do that too, the native one without the GIL."""
@@ -60,6 +62,15 @@ class RankContext:
             if self.alarm_fd >= 0:
                 os.eventfd_write(self.alarm_fd, 1)
 
+    def alarm_unless_busy(self) -> None:
+        """Like `alarm`, but it leaves the news to the next round if another thread holds the job lock."""
+        lock = self.ledger.lock
+        if lock.acquire(blocking=False):
+            try:
+                self.alarm()
+            finally:
+                lock.release()
+
     def close_alarm(self) -> None:
         with self.ledger.lock:
             fd, self.alarm_fd = self.alarm_fd, -1
@@ -73,6 +84,7 @@ class RankContext:
     def departure(self, how: str, error: BaseException | None = None) -> Departure:
         """Describes how this rank is leaving a group or the job, at the user's current line."""
         self.signals.before_departure()
+        self.gpus.update(look_now=isinstance(error, Exception))
         site = self.sites.here().site
         libraries = self.ledger.identity.libraries
         return self.links.on_departure(departure_with(how, None if site.by_torch else site, error, libraries))

@@ -158,6 +158,7 @@ class Watchdog:
 
         now = time.monotonic()
         self._poll_groups(now)
+        self._context.gpus.update()  # After the polling, which may find a fault, and before the request.
         needs_verdict = bool(self._waited_for_verdict)
         is_urgent = any(seconds < _URGENT_TIMEOUT for seconds in self._waited_for_verdict.values())
         if needs_verdict or self._has_blocked_call():

@@ -8,7 +8,18 @@ from msgspec.structs import replace
 
 from hangless.record import _notes as notes
 from hangless.record._graces import merge_older
-from hangless.record._snapshot import CUDA_PART, Arguments, Departure, Grace, Link, Membership, Signal, Site
+from hangless.record._snapshot import (
+    CUDA_PART,
+    Arguments,
+    Departure,
+    Gpu,
+    GpuFault,
+    Grace,
+    Link,
+    Membership,
+    Signal,
+    Site,
+)
 
 _MAX_ENDED_GRACES = 256
 """Beyond this many, the older ones are merged. A job may have one in every step."""
@@ -31,6 +42,8 @@ class Noted:
         self.signal: Signal | None = None
         self.left: Departure | None = None
         self.links: tuple[Link, ...] = ()
+        self.gpus: tuple[Gpu, ...] = ()
+        self.gpu_faults: tuple[GpuFault, ...] = ()
         self.just_left: list[int] = []
         """The CUDA parts that the rank has left after some collective. The reader takes them out."""
         self._open_graces: dict[int, Grace] = {}
@@ -99,6 +112,10 @@ class Noted:
                     self.signal = signal
                 case notes.Linked(links):
                     self.links = links
+                case notes.UsesGpus(gpus):
+                    self.gpus = gpus
+                case notes.GpuFailed(faults):
+                    self.gpu_faults = faults
 
     def amend(self, group: int, **changes: object) -> None:
         if group in self.groups:

@@ -13,7 +13,18 @@ import zlib
 from msgspec import DecodeError, Struct, field, msgpack
 
 from hangless.record._layout import NOTE_PREFIX
-from hangless.record._snapshot import Abort, Arguments, Departure, Grace, Link, Membership, Signal, Site
+from hangless.record._snapshot import (
+    Abort,
+    Arguments,
+    Departure,
+    Gpu,
+    GpuFault,
+    Grace,
+    Link,
+    Membership,
+    Signal,
+    Site,
+)
 from hangless.record._verdict import Verdict
 
 
@@ -143,9 +154,22 @@ class Linked(_Note, frozen=True, tag="Linked"):
     links: tuple[Link, ...]
 
 
+class UsesGpus(_Note, frozen=True, tag="UsesGpus"):
+    """The GPUs that this rank's process uses. It replaces the earlier note of its kind."""
+
+    gpus: tuple[Gpu, ...]
+
+
+class GpuFailed(_Note, frozen=True, tag="GpuFailed"):
+    """The faults of this rank's GPU. It replaces the earlier note of its kind."""
+
+    faults: tuple[GpuFault, ...]
+
+
 AboutGroup = Joined | Aborted | Failed | LeftGroup | Shrunk
 AboutCall = Described | Broken
-Note = Identity | NewSite | AboutGroup | AboutCall | SpansHosts | LeftJob | Graced | Signalled | Linked
+_AboutRank = Identity | SpansHosts | LeftJob | Graced | Signalled | Linked | UsesGpus | GpuFailed
+Note = _AboutRank | NewSite | AboutGroup | AboutCall
 _decode = msgpack.Decoder(Note).decode
 
 

@@ -187,6 +187,8 @@ class LedgerReader:
             spans_hosts=self._noted.spans_hosts,
             links=self._noted.links,
             waits_elsewhere=waited_at > 0 and header.heartbeat_at - waited_at < _WAIT_ELSEWHERE_NS,
+            gpus=self._noted.gpus,
+            gpu_faults=self._noted.gpu_faults,
         )
         # A computed 0.0 would not count as the default, and be stored for every rank.
         return (

@@ -381,6 +381,29 @@ class Link(Value, frozen=True):
     failed_at: float = 0.0
 
 
+class Gpu(Value, frozen=True):
+    """A GPU on which a rank's process has a CUDA context."""
+
+    index: int
+    """Its number in that process, which depends on CUDA_VISIBLE_DEVICES."""
+    name: str = ""
+    pci_address: str = ""
+    uuid: str = ""
+
+
+class GpuFault(Value, frozen=True):
+    """An error of a rank's own GPU, which one of its CUDA calls has met. The rank may live on."""
+
+    at: float
+    failure: Failure
+    device: int | None = None
+    """The `index` of the GPU that the call was on."""
+    is_sticky: bool = False
+    """No CUDA call of this rank can succeed any more, in any group."""
+    groups: tuple[str, ...] = ()
+    """The keys of the groups whose calls have met it."""
+
+
 class RankSnapshot(Value, frozen=True):
     """All that is known of one rank: what its ledger says, and the state of its process."""
 
@@ -421,6 +444,9 @@ class RankSnapshot(Value, frozen=True):
     """It has been blocked for a while in a call of one of its other jobs."""
     sampled_at: float = 0.0
     """The last time at which its ledger had all the calls of its watched groups. 0 if it has none."""
+    gpus: tuple[Gpu, ...] = ()
+    gpu_faults: tuple[GpuFault, ...] = ()
+    """Oldest first. Only the last can be sticky."""
 
 
 class JobSnapshot(Value, frozen=True):

@@ -73,6 +73,7 @@ def translate(rank: RankSnapshot, offset: Offset) -> RankSnapshot:
         left=_move_event(rank.left, by),
         death=_move_event(rank.death, by),
         links=tuple(replace(link, failed_at=_move_time(link.failed_at, by)) for link in rank.links),
+        gpu_faults=tuple(replace(fault, at=_move_time(fault.at, by)) for fault in rank.gpu_faults),
         stacks=rank.stacks and replace(rank.stacks, taken_at=_move_time(rank.stacks.taken_at, by)),
     )
 

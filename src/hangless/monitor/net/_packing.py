@@ -216,10 +216,11 @@ def _unpack_rank(
     rest = rank.rest
     # One comparison checks all times: their sum is NaN or infinite if any of them is.
     times = rest.changed_at + rest.heartbeat_at + rest.sampled_at
-    if rest.signal or rest.left or rest.death or rest.graces or rest.links:
+    if rest.signal or rest.left or rest.death or rest.graces or rest.links or rest.gpu_faults:
         times += sum(event.at for event in (rest.signal, rest.left, rest.death) if event)
         times += sum(grace.began_at + (grace.ended_at or 0.0) for grace in rest.graces)
         times += sum(link.failed_at for link in rest.links)
+        times += sum(fault.at for fault in rest.gpu_faults)
     _require(0 <= rest.rank < world_size and rest.silence is None and 0 <= times < MAX_TIME)
     if rest.stacks and rank.threads is not None:
         rest = replace(rest, stacks=replace(rest.stacks, threads=threads[rank.threads]))
