@@ -4,8 +4,8 @@ import re
 
 # A next step is an order that begins with one of these. Add a verb when a new message needs it.
 _VERBS = (
-    "add|call|check|compare|create|destroy|find|fix|give|keep|look|make|pair|pass|raise|read|receive|run|"
-    "send|set|start|use|wait|wrap|every rank must"
+    "add|call|check|compare|create|destroy|drain|find|fix|give|keep|look|make|pair|pass|raise|read|"
+    "receive|run|send|set|start|use|wait|wrap|every rank must"
 )
 _ORDER = re.compile(rf"(?:(?:if|to|for|unless) .*, )?(?:{_VERBS}) ", re.IGNORECASE)
 _END_OF_SENTENCE = re.compile(r"(?<=\.) (?=[A-Z])")

@@ -15,6 +15,7 @@ from hangless.diagnosis.rules._creation import find_conflicts
 from hangless.diagnosis.rules._deadlock import find_deadlocks
 from hangless.diagnosis.rules._digests import find_diverged_digests
 from hangless.diagnosis.rules._dtypes import dtype_warnings
+from hangless.diagnosis.rules._gpu_faults import find_gpu_faults
 from hangless.diagnosis.rules._lost_ranks import find_aborts, find_lost_ranks
 from hangless.diagnosis.rules._mismatch import find_mismatches
 from hangless.diagnosis.rules._network import find_broken, find_unreachable
@@ -52,9 +53,12 @@ def apply_rules(job: JobIndex, lowest_limit: Limit) -> list[Finding]:
                 findings.fail(verdict, [key], findings.waits_in([key]))
             findings.close(verdict, [key])
     find_aborts(graph, root_causes, findings)
+    # A rank that has lost a call to its GPU is out of step. But a mismatch can cause a sticky fault.
+    find_gpu_faults(graph, root_causes, findings, sticky=False)
     find_conflicts(job, findings)
     find_diverged_digests(job, findings)
     find_mismatches(graph, findings)
+    find_gpu_faults(graph, root_causes, findings, sticky=True)
     find_lost_ranks(graph, root_causes, findings)
     find_unreachable(graph, findings)
     find_stream_deadlocks(graph, findings)

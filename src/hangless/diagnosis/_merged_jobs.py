@@ -17,7 +17,7 @@ from hangless.diagnosis._finding import Finding
 from hangless.diagnosis._foreign_rank import ForeignRank
 from hangless.diagnosis._linked_text import from_other_job
 from hangless.diagnosis.model._links import change_verdicts, with_local_culprits
-from hangless.record._snapshot import JobSnapshot, Membership, Operation, RankSnapshot, Thread
+from hangless.record._snapshot import GpuFault, JobSnapshot, Membership, Operation, RankSnapshot, Thread
 from hangless.record._verdict import Verdict
 
 _Place = tuple[str, int]
@@ -103,6 +103,7 @@ class _Translation:
             change_verdicts(replace(rank, groups=groups, links=links), self._verdict),
             rank=self._number(rank.rank),
             operations=tuple(map(self._of_call, rank.operations)),
+            gpu_faults=tuple(map(self._of_fault, rank.gpu_faults)),
         )
 
     def _of_verdict(self, verdict: Verdict) -> Verdict:
@@ -121,6 +122,9 @@ class _Translation:
             shrunk_to=tuple(map(self._number, view.shrunk_to)),
             job=self._title,
         )
+
+    def _of_fault(self, fault: GpuFault) -> GpuFault:
+        return replace(fault, groups=tuple(f"{self._title}/{key}" for key in fault.groups))
 
     def _of_call(self, call: Operation) -> Operation:
         return replace(

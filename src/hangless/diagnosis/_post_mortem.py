@@ -120,7 +120,7 @@ def _before_the_kills(ranks: tuple[RankSnapshot, ...]) -> tuple[RankSnapshot, ..
 
 def _first_failure(job: JobIndex) -> Verdict | None:
     """The verdict on a failure that nobody waited for, but after which a launcher ended the other ranks."""
-    first = next(iter(RootCauses(job).failures), None)
+    first = RootCauses(job).first_failure()
     if first is None or first.signalled or (first.verdict and is_blameless(first.verdict)):
         return None
     failed = job.ranks[first.rank]

@@ -8,6 +8,7 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from hangless.diagnosis import _text as text
+from hangless.diagnosis._gpu_text import its_gpus
 from hangless.diagnosis.model._silent_hosts import last_contact
 from hangless.record._snapshot import (
     POINT_TO_POINT,
@@ -32,7 +33,7 @@ def describe_rank(rank: RankSnapshot, *, ended: bool) -> list[str]:
     host = f" on {text.clean(rank.host, 64)}" if rank.host else ""
     process = f" (pid {rank.pid}{host})" if rank.pid else host
     heading = f"{text.ranks([rank.rank])}{process}: {_state(rank, ended)}"
-    lines = [heading, *_events(rank), *_calls(rank), *_stacks(latest_stacks(rank))]
+    lines = [heading, *its_gpus(rank), *_events(rank), *_calls(rank), *_stacks(latest_stacks(rank))]
     return [text.clean(line, 400) for line in lines]
 
 
@@ -91,6 +92,8 @@ def _events(rank: RankSnapshot) -> Iterator[str]:
     for grace in rank.graces:
         if grace.ended_at is None:
             yield f"In a grace of {text.seconds(grace.seconds)} ({grace.reason})."
+    for fault in rank.gpu_faults:
+        yield from _exception("A CUDA call met", fault.failure)
     departures: list[Departure | None] = [rank.left]
     for group in rank.groups:
         if group.abort:

@@ -6,11 +6,13 @@ traces each of those ends back to the first.
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from functools import cached_property
 from typing import NamedTuple
 
 from hangless.diagnosis import _text as text
+from hangless.diagnosis._gpu_errors import BY_CERTAINTY, GpuError, Trouble, gpu_error, gpu_error_in
+from hangless.diagnosis.model._before_gpu_error import GroupEvents, last_worked_at
 from hangless.diagnosis.model._job_index import (
     SAME_EVENT_WINDOW,
     JobIndex,
@@ -19,7 +21,7 @@ from hangless.diagnosis.model._job_index import (
     recovered_since,
     shared_verdict,
 )
-from hangless.record._snapshot import Abort, Departure, Failure, RankSnapshot, State
+from hangless.record._snapshot import Abort, Departure, Failure, GpuFault, RankSnapshot, State
 from hangless.record._verdict import Cause, Verdict
 
 STOP_SIGNALS = ("SIGTERM", "SIGINT")
@@ -36,6 +38,11 @@ _MAX_SHUTDOWN_TIME = 60.0
 
 A failure or signal that is older than this does not explain a rank's end.
 """
+GPU_ERROR_WINDOW = 0.25
+"""How long the verdict on a GPU's error waits for the same error on other ranks, and for a peer's death.
+
+Ranks poll their GPUs five times a second. A process is seen to have died only after its memory has gone.
+"""
 
 
 class RootCause(NamedTuple):
@@ -51,6 +58,10 @@ class RootCause(NamedTuple):
     """Set if the rank only passes on this verdict, and is not to be named itself."""
     signalled: bool = False
     """It was told to stop, at `at`."""
+    gpu_error: GpuError | None = None
+    """Set if `failure` lies with the rank's GPU."""
+    alike: tuple[int, ...] = ()
+    """The other ranks whose GPUs had the same error at the same time."""
 
 
 def _passed_on(rank: int, verdict: Verdict, at: float) -> RootCause:
@@ -99,13 +110,17 @@ def signal_times(rank: RankSnapshot) -> list[float]:
 class RootCauses:
     """Finds the root causes of the ends and aborts in one snapshot.
 
-    Its methods return None while it is too early to tell whether a signal went to the whole job.
+    Its methods return None while it is too early to tell whether a signal went to the whole job, or
+    what is behind a GPU's error.
     """
 
     def __init__(self, job: JobIndex) -> None:
         self._job = job
         self._whole_job: dict[float, bool] = {}
         """The results of `_all_signalled`, by time."""
+        self._group_events = GroupEvents(job)
+        self._behind_gpu_errors: dict[RootCause, RootCause | None] = {}
+        """The results of `_behind_gpu_error`. Thousands of ranks may each lead to the first."""
 
     def of_gone(self, rank: int, key: str) -> RootCause | None:
         """Why this rank is gone from this group."""
@@ -117,6 +132,15 @@ class RootCauses:
         return self._resolve(
             RootCause(Cause.ABORTED, rank, abort.at, abort=abort, signalled=abort.interrupted)
         )
+
+    def of_gpu_fault(self, rank: int, fault: GpuFault) -> RootCause | None:
+        """Why this rank's GPU has this fault."""
+        return self._resolve(_gpu_cause(self._job.ranks[rank], fault))
+
+    def first_failure(self) -> RootCause | None:
+        """The first of `failures`, or what is behind it if it is a GPU's error."""
+        first = next(iter(self.failures), None)
+        return self._resolve(first) if first and first.gpu_error else first
 
     @cached_property
     def failures(self) -> list[RootCause]:
@@ -132,12 +156,17 @@ class RootCauses:
 
     def _resolve(self, root_cause: RootCause) -> RootCause | None:
         """Traces a signal back to the failure that the launcher reacted to, or to a stop of the job."""
+        if root_cause.gpu_error:
+            if root_cause not in self._behind_gpu_errors:
+                self._behind_gpu_errors[root_cause] = root_cause  # So that no search can go in a circle.
+                self._behind_gpu_errors[root_cause] = self._behind_gpu_error(root_cause, root_cause.gpu_error)
+            return self._behind_gpu_errors[root_cause]
         if not root_cause.signalled:
             return root_cause
         index = bisect_left(self.failures, root_cause.at - _MAX_SHUTDOWN_TIME, key=_effective_time)
         first = min([root_cause, *self.failures[index : index + 1]], key=_effective_time)
         if not first.signalled:
-            return first
+            return self._resolve(first)
         if self._all_signalled(first.at):
             who = "every rank that can be seen" if self._job.silences else "the whole job"
             message = text.compose(
@@ -147,6 +176,67 @@ class RootCauses:
             return _passed_on(first.rank, Verdict(Cause.ABORTED, (), message), first.at)
         timeout = _CROSS_HOST_SIGNAL_TIMEOUT if self._job.spans_hosts else SAME_EVENT_WINDOW
         return first if self._job.now >= first.at + timeout else None
+
+    def _behind_gpu_error(self, own: RootCause, error: GpuError) -> RootCause | None:
+        """The earlier failure that may have caused a GPU's error, or else the errors of that moment."""
+        job = self._job
+        since = own.at - GPU_ERROR_WINDOW
+        may_be_victim = error.trouble is not Trouble.OUT_OF_MEMORY  # No other rank can cause that.
+        if may_be_victim:
+            worked_at = last_worked_at(job.ranks[own.rank], own.at)
+            told = self._group_events.first_verdict(own.rank, worked_at, own.at)
+            if told and told.verdict:
+                return _passed_on(own.rank, told.verdict, told.failed_at)
+            since = min(since, max(worked_at, own.at - _MAX_SHUTDOWN_TIME))
+        errors = self._gpu_errors
+        start = bisect_left(errors, since, key=_effective_time)
+        # Before the slower steps, which then run for the first error alone.
+        if start < len(errors) and (errors[start].at, errors[start].rank) < (own.at, own.rank):
+            return self._resolve(errors[start])
+        if may_be_victim and (earlier := self._ends_before(own, since)):
+            return self._resolve(min(earlier, key=_effective_time))
+        # A rank that leaves aborts NCCL. If its GPU still runs, that can let a peer finish with garbage.
+        is_urgent = own.departure is not None and not error.is_sticky
+        if job.now < own.at + GPU_ERROR_WINDOW and not (job.ended or is_urgent):
+            return None
+        end = bisect_right(errors, own.at + GPU_ERROR_WINDOW, key=_effective_time)
+        return _most_certain(errors[start:end] or [own])
+
+    def _ends_before(self, own: RootCause, since: float) -> list[RootCause]:
+        """The ends of other ranks that came before this error of a GPU, or may have."""
+        job = self._job
+        found = [
+            _own_cause(job.ranks[peer], view.left if (view := job.views[key].get(peer)) else None)
+            for peer, key in self._group_events.missed_peers(own.rank, own.at)
+        ]
+        own_death = job.ranks[own.rank].death
+        # Once this rank is dead, a launcher may kill the others.
+        seen_by = min(own.at + GPU_ERROR_WINDOW, own_death.at if own_death else float("inf"))
+        for other in self._other_failures[bisect_left(self._other_failures, since, key=_effective_time) :]:
+            if _effective_time(other) > seen_by:
+                break
+            death = job.ranks[other.rank].death
+            # A process aborts when its own CUDA error is thrown in C++, which this one may have caused.
+            was_killed = death and death.signal != "SIGABRT" and other.cause is Cause.DIED
+            if other.at <= (seen_by if was_killed and not other.signalled else own.at):
+                found.append(other)
+                break
+        return [other for other in found if other.rank != own.rank and not other.gpu_error]
+
+    @cached_property
+    def _other_failures(self) -> list[RootCause]:
+        return [each for each in self.failures if not each.gpu_error]
+
+    @cached_property
+    def _gpu_errors(self) -> list[RootCause]:
+        """Those that calls have met, and those that ranks have left with. The earliest comes first."""
+        found = []
+        for rank in self._job.ranks.values():
+            found += [_gpu_cause(rank, fault) for fault in rank.gpu_faults]
+            ends = (rank.left, *(view.left for view in rank.groups))
+            if failed := [end for end in ends if end and end.failure and gpu_error_in(end.failure)]:
+                found.append(_own_cause(rank, min(failed, key=lambda end: end.at)))
+        return sorted({each for each in found if each.gpu_error}, key=lambda each: (each.at, each.rank))
 
     def _all_signalled(self, at: float) -> bool:
         """Whether every rank was signalled at about this time, had already ended, or could not show it."""
@@ -162,6 +252,26 @@ class RootCauses:
                 for rank in self._job.ranks.values()
             )
         return self._whole_job[moment]
+
+
+def _most_certain(errors: list[RootCause]) -> RootCause:
+    """Of errors of GPUs at one moment, the first of those that the others are least likely to have caused."""
+
+    def doubt(each: RootCause) -> int:
+        return BY_CERTAINTY.index(each.gpu_error.trouble) if each.gpu_error else len(BY_CERTAINTY)
+
+    first = min(errors, key=doubt)
+    alike = {each.rank for each in errors if each.gpu_error == first.gpu_error} - {first.rank}
+    return first._replace(alike=tuple(sorted(alike)))
+
+
+def _gpu_cause(rank: RankSnapshot, fault: GpuFault) -> RootCause:
+    """The cause for a fault that a call has met. If the rank has left with it, that adds the user's lines."""
+    error = gpu_error(fault.failure.text) or GpuError(Trouble.UNSPECIFIC, fault.failure.type)
+    for left in (*(view.left for view in rank.groups), rank.left):
+        if left and left.failure and left.at >= fault.at and gpu_error_in(left.failure) == error:
+            return RootCause(Cause.RAISED, rank.rank, fault.at, left, left.failure, gpu_error=error)
+    return RootCause(Cause.RAISED, rank.rank, fault.at, failure=fault.failure, gpu_error=error)
 
 
 def _effective_time(root_cause: RootCause) -> float:
@@ -185,6 +295,10 @@ def _own_cause(rank: RankSnapshot, left_group: Departure | None) -> RootCause:
     if received and received.at <= at:
         return received
 
+    fault = rank.gpu_faults[-1] if rank.gpu_faults else None
+    if fault and fault.is_sticky and fault.at <= at and not recovered_since(rank, fault.at):
+        return _gpu_cause(rank, fault)
+
     signals = [time for time in signal_times(rank) if at - _MAX_SHUTDOWN_TIME <= time <= at]
     crashed = not departure and rank.death and rank.death.signal not in (None, "SIGKILL", *STOP_SIGNALS)
     # A rank that handled the signal and ran on answers for an exception or a kill that came later.
@@ -203,7 +317,8 @@ def _own_cause(rank: RankSnapshot, left_group: Departure | None) -> RootCause:
         cause = Cause.EXITED
     else:
         cause = Cause.DIED
-    return RootCause(cause, rank.rank, at, departure, failure, signalled=signalled)
+    error = gpu_error_in(failure) if failure and not signalled else None
+    return RootCause(cause, rank.rank, at, departure, failure, signalled=signalled, gpu_error=error)
 
 
 def _failure_in_teardown(rank: RankSnapshot) -> Failure | None:

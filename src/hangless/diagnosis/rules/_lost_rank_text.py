@@ -1,17 +1,21 @@
-"""The verdict on ranks that died, exited, raised or aborted."""
+"""The verdict on ranks that died, exited, raised or aborted, or whose GPU has failed."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _exceptions as exceptions
+from hangless.diagnosis import _gpu_text as gpu_text
 from hangless.diagnosis import _text as text
+from hangless.diagnosis._gpu_errors import GpuError, Trouble
 from hangless.diagnosis._parting import parting_of_waits
 from hangless.diagnosis.model._job_index import JobIndex
 from hangless.diagnosis.model._needs import Wait
 from hangless.diagnosis.model._root_cause import RootCause
+from hangless.diagnosis.model._silent_hosts import cannot_be_seen
 from hangless.record._snapshot import (
     POINT_TO_POINT,
     Abort,
@@ -25,6 +29,7 @@ from hangless.record._snapshot import (
 from hangless.record._verdict import Cause, Verdict
 
 _CRASH_SIGNALS = ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGILL", "SIGFPE", "SIGTRAP")
+_GPU_WORDS = re.compile(r"cuda|cublas|cudnn|nccl|gpu", re.IGNORECASE)
 _FIND_THE_SENDER = (
     "If nobody meant to stop it, find out what sent the signal, such as a scheduler's time limit."
 )
@@ -50,10 +55,14 @@ def lost_rank_verdict(
     if root_cause.verdict:
         return root_cause.verdict
     rank = job.ranks[root_cause.rank]
-    culprits = tuple(each.rank for each in root_causes)
+    culprits = tuple(sorted({rank for each in root_causes for rank in (each.rank, *each.alike)}))
     where = f" ({evidence.place(job, waits[0].call)})" if waits else ""
     if root_cause.abort:
         account = _aborted(job, root_cause.abort, keys, where)
+    elif root_cause.gpu_error and root_cause.failure:
+        account = _gpu_failed(job, root_cause, root_cause.gpu_error, root_cause.failure, culprits, where)
+        if root_cause.gpu_error.trouble is Trouble.LINK and (lost := _fell_silent(job)):
+            return _unexplained_link_error(job, culprits, account, lost)
     elif root_cause.failure:
         account = _raised(rank, root_cause.departure, root_cause.failure, where)
     elif root_cause.cause is Cause.EXITED:
@@ -105,11 +114,52 @@ def _aborted(job: JobIndex, abort: Abort, keys: Sequence[str], where: str) -> _A
 
 
 def _raised(rank: RankSnapshot, left: Departure | None, failure: Failure, where: str) -> _Account:
+    mentions_gpu = any(_GPU_WORDS.search(each.text) for each in (failure, *failure.earlier))
+    gpus = gpu_text.its_gpus(rank) if mentions_gpu else []
     return _Account(
         f"raised {exceptions.summary(failure)}{where}",
-        [f"{_process(rank)} {_how_it_left(left)} with this exception:", *exceptions.traceback(failure)],
+        [
+            f"{_process(rank)} {_how_it_left(left)} with this exception:",
+            *exceptions.traceback(failure),
+            *gpus,
+        ],
         "Fix that exception. The errors on other ranks only follow from it.",
     )
+
+
+def _gpu_failed(
+    job: JobIndex,
+    root_cause: RootCause,
+    error: GpuError,
+    failure: Failure,
+    culprits: Sequence[int],
+    where: str,
+) -> _Account:
+    rank = job.ranks[root_cause.rank]
+    left = root_cause.departure
+    how = f"{_how_it_left(left)} with this exception" if left else "met this error in a CUDA call"
+    details = [f"{_process(rank)} {how}:", *exceptions.traceback(failure)]
+    if not left:
+        details.append(evidence.last_call(job, rank))
+    if len(culprits) > 1:
+        details += ["Their GPUs:", *gpu_text.gpu_table([job.ranks[each] for each in culprits])]
+    else:
+        details += gpu_text.its_gpus(rank)
+    what = gpu_text.what_happened(error, to_several=len(culprits) > 1)
+    return _Account(what + where, details, error.trouble.value)
+
+
+def _fell_silent(job: JobIndex) -> list[int]:
+    return [rank for rank, silence in job.silences.items() if silence.ever_heard]
+
+
+def _unexplained_link_error(
+    job: JobIndex, ranks: Sequence[int], account: _Account, lost: list[int]
+) -> Verdict:
+    """A GPU gets such an error also when the host at the other end of a link is lost. So nobody is named."""
+    headline = f"{text.ranks(ranks)} {account.what}"
+    message = text.compose(headline, account.details, cannot_be_seen(job, lost), [account.next_step])
+    return Verdict(Cause.TRANSPORT, (), message)
 
 
 def _exited(job: JobIndex, root_causes: list[RootCause], keys: Sequence[str], ending: str) -> _Account:
@@ -164,7 +214,7 @@ def _died(rank: RankSnapshot, where: str) -> _Account:
     else:
         what = "died"
         next_step = "Read its own output, and look for the out-of-memory killer in dmesg."
-    return _Account(what + where, [f"{_process(rank)} {what}."], next_step)
+    return _Account(what + where, [f"{_process(rank)} {what}.", *gpu_text.its_gpus(rank)], next_step)
 
 
 def _progress_phrase(job: JobIndex, rank: RankSnapshot, keys: Sequence[str]) -> str:

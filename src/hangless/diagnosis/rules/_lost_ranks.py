@@ -81,7 +81,7 @@ def find_lost_ranks(graph: WaitGraph, root_causes: RootCauses, findings: Finding
     for key, waits in cannot_finish.items():
         found = [root_causes.of_gone(rank, key) for rank in sorted(lost[key])]
         known = [root_cause for root_cause in found if root_cause]
-        if len(known) < len(found):  # A signal may yet turn out to have gone to the whole job.
+        if len(known) < len(found):  # A signal, or a GPU's error, may yet turn out to have another cause.
             findings.hold([key])
             continue
         first = _earliest(known, any_one=all(wait.need.any_one for wait in waits))

@@ -60,6 +60,7 @@ def _urgent_facts(rank: RankSnapshot) -> tuple[Hashable, ...]:
         bool(rank.death),
         bool(rank.left),
         rank.signal,
+        rank.gpu_faults,
         tuple((group.key, bool(group.abort), bool(group.left), bool(group.verdict)) for group in groups),
         tuple((call.id, bool(call.error), bool(call.arguments)) for call in calls),
     )

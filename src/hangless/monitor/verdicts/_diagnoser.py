@@ -27,7 +27,7 @@ from hangless.monitor.verdicts._trace_wait import TraceWait
 from hangless.monitor.verdicts._warnings import Warnings
 from hangless.record._report import FILE_NAME, add_to_report
 from hangless.record._run_folder import has_last_verdict
-from hangless.record._snapshot import JobSnapshot
+from hangless.record._snapshot import CUDA_PART, JobSnapshot, RankSnapshot
 from hangless.record._verdict import REPORT_LINE, Verdict
 
 # Each verdict rewrites the report, and the same bug may strike every host of a large job. So one
@@ -55,6 +55,17 @@ class VerdictSink(Protocol):
 
     def log(self, rank: int, text: str) -> None:
         """Has this rank log a warning."""
+
+
+def _awaits_gpu_verdict(rank: RankSnapshot, decided: Collection[str]) -> bool:
+    """Whether a fault of the rank's GPU may yet fail one of its groups."""
+    if not rank.gpu_faults:
+        return False
+    if rank.gpu_faults[-1].is_sticky:
+        keys = [view.key for view in rank.groups if view.key.endswith(CUDA_PART)]
+    else:
+        keys = [key for fault in rank.gpu_faults for key in fault.groups]
+    return any(key not in decided for key in keys)
 
 
 class Diagnoser:
@@ -91,6 +102,8 @@ class Diagnoser:
         self._linked_jobs = LinkedJobs(job.title)
         self._deferred_reports: list[tuple[JobSnapshot, Verdict]] = []
         self._has_warned_of_disk = False
+        self._has_gpu_fault = False
+        """A rank's GPU has failed. A call that needs it is then lost before it has waited at all."""
 
     @property
     def needs_polling(self) -> bool:
@@ -100,6 +113,7 @@ class Diagnoser:
             or bool(self.suspicions.groups)
             or self._trace_wait.is_waiting
             or self._linked_jobs.is_following
+            or self._has_gpu_fault
         )
 
     def diagnose_now(self, take_snapshot: Callable[[bool], JobSnapshot]) -> JobSnapshot:
@@ -121,6 +135,7 @@ class Diagnoser:
         """
         if dead := [rank.rank for rank in job.ranks if rank.death and not rank.left]:
             self._sink.notify_deaths(job, dead)
+        self._has_gpu_fault = any(_awaits_gpu_verdict(rank, self.decided) for rank in job.ranks)
         self._sample_requests.update(job)
         self.suspicions.update(job)
         if not in_full and self.suspicions.groups:
