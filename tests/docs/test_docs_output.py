@@ -12,7 +12,7 @@ from gpu_jobs import on_gpu, warm_up
 from jobs import LONG, is_waiting, until
 from snapshot_builder import NOW, SAVE, Scene
 
-from hangless.record._snapshot import Frame, Kind, Site, Stacks, Thread
+from hangless.record._snapshot import Failure, Frame, Gpu, GpuFault, Kind, Site, Stacks, Thread
 from hangless.record._traces import with_stacks
 from hangless.record._verdict import Cause
 
@@ -78,13 +78,24 @@ def test_the_sample_of_a_lost_host(block):
     assert block.text == message(scene, Cause.UNREACHABLE, range(8, 16))
 
 
-@covers("docs/reference/causes.md", "CUDA operation 41")
+@covers("docs/reference/causes.md", "cannot be trusted")
 def test_the_sample_of_a_mismatch_on_streams(block):
     twin = "world/cuda"
     scene = Scene(4, description="dp").group(twin, range(4), description="dp", issued=39)
     for ranks, digest, count in [(range(4), 5, 1024), (VICTIMS, 6, 1024), (2, 7, 512)]:
         scene.done(ranks, group=twin, on_stream=True, tag=digest, count=count)
     assert block.text == message(scene, Cause.MISMATCH, [2], twin)
+
+
+@covers("docs/reference/causes.md", "had a CUDA error")
+def test_the_sample_of_a_cuda_error(block):
+    twin = "world/cuda"
+    scene = Scene(4, description="dp").group(twin, range(4), description="dp", issued=39)
+    scene.done(range(4), group=twin, on_stream=True).call([0, 2, 3], group=twin, on_stream=True)
+    gpu = Gpu(0, "NVIDIA H100", "0000:3b:00.0", "6c1f0a52-93d4-7be8-20aa-5d7e41c09b13")
+    failure = Failure("AcceleratorError", "CUDA error: device-side assert triggered")
+    scene.set(1, gpus=(gpu,), gpu_faults=(GpuFault(95.0, failure, 0, True, (twin,)),))
+    assert block.text == message(scene, Cause.RAISED, [1], twin)
 
 
 def abandons_a_call(rank):

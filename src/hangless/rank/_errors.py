@@ -88,14 +88,14 @@ def _failures_in(
         text = f"exit status {exit_status(error)}"
     preface, printed = split_off_tracebacks(text)
     frames = frames_of(traceback.walk_tb(error.__traceback__), libraries)
-    yield Failure(type(error).__qualname__, _shorten(preface), frames)
+    yield Failure(type(error).__qualname__, shortened(preface), frames)
     process = sanitize(process_named_in(preface), 100)
     for each in printed:
         frames = tuple(make_frame(*frame, libraries) for frame in each.frames[-_MAX_PRINTED_FRAMES:])
-        yield Failure(sanitize(each.type, 100), _shorten(each.text), frames, process=process)
+        yield Failure(sanitize(each.type, 100), shortened(each.text), frames, process=process)
 
 
-def _shorten(text: str) -> str:
+def shortened(text: str) -> str:
     """Keeps both ends of a long text, since many exceptions say what matters last."""
     if len(text) > _MAX_TEXT:
         half = _MAX_TEXT // 2 - 3

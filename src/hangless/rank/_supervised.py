@@ -111,6 +111,8 @@ class SupervisedGroup:
         self.has_shrunk = False
         self.creation_needs_verdict = False
         """Set by the thread that forms the group, once it has timed out or met an error."""
+        self.has_gpu_fault = False
+        """Set once one of its calls has met a fault of this rank's GPU, and that has been reported."""
         self._listener = listener
         self._must_defer = must_defer
         self._on_closed = on_closed
@@ -175,7 +177,7 @@ class SupervisedGroup:
         if self.calls:
             self.calls.poll()
         has_stuck_call = self.calls is not None and self.calls.needs_verdict
-        return self.creation_needs_verdict or self._is_aborted or has_stuck_call
+        return self.creation_needs_verdict or self.has_gpu_fault or self._is_aborted or has_stuck_call
 
     def needs_polling(self) -> bool:
         """Whether it has calls that no other thread may be polling."""
@@ -200,7 +202,7 @@ class SupervisedGroup:
                 self.early_verdict = self.early_verdict or EarlyVerdict(verdict, completed >= 0)
                 return
         # Without the lock, which the threads that finish those calls need.
-        if self.calls and self.verdict is None:
+        if self.calls and self.verdict is None and not self.has_gpu_fault:
             self.calls.finish_up_to(completed, time.monotonic() + _FINISH_TIMEOUT)
         if owner:
             owner.apply_verdict(verdict)
