@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 
+from hangless.diagnosis._gpu_errors import Trouble
 from hangless.importers._result import Area
 from hangless.importers.logs._events import Event, Meaning, Role, Topic, Weight
 from hangless.importers.logs._facts import LogFacts
@@ -26,25 +27,11 @@ def _fault(area: Area | None, advice: str, weight: Weight = Weight.STRONG) -> Me
     )
 
 
-_OUT_OF_MEMORY = Meaning(
-    Role.FAULT,
-    Cause.RAISED,
-    Area.CODE,
-    "Use a smaller batch or model, or shard it. "
-    "Check with nvidia-smi that nothing else holds that GPU's memory.",
-)
-_BAD_KERNEL = _fault(
-    Area.CODE,
-    "Run with CUDA_LAUNCH_BLOCKING=1 to find the kernel; an index out of range is the usual cause. "
-    "If it is always the same GPU, test that GPU.",
-)
+_OUT_OF_MEMORY = Meaning(Role.FAULT, Cause.RAISED, Area.CODE, Trouble.OUT_OF_MEMORY.value)
+_BAD_KERNEL = _fault(Area.CODE, Trouble.KERNEL.value)
 _BAD_MEMORY = _fault(Area.HARDWARE, DRAIN_THE_HOST, Weight.PROOF)
 # A GPU gets these also when the process or the GPU at the other end of a link goes away.
-_BAD_LINK = _fault(
-    Area.HARDWARE,
-    "Look for Xid lines in `dmesg -T` on that host, and on the hosts that it is linked to.",
-    Weight.WEAK,
-)
+_BAD_LINK = _fault(Area.HARDWARE, Trouble.LINK.value, Weight.WEAK)
 _BAD_INSTALLATION = _fault(
     Area.SETUP,
     "Check with nvidia-smi that the host's driver works, and that it and the GPU suit this build of torch.",
@@ -52,11 +39,7 @@ _BAD_INSTALLATION = _fault(
 _WRONG_DEVICE = _fault(
     Area.SETUP, "Start no more ranks on a host than it has free GPUs, and choose the device by LOCAL_RANK."
 )
-_UNSPECIFIC = _fault(
-    None,
-    "Look for Xid lines in `dmesg -T` on that host. If there are none, run with CUDA_LAUNCH_BLOCKING=1.",
-    Weight.WEAK,
-)
+_UNSPECIFIC = _fault(None, Trouble.UNSPECIFIC.value, Weight.WEAK)
 _ABSURD_SIZE = Meaning(
     Role.UNCLEAR,
     advice="Such a size is garbage, as from a collective of objects that failed or that the ranks "

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 
+from hangless.diagnosis._gpu_errors import Trouble
 from hangless.importers._result import Area
 from hangless.importers.logs._events import Meaning, Process, Role, Topic, Weight
 from hangless.importers.logs._facts import LogFacts
@@ -18,7 +19,7 @@ from hangless.record._verdict import Cause
 FAMILY = Family()
 
 _SYSLOG_HOST = re.compile(rf"({HOST}) kernel:")
-DRAIN_THE_HOST = "Drain the host, and have its GPU reset or replaced. Then run the job again."
+DRAIN_THE_HOST = Trouble.MEMORY.value
 _BROKEN_GPU = Meaning(Role.FAULT, Cause.DIED, Area.HARDWARE, DRAIN_THE_HOST, Weight.PROOF, Topic.GPU, True)
 _BROKEN_LINK = Meaning(
     Role.FAULT,
