@@ -72,16 +72,18 @@ def prepare_test_rank():
     _test_state.on_stock_point_to_point(lambda: None)
 
 
+MOMENTS = (
+    lambda: None,
+    make_first_group,
+    prepare_for_gpus,
+    watch_first_group,
+    launch_nothing,
+    prepare_test_rank,
+)
+
 if __name__ == "__main__":
     known = set()
-    for reach_moment in (
-        lambda: None,
-        make_first_group,
-        prepare_for_gpus,
-        watch_first_group,
-        launch_nothing,
-        prepare_test_rank,
-    ):
+    for reach_moment in MOMENTS:
         reach_moment()
         new = patched_targets() - known
         known |= new

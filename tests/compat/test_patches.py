@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from hangless.compat import _patches
@@ -25,9 +26,9 @@ MOMENTS = [
 ]
 
 
-def test_each_moment_makes_its_listed_patches_and_no_others(tmp_path):
+def output_of(program, tmp_path):
     run = subprocess.run(
-        [sys.executable, Path(__file__).with_name("patched_torch.py")],
+        [sys.executable, Path(__file__).with_name(program)],
         # With no GPU in sight, the first group leaves their patches to the moment after it.
         env=os.environ
         | {"HANGLESS_DIR": str(tmp_path), "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"},
@@ -36,9 +37,14 @@ def test_each_moment_makes_its_listed_patches_and_no_others(tmp_path):
         timeout=100,
     )
     assert run.returncode == 0, run.stderr
+    return run.stdout
+
+
+def test_each_moment_makes_its_listed_patches_and_no_others(tmp_path):
+    lines = output_of("patched_torch.py", tmp_path).splitlines()
     assert {patch.moment for patch in PATCHES} == set(MOMENTS)
     needs_all = torch.__version__.startswith("2.13.")
-    for moment, line in zip(MOMENTS, run.stdout.splitlines(), strict=True):
+    for moment, line in zip(MOMENTS, lines, strict=True):
         listed = [patch for patch in PATCHES if patch.moment == moment]
         certain = [patch for patch in listed if needs_all or patch.versions == _patches.ALL_VERSIONS]
         if moment == _patches.WHEN_WATCHING:  # One of these is for the newer versions only.
@@ -46,6 +52,13 @@ def test_each_moment_makes_its_listed_patches_and_no_others(tmp_path):
         found = set(json.loads(line))
         assert found <= {patch.target for patch in listed}, moment
         assert found >= {patch.target for patch in certain}, moment
+
+
+@pytest.mark.integration
+def test_no_module_of_torch_keeps_a_function_that_was_replaced(tmp_path):
+    found = json.loads(output_of("unpatched_references.py", tmp_path))
+    assert {"split_group", "_process_group_name", "capture_begin", "send"} <= set(found["replaced"])
+    assert found["holders"] == []
 
 
 def imports_in(tree):

@@ -32,24 +32,37 @@ class Patch(NamedTuple):
     versions: str
     """The versions of torch that get the patch, in words. The code that installs it makes the test."""
     reason: str
-    reexported_by: str | None = None
-    """Another module that may hold the target under the same name, and then gets the replacement too."""
 
     def current(self) -> Any:
         """The target as it is now, for a replacement to wrap."""
         return getattr(*self._owner_and_name())
 
     def install(self, replacement: object) -> None:
-        """Puts `replacement` in the target's place."""
+        """Puts `replacement` in the target's place, and a function also wherever torch has imported it."""
         owner, name = self._owner_and_name()
+        original = getattr(owner, name)
         setattr(owner, name, replacement)
-        if self.reexported_by and hasattr(sys.modules[self.reexported_by], name):
-            setattr(sys.modules[self.reexported_by], name, replacement)
+        # A method is looked up in its class. A class or a setting is meant to change for `module` alone.
+        if "." not in self.target and callable(original) and not isinstance(original, type):
+            _replace_imported(original, replacement)
 
     def _owner_and_name(self) -> tuple[object, str]:
         module = sys.modules[self.module]
         class_name, _, name = self.target.rpartition(".")
         return getattr(module, class_name) if class_name else module, name
+
+
+def _replace_imported(original: object, replacement: object) -> None:
+    """Replaces a function in the modules of torch.distributed that have imported it, under whatever name.
+
+    To search all of torch would slow `import torch`. A test checks that the rest holds no such function.
+    """
+    modules = sys.modules.copy()  # Another thread may be importing.
+    for module_name in [name for name in modules if name.startswith(_DIST)]:
+        namespace = getattr(modules[module_name], "__dict__", {})
+        for name, value in namespace.copy().items():
+            if value is original:
+                namespace[name] = replacement
 
 
 BACKEND_PLUGINS = Patch(
@@ -76,19 +89,14 @@ CREATE_STORE = Patch(
     "It waits for ever if the process that serves the store is stopped. For a default group of another "
     "backend, the wrapper does nothing.",
 )
-SPLIT_GROUP = Patch(
-    "split_group", _C10D, AT_IMPORT, ALL_VERSIONS, "It refuses a third-party group.", reexported_by=_DIST
-)
-SHRINK_GROUP = Patch(
-    "shrink_group", _C10D, AT_IMPORT, ALL_VERSIONS, "It refuses a third-party group.", reexported_by=_DIST
-)
+SPLIT_GROUP = Patch("split_group", _C10D, AT_IMPORT, ALL_VERSIONS, "It refuses a third-party group.")
+SHRINK_GROUP = Patch("shrink_group", _C10D, AT_IMPORT, ALL_VERSIONS, "It refuses a third-party group.")
 MONITORED_BARRIER = Patch(
     "monitored_barrier",
     _C10D,
     AT_IMPORT,
     "Those in which it accepts only Gloo",
     "It refuses a third-party group.",
-    reexported_by=_DIST,
 )
 SET_PG_TIMEOUT = Patch(
     "_set_pg_timeout",
@@ -96,7 +104,6 @@ SET_PG_TIMEOUT = Patch(
     AT_IMPORT,
     "Those without `set_timeout`",
     "It overlooks a third-party group.",
-    reexported_by=_DIST,
 )
 BATCH_ISEND_IRECV = Patch(
     "batch_isend_irecv",
@@ -104,7 +111,6 @@ BATCH_ISEND_IRECV = Patch(
     AT_IMPORT,
     "Before 2.14",
     "It launches the calls of a third-party group one by one, which can deadlock on NCCL.",
-    reexported_by=_DIST,
 )
 PROCESS_GROUP_NAME = Patch(
     "_process_group_name",
