@@ -18,6 +18,7 @@ from hangless.c10d._other_jobs import is_side_group, parent_of_checkpoint_helper
 from hangless.c10d._process_group import ProcessGroupHangless, as_options, check_timeout, new_process_group
 from hangless.c10d._takeover import TakeoverRequest
 from hangless.compat import _world
+from hangless.compat._nccl import NO_TIMEOUT
 from hangless.group._config import GroupConfig
 from hangless.group._factory import GroupFactory
 from hangless.group.rendezvous._hosts import host_of
@@ -62,13 +63,18 @@ def watch_group_names() -> None:
     _world.watch_group_names(_on_group_named)
 
 
+def _is_ours(group: object) -> bool:
+    return isinstance(group, ProcessGroupHangless)
+
+
 @functools.cache
 def _patch_torch() -> object:
     """Makes the first group's patches, once. The cache also keeps the operator's registration alive."""
     watch_group_names()
+    _world.keep_new_groups_from_splitting(_is_ours)
     if _world.HAS_PYTHON_BACKENDS:
         return None
-    return _world.route_all_gather_out(lambda group: isinstance(group, ProcessGroupHangless))
+    return _world.route_all_gather_out(_is_ours)
 
 
 def start_job(torch_store: _world.Store, rank: int, world_size: int, config: GroupConfig) -> GroupFactory:
@@ -182,6 +188,8 @@ def create_process_group(request: Any, pg_options: Options | TakeoverRequest | N
     options = overlay(as_options(pg_options), inherited)
     settings = resolve(options)
     timeout = check_timeout(request.timeout)
+    if timeout == NO_TIMEOUT and isinstance(world, ProcessGroupHangless):
+        timeout = world._group.timeout  # The caller has read NCCL's options to learn the default group's.
     if not 0 <= request.group_rank < request.group_size:
         raise ArgumentError(
             f"hangless: rank {request.group_rank} is outside a world_size of {request.group_size}"

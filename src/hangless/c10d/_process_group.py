@@ -112,6 +112,8 @@ class _CudaBackend(CudaCalls, _Backend):
     """The backend of a group with a CUDA half. It takes any attribute that it lacks from NCCL's backend."""
 
     supports_coalescing = True
+    supports_splitting = True
+    """By `dist.split_group`. From torch 2.16, device meshes and pipelines ask before they call that."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "_group":
@@ -119,7 +121,7 @@ class _CudaBackend(CudaCalls, _Backend):
         return getattr(self._cuda_half.communicator.get().backend, name)
 
     def eager_connect_single_device(self, device: torch.device) -> None:
-        if not self._cuda_half.communicator.is_connected:
+        if device.type == "cuda" and not self._cuda_half.communicator.is_connected:
             self._cuda_half.connect(device.index, self._group.timeout_ns)
 
 

@@ -19,13 +19,15 @@ from hangless.c10d._process_group import (
     our_process_group,
 )
 from hangless.compat import _world
+from hangless.compat._nccl import NO_TIMEOUT
 from hangless.group._config import GroupConfig
+from hangless.group._takeover import Takeover
 
 _CALL = "split_group"
 
 
-def _checked_lists(split_ranks: Iterable[Iterable[int]], size: int) -> list[list[int]]:
-    """Checks `split_ranks`, and sorts its lists so that ranks need not pass them in the same order."""
+def checked_lists(split_ranks: Iterable[Iterable[int]], size: int) -> list[list[int]]:
+    """Checks `split_ranks` for a parent of this size, and returns it as lists of ints."""
     try:
         lists = [[operator.index(rank) for rank in ranks] for ranks in split_ranks]
     except TypeError:
@@ -45,7 +47,7 @@ def _checked_lists(split_ranks: Iterable[Iterable[int]], size: int) -> list[list
                 _CALL, f"split_ranks has rank {rank} more than once; its lists must not overlap"
             )
         seen.add(rank)
-    return sorted(lists)
+    return lists
 
 
 def split_group(
@@ -61,8 +63,23 @@ def split_group(
     Ranks are relative to the parent and keep the order given. What is not given is the parent's.
     """
     process_group = our_process_group(parent, _CALL)
+    lists = checked_lists(split_ranks, process_group.size())
+    return split_with(process_group, lists, timeout, options, description, process_group._group.takeover)
+
+
+def split_with(
+    process_group: ProcessGroupHangless,
+    lists: list[list[int]],
+    timeout: timedelta | None,
+    options: Options | None,
+    description: str | None,
+    takeover: Takeover | None,
+) -> dist.ProcessGroup | None:
+    """Splits the group by lists that have been checked. `takeover` is the children's."""
     group = process_group._group
-    lists = _checked_lists(split_ranks, group.size)
+    lists = sorted(lists)  # So that ranks need not pass them in the same order.
+    if timeout == NO_TIMEOUT:  # The caller has read NCCL's options to learn the parent's.
+        timeout = None
     inherited = group.options
     settings = group.settings
     if timeout is not None and inherited.timeout is not None:  # The argument beats an inherited option.
@@ -81,13 +98,14 @@ def split_group(
     place = f"{work.op.seq}.{lists.index(own_ranks) if own_ranks else 'none'}"
     name = group.name_for(f"split-{place}")
     nccl = None
-    if group.cuda:  # NCCL needs all of the parent's ranks for a split, even those in no list.
+    is_for_nccl = takeover is None or takeover.name == "nccl"
+    if group.cuda and is_for_nccl:  # NCCL needs all of the parent's ranks for a split, even those in no list.
         nccl = group.cuda.split(own_ranks or (), name, settings.backend_options, group.timeout_ns)
     if own_ranks is None:
         return None
     members = [group.membership.members[rank] for rank in own_ranks]
     description = f"{group.membership.title}:split:{place}" if description is None else str(description)
-    config = GroupConfig(timeout, merged, settings, group.takeover)
+    config = GroupConfig(timeout, merged, settings, takeover)
     child = process_group._factory.add_group(name, members, description, config, group.store)
     child.form()
     if nccl and child.cuda and group.cuda:

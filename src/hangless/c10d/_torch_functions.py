@@ -12,10 +12,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from hangless.c10d import _shrink, _split
+from hangless.c10d import NAME, _shrink, _split
 from hangless.c10d._arguments import argument_error, valid_rank
 from hangless.c10d._process_group import ProcessGroupHangless
-from hangless.compat._world import NOT_IN_SPLIT
+from hangless.compat._world import NOT_IN_SPLIT, does_split_sort_ranks
+from hangless.group._takeover import Takeover
 
 
 def monitored_barrier(
@@ -45,6 +46,20 @@ def _set_pg_timeout(ours: ProcessGroupHangless, timeout: timedelta, group: Any =
     ours.set_timeout(timeout)
 
 
+def _takeover_of_child(ours: ProcessGroupHangless, backend: str) -> Takeover | None:
+    """The takeover for a split that keeps only these of its parent's backends. It can have no others."""
+    takeover = ours._group.takeover
+    available = takeover.by_device if takeover else dict.fromkeys(("cpu", "cuda"), NAME)
+    kept: dict[str, str] = {}
+    for part in backend.lower().split(","):  # Each is a backend, or "device:backend".
+        matches = {device: name for device, name in available.items() if part in (name, f"{device}:{name}")}
+        if not matches:
+            parents = takeover.backend if takeover else NAME
+            raise argument_error("split_group", f"backend is {backend!r}, but the parent's is {parents!r}")
+        kept |= matches
+    return Takeover(backend, kept) if takeover else None
+
+
 def split_group(
     ours: ProcessGroupHangless,
     parent_pg: Any = None,
@@ -54,14 +69,12 @@ def split_group(
     group_desc: str | None = None,
     backend: str | None = None,
 ) -> Any:
-    """`hangless.split_group`, with torch's arguments. The child must have its parent's backend."""
-    name = ours.name()
-    if backend is not None:
-        parts = str(backend).lower().split(",")  # Each is a backend, or "device:backend".
-        backends = {part.rpartition(":")[2] for part in parts}
-        if backends != {name}:
-            raise argument_error("split_group", f"backend is {backend!r}, but the parent's is {name!r}")
-    child = _split.split_group(split_ranks, ours, timeout=timeout, options=pg_options, description=group_desc)
+    """`hangless.split_group`, with torch's arguments and its order of ranks."""
+    takeover = ours._group.takeover if backend is None else _takeover_of_child(ours, str(backend))
+    lists = _split.checked_lists(split_ranks, ours.size())
+    if does_split_sort_ranks():
+        lists = [sorted(ranks) for ranks in lists]
+    child = _split.split_with(ours, lists, timeout, pg_options, group_desc, takeover)
     return NOT_IN_SPLIT if child is None else child
 
 

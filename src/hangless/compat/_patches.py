@@ -120,6 +120,14 @@ PROCESS_GROUP_NAME = Patch(
     "A rank that leaves itself out of a new group never calls the backend. Watching the naming of groups "
     "lets hangless see that.",
 )
+SPLIT_SOURCE = Patch(
+    "_get_split_source",
+    _C10D,
+    AT_FIRST_GROUP,
+    ALL_VERSIONS,
+    "`new_group` would take a backend that supports splitting for NCCL's own, and begin a split on the ranks "
+    "that it leaves out.",
+)
 # An operator is no attribute, so `torch.library` installs this one, and not `Patch.install`.
 ALL_GATHER_OUT = Patch(
     "_c10d_functional::all_gather_into_tensor_out",

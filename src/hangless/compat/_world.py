@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
 import os
 import sys
 import warnings
@@ -209,6 +210,22 @@ def watch_group_names(listener: Callable[[str, Sequence[int]], None]) -> None:
         return name
 
     _patches.PROCESS_GROUP_NAME.install(name_and_report)
+
+
+def keep_new_groups_from_splitting(is_ours: Callable[[object], bool]) -> None:
+    """Makes `new_group` create a group from nothing where it would split it from one of ours."""
+    find_source = _patches.SPLIT_SOURCE.current()
+
+    @functools.wraps(find_source)
+    def find_stock_source(pg: Any, *args: Any, **named: Any) -> Any:
+        return None if is_ours(pg) else find_source(pg, *args, **named)
+
+    _patches.SPLIT_SOURCE.install(find_stock_source)
+
+
+def does_split_sort_ranks() -> bool:
+    """Whether torch's `split_group` numbers a child's ranks in rising order, whatever order it is given."""
+    return "sorted" in inspect.unwrap(c10d.split_group).__code__.co_names
 
 
 def route_all_gather_out(is_ours: Callable[[object], bool]) -> object:
