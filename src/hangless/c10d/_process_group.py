@@ -22,7 +22,7 @@ from hangless.c10d import NAME
 from hangless.c10d._collectives import Collectives
 from hangless.c10d._cuda_calls import CudaCalls
 from hangless.c10d._gloo_on_gpus import GlooOnGpus
-from hangless.compat import _cuda
+from hangless.compat import _cuda, _group_store
 from hangless.compat._nccl import NCCL_ONLY_ATTRIBUTES
 from hangless.compat._runtime import hide_from_compiler
 from hangless.compat._world import (
@@ -136,9 +136,12 @@ class ProcessGroupHangless(_GroupMixin, dist.ProcessGroup):  # type: ignore[misc
     _is_hangless = True
     """Lets the wrappers in `_autoload` recognise the class without importing it."""
     _backend_class = _Backend
+    if not HAS_PYTHON_BACKENDS:
+        # Hides torch's setting from C++, whose all-gather would skip Python. It then uses the store.
+        use_pg_for_symm_mem_rendezvous = False
 
     def __init__(self, factory: GroupFactory, group: Group, store: Store) -> None:
-        dist.ProcessGroup.__init__(self, group.rank, group.size)  # type: ignore[call-arg]
+        _group_store.construct(self, store, group.rank, group.size)
         self._factory = factory
         self._group = group
         self._store = store
