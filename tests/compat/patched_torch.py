@@ -4,6 +4,7 @@ It looks for hangless's code in torch itself, and knows nothing of the list of p
 """
 
 import argparse
+import importlib
 import json
 import os
 import sys
@@ -19,6 +20,8 @@ TIMEOUT = timedelta(seconds=1234)
 
 
 def is_ours(value):
+    if type(value) is staticmethod:
+        value = value.__func__
     if type(value) is FunctionType:  # `functools.wraps` gives a wrapper the original's `__module__`.
         return value.__code__.co_filename.startswith(hangless.__path__[0])
     kind = value if issubclass(type(value), type) else type(value)
@@ -44,6 +47,10 @@ def patched_targets():
 def make_first_group():
     dist.init_process_group("hangless", store=dist.HashStore(), rank=0, world_size=1)
     dist.destroy_process_group()
+
+
+def import_nn():
+    importlib.import_module("torch.distributed.nn")
 
 
 def prepare_for_gpus():
@@ -75,6 +82,7 @@ def prepare_test_rank():
 MOMENTS = (
     lambda: None,
     make_first_group,
+    import_nn,
     prepare_for_gpus,
     watch_first_group,
     launch_nothing,

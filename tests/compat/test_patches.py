@@ -19,6 +19,7 @@ PATCHES = [value for value in vars(_patches).values() if isinstance(value, _patc
 MOMENTS = [
     _patches.AT_IMPORT,
     _patches.AT_FIRST_GROUP,
+    _patches.WITH_NN,
     _patches.WITH_GPUS,
     _patches.WHEN_WATCHING,
     _patches.IN_LAUNCHER,

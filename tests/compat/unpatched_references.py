@@ -35,7 +35,9 @@ def values_in(value):
     yield value
     kind = type(value)
     if issubclass(kind, type):
-        yield from vars(value).values()
+        yield from (
+            member.__func__ if type(member) is staticmethod else member for member in vars(value).values()
+        )
     elif kind is FunctionType:
         yield from (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
     elif kind is dict:

@@ -17,7 +17,7 @@ from hangless._options import RANK_OPTIONS, Options, Settings, overlay, resolve
 from hangless.c10d._other_jobs import is_side_group, parent_of_checkpoint_helper, side_group_title, stock_home
 from hangless.c10d._process_group import ProcessGroupHangless, as_options, check_timeout, new_process_group
 from hangless.c10d._takeover import TakeoverRequest
-from hangless.compat import _world
+from hangless.compat import _differentiable, _world
 from hangless.compat._nccl import NO_TIMEOUT
 from hangless.group._config import GroupConfig
 from hangless.group._factory import GroupFactory
@@ -72,6 +72,7 @@ def _patch_torch() -> object:
     """Makes the first group's patches, once. The cache also keeps the operator's registration alive."""
     watch_group_names()
     _world.keep_new_groups_from_splitting(_is_ours)
+    _differentiable.patch_gathers(c10d.NAME)
     if _world.HAS_PYTHON_BACKENDS:
         return None
     return _world.route_all_gather_out(_is_ours)

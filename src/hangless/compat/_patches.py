@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 AT_IMPORT = "`import torch`"
 AT_FIRST_GROUP = "The first group"
+WITH_NN = "The first group, or the import of `torch.distributed.nn` if that is later"
 WITH_GPUS = "The first group, on a machine with GPUs"
 WHEN_WATCHING = "The first watched group"
 IN_LAUNCHER = "`hangless run`"
@@ -19,6 +20,7 @@ ALL_VERSIONS = "All"
 
 _DIST = "torch.distributed"
 _C10D = "torch.distributed.distributed_c10d"
+_NN = "torch.distributed.nn.functional"
 
 
 class Patch(NamedTuple):
@@ -135,6 +137,17 @@ ALL_GATHER_OUT = Patch(
     AT_FIRST_GROUP,
     "Before 2.14",
     "This operator would skip a group that is written in Python.",
+)
+ALL_GATHER_BASE_BACKWARD = Patch(
+    "_AllGatherBase.backward", _NN, WITH_NN, ALL_VERSIONS, "It refuses a third-party group."
+)
+ALL_GATHER_BACKWARD = Patch(
+    "_AllGather.backward",
+    _NN,
+    WITH_NN,
+    ALL_VERSIONS,
+    "On a third-party group it would sum after an all-to-all. That needs more memory than the reduce-scatter "
+    "that NCCL gets, and rounds differently.",
 )
 CAPTURE_BEGIN = Patch(
     "CUDAGraph.capture_begin",
