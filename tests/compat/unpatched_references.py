@@ -1,4 +1,4 @@
-"""A program that makes every patch, and prints the places where torch still holds a function that was replaced.
+"""A program that makes every patch, and prints where torch still holds a function that was replaced.
 
 It first imports each module of torch that imports a target by name, since the earlier that is, the worse.
 """

@@ -15,10 +15,15 @@ import torch.distributed as dist
 from hangless import c10d
 from hangless._options import RANK_OPTIONS, Options, Settings, overlay, resolve
 from hangless.c10d._other_jobs import is_side_group, parent_of_checkpoint_helper, side_group_title, stock_home
-from hangless.c10d._process_group import ProcessGroupHangless, as_options, check_timeout, new_process_group
+from hangless.c10d._process_group import (
+    ProcessGroupHangless,
+    as_options,
+    check_timeout,
+    is_copied_from_nccl,
+    new_process_group,
+)
 from hangless.c10d._takeover import TakeoverRequest
 from hangless.compat import _differentiable, _world
-from hangless.compat._nccl import NO_TIMEOUT
 from hangless.group._config import GroupConfig
 from hangless.group._factory import GroupFactory
 from hangless.group.rendezvous._hosts import host_of
@@ -189,8 +194,8 @@ def create_process_group(request: Any, pg_options: Options | TakeoverRequest | N
     options = overlay(as_options(pg_options), inherited)
     settings = resolve(options)
     timeout = check_timeout(request.timeout)
-    if timeout == NO_TIMEOUT and isinstance(world, ProcessGroupHangless):
-        timeout = world._group.timeout  # The caller has read NCCL's options to learn the default group's.
+    if is_copied_from_nccl(timeout) and isinstance(world, ProcessGroupHangless):
+        timeout = world._group.timeout
     if not 0 <= request.group_rank < request.group_size:
         raise ArgumentError(
             f"hangless: rank {request.group_rank} is outside a world_size of {request.group_size}"

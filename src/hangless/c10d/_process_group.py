@@ -23,7 +23,7 @@ from hangless.c10d._collectives import Collectives
 from hangless.c10d._cuda_calls import CudaCalls
 from hangless.c10d._gloo_on_gpus import GlooOnGpus
 from hangless.compat import _cuda, _group_store
-from hangless.compat._nccl import NCCL_ONLY_ATTRIBUTES
+from hangless.compat._nccl import NCCL_ONLY_ATTRIBUTES, NO_TIMEOUT
 from hangless.compat._runtime import hide_from_compiler
 from hangless.compat._world import (
     HAS_PYTHON_BACKENDS,
@@ -44,6 +44,12 @@ def check_timeout(timeout: object) -> timedelta:
     if timeout < timedelta(0):
         raise ArgumentError(f"hangless: timeout must not be negative, but is {timeout.total_seconds():g} s")
     return timeout
+
+
+def is_copied_from_nccl(timeout: object) -> bool:
+    """Whether this is the timeout in NCCL's options, which torch reads there to learn the group's own."""
+    # Torch rounds it to a float on its way to a new group.
+    return isinstance(timeout, timedelta) and abs(timeout - NO_TIMEOUT) < timedelta(seconds=1)
 
 
 class _GroupMixin(Collectives):

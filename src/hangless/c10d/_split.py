@@ -15,11 +15,11 @@ from hangless.c10d._process_group import (
     ProcessGroupHangless,
     as_options,
     check_timeout,
+    is_copied_from_nccl,
     new_process_group,
     our_process_group,
 )
 from hangless.compat import _world
-from hangless.compat._nccl import NO_TIMEOUT
 from hangless.group._config import GroupConfig
 from hangless.group._takeover import Takeover
 
@@ -78,7 +78,7 @@ def split_with(
     """Splits the group by lists that have been checked. `takeover` is the children's."""
     group = process_group._group
     lists = sorted(lists)  # So that ranks need not pass them in the same order.
-    if timeout == NO_TIMEOUT:  # The caller has read NCCL's options to learn the parent's.
+    if is_copied_from_nccl(timeout):
         timeout = None
     inherited = group.options
     settings = group.settings

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from hangless.compat._world import Store
+from hangless.compat._world import HashStore, Store
 
 _ProcessGroup: Any = dist.ProcessGroup
 # The store is the first field, after the table of virtual methods and the reference counts.
@@ -39,7 +39,7 @@ def construct(group: dist.ProcessGroup, store: Store, rank: int, size: int) -> N
 def _can_construct_with_store() -> bool:
     subclass = type("Subclass", (_ProcessGroup,), {})
     try:
-        subclass(dist.HashStore(), 0, 1)
+        subclass(HashStore(), 0, 1)
     except TypeError:
         return False
     return True
@@ -52,9 +52,9 @@ def _first_words(group: Any) -> Any:
 
 @functools.cache
 def _index_of_store() -> int | None:
-    """Which word of a C++ group points to its store: the one that is 0 without, and differs with the store."""
-    store = dist.HashStore()
-    groups = [_ProcessGroup(0, 1), *(_ProcessGroup(each, 0, 1) for each in (store, store, dist.HashStore()))]
+    """Which word of a C++ group points to its store: the one that is 0 without, and varies with it."""
+    store = HashStore()
+    groups = [_ProcessGroup(0, 1), *(_ProcessGroup(each, 0, 1) for each in (store, store, HashStore()))]
     for index, (without, first, same, other) in enumerate(zip(*map(_first_words, groups), strict=True)):
         if without == 0 and first == same and len({0, first, other}) == 3:
             return index

@@ -23,6 +23,7 @@ from hangless.system._threads import start_thread
 _internals: Any = torch._C._distributed_c10d
 Store: TypeAlias = torch._C._distributed_c10d.Store
 FileStore = _internals.FileStore
+HashStore = _internals.HashStore
 PrefixStore = _internals.PrefixStore
 TCPStore = _internals.TCPStore
 

@@ -1,4 +1,4 @@
-"""The parts of torch that split a group, or ask what backend it is. These scenarios also run on a real GPU."""
+"""The parts of torch that split a group, or ask for its backend. These scenarios also run on a real GPU."""
 
 import warnings
 from datetime import timedelta
