@@ -22,8 +22,8 @@ from hangless.c10d import NAME
 from hangless.c10d._collectives import Collectives
 from hangless.c10d._cuda_calls import CudaCalls
 from hangless.c10d._gloo_on_gpus import GlooOnGpus
-from hangless.compat import _cuda
-from hangless.compat._nccl import NCCL_ONLY_ATTRIBUTES
+from hangless.compat import _cuda, _group_store
+from hangless.compat._nccl import NCCL_ONLY_ATTRIBUTES, NO_TIMEOUT
 from hangless.compat._runtime import hide_from_compiler
 from hangless.compat._world import (
     HAS_PYTHON_BACKENDS,
@@ -44,6 +44,12 @@ def check_timeout(timeout: object) -> timedelta:
     if timeout < timedelta(0):
         raise ArgumentError(f"hangless: timeout must not be negative, but is {timeout.total_seconds():g} s")
     return timeout
+
+
+def is_copied_from_nccl(timeout: object) -> bool:
+    """Whether this is the timeout in NCCL's options, which torch reads there to learn the group's own."""
+    # Torch rounds it to a float on its way to a new group.
+    return isinstance(timeout, timedelta) and abs(timeout - NO_TIMEOUT) < timedelta(seconds=1)
 
 
 class _GroupMixin(Collectives):
@@ -112,6 +118,8 @@ class _CudaBackend(CudaCalls, _Backend):
     """The backend of a group with a CUDA half. It takes any attribute that it lacks from NCCL's backend."""
 
     supports_coalescing = True
+    supports_splitting = True
+    """By `dist.split_group`. From torch 2.16, device meshes and pipelines ask before they call that."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "_group":
@@ -119,7 +127,7 @@ class _CudaBackend(CudaCalls, _Backend):
         return getattr(self._cuda_half.communicator.get().backend, name)
 
     def eager_connect_single_device(self, device: torch.device) -> None:
-        if not self._cuda_half.communicator.is_connected:
+        if device.type == "cuda" and not self._cuda_half.communicator.is_connected:
             self._cuda_half.connect(device.index, self._group.timeout_ns)
 
 
@@ -134,9 +142,12 @@ class ProcessGroupHangless(_GroupMixin, dist.ProcessGroup):  # type: ignore[misc
     _is_hangless = True
     """Lets the wrappers in `_autoload` recognise the class without importing it."""
     _backend_class = _Backend
+    if not HAS_PYTHON_BACKENDS:
+        # Hides torch's setting from C++, whose all-gather would skip Python. It then uses the store.
+        use_pg_for_symm_mem_rendezvous = False
 
     def __init__(self, factory: GroupFactory, group: Group, store: Store) -> None:
-        dist.ProcessGroup.__init__(self, group.rank, group.size)  # type: ignore[call-arg]
+        _group_store.construct(self, store, group.rank, group.size)
         self._factory = factory
         self._group = group
         self._store = store
