@@ -141,13 +141,11 @@ def test_torchs_own_split_group():
     if dist.get_rank() == 1:
         assert child == (dist.GroupMember.NON_GROUP_MEMBER if torch.__version__ >= "2.14" else None)
     else:
-        assert (child.group_desc, get_options(child).timeout.seconds) == ("ends", 44)
-        members = members_of(child)
-        assert sorted(members) == [0, 2]
-        if torch.__version__ < "2.14":  # As on NCCL, where torch sorts each list.
-            assert members == [0, 2]
-        elif torch.__version__ >= "2.16":
-            assert members == [2, 0]
+        assert (members_of(child), child.group_desc, get_options(child).timeout.seconds) == (
+            [2, 0],
+            "ends",
+            44,
+        )
 
 
 def splits_differently(rank):

@@ -10,7 +10,7 @@ from hangless.record._notes import Note
 
 NOTE_TAGS = """
     Identity NewSite Joined Described Broken SpansHosts Aborted Failed LeftGroup Shrunk
-    LeftJob Graced Signalled Linked UsesGpus GpuFailed
+    LeftJob Graced Signalled Linked UsesGpus GpuFailed CapturedUnseen
 """.split()  # noqa: SIM905
 MESSAGE_TAGS = """
     JobInfo Peer Hello Networked Look Inspected Heard Gone Fail Inspect Log Join Admitted LeftOut NoArbiter

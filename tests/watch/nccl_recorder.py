@@ -26,6 +26,10 @@ TIMED = "older with timing"
 NEWER = "nccl2"
 
 
+class _Graph:
+    """Stands for a `CUDAGraph`, which a build without CUDA cannot make."""
+
+
 @dataclass
 class _Group:
     id: int
@@ -137,11 +141,12 @@ class NcclRecorder(_recorder.Recorder):
     @contextlib.contextmanager
     def capture(self):
         """The calls in the block go into a CUDA graph, and do not run."""
-        torch.cuda.CUDAGraph.capture_begin(None)
+        graph = _Graph()
+        torch.cuda.CUDAGraph.capture_begin(graph)
         self._is_capturing = True
         yield
         self._is_capturing = False
-        torch.cuda.CUDAGraph.capture_end(None)
+        torch.cuda.CUDAGraph.capture_end(graph)
 
     @contextlib.contextmanager
     def _locked(self, group):

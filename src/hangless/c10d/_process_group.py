@@ -124,7 +124,7 @@ class _CudaBackend(CudaCalls, _Backend):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "_group":
             raise AttributeError(name)
-        return getattr(self._cuda_half.communicator.get().backend, name)
+        return self._cuda_half.communicator.attribute(name)
 
     def eager_connect_single_device(self, device: torch.device) -> None:
         if device.type == "cuda" and not self._cuda_half.communicator.is_connected:

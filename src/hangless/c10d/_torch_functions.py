@@ -69,10 +69,10 @@ def split_group(
     group_desc: str | None = None,
     backend: str | None = None,
 ) -> Any:
-    """`hangless.split_group`, with torch's arguments and its order of ranks."""
+    """`hangless.split_group`, with torch's arguments. A takeover also keeps torch's order of ranks."""
     takeover = ours._group.takeover if backend is None else _takeover_of_child(ours, str(backend))
     lists = _split.checked_lists(split_ranks, ours.size())
-    if does_split_sort_ranks():
+    if ours._group.takeover and does_split_sort_ranks():
         lists = [sorted(ranks) for ranks in lists]
     child = _split.split_with(ours, lists, timeout, pg_options, group_desc, takeover)
     return NOT_IN_SPLIT if child is None else child

@@ -23,6 +23,7 @@ from hangless.diagnosis.rules._stall_text import Limit
 from hangless.diagnosis.rules._stalls import find_stalls
 from hangless.diagnosis.rules._stream_deadlock import find_stream_deadlocks
 from hangless.diagnosis.rules._taint import find_tainted
+from hangless.diagnosis.rules._unseen_calls import find_lost_to_graphs
 from hangless.record._snapshot import JobSnapshot
 from hangless.record._verdict import Cause
 
@@ -60,6 +61,7 @@ def apply_rules(job: JobIndex, lowest_limit: Limit) -> list[Finding]:
     find_mismatches(graph, findings)
     find_gpu_faults(graph, root_causes, findings, sticky=True)
     find_lost_ranks(graph, root_causes, findings)
+    find_lost_to_graphs(job, root_causes, findings)
     find_unreachable(graph, findings)
     find_stream_deadlocks(graph, findings)
     find_deadlocks(graph, root_causes, allowance, findings)

@@ -106,6 +106,8 @@ class Noted:
                     self.amend(group, left=departure, issued=issued, completed=completed)
                 case notes.Shrunk(group, members):
                     self.amend(group, shrunk_to=members)
+                case notes.CapturedUnseen(group):
+                    self.amend(group, has_unseen_calls=True)
                 case notes.LeftJob(departure):
                     self.left = departure
                 case notes.Signalled(signal):

@@ -129,6 +129,12 @@ class Shrunk(_Note, frozen=True, tag="Shrunk"):
     members: tuple[int, ...]
 
 
+class CapturedUnseen(_Note, frozen=True, tag="CapturedUnseen"):
+    """A CUDA graph has captured calls of this group, and its replays leave no record of them."""
+
+    group: int
+
+
 class LeftJob(_Note, frozen=True, tag="LeftJob"):
     """This rank left the whole job."""
 
@@ -166,7 +172,7 @@ class GpuFailed(_Note, frozen=True, tag="GpuFailed"):
     faults: tuple[GpuFault, ...]
 
 
-AboutGroup = Joined | Aborted | Failed | LeftGroup | Shrunk
+AboutGroup = Joined | Aborted | Failed | LeftGroup | Shrunk | CapturedUnseen
 AboutCall = Described | Broken
 _AboutRank = Identity | SpansHosts | LeftJob | Graced | Signalled | Linked | UsesGpus | GpuFailed
 Note = _AboutRank | NewSite | AboutGroup | AboutCall

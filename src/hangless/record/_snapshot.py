@@ -289,6 +289,8 @@ class Membership(Value, frozen=True):
     On Gloo, a message's `offered` counts those between its two ranks that have ended on this rank.
     On NCCL, its `signature` is its place among the messages from its sender to its receiver, or 0.
     """
+    has_unseen_calls: bool = False
+    """A CUDA graph has captured calls of this group, and its replays leave no record of them."""
 
     @property
     def title(self) -> str:

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from gpu_jobs import GPU, keep_stream_busy, meet_on_cpu, on_gpu, set_timeout, warm_up
-from jobs import LONG, caught, die, line_of, until, verdict_of
+from jobs import LIMIT, LONG, caught, die, line_of, until, verdict_of
 
 
 def step(tensor):
@@ -61,6 +61,26 @@ def one_rank_replays(rank):
 
 def test_one_rank_may_replay_the_calls_that_another_makes_one_by_one(gpus):
     assert gpus.succeed(one_rank_replays, 2) == [64, 64]
+
+
+def fails_in_a_replay(rank, how):
+    graph = captured(step, tensor := on_gpu([1]))
+    meet_on_cpu()
+    if rank == 1:
+        keep_stream_busy(LIMIT)
+        graph.replay()
+        meet_on_cpu()
+        die() if how == "died" else time.sleep(LONG)
+    graph.reset()
+    meet_on_cpu()
+    set_timeout(1 if how == "frozen" else LONG)
+    dist.all_reduce(tensor)
+    return tensor.item()
+
+
+@pytest.mark.parametrize("how", ["died", "frozen"])
+def test_a_replay_stands_for_all_of_its_calls(gpus, how):
+    verdict_of(gpus.run(fails_in_a_replay, 2, how, ranks=[0]), how, (1,))
 
 
 def replays_other_calls(rank):

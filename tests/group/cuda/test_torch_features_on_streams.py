@@ -100,6 +100,18 @@ def test_new_group_does_not_split_nccl_behind_our_back(gpus):
     succeed(gpus, leaves_a_rank_out, 3, "nccl")
 
 
+def splits_in_another_order(rank, backend):
+    order = members_of(dist.split_group(split_ranks=[[1, 0]]))
+    is_sorted_by_torch = backend == "nccl" and torch.__version__ < "2.14"
+    assert order == ([0, 1] if is_sorted_by_torch else [1, 0])
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("backend", ["nccl", "hangless"])
+def test_only_a_takeover_sorts_the_ranks_of_a_split_where_torch_does(gpus, backend):
+    succeed(gpus, splits_in_another_order, 2, backend)
+
+
 def splits_by_backend(rank, backend):
     both = dist.split_group(split_ranks=[[0, 1]], backend=MIXED)
     assert dist.get_backend(both) == dist.get_backend_config(both) == MIXED

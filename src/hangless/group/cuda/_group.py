@@ -26,6 +26,7 @@ from hangless.group.rendezvous._store import RendezvousStore
 from hangless.rank._lifecycle import Phase
 from hangless.rank._supervised import SupervisedGroup
 from hangless.record import _layout as layout
+from hangless.record import _notes as notes
 from hangless.record._agreement import PAIRWISE
 from hangless.record._snapshot import Departure
 from hangless.record._verdict import Cause, Verdict, headline
@@ -104,7 +105,9 @@ class CudaGroup:
 
     def note_unseen_calls(self) -> None:
         """Notes that a CUDA graph may run calls of this group at any time, with no record of them."""
-        self._has_unseen_calls = True
+        if not self._has_unseen_calls:
+            self._has_unseen_calls = True
+            self.context.ledger.note(notes.CapturedUnseen(self.supervised.index))
 
     # Connecting
 
