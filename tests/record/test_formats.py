@@ -26,7 +26,7 @@ SAMPLES = Path(__file__).parent / "samples"
 FOLDERS = sorted(SAMPLES.iterdir())
 FIRST = SAMPLES / "v1"
 # The version in which each note first appeared, if that is not 1.
-SINCE = {"Linked": 2, "UsesGpus": 2, "GpuFailed": 2}
+SINCE = {"Linked": 2, "UsesGpus": 2, "GpuFailed": 2, "CapturedUnseen": 2}
 each_sample = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 
 

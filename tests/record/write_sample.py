@@ -69,13 +69,14 @@ def train(rank, store):
 
 
 def note_a_failed_gpu():
-    """The GPU is made up, so that the sample can be written without one."""
+    """The GPU and its graph are made up, so that the sample can be written without one."""
     from hangless.rank._job import running_jobs
     from hangless.record._snapshot import Failure, Gpu, GpuFault
 
     context = running_jobs()[0].context
     gpu = Gpu(1, "NVIDIA H100", "0000:3b:00.0", "6c1f0a52-93d4-7be8-20aa-5d7e41c09b13")
     context.ledger.note(notes.UsesGpus((gpu,)))
+    context.ledger.note(notes.CapturedUnseen(0))
     failure = Failure("AcceleratorError", "CUDA error: device-side assert triggered")
     context.gpus.report(GpuFault(time.monotonic(), failure, 1, is_sticky=True, groups=("0/cuda",)))
 
