@@ -18,29 +18,60 @@ static ledger *ledger_of(EntryObject *self) { return &self->owner->ledger; }
 static bool is_ours(EntryObject *self) { return self->owner && self->owner->fork_depth == fork_depth; }
 static bool is_pending(EntryObject *self) { return is_ours(self) && !self->entry.finished; }
 
-static PyObject *entry_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    LedgerObject *owner;
-    call call = {.itemsize = 1, .peer = NO_PEER};
-    uint16_t waiters;
-    uint16_t timed_waiters = 0;
-    uint8_t flags = 0;
-    unsigned long long finished_at = 0;
-    if (!PyArg_ParseTuple(args, "O!IKBIKH|BBBKiLKBHKK", ledger_type, &owner, &call.group, &call.seq, &call.kind,
-                          &call.site, &call.timeout, &waiters, &call.dtype, &call.itemsize, &call.reduce_op,
-                          &call.count, &call.peer, &call.tag, &call.signature, &flags, &timed_waiters,
-                          &call.issued_at, &finished_at)) {
-        return NULL;
-    }
+static PyObject *begin(PyTypeObject *type, LedgerObject *owner, const call *call, status status, uint8_t flags) {
     EntryObject *self = (EntryObject *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->owner = (LedgerObject *)Py_NewRef((PyObject *)owner);
-    self->entry.call = call;
-    self->entry.status.waiters = waiters;
-    self->entry.status.timed_waiters = timed_waiters;
-    self->entry.status.finished_at = finished_at;
+    self->entry.call = *call;
+    self->entry.status = status;
     self->entry.flags = flags;
     if (is_ours(self)) entry_begin(ledger_of(self), &self->entry);
     return (PyObject *)self;
+}
+
+static PyObject *entry_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    LedgerObject *owner;
+    call call = {.itemsize = 1, .peer = NO_PEER};
+    status status = {0};
+    uint8_t flags = 0;
+    if (!PyArg_ParseTuple(args, "O!IKBIKH|BBBKiLKBHKK", ledger_type, &owner, &call.group, &call.seq, &call.kind,
+                          &call.site, &call.timeout, &status.waiters, &call.dtype, &call.itemsize,
+                          &call.reduce_op, &call.count, &call.peer, &call.tag, &call.signature, &flags,
+                          &status.timed_waiters, &call.issued_at, &status.finished_at)) {
+        return NULL;
+    }
+    return begin(type, owner, &call, status, flags);
+}
+
+/* The constructor for a call on a CUDA stream. To parse a format would take twice as long. */
+static PyObject *entry_on_stream(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    enum { LEDGER, GROUP, METADATA, SEQ, SITE, TIMEOUT, TAG, IS_ORDERED, ARGUMENTS };
+    /* `CallMetadata`, in engines/_tracked.py, is read by position. */
+    enum { KIND, DTYPE, ITEMSIZE, REDUCE_OP, ELEMENTS, PEER, UNUSED_TAG, SIGNATURE, FIELDS };
+    if (count != ARGUMENTS || Py_TYPE(args[LEDGER]) != ledger_type || PyTuple_Size(args[METADATA]) != FIELDS) {
+        return PyErr_Format(PyExc_TypeError, "entry_on_stream takes a ledger, a group, metadata and five more");
+    }
+    uint64_t fields[FIELDS];
+    for (int i = 0; i < FIELDS; i++) {
+        fields[i] = PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(args[METADATA], i));
+    }
+    call call = {
+        .group = (uint32_t)PyLong_AsUnsignedLongLongMask(args[GROUP]),
+        .seq = PyLong_AsUnsignedLongLongMask(args[SEQ]),
+        .site = (uint32_t)PyLong_AsUnsignedLongLongMask(args[SITE]),
+        .timeout = PyLong_AsUnsignedLongLongMask(args[TIMEOUT]),
+        .tag = (int64_t)PyLong_AsUnsignedLongLongMask(args[TAG]),
+        .kind = (uint8_t)fields[KIND],
+        .dtype = (uint8_t)fields[DTYPE],
+        .itemsize = (uint8_t)fields[ITEMSIZE],
+        .reduce_op = (uint8_t)fields[REDUCE_OP],
+        .count = fields[ELEMENTS],
+        .peer = (int32_t)fields[PEER],
+        .signature = fields[SIGNATURE],
+    };
+    if (PyErr_Occurred()) return NULL;
+    status status = {.timed_waiters = args[IS_ORDERED] == Py_True};
+    return begin(entry_type, (LedgerObject *)args[LEDGER], &call, status, FLAG_ON_STREAM);
 }
 
 static PyObject *hold(EntryObject *self, PyObject *unused) {
@@ -124,6 +155,18 @@ static PyObject *finish(EntryObject *self, PyObject *done) {
     Py_RETURN_NONE;
 }
 
+static PyObject *finish_with(EntryObject *self, PyObject *offered) {
+    uint64_t value = PyLong_AsUnsignedLongLongMask(offered);
+    if (PyErr_Occurred()) return NULL;
+    self->entry.status.offered = value; /* With the GIL, which every writer of this entry has. */
+    return finish(self, Py_True);
+}
+
+static PyObject *add_stream(EntryObject *self, PyObject *unused) {
+    if (is_pending(self)) entry_add_waiter(ledger_of(self), &self->entry, true, 1);
+    Py_RETURN_NONE;
+}
+
 static PyObject *get_id(EntryObject *self, void *unused) {
     return PyLong_FromUnsignedLongLong(self->entry.call.id);
 }
@@ -146,12 +189,19 @@ static PyMethodDef methods[] = {
     METHOD("match", match, METH_VARARGS),
     METHOD("add_waiter", add_waiter, METH_VARARGS),
     METHOD("finish", finish, METH_O),
+    METHOD("finish_with", finish_with, METH_O),
+    METHOD("add_stream", add_stream, METH_NOARGS),
     METHOD("insist", insist, METH_NOARGS),
     {0},
 };
 
 static PyGetSetDef attributes[] = {
     {"id", (getter)get_id},
+    {0},
+};
+
+PyMethodDef entry_functions[] = {
+    METHOD("entry_on_stream", entry_on_stream, METH_FASTCALL),
     {0},
 };
 

@@ -50,6 +50,7 @@ extern PyType_Spec entry_spec;
 extern PyType_Spec comm_spec;
 extern PyType_Spec op_spec;
 extern PyTypeObject *ledger_type;
+extern PyTypeObject *entry_type;
 extern PyTypeObject *op_type;
 
 /* Whether this is a forked child's copy, which must touch neither the locks nor the shared memory. */
@@ -81,6 +82,10 @@ extern PyMethodDef environment_functions[];
 /* words.c */
 
 extern PyMethodDef word_functions[];
+
+/* bind_entry.c */
+
+extern PyMethodDef entry_functions[];
 
 /* bind_memory.c */
 

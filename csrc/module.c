@@ -10,6 +10,7 @@
 
 unsigned fork_depth;
 PyTypeObject *ledger_type;
+PyTypeObject *entry_type;
 PyTypeObject *op_type;
 
 /* Runs in the child of every fork. */
@@ -94,11 +95,13 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (!module) return NULL;
     ledger_type = add_type(module, &ledger_spec);
     if (!ledger_type) goto failed;
-    if (!add_type(module, &entry_spec)) goto failed;
+    entry_type = add_type(module, &entry_spec);
+    if (!entry_type) goto failed;
     op_type = add_type(module, &op_spec);
     if (!op_type) goto failed;
     if (!add_type(module, &comm_spec)) goto failed;
     if (PyModule_AddFunctions(module, memory_functions) < 0) goto failed;
+    if (PyModule_AddFunctions(module, entry_functions) < 0) goto failed;
     if (PyModule_AddFunctions(module, caller_functions) < 0) goto failed;
     if (PyModule_AddFunctions(module, abort_functions) < 0) goto failed;
     if (PyModule_AddFunctions(module, environment_functions) < 0) goto failed;

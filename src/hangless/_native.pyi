@@ -143,6 +143,22 @@ def cuda_signature(
     its own, is being watched, or has other arguments than plain tensors, integers, lists and options.
     """
 
+def entry_on_stream(
+    ledger: Ledger,
+    group: int,
+    metadata: tuple[int, ...],
+    seq: int,
+    site: int,
+    timeout: int,
+    tag: int,
+    is_ordered: bool,
+    /,
+) -> Entry:
+    """A new `Entry` for a call on a CUDA stream. `is_ordered` says that the stream waits for it.
+
+    `metadata` is a `CallMetadata` of engines/_tracked.py, which C reads by position.
+    """
+
 @final
 class Ledger:
     """A ledger's mapped file, with room for `capacity` records. A forked child reads and writes nothing."""
@@ -190,6 +206,10 @@ class Entry:
     def hold(self) -> bool:
         """Keeps the record in the ring until a `release`, or this object's end. False if there is none."""
 
+    def finish_with(self, offered: int, /) -> None:
+        """Like `finish(True)`, and leaves this as the record's `offered`."""
+    def add_stream(self) -> None:
+        """Records that a CUDA stream waits for the call, as a timed waiter."""
     def insist(self) -> None:
         """Gets the call a record from the ring's reserve, if it has none."""
 

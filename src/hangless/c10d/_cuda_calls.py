@@ -87,7 +87,7 @@ def _routed(name: str, call: str, describe: Callable[..., CudaCallInfo]) -> Any:
 
     def method(self: CudaCalls, *args: Any, **named: Any) -> Any:
         signature = None if named else cuda_signature(name, args, _OPTION_FIELDS)
-        if signature and (handle := self._repeat(signature, name, args)):
+        if signature and (handle := self._repeat(signature, name, args)) is not None:
             return handle
         tensor_args = args[:tensor_count]
         if len(tensor_args) < tensor_count:
@@ -140,7 +140,7 @@ class CudaCalls(Collectives):
         info, device, blocking = known
         call = StreamCall(comm, info, group.sites.here(3).number, group.timeout_ns)
         try:
-            work = comm.launch_again(call, device, blocking, methodcaller(name, *args))
+            work = comm.launch_again(call, device, blocking, name, args)
         except BaseException as error:
             group.on_exception(error)
             raise

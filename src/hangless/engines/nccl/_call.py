@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from hangless.engines._tracked import Call, CallMetadata, TrackedComm
 from hangless.record import _layout as layout
-from hangless.record._layout import PENDING
+from hangless.record._layout import FAILED, PENDING, RECV, SEND
 
 # The bytes sent to each rank, and those expected from each.
 Sizes: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]
@@ -23,46 +24,72 @@ class CudaCallInfo(NamedTuple):
     """Works out the sizes for each rank, which few calls are ever asked for."""
 
 
+_ALWAYS_HELD = threading.Lock()
+_ALWAYS_HELD.acquire()
+
+
 class StreamCall(Call):
     """A call that is enqueued on a CUDA stream."""
 
+    # What every call uses. Python reads a slot several times faster than a default on the class.
+    __slots__ = (
+        *("comm", "info", "metadata", "kind", "peer", "is_message", "site", "timeout", "state", "earlier"),
+        *("entry", "seq", "digest_before", "stream", "start", "end", "work", "weak_work", "outcome"),
+        *("blocker", "ahead", "is_ordered", "is_internal", "owns_events"),
+    )
+
+    # These are set when it gets its record.
+    digest_before: int
+    """The group's digest without this call, in case that the call is withdrawn."""
     stream: Any
     """The stream that was current when it was launched."""
-    start: Any = None
+    start: Any
     """An event that completes when that stream reaches the call."""
-    end: Any = None
-    """An event behind the call, on a stream that waits for it."""
-    work: Any = None
-    """The backend's handle, until a stream waits for the call. It keeps the call's outputs alive."""
-    weak_work: Callable[[], Any] | None = None
-    """From then on, a weak reference to that handle."""
-    outcome: Any = None
-    """From then on, a future that holds no tensor. The backend completes it, but only after a delay."""
-    blocker: StreamCall | None = None
+    blocker: StreamCall | None
     """The last call that its stream was made to wait for before this one."""
-    ahead: Sequence[StreamCall] = ()
-    """The calls of the launch before it on a stream of the backend's. It cannot start until they end."""
-    earlier: Sequence[CudaCallInfo] = ()
-    """For the last collective of a replayed graph, the group's others there. They get no records."""
+    is_ordered: bool
+    """Whether one of the program's streams waits for it."""
+    is_internal: bool
+    """Whether the backend runs it on a stream of its own."""
+
+    running = _ALWAYS_HELD
+    """Nothing wakes a thread that waits for the call. It has to poll anyway."""
     flags = 0
     """Those that `flag_from_here` has given its record."""
     blocked_by = 0
     """The id of the running call that its record says it is queued behind."""
     started_at = 0.0
     """When it was first seen to have started, or 0."""
-    is_ordered = False
-    """Whether one of the program's streams waits for it."""
-    is_internal = False
-    """Whether the backend runs it on a stream of its own."""
-    owns_events = True
-    """False if it shares its events with the other calls of a batch."""
-    digest_before = 0
-    """The group's digest without this call, in case that the call is withdrawn."""
 
     def __init__(self, comm: TrackedComm, info: CudaCallInfo, site: int, timeout: int) -> None:
-        Call.__init__(self, comm, info.metadata, timeout, None)
+        self.comm = comm
         self.info = info
+        self.metadata = metadata = info[0]
+        self.kind = kind = metadata[0]
+        self.peer = metadata[5]
+        self.is_message = kind == SEND or kind == RECV
         self.site = site
+        self.timeout = timeout
+        self.state = FAILED  # Until the communicator has accepted it.
+        self.seq = 0
+        self.earlier: Sequence[CudaCallInfo] = ()
+        """For the last collective of a replayed graph, the group's others there. They get no records."""
+        self.owns_events = True
+        """False if it shares its events with the other calls of a batch."""
+        self.end: Any = None
+        """An event behind the call, on a stream that waits for it."""
+        self.work: Any = None
+        """The backend's handle, until a stream waits for the call. It keeps the call's outputs alive."""
+        self.weak_work: Callable[[], Any] | None = None
+        """From then on, a weak reference to that handle."""
+        self.outcome: Any = None
+        """From then on, a future that holds no tensor. The backend completes it, but only after a delay."""
+        self.ahead: Sequence[StreamCall] = ()
+        """The calls of the launch before it on a stream of the backend's. It cannot start until they end."""
+
+    @property
+    def id(self) -> int:  # type: ignore[override]
+        return self.entry.id if self.seq else 0
 
     def sizes(self) -> Sizes:
         return self.info.sizes() if self.info.sizes else ((), ())

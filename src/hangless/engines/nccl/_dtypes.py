@@ -13,7 +13,6 @@ from collections import deque
 from hangless import _native
 from hangless.engines.nccl._call import StreamCall
 from hangless.record._agreement import COPIES
-from hangless.record._layout import NO_PEER
 
 # Each takes up a record of the ledger, in every group of a healthy job too.
 _MAX_KEPT_CALLS = 16
@@ -24,22 +23,22 @@ class DtypeHistory:
     """The dtypes of one group's finished collectives. The job lock guards it."""
 
     def __init__(self) -> None:
-        self._digest = 0
+        self.digest = 0
+        """For the record of the last collective that was added, which has it as its `offered`."""
         self._seen: set[tuple[int, int, int]] = set()
         self._kept: deque[_native.Entry] = deque()
 
     def add(self, call: StreamCall) -> None:
-        """Takes the group's next collective, just before its record is finished."""
+        """Takes the group's next collective, just before its record is finished. It needs only the copies."""
         for info in call.earlier:
             if info.metadata.kind in COPIES:
-                self._digest = hash((self._digest, info.metadata.dtype)) & _DIGEST_MASK
+                self.digest = hash((self.digest, info.metadata.dtype)) & _DIGEST_MASK
         if call.kind in COPIES:
             use = call.kind, call.site, call.metadata.dtype
-            self._digest = hash((self._digest, call.metadata.dtype)) & _DIGEST_MASK
+            self.digest = hash((self.digest, call.metadata.dtype)) & _DIGEST_MASK
             if use not in self._seen:
                 self._seen.add(use)
                 self._keep(call.entry)
-        call.entry.match(NO_PEER, self._digest)  # The record has this as its `offered`.
 
     def _keep(self, entry: _native.Entry) -> None:
         if entry.hold():

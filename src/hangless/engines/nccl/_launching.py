@@ -19,19 +19,17 @@ from typing import Any
 
 from torch.distributed import DistError
 
+from hangless._native import entry_on_stream
 from hangless.compat import _cuda, _nccl
 from hangless.engines._interface import CommContext
 from hangless.engines._tracked import error_summary
 from hangless.engines.nccl._call import StreamCall
 from hangless.engines.nccl._communicator import Communicator
 from hangless.engines.nccl._polling import PolledComm
-from hangless.record._layout import FAILED, HAS_FUTURE, NO_PEER, ON_STREAM, PENDING
+from hangless.record._layout import FAILED, HAS_FUTURE, NO_PEER, PENDING
 
 # How often a thread that waits for the launcher records that it is blocked, and checks for a stop.
 _LAUNCH_POLL_INTERVAL = 0.02
-# A thread that launches faster than the watchdog polls does the polling itself, so that finished calls give
-# their records and events back.
-_MAX_LAUNCHES_BETWEEN_POLLS = 256
 # A digest is stored in the record's tag, which is a signed 64-bit number.
 _DIGEST_MASK = 2**63 - 1
 # Tells a failure of NCCL or CUDA from a complaint about the arguments, where both are a plain RuntimeError.
@@ -49,7 +47,7 @@ class StreamComm(PolledComm):
         """The threads that have launched calls, and so might read the garbage that an abort leaves."""
         self._digest = 0  # A hash of all collectives so far. Guarded by the job lock.
         self._launched_keys: set[object] = set()  # See `_connection_key`.
-        self._last_launches: dict[tuple[int, int], list[StreamCall]] = {}  # By `_backend_stream`.
+        self._last_launches: dict[tuple[int, int], Sequence[StreamCall]] = {}  # By `_backend_stream`.
 
     def launch(
         self,
@@ -87,21 +85,49 @@ class StreamComm(PolledComm):
                 return None
             raise
 
-    def launch_again(self, call: StreamCall, device: int, ordered: bool, run: Callable[[Any], Any]) -> Any:
-        """Like `launch`, for one call with the same signature as one that NCCL has taken before."""
-        calls = [call]
+    def launch_again(self, call: StreamCall, device: int, ordered: bool, name: str, args: Any) -> Any:
+        """Like `launch`, for one call that is made by the stock group's method `name`, as one before it was.
+
+        It is that function and its helpers written out for this case, since each Python call shows in the cost.
+        """
+        communicator = self.communicator
+        inside = communicator.inside
+        thread = get_ident()
         try:
-            backend_stream = None if ordered else self._backend_stream(calls, device, False)
-            if backend_stream:
-                _queue_behind(calls, self._last_launches.get(backend_stream, ()))
-            stream_address = self._register_all(calls, device, ordered)
-            if stream_address is None:
-                return None
-            return self._follow(calls, self.communicator.call(run), ordered, stream_address, backend_stream)
+            stream_address, stream = _cuda.current_stream(device)
+            if device != communicator.device:
+                self._switch_to(device)
+            if not ordered:
+                peer = call.peer if call.is_message and self._is_between_pair(call) else NO_PEER
+                ahead = self._last_launches.get((device, peer))
+                if ahead:
+                    _queue_behind((call,), ahead)
+            self.threads.add(thread)
+            start = self._record_event(stream)
+            with self.lock:
+                if not self._register_on(call, stream_address, stream, start, ordered):
+                    return None
+            try:  # As in `Communicator.call`.
+                inside[call] = thread
+                work = getattr(communicator.group, name)(*args)
+            finally:
+                inside.pop(call, None)
+            if ordered or work is None:
+                if work is not None:
+                    work.wait()
+                    work = None
+                call.end = self._record_event(stream)
+                self._last_on_stream[stream_address] = call
+            else:
+                call.work = work
+                self._last_launches[device, peer] = (call,)
         except BaseException as error:
-            if self._on_launch_error(calls, error):
+            if self._on_launch_error([call], error):
                 return None
             raise
+        if len(self._pending) > self._poll_at_count:
+            self.poll_events()
+        return work
 
     def _follow(
         self,
@@ -127,8 +153,7 @@ class StreamComm(PolledComm):
             if backend_stream:
                 # Only now, since launches that overlap on two threads reach the stream in any order.
                 self._last_launches[backend_stream] = calls
-        self._launches_since_poll += 1
-        if self._launches_since_poll > _MAX_LAUNCHES_BETWEEN_POLLS:
+        if len(self._pending) > self._poll_at_count:
             self.poll_events()
         return work
 
@@ -187,32 +212,53 @@ class StreamComm(PolledComm):
         """Gives the calls records and a start event. Returns their stream's address, or None on failure."""
         stream_address, stream = _cuda.current_stream(device)
         if device != self.communicator.device:
-            self.communicator.device = device
-            self._spare_events = []  # An event belongs to the device on which it was first recorded.
+            self._switch_to(device)
         self.threads.add(get_ident())
         start = self._record_event(stream)
-        owns_events = len(calls) == 1
-        timed_waiters = 1 if ordered else 0  # A stream that waits for a call is recorded as a timed waiter.
         with self.lock:
-            if self.stopped:
-                return None
             for call in calls:
-                call.stream = stream
-                call.start = start
-                call.blocker = self._last_on_stream.get(stream_address)
-                call.is_ordered = ordered
-                call.is_internal = not ordered
-                call.owns_events = owns_events
-                tag = int(owns_events)  # A message's tag says whether it can end by itself.
-                if not call.is_message:
-                    call.digest_before = self._digest
-                    self.issued += len(call.earlier)
-                    for info in (*call.earlier, call.info):
-                        self._digest = hash((self._digest, info.agreed)) & _DIGEST_MASK
-                    tag = self._digest
-                if not self._register(call, call.site, 0, tag, ON_STREAM, timed_waiters):
+                call.owns_events = len(calls) == 1
+                if not self._register_on(call, stream_address, stream, start, ordered):
                     return None
         return stream_address
+
+    def _switch_to(self, device: int) -> None:
+        self.communicator.device = device
+        self._spare_events = []  # An event belongs to the device on which it was first recorded.
+
+    def _register_on(
+        self, call: StreamCall, stream_address: int, stream: Any, start: Any, ordered: bool
+    ) -> bool:
+        """Numbers and records a call, and makes it pending. Returns False if the group has failed.
+
+        The caller holds the lock.
+        """
+        context = self._context
+        if self.stopped or self.verdict or context is None:
+            return False
+        call.stream = stream
+        call.start = start
+        call.blocker = self._last_on_stream.get(stream_address)
+        call.is_ordered = ordered
+        call.is_internal = not ordered
+        if call.is_message:
+            seq = self._issued_messages = self._issued_messages + 1
+            tag = int(call.owns_events)  # A message's tag says whether it can end by itself.
+        else:
+            seq = self.issued + 1
+            tag = call.digest_before = self._digest
+            for info in call.earlier:
+                seq += 1
+                tag = hash((tag, info.agreed)) & _DIGEST_MASK
+            tag = self._digest = hash((tag, call.info.agreed)) & _DIGEST_MASK
+            self.issued = seq
+        call.entry = entry_on_stream(
+            context.ledger, context.group, call.metadata, seq, call.site, call.timeout, tag, ordered
+        )
+        call.seq = seq
+        self._pending[call] = None
+        call.state = PENDING  # Last: whoever sees this relies on the rest.
+        return True
 
     def _all_agree(self, calls: list[StreamCall], agrees: Callable[[StreamCall], bool]) -> bool:
         """Whether all ranks agree on the collectives. If not, this returns only once there is a verdict."""
@@ -274,21 +320,23 @@ class StreamComm(PolledComm):
             return
         stream_address, stream = _cuda.current_stream(device)
         self._last_on_stream[stream_address] = last
-        if last.work:
+        if last.work is not None:
             # From now on, stock torch lets the program free the outputs. So the handle must go.
             outcome = work.get_future_result()
             end = self._record_event(stream)
+            weak_work = weakref.ref(work)
             for call in calls:
                 call.outcome = outcome
                 call.end = end
-                call.weak_work = weakref.ref(work)
+                call.weak_work = weak_work
                 call.work = None  # Last, so that a poll always finds a way to see the end.
-        for call in calls:
-            for awaited in call.with_those_ahead():
-                if awaited.is_ordered:  # Then so are the rest.
-                    break
-                awaited.is_ordered = True
-                awaited.entry.add_waiter(True, 1)
+        # The stream also waits for the launches ahead. Once one is ordered, so are the rest.
+        launch: Sequence[StreamCall] = calls
+        while launch and launch[-1].state == PENDING and not launch[-1].is_ordered:
+            for call in launch:
+                call.is_ordered = True
+                call.entry.add_stream()
+            launch = launch[-1].ahead
 
     def _record_event(self, stream: Any) -> Any:
         """Records a CUDA event on the stream, reusing that of a finished call if there is one."""
@@ -304,7 +352,7 @@ class StreamComm(PolledComm):
         self._last_launches.clear()  # The calls refer to this object.
 
 
-def _queue_behind(calls: list[StreamCall], ahead: Sequence[StreamCall]) -> None:
+def _queue_behind(calls: Sequence[StreamCall], ahead: Sequence[StreamCall]) -> None:
     """Notes that a launch follows `ahead` on a stream of the backend's."""
     if not ahead or ahead[-1].state != PENDING:
         return

@@ -22,9 +22,13 @@ from hangless.engines.nccl._call import StreamCall
 from hangless.engines.nccl._communicator import Communicator
 from hangless.engines.nccl._dtypes import DtypeHistory
 from hangless.record import _layout as layout
+from hangless.record._agreement import COPIES
 from hangless.record._layout import DONE, NO_PEER, PENDING
 
 _MAX_SPARE_EVENTS = 1024
+# A thread that launches faster than the watchdog polls does the polling itself, so that finished calls give
+# their records and events back.
+_MAX_LAUNCHES_BETWEEN_POLLS = 256
 # A checkpoint is the record of a finished collective that is kept in the ledger for its digest. For each
 # stride, those of the last two multiples are kept. Ranks that are less than a stride apart then have the
 # digest of one and the same collective.
@@ -48,7 +52,7 @@ class PolledComm(TrackedComm):
         """The calls that `stop` has failed. They run on until the backend is aborted."""
         self.is_gpu_fault: Callable[[BaseException], bool] = lambda error: False
         """Is told each error that CUDA or NCCL raises. True if it has reported this rank's GPU as faulty."""
-        self._launches_since_poll = 0
+        self._poll_at_count = _MAX_LAUNCHES_BETWEEN_POLLS  # Of pending calls.
         self._spare_events: list[Any] = []
         self._checkpoints = [deque[_native.Entry](maxlen=2) for _ in _CHECKPOINT_STRIDES]
         self._dtypes = DtypeHistory()
@@ -86,7 +90,6 @@ class PolledComm(TrackedComm):
         with self.lock, self._captures.lock:
             if self._captures.under_way or self.stopped:
                 return
-            self._launches_since_poll = 0
             calls = self.pending_on_streams()
             try:
                 with _graphs.safe_to_query(self.communicator.device or 0):
@@ -97,12 +100,14 @@ class PolledComm(TrackedComm):
                 for call in calls:
                     call.error = call.error or error_summary(error)
                     self._mark_started(call)
+            finally:
+                self._poll_at_count = len(self._pending) + _MAX_LAUNCHES_BETWEEN_POLLS
 
     def _poll_calls(self, calls: list[StreamCall]) -> None:
         collectives = [call for call in calls if not call.is_message]
         done = _count_done(collectives, self._is_done)
-        for call in collectives[:done]:
-            self.finish(call)
+        if done:
+            self._finish_collectives(collectives[:done])
         # Only the oldest unfinished collective can be running, but any send or receive can.
         for call in collectives[done : done + 1] + [call for call in calls if call.is_message]:
             if call.is_message and self._is_done(call):
@@ -147,23 +152,53 @@ class PolledComm(TrackedComm):
         call.entry.flag(layout.STARTED)
 
     def finish(self, call: Call, state: int = DONE) -> None:
+        assert isinstance(call, StreamCall)
         with self.lock:
-            if isinstance(call, StreamCall) and call.state == PENDING:
-                if state == DONE:
-                    if not call.is_message:
-                        self._dtypes.add(call)
-                        if call.seq % _CHECKPOINT_STRIDES[0] <= len(call.earlier):
-                            self._keep_as_checkpoint(call)
-                    if call.owns_events and len(self._spare_events) < _MAX_SPARE_EVENTS:
-                        self._spare_events += (call.start, call.end) if call.end else (call.start,)
-                call.start = None
-                call.end = None
-                call.work = None
-                call.outcome = None
-                # Or the calls of a stream would keep all earlier ones alive.
-                call.blocker = None
-                call.ahead = ()
-            TrackedComm.finish(self, call, state)
+            if call.state != PENDING or self._context is None:
+                return
+            if state == DONE and not call.is_message:
+                self._finish_collectives([call])
+                return
+            if not call.is_message:
+                self._hold_as_last(call.entry)  # Before the entry is finished, which gives its record up.
+            call.entry.finish(state == DONE)
+            self._retire([call], state)
+
+    def _finish_collectives(self, calls: list[StreamCall]) -> None:
+        """Finishes the oldest pending collectives, which are done. The caller holds the lock."""
+        self.completed = calls[-1].seq
+        self._hold_as_last(calls[-1].entry)
+        # Further back, a checkpoint of the shortest stride alone would be replaced within this loop.
+        shortest, next_shortest = _CHECKPOINT_STRIDES[:2]
+        recent = self.completed - 2 * shortest
+        dtypes = self._dtypes
+        for call in calls:
+            if call.earlier or call.kind in COPIES:
+                dtypes.add(call)
+            if call.earlier or call.seq > recent or not call.seq % next_shortest:
+                self._keep_as_checkpoint(call)
+            call.entry.finish_with(dtypes.digest)
+        self._retire(calls, DONE)
+
+    def _retire(self, calls: list[StreamCall], state: int) -> None:
+        """Ends calls whose records are finished, and takes back their events."""
+        spare_events = self._spare_events
+        reuses_events = state == DONE and len(spare_events) < _MAX_SPARE_EVENTS
+        pending = self._pending
+        for call in calls:
+            # No function is called here, so that no exception can get between these two.
+            call.state = state
+            del pending[call]
+            if reuses_events and call.owns_events:
+                spare_events.append(call.start)
+                if call.end is not None:
+                    spare_events.append(call.end)
+            call.start = call.end = call.work = call.outcome = None
+            # Or the calls of a stream would keep all earlier ones alive.
+            call.blocker = None
+            call.ahead = ()
+        if not pending:
+            self.alarmed = False
 
     def _keep_as_checkpoint(self, call: StreamCall) -> None:
         for stride, entries in zip(_CHECKPOINT_STRIDES, self._checkpoints, strict=True):

@@ -22,6 +22,8 @@ from hangless.record._layout import BARRIER, FAILED, HAS_FUTURE, PENDING
 class StreamWork(dist.Work):
     """The handle of one call, or of one batch, that NCCL has enqueued."""
 
+    __slots__ = ("_calls", "_group", "_nccl", "_work")
+
     def __init__(self, group: CudaGroup, calls: list[StreamCall], work: Any) -> None:
         """`work` is the backend's, unless the calls ran on the stream that they were issued on."""
         super().__init__()
@@ -56,7 +58,9 @@ class StreamWork(dist.Work):
         """Orders the current stream. With a timeout, blocking waits or a barrier, the host waits too."""
         if timeout is not NO_LIMIT:
             timeout = checked_timeout(timeout)
-        self.synchronize()
+        self._ask_nccl("wait")
+        if self._work is not None:
+            self._group.comm.order_after(self._calls, self._work)
         if timeout or self._group.blocking_wait or self._calls[-1].kind == BARRIER:
             for call in self._calls:
                 if call.state == PENDING and _cuda.is_capturing():  # Its end could never be seen.
