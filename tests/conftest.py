@@ -1,4 +1,4 @@
-"""What all tests share: a clean start, the `--hosts` option and the `jobs` fixture."""
+"""What all tests share: a clean start, the command line's options and the `jobs` fixture."""
 
 import gc
 from importlib.util import find_spec
@@ -14,6 +14,9 @@ pytest.register_assert_rewrite("jobs", "never_alarms", "random_programs", "watch
 def pytest_addoption(parser):
     parser.addoption(
         "--hosts", default="", help='spreads the ranks of every job over hosts, as in "ab" or "aab"'
+    )
+    parser.addoption(
+        "--slow-programs", action="store_true", help="runs the slow programs of tests/gpu on the CPU too"
     )
 
 
