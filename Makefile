@@ -1,16 +1,20 @@
 PYTHON ?= python3
 TORCH ?= 2.13.0
 TESTS ?=
+GPU_PYTHON ?= 3.12
 
 VENV := .venv/torch-$(TORCH)
 BIN := $(VENV)/bin
 UV := .venv/uv/bin/uv
 # uv does not read pip's settings; a local folder of wheels that pip knows serves it too.
 INSTALL := $(UV) pip install --quiet $(addprefix --find-links ,$(PIP_FIND_LINKS))
+# Pip takes only wheels with exactly the tags that it is given.
+MANYLINUX := _2_28 _2_27 _2_26 _2_17 2014 2010
 # Without cached bytecode, every import of torch takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint bench soak conformance trainers fuzz sanitize dist test-install test-gpu clean
+.PHONY: setup demo test lint bench soak conformance trainers fuzz sanitize dist test-install
+.PHONY: gpu-wheels test-gpu clean
 
 setup: $(VENV)/installed
 
@@ -84,14 +88,16 @@ dist: | $(UV)
 test-install: dist
 	INSTALL='$(CURDIR)/$(INSTALL)' UV='$(CURDIR)/$(UV)' TORCH=$(TORCH) bash tests/install.sh
 
-# With the torch that $(PYTHON) has. Offline, set PIP_NO_INDEX=1 and PIP_FIND_LINKS to a folder of wheels.
-test-gpu: export PYTHONPATH := $(CURDIR)/build/gpu
+# Fetches what test-gpu installs, for an x86-64 machine that has Python $(GPU_PYTHON) and reaches no registry.
+gpu-wheels:
+	rm -rf .gpu-wheels
+	$(PYTHON) -m pip download --quiet --dest .gpu-wheels --only-binary :all: --implementation cp \
+		--python-version $(GPU_PYTHON) $(patsubst %,--platform manylinux%_x86_64,$(MANYLINUX)) \
+		--requirement tests/gpu/requirements.txt setuptools
+
+# With the torch that $(PYTHON) has.
 test-gpu:
-	$(PYTHON) -c 'import torch; torch.zeros(1, device="cuda")'
-	$(PYTHON) -m pip install --quiet --upgrade --target build/gpu msgspec psutil pyzmq pytest pytest-timeout
-	$(PYTHON) -m pip install --quiet --upgrade --target build/gpu --no-deps .
-	-$(PYTHON) benchmarks/gpu_calls.py
-	$(PYTHON) -m pytest -m gpu --session-timeout 330 tests/gpu $(TESTS)
+	$(PYTHON) tests/gpu/run.py $(TESTS)
 
 clean:
-	rm -rf .venv build dist src/*.egg-info src/hangless/*.so
+	rm -rf .venv .gpu-wheels build dist src/*.egg-info src/hangless/*.so

@@ -40,7 +40,9 @@ TEST_LIMIT = 400
 _LAST_WORDS = 2
 # The name, unless it is a part of a path.
 _OUR_NAME = re.compile(r"(?<![\w/-])hangless(?![\w/-])")
-_MAX_OUTPUT_SHOWN = 2500
+# How many characters of a rank's output a failure shows.
+_HEAD_SHOWN = 1000
+_TAIL_SHOWN = 4000
 
 
 @dataclass(frozen=True)
@@ -138,9 +140,21 @@ def _exit_codes(ranks, limit):
     return [process.poll(deadline) for process in ranks.processes]
 
 
+def _first_error(ranks, codes):
+    """One line on the lowest rank that failed."""
+    rank = next(rank for rank, code in enumerate(codes) if code)
+    [outcome] = ranks.wait(0, [rank])
+    if outcome.error is None:
+        return f"rank {rank} ended with status {outcome.exit_code}"
+    first_line = str(outcome.error).partition("\n")[0]
+    return f"rank {rank} raised {type(outcome.error).__name__}: {first_line}"
+
+
 def _shortened(output):
-    half = _MAX_OUTPUT_SHOWN // 2
-    return output if len(output) <= _MAX_OUTPUT_SHOWN else f"{output[:half]}\n[...]\n{output[-half:]}"
+    """Its beginning and, with more room since a traceback ends there, its end."""
+    if len(output) <= _HEAD_SHOWN + _TAIL_SHOWN:
+        return output
+    return f"{output[:_HEAD_SHOWN]}\n[...]\n{output[-_TAIL_SHOWN:]}"
 
 
 class _JobFailed(Exception):
@@ -185,7 +199,8 @@ class Programs:
             except _JobFailed as failure:
                 failures[mode] = failure.args
         if failures:
-            lines = [f"passes on stock, but fails under {', '.join(failures)}"]
+            first_how, _ = next(iter(failures.values()))
+            lines = [f"passes on stock, but fails under {', '.join(failures)}: {first_how}"]
             lines += [f"=== {mode}: {how}\n{details}" for mode, (how, details) in failures.items()]
             pytest.fail("\n".join(lines), pytrace=False)
 
@@ -199,8 +214,8 @@ class Programs:
         codes = _exit_codes(ranks, setup.limit)
         if codes != [0] * SIZE:
             outputs = [f"--- rank {rank}\n{_shortened(ranks.output(rank))}" for rank in range(SIZE)]
+            how = _first_error(ranks, codes) if any(codes) else f"it still ran after {setup.limit} s"
             ranks.close()
-            how = f"the exit codes are {codes}" if any(codes) else f"it still ran after {setup.limit} s"
             raise _JobFailed(how, "\n".join(outputs))
         output = self._jobs.output()
         if _OUR_NAME.search(output):

@@ -23,7 +23,7 @@ def has_a_mistake(rank, device):
 
 def test_a_failure_on_stock_is_reported_as_that(jobs, tmp_path):
     message = failure_of(jobs, tmp_path, has_a_mistake)
-    assert message.startswith("FAILS ON STOCK") and "a mistake in the program" in message
+    assert message.startswith("FAILS ON STOCK, so hangless was not tried: rank 1 raised ZeroDivisionError")
 
 
 def hangs(rank, device):
@@ -43,5 +43,5 @@ def misbehaves_in_each_mode(rank, device):
 
 def test_each_mode_that_differs_or_prints_is_reported(jobs, tmp_path):
     message = failure_of(jobs, tmp_path, misbehaves_in_each_mode)
-    assert message.startswith(f"passes on stock, but fails under {TAKEOVER}, {WATCH}\n")
+    assert message.startswith(f"passes on stock, but fails under {TAKEOVER}, {WATCH}: ")
     assert "result of rank[1]['sum'][1] is 2.00" in message and "hangless: a remark" in message

@@ -116,6 +116,7 @@ def trains_a_wide_model(rank, device):
     return {"peak bytes": peak}
 
 
+@pytest.mark.slow_program
 def test_the_peak_memory_of_fsdp2(programs):
     programs.compare(trains_a_wide_model, binds_device=True)
 

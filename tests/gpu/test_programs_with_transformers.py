@@ -14,6 +14,7 @@ pytestmark = [pytest.mark.uses_dynamo, pytest.mark.timeout(TEST_LIMIT), pytest.m
 
 STEPS = 3
 RATE = 0.1
+IGNORED = -100
 
 
 def tiny_gpt():
@@ -42,7 +43,9 @@ def uses_the_trainer(rank, device):
     from transformers import Trainer, TrainingArguments
 
     tokens = torch.arange(32).reshape(4, 8)
-    rows = [{"input_ids": row, "labels": row} for row in tokens]
+    labels = tokens.clone()
+    labels[:, 0] = IGNORED  # No token predicts the first, but the Trainer would count it in the mean.
+    rows = [{"input_ids": row, "labels": label} for row, label in zip(tokens, labels, strict=True)]
     on_cpu = {"use_cpu": True, "ddp_backend": "gloo"} if device.type == "cpu" else {}
     arguments = TrainingArguments(
         "output",
