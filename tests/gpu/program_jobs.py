@@ -3,6 +3,7 @@
 A *program* is a function `program(rank, device, *args)` that two ranks call with the default group ready.
 It asserts what it can know by itself, and returns a dict of what must be the same as on the stock backend.
 What differs between versions of torch belongs in that dict, and not in an assertion.
+Pytest does not rewrite assertions in the ranks, so give each the value that it should show.
 
 The stock backend is NCCL on a GPU, and Gloo on the CPU.
 A program runs on the CPU too, so that its own mistakes are found without a GPU.

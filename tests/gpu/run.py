@@ -103,7 +103,7 @@ def main():
         PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",  # The machine's own plugins may be slow to load, or start CUDA.
     )
     if not for_pytest:
-        steps.say("timing calls, with the GPU to itself")
+        steps.say("running the benchmark")
         if not steps.python(ROOT / "benchmarks" / "gpu_calls.py", PYTHONPATH=str(INSTALLED)):
             steps.say("the benchmark did not finish, which does not fail the run")
     steps.say("the tests passed" if have_passed else "the tests FAILED")

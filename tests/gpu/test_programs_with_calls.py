@@ -15,17 +15,17 @@ pytestmark = [pytest.mark.uses_dynamo, pytest.mark.timeout(TEST_LIMIT)]
 def passes_objects(rank, device):
     gathered = [None] * SIZE
     dist.all_gather_object(gathered, {"rank": rank})
-    assert gathered == [{"rank": 0}, {"rank": 1}]
+    assert gathered == [{"rank": 0}, {"rank": 1}], gathered
     dist.barrier()
 
     announced = [f"from {rank}"]
     dist.broadcast_object_list(announced, src=1, device=device)
-    assert announced == ["from 1"]
+    assert announced == ["from 1"], announced
     dist.barrier(device_ids=[device.index] if device.type == "cuda" else None)
 
     share = [None]
     dist.scatter_object_list(share, ["a", "b"] if rank == 0 else None, src=0)
-    assert share == ["ab"[rank]]
+    assert share == ["ab"[rank]], share
     dist.barrier(async_op=True).wait()
     return {"gathered": gathered, "announced": announced, "share": share}
 
@@ -53,7 +53,7 @@ def exchanges(rank, device):
     count = (1, 3)[rank]
     uneven = torch.zeros(SIZE * count, device=device)
     dist.all_to_all_single(uneven, numbers(rank, device), [count] * SIZE, [1, 3])
-    assert uneven.tolist() == ([0, 10], [1, 2, 3, 11, 12, 13])[rank]
+    assert uneven.tolist() == ([0, 10], [1, 2, 3, 11, 12, 13])[rank], uneven
     return {"batched": batched, "single": single, "uneven": uneven}
 
 
@@ -148,7 +148,7 @@ def differentiates(rank, device):
         "broadcast": [3 if rank == 0 else 0] * 4,
         "reduce_scatter": [1, 1, 2, 2],
         "all_to_all_single": [1, 1, 2, 2],
-    }
+    }, found
     return found
 
 
@@ -161,7 +161,7 @@ def differentiates_a_gather_into_one_tensor(rank, device):
         return differentiable._all_gather_base(torch.empty(4 * SIZE, device=device), tensor)
 
     gradient = gradient_through(gather, rank, device)
-    assert gradient == [3] * 4
+    assert gradient == [3] * 4, gradient
     return {"gradient": gradient}
 
 

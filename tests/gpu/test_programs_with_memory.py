@@ -64,7 +64,7 @@ def drops_its_tensors(rank, device):
         del tensor
         # This is measured before anything waits for the GPU. `ends` takes one small block.
         kept.append(allocated(device) - before)
-        assert ends.tolist() == [SIZE, SIZE]
+        assert ends.tolist() == [SIZE, SIZE], ends
     assert max(kept) < 2**20, kept
     return {"bytes kept": kept}
 

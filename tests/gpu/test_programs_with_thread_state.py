@@ -41,7 +41,7 @@ def is_profiled(rank, device):
     for event in profile.events():
         if event.name in seen:
             seen[event.name].update(name for name in names_within(event) if name.startswith("c10d::"))
-    assert seen == {call: {"c10d::allreduce_"} for call in CALLS}
+    assert seen == {call: {"c10d::allreduce_"} for call in CALLS}, seen
     names = {event.name for event in profile.events()}
     return {"sums": tensors, "seen": seen, "the backend's own range": "nccl:all_reduce" in names}
 
@@ -71,7 +71,7 @@ def is_dispatched(rank, device):
             dist.all_reduce(tensor)
         assert_close(tensor, summed(device))
         seen[call] = mode.names
-    assert seen == {call: ["c10d.allreduce_.default"] for call in CALLS}
+    assert seen == {call: ["c10d.allreduce_.default"] for call in CALLS}, seen
     return seen
 
 
