@@ -127,9 +127,8 @@ def without_a_gpu(
 ) -> dict[str, list[float]]:
     idle, stream = Idle(0, 1), types.SimpleNamespace()
     torch.Tensor.is_cuda = torch.Tensor.is_cpu  # It takes as long to read.
-    torch._C._cuda_getCurrentRawStream = abs
+    _cuda.current_stream_address, _cuda.is_capturing = abs, bool
     torch.cuda.current_stream = lambda device: stream
-    torch.cuda.is_current_stream_capturing = lambda: False
     torch.cuda.device = lambda device: contextlib.nullcontext()
     _cuda.has_gpus, _cuda.new_event = lambda: True, lambda: idle
     _cuda.with_thread_state = lambda run, stream: run

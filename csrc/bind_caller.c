@@ -286,20 +286,16 @@ static bool add_options(signature *signature, PyObject *options, PyObject *field
     return has_no_timeout(options);
 }
 
-static PyObject *cuda_signature(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    enum { NAME, CALL, OPTION_FIELDS, ARGUMENTS };
-    if (count != ARGUMENTS || !PyTuple_Check(args[CALL]) || !PyDict_Check(args[OPTION_FIELDS])) {
-        return PyErr_Format(PyExc_TypeError, "cuda_signature takes a name, a tuple and a dict");
-    }
+static PyObject *signature_of(PyObject *name, PyObject *arguments, PyObject *option_fields) {
     signature signature;
     signature.count = 0;
-    bool is_whole = known.tensor_type && is_unwatched() && add_part(&signature, Py_NewRef(args[NAME]));
-    for (Py_ssize_t i = 0; is_whole && i < PyTuple_Size(args[CALL]); i++) {
-        PyObject *argument = PyTuple_GetItem(args[CALL], i);
-        PyObject *fields = PyDict_GetItem(args[OPTION_FIELDS], (PyObject *)Py_TYPE(argument));
+    bool is_whole = known.tensor_type && add_part(&signature, Py_NewRef(name));
+    for (Py_ssize_t i = 0; is_whole && i < PyTuple_Size(arguments); i++) {
+        PyObject *argument = PyTuple_GetItem(arguments, i);
+        PyObject *fields = PyDict_GetItem(option_fields, (PyObject *)Py_TYPE(argument));
         is_whole = fields ? add_options(&signature, argument, fields) : add_argument(&signature, argument);
     }
-    PyObject *tuple = is_whole ? PyTuple_New(signature.count) : NULL;
+    PyObject *tuple = is_whole && is_unwatched() ? PyTuple_New(signature.count) : NULL;
     for (int i = 0; i < signature.count; i++) {
         if (tuple) {
             PyTuple_SetItem(tuple, i, signature.parts[i]);
@@ -307,7 +303,22 @@ static PyObject *cuda_signature(PyObject *module, PyObject *const *args, Py_ssiz
             Py_DECREF(signature.parts[i]);
         }
     }
-    return tuple ? tuple : none_or_error();
+    return tuple;
+}
+
+static PyObject *cuda_signature(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    enum { NAME, CALL, OPTION_FIELDS, ARGUMENTS };
+    if (count != ARGUMENTS || !PyTuple_Check(args[CALL]) || !PyDict_Check(args[OPTION_FIELDS])) {
+        return PyErr_Format(PyExc_TypeError, "cuda_signature takes a name, a tuple and a dict");
+    }
+    PyObject *signature = signature_of(args[NAME], args[CALL], args[OPTION_FIELDS]);
+    return signature ? signature : none_or_error();
+}
+
+static PyObject *known_site(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (count != 2) return PyErr_Format(PyExc_TypeError, "known_site takes roles and sites");
+    PyObject *site = known_call_site(args[0], args[1]);
+    return site ? Py_NewRef(site) : none_or_error();
 }
 
 PyMethodDef caller_functions[] = {
@@ -315,6 +326,7 @@ PyMethodDef caller_functions[] = {
     METHOD("flat", flat, METH_O),
     METHOD("users_frame", users_frame, METH_FASTCALL),
     METHOD("all_reduce_again", all_reduce_again, METH_FASTCALL),
+    METHOD("known_site", known_site, METH_FASTCALL),
     METHOD("cuda_signature", cuda_signature, METH_FASTCALL),
     {0},
 };

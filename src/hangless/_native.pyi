@@ -143,6 +143,9 @@ def cuda_signature(
     its own, is being watched, or has other arguments than plain tensors, integers, lists and options.
     """
 
+def known_site(roles: dict[str, int], sites: dict[tuple[str, int, int], Any], /) -> Any:
+    """What `sites` has for the user's line beyond the calling function. None if it has nothing."""
+
 def entry_on_stream(
     ledger: Ledger,
     group: int,

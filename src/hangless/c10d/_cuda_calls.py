@@ -9,13 +9,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from operator import methodcaller
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hangless._native import cuda_signature
+from hangless._native import cuda_signature, known_site
 from hangless.c10d import _cuda_metadata as metadata
 from hangless.c10d._arguments import ASYNC, argument_error, options_of, valid_rank
 from hangless.c10d._collectives import Collectives
@@ -33,6 +33,7 @@ from hangless.group.cuda._stream_point import StreamPoint
 from hangless.group.cuda._work import StreamWork
 from hangless.record import _layout as layout
 from hangless.record._agreement import PAIRWISE
+from hangless.record._layout import FAILED
 
 if TYPE_CHECKING:
     from hangless._native import CallOptions
@@ -56,12 +57,8 @@ _OPTION_FIELDS = {
 _MAX_REPEATS = 4096
 
 
-class _Repeat(NamedTuple):
-    """What the checks have found out about a call, for later ones with the same signature."""
-
-    info: CudaCallInfo
-    device: int
-    blocking: bool
+_Repeat: TypeAlias = tuple[CudaCallInfo, int, bool]
+"""What the checks have found out about a call: its arguments, its device, and whether it blocks."""
 
 
 def _cuda_device_of(tensors: Any) -> int | None:
@@ -105,7 +102,7 @@ def _routed(name: str, call: str, describe: Callable[..., CudaCallInfo]) -> Any:
             valid_rank(call, "root", opts.rootRank, group.size)
         info = describe(group.size, group.rank, opts, *tensor_args)
         handle = self._run(call, opts, (), self._start, device, info, methodcaller(name, *args, **named))
-        self._remember(signature, _Repeat(info, device, not opts.asyncOp))
+        self._remember(signature, (info, device, not opts.asyncOp))
         return handle
 
     method.__name__ = name
@@ -129,22 +126,23 @@ class CudaCalls(Collectives):
     def _repeat(self, signature: object, name: str, args: tuple[Any, ...]) -> Any:
         """Makes a call like an earlier one without checking it again. Returns None if it has done nothing."""
         group = self._group
-        cuda = group.cuda
-        assert cuda
+        cuda: Any = group.cuda
         known = cuda.repeats.get(signature)
         comm = cuda.comm
-        if not known or comm.stopped or self._batch is not None or group.hook or not group.allows_shortcut:
-            return None
-        if _cuda.is_capturing():
+        is_special = comm.stopped or self._batch is not None or group.hook or not group.allows_shortcut
+        if known is None or is_special or _cuda.is_capturing():
             return None
         info, device, blocking = known
-        call = StreamCall(comm, info, group.sites.here(3).number, group.timeout_ns)
+        sites = group.sites
+        call = StreamCall(
+            comm, info, (known_site(sites.roles, sites.by_line) or sites.here())[0], group.timeout_ns
+        )
         try:
             work = comm.launch_again(call, device, blocking, name, args)
         except BaseException as error:
             group.on_exception(error)
             raise
-        if call.state == layout.FAILED:
+        if call.state == FAILED:
             raise cuda.supervised.error()
         if cuda.context.had_verdict:
             cuda.async_errors.start_afresh()
@@ -200,7 +198,7 @@ class CudaCalls(Collectives):
         """Launches one call, or a batch as one. Returns the handle, or None for a blocking call."""
         compare = self._all_ranks_agree if cuda.settings.strict else None
         work = cuda.comm.launch(calls, device, blocking, run, compare, is_batch)
-        if calls[-1].state == layout.FAILED:
+        if calls[-1].state == FAILED:
             raise cuda.supervised.error()
         if cuda.context.had_verdict:
             cuda.async_errors.start_afresh()
@@ -328,7 +326,7 @@ class CudaCalls(Collectives):
             return None
         info = metadata.message(kind, tensors, valid_rank(call, "peer", peer, self._group.size))
         handle = self._run(call, ASYNC, (), self._start, device, info, methodcaller(call, *args))
-        self._remember(signature, _Repeat(info, device, False))
+        self._remember(signature, (info, device, False))
         return handle
 
     def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Any:

@@ -10,9 +10,6 @@ import torch.distributed as dist
 
 from hangless.compat._runtime import dispatch_modes, is_profiling
 
-# By device and address.
-_streams: dict[tuple[int, int], Any] = {}
-
 
 def has_gpus() -> bool:
     """Whether NCCL has a GPU to run on. It leaves CUDA uninitialised, so that the program may still fork."""
@@ -31,24 +28,19 @@ def device_in_use() -> int | None:
     return device if torch._C._cuda_hasPrimaryContext(device) else None  # type: ignore[attr-defined]
 
 
-def current_stream(device: int) -> tuple[int, Any]:
-    """The current stream's address and object. The object is cached, since making it takes microseconds."""
-    address = torch._C._cuda_getCurrentRawStream(device)
-    key = device, address
-    stream = _streams.get(key)
-    if stream is None:
-        stream = torch.cuda.current_stream(device)
-        _streams[key] = stream
-    return address, stream
+def current_stream(device: int) -> Any:
+    return torch.cuda.current_stream(device)
 
 
 def new_event() -> Any:
     return torch.cuda.Event()
 
 
-def is_capturing() -> bool:
-    """Whether this thread's current stream is being recorded into a graph."""
-    return torch.cuda.is_current_stream_capturing()
+# These two are bound directly, with no Python frame, because every call asks them. A build of torch without
+# CUDA lacks them, or has placeholders.
+is_capturing: Callable[[], bool] = getattr(torch._C, "_cuda_isCurrentStreamCapturing", bool)
+"""Whether this thread's current stream is being recorded into a graph, by whichever library."""
+current_stream_address: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", int)
 
 
 def is_thread_observed() -> bool:

@@ -196,9 +196,7 @@ class TrackedComm:
         self._conflicts: dict[object, _native.Entry] = {}
         self._next_poll_at = 0.0
 
-    def _register(
-        self, call: Call, site: int, waiters: int, tag: int, flags: int = 0, timed_waiters: int = 0
-    ) -> bool:
+    def _register(self, call: Call, site: int, waiters: int, tag: int) -> bool:
         """Numbers and records a call, and makes it pending. Returns False if the group has failed.
 
         The caller holds the lock.
@@ -215,7 +213,7 @@ class TrackedComm:
         kind, dtype, itemsize, reduce_op, elements, peer, _, signature = call.metadata
         call.entry = _native.Entry(
             context.ledger, context.group, call.seq, kind, site, call.timeout, waiters,
-            dtype, itemsize, reduce_op, elements, peer, tag, signature, flags, timed_waiters,
+            dtype, itemsize, reduce_op, elements, peer, tag, signature,
         )  # fmt: skip
         call.id = call.entry.id
         call.running.acquire()

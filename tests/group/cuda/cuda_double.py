@@ -12,6 +12,7 @@ from queue import SimpleQueue
 import torch
 import torch.cuda.nccl
 
+from hangless.compat import _cuda
 from hangless.system._threads import start_thread
 
 CYCLES_PER_SECOND = 1e9
@@ -259,7 +260,8 @@ def install():
     cuda.device_count = accelerator.device_count = lambda: device.count
     cuda.current_device, cuda.set_device, cuda.device = _current_device, _set_device, _device
     cuda.is_current_stream_capturing = lambda: bool(current_stream().graph)
-    torch._C._cuda_getCurrentRawStream = lambda device: current_stream().cuda_stream
+    _cuda.is_capturing = cuda.is_current_stream_capturing
+    _cuda.current_stream_address = lambda device: current_stream().cuda_stream
     cuda.nccl.version = lambda: (2, 28, 0)
     torch._C._get_accelerator = accelerator.current_accelerator = lambda **_: gpu
     torch.tensor, torch.zeros = _placing(torch.tensor), _placing(torch.zeros)

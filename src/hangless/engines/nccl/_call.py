@@ -24,6 +24,7 @@ class CudaCallInfo(NamedTuple):
     """Works out the sizes for each rank, which few calls are ever asked for."""
 
 
+_MESSAGES = frozenset({SEND, RECV})
 _ALWAYS_HELD = threading.Lock()
 _ALWAYS_HELD.acquire()
 
@@ -67,7 +68,7 @@ class StreamCall(Call):
         self.metadata = metadata = info[0]
         self.kind = kind = metadata[0]
         self.peer = metadata[5]
-        self.is_message = kind == SEND or kind == RECV
+        self.is_message = kind in _MESSAGES
         self.site = site
         self.timeout = timeout
         self.state = FAILED  # Until the communicator has accepted it.

@@ -45,6 +45,7 @@ class StreamComm(PolledComm):
         super().__init__(context, communicator, last_on_stream)
         self.threads: set[int] = set()
         """The threads that have launched calls, and so might read the garbage that an abort leaves."""
+        self._streams: dict[int, Any] = {}  # Of the group's device, by their addresses.
         self._digest = 0  # A hash of all collectives so far. Guarded by the job lock.
         self._launched_keys: set[object] = set()  # See `_connection_key`.
         self._last_launches: dict[tuple[int, int], Sequence[StreamCall]] = {}  # By `_backend_stream`.
@@ -86,22 +87,25 @@ class StreamComm(PolledComm):
             raise
 
     def launch_again(self, call: StreamCall, device: int, ordered: bool, name: str, args: Any) -> Any:
-        """Like `launch`, for one call that is made by the stock group's method `name`, as one before it was.
+        """Like `launch`, for one call of the stock group's method `name`, like one that NCCL has had before.
 
-        It is that function and its helpers written out for this case, since each Python call shows in the cost.
+        It is that function and its helpers, written out for this case. Each Python call shows in the cost.
         """
         communicator = self.communicator
         inside = communicator.inside
         thread = get_ident()
         try:
-            stream_address, stream = _cuda.current_stream(device)
             if device != communicator.device:
                 self._switch_to(device)
+            stream_address = _cuda.current_stream_address(device)
+            stream = self._streams.get(stream_address) or self._current_stream(device)[1]
             if not ordered:
                 peer = call.peer if call.is_message and self._is_between_pair(call) else NO_PEER
                 ahead = self._last_launches.get((device, peer))
-                if ahead:
+                if ahead and ahead[-1].is_message:
                     _queue_behind((call,), ahead)
+                elif ahead:
+                    call.ahead = ahead
             self.threads.add(thread)
             start = self._record_event(stream)
             with self.lock:
@@ -210,9 +214,9 @@ class StreamComm(PolledComm):
 
     def _register_all(self, calls: list[StreamCall], device: int, ordered: bool) -> int | None:
         """Gives the calls records and a start event. Returns their stream's address, or None on failure."""
-        stream_address, stream = _cuda.current_stream(device)
         if device != self.communicator.device:
             self._switch_to(device)
+        stream_address, stream = self._current_stream(device)
         self.threads.add(get_ident())
         start = self._record_event(stream)
         with self.lock:
@@ -225,6 +229,14 @@ class StreamComm(PolledComm):
     def _switch_to(self, device: int) -> None:
         self.communicator.device = device
         self._spare_events = []  # An event belongs to the device on which it was first recorded.
+        self._streams = {}
+
+    def _current_stream(self, device: int) -> tuple[int, Any]:
+        """The current stream's address and object. The object is kept, since making it takes microseconds."""
+        address = _cuda.current_stream_address(device)
+        if address not in self._streams:
+            self._streams[address] = _cuda.current_stream(device)
+        return address, self._streams[address]
 
     def _register_on(
         self, call: StreamCall, stream_address: int, stream: Any, start: Any, ordered: bool
@@ -318,7 +330,8 @@ class StreamComm(PolledComm):
         device = self.communicator.device
         if last.state != PENDING or device is None or _cuda.is_capturing():
             return
-        stream_address, stream = _cuda.current_stream(device)
+        stream_address = _cuda.current_stream_address(device)
+        stream = self._streams.get(stream_address) or self._current_stream(device)[1]
         self._last_on_stream[stream_address] = last
         if last.work is not None:
             # From now on, stock torch lets the program free the outputs. So the handle must go.

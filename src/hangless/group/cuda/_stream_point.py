@@ -25,7 +25,7 @@ class StreamPoint(dist.Work):
         self._group = group
         self._device = device
         self._event = _cuda.new_event()
-        self._event.record(_cuda.current_stream(device)[1])
+        self._event.record(_cuda.current_stream(device))
 
     def is_completed(self) -> bool:
         with _graphs.safe_to_query(self._device):

@@ -18,6 +18,9 @@ from hangless.group._waiting import NO_LIMIT, checked_timeout, wait_on_host
 from hangless.group.cuda._group import CudaGroup
 from hangless.record._layout import BARRIER, FAILED, HAS_FUTURE, PENDING
 
+_STREAM_ONLY = timedelta(0)
+"""The timeout with which `wait` never blocks the host. It is told from others by its identity."""
+
 
 class StreamWork(dist.Work):
     """The handle of one call, or of one batch, that NCCL has enqueued."""
@@ -32,22 +35,14 @@ class StreamWork(dist.Work):
         self._work = work
         self._nccl = group.communicator.nccl  # The rewritten backend's work points to it without owning it.
 
-    def _ask_nccl(self, method: str) -> Any:
-        """Calls this method of NCCL's handle, if there is one. Raises the verdict if a call has failed."""
+    def _on_error(self, error: RuntimeError) -> None:
+        """Deals with an error of NCCL's handle. Unless that is the program's to have, it awaits the verdict."""
         comm = self._group.comm
-        result = None
-        if self._work is not None and not comm.stopped:
-            try:
-                result = getattr(self._work, method)()
-            except RuntimeError as error:
-                if hasattr(error, "verdict") or comm.is_gpu_fault(error) or self._calls[-1].state != PENDING:
-                    raise
-                # NCCL's error is only evidence. The verdict, which this waits for, names who caused it.
-                comm.note_backend_error(self._calls[-1], error_summary(error))
-                wait_on_host(self._group.supervised, self._calls[-1], None)
-        if comm.stopped and not self.is_success():
-            raise self._group.supervised.error()
-        return result
+        if hasattr(error, "verdict") or comm.is_gpu_fault(error) or self._calls[-1].state != PENDING:
+            raise error
+        # NCCL's error is only evidence. The verdict, which this waits for, names who caused it.
+        comm.note_backend_error(self._calls[-1], error_summary(error))
+        wait_on_host(self._group.supervised, self._calls[-1], None)
 
     def _note_ordered(self) -> None:
         """Records that the current stream waits for the calls."""
@@ -56,12 +51,22 @@ class StreamWork(dist.Work):
 
     def wait(self, timeout: timedelta | None = NO_LIMIT) -> bool:
         """Orders the current stream. With a timeout, blocking waits or a barrier, the host waits too."""
-        if timeout is not NO_LIMIT:
+        if timeout is not NO_LIMIT and timeout is not _STREAM_ONLY:
             timeout = checked_timeout(timeout)
-        self._ask_nccl("wait")
-        if self._work is not None:
-            self._group.comm.order_after(self._calls, self._work)
-        if timeout or self._group.blocking_wait or self._calls[-1].kind == BARRIER:
+        group = self._group
+        comm = group.comm
+        work = self._work
+        if work is not None and not comm.stopped:
+            try:
+                work.wait()
+                comm.order_after(self._calls, work)
+            except RuntimeError as error:
+                self._on_error(error)
+        if comm.stopped and not self.is_success():
+            raise group.supervised.error()
+        if timeout is _STREAM_ONLY:
+            return True
+        if timeout or group.blocking_wait or self._calls[-1].kind == BARRIER:
             for call in self._calls:
                 if call.state == PENDING and _cuda.is_capturing():  # Its end could never be seen.
                     raise RuntimeError(
@@ -72,8 +77,7 @@ class StreamWork(dist.Work):
         return True
 
     def synchronize(self) -> None:
-        self._ask_nccl("wait")
-        self._note_ordered()
+        self.wait(_STREAM_ONLY)
 
     block_current_stream = synchronize
 
@@ -92,7 +96,12 @@ class StreamWork(dist.Work):
 
     def get_future(self) -> Any:
         """NCCL's own future, which is complete at once and orders the streams of those who use it."""
-        future = self._ask_nccl("get_future")
+        future = None
+        if self._work is not None and not self._group.comm.stopped:
+            try:
+                future = self._work.get_future()
+            except RuntimeError as error:
+                self._on_error(error)
         if future is None:
             if self._group.supervised.verdict:
                 raise self._group.supervised.error()
