@@ -14,7 +14,7 @@
 #define NAMES(X)                                                                                    \
     X(layout) X(is_cpu) X(is_nested) X(is_contiguous) X(is_neg) X(data_ptr) X(storage_offset)       \
     X(nbytes) X(dtype) X(reduceOp) X(asyncOp) X(timeout) X(co_filename) X(f_back)        \
-    X(is_cuda) X(get_device) X(shape)
+    X(is_cuda) X(get_device) X(numel)
 #define FIELD(name) PyObject *name;
 static struct { NAMES(FIELD) } names;
 
@@ -258,10 +258,9 @@ static bool add_part(signature *signature, PyObject *part) {
 static bool add_argument(signature *signature, PyObject *argument) {
     if ((PyObject *)Py_TYPE(argument) == known.tensor_type) {
         return is(PyObject_GetAttr(argument, names.is_cuda), Py_True) &&
-               is(PyObject_GetAttr(argument, names.is_nested), Py_False) && /* That kind has no shape. */
                add_part(signature, call_method(argument, names.get_device)) &&
                add_part(signature, PyObject_GetAttr(argument, names.dtype)) &&
-               add_part(signature, PyObject_GetAttr(argument, names.shape));
+               add_part(signature, call_method(argument, names.numel));
     }
     if (PyLong_CheckExact(argument)) return add_part(signature, Py_NewRef(argument));
     /* The marks around a list keep its items apart from their neighbours. They also bound the recursion. */

@@ -43,35 +43,18 @@ static PyObject *entry_new(PyTypeObject *type, PyObject *args, PyObject *keyword
     return begin(type, owner, &call, status, flags);
 }
 
-/* The constructor for a call on a CUDA stream. To parse a format would take twice as long. */
-static PyObject *entry_on_stream(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    enum { LEDGER, GROUP, METADATA, SEQ, SITE, TIMEOUT, TAG, IS_ORDERED, ARGUMENTS };
-    /* `CallMetadata`, in engines/_tracked.py, is read by position. */
-    enum { KIND, DTYPE, ITEMSIZE, REDUCE_OP, ELEMENTS, PEER, UNUSED_TAG, SIGNATURE, FIELDS };
-    if (count != ARGUMENTS || Py_TYPE(args[LEDGER]) != ledger_type || PyTuple_Size(args[METADATA]) != FIELDS) {
-        return PyErr_Format(PyExc_TypeError, "entry_on_stream takes a ledger, a group, metadata and five more");
+PyObject *entry_open(PyObject *ledger, call *call, status status, uint8_t flags) {
+    if (Py_TYPE(ledger) != ledger_type) return PyErr_Format(PyExc_TypeError, "an entry needs a ledger");
+    PyObject *self = begin(entry_type, (LedgerObject *)ledger, call, status, flags);
+    if (self) call->id = ((EntryObject *)self)->entry.call.id;
+    return self;
+}
+
+void entry_add_stream(PyObject *object) {
+    EntryObject *self = (EntryObject *)object;
+    if (object && Py_TYPE(object) == entry_type && is_pending(self)) {
+        entry_add_waiter(ledger_of(self), &self->entry, true, 1);
     }
-    uint64_t fields[FIELDS];
-    for (int i = 0; i < FIELDS; i++) {
-        fields[i] = PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(args[METADATA], i));
-    }
-    call call = {
-        .group = (uint32_t)PyLong_AsUnsignedLongLongMask(args[GROUP]),
-        .seq = PyLong_AsUnsignedLongLongMask(args[SEQ]),
-        .site = (uint32_t)PyLong_AsUnsignedLongLongMask(args[SITE]),
-        .timeout = PyLong_AsUnsignedLongLongMask(args[TIMEOUT]),
-        .tag = (int64_t)PyLong_AsUnsignedLongLongMask(args[TAG]),
-        .kind = (uint8_t)fields[KIND],
-        .dtype = (uint8_t)fields[DTYPE],
-        .itemsize = (uint8_t)fields[ITEMSIZE],
-        .reduce_op = (uint8_t)fields[REDUCE_OP],
-        .count = fields[ELEMENTS],
-        .peer = (int32_t)fields[PEER],
-        .signature = fields[SIGNATURE],
-    };
-    if (PyErr_Occurred()) return NULL;
-    status status = {.timed_waiters = args[IS_ORDERED] == Py_True};
-    return begin(entry_type, (LedgerObject *)args[LEDGER], &call, status, FLAG_ON_STREAM);
 }
 
 static PyObject *hold(EntryObject *self, PyObject *unused) {
@@ -162,11 +145,6 @@ static PyObject *finish_with(EntryObject *self, PyObject *offered) {
     return finish(self, Py_True);
 }
 
-static PyObject *add_stream(EntryObject *self, PyObject *unused) {
-    if (is_pending(self)) entry_add_waiter(ledger_of(self), &self->entry, true, 1);
-    Py_RETURN_NONE;
-}
-
 static PyObject *get_id(EntryObject *self, void *unused) {
     return PyLong_FromUnsignedLongLong(self->entry.call.id);
 }
@@ -190,18 +168,12 @@ static PyMethodDef methods[] = {
     METHOD("add_waiter", add_waiter, METH_VARARGS),
     METHOD("finish", finish, METH_O),
     METHOD("finish_with", finish_with, METH_O),
-    METHOD("add_stream", add_stream, METH_NOARGS),
     METHOD("insist", insist, METH_NOARGS),
     {0},
 };
 
 static PyGetSetDef attributes[] = {
     {"id", (getter)get_id},
-    {0},
-};
-
-PyMethodDef entry_functions[] = {
-    METHOD("entry_on_stream", entry_on_stream, METH_FASTCALL),
     {0},
 };
 

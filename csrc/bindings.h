@@ -85,7 +85,16 @@ extern PyMethodDef word_functions[];
 
 /* bind_entry.c */
 
-extern PyMethodDef entry_functions[];
+/* A new `Entry`, whose id it also leaves in `call`. */
+PyObject *entry_open(PyObject *ledger, call *, status, uint8_t flags);
+/* Records that a CUDA stream waits for the call of this `Entry`. */
+void entry_add_stream(PyObject *entry);
+
+/* bind_stream_call.c and bind_stream_steps.c */
+
+extern PyType_Spec stream_call_spec;
+extern PyType_Spec stream_steps_spec;
+bool stream_steps_init(void);
 
 /* bind_memory.c */
 

@@ -1,6 +1,6 @@
 /* Creates the module `hangless._native`, and wraps the system calls that some builds of Python lack.
  * comm.h is the place to start reading this folder. */
-#include "bindings.h"
+#include "stream_call.h"
 
 #include <sys/mman.h>
 
@@ -100,8 +100,10 @@ PyMODINIT_FUNC PyInit__native(void) {
     op_type = add_type(module, &op_spec);
     if (!op_type) goto failed;
     if (!add_type(module, &comm_spec)) goto failed;
+    stream_call_type = add_type(module, &stream_call_spec);
+    if (!stream_call_type) goto failed;
+    if (!add_type(module, &stream_steps_spec) || !stream_steps_init()) goto failed;
     if (PyModule_AddFunctions(module, memory_functions) < 0) goto failed;
-    if (PyModule_AddFunctions(module, entry_functions) < 0) goto failed;
     if (PyModule_AddFunctions(module, caller_functions) < 0) goto failed;
     if (PyModule_AddFunctions(module, abort_functions) < 0) goto failed;
     if (PyModule_AddFunctions(module, environment_functions) < 0) goto failed;

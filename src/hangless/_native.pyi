@@ -137,7 +137,7 @@ def all_reduce_again(
 def cuda_signature(
     name: str, arguments: tuple[object, ...], option_fields: dict[type, tuple[str, ...]], /
 ) -> tuple[object, ...] | None:
-    """A key that is equal for two calls on CUDA tensors if all but the tensors' memory is.
+    """A key that is equal for two CUDA calls which differ only in their tensors' memory and layout.
 
     `option_fields` has the attributes that matter in each class of options. None if the call has a timeout of
     its own, is being watched, or has other arguments than plain tensors, integers, lists and options.
@@ -145,22 +145,6 @@ def cuda_signature(
 
 def known_site(roles: dict[str, int], sites: dict[tuple[str, int, int], Any], /) -> Any:
     """What `sites` has for the user's line beyond the calling function. None if it has nothing."""
-
-def entry_on_stream(
-    ledger: Ledger,
-    group: int,
-    metadata: tuple[int, ...],
-    seq: int,
-    site: int,
-    timeout: int,
-    tag: int,
-    is_ordered: bool,
-    /,
-) -> Entry:
-    """A new `Entry` for a call on a CUDA stream. `is_ordered` says that the stream waits for it.
-
-    `metadata` is a `CallMetadata` of engines/_tracked.py, which C reads by position.
-    """
 
 @final
 class Ledger:
@@ -211,8 +195,6 @@ class Entry:
 
     def finish_with(self, offered: int, /) -> None:
         """Like `finish(True)`, and leaves this as the record's `offered`."""
-    def add_stream(self) -> None:
-        """Records that a CUDA stream waits for the call, as a timed waiter."""
     def insist(self) -> None:
         """Gets the call a record from the ring's reserve, if it has none."""
 
@@ -242,6 +224,112 @@ class Entry:
 
     def finish(self, done: bool | None, /) -> None:
         """Records that the call has succeeded or failed. None takes the record back instead."""
+
+class StreamCallFields:
+    """The fields of a call on a CUDA stream. Those that hold an object are None until they are set."""
+
+    def __init__(self, comm: Any, info: Any, site: int, timeout: int, /) -> None:
+        """`info` is a `CudaCallInfo`. C reads it, and its metadata, by position."""
+    comm: Any
+    info: Any
+    metadata: Any
+    site: int
+    timeout: int
+    kind: int
+    peer: int
+    is_message: bool
+    state: int
+    earlier: tuple[Any, ...] | None
+    """For the last collective of a replayed graph, the `info` of the group's others, which get no records."""
+    entry: Entry
+    id: int
+    seq: int
+    digest_before: int
+    """The group's digest without this call, in case that the call is withdrawn."""
+    stream: Any
+    """The stream that was current when it was launched."""
+    start: Any
+    """An event that completes when that stream reaches the call."""
+    end: Any
+    """An event behind the call, on a stream that waits for it."""
+    work: Any
+    """The backend's handle, until a stream waits for the call. It keeps the call's outputs alive."""
+    weak_work: Callable[[], Any] | None
+    """From then on, a weak reference to that handle."""
+    outcome: Any
+    """From then on, a future that holds no tensor. The backend completes it, but only after a delay."""
+    blocker: Any
+    """The last call that its stream was made to wait for before this one."""
+    ahead: tuple[Any, ...] | None
+    """The calls of the launch before it on a stream of the backend's. It cannot start until they end."""
+    is_ordered: bool
+    """Whether one of the program's streams waits for it."""
+    is_internal: bool
+    """Whether the backend runs it on a stream of its own."""
+    owns_events: bool
+    """False if it shares its events with the other calls of a batch."""
+
+class StreamSteps:
+    """The steps that every CUDA call of one group goes through. A subclass sets all the fields.
+
+    `calls` are those of one launch. `backend_stream` is a key for the backend's own stream that runs them, or
+    None if they run on the current stream or on one that is not known.
+    """
+
+    lock: Any
+    communicator: Any
+    stopped: bool
+    issued: int
+    threads: set[int]
+    """The threads that have launched calls, and so might read the garbage that an abort leaves."""
+    _ledger: Ledger | None
+    _group: int
+    _issued_messages: int
+    _digest: int
+    """A hash of all collectives so far. Like the two counts, it is guarded by `lock`."""
+    _pending: dict[Any, None]
+    _poll_at_count: int
+    """A launch that leaves more calls pending than this calls the subclass's `poll_events`."""
+    _inside: dict[object, int]
+    """The communicator's `inside`."""
+    _last_on_stream: dict[int, Any]
+    """By each stream's address, the last call that it waits for."""
+    _last_launches: dict[object, tuple[Any, ...]]
+    """By `backend_stream`. A launch that follows a pending message calls the subclass's `_flag_ahead`."""
+    _device: int | None
+    _streams: dict[int, Any]
+    """The streams of that device, by their addresses."""
+    _spare_events: list[Any]
+    _new_event: Callable[[], Any]
+    _stream_address: Callable[[int], int]
+    _stream_object: Callable[[int], Any]
+    _is_capturing: Callable[[], bool]
+
+    def _begin(self, calls: tuple[Any, ...], ordered: bool, backend_stream: object, /) -> bool:
+        """Gives the calls a start event and records, and makes them pending. False if the group has stopped.
+
+        With `ordered`, the current stream will wait for them.
+        """
+
+    def _follow(self, calls: tuple[Any, ...], backend_stream: object, work: Any, /) -> Any:
+        """Gives launched calls the means to see their end. Returns `work`, or None if a stream has them."""
+
+    def launch_again(
+        self, calls: tuple[Any, ...], backend_stream: object, name: str, args: tuple[Any, ...], /
+    ) -> Any:
+        """Does `_begin`, calls the stock group's method `name`, and does `_follow`.
+
+        The calls are ordered if there is no `backend_stream`.
+        """
+
+    def order_after(self, calls: tuple[Any, ...], work: Any, /) -> None:
+        """Records that the current stream now waits for the calls, whose handle is `work`.
+
+        From then on, stock torch lets the program free the outputs. So the calls let go of the handle.
+        """
+
+    def _retire(self, calls: tuple[Any, ...], is_done: bool, /) -> None:
+        """Ends calls whose records are finished, and takes back their events. The caller holds `lock`."""
 
 @final
 class Op:

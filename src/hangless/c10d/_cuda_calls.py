@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from operator import methodcaller
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -24,7 +24,7 @@ from hangless.compat import _cuda, _nccl
 from hangless.compat._runtime import hide_from_compiler
 from hangless.compat._world import OPTION_TYPES
 from hangless.engines.multihost._headers import balance_of
-from hangless.engines.nccl._call import CudaCallInfo, StreamCall
+from hangless.engines.nccl._call import CudaCallInfo, Launch, StreamCall
 from hangless.group._waiting import wait_on_host
 from hangless.group._work import Batch
 from hangless.group.cuda._group import CudaGroup
@@ -53,12 +53,6 @@ _OPTION_FIELDS = {
     for options in OPTION_TYPES
 }
 """What in torch's options makes a difference to a call's record."""
-# A program whose shapes keep changing would otherwise fill the memory.
-_MAX_REPEATS = 4096
-
-
-_Repeat: TypeAlias = tuple[CudaCallInfo, int, bool]
-"""What the checks have found out about a call: its arguments, its device, and whether it blocks."""
 
 
 def _cuda_device_of(tensors: Any) -> int | None:
@@ -102,7 +96,7 @@ def _routed(name: str, call: str, describe: Callable[..., CudaCallInfo]) -> Any:
             valid_rank(call, "root", opts.rootRank, group.size)
         info = describe(group.size, group.rank, opts, *tensor_args)
         handle = self._run(call, opts, (), self._start, device, info, methodcaller(name, *args, **named))
-        self._remember(signature, (info, device, not opts.asyncOp))
+        self._remember(signature, info, device, not opts.asyncOp)
         return handle
 
     method.__name__ = name
@@ -127,35 +121,41 @@ class CudaCalls(Collectives):
         """Makes a call like an earlier one without checking it again. Returns None if it has done nothing."""
         group = self._group
         cuda: Any = group.cuda
-        known = cuda.repeats.get(signature)
         comm = cuda.comm
+        known = comm.repeats.get(signature)
         is_special = comm.stopped or self._batch is not None or group.hook or not group.allows_shortcut
         if known is None or is_special or _cuda.is_capturing():
             return None
-        info, device, blocking = known
+        info, backend_stream = known
         sites = group.sites
-        call = StreamCall(
-            comm, info, (known_site(sites.roles, sites.by_line) or sites.here())[0], group.timeout_ns
-        )
+        site = known_site(sites.roles, sites.by_line) or sites.here()
+        call = StreamCall(comm, info, site.number, group.timeout_ns)
+        calls = (call,)
         try:
-            work = comm.launch_again(call, device, blocking, name, args)
+            work = comm.launch_again(calls, backend_stream, name, args)
         except BaseException as error:
-            group.on_exception(error)
-            raise
+            self._on_repeat_error(calls, error)
         if call.state == FAILED:
             raise cuda.supervised.error()
         if cuda.context.had_verdict:
             cuda.async_errors.start_afresh()
-        return FINISHED if blocking else StreamWork(cuda, [call], work)
+        return FINISHED if backend_stream is None else StreamWork(cuda, calls, work)
 
-    def _remember(self, signature: object, repeat: _Repeat) -> None:
+    def _on_repeat_error(self, calls: Launch, error: BaseException) -> NoReturn:
+        """Raises the error, or the verdict that explains it, as `_run` and `launch` would together."""
+        try:
+            has_verdict = self._cuda_half.comm.on_launch_error(calls, error)
+            raise self._cuda_half.supervised.error() if has_verdict else error
+        except BaseException as final:
+            self._group.on_exception(final)
+            raise
+
+    def _remember(self, signature: object, info: CudaCallInfo, device: int, blocking: bool) -> None:
         """Lets later calls with this signature take the repeat path, if this one was simply launched."""
         cuda = self._cuda_half
         needs_more = cuda.settings.strict or cuda.blocking_wait
         if signature and not needs_more and self._batch is None and not _cuda.is_capturing():
-            if len(cuda.repeats) >= _MAX_REPEATS:
-                cuda.repeats.clear()
-            cuda.repeats[signature] = repeat
+            cuda.comm.remember(signature, info, device, blocking)
 
     def _start(
         self, call_options: CallOptions, device: int, info: CudaCallInfo, run: Callable[[Any], Any]
@@ -172,11 +172,11 @@ class CudaCalls(Collectives):
             self._batch.append((call, run))
             return _DONE
         if _cuda.is_capturing():
-            return ReadyHandle(self._capture([call], device, run) or FINISHED)
-        work = self._launch(cuda, [call], device, blocking, run)
+            return ReadyHandle(self._capture((call,), device, run) or FINISHED)
+        work = self._launch(cuda, (call,), device, blocking, run)
         return _DONE if blocking else ReadyHandle(work)
 
-    def _capture(self, calls: list[StreamCall], device: int, run: Callable[[Any], Any]) -> Any:
+    def _capture(self, calls: Launch, device: int, run: Callable[[Any], Any]) -> Any:
         """Puts the calls into the graph that is being captured. They run only when that is replayed."""
         group = self._group
         cuda = self._cuda_half
@@ -189,7 +189,7 @@ class CudaCalls(Collectives):
     def _launch(
         self,
         cuda: CudaGroup,
-        calls: list[StreamCall],
+        calls: Launch,
         device: int,
         blocking: bool,
         run: Callable[[Any], Any],
@@ -255,12 +255,11 @@ class CudaCalls(Collectives):
 
         if not batch:
             return FINISHED
+        calls = tuple([call for call, _ in batch])
         if _cuda.is_capturing():
-            return self._capture([call for call, _ in batch], index, run)
+            return self._capture(calls, index, run)
         try:
-            return self._launch(
-                self._cuda_half, [call for call, _ in batch], index, False, run, is_batch=True
-            )
+            return self._launch(self._cuda_half, calls, index, False, run, is_batch=True)
         except BaseException as error:
             self._group.on_exception(error)
             raise
@@ -326,7 +325,7 @@ class CudaCalls(Collectives):
             return None
         info = metadata.message(kind, tensors, valid_rank(call, "peer", peer, self._group.size))
         handle = self._run(call, ASYNC, (), self._start, device, info, methodcaller(call, *args))
-        self._remember(signature, (info, device, False))
+        self._remember(signature, info, device, False)
         return handle
 
     def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Any:

@@ -36,6 +36,8 @@ class Op(Protocol):
 
     state: int
     """`PENDING`, then `DONE` or `FAILED`. A call on a group that has failed is `FAILED` from the start."""
+    id: int
+    """Identifies its record among all of this rank's calls."""
     seq: int
     """Its number in the group, from 1. Collectives are counted apart from sends and receives."""
     kind: int
@@ -45,10 +47,6 @@ class Op(Protocol):
     """Whether it was found to disagree with another rank's call."""
     kept: Any
     """Whatever keeps the call's memory alive until it ends."""
-
-    @property
-    def id(self) -> int:
-        """Identifies its record among all of this rank's calls."""
 
     def wait(self, duration: int = -1, counted: bool = True, /) -> int:
         """Waits for up to `duration` nanoseconds, or without limit if that is negative. Returns the state.

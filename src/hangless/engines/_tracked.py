@@ -39,7 +39,7 @@ def error_summary(error: BaseException) -> str:
 
 
 class CallMetadata(NamedTuple):
-    """What a call's record says of its arguments. `_native.entry_on_stream` reads the fields by position."""
+    """What a call's record says of its arguments. `_native.StreamCallFields` reads the fields by position."""
 
     kind: int
     dtype: int = 0

@@ -30,7 +30,7 @@ class DtypeHistory:
 
     def add(self, call: StreamCall) -> None:
         """Takes the group's next collective, just before its record is finished. It needs only the copies."""
-        for info in call.earlier:
+        for info in call.earlier or ():
             if info.metadata.kind in COPIES:
                 self.digest = hash((self.digest, info.metadata.dtype)) & _DIGEST_MASK
         if call.kind in COPIES:

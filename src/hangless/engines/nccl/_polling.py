@@ -25,7 +25,6 @@ from hangless.record import _layout as layout
 from hangless.record._agreement import COPIES
 from hangless.record._layout import DONE, NO_PEER, PENDING
 
-_MAX_SPARE_EVENTS = 1024
 # A thread that launches faster than the watchdog polls does the polling itself, so that finished calls give
 # their records and events back.
 _MAX_LAUNCHES_BETWEEN_POLLS = 256
@@ -35,9 +34,10 @@ _MAX_LAUNCHES_BETWEEN_POLLS = 256
 _CHECKPOINT_STRIDES = (4, 16, 64, 256, 1024, 4096)
 
 
-class PolledComm(TrackedComm):
+class PolledComm(_native.StreamSteps, TrackedComm):
     """Follows the calls that its subclass `StreamComm` launches, and keeps their records up to date."""
 
+    communicator: Communicator
     # Only a poll can find that a call is done, so the interval is what a wait adds to the call's time.
     poll_intervals = 20e-6, 1e-3
 
@@ -45,7 +45,7 @@ class PolledComm(TrackedComm):
         self, context: CommContext, communicator: Communicator, last_on_stream: dict[int, StreamCall]
     ) -> None:
         """`last_on_stream` has the last call that each stream waits for. All groups of a rank share it."""
-        super().__init__(context)
+        TrackedComm.__init__(self, context)
         self.communicator = communicator
         self._last_on_stream = last_on_stream
         self.interrupted: list[StreamCall] = []
@@ -53,7 +53,7 @@ class PolledComm(TrackedComm):
         self.is_gpu_fault: Callable[[BaseException], bool] = lambda error: False
         """Is told each error that CUDA or NCCL raises. True if it has reported this rank's GPU as faulty."""
         self._poll_at_count = _MAX_LAUNCHES_BETWEEN_POLLS  # Of pending calls.
-        self._spare_events: list[Any] = []
+        self._spare_events = []
         self._checkpoints = [deque[_native.Entry](maxlen=2) for _ in _CHECKPOINT_STRIDES]
         self._dtypes = DtypeHistory()
         self._captures = _graphs.captures()
@@ -162,7 +162,8 @@ class PolledComm(TrackedComm):
             if not call.is_message:
                 self._hold_as_last(call.entry)  # Before the entry is finished, which gives its record up.
             call.entry.finish(state == DONE)
-            self._retire([call], state)
+            self._retire((call,), state == DONE)
+            self.alarmed = self.alarmed and bool(self._pending)
 
     def _finish_collectives(self, calls: list[StreamCall]) -> None:
         """Finishes the oldest pending collectives, which are done. The caller holds the lock."""
@@ -173,36 +174,19 @@ class PolledComm(TrackedComm):
         recent = self.completed - 2 * shortest
         dtypes = self._dtypes
         for call in calls:
-            if call.earlier or call.kind in COPIES:
+            seq = call.seq
+            is_replay = call.earlier is not None
+            if is_replay or call.kind in COPIES:
                 dtypes.add(call)
-            if call.earlier or call.seq > recent or not call.seq % next_shortest:
+            if is_replay or seq > recent or not seq % next_shortest:
                 self._keep_as_checkpoint(call)
             call.entry.finish_with(dtypes.digest)
-        self._retire(calls, DONE)
-
-    def _retire(self, calls: list[StreamCall], state: int) -> None:
-        """Ends calls whose records are finished, and takes back their events."""
-        spare_events = self._spare_events
-        reuses_events = state == DONE and len(spare_events) < _MAX_SPARE_EVENTS
-        pending = self._pending
-        for call in calls:
-            # No function is called here, so that no exception can get between these two.
-            call.state = state
-            del pending[call]
-            if reuses_events and call.owns_events:
-                spare_events.append(call.start)
-                if call.end is not None:
-                    spare_events.append(call.end)
-            call.start = call.end = call.work = call.outcome = None
-            # Or the calls of a stream would keep all earlier ones alive.
-            call.blocker = None
-            call.ahead = ()
-        if not pending:
-            self.alarmed = False
+        self._retire(tuple(calls), True)
+        self.alarmed = self.alarmed and bool(self._pending)
 
     def _keep_as_checkpoint(self, call: StreamCall) -> None:
         for stride, entries in zip(_CHECKPOINT_STRIDES, self._checkpoints, strict=True):
-            if call.seq % stride > len(call.earlier):  # A replay counts if any of its calls would.
+            if call.seq % stride >= call.count:  # A replay counts if any of its calls would.
                 break  # Each stride is a multiple of the one before.
             if call.entry.hold():
                 if len(entries) == entries.maxlen:
@@ -220,6 +204,7 @@ class PolledComm(TrackedComm):
                 while entries:
                     entries.pop().release()
             self._dtypes.close()
+            self._ledger = None
             self._spare_events.clear()
             for stream, call in list(self._last_on_stream.items()):
                 if call.comm is self:

@@ -82,8 +82,6 @@ class CudaGroup:
         self._drainer = drainer
         self._fail_both_halves = fail_both_halves
         self._shutdown = NcclShutdown(supervised, self.communicator, settings.abort_timeout)
-        self.repeats: dict[object, Any] = {}
-        """For `CudaCalls`: what it knows of the calls that it has launched, by their signatures."""
         self._has_unseen_calls = False
         self._unfinished: list[StreamCall] = []
         """The calls that were still on the GPU when the group failed or was closed."""

@@ -50,7 +50,7 @@ class _Replayer:
 def _replay_as_call(group: CudaGroup, captured: _Captured, replay: Callable[[], Any]) -> None:
     site = group.context.sites.nearest.here().number
     call = StreamCall(group.comm, captured.collectives[-1], site, captured.timeout_ns())
-    call.earlier = captured.collectives[:-1]
+    call.earlier = tuple(captured.collectives[:-1])
     try:
         group.comm.launch_graph(call, captured.device, replay)
     except BaseException as error:

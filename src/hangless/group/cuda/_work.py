@@ -13,7 +13,7 @@ import torch.distributed as dist
 from hangless.compat import _cuda
 from hangless.compat._runtime import is_in_backward, is_waiting_for_backward, run_after_backward
 from hangless.engines._tracked import error_summary
-from hangless.engines.nccl._call import StreamCall
+from hangless.engines.nccl._call import Launch
 from hangless.group._waiting import NO_LIMIT, checked_timeout, wait_on_host
 from hangless.group.cuda._group import CudaGroup
 from hangless.record._layout import BARRIER, FAILED, HAS_FUTURE, PENDING
@@ -27,7 +27,7 @@ class StreamWork(dist.Work):
 
     __slots__ = ("_calls", "_group", "_nccl", "_work")
 
-    def __init__(self, group: CudaGroup, calls: list[StreamCall], work: Any) -> None:
+    def __init__(self, group: CudaGroup, calls: Launch, work: Any) -> None:
         """`work` is the backend's, unless the calls ran on the stream that they were issued on."""
         super().__init__()
         self._group = group
@@ -36,7 +36,7 @@ class StreamWork(dist.Work):
         self._nccl = group.communicator.nccl  # The rewritten backend's work points to it without owning it.
 
     def _on_error(self, error: RuntimeError) -> None:
-        """Deals with an error of NCCL's handle. Unless that is the program's to have, it awaits the verdict."""
+        """Deals with an error of NCCL's handle. It raises that, or else waits for the verdict."""
         comm = self._group.comm
         if hasattr(error, "verdict") or comm.is_gpu_fault(error) or self._calls[-1].state != PENDING:
             raise error
