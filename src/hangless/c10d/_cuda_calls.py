@@ -25,6 +25,7 @@ from hangless.compat._runtime import hide_from_compiler
 from hangless.compat._world import OPTION_TYPES
 from hangless.engines.multihost._headers import balance_of
 from hangless.engines.nccl._call import CudaCallInfo, Launch, StreamCall
+from hangless.group._group import Group
 from hangless.group._waiting import wait_on_host
 from hangless.group._work import Batch
 from hangless.group.cuda._group import CudaGroup
@@ -66,6 +67,41 @@ def _cuda_device_of(tensors: Any) -> int | None:
     return tensors.get_device() if isinstance(tensors, Tensor) and tensors.is_cuda else None
 
 
+def _repeat(caller: CudaCalls, signature: object, name: str, args: tuple[Any, ...]) -> Any:
+    """Makes a call like an earlier one without checking it again. Returns None if it has done nothing."""
+    group = caller._group
+    cuda: Any = group.cuda
+    comm = cuda.comm
+    known = comm.repeats.get(signature)
+    if known is None or group.hook or not group.allows_shortcut or caller._batch is not None:
+        return None
+    if comm.stopped or _cuda.is_capturing():  # In this order: a forked child must not call CUDA.
+        return None
+    info, backend_stream = known
+    sites = group.sites
+    site = known_site(sites.roles, sites.by_line) or sites.here()
+    calls = (StreamCall(comm, info, site.number, group.timeout_ns),)
+    try:
+        work = comm.launch_again(calls, backend_stream, name, args)
+    except BaseException as error:
+        _on_repeat_error(group, calls, error)
+    if calls[0].state == FAILED:
+        raise cuda.supervised.error()
+    if cuda.context.had_verdict:
+        cuda.async_errors.start_afresh()
+    return FINISHED if backend_stream is None else StreamWork(cuda, calls, work)
+
+
+def _on_repeat_error(group: Group, calls: Launch, error: BaseException) -> NoReturn:
+    """Raises the error, or the verdict that explains it, as `_run` and `launch` would together."""
+    assert group.cuda
+    try:
+        raise group.cuda.supervised.error() if group.cuda.comm.on_launch_error(calls, error) else error
+    except BaseException as final:
+        group.on_exception(final)
+        raise
+
+
 def _routed(name: str, call: str, describe: Callable[..., CudaCallInfo]) -> Any:
     """The method `name`, which gives CUDA tensors to NCCL and all others to `Collectives`.
 
@@ -78,7 +114,7 @@ def _routed(name: str, call: str, describe: Callable[..., CudaCallInfo]) -> Any:
 
     def method(self: CudaCalls, *args: Any, **named: Any) -> Any:
         signature = None if named else cuda_signature(name, args, _OPTION_FIELDS)
-        if signature and (handle := self._repeat(signature, name, args)) is not None:
+        if signature and (handle := _repeat(self, signature, name, args)) is not None:
             return handle
         tensor_args = args[:tensor_count]
         if len(tensor_args) < tensor_count:
@@ -116,39 +152,6 @@ class CudaCalls(Collectives):
         return self._group.cuda
 
     options = property(lambda self: self._cuda_half.nccl_options())
-
-    def _repeat(self, signature: object, name: str, args: tuple[Any, ...]) -> Any:
-        """Makes a call like an earlier one without checking it again. Returns None if it has done nothing."""
-        group = self._group
-        cuda: Any = group.cuda
-        comm = cuda.comm
-        known = comm.repeats.get(signature)
-        is_special = comm.stopped or self._batch is not None or group.hook or not group.allows_shortcut
-        if known is None or is_special or _cuda.is_capturing():
-            return None
-        info, backend_stream = known
-        sites = group.sites
-        site = known_site(sites.roles, sites.by_line) or sites.here()
-        call = StreamCall(comm, info, site.number, group.timeout_ns)
-        calls = (call,)
-        try:
-            work = comm.launch_again(calls, backend_stream, name, args)
-        except BaseException as error:
-            self._on_repeat_error(calls, error)
-        if call.state == FAILED:
-            raise cuda.supervised.error()
-        if cuda.context.had_verdict:
-            cuda.async_errors.start_afresh()
-        return FINISHED if backend_stream is None else StreamWork(cuda, calls, work)
-
-    def _on_repeat_error(self, calls: Launch, error: BaseException) -> NoReturn:
-        """Raises the error, or the verdict that explains it, as `_run` and `launch` would together."""
-        try:
-            has_verdict = self._cuda_half.comm.on_launch_error(calls, error)
-            raise self._cuda_half.supervised.error() if has_verdict else error
-        except BaseException as final:
-            self._group.on_exception(final)
-            raise
 
     def _remember(self, signature: object, info: CudaCallInfo, device: int, blocking: bool) -> None:
         """Lets later calls with this signature take the repeat path, if this one was simply launched."""
@@ -318,7 +321,7 @@ class CudaCalls(Collectives):
         """Returns None for CPU tensors."""
         args = tensors, peer, tag
         signature = cuda_signature(call, args, _OPTION_FIELDS)
-        if signature and (handle := self._repeat(signature, call, args)):
+        if signature and (handle := _repeat(self, signature, call, args)) is not None:
             return handle
         device = _cuda_device_of(tensors)
         if device is None:

@@ -73,6 +73,7 @@ def configured(rank, size, init_method):
         seen = [backend.environment[name] for name in (*USERS, "TORCH_NCCL_ENABLE_MONITORING")]
         assert seen == ["0", "0", "1", "0"]
     assert dict(os.environ) == before
+    assert {name: nccl_double.getenv(name) for name in USERS} == USERS
 
     ours = dist.group.WORLD._get_backend(GPU)
     assert ours.register_mem_pool("a pool") == "registered a pool"
@@ -122,11 +123,10 @@ def test_a_connection_that_never_comes_leaves_the_store_usable(gpus):
 
 
 def stuck_in_a_split(rank):
-    before = dict(os.environ)
     if rank == 1:
         nccl_double.Backend.perform_nocolor_split = lambda *_: die()
     error = caught(hangless.split_group, [[0]])
-    assert dict(os.environ) == before
+    assert nccl_double.getenv("TORCH_NCCL_ENABLE_MONITORING") is None
     return error
 
 

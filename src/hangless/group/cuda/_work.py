@@ -18,6 +18,7 @@ from hangless.group._waiting import NO_LIMIT, checked_timeout, wait_on_host
 from hangless.group.cuda._group import CudaGroup
 from hangless.record._layout import BARRIER, FAILED, HAS_FUTURE, PENDING
 
+_init_work = dist.Work.__init__  # Through `super`, it would take a quarter longer.
 _STREAM_ONLY = timedelta(0)
 """The timeout with which `wait` never blocks the host. It is told from others by its identity."""
 
@@ -29,7 +30,7 @@ class StreamWork(dist.Work):
 
     def __init__(self, group: CudaGroup, calls: Launch, work: Any) -> None:
         """`work` is the backend's, unless the calls ran on the stream that they were issued on."""
-        super().__init__()
+        _init_work(self)
         self._group = group
         self._calls = calls
         self._work = work
