@@ -26,6 +26,8 @@ MODULES = (
 ALONE = (
     # The ranks must reach a call within 1 s of each other.
     "test_a_call_queued_behind_a_long_kernel_is_no_alarm",
+    # Its calls must end within 2 s.
+    "test_calls_that_are_done_are_no_alarm_while_the_stream_that_waited_for_them_is_busy",
     # An abort must return within 4 s.
     "test_a_kernel_runs_after_destroy_and_the_log_names_the_streams",
     # Each of its 600 calls waits until both ranks have had their turn on the GPU.

@@ -5,6 +5,7 @@ import os
 import random
 import sys
 from datetime import timedelta
+from operator import attrgetter
 
 import nccl_group
 import pytest
@@ -12,7 +13,6 @@ import torch
 import torch.distributed as dist
 from gpu_jobs import all_reduce, on_gpu
 from jobs import until
-from msgspec.structs import replace
 
 from hangless.engines.nccl._launching import StreamComm
 from hangless.record._reader import LedgerReader
@@ -59,9 +59,10 @@ def makes_seeded_calls(rank, may_repeat):
     results = [random_call(chance, rank) for _ in range(300)]
     until(dist.group.WORLD._is_idle)
     snapshot = LedgerReader(os.dup(group.context.ledger.fd)).snapshot(1000)
-    timeless = {"issued_at": 0, "finished_at": 0, "blocked_at": 0, "waited": 0, "stack": ()}
-    # Whether a poll saw a call queued or started depends on timing.
-    records = [replace(call, **timeless, offered=0) for call in snapshot.operations if call.on_stream]
+    # The other fields depend on when the calls were polled.
+    what = ("kind", "dtype", "count", "reduce_op", "peer", "signature")
+    fields = attrgetter("id", "seq", "state", "site", "timeout", "tag", *what)
+    records = [fields(call) for call in snapshot.operations if call.on_stream]
     return results, records, len(checked)
 
 
