@@ -97,7 +97,7 @@ class Backend:
         if not self.has_transports:
             cuda.wait_as_c_would(lambda release: start_thread("double-connect", meet, release))
         if not self.has_transports:
-            raise dist.DistBackendError("NCCL error: internal error")
+            raise self.Error("NCCL error: internal error")
 
     def stream_for(self, peer):
         """The stream of an asynchronous call. `peer` is None unless it is a lone send or receive."""
@@ -154,7 +154,7 @@ class Backend:
             _crash("freed before a graph that refers to it")
         if aborts.together:
             aborts.together.wait()
-        self.link.is_aborted, self.error = True, ErrorType.COMM_ERROR
+        self.link.is_aborted, self.error = True, self.error or self.error_after_abort
         self._await_graphs()
 
     def shutdown(self):
@@ -170,7 +170,10 @@ class Older(Backend):
     Unless it was connected explicitly, each pair of ranks has a stream of its own for those.
     """
 
+    Error = dist.DistBackendError
+    error_after_abort = ErrorType.SUCCESS
     has_work_when_synchronous = False
+    hides_cuda_errors = False
     watchdog_interval = 0.1
 
     def comm_split_count(self):
@@ -191,7 +194,11 @@ class Older(Backend):
 
 
 class Rewritten(Backend):
+    Error = RuntimeError
+    error_after_abort = ErrorType.COMM_ERROR
     has_work_when_synchronous = True
+    hides_cuda_errors = True
+    """A handle whose query meets one says only that its call has failed."""
     watchdog_interval = 1.0
 
     class Options(Options):

@@ -19,6 +19,10 @@ gpus_used = []
 """The GPU of each collective that had any elements."""
 
 
+def _has_hidden_error(backend):
+    return backend.hides_cuda_errors and bool(cuda.device.error)
+
+
 class Outcome:
     """The future of `get_future_result`. The backend's watchdog completes it, and it holds no tensor."""
 
@@ -30,7 +34,7 @@ class Outcome:
         return was_seen or bool(self.value())
 
     def value(self):
-        return int(self._backend.get_error())
+        return int(self._backend.get_error() or _has_hidden_error(self._backend))
 
 
 class Work:
@@ -40,12 +44,12 @@ class Work:
 
     def wait(self):
         cuda.current_stream().wait_event(self._end)
-        if cuda.device.runs_host_code:
+        if cuda.device.runs_host_code or self._backend.environment["TORCH_NCCL_BLOCKING_WAIT"] == "1":
             cuda.current_stream().synchronize()
         return True
 
     def is_completed(self):
-        return bool(self._backend.get_error()) or self._end.query()
+        return bool(self._backend.get_error()) or _has_hidden_error(self._backend) or self._end.query()
 
     def result(self):
         return self._outputs
@@ -134,7 +138,7 @@ class Group:
         backend, current = self._backend, cuda.current_stream()
         backend.prepare(peer)
         if backend.link.is_aborted:
-            raise dist.DistBackendError("NCCL communicator was aborted")
+            raise backend.Error("NCCL communicator was aborted")
         if self._batch is not None:
             self._batch.kernels.append(kernel)
             self._batch.outputs.extend(outputs)
