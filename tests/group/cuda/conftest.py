@@ -2,7 +2,13 @@
 
 import pytest
 
-pytest.register_assert_rewrite("gpu_jobs")
+pytest.register_assert_rewrite("contract_jobs", "gpu_jobs")
+
+
+def pytest_generate_tests(metafunc):
+    """Runs the contract tests on both doubles. tests/gpu imports them too, and runs each only once."""
+    if metafunc.module.__name__.endswith("_contract"):
+        metafunc.parametrize("generation", ["older", "rewritten"])
 
 
 @pytest.fixture
