@@ -1,16 +1,21 @@
 """What can be checked against torch's real NCCL backend without a GPU."""
 
 import copy
+import ctypes
+import re
 import subprocess
 import sys
+import weakref
+from pathlib import Path
 
+import cuda_double
 import nccl_double
 import pytest
 import torch
 import torch.distributed as dist
 
 from hangless.c10d._process_group import _CudaBackend
-from hangless.compat import _nccl
+from hangless.compat import _graphs, _libraries, _nccl
 
 pytestmark = [
     pytest.mark.integration,
@@ -20,14 +25,53 @@ pytestmark = [
 
 def test_the_backend_has_what_we_use():
     used = {"abort", "shutdown", "get_error", "eager_connect_single_device", "perform_nocolor_split"}
-    used |= {"options", "bound_device_id", "rank", "size", "mem_allocator", "allocate_tensor"}
+    used |= {"options", "bound_device_id", "rank", "size", "mem_allocator", "allocate_tensor", "_comm_ptr"}
     assert used | {"split" if _nccl._is_rewritten() else "comm_split_count"} <= set(
         dir(dist.ProcessGroupNCCL)
     )
     assert _nccl._is_rewritten() == (torch.__version__ >= "2.16")
     assert {"wait", "is_completed", "get_future", "get_future_result", "result"} <= set(dir(dist.Work))
     assert set(nccl_double.ErrorType.__members__) <= set(torch._C._distributed_c10d.ErrorType.__members__)
-    assert torch._C._cuda_getCurrentRawStream and dist.Store.clone
+    assert torch._C._cuda_getCurrentRawStream and torch._C._cuda_hasPrimaryContext and dist.Store.clone
+
+
+def test_nccls_revoke_is_found_and_accepts_a_null_communicator():
+    revoke = _libraries.function("ncclCommRevoke", may_block=True)
+    assert revoke(ctypes.c_void_p(None), 0) == 0
+    assert _libraries.function("ncclCommNoSuchFunction", may_block=True) is None
+
+
+def test_cudas_exchange_of_capture_modes_is_found():
+    assert _libraries.function("cudaThreadExchangeStreamCaptureMode", may_block=False)
+
+
+def test_the_capture_modes_have_the_numbers_in_cudas_header():
+    header = next(Path(torch.__path__[0]).parent.glob("nvidia/*/include/driver_types.h"), None)
+    if header is None:
+        pytest.skip("CUDA's headers are not installed")
+    numbers = dict(re.findall(r"cudaStreamCaptureMode(\w+)\s*=\s*(\d+)", header.read_text()))
+    assert int(numbers["Relaxed"]) == _graphs._RELAXED_MODE == cuda_double.RELAXED_MODE
+    assert int(numbers["Global"]) == cuda_double.GLOBAL_MODE
+
+
+def test_a_handle_can_be_weakly_referenced_and_frees_its_outputs_when_dropped():
+    # Python sees NCCL's handles as plain `Work` objects, like this one. It needs no GPU and no group.
+    future, tensor = torch.futures.Future(), torch.zeros(1)
+    future.set_result([tensor])
+    work = torch._C._distributed_c10d._create_work_from_future(future)
+    assert type(work) is dist.Work
+    weak_work, weak_tensor = weakref.ref(work), weakref.ref(tensor)
+    del future, tensor
+    assert weak_work() is work and weak_tensor() is not None
+    del work
+    assert weak_work() is None and weak_tensor() is None
+
+
+def test_a_graph_takes_attributes_and_can_be_a_key():
+    graph_class = torch.cuda.CUDAGraph  # An instance would need a GPU.
+    assert graph_class.__dictoffset__ and graph_class.__weakrefoffset__
+    assert graph_class.__hash__ is object.__hash__
+    assert {"capture_begin", "capture_end", "replay"} <= set(vars(graph_class))
 
 
 def test_options_are_copied_whole():
