@@ -28,8 +28,8 @@ def getenv(name):
     return value and value.decode()
 
 
-def _crash(reason):
-    print(f"use after free in NCCL: {reason}", file=sys.stderr, flush=True)
+def _crash(reason, kind="use after free"):
+    print(f"{kind} in NCCL: {reason}", file=sys.stderr, flush=True)
     os.abort()
 
 
@@ -60,7 +60,7 @@ class Backend:
         self.has_transports = False
         self.link, self.stream = kernels.Link(None, rank, size), cuda.Stream()
         self.error, self.ended_by, self.bound_device_id = ErrorType.SUCCESS, [], None
-        self.is_connected = self.was_split_off = False
+        self.is_connected = self.was_split_off = self.is_locked_by_child = False
         self.pair_streams = {}
         backends.append(self)
 
@@ -74,6 +74,8 @@ class Backend:
         return self.error
 
     def _comm_ptr(self):
+        if self.is_locked_by_child:
+            _crash("_comm_ptr would wait for a split to end, and hold the GIL meanwhile", "deadlock")
         return id(self) if self.is_connected else 0
 
     @contextlib.contextmanager
@@ -114,7 +116,9 @@ class Backend:
         assert not self.is_connected
         if parent := self.options.split_from:
             assert 0 <= self.options.split_color < 2**31
+            parent.is_locked_by_child = True
             parent.perform_nocolor_split(device)
+            parent.is_locked_by_child = False
             self.was_split_off = True
         if self.rank() == 0:
             self.store.set("ready", "")
