@@ -28,8 +28,8 @@ def getenv(name):
     return value and value.decode()
 
 
-def _crash(reason):
-    print(f"use after free in NCCL: {reason}", file=sys.stderr, flush=True)
+def _crash(reason, kind="use after free"):
+    print(f"{kind} in NCCL: {reason}", file=sys.stderr, flush=True)
     os.abort()
 
 
@@ -60,7 +60,7 @@ class Backend:
         self.has_transports = False
         self.link, self.stream = kernels.Link(None, rank, size), cuda.Stream()
         self.error, self.ended_by, self.bound_device_id = ErrorType.SUCCESS, [], None
-        self.is_connected = self.was_split_off = False
+        self.is_connected = self.was_split_off = self.is_locked_by_child = False
         self.pair_streams = {}
         backends.append(self)
 
@@ -74,6 +74,8 @@ class Backend:
         return self.error
 
     def _comm_ptr(self):
+        if self.is_locked_by_child:
+            _crash("_comm_ptr would wait for a split to end, and hold the GIL meanwhile", "deadlock")
         return id(self) if self.is_connected else 0
 
     @contextlib.contextmanager
@@ -97,7 +99,7 @@ class Backend:
         if not self.has_transports:
             cuda.wait_as_c_would(lambda release: start_thread("double-connect", meet, release))
         if not self.has_transports:
-            raise dist.DistBackendError("NCCL error: internal error")
+            raise self.Error("NCCL error: internal error")
 
     def stream_for(self, peer):
         """The stream of an asynchronous call. `peer` is None unless it is a lone send or receive."""
@@ -114,7 +116,9 @@ class Backend:
         assert not self.is_connected
         if parent := self.options.split_from:
             assert 0 <= self.options.split_color < 2**31
+            parent.is_locked_by_child = True
             parent.perform_nocolor_split(device)
+            parent.is_locked_by_child = False
             self.was_split_off = True
         if self.rank() == 0:
             self.store.set("ready", "")
@@ -154,7 +158,7 @@ class Backend:
             _crash("freed before a graph that refers to it")
         if aborts.together:
             aborts.together.wait()
-        self.link.is_aborted, self.error = True, ErrorType.COMM_ERROR
+        self.link.is_aborted, self.error = True, self.error or self.error_after_abort
         self._await_graphs()
 
     def shutdown(self):
@@ -170,7 +174,10 @@ class Older(Backend):
     Unless it was connected explicitly, each pair of ranks has a stream of its own for those.
     """
 
+    Error = dist.DistBackendError
+    error_after_abort = ErrorType.SUCCESS
     has_work_when_synchronous = False
+    hides_cuda_errors = False
     watchdog_interval = 0.1
 
     def comm_split_count(self):
@@ -191,7 +198,11 @@ class Older(Backend):
 
 
 class Rewritten(Backend):
+    Error = RuntimeError
+    error_after_abort = ErrorType.COMM_ERROR
     has_work_when_synchronous = True
+    hides_cuda_errors = True
+    """A handle whose query meets one says only that its call has failed."""
     watchdog_interval = 1.0
 
     class Options(Options):
