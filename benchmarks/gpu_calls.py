@@ -133,7 +133,7 @@ def without_a_gpu(
     _cuda.has_gpus, _cuda.new_event = lambda: True, lambda: idle
     _cuda.with_thread_state = lambda run, stream: run
     _nccl.new_nccl, _nccl.create_communicator = lambda *_: _nccl.Nccl(idle, idle), lambda *_: None
-    _nccl.has_failed = lambda outcome: False
+    _nccl.has_failed = _nccl.is_nonblocking = _nccl.communicator_address = lambda *_: False
     dist.init_process_group("hangless", init_method=init_method, rank=rank, world_size=size)
     profiler = cProfile.Profile()
     if profile:

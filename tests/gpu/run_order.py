@@ -2,6 +2,7 @@
 
 MODULES = (
     "test_nccl_contract",
+    "test_cuda_contract",
     "test_programs_with_calls",
     "test_calls_on_streams",
     "test_programs_with_ddp",

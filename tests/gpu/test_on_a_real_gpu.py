@@ -7,10 +7,12 @@ import torch
 import torch.distributed as dist
 from gpu_jobs import GPU, warm_up
 from test_calls_on_streams import *  # noqa: F403
+from test_cuda_contract import *  # noqa: F403
 from test_faults_on_streams import *  # noqa: F403
 from test_gpu_faults_on_streams import *  # noqa: F403
 from test_graphs_on_streams import *  # noqa: F403
 from test_groups_on_streams import *  # noqa: F403
+from test_nccl_contract import *  # noqa: F403
 from test_order_on_streams import *  # noqa: F403
 from test_threads_on_streams import *  # noqa: F403
 from test_torch_features_on_streams import *  # noqa: F403

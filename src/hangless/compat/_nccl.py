@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from hangless._native import replace_variables
+from hangless._options import TRUE_WORDS
 from hangless.compat import _libraries
 from hangless.compat._world import Store
 from hangless.system._locks import process_lock
@@ -212,18 +213,30 @@ def create_communicator(nccl: Nccl, device: int) -> None:
     nccl.group.allreduce([torch.zeros(0, device=torch.device("cuda", device))], options)
 
 
-def revoke(nccl: Nccl, device: int) -> bool:
-    """Ends the kernels and the host's waits of the group's communicator, and frees nothing.
+def is_nonblocking(nccl: Nccl) -> bool:
+    """Whether its communicators are of the kind that NCCL lets one thread abort while another waits."""
+    for setting in (os.environ.get("NCCL_COMM_BLOCKING"), nccl.backend.options.config.blocking):
+        if str(setting) in ("0", "1"):
+            return str(setting) == "0"
+    return user_value("TORCH_NCCL_USE_COMM_NONBLOCKING") in TRUE_WORDS
 
-    Returns whether it could: NCCL has had `ncclCommRevoke` only since 2.28. The communicators that the
-    older backend makes for pairs of ranks are out of reach.
+
+def communicator_address(nccl: Nccl, device: int) -> int:
+    """The address of the group's communicator on this device, or 0 if it has none.
+
+    Ask as soon as it exists. The older backend takes a lock for this without releasing the GIL, and a split
+    holds that lock while it waits for the peers.
+    """
+    with torch.cuda.device(device):
+        return int(nccl.backend._comm_ptr())
+
+
+def revoke(address: int) -> bool:
+    """Ends the kernels and the host's waits of a communicator, and frees nothing.
+
+    Returns whether it could: NCCL has had `ncclCommRevoke` only since 2.28.
     """
     function = _libraries.function("ncclCommRevoke", may_block=True)
-    try:
-        with torch.cuda.device(device):  # The older backend has a communicator for each device.
-            address = nccl.backend._comm_ptr()
-    except RuntimeError:
-        return False
     if function is None or not address:
         return False
     function(ctypes.c_void_p(address), 0)  # Even if it reports an error, it has first set the abort flag.

@@ -310,24 +310,16 @@ class LedgerReader:
     def _update_counters(self, operations: list[tuple[int, Operation]]) -> None:
         """Brings each open group's `issued` and `completed` up to date. Its collectives finish in order."""
         newest: dict[int, int] = {}
-        finished: dict[int, int] = {}
-        unfinished: dict[int, Operation] = {}
+        unfinished: dict[int, int] = {}
         for group, operation in operations:
             if operation.kind not in POINT_TO_POINT:
                 newest[group] = max(operation.seq, newest.get(group, 0))
-                if operation.state is State.DONE:
-                    finished[group] = max(operation.seq, finished.get(group, 0))
-                else:
-                    unfinished.setdefault(group, operation)
+                if operation.state is not State.DONE:
+                    unfinished.setdefault(group, operation.seq)
         for group, seq in newest.items():
             known = self._noted.groups[group]
             issued = max(known.issued, seq)
-            oldest = unfinished.get(group)
-            completed = oldest.seq - 1 if oldest else seq
-            if oldest and oldest.on_stream and oldest.state is State.PENDING and not known.watched:
-                # It may be a graph's replay, which also stands for the calls just before it.
-                completed = min(completed, finished.get(group, completed))
-            completed = max(known.completed, completed)
+            completed = max(known.completed, unfinished.get(group, seq + 1) - 1)
             is_open = known.left is None and known.verdict is None  # Otherwise its note has the counts.
             if is_open and (issued, completed) != (known.issued, known.completed):
                 self._noted.amend(group, issued=issued, completed=completed)

@@ -46,7 +46,7 @@ class ErrorType(enum.IntEnum):
 class Options:
     def __init__(self):
         self.is_high_priority_stream = False
-        self.config = types.SimpleNamespace(max_ctas=None)
+        self.config = types.SimpleNamespace(max_ctas=None, blocking=-(2**31))
         self.split_from = self.split_color = None
 
 
@@ -152,7 +152,7 @@ class Backend:
         """It ends the kernels, waits for the graphs unless it follows a revoke, and frees the memory."""
         was_revoked = "revoke" in self.ended_by
         self.ended_by.append("abort")
-        if self.threads_inside and (self.is_connected or self.pair_streams):
+        if self.threads_inside and (self.is_connected or self.pair_streams) and self.options.config.blocking:
             _crash("aborted with a thread inside")
         if was_revoked and self._is_in_a_graph():
             _crash("freed before a graph that refers to it")
@@ -176,6 +176,7 @@ class Older(Backend):
 
     Error = dist.DistBackendError
     error_after_abort = ErrorType.SUCCESS
+    aborts_in_a_failed_wait = True
     has_work_when_synchronous = False
     hides_cuda_errors = False
     watchdog_interval = 0.1
@@ -200,6 +201,7 @@ class Older(Backend):
 class Rewritten(Backend):
     Error = RuntimeError
     error_after_abort = ErrorType.COMM_ERROR
+    aborts_in_a_failed_wait = False
     has_work_when_synchronous = True
     hides_cuda_errors = True
     """A handle whose query meets one says only that its call has failed."""

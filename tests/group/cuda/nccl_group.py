@@ -38,17 +38,23 @@ class Outcome:
 
 
 class Work:
+    _has_seen_error = False
+
     def __init__(self, backend, stream, outputs):
         self._backend, self._outputs, self._end = backend, outputs, cuda.Event()
         self._end.record(stream)
 
     def wait(self):
+        if self._has_seen_error and self._backend.aborts_in_a_failed_wait:
+            self._backend.abort()
+            raise self._backend.Error("NCCL error: remote process exited or there was a network error")
         cuda.current_stream().wait_event(self._end)
         if cuda.device.runs_host_code or self._backend.environment["TORCH_NCCL_BLOCKING_WAIT"] == "1":
             cuda.current_stream().synchronize()
         return True
 
     def is_completed(self):
+        self._has_seen_error = bool(self._backend.get_error())
         return bool(self._backend.get_error()) or _has_hidden_error(self._backend) or self._end.query()
 
     def result(self):

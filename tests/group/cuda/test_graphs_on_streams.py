@@ -47,40 +47,35 @@ def test_a_replay_that_waits_for_a_lost_rank_gets_the_verdict(gpus, how):
     assert line_of(replays_without_the_last_rank, "error = caught") in message
 
 
-def one_rank_replays(rank):
+def replays_between_plain_calls(rank):
     graph = captured(step, tensor := on_gpu([1]))
     for _ in range(5):
-        graph.replay() if rank else step(tensor)
+        graph.replay()
         warm_up()
     until(dist.group.WORLD._is_idle)
-    time.sleep(1.2)  # The monitor compares the ranks' calls meanwhile.
-    meet_on_cpu()
     graph.reset()
-    return tensor.item()
+    return tensor.item(), dist.group.WORLD._group.cuda.comm.completed
 
 
-def test_one_rank_may_replay_the_calls_that_another_makes_one_by_one(gpus):
-    assert gpus.succeed(one_rank_replays, 2) == [64, 64]
+def test_a_replay_counts_as_all_of_its_collectives(gpus):
+    assert gpus.succeed(replays_between_plain_calls, 2) == [(64, 1 + 3 + 5 * 4)] * 2
 
 
-def fails_in_a_replay(rank, how):
+def replays_behind_a_kernel(rank):
     graph = captured(step, tensor := on_gpu([1]))
     meet_on_cpu()
+    set_timeout(1)
     if rank == 1:
         keep_stream_busy(LIMIT)
+    try:
         graph.replay()
-        meet_on_cpu()
-        die() if how == "died" else time.sleep(LONG)
-    graph.reset()
-    meet_on_cpu()
-    set_timeout(1 if how == "frozen" else LONG)
-    dist.all_reduce(tensor)
-    return tensor.item()
+        return tensor.item()
+    finally:
+        graph.reset()
 
 
-@pytest.mark.parametrize("how", ["died", "frozen"])
-def test_a_replay_stands_for_all_of_its_calls(gpus, how):
-    verdict_of(gpus.run(fails_in_a_replay, 2, how, ranks=[0]), how, (1,))
+def test_a_replay_that_is_stuck_behind_a_kernel_is_told_from_an_absent_host(gpus):
+    verdict_of(gpus.run(replays_behind_a_kernel, 2, ranks=[0]), "frozen", (1,))
 
 
 def replays_other_calls(rank):

@@ -164,7 +164,7 @@ def creates(me, is_connected):
     if me.rank == 1:
         me.hear("come")
     me.make_backend()
-    assert not me.nccl.backend._comm_ptr() and not _nccl.revoke(me.nccl, GPU.index)
+    assert not _nccl.communicator_address(me.nccl, GPU.index) and not _nccl.is_nonblocking(me.nccl)
     creating = Background(create, me.nccl, GPU.index)
     if me.rank == 0:
         assert stays_false(creating.has_ended)
@@ -224,7 +224,7 @@ def revokes_its_first_collective(me):
     if me.rank == 0:
         calling = Background(me.all_reduce, on_gpu([1]))
         assert stays_false(calling.has_ended)
-        assert _nccl.revoke(me.nccl, GPU.index)
+        assert _nccl.revoke(_nccl.communicator_address(me.nccl, GPU.index))
         until(calling.has_ended)
         assert isinstance(calling.error, RuntimeError | None), calling.error
         me.abort()
@@ -247,7 +247,7 @@ def revokes_a_stuck_call(me):
     me.warm_up()
     if me.rank == 0:
         _, behind = launch_a_stuck_call(me)
-        assert _nccl.revoke(me.nccl, GPU.index)
+        assert _nccl.revoke(_nccl.communicator_address(me.nccl, GPU.index))
         until(behind.query)
         assert_refuses_calls(me.nccl.group)
         me.abort()

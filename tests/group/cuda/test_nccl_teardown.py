@@ -122,6 +122,7 @@ def drops(rank):
         world.pg_to_tag,
     ):
         del table[group]
+    getattr(world, "pg_flight_recorder_hooks", {}).pop(group, None)
     for groups in world.tags_to_pg.values():
         groups[:] = [other for other in groups if other is not group]
     del group

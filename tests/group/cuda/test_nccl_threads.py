@@ -11,8 +11,10 @@ import nccl_group
 import pytest
 import torch
 import torch.distributed as dist
-from gpu_jobs import GPU, all_reduce, on_gpu, warm_up
-from jobs import LONG, caught, until, verdict_of
+from gpu_jobs import GPU, all_reduce, on_gpu, set_timeout, warm_up
+from jobs import LONG, caught, die, until, verdict_of
+
+import hangless
 
 both_generations = pytest.mark.parametrize("generation", ["older", "rewritten"])
 BOUND = {"device_id": GPU}
@@ -55,6 +57,49 @@ def stuck_inside(rank, can_revoke=True):
 def test_a_thread_inside_nccl_is_let_out_before_the_communicator_is_freed(gpus):
     [outcome] = gpus.run(stuck_inside, 2, ranks=[0], warm=False, init=BOUND, timeout=0.5)
     assert outcome.value == ["revoke", "abort"], outcome.output
+
+
+def stuck_inside_nonblocking(rank, size, init_method):
+    options = dist.ProcessGroupNCCL.Options()
+    options.config.blocking = 0
+    dist.init_process_group("hangless", init_method, rank=rank, world_size=size, pg_options=options, **BOUND)
+    set_timeout(0.5)
+    return stuck_inside(rank)
+
+
+def test_a_nonblocking_communicator_needs_no_revoke(gpus):
+    [outcome] = gpus.run(stuck_inside_nonblocking, 2, ranks=[0], init=None)
+    assert outcome.value == ["abort"], outcome.output
+
+
+def stuck_in_a_split(rank):
+    if rank == 1:
+        nccl_double.Backend.perform_nocolor_split = lambda *_: die()
+    error = caught(hangless.split_group, [[0]])
+    until(lambda: nccl_double.backends[0].ended_by == ["revoke"])
+    return error
+
+
+@both_generations
+def test_a_parent_that_is_stuck_in_a_split_is_revoked(gpus):
+    verdict_of(gpus.run(stuck_in_a_split, 2, ranks=[0], init=BOUND), "died", (1,))
+
+
+def waits_for_a_call_that_nccl_gave_up(rank):
+    [backend] = nccl_double.backends
+    backend.link.is_cut = True
+    work = dist.all_reduce(on_gpu([1]), async_op=True)
+    backend.error = nccl_double.ErrorType.COMM_ERROR
+    aborted_by, abort = [], backend.abort
+    backend.abort = lambda: (aborted_by.append(threading.current_thread().name), abort())
+    caught(lambda: (work.is_completed(), work.wait()))
+    return until(lambda: aborted_by)
+
+
+@pytest.mark.parametrize("generation", ["older"])
+def test_a_wait_for_a_failed_call_leaves_the_abort_to_us(gpus):
+    outcomes = gpus.run(waits_for_a_call_that_nccl_gave_up, 2)
+    assert [outcome.value for outcome in outcomes] == [["hangless-nccl-closer"]] * 2, gpus.output_so_far()
 
 
 @pytest.mark.full_exit

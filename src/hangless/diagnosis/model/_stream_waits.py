@@ -67,16 +67,11 @@ def _head(calls: list[Operation]) -> Operation:
 
 def _collective(job: JobIndex, key: str, seq: int, heads: dict[int, Operation]) -> Need:
     """The need of one collective. `heads` has each rank's oldest pending collective in the group."""
-
-    def is_for_it(rank: int, head: Operation) -> bool:
-        """A graph's replay has only its last collective on record, which stands for the earlier ones too."""
-        return head.seq == seq or (not job.groups[key].watched and job.completed(rank, key) < seq)
-
     members = [m for m in job.groups[key].members if m not in job.silences or m in job.gone(key)]
     queued = {
         rank: head
         for rank, head in heads.items()
-        if job.issued(rank, key) >= seq and (head.seq < seq or (head.queued and is_for_it(rank, head)))
+        if job.issued(rank, key) >= seq and (head.seq < seq or (head.seq == seq and head.queued))
     }
     missing = tuple(member for member in members if member in queued or job.issued(member, key) < seq)
     need = Need(missing, silent=job.silent_members(key), queued=queued)

@@ -112,8 +112,8 @@ class Communicator:
         then reads the entries. So either the thread is refused or the end sees it.
         """
         self.device: int | None = None
-        self.created_on: set[int] = set()
-        """The devices on which the communicator for all of the group's ranks exists."""
+        self.created_on: dict[int, int] = {}
+        """By device, the address of the communicator for all of the group's ranks. 0 if it is nonblocking."""
         self.is_connected = False
         """Whether the ranks were connected explicitly, in which case every rank knows that they are."""
         self.is_in_graphs = False
@@ -122,6 +122,7 @@ class Communicator:
         self._ending: Task | None = None  # The abort or the shutdown.
         self._ended_at: float | None = None  # When that was to begin.
         self._was_aborted = False
+        self._is_nonblocking = False
         self._was_revoked = False
         self._is_abort_put_off = False
         _communicators.add(self)
@@ -148,6 +149,7 @@ class Communicator:
             return self.nccl
 
     def _open(self, nccl: Nccl) -> None:
+        self._is_nonblocking = _nccl.is_nonblocking(nccl)
         with self._state_lock:
             self.nccl = nccl
             if self._ended_at is None:
@@ -157,19 +159,28 @@ class Communicator:
         """Takes over a connected backend that was split from another group's."""
         self._start_workers()
         self._open(nccl)
-        self.mark_connected(device)
-
-    def mark_connected(self, device: int | None) -> None:
         self.device = device
         self.is_connected = True
         if device is not None:
-            self.created_on.add(device)
+            self.run_inside(self._note_created, nccl, device)
+
+    def connect(self, device: int) -> None:
+        """Connects the ranks explicitly. It blocks until they have all come."""
+        nccl = self.get()
+        _nccl.connect(nccl, device)
+        self._note_created(nccl, device)
+        self.is_connected = True
 
     def create_on(self, device: int) -> None:
         """Creates the communicator for all ranks, unless it exists. It blocks until they have all come."""
         if device not in self.created_on:
-            _nccl.create_communicator(self.get(), device)
-            self.created_on.add(device)
+            nccl = self.get()
+            _nccl.create_communicator(nccl, device)
+            self._note_created(nccl, device)
+
+    def _note_created(self, nccl: Nccl, device: int) -> None:
+        # A nonblocking one may not be ready, and asking would wait for that with the GIL held.
+        self.created_on[device] = 0 if self._is_nonblocking else _nccl.communicator_address(nccl, device)
 
     def call(self, run: Callable[[Any], Any]) -> Any:
         """Has `run` make a call on the stock group, on this thread. No abort frees the backend meanwhile."""
@@ -224,17 +235,20 @@ class Communicator:
     def _end_backend(self) -> None:
         if not self._await_nobody_inside(_LAUNCH_TIMEOUT):
             self._was_aborted = True
-            self._is_abort_put_off = True
-            if nccl := self.nccl:
-                for device in list(self.created_on):
-                    self._was_revoked |= _nccl.revoke(nccl, device)
-            if not self._await_nobody_inside(_RELEASE_TIMEOUT if self._was_revoked else 0.0):
+            # A nonblocking communicator is made for an abort from another thread, and needs no revoke.
+            if not self._is_nonblocking and not self._let_threads_out():
+                self._is_abort_put_off = True
                 return
-            self._is_abort_put_off = False
         if self._was_aborted:
             self._abort()
         else:
             self._shut_down()
+
+    def _let_threads_out(self) -> bool:
+        """Returns whether all have left. The older backend's communicators for pairs are out of reach."""
+        for address in list(self.created_on.values()):
+            self._was_revoked |= _nccl.revoke(address)
+        return self._await_nobody_inside(_RELEASE_TIMEOUT if self._was_revoked else 0.0)
 
     def _await_nobody_inside(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout

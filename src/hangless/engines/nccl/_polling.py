@@ -126,6 +126,7 @@ class PolledComm(_native.StreamSteps, TrackedComm):
         else:  # Other work may hold up the stream with the event. While being launched, it has no outcome.
             outcome = call.outcome and call.outcome.done() and call.outcome
         if outcome and _nccl.has_failed(outcome):
+            call.start.query()  # It raises an error of the GPU, which the rewritten backend's handle hides.
             call.error = "NCCL gave the call up"
         return bool(outcome) and not call.error
 

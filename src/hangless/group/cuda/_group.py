@@ -140,10 +140,7 @@ class CudaGroup:
     def connect(self, device: int, timeout_ns: int) -> None:
         """Connects NCCL now and not at the first call, unless its options ask for the latter."""
         if not _nccl.is_lazy(self.settings.backend_options):
-            self._run_on_host(
-                layout.CREATE, device, timeout_ns, lambda: _nccl.connect(self.communicator.get(), device)
-            )
-            self.communicator.mark_connected(device)
+            self._run_on_host(layout.CREATE, device, timeout_ns, lambda: self.communicator.connect(device))
 
     def split(self, ranks: Sequence[int], name: str, options: Any, timeout_ns: int) -> _nccl.Nccl | None:
         """This rank's backend from NCCL's own split. All of the group's ranks call it.

@@ -25,8 +25,8 @@ class _Captured(NamedTuple):
 class _Replayer:
     """Replays one graph. For each of its groups, that is one call, which ends when the whole graph does.
 
-    The call is the group's last collective in the graph. The others are counted and digested too, since
-    another rank may make the same calls without a graph.
+    The call is the group's last collective in the graph. The others are counted and digested too, so that
+    ranks which replay different graphs are found out.
     """
 
     def __init__(self) -> None:

@@ -58,6 +58,9 @@ class StreamWork(dist.Work):
         comm = group.comm
         work = self._work
         if work is not None and not comm.stopped:
+            if self._calls[-1].error:
+                # The older backend's `wait` would abort NCCL, before other threads have been told.
+                wait_on_host(group.supervised, self._calls[-1], None)
             try:
                 work.wait()
                 comm.order_after(self._calls, work)
