@@ -154,8 +154,8 @@ CAPTURE_BEGIN = Patch(
     "torch.cuda",
     WITH_GPUS,
     ALL_VERSIONS,
-    "To query a CUDA event would ruin the capture of a graph, so hangless stops its queries here. Watch mode "
-    "notes the time, since the older NCCL backend records captured messages as if they were pending.",
+    "hangless learns here which graph its calls go into, and stops querying CUDA events. Watch mode notes "
+    "the time, since the older NCCL backend records captured messages as if they were pending.",
 )
 CAPTURE_END = Patch(
     "CUDAGraph.capture_end", "torch.cuda", WITH_GPUS, ALL_VERSIONS, "hangless resumes its queries here."

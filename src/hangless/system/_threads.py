@@ -14,7 +14,7 @@ These are the threads. Each name begins with `hangless-`.
     collectives    group           moves calls between hosts
     reader         remote peer     moves receives
     writer         remote peer     moves sends
-    nccl-launcher  CUDA group      makes the launches that may never return
+    nccl-launcher  CUDA group      creates communicators, which may never return
     nccl-closer    CUDA group      aborts or shuts down NCCL
     abort          NCCL abort      ends the process if its main thread stays stuck
     background     task            blocks on the store, or on Gloo while it connects
@@ -25,7 +25,7 @@ state and creation are in `Communicator`.
 
     process hooks > job > NCCL state, Gate, CUDA captures, NCCL environment
                     job > native drive_lock > native state_lock > native ledger
-                    NCCL creation > NCCL environment
+                    NCCL creation > NCCL state, NCCL environment
     host directory > job
 
 The monitor client's lock, the `Completer`'s and the first-use lock of `Work` are leaves: no other

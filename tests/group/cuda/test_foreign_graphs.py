@@ -37,6 +37,7 @@ def captures_while_a_call_is_pending(rank):
 
     tensor = on_gpu([1])
     graph = captured(calls)
+    work.wait()
     graph.launch()
     graph.launch()
     warm_up()
