@@ -73,6 +73,9 @@ static bool check(StepsObject *self, PyObject *const *args, Py_ssize_t count, Py
     return false;
 }
 
+/* Whether the call was on the device whose streams and events are at hand. Python's small ints are shared. */
+static bool is_on_last_device(StepsObject *self, StreamCallObject *call) { return call->device == self->_device; }
+
 /* The current stream and its address, as new references. */
 typedef struct {
     PyObject *address;
@@ -137,6 +140,7 @@ static bool enter(StepsObject *self, StreamCallObject *call, stream *stream, PyO
     if (!entry) return false;
     set_field(&call->entry, entry);
     Py_DECREF(entry);
+    set_field(&call->device, self->_device);
     set_field(&call->stream, stream->object);
     set_field(&call->start, start);
     set_field(&call->blocker, PyDict_GetItem(self->_last_on_stream, stream->address));
@@ -309,6 +313,10 @@ static PyObject *order_after(StepsObject *self, PyObject *const *args, Py_ssize_
     PyObject *is_capturing = PyObject_CallNoArgs(self->_is_capturing);
     Py_XDECREF(is_capturing); /* It is True or False, which live on. */
     if (is_capturing != Py_False) return none_if(is_capturing);
+    if (!is_on_last_device(self, last)) {
+        mark_ordered(args[CALLS]);
+        Py_RETURN_NONE;
+    }
     stream stream = {0};
     bool has_succeeded = find_stream(self, &stream) &&
                          PyDict_SetItem(self->_last_on_stream, stream.address, (PyObject *)last) == 0 &&
@@ -332,7 +340,7 @@ static PyObject *retire(StepsObject *self, PyObject *const *args, Py_ssize_t cou
         if (call->state != STATE_PENDING) continue;
         call->state = is_done ? STATE_DONE : STATE_FAILED;
         if (PyDict_DelItem(self->_pending, (PyObject *)call) < 0) return NULL;
-        bool reuses_events = is_done && call->owns_events;
+        bool reuses_events = is_done && call->owns_events && is_on_last_device(self, call);
         if (reuses_events && !(keep_event(self, call->start) && keep_event(self, call->end))) return NULL;
         Py_CLEAR(call->start);
         Py_CLEAR(call->end);

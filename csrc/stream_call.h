@@ -7,7 +7,7 @@
 /* Each may be NULL, which Python reads as None. */
 #define STREAM_CALL_OBJECTS(X)                                                                         \
     X(comm) X(info) X(metadata) X(earlier) X(entry) X(stream) X(start) X(end) X(work) X(weak_work) \
-    X(outcome) X(blocker) X(ahead)
+    X(outcome) X(device) X(blocker) X(ahead)
 #define OBJECT_FIELD(name) PyObject *name;
 
 typedef struct {

@@ -246,6 +246,7 @@ class StreamCallFields:
     seq: int
     digest_before: int
     """The group's digest without this call, in case that the call is withdrawn."""
+    device: int
     stream: Any
     """The stream that was current when it was launched."""
     start: Any

@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from operator import methodcaller
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -25,7 +25,6 @@ from hangless.compat._runtime import hide_from_compiler
 from hangless.compat._world import OPTION_TYPES
 from hangless.engines.multihost._headers import balance_of
 from hangless.engines.nccl._call import CudaCallInfo, Launch, StreamCall
-from hangless.group._group import Group
 from hangless.group._waiting import wait_on_host
 from hangless.group._work import Batch
 from hangless.group.cuda._group import CudaGroup
@@ -83,23 +82,15 @@ def _repeat(caller: CudaCalls, signature: object, name: str, args: tuple[Any, ..
     calls = (StreamCall(comm, info, site.number, group.timeout_ns),)
     try:
         work = comm.launch_again(calls, backend_stream, name, args)
-    except BaseException as error:
-        _on_repeat_error(group, calls, error)
+    except BaseException as error:  # As in `StreamComm.launch`, and then in `_run`.
+        if not comm.on_launch_error(calls, error):
+            group.on_exception(error)
+            raise
     if calls[0].state == FAILED:
         raise cuda.supervised.error()
     if cuda.context.had_verdict:
         cuda.async_errors.start_afresh()
     return FINISHED if backend_stream is None else StreamWork(cuda, calls, work)
-
-
-def _on_repeat_error(group: Group, calls: Launch, error: BaseException) -> NoReturn:
-    """Raises the error, or the verdict that explains it, as `_run` and `launch` would together."""
-    assert group.cuda
-    try:
-        raise group.cuda.supervised.error() if group.cuda.comm.on_launch_error(calls, error) else error
-    except BaseException as final:
-        group.on_exception(final)
-        raise
 
 
 def _routed(name: str, call: str, describe: Callable[..., CudaCallInfo]) -> Any:
@@ -243,8 +234,9 @@ class CudaCalls(Collectives):
             return super()._end_coalescing(device)
 
         def run(nccl: Any) -> Any:
-            nccl._start_coalescing(torch.device("cuda", index))
-            try:
+            gpu = torch.device("cuda", index)
+            try:  # First, since an interruption comes as a call returns, and NCCL's group must not stay open.
+                nccl._start_coalescing(gpu)
                 _, run_first = batch[0]
                 run_first(nccl)  # If NCCL refuses this one, nothing has been sent.
                 try:
@@ -253,7 +245,7 @@ class CudaCalls(Collectives):
                 except Exception as error:  # The calls before it go ahead, and cannot be taken back.
                     raise dist.DistBackendError(f"NCCL refused a part of a batch: {error}") from error
             finally:
-                work = nccl._end_coalescing(torch.device("cuda", index))
+                work = nccl._end_coalescing(gpu)
             return work
 
         if not batch:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 import torch.distributed as dist
 
 from hangless._options import Options, inherit, overlay
-from hangless.c10d._arguments import argument_error
+from hangless.c10d._arguments import LooseOptions, argument_error
 from hangless.c10d._process_group import (
     ProcessGroupHangless,
     as_options,
@@ -82,6 +82,7 @@ def _shrink(
     is_default = process_group is dist.group.WORLD
     exclude = _checked_exclusions(exclude, group.membership.members)
     options = as_options(options)
+    gpu = group.cuda.communicator.device if group.cuda else None
     while True:
         _check_can_shrink(factory.job, group)
         with contextlib.ExitStack() as stack:
@@ -98,7 +99,9 @@ def _shrink(
             factory, group, memory = _create_successor(factory, group, exclude, config, is_default, store)
         try:
             process_group = _form_successor(factory, group, memory, is_default)
-            process_group.barrier().wait()
+            process_group._barrier(LooseOptions()).wait()  # On the CPU, whatever has become of the GPUs.
+            if group.cuda:  # The new rank would be a poor guess for a barrier's GPU.
+                group.cuda.communicator.device = gpu
             if device is not None and group.cuda:
                 process_group.bound_device_id = device
                 process_group._backend.eager_connect_single_device(device)

@@ -130,7 +130,7 @@ class Shrunk(_Note, frozen=True, tag="Shrunk"):
 
 
 class CapturedUnseen(_Note, frozen=True, tag="CapturedUnseen"):
-    """A CUDA graph has captured calls of this group, and its replays leave no record of them."""
+    """A CUDA graph has captured calls of this group, and no record shows when its replays run them."""
 
     group: int
 

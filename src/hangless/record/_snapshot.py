@@ -290,7 +290,7 @@ class Membership(Value, frozen=True):
     On NCCL, its `signature` is its place among the messages from its sender to its receiver, or 0.
     """
     has_unseen_calls: bool = False
-    """A CUDA graph has captured calls of this group, and its replays leave no record of them."""
+    """A CUDA graph has captured calls of this group, and no record shows when its replays run them."""
 
     @property
     def title(self) -> str:

@@ -1,6 +1,7 @@
 """Stands in for a GPU: streams are threads, kernels are functions, and marked CPU tensors are on it."""
 
 import contextlib
+import copy
 import itertools
 import signal
 import threading
@@ -117,6 +118,8 @@ class Event:
 
     def record(self, stream=None):
         stream = stream or current_stream()
+        if vars(self).setdefault("device", stream.device) != stream.device:
+            raise RuntimeError("Event device does not match recording stream's device")
         self.fired = _Moment()
         self.fired.graph = stream.graph and weakref.ref(stream.graph)
         stream.enqueue(self.fired.reach)
@@ -187,7 +190,11 @@ def _device(gpu):
 
 
 def current_stream(device=None):
-    return getattr(_local, "stream", None) or _streams[0]
+    stream = getattr(_local, "stream", None) or _streams[0]
+    if isinstance(device, int) and device > 0:
+        stream = copy.copy(stream)  # It has the same queue of kernels.
+        stream.device = torch.device("cuda", device)
+    return stream
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from gpu_jobs import all_reduce, meet_on_cpu, on_gpu, warm_up
+from gpu_jobs import GPU, all_reduce, keep_stream_busy, meet_on_cpu, on_gpu, warm_up
 from jobs import die, until, verdict_of
 
 
@@ -65,6 +65,46 @@ def launches_without_its_peer(rank, how):
 @pytest.mark.parametrize("how", ["died", "raised"])
 def test_a_launch_that_waits_for_a_failed_rank_gets_the_verdict(gpus, how):
     verdict_of(gpus.run(launches_without_its_peer, 2, how, ranks=[0]), how, (1,))
+
+
+def calls_another_group_behind_it(rank):
+    first, second = dist.new_group([0, 2]), dist.new_group([0, 1])
+    tensor = on_gpu([1])
+    for group in {0: [first, second], 1: [second], 2: [first]}[rank]:
+        warm_up(group)
+    graph = captured(lambda: rank != 1 and dist.all_reduce(tensor, group=first))
+    if rank != 2:
+        graph.launch()
+        dist.all_reduce(tensor, group=second)
+    try:
+        meet_on_cpu()
+        return die() if rank == 2 else tensor.item()
+    finally:
+        graph.reset()
+
+
+def test_calls_behind_a_failed_launch_fail_too(gpus):
+    verdict_of(gpus.run(calls_another_group_behind_it, 3, ranks=[0, 1]), "died", (2,))
+
+
+def sends_from_a_graph(rank):
+    tensor = on_gpu([rank])
+    (dist.send, dist.recv)[rank](tensor, 1 - rank)
+    if rank == 0:
+        graph = captured(lambda: (keep_stream_busy(3), dist.send(tensor, 1)))
+        graph.launch()
+    else:
+        dist.recv(tensor, 0)
+    dist.all_reduce(tensor)
+    (dist.send, dist.recv)[rank](tensor, 1 - rank)
+    result = tensor.item()
+    if rank == 0:
+        graph.reset()
+    return result
+
+
+def test_a_receive_whose_send_has_no_record_is_no_deadlock(gpus):
+    assert gpus.succeed(sends_from_a_graph, 2, init={"device_id": GPU}) == [0, 0]
 
 
 def is_running(pid):

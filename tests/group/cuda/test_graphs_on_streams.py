@@ -97,6 +97,29 @@ def test_ranks_that_replay_different_graphs_are_a_mismatch(gpus):
     verdict_of(gpus.run(replays_other_calls, 3), "mismatch", (2,))
 
 
+def replays_two_groups(rank, how):
+    """Rank 1 needs only rank 0, whose graph first needs rank 2."""
+    first, second = dist.new_group([0, 2]), dist.new_group([0, 1])
+    own_groups = {0: [first, second], 1: [second], 2: [first]}[rank]
+    tensor = on_gpu([1])
+    graph = captured(lambda: [dist.all_reduce(tensor, group=group) for group in own_groups])
+    meet_on_cpu()
+    for group in own_groups:
+        set_timeout(1 if how == "absent" else LONG, group)
+    if rank == 2:
+        die() if how == "died" else time.sleep(LONG)
+    try:
+        graph.replay()
+        return tensor.item()
+    finally:
+        graph.reset()
+
+
+@pytest.mark.parametrize("how", ["died", "absent"])
+def test_a_replay_that_fails_in_one_group_passes_no_garbage_to_another(gpus, how):
+    verdict_of(gpus.run(replays_two_groups, 3, how, ranks=[0, 1]), how, (2,))
+
+
 def exchange(rank, sent, received):
     batch = [dist.P2POp(dist.isend, sent, 1 - rank), dist.P2POp(dist.irecv, received, 1 - rank)]
     for work in dist.batch_isend_irecv(batch):

@@ -11,7 +11,7 @@ import nccl_group
 import pytest
 import torch
 import torch.distributed as dist
-from gpu_jobs import GPU, all_reduce, on_gpu, set_timeout, warm_up
+from gpu_jobs import GPU, all_reduce, keep_stream_busy, meet_on_cpu, on_gpu, set_timeout, warm_up
 from jobs import LONG, caught, die, until, verdict_of
 
 import hangless
@@ -182,3 +182,79 @@ def uses_another_gpu(rank, size, init_method, has_used_one):
 def test_a_barrier_runs_on_the_gpu_that_stock_nccl_would_pick(gpus, has_used_one, expected):
     used = gpus.succeed(uses_another_gpu, 2, has_used_one, init=None, env={"HANGLESS_TAKEOVER": "nccl"})
     assert used == [[gpu, gpu] for gpu in expected]
+
+
+def shrinks_a_takeover(rank, size, init_method):
+    cuda_double.device.count = 3
+    warnings.simplefilter("ignore")
+    dist.init_process_group("nccl", init_method=init_method, rank=rank, world_size=size)
+    tensor = torch.zeros(1, device=f"cuda:{rank}")
+    dist.all_reduce(tensor)
+    tensor.item()
+    meet_on_cpu()
+    if rank == 1:
+        die()
+    caught(lambda: (dist.all_reduce(tensor), tensor.item()))
+    nccl_group.gpus_used.clear()
+    hangless.shrink()
+    dist.barrier()
+    return nccl_group.gpus_used
+
+
+def test_after_a_shrink_a_rank_keeps_to_its_own_gpu(gpus):
+    outcomes = gpus.run(shrinks_a_takeover, 3, ranks=[0, 2], init=None, env={"HANGLESS_TAKEOVER": "nccl"})
+    assert [outcome.value for outcome in outcomes] == [[0], [2]], gpus.output_so_far()
+
+
+def uses_two_gpus(rank):
+    first, second = (torch.zeros(4, device=f"cuda:{gpu}") for gpu in (0, 1))
+    for _ in range(3):
+        keep_stream_busy(0.05)
+        work = dist.all_reduce(first, async_op=True)
+        dist.all_reduce(second)
+        work.wait()
+        until(dist.group.WORLD._is_idle)
+        for _ in range(3):
+            dist.all_reduce(second)
+    return second.tolist()
+
+
+def test_one_group_may_use_two_gpus(gpus):
+    assert gpus.succeed(uses_two_gpus, 1) == [[0] * 4]
+
+
+def is_interrupted_in_a_batch(rank):
+    start = nccl_group.Group._start_coalescing
+
+    def interrupted(self, device):
+        start(self, device)
+        raise KeyboardInterrupt  # Python delivers it as the call returns.
+
+    nccl_group.Group._start_coalescing = interrupted
+    with pytest.raises(KeyboardInterrupt), dist._coalescing_manager(device=GPU):
+        dist.all_reduce(on_gpu([1]))
+    return nccl_group.calls[-2:]
+
+
+def test_an_interruption_leaves_no_group_of_calls_open_in_nccl(gpus):
+    [outcome] = gpus.run(is_interrupted_in_a_batch, 1)
+    assert outcome.value == ["_start_coalescing", "_end_coalescing"], outcome.output
+
+
+def is_refused_behind_an_early_receive(rank):
+    if rank == 0:
+        work = dist.irecv(tensor := on_gpu([0]), 1)
+        with pytest.raises(ValueError, match="contiguous"):
+            dist.irecv(on_gpu([0] * 4)[::2], 2)
+        time.sleep(2)  # Longer than the timeout, which must not run while nobody needs the receive.
+    set_timeout(LONG)
+    meet_on_cpu()
+    if rank == 1:
+        dist.send(tensor := on_gpu([7]), 0)
+    if rank == 0:
+        work.wait()
+    return rank < 2 and tensor.item()
+
+
+def test_a_refused_first_call_leaves_earlier_ones_as_they_were(gpus):
+    assert gpus.succeed(is_refused_behind_an_early_receive, 3, init=BOUND, timeout=1) == [7, 7, False]

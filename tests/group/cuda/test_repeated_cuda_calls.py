@@ -1,9 +1,11 @@
 """The repeat path of CUDA calls must leave what the checked path leaves, and be left when it does not fit."""
 
+import contextlib
 import gc
 import os
 import random
 import sys
+import weakref
 from datetime import timedelta
 from operator import attrgetter
 
@@ -107,6 +109,30 @@ def is_refused_on_a_repeat(rank):
 
 def test_a_repeat_that_nccl_refuses_leaves_the_group_in_step(gpus):
     assert gpus.succeed(is_refused_on_a_repeat, 2) == [([2] * 4, 2)] * 2
+
+
+def runs_out_of_memory(rank, may_repeat):
+    dist.group.WORLD._group.allows_shortcut = may_repeat
+    references = []
+
+    def step():
+        activations = on_gpu([0] * 100)
+        references.append(weakref.ref(activations))
+        all_reduce()
+
+    def refuse(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    gc.disable()
+    nccl_group.Group.allreduce = refuse
+    with contextlib.suppress(torch.OutOfMemoryError):
+        step()
+    return references[0]() is None
+
+
+@pytest.mark.parametrize("may_repeat", [False, True])
+def test_a_caught_error_keeps_none_of_the_steps_tensors(gpus, may_repeat):
+    assert gpus.succeed(runs_out_of_memory, 1, may_repeat) == [True]
 
 
 def repeats_many_times(rank):

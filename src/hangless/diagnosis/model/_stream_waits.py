@@ -151,7 +151,9 @@ class _Messages:
                 elif other:
                     need.queued[peer] = other
         missing = {wait.rank if wait.call.peer is None else wait.call.peer for wait in lacking}
-        need.is_uncertain = len(missing) > 1 or bool(need.present or silent)
+        views = job.views[self._key]
+        may_be_in_graph = any(views[peer].has_unseen_calls for peer in missing if peer in views)
+        need.is_uncertain = len(missing) > 1 or bool(need.present or silent) or may_be_in_graph
         # A gone peer may have done its part, so it counts only if no other is missing.
         need.ranks = tuple(sorted(missing.difference(gone) or missing))
         need.silent = tuple(sorted(silent))

@@ -167,6 +167,24 @@ class WaitGraph:
             return [wait for wait in started if wait.may_block and wait.call.issued_at < queued.issued_at]
         return [wait for wait in started if wait.may_block and wait.call.id < queued.id]
 
+    def in_same_graphs(self, wait: Wait) -> list[Wait]:
+        """For a call that all ranks have reached, those of their unmet waits that may be in the same replay."""
+        job = self.job
+        key = wait.call.group
+
+        def is_in_graphs(rank: int, key: str) -> bool:
+            view = job.views[key].get(rank)
+            return view is not None and view.has_unseen_calls
+
+        return [
+            other
+            for rank in wait.need.present
+            if is_in_graphs(rank, key)
+            for other in self.by_rank[rank]
+            if other.need.ranks and other.call.group != key and not other.call.queued
+            if is_in_graphs(rank, other.call.group)
+        ]
+
     def blocks_its_rank(self, wait: Wait) -> bool:
         """Whether a stream may be blocked on it, or a thread with no sign that another is making calls."""
         if wait.call.on_stream:

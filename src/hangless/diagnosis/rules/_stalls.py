@@ -210,6 +210,8 @@ class _Search:
             return [(rank, by_peer.get(rank, wait)) for rank in others or need.ranks]
         if frozen := [rank for rank in need.present if self._job.frozen(rank)]:
             return [(rank, wait) for rank in frozen]
+        if in_graphs := self._graph.in_same_graphs(wait):
+            return [(other.need, other) for other in in_graphs]
         awaited = (None, *need.ranks, *need.present, *need.silent)
         if any(self._may_be_late(rank, found.source) for rank in awaited) or self._is_arriving(wait):
             return None

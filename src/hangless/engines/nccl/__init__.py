@@ -1,7 +1,7 @@
 """Hands CUDA calls to torch's NCCL backend, and follows them through CUDA events.
 
-Read `_launching.py` first: it records and launches a call, which `_call.py` describes. `_polling.py` finds out
-when the call starts and ends, and `_communicator.py` owns the backend.
+Read `_launching.py` first: it records and launches a call, which `_call.py` describes. `_polling.py` finds
+out when the call starts and ends, and `_communicator.py` owns the backend.
 
 What always holds:
 

@@ -187,9 +187,11 @@ class StreamComm(PolledComm):
             self.poll()
         # A traceback keeps the task alive, which must not keep the call's tensors.
         result, task.result = task.result, None
-        error, task.error = task.error, None
-        if error:
-            raise error
+        if task.error:
+            try:
+                raise task.error
+            finally:
+                task.error = None
         return result
 
     def on_launch_error(self, calls: Launch, error: BaseException) -> bool:
@@ -233,8 +235,10 @@ def _counted_as_waiting(calls: Launch) -> Iterator[None]:
     # A queued call has no timeout running, so those that it is queued behind must count as awaited.
     _, *ahead = calls[-1].with_those_ahead()
     _add_waiters(calls, ahead, 1)
-    yield
-    _add_waiters(calls, ahead, -1)
+    try:
+        yield
+    finally:
+        _add_waiters(calls, ahead, -1)
     for call in calls:
         if call.is_message:  # The time spent connecting is no sign that a small send cannot finish.
             call.entry.moved()

@@ -71,6 +71,9 @@ def note_captured(
         group.note_unseen_calls()
         return
     captured = replayer.groups.setdefault(group, _Captured(device, timeout_ns, []))
+    if len(replayer.groups) > 1:  # No record shows which group's call the graph has come to.
+        for each in replayer.groups:
+            each.note_unseen_calls()
     for call in calls:
         if call.is_message:
             # Its record would be pending until the graph ends, and so show a wait that may long be over.

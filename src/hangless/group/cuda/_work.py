@@ -36,14 +36,13 @@ class StreamWork(dist.Work):
         self._work = work
         self._nccl = group.communicator.nccl  # The rewritten backend's work points to it without owning it.
 
-    def _on_error(self, error: RuntimeError) -> None:
-        """Deals with an error of NCCL's handle. It raises that, or else waits for the verdict."""
+    def _await_verdict_on(self, error: RuntimeError) -> None:
+        """Raises the verdict on an error of NCCL's handle. It returns if the program should get the error."""
         comm = self._group.comm
-        if hasattr(error, "verdict") or comm.is_gpu_fault(error) or self._calls[-1].state != PENDING:
-            raise error
-        # NCCL's error is only evidence. The verdict, which this waits for, names who caused it.
-        comm.note_backend_error(self._calls[-1], error_summary(error))
-        wait_on_host(self._group.supervised, self._calls[-1], None)
+        if not (hasattr(error, "verdict") or comm.is_gpu_fault(error)) and self._calls[-1].state == PENDING:
+            # NCCL's error is only evidence. The verdict names who caused it.
+            comm.note_backend_error(self._calls[-1], error_summary(error))
+            wait_on_host(self._group.supervised, self._calls[-1], None)
 
     def _note_ordered(self) -> None:
         """Records that the current stream waits for the calls."""
@@ -65,7 +64,8 @@ class StreamWork(dist.Work):
                 work.wait()
                 comm.order_after(self._calls, work)
             except RuntimeError as error:
-                self._on_error(error)
+                self._await_verdict_on(error)
+                raise
         if comm.stopped and not self.is_success():
             raise group.supervised.error()
         if timeout is _STREAM_ONLY:
@@ -105,7 +105,8 @@ class StreamWork(dist.Work):
             try:
                 future = self._work.get_future()
             except RuntimeError as error:
-                self._on_error(error)
+                self._await_verdict_on(error)
+                raise
         if future is None:
             if self._group.supervised.verdict:
                 raise self._group.supervised.error()
