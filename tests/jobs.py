@@ -166,6 +166,12 @@ def die(number=signal.SIGKILL):
     time.sleep(LONG)
 
 
+def is_running(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def hold_the_gil_asleep(seconds):
     ctypes.PyDLL(None).usleep(int(seconds * 1e6))
 

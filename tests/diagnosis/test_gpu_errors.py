@@ -104,7 +104,7 @@ def test_the_verdict_on_a_rank_that_left_with_a_working_gpu_is_not_held_back():
 
 
 def test_a_later_error_yields_to_the_first():
-    failure(fault(fault(scene(), 1, ECC, at=97.0), 2), Cause.RAISED, [2])
+    failure(fault(fault(scene(), 1, LINK, at=97.0), 2), Cause.RAISED, [2])
 
 
 @pytest.mark.parametrize("how", [fault, raised])
@@ -116,6 +116,14 @@ def test_an_error_yields_to_a_death_even_if_that_is_seen_later(how, died_at):
 @pytest.mark.parametrize("signal", ["SIGTERM", "SIGABRT"])
 def test_an_error_does_not_yield_to_a_death_that_it_may_have_caused(signal):
     failure(fault(scene(), 1).set(3, death=Death(95.1, signal)), Cause.RAISED, [1])
+
+
+def test_no_other_rule_decides_while_the_verdict_on_an_error_waits():
+    assert fault(scene(), 1, at=NOW - 0.1).set(3, left=Departure(NOW - 0.05, "exited")).findings() == []
+
+
+def test_a_link_error_yields_to_an_abort_at_the_other_end():
+    failure(fault(scene(), 1, LINK).set(3, death=Death(95.1, "SIGABRT")), Cause.DIED, [3])
 
 
 def test_an_error_yields_to_a_peer_that_left_while_a_call_needed_it():
@@ -142,8 +150,9 @@ def test_a_rank_whose_gpu_has_worked_since_the_verdict_answers_for_its_error():
     assert verdict_on_world(fault(job, 1)).culprits == (1,)
 
 
-def test_no_earlier_verdict_explains_a_lack_of_memory():
-    assert verdict_on_world(fault(after_a_verdict(), 1, NO_MEMORY)).culprits == (1,)
+@pytest.mark.parametrize("text", [NO_MEMORY, ECC])
+def test_no_earlier_verdict_explains_a_lack_of_memory_or_an_ecc_error(text):
+    assert verdict_on_world(fault(after_a_verdict(), 1, text)).culprits == (1,)
 
 
 def test_a_link_error_names_nobody_while_a_host_is_silent():
@@ -161,6 +170,11 @@ def test_only_a_sticky_fault_fails_other_groups_and_only_those_that_need_the_ran
 def test_an_exception_that_only_quotes_an_error_is_an_ordinary_one():
     finding = failure(raised(scene(), 2, ASSERT, type="WorkerError"), Cause.RAISED, [2])
     says(finding, "rank 2 raised WorkerError", "Its GPU: cuda:0")
+
+
+def test_ranks_that_pass_an_error_on_in_their_own_words_are_not_named():
+    job = raised(fault(scene(), 1), [2, 3], f"rank 1 failed: {ASSERT}", at=95.1, type="RuntimeError")
+    failure(job, Cause.RAISED, [1])
 
 
 def test_an_ended_job_is_explained_in_the_same_words():

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from hangless.c10d import NAME, _shrink, _split
 from hangless.c10d._arguments import argument_error, valid_rank
 from hangless.c10d._process_group import ProcessGroupHangless
-from hangless.compat._world import NOT_IN_SPLIT, does_split_sort_ranks
+from hangless.compat._world import NOT_IN_SPLIT, default_timeout, does_split_sort_ranks, is_making_a_mesh
 from hangless.group._takeover import Takeover
 
 
@@ -69,10 +69,14 @@ def split_group(
     group_desc: str | None = None,
     backend: str | None = None,
 ) -> Any:
-    """`hangless.split_group`, with torch's arguments. A takeover also keeps torch's order of ranks."""
+    """`hangless.split_group`, with torch's arguments. A takeover of NCCL keeps torch's order of ranks."""
     takeover = ours._group.takeover if backend is None else _takeover_of_child(ours, str(backend))
     lists = _split.checked_lists(split_ranks, ours.size())
-    if ours._group.takeover and does_split_sort_ranks():
+    is_as_nccl = ours.name() == "nccl"
+    if timeout is None and ours._group.options.timeout is None and (is_as_nccl or is_making_a_mesh()):
+        # Torch would give the child its default, so a short timeout of the parent must not fail it.
+        timeout = max(ours._group.timeout, default_timeout(ours.name()))
+    if is_as_nccl and does_split_sort_ranks():
         lists = [sorted(ranks) for ranks in lists]
     child = _split.split_with(ours, lists, timeout, pg_options, group_desc, takeover)
     return NOT_IN_SPLIT if child is None else child

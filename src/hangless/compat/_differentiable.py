@@ -31,7 +31,8 @@ def patch_gathers(backend: str) -> None:
 
     def install() -> None:
         for patch in (_patches.ALL_GATHER_BACKWARD, _patches.ALL_GATHER_BASE_BACKWARD):
-            patch.install(staticmethod(_as_on_nccl(patch.current(), backend)))
+            if getattr(patch.current(), "__closure__", True) is None:  # Else a library has wrapped it.
+                patch.install(staticmethod(_as_on_nccl(patch.current(), backend)))
 
     when_imported(_patches.ALL_GATHER_BACKWARD.module, install)
 

@@ -39,8 +39,8 @@ _WATCHDOG_VARIABLES = (
     "TORCH_FR_WAIT_TIMEOUT_DUMP_MILSEC",
 )
 # The backend's own timeout, which should never run out. Torch counts it in places as 32 bits of milliseconds,
-# so it can be no longer.
-NO_TIMEOUT = timedelta(days=24)
+# so it can be little longer. It is not round, so that it can be told from a timeout that a user has chosen.
+NO_TIMEOUT = timedelta(days=24, seconds=4321)
 NCCL_ONLY_ATTRIBUTES = (
     *("get_error", "mem_allocator", "allocate_tensor", "supports_tensor_alloc"),
     *("suspend", "resume", "memory_stats", "supports_window", "new_window", "setUsePgForSymmMemRendezvous"),

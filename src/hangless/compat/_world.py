@@ -83,6 +83,16 @@ def is_aborting_group() -> bool:
     return _frame_of("_abort_process_group") is not None
 
 
+def is_making_a_mesh() -> bool:
+    """Whether this runs while a `DeviceMesh` makes the group of one of its dimensions."""
+    return _frame_of("_init_one_process_group") is not None
+
+
+def default_timeout(backend: str) -> timedelta:
+    """The timeout that torch gives a new group of this backend."""
+    return c10d._get_default_timeout(backend)  # type: ignore[arg-type]
+
+
 def members_of_split() -> list[int] | None:
     """The global ranks, in its own order, of the group that torch is registering after a split or shrink."""
     ranks = _argument_of_caller("rank_mapping", "_register_pg_in_world")

@@ -52,6 +52,7 @@ _STICKY = {
     "Invalid access of peer GPU memory over nvlink or a hardware error": Trouble.LINK,
 }
 _TORCHS_TYPES = ("AcceleratorError", "OutOfMemoryError", "DistBackendError", "RuntimeError")
+_BEGINS_AS_A_LIBRARYS = re.compile(r"cuda|cublas|cudnn|nccl|triton", re.IGNORECASE)
 _FROM_CUDA = re.compile(r"cuda", re.IGNORECASE)
 _NO_FAULT = re.compile(
     r"when stream is capturing|during capture|capturing (?:blocking )?stream|capture sequence"
@@ -96,5 +97,8 @@ def gpu_error(text: str) -> GpuError | None:
 
 
 def gpu_error_in(failure: Failure) -> GpuError | None:
-    """The error that this exception is. One of another type than torch's may quote another process."""
-    return gpu_error(failure.text) if failure.type in _TORCHS_TYPES and not failure.verdict else None
+    """The error that this exception is. One that a program has made may only quote another process."""
+    if failure.type not in _TORCHS_TYPES or failure.verdict:
+        return None
+    is_quoted = failure.type == "RuntimeError" and not _BEGINS_AS_A_LIBRARYS.match(failure.text)
+    return None if is_quoted else gpu_error(failure.text)

@@ -260,7 +260,7 @@ class SupervisedGroup:
 
     def on_exception(self, error: BaseException) -> None:
         """Tells the peers if an exception inside a wait, as from a signal handler, has stopped the calls."""
-        if self.calls and self.calls.is_stopped and not self.context.forked:
+        if self.calls and self.calls.is_stopped and not (self.context.forked or self.has_gpu_fault):
             self._adopt_latched_verdict()  # If that is what stopped them, this rank is not at fault.
             self.abort(type(error).__name__, interrupted=True)
 

@@ -1,16 +1,14 @@
 """Graphs that are captured and launched through CUDA's own API, where no patch of torch sees them."""
 
-import contextlib
 import os
 import time
 
 import cuda_double
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
 from gpu_jobs import GPU, all_reduce, keep_stream_busy, meet_on_cpu, on_gpu, warm_up
-from jobs import die, until, verdict_of
+from jobs import die, is_running, until, verdict_of
 
 
 def captured(calls):
@@ -87,33 +85,7 @@ def test_calls_behind_a_failed_launch_fail_too(gpus):
     verdict_of(gpus.run(calls_another_group_behind_it, 3, ranks=[0, 1]), "died", (2,))
 
 
-def sends_from_a_graph(rank):
-    tensor = on_gpu([rank])
-    (dist.send, dist.recv)[rank](tensor, 1 - rank)
-    if rank == 0:
-        graph = captured(lambda: (keep_stream_busy(3), dist.send(tensor, 1)))
-        graph.launch()
-    else:
-        dist.recv(tensor, 0)
-    dist.all_reduce(tensor)
-    (dist.send, dist.recv)[rank](tensor, 1 - rank)
-    result = tensor.item()
-    if rank == 0:
-        graph.reset()
-    return result
-
-
-def test_a_receive_whose_send_has_no_record_is_no_deadlock(gpus):
-    assert gpus.succeed(sends_from_a_graph, 2, init={"device_id": GPU}) == [0, 0]
-
-
-def is_running(pid):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    return False
-
-
-def outlives_its_peer(rank):
+def outlives_its_peer(rank, ends_in_except):
     dist.all_gather_object(pids := [0, 0], os.getpid())
     tensor = on_gpu([1])
     graph = captured(lambda: dist.all_reduce(tensor))
@@ -123,8 +95,38 @@ def outlives_its_peer(rank):
     if rank == 0:
         until(lambda: not is_running(pids[1]))
         time.sleep(1.5)  # A verdict would come meanwhile.
+    elif ends_in_except:
+        try:
+            next(iter([]))
+        except StopIteration:
+            dist.destroy_process_group()
     return result
 
 
-def test_a_peer_that_ends_well_is_no_fault(gpus):
-    assert gpus.succeed(outlives_its_peer, 2) == [2, 2]
+@pytest.mark.parametrize("ends_in_except", [False, True])
+def test_a_peer_that_ends_well_is_no_fault(gpus, ends_in_except):
+    outcomes = gpus.run(outlives_its_peer, 2, ends_in_except)
+    assert [(outcome.exit_code, outcome.value) for outcome in outcomes] == [(0, 2)] * 2, gpus.output_so_far()
+
+
+def sends_from_a_graph(rank):
+    def calls(seconds):
+        if rank == 0:
+            keep_stream_busy(seconds)
+        (dist.send, dist.recv)[rank](tensor, 1 - rank)
+        dist.all_reduce(tensor)
+
+    tensor, graph = on_gpu([0]), torch.cuda.CUDAGraph()
+    calls(0)
+    if rank == 0:
+        with torch.cuda.graph(graph):
+            calls(3)
+    graph.replay() if rank == 0 else calls(0)
+    (dist.send, dist.recv)[rank](tensor, 1 - rank)
+    result = tensor.item()
+    graph.reset()
+    return result
+
+
+def test_a_receive_whose_send_has_no_record_is_no_deadlock(gpus):
+    assert gpus.succeed(sends_from_a_graph, 2, init={"device_id": GPU}) == [0, 0]

@@ -1,5 +1,7 @@
 """Errors of CUDA and NCCL that only the double can raise at will."""
 
+import contextlib
+import os
 import threading
 import time
 
@@ -11,7 +13,7 @@ import torch
 import torch.distributed as dist
 from faulty_gpus import ASSERT, OUT_OF_MEMORY, assert_names_gpu, identify_gpu
 from gpu_jobs import GPU, all_reduce, meet_on_cpu, on_gpu, warm_up
-from jobs import LONG, caught, verdict_of
+from jobs import LONG, caught, is_running, until, verdict_of
 
 from hangless.rank._job import running_jobs
 
@@ -135,3 +137,44 @@ def fails_with_a_side_group(rank, world_size, init_method):
 def test_the_other_jobs_of_the_process_are_told_too(gpus):
     [outcome] = gpus.run(fails_with_a_side_group, 2, init=None, ranks=[0])
     assert outcome.value.verdict.cause == "raised" and ASSERT in str(outcome.value), outcome.traceback
+
+
+def skips_the_batch(rank):
+    if rank == 1:
+        raise_once(nccl_group.Group, "allreduce", dist.DistBackendError(NCCL_OUT_OF_MEMORY))
+    sums = []
+    for step in range(3):
+        with contextlib.suppress(RuntimeError):
+            dist.all_reduce(tensor := on_gpu([10**step] * 4))
+            sums.append(tensor.tolist())
+    return sums, caught(all_reduce).verdict.culprits
+
+
+def test_a_rank_that_goes_on_after_a_fault_pairs_no_call_with_the_wrong_one(gpus):
+    assert [outcome.value for outcome in gpus.run(skips_the_batch, 2)] == [([], (1,))] * 2
+
+
+def calls_after_a_peer_has_left(rank, is_at_launch):
+    tensor = on_gpu([1] * 4)
+    pids = [0] * 3
+    dist.all_gather_object(pids, os.getpid())
+    if rank == 2:
+        return None
+    until(lambda: not is_running(pids[2]))
+    if rank == 0:
+        until(lambda: not is_running(pids[1]))
+        return caught(read_a_sum)
+    if is_at_launch:
+        error = dist.DistBackendError("NCCL error: Cuda failure 1 'invalid argument'")
+        raise_once(nccl_group.Group, "allreduce", error)
+    try:
+        dist.all_reduce(tensor)
+        cuda_double.device.error = "Invalid access of peer GPU memory over nvlink or a hardware error"
+        return tensor.tolist()
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("is_at_launch", [True, False])
+def test_an_error_in_a_call_that_needed_a_rank_which_had_left_is_that_ranks_fault(gpus, is_at_launch):
+    verdict_of(gpus.run(calls_after_a_peer_has_left, 3, is_at_launch, ranks=[0]), "exited", (2,))

@@ -21,9 +21,8 @@ def _complete_the_double():
     if is_double():
         torch.cuda.is_available = torch.cuda.is_initialized = torch.accelerator.is_available = lambda: True
         torch.accelerator.set_device_index = lambda index: None
-        dist.distributed_c10d.default_pg_nccl_timeout = timedelta(
-            minutes=10
-        )  # A build without NCCL has none.
+        # A build without NCCL has none.
+        dist.distributed_c10d.default_pg_nccl_timeout = timedelta(minutes=10)
 
 
 def _with_a_device(rank, size, init_method, scenario, backend):
@@ -65,6 +64,7 @@ def makes_meshes(rank, backend):
     assert (dp.group_desc, tp.group_desc) == ("mesh_dp", "mesh_tp")
     assert [nccl_of(group).options.is_high_priority_stream for group in (dp, tp)] == [False, True]
     assert hangless.get_options(tp).timeout.seconds == 55
+    assert hangless.get_options(dp).timeout >= timedelta(minutes=10)  # Torch's default, as on stock.
     for group in (dp, tp):
         assert (dist.get_backend(group), group.bound_device_id) == (backend, GPU)
         assert not is_double() or nccl_of(group).was_split_off
@@ -135,6 +135,7 @@ def copies_the_backends_timeout(rank, backend):
     timeout = dist.group.WORLD._get_backend(GPU).options._timeout
     for group in (dist.split_group(split_ranks=[[0, 1]], timeout=timeout), dist.new_group(timeout=timeout)):
         assert hangless.get_options(group).timeout == TIMEOUT
+    assert hangless.get_options(dist.new_group(timeout=timedelta(days=24))).timeout == timedelta(days=24)
 
 
 def test_a_timeout_that_is_copied_from_nccls_options_is_the_groups(gpus):

@@ -39,10 +39,12 @@ class GroupEvents:
     def missed_peers(self, rank: int, until: float) -> list[tuple[int, str]]:
         """The ranks, each with its group, that were gone by then although a pending CUDA call needed them."""
         job = self._job
+        # The error itself, or the rank's leaving with it, may have ended the calls since.
+        ended = (c for c in job.ranks[rank].operations if c.state is State.FAILED and c.finished_at >= until)
         # A group's collectives all need the same ranks, so its last one stands for them.
         calls = {
             (call.group, call.peer if call.kind in POINT_TO_POINT else None): call
-            for call in job.pending[rank]
+            for call in (*ended, *job.pending[rank])
             if call.on_stream and call.group in job.groups
         }
         return [

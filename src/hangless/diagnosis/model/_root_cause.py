@@ -181,7 +181,7 @@ class RootCauses:
         """The earlier failure that may have caused a GPU's error, or else the errors of that moment."""
         job = self._job
         since = own.at - GPU_ERROR_WINDOW
-        may_be_victim = error.trouble is not Trouble.OUT_OF_MEMORY  # No other rank can cause that.
+        may_be_victim = error.trouble not in (Trouble.OUT_OF_MEMORY, Trouble.MEMORY)  # No peer causes those.
         if may_be_victim:
             worked_at = last_worked_at(job.ranks[own.rank], own.at)
             told = self._group_events.first_verdict(own.rank, worked_at, own.at)
@@ -217,7 +217,9 @@ class RootCauses:
                 break
             death = job.ranks[other.rank].death
             # A process aborts when its own CUDA error is thrown in C++, which this one may have caused.
-            was_killed = death and death.signal != "SIGABRT" and other.cause is Cause.DIED
+            # But a link's error follows from the end of the process at its other side.
+            is_link = own.gpu_error is not None and own.gpu_error.trouble is Trouble.LINK
+            was_killed = death and (is_link or death.signal != "SIGABRT") and other.cause is Cause.DIED
             if other.at <= (seen_by if was_killed and not other.signalled else own.at):
                 found.append(other)
                 break

@@ -168,7 +168,7 @@ class WaitGraph:
         return [wait for wait in started if wait.may_block and wait.call.id < queued.id]
 
     def in_same_graphs(self, wait: Wait) -> list[Wait]:
-        """For a call that all ranks have reached, those of their unmet waits that may be in the same replay."""
+        """For a call that all ranks have reached, their unmet waits that may be in the same replay."""
         job = self.job
         key = wait.call.group
 

@@ -13,6 +13,9 @@ from hangless.diagnosis.model._wait_graph import WaitGraph
 from hangless.diagnosis.rules._lost_rank_text import lost_rank_verdict
 from hangless.record._snapshot import CUDA_PART, POINT_TO_POINT, GpuFault
 
+_Needed = tuple[int, set[int | None]]
+"""Of a group's pending calls, the last collective's number, and the ranks at either end of a message."""
+
 
 def find_gpu_faults(graph: WaitGraph, root_causes: RootCauses, findings: Findings, *, sticky: bool) -> None:
     """Fails the groups whose calls met such a fault, and the groups held up behind those.
@@ -23,11 +26,12 @@ def find_gpu_faults(graph: WaitGraph, root_causes: RootCauses, findings: Finding
     job = graph.job
     by_root_cause: dict[RootCause, list[str]] = defaultdict(list)
     seen: set[str] = set()
+    needed: dict[str, _Needed] = {}  # Worked out once for each group, since thousands of ranks may ask.
     faults = [(fault, rank.rank) for rank in job.ranks.values() for fault in rank.gpu_faults]
     for fault, rank in sorted(faults, key=lambda pair: pair[0].at):
         if fault.is_sticky != sticky:
             continue
-        keys = list(_failed_groups(job, findings, rank, fault, seen))
+        keys = list(_failed_groups(job, findings, rank, fault, seen, needed))
         if not keys:
             continue
         if root_cause := root_causes.of_gpu_fault(rank, fault):
@@ -45,7 +49,7 @@ def find_gpu_faults(graph: WaitGraph, root_causes: RootCauses, findings: Finding
 
 
 def _failed_groups(
-    job: JobIndex, findings: Findings, rank: int, fault: GpuFault, seen: set[str]
+    job: JobIndex, findings: Findings, rank: int, fault: GpuFault, seen: set[str], needed: dict[str, _Needed]
 ) -> Iterator[str]:
     """The CUDA parts that this fault fails, of those that no rule and no earlier fault has dealt with.
 
@@ -59,13 +63,16 @@ def _failed_groups(
             seen.add(key)
             if job.members_without_verdict(key):
                 yield key
-        elif fault.is_sticky and any(_needs(job, wait, rank) for wait in findings.waits_in([key])):
-            seen.add(key)
-            yield key
+        elif fault.is_sticky:
+            if key not in needed:
+                needed[key] = _needed_by(findings.waits_in([key]))
+            last_seq, in_messages = needed[key]
+            if job.completed(rank, key) < last_seq or rank in in_messages:
+                seen.add(key)
+                yield key
 
 
-def _needs(job: JobIndex, wait: Wait, rank: int) -> bool:
-    call = wait.call
-    if call.kind in POINT_TO_POINT:
-        return rank in (wait.rank, call.peer)
-    return job.completed(rank, call.group) < call.seq
+def _needed_by(waits: list[Wait]) -> _Needed:
+    messages = [wait for wait in waits if wait.call.kind in POINT_TO_POINT]
+    last_seq = max((wait.call.seq for wait in waits if wait.call.kind not in POINT_TO_POINT), default=-1)
+    return last_seq, {rank for wait in messages for rank in (wait.rank, wait.call.peer)}

@@ -31,5 +31,11 @@ def find_lost_to_graphs(job: JobIndex, root_causes: RootCauses, findings: Findin
 
 
 def _has_failed(job: JobIndex, rank: int, key: str) -> bool:
+    """To destroy a group in an `except` is no failure by itself, so the process's end has to show it."""
     state = job.rank(rank)
-    return not job.left_cleanly(rank, key) or bool(state.left and state.left.status)
+    left, death = state.left, state.death
+    if left and left.how == "exited":
+        return bool(left.failure or left.status)
+    if death is None or job.left_cleanly(rank, key):
+        return False
+    return left is None or bool(death.signal or death.status)

@@ -202,7 +202,9 @@ class StreamComm(PolledComm):
             self.stop()
             return False
         if self.is_gpu_fault(error):  # The program gets CUDA's own error, as it would without us.
-            self._withdraw(calls)
+            for call in calls:
+                self.finish(call, FAILED)
+            self.stop()  # Now, or this rank's next call could pair with the peers' last before the verdict.
             return False
         backend_has_failed = self.stopped or isinstance(error, DistError) or _is_backend_failure(error)
         was_registered = calls[-1].id != 0
