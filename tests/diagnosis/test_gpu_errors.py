@@ -104,7 +104,7 @@ def test_the_verdict_on_a_rank_that_left_with_a_working_gpu_is_not_held_back():
 
 
 def test_a_later_error_yields_to_the_first():
-    failure(fault(fault(scene(), 1, LINK, at=97.0), 2), Cause.RAISED, [2])
+    failure(fault(fault(scene(), 1, ECC, at=97.0), 2), Cause.RAISED, [2])
 
 
 @pytest.mark.parametrize("how", [fault, raised])

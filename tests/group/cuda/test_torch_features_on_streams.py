@@ -135,7 +135,8 @@ def copies_the_backends_timeout(rank, backend):
     timeout = dist.group.WORLD._get_backend(GPU).options._timeout
     for group in (dist.split_group(split_ranks=[[0, 1]], timeout=timeout), dist.new_group(timeout=timeout)):
         assert hangless.get_options(group).timeout == TIMEOUT
-    assert hangless.get_options(dist.new_group(timeout=timedelta(days=24))).timeout == timedelta(days=24)
+    chosen = hangless.get_options(dist.new_group(timeout=timedelta(days=24))).timeout
+    assert abs(chosen - timedelta(days=24)) < timedelta(seconds=1)  # Torch rounds it to a float.
 
 
 def test_a_timeout_that_is_copied_from_nccls_options_is_the_groups(gpus):
