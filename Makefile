@@ -80,7 +80,7 @@ sanitize: setup
 		csrc/*.c -lm -o build/sanitize/hangless/_native.abi3.so
 	PYTHONPATH=$(CURDIR)/build/sanitize PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=1 \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
-		$(BIN)/pytest $(or $(TESTS),tests/c10d/calls tests/engines/multihost/test_results_between_hosts.py tests/rank/test_mismatches.py tests/group/test_teardown.py)
+		$(BIN)/pytest $(or $(TESTS),tests/c10d/calls tests/engines/multihost/test_results_between_hosts.py tests/rank/test_mismatches.py tests/group/test_teardown.py tests/group/cuda/test_repeated_cuda_calls.py tests/group/cuda/test_faults_on_streams.py tests/compat/test_environment.py)
 
 dist: | $(UV)
 	$(UV) build --quiet --clear --python .venv/uv/bin/python
