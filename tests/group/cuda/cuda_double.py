@@ -1,8 +1,10 @@
 """Stands in for a GPU: streams are threads, kernels are functions, and marked CPU tensors are on it."""
 
+import atexit
 import contextlib
 import copy
 import itertools
+import os
 import signal
 import threading
 import time
@@ -25,6 +27,9 @@ graphs = weakref.WeakSet()
 _streams = []
 _addresses = itertools.count(0x5000, 0x10)
 _local = threading.local()
+_freeing = threading.Lock()
+_never_freed = []
+"""Empty until the process begins to exit."""
 
 
 class device:
@@ -74,7 +79,12 @@ class Stream:
 
     def _run_kernels(self):
         while True:
-            self._run(self._kernels.get())
+            kernel = self._kernels.get()
+            self._run(kernel)
+            with _freeing:  # This may free a tensor, and to be in torch while Python exits is a crash.
+                if _never_freed:
+                    _never_freed.append(kernel)
+                del kernel
 
     @staticmethod
     def _run(kernel):
@@ -257,7 +267,14 @@ def _reading(read):
     return read_when_ready
 
 
+def _stop_freeing():
+    with _freeing:
+        _never_freed.append(None)
+
+
 def install():
+    atexit.register(_stop_freeing)
+    os.register_at_fork(after_in_child=_freeing._at_fork_reinit)
     Stream()
     cuda, accelerator, gpu = torch.cuda, torch.accelerator, torch.device("cuda")
     cuda.Stream, cuda.Event, cuda.CUDAGraph = Stream, Event, CUDAGraph

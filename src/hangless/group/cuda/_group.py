@@ -187,7 +187,7 @@ class CudaGroup:
         if not self.communicator.has_ended() or self.async_errors.undelivered:
             # At exit no thread may start. Then the job waits for the abort itself.
             with contextlib.suppress(RuntimeError):
-                start_thread("abort", self._enforce_abort)
+                self._shutdown.enforcer = start_thread("abort", self._enforce_abort)
 
     def _enforce_abort(self) -> None:
         """Waits for the abort. Ends the process if its main thread stays stuck, as stock torch would."""

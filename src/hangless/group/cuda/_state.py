@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import threading
 
 from hangless.compat import _cuda
 from hangless.engines.nccl._call import StreamCall
@@ -12,6 +13,8 @@ from hangless.group.cuda._async_errors import AsyncErrors
 from hangless.rank._supervised import SupervisedGroup
 
 _log = logging.getLogger("hangless")
+# Once the abort is over and the main thread has its error, the enforcing thread ends well within this.
+_ENFORCER_EXIT_TIMEOUT = 0.5
 
 
 class NcclShutdown:
@@ -20,6 +23,8 @@ class NcclShutdown:
     def __init__(self, group: SupervisedGroup, communicator: Communicator, timeout: float) -> None:
         self.communicator = communicator
         self.is_overdue = False
+        self.enforcer: threading.Thread | None = None
+        """The thread that ends the process if the abort does not free its main thread."""
         self._group = group
         self._timeout = timeout
 
@@ -52,7 +57,11 @@ class CudaState:
 
     def await_shutdowns(self) -> None:
         while self._shutdowns:
-            self._shutdowns.pop().wait()
+            shutdown = self._shutdowns.pop()
+            shutdown.wait()
+            # It may free the group's store as it ends, and to be in torch while Python exits is a crash.
+            if shutdown.enforcer and not self.async_errors.is_main_thread_unaware():
+                shutdown.enforcer.join(_ENFORCER_EXIT_TIMEOUT)
 
     def may_hold_up_shutdown(self) -> bool:
         """Whether a graceful shutdown could block now. NCCL's waits for all work on the device."""
