@@ -126,7 +126,8 @@ def without_a_gpu(
     rank: int, size: int, init_method: str, rounds: int, profile: bool
 ) -> dict[str, list[float]]:
     idle, stream = Idle(0, 1), types.SimpleNamespace()
-    torch.Tensor.is_cuda = torch.Tensor.is_cpu  # It takes as long to read.
+    # Each takes as long as the real one.
+    torch.Tensor.is_cuda, torch.Tensor.get_device = torch.Tensor.is_cpu, torch.Tensor.dim
     _cuda.current_stream_address, _cuda.is_capturing = abs, bool
     torch.cuda.current_stream = lambda device: stream
     torch.cuda.device = lambda device: contextlib.nullcontext()

@@ -14,7 +14,7 @@
 #define NAMES(X)                                                                                    \
     X(layout) X(is_cpu) X(is_nested) X(is_contiguous) X(is_neg) X(data_ptr) X(storage_offset)       \
     X(nbytes) X(dtype) X(reduceOp) X(asyncOp) X(timeout) X(co_filename) X(f_back)        \
-    X(is_cuda) X(get_device) X(numel)
+    X(get_device) X(numel)
 #define FIELD(name) PyObject *name;
 static struct { NAMES(FIELD) } names;
 
@@ -205,7 +205,8 @@ static bool has_no_timeout(PyObject *options) {
 
 /* Whether the call is blocking and has no timeout of its own, and no watcher must see it. */
 static bool is_plain_blocking_call(PyObject *options) {
-    return is(PyObject_GetAttr(options, names.asyncOp), Py_False) && is_unwatched() && has_no_timeout(options);
+    return is(PyObject_GetAttr(options, names.asyncOp), Py_False) && is_unwatched() &&
+           has_no_timeout(options);
 }
 
 /* The whole of a repeated all-reduce, with no Python code between the checks and `issue`. */
@@ -254,11 +255,17 @@ static bool add_part(signature *signature, PyObject *part) {
     return false;
 }
 
-/* Adds a CUDA tensor, an integer, or a list of those. False for anything else. */
+/* The index of the tensor's device. NULL with no error for the CPU, whose index is -1. */
+static PyObject *device_of(PyObject *tensor) {
+    PyObject *index = call_method(tensor, names.get_device);
+    if (index && PyLong_AsLong(index) < 0) Py_CLEAR(index);
+    return index;
+}
+
+/* Adds a tensor on a GPU, an integer, or a list of those. False for anything else. */
 static bool add_argument(signature *signature, PyObject *argument) {
     if ((PyObject *)Py_TYPE(argument) == known.tensor_type) {
-        return is(PyObject_GetAttr(argument, names.is_cuda), Py_True) &&
-               add_part(signature, call_method(argument, names.get_device)) &&
+        return add_part(signature, device_of(argument)) &&
                add_part(signature, PyObject_GetAttr(argument, names.dtype)) &&
                add_part(signature, call_method(argument, names.numel));
     }

@@ -18,7 +18,8 @@ static ledger *ledger_of(EntryObject *self) { return &self->owner->ledger; }
 static bool is_ours(EntryObject *self) { return self->owner && self->owner->fork_depth == fork_depth; }
 static bool is_pending(EntryObject *self) { return is_ours(self) && !self->entry.finished; }
 
-static PyObject *begin(PyTypeObject *type, LedgerObject *owner, const call *call, status status, uint8_t flags) {
+static PyObject *begin(PyTypeObject *type, LedgerObject *owner, const call *call, status status,
+                       uint8_t flags) {
     EntryObject *self = (EntryObject *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->owner = (LedgerObject *)Py_NewRef((PyObject *)owner);
@@ -34,8 +35,8 @@ static PyObject *entry_new(PyTypeObject *type, PyObject *args, PyObject *keyword
     call call = {.itemsize = 1, .peer = NO_PEER};
     status status = {0};
     uint8_t flags = 0;
-    if (!PyArg_ParseTuple(args, "O!IKBIKH|BBBKiLKBHKK", ledger_type, &owner, &call.group, &call.seq, &call.kind,
-                          &call.site, &call.timeout, &status.waiters, &call.dtype, &call.itemsize,
+    if (!PyArg_ParseTuple(args, "O!IKBIKH|BBBKiLKBHKK", ledger_type, &owner, &call.group, &call.seq,
+                          &call.kind, &call.site, &call.timeout, &status.waiters, &call.dtype, &call.itemsize,
                           &call.reduce_op, &call.count, &call.peer, &call.tag, &call.signature, &flags,
                           &status.timed_waiters, &call.issued_at, &status.finished_at)) {
         return NULL;

@@ -26,6 +26,7 @@ typedef struct {
     unsigned long long _issued_messages;
     long long _digest;
     Py_ssize_t _poll_at_count;
+    unsigned long last_thread; /* It is in `threads`. */
     bool stopped;
 } StepsObject;
 
@@ -74,7 +75,9 @@ static bool check(StepsObject *self, PyObject *const *args, Py_ssize_t count, Py
 }
 
 /* Whether the call was on the device whose streams and events are at hand. Python's small ints are shared. */
-static bool is_on_last_device(StepsObject *self, StreamCallObject *call) { return call->device == self->_device; }
+static bool is_on_last_device(StepsObject *self, StreamCallObject *call) {
+    return call->device == self->_device;
+}
 
 /* The current stream and its address, as new references. */
 typedef struct {
@@ -135,8 +138,8 @@ static bool enter(StepsObject *self, StreamCallObject *call, stream *stream, PyO
         call->call.tag = digest;
     }
     call->call.group = self->_group;
-    /* A stream that waits for a call is recorded as a timed waiter. */
-    PyObject *entry = entry_open(self->_ledger, &call->call, (status){.timed_waiters = ordered}, FLAG_ON_STREAM);
+    status status = {.timed_waiters = ordered}; /* A stream that waits for a call counts as one of those. */
+    PyObject *entry = entry_open(self->_ledger, &call->call, status, FLAG_ON_STREAM);
     if (!entry) return false;
     set_field(&call->entry, entry);
     Py_DECREF(entry);
@@ -165,13 +168,21 @@ static bool queue_behind(StepsObject *self, PyObject *calls, PyObject *backend_s
     return !follows_message || run(self, names._flag_ahead, calls);
 }
 
-/* Gives the calls a start event and records. They stay `FAILED` if the group has been stopped. */
-static bool begin(StepsObject *self, PyObject *calls, stream *stream, bool ordered, PyObject *backend_stream) {
-    if (is_set(backend_stream) && !queue_behind(self, calls, backend_stream)) return false;
-    PyObject *thread = PyLong_FromUnsignedLong(PyThread_get_thread_ident());
+static bool note_thread(StepsObject *self) {
+    unsigned long ident = PyThread_get_thread_ident();
+    if (ident == self->last_thread) return true;
+    PyObject *thread = PyLong_FromUnsignedLong(ident);
     bool is_noted = thread && PySet_Add(self->threads, thread) == 0;
     Py_XDECREF(thread);
-    PyObject *start = is_noted && find_stream(self, stream) ? record_event(self, stream->object) : NULL;
+    if (is_noted) self->last_thread = ident;
+    return is_noted;
+}
+
+/* Gives the calls a start event and records. They stay `FAILED` if the group has been stopped. */
+static bool begin(StepsObject *self, PyObject *calls, stream *stream, bool ordered,
+                  PyObject *backend_stream) {
+    if (is_set(backend_stream) && !queue_behind(self, calls, backend_stream)) return false;
+    PyObject *start = note_thread(self) && find_stream(self, stream) ? record_event(self, stream->object) : NULL;
     PyObject *lock = Py_NewRef(self->lock);
     bool has_succeeded = start && run(lock, names.acquire, NULL);
     if (has_succeeded) {
@@ -319,8 +330,10 @@ static PyObject *order_after(StepsObject *self, PyObject *const *args, Py_ssize_
     }
     stream stream = {0};
     bool has_succeeded = find_stream(self, &stream) &&
-                         PyDict_SetItem(self->_last_on_stream, stream.address, (PyObject *)last) == 0 &&
-                         (!is_set(last->work) || let_go_of_work(self, args[CALLS], stream.object, args[WORK]));
+                         PyDict_SetItem(self->_last_on_stream, stream.address, (PyObject *)last) == 0;
+    if (has_succeeded && is_set(last->work)) {
+        has_succeeded = let_go_of_work(self, args[CALLS], stream.object, args[WORK]);
+    }
     if (has_succeeded) mark_ordered(args[CALLS]);
     drop_stream(&stream);
     return none_if(has_succeeded);

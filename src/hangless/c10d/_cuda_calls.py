@@ -79,14 +79,15 @@ def _repeat(caller: CudaCalls, signature: object, name: str, args: tuple[Any, ..
     info, backend_stream = known
     sites = group.sites
     site = known_site(sites.roles, sites.by_line) or sites.here()
-    calls = (StreamCall(comm, info, site.number, group.timeout_ns),)
+    call = StreamCall(comm, info, site.number, group.timeout_ns)
+    calls = (call,)
     try:
         work = comm.launch_again(calls, backend_stream, name, args)
     except BaseException as error:  # As in `StreamComm.launch`, and then in `_run`.
         if not comm.on_launch_error(calls, error):
             group.on_exception(error)
             raise
-    if calls[0].state == FAILED:
+    if call.state == FAILED:
         raise cuda.supervised.error()
     if cuda.context.had_verdict:
         cuda.async_errors.start_afresh()

@@ -51,15 +51,16 @@ class StreamWork(dist.Work):
 
     def wait(self, timeout: timedelta | None = NO_LIMIT) -> bool:
         """Orders the current stream. With a timeout, blocking waits or a barrier, the host waits too."""
-        if timeout is not NO_LIMIT and timeout is not _STREAM_ONLY:
+        is_timed = timeout is not NO_LIMIT and timeout is not _STREAM_ONLY
+        if is_timed:
             timeout = checked_timeout(timeout)
         group = self._group
         comm = group.comm
         work = self._work
+        last = self._calls[-1]
         if work is not None and not comm.stopped:
-            if self._calls[-1].error:
-                # The older backend's `wait` would abort NCCL, before other threads have been told.
-                wait_on_host(group.supervised, self._calls[-1], None)
+            if last.error:  # The older backend's `wait` would abort NCCL before other threads are told.
+                wait_on_host(group.supervised, last, None)
             try:
                 work.wait()
                 comm.order_after(self._calls, work)
@@ -68,9 +69,8 @@ class StreamWork(dist.Work):
                 raise
         if comm.stopped and not self.is_success():
             raise group.supervised.error()
-        if timeout is _STREAM_ONLY:
-            return True
-        if timeout or group.blocking_wait or self._calls[-1].kind == BARRIER:
+        blocks_host = (is_timed and timeout) or group.blocking_wait or last.kind == BARRIER
+        if blocks_host and timeout is not _STREAM_ONLY:
             for call in self._calls:
                 if call.state == PENDING and _cuda.is_capturing():  # Its end could never be seen.
                     raise RuntimeError(
