@@ -182,7 +182,8 @@ static bool note_thread(StepsObject *self) {
 static bool begin(StepsObject *self, PyObject *calls, stream *stream, bool ordered,
                   PyObject *backend_stream) {
     if (is_set(backend_stream) && !queue_behind(self, calls, backend_stream)) return false;
-    PyObject *start = note_thread(self) && find_stream(self, stream) ? record_event(self, stream->object) : NULL;
+    if (!note_thread(self) || !find_stream(self, stream)) return false;
+    PyObject *start = record_event(self, stream->object);
     PyObject *lock = Py_NewRef(self->lock);
     bool has_succeeded = start && run(lock, names.acquire, NULL);
     if (has_succeeded) {

@@ -1,7 +1,8 @@
 """The calls of a `ProcessGroup` on CUDA tensors.
 
 Each is recorded in the ledger, and handed to torch's NCCL backend with the arguments that it came with. That
-part is a function, always named `run`, which takes the stock NCCL group and makes the call on it.
+part is a function, always named `run`, which takes the stock NCCL group and makes the call on it. A call that
+repeats an earlier one takes the shorter way of `_cuda_repeats.py`.
 """
 
 from __future__ import annotations
@@ -15,12 +16,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hangless._native import cuda_signature, known_site
+from hangless._native import cuda_signature
 from hangless.c10d import _cuda_metadata as metadata
 from hangless.c10d._arguments import ASYNC, argument_error, options_of, valid_rank
 from hangless.c10d._collectives import Collectives
+from hangless.c10d._cuda_barriers import gpu_for_barrier, work_before_barrier
+from hangless.c10d._cuda_repeats import OPTION_FIELDS, remember, repeat
 from hangless.c10d._runner import FINISHED, ReadyHandle
-from hangless.compat import _cuda, _nccl
+from hangless.compat import _cuda
 from hangless.compat._runtime import hide_from_compiler
 from hangless.compat._world import OPTION_TYPES
 from hangless.engines.multihost._headers import balance_of
@@ -48,13 +51,6 @@ _TENSOR_NAMES = (
 """What torch calls the arguments before the options, in the order in which they come."""
 
 
-_OPTION_FIELDS = {
-    options: tuple(field for field in ("asyncOp", "reduceOp", "rootRank") if hasattr(options, field))
-    for options in OPTION_TYPES
-}
-"""What in torch's options makes a difference to a call's record."""
-
-
 def _cuda_device_of(tensors: Any) -> int | None:
     """The device index of the first tensor in these nested lists, or None unless it is a CUDA tensor."""
     while isinstance(tensors, (list, tuple)):
@@ -64,34 +60,6 @@ def _cuda_device_of(tensors: Any) -> int | None:
         is_empty_list = type(first) is list and not first  # Such as a gather's outputs, away from its root.
         tensors = tensors[1:] if is_empty_list else first
     return tensors.get_device() if isinstance(tensors, Tensor) and tensors.is_cuda else None
-
-
-def _repeat(caller: CudaCalls, signature: object, name: str, args: tuple[Any, ...]) -> Any:
-    """Makes a call like an earlier one without checking it again. Returns None if it has done nothing."""
-    group = caller._group
-    cuda: Any = group.cuda
-    comm = cuda.comm
-    known = comm.repeats.get(signature)
-    if known is None or group.hook or not group.allows_shortcut or caller._batch is not None:
-        return None
-    if comm.stopped or _cuda.is_capturing():  # In this order: a forked child must not call CUDA.
-        return None
-    info, backend_stream = known
-    sites = group.sites
-    site = known_site(sites.roles, sites.by_line) or sites.here()
-    call = StreamCall(comm, info, site.number, group.timeout_ns)
-    calls = (call,)
-    try:
-        work = comm.launch_again(calls, backend_stream, name, args)
-    except BaseException as error:  # As in `StreamComm.launch`, and then in `_run`.
-        if not comm.on_launch_error(calls, error):
-            group.on_exception(error)
-            raise
-    if call.state == FAILED:
-        raise cuda.supervised.error()
-    if cuda.context.had_verdict:
-        cuda.async_errors.start_afresh()
-    return FINISHED if backend_stream is None else StreamWork(cuda, calls, work)
 
 
 def _routed(name: str, call: str, describe: Callable[..., CudaCallInfo]) -> Any:
@@ -105,8 +73,8 @@ def _routed(name: str, call: str, describe: Callable[..., CudaCallInfo]) -> Any:
     is_rooted = describe in (metadata.reduce, metadata.broadcast, metadata.gather, metadata.scatter)
 
     def method(self: CudaCalls, *args: Any, **named: Any) -> Any:
-        signature = None if named else cuda_signature(name, args, _OPTION_FIELDS)
-        if signature and (handle := _repeat(self, signature, name, args)) is not None:
+        signature = None if named or self._batch is not None else cuda_signature(name, args, OPTION_FIELDS)
+        if signature and (handle := repeat(self._group, signature, name, args)) is not None:
             return handle
         tensor_args = args[:tensor_count]
         if len(tensor_args) < tensor_count:
@@ -124,7 +92,7 @@ def _routed(name: str, call: str, describe: Callable[..., CudaCallInfo]) -> Any:
             valid_rank(call, "root", opts.rootRank, group.size)
         info = describe(group.size, group.rank, opts, *tensor_args)
         handle = self._run(call, opts, (), self._start, device, info, methodcaller(name, *args, **named))
-        self._remember(signature, info, device, not opts.asyncOp)
+        remember(self._cuda_half, signature, info, device, not opts.asyncOp)
         return handle
 
     method.__name__ = name
@@ -144,13 +112,6 @@ class CudaCalls(Collectives):
         return self._group.cuda
 
     options = property(lambda self: self._cuda_half.nccl_options())
-
-    def _remember(self, signature: object, info: CudaCallInfo, device: int, blocking: bool) -> None:
-        """Lets later calls with this signature take the repeat path, if this one was simply launched."""
-        cuda = self._cuda_half
-        needs_more = cuda.settings.strict or cuda.blocking_wait
-        if signature and not needs_more and self._batch is None and not _cuda.is_capturing():
-            cuda.comm.remember(signature, info, device, blocking)
 
     def _start(
         self, call_options: CallOptions, device: int, info: CudaCallInfo, run: Callable[[Any], Any]
@@ -265,7 +226,7 @@ class CudaCalls(Collectives):
 
     def barrier(self, opts: Any = None, *more: Any, **named: Any) -> Any:
         opts = options_of("barrier", opts, more, named)
-        index = self._gpu_for_barrier(opts)
+        index = gpu_for_barrier(self._group, opts)
         if index is None:
             return self._barrier_on_cpu(opts)
         # An all-reduce, because NCCL's own barrier would wait for the device where nothing can interrupt it.
@@ -277,51 +238,26 @@ class CudaCalls(Collectives):
 
         return self._run("barrier", opts, (), self._start, index, metadata.BARRIER, run)
 
-    def _gpu_for_barrier(self, opts: Any) -> int | None:
-        """The GPU on which stock torch would run this barrier, or None if it is one for the CPU."""
-        device = getattr(opts, "device", None)
-        device_ids = getattr(opts, "device_ids", None)
-        is_on_gpu = device.type == "cuda" if device else bool(self._group.takeover or device_ids)
-        if not is_on_gpu:
-            return None
-        if device_ids:
-            return int(device_ids[0])
-        if device and device.index is not None:
-            return int(device.index)
-        # Not the current device, which many programs never set.
-        used = self._cuda_half.communicator.device
-        return _nccl.guess_device(self._group.context.rank) if used is None else used
-
     def _barrier_on_cpu(self, opts: Any) -> Any:
-        """A barrier of the CPU half. Where the group stands in for NCCL, it waits for the stream, as NCCL's.
-
-        The ranks cannot move it to the GPU instead, since none knows whether the others have used theirs.
-        """
-        group = self._group
-        device = self._cuda_half.communicator.device
-        if device is None and group.membership.name == getattr(dist.group.WORLD, "group_name", None):
-            device = _cuda.device_in_use()
-        # In a takeover, this barrier would be Gloo's, which waits for no stream.
-        if device is None or group.takeover or group.context.forked or _cuda.is_capturing():
-            return self._barrier(opts)
-        earlier_work = StreamPoint(group.supervised, device)
-        if opts.asyncOp:
+        earlier_work = work_before_barrier(self._group)
+        if earlier_work and opts.asyncOp:
             return Batch([self._barrier(opts), earlier_work])
-        earlier_work.wait()  # First, so that a rank which returns knows that all ranks' streams are done.
+        if earlier_work:
+            earlier_work.wait()  # First, so that a rank which returns knows that all ranks' streams are done.
         return self._barrier(opts)
 
     def _send_or_recv(self, call: str, kind: int, tensors: Sequence[Tensor], peer: int, tag: int) -> Any:
         """Returns None for CPU tensors."""
         args = tensors, peer, tag
-        signature = cuda_signature(call, args, _OPTION_FIELDS)
-        if signature and (handle := _repeat(self, signature, call, args)) is not None:
+        signature = cuda_signature(call, args, OPTION_FIELDS) if self._batch is None else None
+        if signature and (handle := repeat(self._group, signature, call, args)) is not None:
             return handle
         device = _cuda_device_of(tensors)
         if device is None:
             return None
         info = metadata.message(kind, tensors, valid_rank(call, "peer", peer, self._group.size))
         handle = self._run(call, ASYNC, (), self._start, device, info, methodcaller(call, *args))
-        self._remember(signature, info, device, False)
+        remember(self._cuda_half, signature, info, device, False)
         return handle
 
     def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Any:

@@ -5,6 +5,7 @@ import ctypes
 import re
 import subprocess
 import sys
+import types
 import weakref
 from pathlib import Path
 
@@ -72,6 +73,14 @@ def test_a_graph_takes_attributes_and_can_be_a_key():
     assert graph_class.__dictoffset__ and graph_class.__weakrefoffset__
     assert graph_class.__hash__ is object.__hash__
     assert {"capture_begin", "capture_end", "replay"} <= set(vars(graph_class))
+
+
+def test_communicators_block_unless_the_options_say_otherwise():
+    options = dist.ProcessGroupNCCL.Options()
+    nccl = _nccl.Nccl(None, types.SimpleNamespace(options=options))
+    assert not _nccl.is_nonblocking(nccl)
+    options.config.blocking = 0
+    assert _nccl.is_nonblocking(nccl)
 
 
 def test_options_are_copied_whole():

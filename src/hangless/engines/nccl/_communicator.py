@@ -15,7 +15,6 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from queue import SimpleQueue
 from threading import get_ident
 from typing import Any, NoReturn
 
@@ -24,7 +23,7 @@ from torch.distributed import DistBackendError
 from hangless.compat import _nccl
 from hangless.compat._backends import never_destroy
 from hangless.compat._nccl import Nccl
-from hangless.system._threads import start_thread
+from hangless.engines.nccl._workers import Task, WorkerThread
 
 # A thread that is still inside NCCL this long after the end began is taken to be waiting in there.
 _LAUNCH_TIMEOUT = 0.05
@@ -46,51 +45,6 @@ class _EndedGroup:
 
     def __getattr__(self, name: str) -> NoReturn:
         raise DistBackendError(_ENDED)
-
-
-class Task:
-    """A function for a worker thread to run, and its outcome.
-
-    `concurrent.futures.Future` could hang here. Its `done` takes a lock, which the waiting thread holds at
-    moments when Ctrl-C or a verdict can interrupt it, and `Communicator.end` must never block. A future also
-    cannot let go of its result, which holds the call's tensors.
-    """
-
-    def __init__(self, run: Callable[[], Any]) -> None:
-        self.run = run
-        self.result: Any = None
-        self.error: Exception | None = None
-        self.is_over = threading.Event()
-
-
-class _WorkerThread:
-    """A daemon thread that runs tasks in order.
-
-    `ThreadPoolExecutor` will not do: Python joins its threads at exit, so one that is stuck in NCCL would
-    hang the process. It also refuses tasks at exit, which is when most groups are ended.
-    """
-
-    def __init__(self, role: str) -> None:
-        self._tasks: SimpleQueue[Task | None] = SimpleQueue()
-        self.thread = start_thread(f"nccl-{role}", self._run_tasks)
-
-    def submit(self, run: Callable[[], Any]) -> Task:
-        task = Task(run)
-        self._tasks.put(task)
-        return task
-
-    def stop(self) -> None:
-        """Ends the thread once it has run the tasks that it has."""
-        self._tasks.put(None)
-
-    def _run_tasks(self) -> None:
-        while task := self._tasks.get():
-            try:
-                task.result = task.run()
-            except Exception as error:
-                task.error = error
-            task.is_over.set()  # After the outcome, which the waiting thread reads next.
-            del task.run, task  # Or they would keep the call's tensors alive until the next task.
 
 
 class Communicator:
@@ -118,7 +72,7 @@ class Communicator:
         """Whether the ranks were connected explicitly, in which case every rank knows that they are."""
         self.is_in_graphs = False
         """Whether a CUDA graph has captured any of its calls."""
-        self._workers: list[_WorkerThread] = []  # The launcher and the closer, once they are started.
+        self._workers: list[WorkerThread] = []  # The launcher and the closer, once they are started.
         self._ending: Task | None = None  # The abort or the shutdown.
         self._ended_at: float | None = None  # When that was to begin.
         self._was_aborted = False
@@ -127,7 +81,7 @@ class Communicator:
         self._is_abort_put_off = False
         _communicators.add(self)
 
-    def _start_workers(self) -> list[_WorkerThread]:
+    def _start_workers(self) -> list[WorkerThread]:
         """Returns the launcher and the closer, and raises if the communicator has been ended.
 
         The closer is started long before it is needed: at exit, some versions of Python start no threads.
@@ -136,7 +90,7 @@ class Communicator:
             if self._ended_at is not None:
                 raise DistBackendError(_ENDED)
             if not self._workers:
-                self._workers = [_WorkerThread("launcher"), _WorkerThread("closer")]
+                self._workers = [WorkerThread("launcher"), WorkerThread("closer")]
             return self._workers
 
     def get(self) -> Nccl:
