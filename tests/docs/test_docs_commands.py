@@ -1,6 +1,7 @@
 """Command lines are run; synopses, and commands within a sentence, are checked against `--help`."""
 
 import re
+import shlex
 
 import pytest
 import torch
@@ -172,7 +173,7 @@ def test_commands_within_sentences_have_real_names_and_flags(capsys):
 def test_make_lines_name_real_targets(block):
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M)
     for line in [*block.text.splitlines(), *inline("make")]:
-        program, *words = line.partition("#")[0].split()
+        program, *words = shlex.split(line, comments=True)
         assert program == "make" and {word for word in words if "=" not in word} <= set(targets), line
 
 

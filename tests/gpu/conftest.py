@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 sys.path.append(str(Path(__file__).parent.parent / "group" / "cuda"))
-pytest.register_assert_rewrite("gpu_jobs", "program_jobs")
+pytest.register_assert_rewrite("contract_jobs", "gpu_jobs", "program_jobs")
 
 
 def _skip_without_gpu():
