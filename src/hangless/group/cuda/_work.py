@@ -18,7 +18,7 @@ from hangless.group._waiting import NO_LIMIT, checked_timeout, wait_on_host
 from hangless.group.cuda._group import CudaGroup
 from hangless.record._layout import BARRIER, FAILED, HAS_FUTURE, PENDING
 
-_init_work = dist.Work.__init__  # Through `super`, it would take a quarter longer.
+_init_work = dist.Work.__init__  # `super()` would show in the cost of a call.
 _STREAM_ONLY = timedelta(0)
 """The timeout with which `wait` never blocks the host. It is told from others by its identity."""
 
