@@ -126,7 +126,7 @@ def without_a_gpu(
     rank: int, size: int, init_method: str, rounds: int, profile: bool
 ) -> dict[str, list[float]]:
     idle, stream = Idle(0, 1), types.SimpleNamespace()
-    # Each takes as long as the real one.
+    # Torch's own accessors, so that asking still costs a call into torch.
     torch.Tensor.is_cuda, torch.Tensor.get_device = torch.Tensor.is_cpu, torch.Tensor.dim
     _cuda.current_stream_address, _cuda.is_capturing = abs, bool
     torch.cuda.current_stream = lambda device: stream

@@ -1,6 +1,6 @@
 /* `_native.StreamSteps`: the steps that every CUDA call goes through, and the state that they change.
  *
- * In Python they would cost twice as much. engines/nccl/ decides when each is taken, and deals with errors.
+ * They are native only for speed. engines/nccl/ decides when each is taken, and deals with errors.
  * src/hangless/_native.pyi describes the methods and fields.
  *
  * A call into Python, such as to record an event, can raise at any point and let other threads run. So no
@@ -168,6 +168,7 @@ static bool queue_behind(StepsObject *self, PyObject *calls, PyObject *backend_s
     return !follows_message || run(self, names._flag_ahead, calls);
 }
 
+/* Adds this thread to `threads`. */
 static bool note_thread(StepsObject *self) {
     unsigned long ident = PyThread_get_thread_ident();
     if (ident == self->last_thread) return true;
@@ -241,7 +242,8 @@ static PyObject *call_nccl(StepsObject *self, PyObject *calls, PyObject *name, P
     Py_XDECREF(method);
     Py_XDECREF(group);
     Py_XDECREF(thread);
-    /* Last, so that the backend's destructor does not run here. */
+    /* The entry goes last. While it is there the communicator keeps the backend, so dropping `group` above
+     * could not run the backend's destructor on this thread. */
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
     if (has_entered && PyDict_DelItem(inside, key) < 0) Py_CLEAR(work);

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from hangless.compat import _devices
 from hangless.compat._runtime import dispatch_modes, is_profiling
 
 
@@ -22,10 +23,10 @@ def current_device() -> int:
 
 def device_in_use() -> int | None:
     """The current device, if the program has used it. Asking starts neither CUDA nor a context."""
-    if not torch.cuda.is_initialized():
+    if not _devices.has_started():
         return None
     device = current_device()
-    return device if torch._C._cuda_hasPrimaryContext(device) else None  # type: ignore[attr-defined]
+    return device if _devices.has_context(device) else None
 
 
 def current_stream(device: int) -> Any:

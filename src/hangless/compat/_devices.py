@@ -20,10 +20,14 @@ def has_started() -> bool:
     return bool(torch.cuda.is_initialized())
 
 
+def has_context(index: int) -> bool:
+    bindings: Any = torch._C  # Only a build for CUDA has the function.
+    return bool(bindings._cuda_hasPrimaryContext(index))
+
+
 def with_context() -> list[int]:
     """The indexes of the devices on which the process has a context."""
-    bindings: Any = torch._C  # Only a build for CUDA has the function.
-    return list(filter(bindings._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
+    return list(filter(has_context, range(torch.cuda.device_count())))
 
 
 def identity_of(index: int) -> DeviceIdentity:

@@ -109,6 +109,11 @@ class JobIndex:
         view = self.views[key].get(rank)
         return view.completed if view else -1
 
+    def has_unseen_calls(self, rank: int, key: str) -> bool:
+        """Whether a CUDA graph on the rank may run this group's calls with no record to show when."""
+        view = self.views[key].get(rank)
+        return view is not None and view.has_unseen_calls
+
     def gone(self, key: str) -> dict[int, float]:
         """The members that will make no more calls in this group, and since when."""
         if key not in self._gone:

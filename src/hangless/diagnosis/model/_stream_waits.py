@@ -151,8 +151,7 @@ class _Messages:
                 elif other:
                     need.queued[peer] = other
         missing = {wait.rank if wait.call.peer is None else wait.call.peer for wait in lacking}
-        views = job.views[self._key]
-        may_be_in_graph = any(views[peer].has_unseen_calls for peer in missing if peer in views)
+        may_be_in_graph = any(job.has_unseen_calls(peer, self._key) for peer in missing)
         need.is_uncertain = len(missing) > 1 or bool(need.present or silent) or may_be_in_graph
         # A gone peer may have done its part, so it counts only if no other is missing.
         need.ranks = tuple(sorted(missing.difference(gone) or missing))

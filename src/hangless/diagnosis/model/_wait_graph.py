@@ -171,18 +171,13 @@ class WaitGraph:
         """For a call that all ranks have reached, their unmet waits that may be in the same replay."""
         job = self.job
         key = wait.call.group
-
-        def is_in_graphs(rank: int, key: str) -> bool:
-            view = job.views[key].get(rank)
-            return view is not None and view.has_unseen_calls
-
         return [
             other
             for rank in wait.need.present
-            if is_in_graphs(rank, key)
+            if job.has_unseen_calls(rank, key)
             for other in self.by_rank[rank]
             if other.need.ranks and other.call.group != key and not other.call.queued
-            if is_in_graphs(rank, other.call.group)
+            if job.has_unseen_calls(rank, other.call.group)
         ]
 
     def blocks_its_rank(self, wait: Wait) -> bool:

@@ -58,12 +58,13 @@ def find_lost_ranks(graph: WaitGraph, root_causes: RootCauses, findings: Finding
     cannot_finish: dict[str, list[Wait]] = defaultdict(list)
     lost: dict[str, set[int]] = defaultdict(set)
     needs: set[Need] = set()
-    # A rank may have left only because of a GPU's error, whose verdict is being held back.
+    # Groups that have failed are skipped. So are held ones while a GPU has an error, since a rank may have
+    # left only because of that.
     has_gpu_fault = any(rank.gpu_faults for rank in job.ranks.values())
-    awaits_gpu_verdict = set(findings.closed) if has_gpu_fault else set()
+    skipped = {key for key, verdict in findings.closed.items() if verdict or has_gpu_fault}
     for wait in graph.waits:
         key = wait.call.group
-        if findings.closed.get(key) or key in awaits_gpu_verdict or not job.gone(key):
+        if key in skipped or not job.gone(key):
             continue
         shared = wait.call.kind not in POINT_TO_POINT  # One answer holds for all in a collective.
         missed = () if shared and wait.need in needs else _needed_gone_ranks(job, wait)

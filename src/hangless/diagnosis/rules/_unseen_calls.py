@@ -17,7 +17,7 @@ def find_lost_to_graphs(job: JobIndex, root_causes: RootCauses, findings: Findin
         failed = [rank for rank in job.gone(key) if _has_failed(job, rank, key)]
         if not failed or key in findings.closed:
             continue
-        if not any(job.views[key][rank].has_unseen_calls for rank in job.members_without_verdict(key)):
+        if not any(job.has_unseen_calls(rank, key) for rank in job.members_without_verdict(key)):
             continue
         found = [root_causes.of_gone(rank, key) for rank in failed]
         known = [root_cause for root_cause in found if root_cause]
@@ -31,7 +31,10 @@ def find_lost_to_graphs(job: JobIndex, root_causes: RootCauses, findings: Findin
 
 
 def _has_failed(job: JobIndex, rank: int, key: str) -> bool:
-    """To destroy a group in an `except` is no failure by itself, so the process's end has to show it."""
+    """Whether this gone member has failed, and not just finished.
+
+    A healthy program may destroy its group inside an `except`, so then the process's end has to show it.
+    """
     state = job.rank(rank)
     left, death = state.left, state.death
     if left and left.how == "exited":

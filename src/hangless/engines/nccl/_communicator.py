@@ -37,7 +37,7 @@ _communicators: weakref.WeakSet[Communicator] = weakref.WeakSet()
 
 def is_inside_nccl(thread: int | None) -> bool:
     """Whether this thread is in a call of any group's backend."""
-    return any(thread in list(each.inside.values()) for each in list(_communicators))
+    return any(each.has_inside(thread) for each in list(_communicators))
 
 
 class _EndedGroup:
@@ -144,6 +144,10 @@ class Communicator:
             return run(self.group)
         finally:
             self.inside.pop(key, None)
+
+    def has_inside(self, thread: int | None) -> bool:
+        """Whether this thread is in a call of the backend."""
+        return thread in list(self.inside.values())  # A copy, since other threads come and go.
 
     def run_inside(self, run: Callable[..., Any], *args: Any, **named: Any) -> Any:
         """Like `call`, for a function that gets at the backend by itself."""

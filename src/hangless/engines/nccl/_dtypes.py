@@ -29,13 +29,12 @@ class DtypeHistory:
         self._kept: deque[_native.Entry] = deque()
 
     def add(self, call: StreamCall) -> None:
-        """Takes the group's next collective, just before its record is finished. It needs only the copies."""
-        for info in call.earlier or ():
+        """Takes the group's next collective, just before its record is finished. Only copies count."""
+        for info in (*(call.earlier or ()), call.info):
             if info.metadata.kind in COPIES:
                 self.digest = hash((self.digest, info.metadata.dtype)) & _DIGEST_MASK
         if call.kind in COPIES:
             use = call.kind, call.site, call.metadata.dtype
-            self.digest = hash((self.digest, call.metadata.dtype)) & _DIGEST_MASK
             if use not in self._seen:
                 self._seen.add(use)
                 self._keep(call.entry)

@@ -120,15 +120,20 @@ class PolledComm(_native.StreamSteps, TrackedComm):
         if call.error or call.mismatch:
             return False
         if work := call.handle():
-            outcome = work.is_completed() and work.get_future_result()
+            if not work.is_completed():
+                return False
+            outcome = work.get_future_result()
         elif call.end and call.end.query():
             return True
-        else:  # Other work may hold up the stream with the event. While being launched, it has no outcome.
-            outcome = call.outcome and call.outcome.done() and call.outcome
-        if outcome and _nccl.has_failed(outcome):
+        else:
+            # Other work may hold up the stream that has the event, so the backend's future is asked too.
+            outcome = call.outcome
+            if outcome is None or not outcome.done():  # A call that is still being launched has none.
+                return False
+        if _nccl.has_failed(outcome):
             call.start.query()  # It raises an error of the GPU, which the rewritten backend's handle hides.
             call.error = "NCCL gave the call up"
-        return bool(outcome) and not call.error
+        return not call.error
 
     def _update_record(self, call: StreamCall) -> None:
         """Records that an unfinished call has started, or else which call it is queued behind."""

@@ -22,7 +22,7 @@ def _main_thread_position() -> object:
 
 def _calls_blocking_streams(comm: StreamComm) -> set[StreamCall]:
     comm.poll_events()
-    is_launching = threading.main_thread().ident in list(comm.communicator.inside.values())
+    is_launching = comm.communicator.has_inside(threading.main_thread().ident)
     return {
         call for call in comm.pending_on_streams() if call.started_at and (call.is_ordered or is_launching)
     }

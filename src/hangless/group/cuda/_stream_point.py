@@ -10,11 +10,9 @@ import torch
 import torch.distributed as dist
 
 from hangless.compat import _cuda, _graphs
+from hangless.engines.nccl._polling import PolledComm
 from hangless.group._waiting import NO_LIMIT, checked_timeout
 from hangless.rank._supervised import SupervisedGroup
-
-_FIRST_POLL_INTERVAL = 20e-6
-_MAX_POLL_INTERVAL = 1e-3
 
 
 class StreamPoint(dist.Work):
@@ -34,7 +32,7 @@ class StreamPoint(dist.Work):
     def wait(self, timeout: timedelta | None = NO_LIMIT) -> bool:
         seconds = checked_timeout(timeout).total_seconds()
         deadline = time.monotonic() + (seconds if seconds > 0 else float("inf"))
-        interval = _FIRST_POLL_INTERVAL
+        interval, max_interval = PolledComm.poll_intervals
         while not self.is_completed():
             if time.monotonic() > deadline:
                 raise dist.DistBackendError(
@@ -42,7 +40,7 @@ class StreamPoint(dist.Work):
                     f"{seconds:g} s. This rank's CUDA stream is still busy with earlier work."
                 )
             time.sleep(interval)
-            interval = min(1.25 * interval, _MAX_POLL_INTERVAL)
+            interval = min(1.25 * interval, max_interval)
         if error := self.exception():
             raise error
         return True
