@@ -74,6 +74,10 @@ def _start(rank, setup):
     if not setup.makes_own_group:
         backend = "hangless" if setup.mode == BACKEND else _stock_backend(setup.device)
         dist.init_process_group(backend, device_id=setup.device if setup.binds_device and on_gpu else None)
+        # Gloo fails to connect a rank whose peer has already left, and a program need not make any call.
+        # NCCL gets no barrier, which would take the place of the program's first call.
+        if not on_gpu:
+            dist.barrier()
 
 
 def _assert_runs_in(mode):
