@@ -7,6 +7,7 @@ from datetime import timedelta
 import pytest
 import torch.distributed as dist
 from jobs import all_reduce
+from torch.distributed.device_mesh import init_device_mesh
 
 import hangless
 from hangless import Options
@@ -156,3 +157,15 @@ def configures(rank, world_size, init_method):
 
 def test_settings_reach_the_groups(jobs):
     jobs.succeed(configures, 2, timeout=None, buffer_size=50)
+
+
+def configures_a_mesh(rank):
+    override = {"dp": Options(warn_after=7), "tp": Options(timeout=90)}
+    mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "tp"), backend_override=override)
+    dp, tp = (hangless.get_options(group) for group in mesh.get_all_groups())
+    return dp.warn_after, tp.timeout
+
+
+@pytest.mark.integration
+def test_settings_reach_the_groups_of_a_mesh(jobs):
+    assert jobs.succeed(configures_a_mesh, 2) == [(7, timedelta(seconds=90))] * 2

@@ -61,6 +61,11 @@ class Options:
         for name, value in _given(self).items():
             object.__setattr__(self, name, _checked(name, value, name))
 
+    @property
+    def _timeout(self) -> timedelta | float | None:
+        """`timeout`, under the name that `DeviceMesh` reads from the options in a `backend_override`."""
+        return self.timeout
+
 
 Options.__module__ = "hangless"  # So that pickles name it by its public path.
 
