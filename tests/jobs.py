@@ -161,6 +161,13 @@ def all_reduce(group=None, **named):
     return dist.all_reduce(torch.ones(4), group=group, **named)
 
 
+def meet(name):
+    """Waits for all ranks through the store, with no call that a backend or a recorder would see."""
+    store = dist.distributed_c10d._get_default_store()
+    store.set(f"{name} {dist.get_rank()}", "")
+    store.wait([f"{name} {rank}" for rank in range(dist.get_world_size())])
+
+
 def die(number=signal.SIGKILL):
     os.kill(os.getpid(), number)
     time.sleep(LONG)

@@ -22,6 +22,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from gpu_jobs import share_one_gpu
+from jobs import meet
 from program_parts import SIZE, synchronize
 
 from hangless.rank._job import running_jobs
@@ -75,9 +76,8 @@ def _start(rank, setup):
         backend = "hangless" if setup.mode == BACKEND else _stock_backend(setup.device)
         dist.init_process_group(backend, device_id=setup.device if setup.binds_device and on_gpu else None)
         # Gloo fails to connect a rank whose peer has already left, and a program need not make any call.
-        # NCCL gets no barrier, which would take the place of the program's first call.
-        if not on_gpu:
-            dist.barrier()
+        # A barrier would take the place of the program's first call, on which NCCL connects.
+        meet("connected")
 
 
 def _assert_runs_in(mode):

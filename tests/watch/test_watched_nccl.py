@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import LIMIT, LONG, die, line_of
+from jobs import LIMIT, LONG, die, line_of, meet
 from nccl_recorder import NEWER, OLDER, TIMED, NcclRecorder
 from watched_jobs import own_monitor
 
@@ -26,13 +26,6 @@ SLOW = 2.5
 
 def on(*backends):
     return pytest.mark.parametrize("backend", backends)
-
-
-def meet(name):
-    """Waits for all ranks, with no call that a recorder would show."""
-    store = dist.distributed_c10d._get_default_store()
-    store.set(f"{name} {dist.get_rank()}", "")
-    store.wait([f"{name} {rank}" for rank in range(dist.get_world_size())])
 
 
 def on_nccl(rank, world_size, init_method, backend, scenario, *args):
