@@ -160,7 +160,7 @@ def test_settings_reach_the_groups(jobs):
 
 
 def configures_a_mesh(rank):
-    override = {"dp": Options(warn_after=7), "tp": Options(timeout=90)}
+    override = {"dp": ("hangless", Options(warn_after=7)), "tp": ("hangless", Options(timeout=90))}
     mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "tp"), backend_override=override)
     dp, tp = (hangless.get_options(group) for group in mesh.get_all_groups())
     return dp.warn_after, tp.timeout
