@@ -7,7 +7,7 @@ import os
 from datetime import timedelta
 
 import torch.distributed as dist
-from jobs import LONG, all_reduce, store_on_rank_0
+from jobs import LONG, all_reduce, meet, store_on_rank_0
 from torch.distributed import distributed_c10d as c10d
 
 SIDE_RANKS = {0: 0, 2: 1, 3: 2}
@@ -30,6 +30,7 @@ def join_home(process, init_method, backend="hangless"):
     dist.init_process_group(
         backend, init_method=f"{init_method}-{process // 2}", rank=process % 2, world_size=2
     )
+    meet("connected")  # Process 1 may leave at once, and Gloo would then fail to connect process 0.
 
 
 def both_jobs(process, _, init_method, scenario, *args):
