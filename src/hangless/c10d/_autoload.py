@@ -13,6 +13,7 @@ import os
 import sys
 import warnings
 from collections.abc import KeysView
+from types import FrameType
 from typing import Any
 
 from hangless import c10d
@@ -21,6 +22,8 @@ from hangless.compat import _patches
 
 # The `VARIABLE` of `record/_run_folder.py`, which is set under `hangless run`.
 _RUN_VARIABLE = "_HANGLESS_RUN"
+# The launcher sets it for each restarted attempt.
+_STORE_PREFIX_VARIABLE = "_HANGLESS_STORE_PREFIX"
 _warned_of: set[str] = set()
 
 
@@ -115,13 +118,26 @@ def _wrap_group_creation(dist: Any) -> None:
     _patches.NEW_GROUP_HELPER.install(create_or_take_over)
 
 
-def _bound_store_connection() -> None:
+def _is_launchers_store(hostname: str, port: int, *_args: Any, **_named: Any) -> bool:
+    """Whether these arguments of `_create_c10d_store` name the store that the launcher serves."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True" or str(port) != os.environ.get("MASTER_PORT"):
+        return False
+    launchers = os.environ.get("MASTER_ADDR", "")
+    if hostname.lower() == launchers.lower():
+        return True
+    import socket
+
+    try:  # A `tcp://` URL may have another name for the same host.
+        return socket.gethostbyname(hostname) in ("127.0.0.1", socket.gethostbyname(launchers))
+    except (OSError, UnicodeError):
+        return False
+
+
+def _wrap_store_connection(dist: Any) -> None:
     """Wraps the function with which `init_process_group` connects to the store, for `env://` and `tcp://`."""
     create = _patches.CREATE_STORE.current()
 
-    @functools.wraps(create)
-    def create_store(*args: Any, **named: Any) -> Any:
-        caller = sys._getframe(1).f_back  # Between the two is the handler of the URL's scheme.
+    def connect(caller: FrameType | None, /, *args: Any, **named: Any) -> Any:
         if caller is None or caller.f_code.co_name != "init_process_group":
             return create(*args, **named)
         backend = str(caller.f_locals.get("backend"))
@@ -131,13 +147,22 @@ def _bound_store_connection() -> None:
 
         return _store_client.create_store(create, backend, *args, **named)
 
+    @functools.wraps(create)
+    def create_store(*args: Any, **named: Any) -> Any:
+        caller = sys._getframe(1).f_back  # Between the two is the handler of the URL's scheme.
+        store = connect(caller, *args, **named)
+        prefix = os.environ.get(_STORE_PREFIX_VARIABLE)
+        if prefix and _is_launchers_store(*args, **named):
+            return dist.PrefixStore(prefix, store)  # The store still holds the keys of earlier attempts.
+        return store
+
     _patches.CREATE_STORE.install(create_store)
 
 
 def _wrap_functions(dist: Any) -> None:
     """Wraps the functions that need it in this torch, before the program imports them by name."""
     _wrap_group_creation(dist)
-    _bound_store_connection()
+    _wrap_store_connection(dist)
     barrier_needs_gloo = "GLOO" in dist.monitored_barrier.__code__.co_names
     if barrier_needs_gloo:
         _redirect_for_our_groups(dist, _patches.MONITORED_BARRIER, 0, "group")
