@@ -12,7 +12,7 @@ from waiting import LIMIT
 from hangless.compat import _graphs, _nccl
 from hangless.group import _work
 from hangless.testing import _plant
-from hangless.testing.processes import _forks
+from hangless.testing.processes import _fork_server
 
 VARIABLE = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
@@ -23,7 +23,7 @@ def process_locks():
         "captures": _graphs.captures().lock,
         "environment": _nccl.environment._lock,
         "plant": _plant._lock,
-        "fork server": _forks._lock,
+        "fork server": _fork_server._lock,
     }
 
 

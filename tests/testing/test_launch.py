@@ -15,7 +15,7 @@ import psutil
 import pytest
 from harness_runs import all_gone
 
-from hangless.testing.processes._forks import fork_server
+from hangless.testing.processes._fork_server import fork_server
 from hangless.testing.processes._launch import UnpicklableError, launch
 
 TIMEOUT = 60

@@ -22,7 +22,7 @@ from hangless.testing._this_process import current_worker
 from hangless.testing.pool._pool import LOAD_TIMEOUT, Pool
 from hangless.testing.pool._pools import Pools
 from hangless.testing.pool._report import prefixed_output, report_of
-from hangless.testing.processes._forks import fork_server, import_path
+from hangless.testing.processes._fork_server import fork_server, import_path
 from hangless.testing.processes._launch import main_module
 
 if TYPE_CHECKING:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from hangless.system.forks._forks import readable
 from hangless.testing._messages import (
     Control,
     GroupHealth,
@@ -18,7 +19,7 @@ from hangless.testing._messages import (
 )
 from hangless.testing._spec import Spec
 from hangless.testing.pool._stepper import RankChannels, Stepper
-from hangless.testing.processes._forks import fork_server, readable
+from hangless.testing.processes._fork_server import fork_server
 from hangless.testing.processes._launch import launch
 from hangless.testing.processes._preload import preload
 

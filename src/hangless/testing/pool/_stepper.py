@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from hangless.system.forks._forks import Process, readable
 from hangless.testing._messages import (
     DUMP_SIGNAL,
     Control,
@@ -27,7 +28,6 @@ from hangless.testing._messages import (
 from hangless.testing._stacks import is_harness_code
 from hangless.testing.pool._channel import Channel
 from hangless.testing.pool._finished import failures
-from hangless.testing.processes._forks import Process, readable
 from hangless.testing.processes._launch import Ranks
 from hangless.testing.processes._program import output_file
 

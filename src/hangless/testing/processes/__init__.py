@@ -1,7 +1,7 @@
 """Starts ranks as fresh processes, by forking them from a server that has already imported torch.
 
-Read `_launch.py` first. The process that calls `launch` is the *caller*. `_forks.py` is its side of the fork
-server, `_server.py` is the server, and `_program.py` runs inside each rank.
+Read `_launch.py` first. The process that calls `launch` is the *caller*. `_fork_server.py` starts its server,
+which `system/forks/` provides. `_server_main.py` runs in the server, and `_program.py` inside each rank.
 
 - The caller need not import torch, and nothing here imports it there.
 - A rank ends as a script does, with its exit handlers, its threads and its exit code.

@@ -28,7 +28,7 @@ class _TorchImportWatcher:
 
     def find_spec(self, name: str, *_: object) -> None:
         if name == "torch":
-            from hangless.testing.processes._forks import fork_server
+            from hangless.testing.processes._fork_server import fork_server
 
             preload(*_LIKELY_NEEDED)
             fork_server()

@@ -14,8 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hangless.system.forks._forks import Process
 from hangless.testing.processes._coverage import coverage_settings
-from hangless.testing.processes._forks import Process, fork_server, import_path
+from hangless.testing.processes._fork_server import fork_server, import_path
 from hangless.testing.processes._preload import preload
 from hangless.testing.processes._program import Program, SavedResult, output_file, program_file, result_file
 from hangless.testing.processes._variables import reserve_port
@@ -130,7 +131,7 @@ def launch(
         program_file(ranks.folder).write_bytes(pickle.dumps(program))
         for rank in range(world_size):
             output_file(ranks.folder, rank).touch()
-            ranks.processes.append(server.fork(ranks.folder, rank))
+            ranks.processes.append(server.fork_rank(ranks.folder, rank))
     except BaseException:
         ranks.close()
         raise

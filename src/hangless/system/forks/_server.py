@@ -1,4 +1,4 @@
-"""The fork server's process: it imports torch once, then forks a rank for each request.
+"""The fork server's process: it forks a rank for each request.
 
 Each request brings a socket of its own, the rank's *connection*. The server writes the rank's pid to it, and
 later its exit code. The caller writes the signals that it wants sent. When the caller hangs up, the rank is
@@ -16,29 +16,20 @@ import atexit
 import contextlib
 import ctypes
 import gc
-import importlib
 import json
 import os
 import selectors
-import shutil
 import signal
 import socket
 import sys
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from hangless.testing.processes._program import run_program
+from hangless.system.forks._prctl import signal_on_parent_death
 
 MAX_MESSAGE_SIZE = 1 << 16  # In bytes.
-_PR_SET_PDEATHSIG = 1
-
-
-def _signal_on_parent_death(number: int) -> None:
-    """Have the kernel send this process the signal `number` when its parent ends."""
-    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number)) != 0:
-        raise OSError(ctypes.get_errno(), "prctl(PR_SET_PDEATHSIG) failed")
 
 
 def _reply(connection: socket.socket, **message: object) -> None:
@@ -104,12 +95,16 @@ class _Child:
             os.waitpid(self.placeholder, 0)
 
 
-class _Server:
+class Server:
     """The event loop: it forks ranks, signals them and reports how they ended."""
 
-    def __init__(self, requests: socket.socket, parent: int) -> None:
+    def __init__(
+        self, requests: socket.socket, parent: int, before_fork: Callable[[dict[str, Any]], None]
+    ) -> None:
+        """`before_fork` is called with each request. If it raises, the caller is given the traceback."""
         self._requests = requests
         self._parent = parent
+        self._before_fork = before_fork
         self._children: list[_Child] = []
         self._wakeup_reader, self._wakeup_writer = socket.socketpair()
         self._wakeup_writer.setblocking(False)
@@ -120,13 +115,14 @@ class _Server:
         signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
         # This signal only wakes the loop, which then checks the parent. It must not be fatal, because
         # the kernel also sends it when just the thread that started the server ends.
-        _signal_on_parent_death(signal.SIGCHLD)
+        signal_on_parent_death(signal.SIGCHLD)
 
     def serve(self) -> dict[str, Any] | None:
         """Run the loop.
 
         This returns in each forked child, with the child's request. In the server it returns None, once the
-        caller has gone.
+        caller has gone. A rank should end by returning from the server's main function, so that the
+        interpreter itself ends it, as it would a script.
         """
         while os.getppid() == self._parent:
             for key, _ in self._selector.select():
@@ -151,7 +147,7 @@ class _Server:
         """Fork a rank. Returns True in the rank, and False in the server."""
         server = os.getpid()
         try:
-            self.preload(request["preload"], request["path"])
+            self._before_fork(request)
             pid = os.fork()
         except Exception:
             _reply(connection, error=traceback.format_exc()[-4000:])
@@ -167,18 +163,9 @@ class _Server:
         _reply(connection, pid=pid)
         return False
 
-    def preload(self, modules: list[str], path: list[str]) -> None:
-        """Import those of `modules` that are still missing, with the caller's import path."""
-        if missing := [name for name in modules if name not in sys.modules]:
-            sys.path[:] = path
-            importlib.invalidate_caches()
-            for name in missing:
-                importlib.import_module(name)
-            gc.freeze()  # Otherwise each rank's collector would write to, and so copy, the whole heap.
-
     def _become_rank(self, server: int) -> None:
         """In a new fork, undo what belongs to the server, and lead a process group of its own."""
-        _signal_on_parent_death(signal.SIGKILL)
+        signal_on_parent_death(signal.SIGKILL)
         if os.getppid() != server:  # It died before the line above took effect.
             os._exit(1)
         os.setpgid(0, 0)
@@ -191,6 +178,8 @@ class _Server:
             *(child.connection for child in self._children),
         ):
             end.close()
+        if "triton" in sys.modules:  # At exit it reports frozen objects, which are never collected, as leaks.
+            atexit.register(gc.unfreeze)
 
     def _read_from_caller(self, child: _Child) -> None:
         """Send the signal that the caller asks for, or kill the rank if the caller has hung up."""
@@ -220,29 +209,3 @@ class _Server:
             self._selector.unregister(child.connection)
             child.connection.close()
             self._children.remove(child)
-
-
-def _reset_signals() -> None:
-    """Undo what was inherited: `nohup` and a shell's `&` leave signals ignored across exec."""
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:  # Python ignores these two.
-        if signal.getsignal(number) is signal.SIG_IGN:
-            signal.signal(number, signal.SIG_DFL)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
-def main(descriptor: int, parent: int, folder: str, modules: list[str]) -> None:
-    """Serve until the caller has gone. Only the forked ranks return from here."""
-    _reset_signals()
-    server = _Server(socket.socket(fileno=descriptor), parent)
-    with contextlib.suppress(Exception):  # The first request tries again, and reports the error.
-        server.preload(modules, list(sys.path))
-    request = server.serve()
-    if request is None:
-        server.stop()
-        shutil.rmtree(folder, ignore_errors=True)
-        os._exit(0)
-    # A rank leaves by returning from here, so that the interpreter itself ends it, as it would a script.
-    if "triton" in sys.modules:  # At exit it reports frozen objects, which are never collected, as leaks.
-        atexit.register(gc.unfreeze)
-    run_program(Path(request["folder"]), request["rank"])

@@ -1,26 +1,21 @@
-"""The caller's side of the fork server. Each process starts one server, when it first needs it."""
+"""The caller's side of a fork server."""
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from hangless.system._locks import process_lock
-from hangless.testing.processes._preload import preloaded
-from hangless.testing.processes._server import MAX_MESSAGE_SIZE
+from hangless.system.forks._server import MAX_MESSAGE_SIZE
 
 # Seconds until a request to the server raises TimeoutError. The server answers only between imports, and
 # importing torch from a cold network disk takes minutes.
@@ -28,9 +23,6 @@ _SERVER_TIMEOUT = 300.0
 # Seconds until `close` stops waiting for a killed rank, which may be stuck in the kernel.
 _KILL_TIMEOUT = 30.0
 _BOOT_SCRIPT = str(Path(__file__).with_name("_boot.py"))
-
-_lock = process_lock()  # Guards `_server`, so that two threads do not each start one.
-_server: ForkServer | None = None
 
 
 class _HasDescriptor(Protocol):
@@ -58,11 +50,6 @@ def _receive(connection: socket.socket) -> dict[str, Any]:
         message: dict[str, Any] = json.loads(connection.recv(MAX_MESSAGE_SIZE) or "{}")
         return message
     return {}
-
-
-def import_path() -> list[str]:
-    """`sys.path` with absolute entries, for a process that may run in another folder."""
-    return [os.path.abspath(entry) for entry in sys.path]
 
 
 class Process:
@@ -120,54 +107,58 @@ class Process:
         self._connection.close()
 
 
-class ForkServer:
-    """The caller's handle on the server process. Creating it starts the server."""
+class ServerEndedError(RuntimeError):
+    """The server has ended, and so cannot answer a request."""
 
-    def __init__(self) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="hangless-ranks-"))
+
+class ForkServer:
+    """The caller's handle on a server process. Creating it starts the server."""
+
+    def __init__(
+        self,
+        module: str,
+        arguments: Sequence[object],
+        environment: Mapping[str, str],
+        *,
+        path: Sequence[str] | None = None,
+        log: Path | None = None,
+    ) -> None:
+        """The server calls `main(its socket's descriptor, the caller's pid, *arguments)` in `module`.
+
+        `path` replaces its `sys.path`. With a `log`, it writes there and has no input. Without one, it has
+        the caller's standard streams.
+        """
         self._owner = os.getpid()
-        self._log = self.folder / "server.log"
         self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        arguments = [theirs.fileno(), self._owner, str(self.folder), preloaded()]
-        with theirs, self._log.open("ab") as log:
+        boot = json.dumps([path, module, [theirs.fileno(), self._owner, *arguments]])
+        with theirs, log.open("ab") if log else contextlib.nullcontext() as output:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", _BOOT_SCRIPT, json.dumps([import_path(), arguments])],
-                # Thread pools that start on import would not survive the fork.
-                env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
+                [sys.executable, "-u", _BOOT_SCRIPT, boot],
+                env=environment,
+                stdin=subprocess.DEVNULL if log else None,
+                stdout=output,
+                stderr=output,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C reaches only the caller, which then ends its ranks.
             )
-        atexit.register(self._stop)
 
     def is_usable(self) -> bool:
         """Whether the server still runs and belongs to this process. A forked child needs its own."""
         return self._owner == os.getpid() and self._process.poll() is None
 
-    def fork(self, folder: Path, rank: int) -> Process:
-        """Start one rank of the program that `launch` has written to `folder`."""
-        request = {"preload": preloaded(), "path": import_path(), "folder": str(folder), "rank": rank}
+    def fork(self, request: Mapping[str, object]) -> Process:
+        """Start a rank as the server's child. In it, `Server.serve` returns `request`."""
         connection, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         try:
             with theirs, contextlib.suppress(ConnectionError):
                 socket.send_fds(self._requests, [json.dumps(request).encode()], [theirs.fileno()])
-            if not readable([connection], time.monotonic() + _SERVER_TIMEOUT):
-                raise TimeoutError(f"the fork server did not answer within {_SERVER_TIMEOUT:g} s")
-            reply = _receive(connection)
-            if "pid" not in reply:
-                reason = reply.get("error") or f"it ended. {self._log.read_text(errors='replace')}"
-                raise RuntimeError(f"the fork server could not start a rank: {reason}")
+            return Process(_await_reply(connection, _SERVER_TIMEOUT)["pid"], connection)
         except BaseException:
             connection.close()
             raise
-        return Process(reply["pid"], connection)
 
-    def _stop(self) -> None:
-        """End the server and remove its folder. This is an exit handler."""
-        if self._owner != os.getpid():  # A forked child has inherited this handler.
-            return
+    def stop(self) -> None:
+        """End the server, and with it the ranks that are its children."""
         self._requests.shutdown(socket.SHUT_RDWR)
         self._requests.close()
         try:
@@ -175,13 +166,15 @@ class ForkServer:
         except subprocess.TimeoutExpired:  # It is busy importing. Its ranks die with it.
             self._process.kill()
             self._process.wait()
-        shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def fork_server() -> ForkServer:
-    """This process's fork server, started anew if there is none or it has ended."""
-    global _server
-    with _lock:
-        if _server is None or not _server.is_usable():
-            _server = ForkServer()
-        return _server
+def _await_reply(connection: socket.socket, timeout: float) -> dict[str, Any]:
+    """The next message about a rank that is being started. Raises if there will be no such rank."""
+    if not readable([connection], time.monotonic() + timeout):
+        raise TimeoutError(f"the fork server did not answer within {timeout:g} s")
+    reply = _receive(connection)
+    if not reply:
+        raise ServerEndedError("the fork server could not start a rank: it ended.")
+    if "error" in reply:
+        raise RuntimeError(f"the fork server could not start a rank: {reply['error']}")
+    return reply
