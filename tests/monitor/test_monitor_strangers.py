@@ -11,12 +11,12 @@ from msgspec import msgpack
 
 from hangless.monitor._hosts import Host
 from hangless.monitor.net import _messages as wire
-from hangless.monitor.net._channel import key_pair
 from hangless.monitor.net._clocks import Offset
 from hangless.monitor.net._messages import GroupFailure, HostJoinRequest, RankJoinRequest
 from hangless.monitor.net._packing import Packed, Packer
 from hangless.record._snapshot import RankSnapshot
 from hangless.record._verdict import Cause, Verdict
+from hangless.system._curve import key_pair
 
 
 def forged(culprit=0, padding=0):
@@ -30,8 +30,8 @@ def caller(port, server=SECRET, own=SECRET):
         dealer.linger = 0
         dealer.rcvtimeo = LIMIT * 1000
         if server:
-            dealer.curve_serverkey = key_pair(server, "server")[0]
-            dealer.curve_publickey, dealer.curve_secretkey = key_pair(own, "caller")
+            dealer.curve_serverkey = key_pair(server, "monitor server")[0]
+            dealer.curve_publickey, dealer.curve_secretkey = key_pair(own, "monitor caller")
         with dealer.get_monitor_socket(zmq.EVENT_DISCONNECTED) as hang_ups:
             dealer.connect(f"tcp://127.0.0.1:{port}")
             yield dealer, lambda: hang_ups.poll(LIMIT * 1000)

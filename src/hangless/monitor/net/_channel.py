@@ -1,14 +1,8 @@
-"""The sockets between monitors: ZeroMQ, encrypted and authenticated with CURVE.
-
-CURVE leaves it to the application to accept a caller's key, through the ZeroMQ Authentication Protocol
-(ZAP). We answer those requests ourselves. `zmq.auth` would do it with asyncio and a thread, which was
-measured to add 5 MB to a monitor of 27 MB, and 65 ms to its start (pyzmq 27, Python 3.11).
-"""
+"""The sockets between monitors: ZeroMQ, encrypted and authenticated with CURVE."""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import itertools
 import resource
 import socket
@@ -17,12 +11,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import zmq
-from zmq.utils import z85
 
 from hangless.monitor._hosts import Host
 from hangless.monitor.net import _messages as wire
 from hangless.monitor.net._timing import Timing
 from hangless.system._addresses import family_of
+from hangless.system._curve import ZAP_ENDPOINT, Keys
 
 # The route of the calls that a monitor makes to itself. They go through a queue, and not a socket.
 _OWN_ROUTE = b""
@@ -45,12 +39,6 @@ _MAINTENANCE_INTERVAL = 0.05
 _FLUSH_TIMEOUT_MS = 500
 # After this many idle seconds TCP probes a connection, so that one from a lost host is closed.
 _KEEPALIVE_DELAY = 30
-
-
-def key_pair(secret: str, role: str) -> tuple[bytes, bytes]:
-    """The public and the private key of "server" or "caller". All monitors of a job have both pairs."""
-    private = z85.encode(hashlib.sha256(f"{secret}/monitor {role}".encode()).digest())
-    return zmq.curve_public(private), private
 
 
 def _endpoint(host: Host) -> str:
@@ -85,20 +73,14 @@ class Channel:
         with contextlib.suppress(OSError, ValueError):  # A coordinator has a connection to each host.
             resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
 
-        server_public, server_private = key_pair(secret, "server")
-        caller_public, caller_private = key_pair(secret, "caller")
-        self._accepted_key = z85.decode(caller_public)
+        self._keys = Keys(secret, "monitor")
         self._context = zmq.Context()
         self._zap = self._context.socket(zmq.REP)
-        self._zap.bind("inproc://zeromq.zap.01")  # Where ZeroMQ asks whether to accept a connection.
+        self._zap.bind(ZAP_ENDPOINT)
         self._incoming = self._new_router()
-        self._incoming.zap_domain = b"hangless"
-        self._incoming.curve_server = True
-        self._incoming.curve_secretkey = server_private
+        self._keys.secure_server(self._incoming)
         self._outgoing = self._new_router()
-        self._outgoing.curve_serverkey = server_public
-        self._outgoing.curve_publickey = caller_public
-        self._outgoing.curve_secretkey = caller_private
+        self._keys.secure_caller(self._outgoing)
         self._incoming_closed = self._incoming.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         self._outgoing_closed = self._outgoing.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         self._sockets = (
@@ -222,10 +204,8 @@ class Channel:
 
     def _authenticate_callers(self) -> None:
         """Accepts the new connections that present this job's caller key, and refuses all others."""
-        for _version, request_id, _domain, _address, _identity, mechanism, *keys in _receive_all(self._zap):
-            is_ours = mechanism == b"CURVE" and keys == [self._accepted_key]
-            status = b"200" if is_ours else b"400"
-            self._zap.send_multipart([b"1.0", request_id, status, b"", b"", b""])
+        for request in _receive_all(self._zap):
+            self._zap.send_multipart(self._keys.answer_to(request))
 
     def answers(self) -> Iterator[tuple[str, wire.Answer]]:
         """Yields the valid answers that have arrived, each with the id of the host that was called."""
