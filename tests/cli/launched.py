@@ -24,5 +24,5 @@ def hangless_run(folder, *words, ranks=2, installed=False, **durations):
         return subprocess.run(
             command, cwd=folder, env=os.environ | env, capture_output=True, text=True, timeout=100
         )
-    constants = {f"hangless.cli._run_supervisor.{name}": value for name, value in durations.items()}
+    constants = {f"hangless.cli.run._supervisor.{name}": value for name, value in durations.items()}
     return run_forked(folder, words, env, constants)

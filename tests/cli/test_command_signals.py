@@ -17,10 +17,10 @@ import pytest
 from waiting import LIMIT, until
 
 from hangless import _native
-from hangless.cli._run_supervisor import Supervisor
 from hangless.cli.bench import _monitors
 from hangless.cli.bench._signals import send_signal
 from hangless.cli.demo import _freezer, _power_cut
+from hangless.cli.run._supervisor import Supervisor
 from hangless.record._run_folder import RunFolder
 
 ECHO = "import os\nwhile data := os.read(0, 1): os.write(1, data)"

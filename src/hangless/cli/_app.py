@@ -77,9 +77,9 @@ def demo() -> None:
 )
 def run(context: typer.Context) -> None:
     with exit_statuses():
-        from hangless.cli import _run
+        from hangless.cli.run._command import run_job
 
-        raise typer.Exit(_run.run(context.obj))  # Torchrun's parser gets the words as they were typed.
+        raise typer.Exit(run_job(context.obj))  # Torchrun's parser gets the words as they were typed.
 
 
 app.command(short_help="Show what the ranks of a running job are doing.")(status)

@@ -11,12 +11,12 @@ from collections.abc import Mapping
 
 import psutil
 
-from hangless.cli._run_attempt import Attempt
-from hangless.cli._run_ending import RankEnder
-from hangless.cli._run_hang import diagnose_hang
-from hangless.cli._run_tracebacks import print_tracebacks
-from hangless.cli._run_watched import WatchedVerdicts
 from hangless.cli._terminal import print_notice, print_text, print_verdict
+from hangless.cli.run._attempt import Attempt
+from hangless.cli.run._ending import RankEnder
+from hangless.cli.run._hang import diagnose_hang
+from hangless.cli.run._tracebacks import print_tracebacks
+from hangless.cli.run._watched import WatchedVerdicts
 from hangless.diagnosis._post_mortem import post_mortem
 from hangless.diagnosis._text import fold, ranks, seconds, signal_name
 from hangless.record._run_folder import RunFolder

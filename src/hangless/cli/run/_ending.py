@@ -8,7 +8,7 @@ import signal
 import time
 from typing import NamedTuple
 
-from hangless.cli._run_attempt import Attempt
+from hangless.cli.run._attempt import Attempt
 from hangless.record._snapshot import RankSnapshot, State
 
 # A rank that is blocked in a call of torch's never runs its Python handler of SIGTERM, and is killed after

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
-from hangless.cli._run_attempt import Attempt
+from hangless.cli.run._attempt import Attempt
 from hangless.cli.status._jobs import RunningJob
 from hangless.cli.status._source import SnapshotSource
 from hangless.diagnosis._post_mortem import hang_verdict, quiet_for

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hangless._options import TAKEOVER, WATCH, Options, backends_to_take_over, is_watch_on, resolve
-from hangless.cli._run_supervisor import Supervisor
 from hangless.cli._terminal import CommandError, print_notice
+from hangless.cli.run._supervisor import Supervisor
 from hangless.compat import _cuda, _elastic
 from hangless.record import _run_folder
 from hangless.record._run_folder import RunFolder
@@ -99,7 +99,7 @@ def _shutdown_grace(text: str) -> float:
     raise CommandError(f"--shutdown-grace must be a number of seconds, 0 or more, not {text!r}")
 
 
-def run(words: Sequence[str]) -> int:
+def run_job(words: Sequence[str]) -> int:
     """Launch the job, and return the status to exit with. `words` are the arguments after `run`."""
     arguments = _parse(words)
     shutdown_grace = _shutdown_grace(arguments.shutdown_grace)
