@@ -22,6 +22,8 @@ from hangless.compat import _patches
 
 # The `VARIABLE` of `record/_run_folder.py`, which is set under `hangless run`.
 _RUN_VARIABLE = "_HANGLESS_RUN"
+# The `SERVER_VARIABLE` of `recovery/warm/_torch_import.py`, which is set in the launcher's fork server.
+_SERVER_VARIABLE = "_HANGLESS_PRELOADING"
 # The launcher sets it for each restarted attempt.
 _STORE_PREFIX_VARIABLE = "_HANGLESS_STORE_PREFIX"
 _warned_of: set[str] = set()
@@ -186,8 +188,11 @@ def register() -> None:
             _patches.BACKEND_PLUGINS.install(_UnlistedPlugins(dist.Backend._plugins))
             atexit.register(_at_exit)  # Early, so that it runs after the program's own handlers.
             _wrap_functions(dist)
-            if _RUN_VARIABLE in os.environ:
-                _report_to_launcher()
+            # In this order, since the fork server preloads no module that reads the second.
+            if _SERVER_VARIABLE in os.environ or _RUN_VARIABLE in os.environ:
+                from hangless.recovery.warm._torch_import import on_torch_import
+
+                on_torch_import(_report_to_launcher)
     except Exception as error:
         _warn(f"hangless could not register its backend: {error!r}")
 

@@ -10,12 +10,14 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from hangless.system.forks._server import MAX_MESSAGE_SIZE
+from hangless.system.forks._adopted import AdoptedProcess
+from hangless.system.forks._prctl import adopting_orphans
+from hangless.system.forks._server import ADOPT, MAX_MESSAGE_SIZE
 
 # Seconds until a request to the server raises TimeoutError. The server answers only between imports, and
 # importing torch from a cold network disk takes minutes.
@@ -129,7 +131,7 @@ class ForkServer:
         the caller's standard streams.
         """
         self._owner = os.getpid()
-        self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self.requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         boot = json.dumps([path, module, [theirs.fileno(), self._owner, *arguments]])
         with theirs, log.open("ab") if log else contextlib.nullcontext() as output:
             self._process = subprocess.Popen(
@@ -148,19 +150,57 @@ class ForkServer:
 
     def fork(self, request: Mapping[str, object]) -> Process:
         """Start a rank as the server's child. In it, `Server.serve` returns `request`."""
-        connection, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        connection = self._send_request(request)
         try:
-            with theirs, contextlib.suppress(ConnectionError):
-                socket.send_fds(self._requests, [json.dumps(request).encode()], [theirs.fileno()])
             return Process(_await_reply(connection, _SERVER_TIMEOUT)["pid"], connection)
         except BaseException:
             connection.close()
             raise
 
+    @contextlib.contextmanager
+    def adopt(self, timeout: float) -> Iterator[tuple[AdoptedProcess, socket.socket]]:
+        """Start a rank as a child of this process, in a session of its own.
+
+        The block gets the other end of the rank's `Server.adopter`, on which to tell the rank to begin.
+        """
+        with contextlib.ExitStack() as stack:
+            with adopting_orphans():  # For no longer, or the daemons that ranks start would be ours too.
+                connection = stack.enter_context(self._send_request({ADOPT: True}))
+                # The rank sends its pid, and the server says when the go-between has ended.
+                replies = _await_reply(connection, timeout) | _await_reply(connection, timeout)
+            pid = replies["pid"]
+            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # Raises unless it is our child.
+            try:
+                yield AdoptedProcess(pid), connection
+            except BaseException:
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+                raise
+
+    def _send_request(self, request: Mapping[str, object]) -> socket.socket:
+        """Ask for a rank, and return its connection."""
+        connection, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs, contextlib.suppress(ConnectionError):  # The connection then shows that it has ended.
+            socket.send_fds(self.requests, [json.dumps(request).encode()], [theirs.fileno()])
+        return connection
+
+    def hang_up(self) -> None:
+        """Tell the server to end, and wake any thread that reads `requests`. This does not wait."""
+        with contextlib.suppress(OSError):  # It is closed already.
+            self.requests.shutdown(socket.SHUT_RDWR)
+
+    def kill(self) -> None:
+        """Kill the server and whatever its imports have started, and wait for it."""
+        if self._process.returncode is None:  # Until it is reaped, the id of its group cannot be reused.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self.requests.close()
+
     def stop(self) -> None:
         """End the server, and with it the ranks that are its children."""
-        self._requests.shutdown(socket.SHUT_RDWR)
-        self._requests.close()
+        self.hang_up()
+        self.requests.close()
         try:
             self._process.wait(1)
         except subprocess.TimeoutExpired:  # It is busy importing. Its ranks die with it.

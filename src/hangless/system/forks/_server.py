@@ -5,6 +5,9 @@ later its exit code. The caller writes the signals that it wants sent. When the 
 killed along with its process group. The server has one thread, so forking is safe, and it ends with its
 parent.
 
+A rank that the caller *adopts* is forked by a go-between, which ends at once. The kernel then makes the rank
+a child of the caller, and the server has no more to do with it.
+
 The fork server of `multiprocessing` would not do. Its ranks leave through `os._exit` and not as a script
 does, it takes its list of modules only once, and it leaves a stopped rank behind when the caller is killed.
 Messages need no `multiprocessing.connection` either, since a SOCK_SEQPACKET socket keeps them apart.
@@ -30,11 +33,25 @@ from typing import Any
 from hangless.system.forks._prctl import signal_on_parent_death
 
 MAX_MESSAGE_SIZE = 1 << 16  # In bytes.
+ADOPT = "adopt"
+"""The key that marks the request for a rank which the caller adopts."""
 
 
 def _reply(connection: socket.socket, **message: object) -> None:
     with contextlib.suppress(OSError):  # The caller may have hung up.
         connection.send(json.dumps(message).encode())
+
+
+def _leave_orphan(connection: socket.socket) -> None:
+    """Fork, and end this process. It returns in the child, which leads a session and has sent its pid."""
+    try:
+        if os.fork():
+            os._exit(0)
+    except OSError as error:
+        _reply(connection, error=repr(error))
+        os._exit(1)
+    os.setsid()  # Before the caller knows the pid, since it may then signal the process group.
+    _reply(connection, pid=os.getpid())
 
 
 @dataclass
@@ -99,19 +116,25 @@ class Server:
     """The event loop: it forks ranks, signals them and reports how they ended."""
 
     def __init__(
-        self, requests: socket.socket, parent: int, before_fork: Callable[[dict[str, Any]], None]
+        self,
+        requests: socket.socket,
+        parent: int,
+        before_fork: Callable[[dict[str, Any]], None] = lambda _: None,
     ) -> None:
         """`before_fork` is called with each request. If it raises, the caller is given the traceback."""
         self._requests = requests
         self._parent = parent
         self._before_fork = before_fork
+        self.adopter: socket.socket | None = None
+        """In an adopted rank, its connection. The rank must do nothing until the caller has written to it."""
         self._children: list[_Child] = []
         self._wakeup_reader, self._wakeup_writer = socket.socketpair()
         self._wakeup_writer.setblocking(False)
         self._selector = selectors.PollSelector()  # Unlike epoll, it shares no state with a forked child.
         self._selector.register(requests, selectors.EVENT_READ)
         self._selector.register(self._wakeup_reader, selectors.EVENT_READ)
-        signal.signal(signal.SIGCHLD, lambda *_: None)  # Only a handled signal writes to the wake-up socket.
+        # Only a handled signal writes to the wake-up socket.
+        self._earlier_handler = signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
         # This signal only wakes the loop, which then checks the parent. It must not be fatal, because
         # the kernel also sends it when just the thread that started the server ends.
@@ -134,7 +157,8 @@ class Server:
                     if not data:
                         return None
                     request: dict[str, Any] = json.loads(data)
-                    if self._fork_rank(request, socket.socket(fileno=descriptors[0])):
+                    fork = self._fork_for_adoption if request.get(ADOPT) else self._fork_rank
+                    if fork(request, socket.socket(fileno=descriptors[0])):
                         return request
                 else:
                     self._read_from_caller(key.data)
@@ -163,14 +187,36 @@ class Server:
         _reply(connection, pid=pid)
         return False
 
+    def _fork_for_adoption(self, request: dict[str, Any], connection: socket.socket) -> bool:
+        """Fork a rank that the caller adopts. Returns True in the rank, and False in the server."""
+        try:
+            self._before_fork(request)
+            go_between = os.fork()
+        except Exception as error:
+            _reply(connection, error=repr(error))
+        else:
+            if go_between == 0:
+                _leave_orphan(connection)
+                self._drop_servers_state()
+                self.adopter = connection
+                return True
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(go_between, 0)
+            _reply(connection, is_orphan=True)
+        connection.close()
+        return False
+
     def _become_rank(self, server: int) -> None:
-        """In a new fork, undo what belongs to the server, and lead a process group of its own."""
+        """In a new child, arrange to die with the server, and lead a process group of its own."""
         signal_on_parent_death(signal.SIGKILL)
         if os.getppid() != server:  # It died before the line above took effect.
             os._exit(1)
         os.setpgid(0, 0)
+        self._drop_servers_state()
+
+    def _drop_servers_state(self) -> None:
         signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.signal(signal.SIGCHLD, self._earlier_handler or signal.SIG_DFL)
         for end in (
             self._requests,
             self._wakeup_reader,

@@ -1,0 +1,170 @@
+"""The launcher's side of warm starts."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+import zipfile
+from collections.abc import Callable, Mapping, Sequence
+from typing import IO, Any
+
+from msgspec.structs import replace
+
+from hangless.recovery.warm import _messages
+from hangless.recovery.warm._imports import Description
+from hangless.recovery.warm._messages import Report, Start
+from hangless.recovery.warm._plan import ColdStartError, Plan, Program, make_plan, parse_command
+from hangless.system._json import from_json
+from hangless.system.forks._adopted import AdoptedProcess
+from hangless.system.forks._forks import ForkServer
+
+# Seconds that restarts wait, in all, for a server that is still importing.
+_IMPORT_TIMEOUT = 60.0
+# Seconds that a server which is ready may take to fork, or one that is killed to end.
+_ANSWER_TIMEOUT = 10.0
+# Each server finds most of what the next must leave out, so more than three are rarely needed.
+_MAX_SERVERS = 6
+_MAX_REASONS_SHOWN = 3
+
+
+def _is_plain_source(program: Program) -> bool:
+    """Python also runs folders, archives and compiled files, and has its own words for a missing script."""
+    if program.is_module:
+        return True
+    path = program.target
+    return os.path.isfile(path) and not path.endswith(".pyc") and not zipfile.is_zipfile(path)
+
+
+class WarmStarter:
+    """Starts ranks as forks of a server that has imported what the first attempt did.
+
+    One thread at a time may call `start`. Any thread may call `prepare` and `close`.
+    """
+
+    def __init__(self, notify: Callable[[str], None]) -> None:
+        """`notify` is called from `start`, once for each thing that makes restarts slower."""
+        self._notify = notify
+        self._notified: set[str] = set()
+        self._lock = threading.Lock()  # Guards the next three, so that `close` misses no server.
+        self._is_closed = False
+        self._thread: threading.Thread | None = None
+        self._server: ForkServer | None = None
+        self._is_settled = threading.Event()  # Set once the next two say whether the server can be used.
+        self._plan: Plan | None = None
+        self._failure = ""
+        self._import_deadline: float | None = None
+
+    def prepare(self, descriptions: Sequence[str]) -> None:
+        """Starts the server in the background, from what `describe_imports` gave in some local ranks.
+
+        Only the first call that has a description counts.
+        """
+        with self._lock:
+            if self._thread or self._is_closed or not descriptions:
+                return
+            thread = threading.Thread(
+                target=self._keep_server, args=[list(descriptions)], name="hangless-warm", daemon=True
+            )
+            with contextlib.suppress(RuntimeError):  # No thread can be started.
+                thread.start()
+                self._thread = thread
+
+    def start(
+        self, args: Sequence[str], env: Mapping[str, str], stdout: IO[Any] | None, stderr: IO[Any] | None
+    ) -> AdoptedProcess | None:
+        """Does what `Popen` would with these and `start_new_session`. None if the rank must start cold."""
+        if self._thread is None or self._is_closed:
+            return None
+        try:
+            if not _is_plain_source(parse_command(args)[0]):
+                raise ColdStartError("the script is not a file of Python source")
+            plan, server = self._await_server()
+            plan.check_start(args, env)
+            outputs = [stdout.fileno() if stdout else 1, stderr.fileno() if stderr else 2]
+            process = self._fork(server, Start(list(args), dict(env)), outputs)
+        except ColdStartError as reason:
+            self._notify_once(f"ranks restart cold, which is slower: {reason}")
+            return None
+        if reasons := list(dict.fromkeys(plan.left_out.values())):
+            shown = "; ".join(reasons[:_MAX_REASONS_SHOWN])
+            more = "; and more" if len(reasons) > _MAX_REASONS_SHOWN else ""
+            self._notify_once(f"each restart imports some modules anew, which is slower: {shown}{more}")
+        return process
+
+    def close(self) -> None:
+        """Ends the server. The ranks that it has forked go on."""
+        with self._lock:
+            self._is_closed = True
+            if self._server:
+                self._server.hang_up()
+        if self._thread:
+            self._thread.join(_ANSWER_TIMEOUT)
+
+    def _notify_once(self, text: str) -> None:
+        if text not in self._notified:
+            self._notified.add(text)
+            self._notify(text)
+
+    def _await_server(self) -> tuple[Plan, ForkServer]:
+        if self._import_deadline is None:
+            self._import_deadline = time.monotonic() + _IMPORT_TIMEOUT
+        if not self._is_settled.wait(max(self._import_deadline - time.monotonic(), 0)):
+            raise ColdStartError(f"the fork server is still importing after {_IMPORT_TIMEOUT:g} s")
+        plan = self._plan
+        server = self._server
+        if plan is None or server is None:
+            raise ColdStartError(self._failure or "the fork server has ended")
+        return plan, server
+
+    def _fork(self, server: ForkServer, start: Start, outputs: list[int]) -> AdoptedProcess:
+        try:
+            with server.adopt(_ANSWER_TIMEOUT) as (process, connection):
+                _messages.send(connection, start, outputs)
+        except (OSError, RuntimeError) as error:
+            self._failure = str(error)
+            self._plan = None  # No other rank should wait for this server.
+            server.hang_up()
+            raise ColdStartError(self._failure) from None
+        return process
+
+    def _keep_server(self, descriptions: list[str]) -> None:
+        """The thread that starts and ends the servers. The kernel kills one whose thread ends first."""
+        try:
+            plan = make_plan([from_json(text, Description) for text in descriptions])
+            for _ in range(_MAX_SERVERS):
+                plan = self._run_server(plan)
+            raise ColdStartError("too many of their modules cannot be imported ahead of time")
+        except ColdStartError as reason:
+            self._failure = str(reason)
+        except ConnectionError:
+            pass  # The server has ended.
+        except (OSError, ValueError) as error:
+            self._failure = f"the fork server could not be started: {error}"
+        finally:
+            self._is_settled.set()
+
+    def _run_server(self, plan: Plan) -> Plan:
+        """Runs one server to its end. Returns the plan for the next if that one was spoiled, or raises."""
+        with self._lock:
+            if self._is_closed:
+                raise ConnectionError
+            server = ForkServer("hangless.recovery.warm._server_main", [], plan.environment_at_start)
+            self._server = server
+        try:
+            _messages.send(server.requests, plan)
+            report, _ = _messages.receive(server.requests, Report)
+            if report.failure:
+                raise ColdStartError(report.failure)
+            plan = replace(plan, left_out=report.left_out)
+            if report.is_spoiled:
+                return plan
+            self._plan = plan
+            self._is_settled.set()
+            server.requests.recv(1)  # It sends nothing more, so this returns when either side hangs up.
+            raise ConnectionError
+        finally:
+            with self._lock:
+                self._server = None
+            server.kill()
