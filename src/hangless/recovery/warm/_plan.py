@@ -73,6 +73,7 @@ class Plan(Struct, frozen=True):
     """What the ranks had when they described themselves."""
     local_ranks: list[str]
     """The `LOCAL_RANK` of each of those ranks."""
+    local_world_size: int
     left_out: dict[str, str] = {}
     """The modules that an earlier server could not preload, each with the reason."""
 
@@ -126,4 +127,5 @@ def make_plan(descriptions: Sequence[Description]) -> Plan:
         environment_at_torch=_shared(first.environment_at_torch or {}),
         later_environments=[_shared(each.environment_now) for each in descriptions],
         local_ranks=[each.environment_at_start.get("LOCAL_RANK", "") for each in descriptions],
+        local_world_size=int(first.environment_at_start.get("LOCAL_WORLD_SIZE") or len(descriptions)),
     )

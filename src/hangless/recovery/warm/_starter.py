@@ -7,7 +7,7 @@ import os
 import threading
 import time
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 from msgspec.structs import replace
@@ -16,17 +16,19 @@ from hangless.recovery.warm import _messages
 from hangless.recovery.warm._imports import Description
 from hangless.recovery.warm._messages import Report, Start
 from hangless.recovery.warm._plan import ColdStartError, Plan, Program, make_plan, parse_command
+from hangless.recovery.warm._spares import Spares
 from hangless.system._json import from_json
 from hangless.system.forks._adopted import AdoptedProcess
-from hangless.system.forks._forks import ForkServer
+from hangless.system.forks._forks import ForkServer, ServerEndedError
 
 # Seconds that restarts wait, in all, for a server that is still importing.
 _IMPORT_TIMEOUT = 60.0
-# Seconds that a server which is ready may take to fork, or one that is killed to end.
-_ANSWER_TIMEOUT = 10.0
+# Seconds that `close` waits for the killed processes to end.
+_CLOSE_TIMEOUT = 10.0
 # Each server finds most of what the next must leave out, so more than three are rarely needed.
 _MAX_SERVERS = 6
 _MAX_REASONS_SHOWN = 3
+_SERVER_ENDED = "the fork server has ended"
 
 
 def _is_plain_source(program: Program) -> bool:
@@ -55,6 +57,7 @@ class WarmStarter:
         self._plan: Plan | None = None
         self._failure = ""
         self._import_deadline: float | None = None
+        self._spares = Spares()
 
     def prepare(self, descriptions: Sequence[str]) -> None:
         """Starts the server in the background, from what `describe_imports` gave in some local ranks.
@@ -80,10 +83,10 @@ class WarmStarter:
         try:
             if not _is_plain_source(parse_command(args)[0]):
                 raise ColdStartError("the script is not a file of Python source")
-            plan, server = self._await_server()
+            plan = self._await_server()
             plan.check_start(args, env)
             outputs = [stdout.fileno() if stdout else 1, stderr.fileno() if stderr else 2]
-            process = self._fork(server, Start(list(args), dict(env)), outputs)
+            process = self._start_spare(Start(list(args), dict(env)), outputs)
         except ColdStartError as reason:
             self._notify_once(f"ranks restart cold, which is slower: {reason}")
             return None
@@ -94,76 +97,79 @@ class WarmStarter:
         return process
 
     def close(self) -> None:
-        """Ends the server. The ranks that it has forked go on."""
+        """Ends the server and its spares. The ranks that have been started go on."""
         with self._lock:
             self._is_closed = True
             if self._server:
                 self._server.hang_up()
+        self._spares.close()
         if self._thread:
-            self._thread.join(_ANSWER_TIMEOUT)
+            self._thread.join(_CLOSE_TIMEOUT)
 
     def _notify_once(self, text: str) -> None:
         if text not in self._notified:
             self._notified.add(text)
             self._notify(text)
 
-    def _await_server(self) -> tuple[Plan, ForkServer]:
+    def _await_server(self) -> Plan:
         if self._import_deadline is None:
             self._import_deadline = time.monotonic() + _IMPORT_TIMEOUT
         if not self._is_settled.wait(max(self._import_deadline - time.monotonic(), 0)):
             raise ColdStartError(f"the fork server is still importing after {_IMPORT_TIMEOUT:g} s")
-        plan = self._plan
-        server = self._server
-        if plan is None or server is None:
-            raise ColdStartError(self._failure or "the fork server has ended")
-        return plan, server
+        if self._plan is None:
+            raise ColdStartError(self._failure or _SERVER_ENDED)
+        return self._plan
 
-    def _fork(self, server: ForkServer, start: Start, outputs: list[int]) -> AdoptedProcess:
-        try:
-            with server.adopt(_ANSWER_TIMEOUT) as (process, connection):
-                _messages.send(connection, start, outputs)
-        except (OSError, RuntimeError) as error:
-            self._failure = str(error)
-            self._plan = None  # No other rank should wait for this server.
-            server.hang_up()
-            raise ColdStartError(self._failure) from None
-        return process
+    def _start_spare(self, start: Start, outputs: list[int]) -> AdoptedProcess:
+        while spare := self._spares.take():
+            try:
+                with spare.connection:
+                    _messages.send(spare.connection, start, outputs)
+            except ConnectionError:  # Something has killed it while it waited.
+                spare.discard()
+            except OSError as error:
+                spare.discard()
+                raise ColdStartError(f"a forked rank could not be started: {error}") from None
+            else:
+                return spare.process
+        raise ColdStartError(self._failure or _SERVER_ENDED)
 
     def _keep_server(self, descriptions: list[str]) -> None:
         """The thread that starts and ends the servers. The kernel kills one whose thread ends first."""
         try:
             plan = make_plan([from_json(text, Description) for text in descriptions])
-            for _ in range(_MAX_SERVERS):
-                plan = self._run_server(plan)
+            for _attempt in range(_MAX_SERVERS):
+                with self._new_server(plan) as server:
+                    _messages.send(server.requests, plan)
+                    report, _ = _messages.receive(server.requests, Report)
+                    if report.failure:
+                        raise ColdStartError(report.failure)
+                    plan = replace(plan, left_out=report.left_out)
+                    if not report.is_spoiled:
+                        self._plan = plan
+                        self._is_settled.set()
+                        self._spares.keep_filled(server, plan.local_world_size)
+                        return
             raise ColdStartError("too many of their modules cannot be imported ahead of time")
         except ColdStartError as reason:
             self._failure = str(reason)
-        except ConnectionError:
-            pass  # The server has ended.
-        except (OSError, ValueError) as error:
-            self._failure = f"the fork server could not be started: {error}"
+        except (ConnectionError, ServerEndedError):
+            self._failure = _SERVER_ENDED
+        except (OSError, RuntimeError, ValueError) as error:
+            self._failure = f"the fork server failed: {error}"
         finally:
+            self._spares.close()  # Only now, so that a `start` that waits for a spare finds the reason.
             self._is_settled.set()
 
-    def _run_server(self, plan: Plan) -> Plan:
-        """Runs one server to its end. Returns the plan for the next if that one was spoiled, or raises."""
+    @contextlib.contextmanager
+    def _new_server(self, plan: Plan) -> Iterator[ForkServer]:
         with self._lock:
             if self._is_closed:
-                raise ConnectionError
+                raise ServerEndedError
             server = ForkServer("hangless.recovery.warm._server_main", [], plan.environment_at_start)
             self._server = server
         try:
-            _messages.send(server.requests, plan)
-            report, _ = _messages.receive(server.requests, Report)
-            if report.failure:
-                raise ColdStartError(report.failure)
-            plan = replace(plan, left_out=report.left_out)
-            if report.is_spoiled:
-                return plan
-            self._plan = plan
-            self._is_settled.set()
-            server.requests.recv(1)  # It sends nothing more, so this returns when either side hangs up.
-            raise ConnectionError
+            yield server
         finally:
             with self._lock:
                 self._server = None

@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -157,25 +157,20 @@ class ForkServer:
             connection.close()
             raise
 
-    @contextlib.contextmanager
-    def adopt(self, timeout: float) -> Iterator[tuple[AdoptedProcess, socket.socket]]:
-        """Start a rank as a child of this process, in a session of its own.
+    def adopt(self, timeout: float) -> tuple[AdoptedProcess, socket.socket]:
+        """Start a rank as a child of this process, in a session of its own. One thread at a time may do so.
 
-        The block gets the other end of the rank's `Server.adopter`, on which to tell the rank to begin.
+        This also returns the other end of the rank's `Server.adopter`, on which to tell the rank to begin.
         """
-        with contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as on_error:
             with adopting_orphans():  # For no longer, or the daemons that ranks start would be ours too.
-                connection = stack.enter_context(self._send_request({ADOPT: True}))
+                connection = on_error.enter_context(self._send_request({ADOPT: True}))
                 # The rank sends its pid, and the server says when the go-between has ended.
                 replies = _await_reply(connection, timeout) | _await_reply(connection, timeout)
             pid = replies["pid"]
             os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # Raises unless it is our child.
-            try:
-                yield AdoptedProcess(pid), connection
-            except BaseException:
-                os.kill(pid, signal.SIGKILL)
-                os.waitpid(pid, 0)
-                raise
+            on_error.pop_all()
+        return AdoptedProcess(pid), connection
 
     def _send_request(self, request: Mapping[str, object]) -> socket.socket:
         """Ask for a rank, and return its connection."""
