@@ -99,7 +99,7 @@ def shape(text):
     return [re.sub(r"(?<=\S) +", " ", line).rstrip() for line in text.splitlines()]
 
 
-def shell(script, folder, **env):
+def shell(script, folder, timeout=_SHELL_TIMEOUT, **env):
     """Runs it in that folder, with this Python's programs and the folder's own `bin` first on the path."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     path = [str(folder / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]]
@@ -108,7 +108,7 @@ def shell(script, folder, **env):
     command = ["bash", "-c", script]
     with subprocess.Popen(command, cwd=folder, env=inherited | ours | env, text=True, **pipes) as process:
         try:
-            stdout, stderr = process.communicate(timeout=_SHELL_TIMEOUT)
+            stdout, stderr = process.communicate(timeout=timeout)
         except BaseException:
             for child in psutil.Process(process.pid).children(recursive=True):
                 child.kill()

@@ -7,10 +7,14 @@ from pathlib import Path
 import pytest
 from doc_blocks import PAGES, ROOT, blocks_of, covers, find, parse
 
+# The blocks that need Lightning or transformers are run by `make trainers`.
+TEST_FILES = [*Path(__file__).parent.glob("test_*.py"), ROOT / "tests/trainers/test_restarts.py"]
 
-def test_every_block_has_a_test():
+
+def test_every_block_has_a_test(monkeypatch):
     covered = set()
-    for path in Path(__file__).parent.glob("test_*.py"):
+    for path in TEST_FILES:
+        monkeypatch.syspath_prepend(path.parent)
         for name, test in vars(importlib.import_module(path.stem)).items():
             if name.startswith("test_") and hasattr(test, "covered"):
                 assert {"block", "blocks"} & set(inspect.signature(test).parameters), f"{name} reads no block"
