@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from hangless.c10d._api import abort, get_options, grace
     from hangless.c10d._shrink import shrink
     from hangless.c10d._split import split_group
+    from hangless.c10d._steps import steps
     from hangless.rank._errors import CollectiveError
     from hangless.record._verdict import Cause, Verdict
 
@@ -29,6 +30,7 @@ __all__ = [
     "grace",
     "shrink",
     "split_group",
+    "steps",
 ]
 
 _DEFINING_MODULES = {
@@ -41,6 +43,7 @@ _DEFINING_MODULES = {
     "grace": "c10d._api",
     "shrink": "c10d._shrink",
     "split_group": "c10d._split",
+    "steps": "c10d._steps",
 }
 
 

@@ -23,6 +23,7 @@ from typing import Any
 _PREFIX = "HANGLESS_"
 TAKEOVER = "HANGLESS_TAKEOVER"
 WATCH = "HANGLESS_WATCH"
+AUTOMATIC = "auto"
 _MAX_BUFFER_SIZE = 1_000_000
 # Job scripts give torch's variables a million or more. A ledger that large takes 128 MB of disk for each
 # rank, and slows every diagnosis.
@@ -55,6 +56,8 @@ class Options:
     host_id: str | None = None
     unreachable_after: timedelta | float | str | None = None
     ports: range | int | str | None = None
+    snapshot_every: int | str | None = None
+    snapshot_dir: str | os.PathLike[str] | None = None
     backend_options: Any = None
 
     def __post_init__(self) -> None:
@@ -87,6 +90,8 @@ class Settings:
     host_id: str | None = None
     unreachable_after: float = 15.0
     ports: range | None = None
+    snapshot_every: int | str = AUTOMATIC
+    snapshot_dir: str | None = None
     backend_options: Any = None
 
 
@@ -98,6 +103,8 @@ RANK_OPTIONS = (
     "host_id",
     "unreachable_after",
     "ports",
+    "snapshot_every",
+    "snapshot_dir",
 )
 """The options that a process takes from its first group."""
 
@@ -131,6 +138,18 @@ def _buffer_size(value: Any) -> int:
     if not str(value).strip().isdecimal() or int(value) > _MAX_BUFFER_SIZE:
         raise ValueError(wanted)
     return int(value)
+
+
+def _snapshot_every(value: Any) -> int | str:
+    wanted = f'a whole number of steps above 0, or "{AUTOMATIC}"'
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral | str):
+        raise TypeError(wanted)
+    text = str(value).strip().lower()
+    if text == AUTOMATIC:
+        return text
+    if not text.isdecimal() or not 0 < int(text) <= sys.maxsize // 4:
+        raise ValueError(wanted)
+    return int(text)
 
 
 def _call_sites(value: Any) -> str:
@@ -211,6 +230,8 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "host_id": _host_id,
     "unreachable_after": lambda value: _seconds(value, may_be_zero=False, may_be_off=True),
     "ports": _ports,
+    "snapshot_every": _snapshot_every,
+    "snapshot_dir": _folder,
     "backend_options": _copyable,
 }
 _VARIABLES = {name: _PREFIX + name.upper() for name in _CHECKS if name != "backend_options"}

@@ -158,10 +158,10 @@ def inline(program):
 
 
 def test_commands_within_sentences_have_real_names_and_flags(capsys):
-    from hangless.cli import _run
+    from hangless.cli.run._command import run_job
 
     with pytest.raises(SystemExit):
-        _run.run(["--help"])  # Torchrun's parser prints this one.
+        run_job(["--help"])  # Torchrun's parser prints this one.
     run_help = capsys.readouterr().out
     for line in inline("hangless"):
         words, rest = split(line)

@@ -32,6 +32,8 @@ def get_options(group: dist.ProcessGroup | None = None) -> Options:
         unreachable_after=of_rank.unreachable_after,
         idle_timeout=of_rank.idle_timeout,
         ports=of_rank.ports,
+        snapshot_every=of_rank.snapshot_every,
+        snapshot_dir=of_rank.snapshot_dir,
         dir=of_rank.dir or str(default_root()),
         host_id=ours.context.ledger.identity.host,
     )

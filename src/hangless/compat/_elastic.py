@@ -9,8 +9,8 @@ import argparse
 import contextlib
 import logging
 import time
-from collections.abc import Mapping
-from typing import Any, Protocol
+from collections.abc import Mapping, Sequence
+from typing import IO, Any, Protocol
 
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerState
@@ -19,13 +19,25 @@ from torch.distributed.elastic.multiprocessing.api import MultiprocessContext, S
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
 
 from hangless.compat import _patches
+from hangless.compat._rendezvous import Rendezvous
 
 
 class Supervisor(Protocol):
     """What the launcher consults each time it checks on the ranks of this host."""
 
+    def join(self, rendezvous: Rendezvous, restarts_left: int) -> None:
+        """Runs the rendezvous before an attempt, and has its outcome adopted."""
+
+    def start_rank(
+        self, args: Sequence[str], env: Mapping[str, str], stdout: IO[str] | None, stderr: IO[str] | None
+    ) -> Any:
+        """Starts a rank, and returns something like a `Popen`. None leaves that to torchrun."""
+
     def is_over(self, pids: Mapping[int, int], world_size: int) -> bool:
         """Whether torchrun may end and reap the ranks. `pids` is by global rank."""
+
+    def await_news(self) -> bool:
+        """Waits until `is_over` is worth asking again. False leaves the waiting to torchrun's own loop."""
 
     def has_given_up(self) -> bool:
         """Whether an attempt that is over has failed even if no rank has."""
@@ -45,6 +57,9 @@ class Supervisor(Protocol):
     def has_succeeded(self, will_restart: bool) -> bool:
         """Whether the job counts as a success even if some ranks failed. It is asked once all are gone."""
 
+    def forbids_restart(self) -> bool:
+        """Whether a failed attempt is the last, even with restarts left. It follows `has_succeeded`."""
+
 
 def parser() -> argparse.ArgumentParser:
     return torchrun.get_args_parser()
@@ -55,6 +70,22 @@ def launch(arguments: argparse.Namespace, supervisor: Supervisor) -> int:
 
     class Agent(LocalElasticAgent):
         """Torchrun's agent, to which the ranks look healthy until the supervisor lets it act."""
+
+        _joining: Rendezvous | None = None
+
+        def _rendezvous(self, worker_group: Any) -> None:
+            self._joining = self._joining or Rendezvous(arguments, worker_group, super()._rendezvous)
+            supervisor.join(self._joining, self._remaining_restarts)
+            self._store = worker_group.store
+
+        def _assign_worker_ranks(self, store: Any, *args: Any, **named: Any) -> Any:
+            if self._joining:
+                self._joining.before_ranks_are_assigned(store)
+            return super()._assign_worker_ranks(store, *args, **named)
+
+        def _exit_barrier(self) -> None:
+            if not (self._joining and self._joining.is_abandoned):
+                super()._exit_barrier()  # type: ignore[no-untyped-call]
 
         def _invoke_run(self, *args: Any, **named: Any) -> RunResult:
             try:
@@ -83,8 +114,9 @@ def launch(arguments: argparse.Namespace, supervisor: Supervisor) -> int:
 
         def _monitor_workers(self, worker_group: Any) -> RunResult:
             pids = {worker.global_rank: worker.id for worker in worker_group.workers}
-            if not supervisor.is_over(pids, worker_group.workers[0].world_size):
-                return RunResult(state=WorkerState.HEALTHY)
+            while not supervisor.is_over(pids, worker_group.workers[0].world_size):
+                if not supervisor.await_news():
+                    return RunResult(state=WorkerState.HEALTHY)
             result: RunResult
             if supervisor.has_given_up():
                 self._stop_workers(worker_group)
@@ -103,11 +135,21 @@ def launch(arguments: argparse.Namespace, supervisor: Supervisor) -> int:
             will_restart = self._remaining_restarts > 0
             if supervisor.has_succeeded(will_restart) and result.is_failed():
                 return RunResult(state=WorkerState.SUCCEEDED, return_values=dict.fromkeys(pids))
+            if supervisor.forbids_restart():
+                self._remaining_restarts = 0
             return result
+
+    start_cold = _patches.START_RANK.current()
+
+    def start_rank(handler: Any, args: Sequence[str], env: Mapping[str, str]) -> Any:
+        return supervisor.start_rank(args, env, handler._stdout, handler._stderr) or start_cold(
+            handler, args, env
+        )
 
     # This logger would name the first rank that it saw fail, which is usually a victim.
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
     _patches.ELASTIC_AGENT.install(Agent)
+    _patches.START_RANK.install(start_rank)
     try:
         torchrun.run(arguments)
     except ChildFailedError:

@@ -217,6 +217,13 @@ ELASTIC_AGENT = Patch(
     ALL_VERSIONS,
     "The launcher has to wait for the verdict before it ends the ranks.",
 )
+START_RANK = Patch(
+    "SubprocessHandler._popen",
+    "torch.distributed.elastic.multiprocessing.subprocess_handler.subprocess_handler",
+    IN_LAUNCHER,
+    ALL_VERSIONS,
+    "A job that uses `steps` restarts its ranks from a process that has done their imports.",
+)
 DEFAULT_TIMEOUT = Patch(
     "default_pg_timeout", _C10D, IN_TEST_RANKS, ALL_VERSIONS, "New groups get the test's timeout."
 )

@@ -10,7 +10,7 @@ class NewerFormatError(UnreadableError):
 
 
 def check_version(kind: str, version: int, newest: int) -> None:
-    """Raises UnreadableError unless the version is from 1 to `newest`. `kind` is "ledger" or "report"."""
+    """Raises UnreadableError unless the version is from 1 to `newest`. `kind` is a word such as "report"."""
     if version > newest:
         raise NewerFormatError(
             f"a {kind} of format version {version}, which needs a newer hangless: this one reads up to "

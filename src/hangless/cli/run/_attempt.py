@@ -23,7 +23,7 @@ from hangless.record._layout import UnreadableError
 from hangless.record._reader import open_ledger
 from hangless.record._report import FILE_NAME, read_report
 from hangless.record._run_folder import Arrival, LaunchedRank, RunFolder
-from hangless.record._snapshot import Death, JobSnapshot, Membership
+from hangless.record._snapshot import Death, Failure, JobSnapshot, Membership
 from hangless.record._verdict import Cause, Verdict
 from hangless.system._procfs import status_of
 
@@ -165,6 +165,13 @@ class Attempt:
                 if first and first.verdict:
                     verdicts.append(first.verdict)
         return [verdict for verdict in verdicts if not is_blameless(verdict)]
+
+    def exception_of(self, launcher_rank: int) -> Failure | None:
+        """The uncaught exception that has ended a rank of this host."""
+        pid = self.pids.get(launcher_rank)
+        in_jobs = (rank.left for job in self.snapshots().values() for rank in job.ranks if rank.pid == pid)
+        at_exit = (state.left for state in self.folder.states() if state.launcher_rank == launcher_rank)
+        return next((left.failure for left in (*in_jobs, *at_exit) if left and left.failure), None)
 
     def verdict_on(self, launcher_rank: int) -> Verdict | None:
         """The verdict that ended this rank, or else one that blames it in the last job that it joined."""

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from hangless._options import TAKEOVER, WATCH, Options, backends_to_take_over, is_watch_on, resolve
 from hangless.cli._terminal import CommandError, print_notice
-from hangless.cli.run._supervisor import Supervisor
+from hangless.cli.run._joining import JobStoppedError
+from hangless.cli.run._recovery import RecoveringSupervisor
 from hangless.compat import _cuda, _elastic
 from hangless.record import _run_folder
 from hangless.record._run_folder import RunFolder
@@ -19,7 +20,7 @@ from hangless.record._run_folder import RunFolder
 _DESCRIPTION = """\
 Run a script on torchrun's launcher, with its Gloo groups served by hangless and its NCCL groups watched.
 The script needs no change. If the job fails, the last thing printed is its verdict, and the exit status
-is 1. All options but the last six are torchrun's own."""
+is 1. All options but the last eight are torchrun's own."""
 
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:
@@ -60,6 +61,16 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
         action="store_true",
         help="When a rank fails, let the others run on, so that they can call hangless.shrink().",
     )
+    ours.add_argument(
+        "--snapshot-dir",
+        metavar="FOLDER",
+        help="Where hangless.steps() saves snapshots, so that the next run goes on from the newest.",
+    )
+    ours.add_argument(
+        "--cold-restarts",
+        action="store_true",
+        help="Restart a job that uses hangless.steps() in new interpreters, and not from warm processes.",
+    )
     return parser.parse_args(words)
 
 
@@ -84,6 +95,9 @@ def _configure_ranks(arguments: argparse.Namespace) -> None:
         if arguments.idle_timeout is not None:
             Options(idle_timeout=arguments.idle_timeout)
             os.environ["HANGLESS_IDLE_TIMEOUT"] = arguments.idle_timeout
+        if arguments.snapshot_dir is not None:
+            Options(snapshot_dir=arguments.snapshot_dir)
+            os.environ["HANGLESS_SNAPSHOT_DIR"] = os.path.abspath(arguments.snapshot_dir)
         resolve(Options(), warn=False)
     except (TypeError, ValueError) as error:
         raise CommandError(str(error).removeprefix("hangless: ")) from None
@@ -107,16 +121,20 @@ def run_job(words: Sequence[str]) -> int:
     prefix = RunFolder.prefix_for(os.getpid())
     with tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True) as folder:
         os.environ[_run_folder.VARIABLE] = folder
-        supervisor = Supervisor(
+        supervisor = RecoveringSupervisor(
             RunFolder(Path(folder)),
             keep_survivors=arguments.keep_survivors,
             shutdown_grace=shutdown_grace,
             ends_on_proof=arguments.watch and not arguments.keep_survivors,
+            may_start_warm=not arguments.cold_restarts,
         )
         try:
             status = _elastic.launch(arguments, supervisor)
+        except JobStoppedError as stop:
+            print_notice(str(stop))
+            status = 1
         except (AssertionError, OSError, RuntimeError, ValueError) as error:
             raise CommandError(f"the launcher failed: {type(error).__name__}: {error}") from None
         finally:
-            supervisor.print_summary()
+            supervisor.finish()
     return status

@@ -35,8 +35,8 @@ _POLL_INTERVAL = 0.02
 class Supervisor:
     """Tells torchrun's agent when an attempt is over and whether it succeeded.
 
-    It implements the protocol in `compat/_elastic.py`. The agent calls it from its polling loop, on one
-    thread.
+    With its subclass in `_recovery.py`, it implements the protocol in `compat/_elastic.py`. The agent calls
+    it from its polling loop, on one thread.
     """
 
     def __init__(

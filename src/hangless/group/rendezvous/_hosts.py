@@ -30,6 +30,11 @@ def host_of(settings: Settings) -> str:
     return _id_of([settings.host_id or socket.gethostname(), os.geteuid()], "net", "pid")
 
 
+def network_id() -> str:
+    """An id that is equal for processes which share one loopback interface."""
+    return _id_of([], "net")
+
+
 def _id_of(marks: list[object], *namespaces: str) -> str:
     """A hash of the marks, the running kernel, and these namespaces of this process."""
     with contextlib.suppress(OSError):
@@ -130,7 +135,7 @@ class HostDirectory:
     def _announce(self, store: RendezvousStore, other_host: str, sleep: Sleep) -> None:
         """Learns this host's own entry. The first rank on each host chooses its address and port."""
         context = self._context
-        own_address = OwnAddress(store.store(), _id_of([], "net"))
+        own_address = OwnAddress(store.store(), network_id())
         key = f"monitor on {self.here}"
         listener = None
         secret = store.secret("secret")

@@ -1,0 +1,291 @@
+"""The supervisor's part in recovery: it restarts a job that uses `steps` at once, if a restart can help.
+
+Until a rank reaches `steps`, everything is left to `Supervisor`.
+"""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from hangless.cli._terminal import print_notice
+from hangless.cli.run._early_end import EarlyEnd
+from hangless.cli.run._faults import FaultLog, error_behind
+from hangless.cli.run._joining import Joiner
+from hangless.cli.run._other_hosts import Ending
+from hangless.cli.run._supervisor import Supervisor
+from hangless.compat._rendezvous import Rendezvous
+from hangless.diagnosis._text import ranks
+from hangless.record import _run_folder
+from hangless.record._run_folder import RunFolder
+from hangless.record._verdict import Cause, Verdict
+from hangless.recovery._messages import KEEPER_VARIABLE, STORE_PREFIX_VARIABLE
+from hangless.recovery.keeper._keeper import Keeper
+from hangless.recovery.warm._starter import WarmStarter
+
+# A host whose ranks have finished waits this long for the others, which may yet need a restart. Torchrun
+# waits as long.
+_FINISH_TIMEOUT = 300.0
+
+
+class RecoveringSupervisor(Supervisor):
+    """The supervisor of `hangless run`."""
+
+    def __init__(self, folder: RunFolder, *, may_start_warm: bool, **options: Any) -> None:
+        """`options` are those of `Supervisor`."""
+        self._root = folder.path
+        self._joiner = Joiner()
+        self._faults = FaultLog()
+        self._warm = WarmStarter(print_notice) if may_start_warm else None
+        self._is_warm = False
+        self._restarts_left = 0
+        self._stop_reason = ""
+        self._is_saving = False
+        super().__init__(folder, **options)
+
+    def _begin_attempt(self, pids: Mapping[int, int], world_size: int) -> None:
+        super()._begin_attempt(pids, world_size)
+        self._early_end = EarlyEnd(self._attempt)
+        self._finished_at: float | None = None
+
+    @property
+    def _keeper(self) -> Keeper:
+        assert self._joiner.keeper  # There is one from the first `join` on.
+        return self._joiner.keeper
+
+    # Starting an attempt
+
+    def join(self, rendezvous: Rendezvous, restarts_left: int) -> None:
+        """Meets the other launchers, and passes the attempt's keeper on to the ranks."""
+        self._restarts_left = restarts_left
+        self._is_warm = False
+        self._joiner.join(rendezvous)
+        keeper = self._keeper
+        os.environ[KEEPER_VARIABLE] = keeper.secret
+        if not self._joiner.is_restart:
+            return
+        # Torch keeps one store for all attempts, and stock Gloo and NCCL would read the last one's addresses.
+        os.environ[STORE_PREFIX_VARIABLE] = keeper.members[0].token
+        match keeper.start_in_memory:
+            case (step, True):
+                print_notice(f"going on after the loop, which was left in step {step}")
+            case (step, False):
+                print_notice(f"going on from step {step}")
+            case None:
+                print_notice("no snapshot of all ranks is in memory, so the job goes on as a new run would")
+
+    def start_rank(
+        self, args: Sequence[str], env: Mapping[str, str], stdout: IO[str] | None, stderr: IO[str] | None
+    ) -> Any:
+        process = (
+            self._warm.start(args, env, stdout, stderr) if self._warm and self._joiner.is_restart else None
+        )
+        self._is_warm = self._is_warm or process is not None
+        return process
+
+    def _prepare_warm_starts(self) -> None:
+        if self._warm and self._restarts_left and self._keeper.hellos:
+            self._warm.prepare([hello.imports for hello in self._keeper.hellos])
+
+    # When the ranks are ended
+
+    def await_news(self) -> bool:
+        """A job that uses `steps` stays out of torchrun's loop, which is slow and fails with a lost store."""
+        if self._joiner.uses_steps:
+            self._early_end.pause(awaits_verdict=bool(self._attempt.failures) and self._may_end_early)
+        return self._joiner.uses_steps
+
+    @property
+    def _may_end_early(self) -> bool:
+        return self._restarts_left > 0 and not self._keep_survivors and not self._keeper.refusal
+
+    def is_over(self, pids: Mapping[int, int], world_size: int) -> bool:
+        if not self._joiner.uses_steps:
+            return super().is_over(pids, world_size)
+        if pids != self._attempt.pids:
+            self._begin_attempt(pids, world_size)
+        if len(self._keeper.hellos) >= len(pids):
+            self._prepare_warm_starts()
+        self._note_progress()
+        if self._finished_at is None:
+            if not self._is_over and self._ends_now():
+                return True
+            if not super().is_over(pids, world_size):
+                return False
+            others = self._joiner.others
+            if not others or self._final_verdict or (self._attempt.failures and not self._has_survived):
+                return True
+            self._finished_at = time.monotonic()
+            others.note_finished()
+        return self._have_others_finished(self._finished_at)
+
+    def _ends_now(self) -> bool:
+        """Ends the ranks if the attempt has failed and there is nothing to wait for. Returns whether so."""
+        self._attempt.note_exits()
+        verdict = self._own_verdict() if self._may_end_early else None
+        ending = self._joiner.others.ending if self._joiner.others else None
+        # If no restart follows, ranks that have failed or have caught the error get their usual time.
+        if ending and not verdict and (self._will_restart(ending) or not self._is_failing()):
+            verdict = self._verdict_of(ending)
+        if not verdict and not (self._may_end_early and self._early_end.has_waited_for_verdict()):
+            return False
+        if verdict:
+            self._folder.request_end(verdict)  # So that the monitor adds no verdict on the signals.
+        self._final_verdict = verdict
+        self._is_over = True
+        self._early_end.kill_all()
+        return True
+
+    def _will_restart(self, ending: Ending) -> bool:
+        return self._restarts_left > 0 and not ending.stop_reason
+
+    def _is_failing(self) -> bool:
+        return bool(self._attempt.failures or self._attempt.handling_error())
+
+    def _own_verdict(self) -> Verdict | None:
+        """The verdict that ends this attempt, if it has come."""
+        early_end = self._early_end
+        verdict = (
+            self._folder.requested_end() or self._watched.proof() or early_end.verdict_on_first_failure()
+        )
+        # An error that is caught outside the loop is the program's own affair, and so is its verdict.
+        if verdict or any(hello.had_error for hello in self._keeper.hellos):
+            return verdict
+        is_in_loop = any(not position.has_ended for position in self._keeper.positions().values())
+        if self._attempt.failures or (is_in_loop and early_end.has_any_got_error()):
+            return next(reversed(self._attempt.verdicts()), None)
+        return None
+
+    def _verdict_of(self, ending: Ending) -> Verdict:
+        if ending.verdict:
+            return ending.verdict
+        if ending.replaced is None or not self._keeper.members:
+            return Verdict(Cause.UNREACHABLE, (), "another host has given this attempt up")
+        lost = self._keeper.members[ending.replaced]
+        message = f"the host {lost.host_name} of {ranks(lost.ranks)} has been replaced by another"
+        return Verdict(Cause.UNREACHABLE, lost.ranks, message)
+
+    def _have_others_finished(self, since: float) -> bool:
+        """For a host whose own ranks have ended well. Until then, it may have to start them again."""
+        others = self._joiner.others
+        if others is None or others.have_all_finished:
+            return True
+        if others.ending:
+            self._final_verdict = self._verdict_of(others.ending)
+            return True
+        if others.is_store_lost or time.monotonic() > since + _FINISH_TIMEOUT:
+            self._joiner.give_up_on_store()
+            return True
+        return False
+
+    def _note_progress(self) -> None:
+        keeper = self._keeper
+        if self._faults.is_catching_up and keeper.start_step is not None:
+            positions = keeper.positions().values()
+            if len(positions) == len(keeper.site.share.ranks):
+                self._faults.note_progress(keeper.start_step, min(positions))
+
+    # After an attempt
+
+    def has_succeeded(self, will_restart: bool) -> bool:
+        if not self._joiner.uses_steps:
+            return super().has_succeeded(will_restart)
+        self._keeper.close()
+        if super().has_succeeded(will_restart=False):
+            return True
+        verdict = self._summary if isinstance(self._summary, Verdict) else self._verdict_without_group()
+        self._stop_reason = self._reason_to_stop(verdict, will_restart)
+        others = self._joiner.others
+        if self._stop_reason:
+            self._begin_saving()
+            if others:
+                others.stop_job(
+                    verdict, f"{self._keeper.site.host_name} has ended the job: {self._stop_reason}"
+                )
+                if others.is_store_lost:
+                    self._joiner.give_up_on_store()
+        else:
+            if others:
+                others.end_attempt(verdict)
+            self._prepare_restart("starting the ranks again")
+            self._check_warm_start(verdict)
+        return False
+
+    def _verdict_without_group(self) -> Verdict:
+        """Stands in for a verdict if the rank that failed first was in no group, or nobody needed it."""
+        rank, how = min(self._attempt.failures.items(), key=lambda pair: (pair[1].seen_at, pair[0]))
+        cause = (
+            Cause.DIED if how.code < 0 else Cause.RAISED if self._attempt.exception_of(rank) else Cause.EXITED
+        )
+        return Verdict(cause, (rank,), f"{ranks([rank])} {how}")
+
+    def _reason_to_stop(self, verdict: Verdict, has_restarts: bool) -> str:
+        """Adds the fault to the log. Returns why no restart follows, or nothing if one does."""
+        keeper = self._keeper
+        if keeper.refusal:
+            self._summary = None  # The ranks have only raised what this says.
+            return keeper.refusal
+        host_of = {rank: member.host_name for member in keeper.members for rank in member.ranks}
+        host_of |= dict.fromkeys(keeper.site.share.ranks, keeper.site.host_name)
+        fault = self._faults.add(verdict, error_behind(verdict, self._attempt), keeper.positions(), host_of)
+        if (others := self._joiner.others) and others.stop_reason:
+            return others.stop_reason
+        if self._faults.is_repeat(fault):
+            return f"no restart follows, since the same error twice {fault.place} is a bug: {fault.error}"
+        return "" if has_restarts else "no restarts are left (--max-restarts)"
+
+    def forbids_restart(self) -> bool:
+        return bool(self._stop_reason)
+
+    def _check_warm_start(self, verdict: Verdict) -> None:
+        """Goes over to cold starts if the warm one may have been at fault. Those are always right."""
+        if self._warm and self._is_warm and not self._keeper.hellos and verdict.cause is Cause.RAISED:
+            print_notice("the script failed before its loop after a warm start, so later starts are cold")
+            self._warm.close()
+            self._warm = None
+        self._prepare_warm_starts()
+
+    def _prepare_restart(self, notice: str) -> None:
+        if not self._joiner.uses_steps:
+            super()._prepare_restart(notice)
+            return
+        self.print_summary()
+        print_notice(notice)
+        # A new folder, since the last attempt's monitor may still write to the old one.
+        self._folder = RunFolder(
+            Path(tempfile.mkdtemp(prefix=RunFolder.prefix_for(os.getpid()), dir=self._root))
+        )
+        os.environ[_run_folder.VARIABLE] = str(self._folder.path)
+        self._begin_attempt({}, 0)
+
+    # The end of the job
+
+    def on_signal(self, number: int) -> None:
+        """Saves first: the scheduler's SIGKILL may come before ranks that ignore the signal have ended."""
+        self._begin_saving()
+        super().on_signal(number)
+
+    def _begin_saving(self) -> None:
+        if self._joiner.keeper and not self._is_saving:
+            self._is_saving = True
+            self._keeper.close()
+            self._joiner.storage.save_newest(tells_of_part=True)
+
+    def finish(self) -> None:
+        """Saves the newest snapshot, prints the last lines, and ends what this launcher has started."""
+        try:
+            self._begin_saving()
+            if self._warm:
+                self._warm.close()
+            self._joiner.storage.disk.await_write()
+        finally:
+            self._joiner.close()
+            self.print_summary()
+            if self._stop_reason:
+                print_notice(self._stop_reason)
+            if self._faults.faults:
+                print_notice("\n".join(self._faults.lines()))

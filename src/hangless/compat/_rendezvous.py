@@ -1,0 +1,104 @@
+"""Torchrun's rendezvous, in a form that can be repeated after hosts, or the store itself, have been lost."""
+
+from __future__ import annotations
+
+import argparse
+import copy
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.agent.server.api import WorkerGroup
+from torch.distributed.elastic.rendezvous import RendezvousParameters, registry
+from torch.distributed.elastic.rendezvous.api import RendezvousClosedError, RendezvousGracefulExitError
+from torch.distributed.elastic.rendezvous.utils import _parse_rendezvous_config
+
+from hangless.compat._world import Store
+
+CLOSED_ERRORS = (RendezvousClosedError, RendezvousGracefulExitError)
+"""What a rendezvous raises once another launcher has ended the job."""
+_DEFAULT_JOIN_TIMEOUT = 600.0  # As in torch.
+_RESULTS = ("workers", "store", "group_rank", "group_world_size", "master_addr", "master_port")
+
+# Handlers whose store is lost. They are kept, since dropping one waits for a thread that may be stuck there.
+_abandoned: list[Any] = []
+
+
+class Placement(NamedTuple):
+    """The outcome of a rendezvous for this launcher."""
+
+    store: Store
+    host_index: int
+    host_count: int
+    ranks: tuple[int, ...]
+    world_size: int
+    group: Any
+
+
+class Rendezvous:
+    """One launcher's rendezvous. `run` and `renew` may be called on a thread that is later left behind."""
+
+    def __init__(self, arguments: argparse.Namespace, group: Any, meet: Callable[[Any], None]) -> None:
+        """`meet` is the agent's own rendezvous, which fills in a `WorkerGroup`."""
+        self.before_ranks_are_assigned: Callable[[Store], None] = lambda store: None
+        """Gets the new round's store. No launcher's `run` returns before all have made this call."""
+        self.is_abandoned = False
+        self._arguments = arguments
+        self._group = group
+        self._meet = meet
+        self._handler = group.spec.rdzv_handler
+
+    @property
+    def join_timeout(self) -> float:
+        """How long to wait for missing hosts."""
+        config = _parse_rendezvous_config(self._arguments.rdzv_conf)
+        return float(config.get("join_timeout") or config.get("timeout") or _DEFAULT_JOIN_TIMEOUT)
+
+    def run(self, *, anew: bool = False) -> Placement:
+        """Waits for the other launchers. It changes nothing that the agent uses until `adopt` is called.
+
+        With `anew`, all launchers get a new store for their ranks. Torch would keep the old one's address,
+        and never tell it to a launcher that has replaced another.
+        """
+        spec = copy.copy(self._group.spec)
+        spec.rdzv_handler = self._handler
+        if anew and hasattr(self._handler, "_bootstrap_store_info"):
+            self._handler._bootstrap_store_info = None
+        group: Any = WorkerGroup(spec)
+        self._meet(group)
+        ranks = tuple(worker.global_rank for worker in group.workers)
+        world_size = group.workers[0].world_size
+        return Placement(group.store, group.group_rank, group.group_world_size, ranks, world_size, group)
+
+    def adopt(self, placement: Placement) -> None:
+        """Has the agent start its ranks with this outcome."""
+        for name in _RESULTS:
+            setattr(self._group, name, getattr(placement.group, name))
+        self._group.spec.rdzv_handler = placement.group.spec.rdzv_handler
+
+    def abandon(self) -> None:
+        """Gives up a store that is lost, so that the launcher does not wait for it when it ends."""
+        self.is_abandoned = True
+        self._handler.shutdown = lambda: False
+        if stop := getattr(getattr(self._handler, "_keep_alive_timer", None), "_stop_event", None):
+            stop.set()
+        _abandoned.append(self._handler)
+
+    def renew(self) -> None:
+        """Connects to whichever store has the job's endpoint now. It waits for one to appear, or raises."""
+        arguments = self._arguments
+        config: dict[str, Any] = _parse_rendezvous_config(arguments.rdzv_conf)
+        if arguments.rdzv_backend == "static":
+            config["rank"] = arguments.node_rank
+        min_hosts, max_hosts = torchrun.parse_min_max_nnodes(arguments.nnodes)
+        parameters = RendezvousParameters(
+            arguments.rdzv_backend,
+            torchrun.get_rdzv_endpoint(arguments),
+            self._handler.get_run_id(),
+            min_hosts,
+            max_hosts,
+            local_addr=arguments.local_addr,
+            **config,
+        )
+        self._handler = registry.get_rendezvous_handler(parameters)
+        self.is_abandoned = False
