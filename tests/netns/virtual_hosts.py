@@ -112,20 +112,27 @@ class Network:
         self._switch = self._create_host("switch", "", 0)
         self._configure(self._switch, "link add bridge0 type bridge", "link set bridge0 up")
         for index in range(count):
-            host = self._create_host(f"node{index}", f"198.51.100.{index + 1}", _CLOCKS[index])
-            self.hosts.append(host)
-            self._configure(
-                self._switch,
-                f"link add {host.name} type veth peer name {INTERFACE} netns {host.namespaces['net']}",
-                f"link set {host.name} master bridge0 up",
-            )
-            self._configure(
-                host,
-                "link set lo up",
-                f"address add {host.address}/24 dev {INTERFACE}",
-                f"link set {INTERFACE} up",
-            )
-        return self.hosts
+            self.add(index + 1)
+        return list(self.hosts)
+
+    def add(self, number):
+        """Plugs in one more host, whose address ends in `number`. It may take that of one that is cut off."""
+        index = len(self.hosts)
+        host = self._create_host(f"node{index}", f"198.51.100.{number}", _CLOCKS[index % len(_CLOCKS)])
+        self.hosts.append(host)
+        self._configure(
+            self._switch,
+            f"link add {host.name} type veth peer name {INTERFACE} netns {host.namespaces['net']}",
+            f"link set {host.name} master bridge0 up",
+        )
+        self._configure(
+            host,
+            "link set lo up",
+            f"address add {host.address}/24 dev {INTERFACE}",
+            # The hardware address goes with the other, so that no host's ARP cache becomes stale.
+            f"link set {INTERFACE} address 02:00:00:00:00:{number:02x} up",
+        )
+        return host
 
     def cut(self, host):
         """Unplugs the host. Packets vanish, and neither end is told."""
