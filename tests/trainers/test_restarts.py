@@ -13,7 +13,6 @@ pytestmark = pytest.mark.timeout(900)
 PAGE = "docs/how-to/restart-a-trainer.md"
 SCRIPTS = Path(__file__).with_name("scripts")
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true", "HF_HUB_OFFLINE": "1"}
-NEW_STORES = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"
 # Three epochs of six steps.
 ALL_STEPS = 18
 
@@ -34,7 +33,7 @@ def check_restarts(library, blocks, folder, killed, resumed_at):
     command, example = blocks
     _, healthy = train(library, command.text, example, folder / "healthy")
     assert [(attempt, steps) for attempt, steps, _ in healthy] == [(0, ALL_STEPS)] * 2
-    watching = command.text.replace("hangless run", f"{NEW_STORES} hangless run --watch")
+    watching = command.text.replace("hangless run", "hangless run --watch")
     for name, line in {"takeover": command.text, "watch": watching}.items():
         errors, restarted = train(library, line, example, folder / name, WITH_FAULTS="1")
         assert restarted == [(2, ALL_STEPS - resumed_at, weights) for _, _, weights in healthy], errors

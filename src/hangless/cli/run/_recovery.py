@@ -6,6 +6,7 @@ Until a rank reaches `steps`, everything is left to `Supervisor`.
 from __future__ import annotations
 
 import os
+import secrets
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
@@ -63,12 +64,17 @@ class RecoveringSupervisor(Supervisor):
         """Meets the other launchers, and passes the attempt's keeper on to the ranks."""
         self._restarts_left = restarts_left
         self._is_warm = False
+        is_first = self._joiner.keeper is None
         self._joiner.join(rendezvous)
         keeper = self._keeper
         os.environ[KEEPER_VARIABLE] = keeper.secret
-        if not self._joiner.is_restart:
-            return
         # Torch keeps one store for all attempts, and stock Gloo and NCCL would read the last one's addresses.
+        # A prefix must be the same on all hosts, and only the keepers of a job that uses `steps` have met.
+        os.environ.pop(STORE_PREFIX_VARIABLE, None)
+        if not self._joiner.is_restart:
+            if not is_first and keeper.site.hosts.count == 1:
+                os.environ[STORE_PREFIX_VARIABLE] = secrets.token_hex(4)
+            return
         os.environ[STORE_PREFIX_VARIABLE] = keeper.members[0].token
         match keeper.start_in_memory:
             case (step, True):
