@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -14,23 +16,27 @@ def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], *
             torch._foreach_copy_(list(targets), list(sources), non_blocking)
 
 
-def pin(memory: torch.Tensor) -> bool:
-    """Lets the GPUs write to this memory by themselves. Returns False if CUDA refuses."""
-    portable = 1  # For every device, and not only the current one.
-    if int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, portable)) == 0:
+def pin(memory: torch.Tensor, device: torch.device) -> bool:
+    """Lets the GPUs write to this memory by themselves. Returns False if CUDA refuses.
+
+    `device` is one that the program uses. On any other, the call would create a context.
+    """
+    portable = 1  # For every device, and not only this one.
+    with torch.cuda.device(device):
+        status = torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, portable)
+        return _has_succeeded(status, device)
+
+
+def unpin(memory: torch.Tensor, device: torch.device) -> None:
+    """Undoes `pin`. It may wait for all that is queued on the GPU."""
+    with torch.cuda.device(device):
+        _has_succeeded(torch.cuda.cudart().cudaHostUnregister(memory.data_ptr()), device)
+
+
+def _has_succeeded(status: Any, device: torch.device) -> bool:
+    if int(status) == 0:
         return True
     # CUDA keeps the error for the thread's next kernel launch to report. That must not be the program's.
-    try:
-        torch.zeros(1, device="cuda").add_(1)
-    except RuntimeError:
-        return False
+    with contextlib.suppress(RuntimeError):
+        torch.ones(1, device=device)
     return False
-
-
-def unpin(memory: torch.Tensor) -> None:
-    torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())
-
-
-def writes_to(tensor: torch.Tensor) -> int:
-    """How often the tensor has been changed in place. A change through `.data` does not count."""
-    return 0 if tensor.is_inference() else int(tensor._version)

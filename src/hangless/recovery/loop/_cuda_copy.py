@@ -1,49 +1,165 @@
 """Copies a snapshot's CUDA tensors to the host, mostly while the next step runs.
 
-An optimizer's parameters and state do not change until its next `step`. So they are copied on a side stream,
-and only that `step` waits for the copy. All other tensors, such as BatchNorm's buffers, may change at once,
-and are copied on the program's own stream.
+Large tensors seldom change before an optimizer's next `step`. So they are copied on a side stream, and only
+that `step` waits for the copy. Small ones, such as BatchNorm's buffers, are copied on the program's stream.
 
-A program may break that assumption: it may write to a parameter earlier, or replay its optimizer's step from
-a CUDA graph, which runs no hook. That snapshot is then dropped, and later ones use the program's stream.
+A program may write to a large tensor earlier, and in ways that torch does not count: through `.data`, or from
+a CUDA graph. So the program's stream takes checksums first, and the side stream takes them of what it copies.
+If they differ, that snapshot is dropped, and later ones use only the program's stream.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from hangless.compat._copies import copy_all, writes_to
-from hangless.recovery.state._shards import is_dtensor
+from hangless.compat._copies import copy_all
+
+# The bytes from which a tensor is large.
+_LARGE = 2**20
+# Large tensors pass through a buffer of 64 MiB on the GPU. A checksum is the sum of one row's 64-bit words.
+_ROWS = 1024
+# It is odd, so that the same change to each word of a row cannot add up to zero.
+_ROW_WORDS = 8191
+
+_Pair = tuple[torch.Tensor, torch.Tensor]
+"""A place in the slot, and the tensor that belongs there."""
 
 
 @dataclass
 class CudaCopy:
-    """One snapshot's copy from one GPU."""
+    """One snapshot's copy from one GPU. Its fields of type `Any` are events."""
 
-    sources: Sequence[torch.Tensor]
+    pairs: Sequence[_Pair]
     """Kept, so that the allocator does not give their memory to another tensor during the copy."""
+    since: Any
+    """Where the program's stream began the steps before this snapshot."""
     begun: Any
+    """Where it had done those steps."""
     queued: Any
-    """The event after the copies on the program's stream."""
+    """Where it was free for the next step."""
     done: Any
-    watched: list[tuple[torch.Tensor, int]] = field(default_factory=list)
-    """The tensors that the side stream copies, and how often each had been written to."""
     awaited: Any = None
-    """The event at which the program's stream began to wait for the side stream."""
-    is_valid: bool = True
-
-    @property
-    def cost(self) -> float:
-        """The seconds for which it held up the program's stream. The copy must be done."""
-        waited = max(0.0, self.awaited.elapsed_time(self.done)) if self.awaited else 0.0
-        return float(self.begun.elapsed_time(self.queued) + waited) / 1000
+    """Where an optimizer's stream began to wait for `done`."""
+    checksums: tuple[torch.Tensor, torch.Tensor] | None = None
+    """Of the large tensors as they were, and as they were copied. None if the side stream has no part."""
+    is_complete: bool = True
 
     def is_done(self) -> bool:
-        return bool(self.done.query() and (self.awaited is None or self.awaited.query()))
+        """The other methods may be called only once this is true."""
+        return all(event.query() for event in (self.done, self.queued, self.awaited) if event is not None)
+
+    def is_valid(self) -> bool:
+        return self.is_complete and (self.checksums is None or torch.equal(*self.checksums))
+
+    def cost(self) -> float:
+        """The seconds for which it held up the GPU, be it with work or by keeping the host busy."""
+        waited = 0.0 if self.awaited is None else max(0.0, _seconds(self.awaited, self.done))
+        return _seconds(self.begun, self.queued) + waited
+
+    def time_of_steps(self) -> float:
+        """The seconds that the GPU took for the steps before it."""
+        return _seconds(self.since, self.begun)
+
+
+class CudaCopier:
+    """Makes the copies of one loop. It times them on the GPU, since the host may be many steps ahead."""
+
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        """`devices` are those that are known to be in use. Any other is timed from its first copy."""
+        self._since = {device: _event_on(torch.cuda.current_stream(device)) for device in devices}
+        self._begun: dict[torch.device, Any] = {}
+        self._side_streams: dict[torch.device, Any] = {}
+        self._optimizer_streams: set[Any] = set()
+        self._pending: dict[torch.device, CudaCopy] = {}
+        self._may_overlap = True
+        # For all optimizers, since a wrapper such as accelerate's takes no hook. It runs before their own.
+        self._hook = register_optimizer_step_pre_hook(self._before_update)
+
+    def before_reading(self) -> None:
+        """Marks the end of the steps. Reading the state may wait for them, which is no cost of its own."""
+        for device in self._since:
+            own = torch.cuda.current_stream(device)
+            for other in self._beside(own):
+                own.wait_stream(other)
+            self._begun[device] = _event_on(own)
+
+    def _beside(self, own: Any) -> list[Any]:
+        """The program's other streams on that GPU. Its steps need not run on the one that is current here."""
+        return [each for each in self._optimizer_streams - {own} if each.device == own.device]
+
+    def begin(self, pairs: Sequence[_Pair], *, is_pinned: bool) -> list[CudaCopy]:
+        """Queues the copies of these CUDA tensors."""
+        by_device: dict[torch.device, list[_Pair]] = {}
+        for place, source in pairs:
+            by_device.setdefault(source.device, []).append((place, source.detach()))
+        self._pending = {
+            device: self._begin_on(device, each, may_overlap=is_pinned and self._may_overlap)
+            for device, each in by_device.items()
+        }
+        return list(self._pending.values())
+
+    def _begin_on(self, device: torch.device, pairs: list[_Pair], *, may_overlap: bool) -> CudaCopy:
+        own = torch.cuda.current_stream(device)
+        begun = self._begun.get(device) or _event_on(own)
+        now: list[_Pair] = []
+        later: list[_Pair] = []
+        for place, source in pairs:
+            is_large = source.nbytes >= _LARGE and source.is_contiguous()
+            (later if may_overlap and is_large else now).append((place, source))
+        checksums = None
+        is_complete = True
+        try:
+            copy_all([place for place, _ in now], [source for _, source in now], non_blocking=True)
+            if later:
+                checksums = self._overlap(own, _batches(later))
+        except torch.OutOfMemoryError:  # A buffer did not fit. That may cost a snapshot, but not the job.
+            is_complete = False
+        queued = _event_on(own)
+        for other in self._beside(own):
+            other.wait_event(queued)
+        done = _event_on(self._side_streams.get(device, own)) if later else queued
+        since = self._since.get(device, begun)
+        self._since[device] = queued
+        return CudaCopy(pairs, since, begun, queued, done, checksums=checksums, is_complete=is_complete)
+
+    def _overlap(self, own: Any, batches: list[list[_Pair]]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Queues the copies on the side stream, and returns their `checksums`."""
+        expected = _pass_through_buffer(batches, own.device, saves=False)
+        if own.device not in self._side_streams:
+            self._side_streams[own.device] = torch.cuda.Stream(own.device)
+        side = self._side_streams[own.device]
+        side.wait_stream(own)
+        with torch.cuda.stream(side):
+            return expected, _pass_through_buffer(batches, own.device, saves=True)
+
+    def _before_update(self, *_: object) -> None:
+        """The optimizers' hook. It makes their stream wait for the copies."""
+        # Waiting would break a graph that is being compiled or captured. A forked child cannot use CUDA.
+        if torch.compiler.is_compiling():
+            return
+        if not torch.cuda.is_initialized() or torch.cuda.is_current_stream_capturing():
+            return
+        self._optimizer_streams.update(map(torch.cuda.current_stream, list(self._since)))
+        for device, copy in self._pending.items():
+            if copy.checksums:
+                stream = torch.cuda.current_stream(device)
+                copy.awaited = copy.awaited or _event_on(stream)
+                stream.wait_event(copy.done)
+
+    def finish(self) -> bool:
+        """Forgets the copies, which must be done. Returns whether they are valid."""
+        copies, self._pending = self._pending, {}
+        is_valid = all(copy.is_valid() for copy in copies.values())
+        self._may_overlap &= is_valid
+        return is_valid
+
+    def close(self) -> None:
+        self._hook.remove()
 
 
 def _event_on(stream: Any) -> Any:
@@ -52,100 +168,39 @@ def _event_on(stream: Any) -> Any:
     return event
 
 
-def _local(tensor: Any) -> torch.Tensor:
-    local: torch.Tensor = tensor.to_local() if is_dtensor(tensor) else tensor
-    return local
+def _seconds(first: Any, second: Any) -> float:
+    return float(first.elapsed_time(second)) / 1000
 
 
-class CudaCopier:
-    """Makes the copies of one loop."""
-
-    def __init__(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
-        self._optimizers = optimizers
-        self._streams: dict[torch.device, Any] = {}
-        self._overlapping: list[CudaCopy] = []
-        """The copies that no stream of the program waits for yet."""
-        self._may_overlap = True
-        self._has_stepped = False
-        self._stepped_in_last_step = False
-        self._hooks: list[Any] = []
-
-    def begin(self, places: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> list[CudaCopy]:
-        """Queues the copies of these CUDA tensors."""
-        if not self._hooks:  # Only now, so that an optimizer on the CPU pays nothing.
-            self._hooks = [each.register_step_pre_hook(self._before_update) for each in self._optimizers]
-        unchanging = self._optimized() if self._may_overlap and self._stepped_in_last_step else {}
-        pairs_by_device: dict[torch.device, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+def _batches(pairs: Sequence[_Pair]) -> list[list[_Pair]]:
+    """Cuts the pairs into pieces of bytes, and groups those that fit the buffer together."""
+    size = _ROWS * _ROW_WORDS * 8
+    batches: list[list[_Pair]] = []
+    room = 0
+    for pair in pairs:
+        places, sources = (each.view(-1).view(torch.uint8).split(size) for each in pair)
         for place, source in zip(places, sources, strict=True):
-            pairs_by_device.setdefault(source.device, []).append((place, source))
-        return [self._begin_on(device, pairs, unchanging) for device, pairs in pairs_by_device.items()]
-
-    def _optimized(self) -> dict[int, torch.Tensor]:
-        """The optimizers' parameters and state, by the address of their data."""
-        tensors = []
-        for optimizer in self._optimizers:
-            tensors += [parameter for group in optimizer.param_groups for parameter in group["params"]]
-            tensors += [value for state in optimizer.state.values() for value in state.values()]
-        with torch.no_grad():
-            dense = (each for each in tensors if isinstance(each, torch.Tensor) and not each.is_sparse)
-            return {_local(each).data_ptr(): each for each in dense}
-
-    def _begin_on(
-        self,
-        device: torch.device,
-        pairs: list[tuple[torch.Tensor, torch.Tensor]],
-        unchanging: dict[int, torch.Tensor],
-    ) -> CudaCopy:
-        own = torch.cuda.current_stream(device)
-        now = [pair for pair in pairs if pair[1].data_ptr() not in unchanging]
-        later = [pair for pair in pairs if pair[1].data_ptr() in unchanging]
-        begun = _event_on(own)
-        _queue(now)
-        queued = _event_on(own)
-        copy = CudaCopy([source for _, source in pairs], begun, queued, done=queued)
-        if later:
-            side = self._streams[device] = self._streams.get(device) or torch.cuda.Stream(device)
-            side.wait_event(queued)
-            with torch.cuda.stream(side):
-                _queue(later)
-            copy.done = _event_on(side)
-            originals = [unchanging[source.data_ptr()] for _, source in later]
-            copy.watched = [(tensor, writes_to(tensor)) for tensor in originals]
-            self._overlapping.append(copy)
-        return copy
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _before_update(self, *_: object) -> None:
-        """The optimizers' hook. It makes the program's stream wait for the copies."""
-        if torch.cuda.is_current_stream_capturing():
-            self._may_overlap = False
-            return
-        self._has_stepped = True
-        for copy in self._overlapping:
-            if any(writes_to(tensor) != count for tensor, count in copy.watched):
-                copy.is_valid = False
-                self._may_overlap = False
-            stream = torch.cuda.current_stream(copy.sources[0].device)
-            copy.awaited = _event_on(stream)
-            stream.wait_event(copy.done)
-        self._overlapping.clear()
-
-    def on_step_ended(self) -> None:
-        """Drops a copy that no optimizer has waited for. Something else may have changed its tensors."""
-        for copy in self._overlapping:
-            copy.is_valid = False
-        self._overlapping.clear()
-        self._stepped_in_last_step = self._has_stepped
-        self._has_stepped = False
-
-    def stop_overlapping(self) -> None:
-        """For the last snapshot, after which no optimizer will step."""
-        self._may_overlap = False
-
-    def close(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
+            if source.nbytes > room:
+                batches.append([])
+                room = size
+            batches[-1].append((place, source))
+            room -= source.nbytes
+    return batches
 
 
-def _queue(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
-    copy_all([place for place, _ in pairs], [source for _, source in pairs], non_blocking=True)
+def _pass_through_buffer(batches: list[list[_Pair]], device: torch.device, *, saves: bool) -> torch.Tensor:
+    """Queues the checksums of all batches, and returns where on the host they will be.
+
+    With `saves`, each batch goes from the buffer to its places. So the checksums are of what was saved.
+    """
+    rows = torch.zeros(_ROWS, _ROW_WORDS, dtype=torch.int64, device=device)
+    buffer = rows.view(-1).view(torch.uint8)
+    sums = []
+    for batch in batches:
+        sizes = [source.nbytes for _, source in batch]
+        filled = buffer[: sum(sizes)]
+        torch.cat([source for _, source in batch], out=filled)
+        sums.append(rows.sum(1))
+        if saves:
+            copy_all([place for place, _ in batch], filled.split(sizes), non_blocking=True)
+    return torch.cat(sums).to("cpu", non_blocking=True)

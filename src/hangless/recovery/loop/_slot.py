@@ -22,7 +22,7 @@ class MappedSlot:
         self._memory: mmap.mmap | None = None
         self._layout: Layout | None = None
         self._places: list[torch.Tensor] = []
-        self._pinned: torch.Tensor | None = None
+        self._pinned: tuple[torch.Tensor, torch.device] | None = None
         self._has_tried_pinning = False
 
     def prepare(self, layout: Layout, tree: bytes) -> list[torch.Tensor]:
@@ -40,17 +40,18 @@ class MappedSlot:
         layout.write_tree(self._memory, tree)
         return self._places
 
-    def pin(self) -> None:
-        """Lets a GPU copy here in the background. If CUDA refuses, each copy waits, which is only slower."""
+    def pin(self, device: torch.device) -> bool:
+        """Lets the GPUs copy here in the background. Returns False if CUDA refuses, which is only slower."""
         if self._memory and not self._has_tried_pinning:
             self._has_tried_pinning = True
             whole = torch.frombuffer(self._memory, dtype=torch.uint8)
-            self._pinned = whole if pin(whole) else None
+            self._pinned = (whole, device) if pin(whole, device) else None
+        return self._pinned is not None
 
     def close(self) -> None:
         """Lets go of the mapping, which ends with the last tensor in it. No copy may be pending."""
         if self._pinned is not None:
-            unpin(self._pinned)
+            unpin(*self._pinned)
         self._pinned = None
         self._has_tried_pinning = False
         self._places = []

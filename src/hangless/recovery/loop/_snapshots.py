@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from msgspec.structs import replace
 
 from hangless.compat._copies import copy_all
+from hangless.compat._cuda import device_in_use
 from hangless.recovery._messages import GaveUp, Plan, Taken
 from hangless.recovery.loop._connection import KeeperConnection
+from hangless.recovery.loop._cuda_copy import CudaCopier, CudaCopy
 from hangless.recovery.loop._slot import MappedSlot
 from hangless.recovery.state._layout import Layout, signature_of
 from hangless.recovery.state._objects import Objects, State
-
-if TYPE_CHECKING:
-    from hangless.recovery.loop._cuda_copy import CudaCopier, CudaCopy
 
 # A snapshot that must be taken at a given step waits this long for the one before it to be committed, and is
 # then skipped. The wait is no collective call, so the diagnosis does not see it, and it has to end by itself.
@@ -30,6 +29,8 @@ class _Pending(NamedTuple):
 
     taken: Taken
     copies: list[CudaCopy]
+    step_count: int
+    """The steps since the snapshot before."""
 
 
 class SnapshotTaker:
@@ -52,6 +53,8 @@ class SnapshotTaker:
         self._layout: Layout | None = None
         self._reserved = 0
         self._cuda: CudaCopier | None = None
+        self._is_gpu_busy = False
+        """A GPU has written to the slots, and has not been seen to finish the loop."""
         self._pending: _Pending | None = None
         self._has_waited_in_vain = False
         self._counted_from = 0
@@ -59,12 +62,15 @@ class SnapshotTaker:
 
     def begin(self, step: int) -> None:
         """Starts the clock by which the steps are timed."""
+        if (index := device_in_use()) is not None:
+            self._cuda = CudaCopier([torch.device("cuda", index)])
+        self._count_from(step)
+
+    def _count_from(self, step: int) -> None:
         self._counted_from = step
         self._counted_since = time.perf_counter()
 
     def before_step(self, step: int) -> None:
-        if self._cuda:
-            self._cuda.on_step_ended()
         if self._every and step % self._every:
             self._finish_copy(0.0)
             return
@@ -74,12 +80,10 @@ class SnapshotTaker:
 
     def at_end(self, step: int, *, is_over: bool) -> None:
         """Takes the last snapshot, so that a later failure does not run any step again."""
-        if self._cuda:
-            self._cuda.on_step_ended()
-            self._cuda.stop_overlapping()
         if plan := self._await_plan():
             self._take(plan, step, is_last=True, is_over=is_over)
-            self._finish_copy(ROUND_TIMEOUT)
+            if self._pending and self._finish_copy(ROUND_TIMEOUT):
+                self._is_gpu_busy = False
 
     def _plan_if_ready(self) -> Plan | None:
         return self._keeper.plan() if self._finish_copy(0.0) else None
@@ -93,7 +97,10 @@ class SnapshotTaker:
 
     def _take(self, plan: Plan, step: int, *, is_last: bool = False, is_over: bool = False) -> None:
         began_at = time.perf_counter()
-        step_time = (began_at - self._counted_since) / max(1, step - self._counted_from)
+        step_count = max(1, step - self._counted_from)
+        step_time = (began_at - self._counted_since) / step_count
+        if self._cuda:
+            self._cuda.before_reading()
         state = self._objects.state()
         layout = self._layout_for(state)
         if layout.size > self._reserved:
@@ -108,10 +115,10 @@ class SnapshotTaker:
             return
         copies = self._copy(slot, places, list(state.tensors.values()))
         taken = Taken(step, layout.size, time.perf_counter() - began_at, step_time, is_last, is_over)
-        self._pending = _Pending(taken, copies)
+        self._pending = _Pending(taken, copies, step_count)
         if not copies:
             self._finish_copy(0.0)
-        self.begin(step)
+        self._count_from(step)
 
     def _layout_for(self, state: State) -> Layout:
         signature = signature_of(state.tensors, state.tree)
@@ -124,47 +131,48 @@ class SnapshotTaker:
         self, slot: MappedSlot, places: list[torch.Tensor], sources: list[torch.Tensor]
     ) -> list[CudaCopy]:
         """Copies the tensors, but only begins to copy those on a GPU."""
-        on_gpu = [index for index, source in enumerate(sources) if source.is_cuda]
-        if not on_gpu:
+        if not any(source.is_cuda for source in sources):
             copy_all(places, sources, non_blocking=False)
             return []
-        if self._cuda is None:
-            from hangless.recovery.loop._cuda_copy import CudaCopier  # It imports torch's compiler.
-
-            self._cuda = CudaCopier(self._objects.optimizers)
-        slot.pin()
-        others = [index for index, source in enumerate(sources) if not source.is_cuda]
-        copy_all(
-            [places[index] for index in others], [sources[index] for index in others], non_blocking=False
-        )
-        return self._cuda.begin([places[index] for index in on_gpu], [sources[index] for index in on_gpu])
+        on_gpu = [pair for pair in zip(places, sources, strict=True) if pair[1].is_cuda]
+        others = [pair for pair in zip(places, sources, strict=True) if not pair[1].is_cuda]
+        copy_all([place for place, _ in others], [source for _, source in others], non_blocking=False)
+        self._cuda = self._cuda or CudaCopier([])
+        self._is_gpu_busy = True
+        return self._cuda.begin(on_gpu, is_pinned=slot.pin(on_gpu[0][1].device))
 
     def _finish_copy(self, timeout: float) -> bool:
         """Answers the plan if its snapshot is complete within `timeout`. Returns whether none is pending."""
         if self._pending is None:
             return True
-        taken, copies = self._pending
+        taken, copies, step_count = self._pending
         deadline = time.monotonic() + timeout
         while not all(copy.is_done() for copy in copies):
             if time.monotonic() >= deadline:
                 return False
             time.sleep(_COPY_CHECK_INTERVAL)
+        is_whole = self._cuda is None or self._cuda.finish()
         # Asked after the copy has ended. An abort lets kernels run on garbage, but the verdict comes first.
-        is_valid = all(copy.is_valid for copy in copies) and not self._has_failed()
-        cost = taken.cost + sum(copy.cost for copy in copies)
+        if not is_whole or self._has_failed():
+            taken = replace(taken, size=0)
+        if copies:
+            on_gpu = max(copy.time_of_steps() for copy in copies) / step_count
+            cost = max(copy.cost() for copy in copies)
+            taken = replace(taken, cost=cost, step_time=max(taken.step_time, on_gpu))
         self._pending = None
-        self._keeper.answer(replace(taken, size=taken.size if is_valid else 0, cost=cost))
+        self._keeper.answer(taken)
         return True
 
     def close(self) -> None:
         if self._cuda:
             self._cuda.close()
-        if self._pending:
-            # A GPU may still write to the slot, and unpinning would wait for a stream that may be stuck.
-            _abandoned.append(self)
+        if self._is_gpu_busy:
+            # Unpinning would wait for the GPU, which may be stuck in the call that has ended the loop.
+            _abandoned.append((self._slots, self._pending))
             return
         for slot in self._slots:
             slot.close()
 
 
-_abandoned: list[SnapshotTaker] = []
+_abandoned: list[object] = []
+"""Memory that a GPU may still use. It is kept until the process ends."""

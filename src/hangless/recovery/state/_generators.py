@@ -21,7 +21,7 @@ def state_of_generators() -> dict[str, Any]:
 
 def restore_generators(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["torch"])
-    if state["cuda"]:
+    if state["cuda"] and torch.cuda.is_available():
         torch.cuda.init()  # Or torch would put off what follows, and a pending seed could come after it.
         torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
     np.random.set_state(state["numpy"])
