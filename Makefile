@@ -41,6 +41,9 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+# The peers of benchmarks/recovery.py get an environment of their own. One that fails to install is skipped.
+# torchft does not import with the newest opentelemetry-sdk.
+bench: PEERS = .venv/peers-$(TORCH)
 bench: setup
 	$(INSTALL) --python $(VENV) torch==$(TORCH) --group bench
 	mkdir -p build && $(BIN)/hangless bench --json > build/bench.json
@@ -51,6 +54,11 @@ bench: setup
 	$(BIN)/python benchmarks/watch.py
 	$(BIN)/python benchmarks/harness.py
 	$(BIN)/python benchmarks/shrink.py
+	-test -x $(PEERS)/bin/python || $(UV) venv --quiet --python .venv/uv/bin/python $(PEERS)
+	-$(INSTALL) --compile-bytecode --python $(PEERS) torch==$(TORCH) numpy torchft==0.2.0 'opentelemetry-sdk==1.39.*'
+	-$(INSTALL) --compile-bytecode --python $(PEERS) torch==$(TORCH) numpy nvidia-resiliency-ext==0.4.1
+	$(BIN)/python benchmarks/recovery.py --peers $(PEERS)
+	$(BIN)/python benchmarks/snapshots.py
 	$(BIN)/python benchmarks/hosts.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/explain.py
@@ -59,6 +67,7 @@ bench: setup
 # The long runs set their own load, so they run alone. Pytest's status 5 says that TESTS selected nothing there.
 soak: setup
 	$(BIN)/pytest --numprocesses 3 tests/soak/test_random_faults.py $(TESTS) || test $$? = 5
+	$(BIN)/pytest tests/soak/test_random_recoveries.py $(TESTS) || test $$? = 5
 	$(BIN)/pytest --capture no tests/soak/test_long_runs.py $(TESTS) || test $$? = 5
 
 conformance: setup

@@ -8,7 +8,9 @@ import pytest
 
 from hangless.testing.processes._preload import preload
 
-pytest.register_assert_rewrite("jobs", "never_alarms", "random_programs", "watched_jobs", "watched_programs")
+pytest.register_assert_rewrite(
+    "jobs", "never_alarms", "random_programs", "recovered_jobs", "watched_jobs", "watched_programs"
+)
 
 
 def pytest_addoption(parser):

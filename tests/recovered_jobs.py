@@ -13,7 +13,7 @@ MOMENTS = ("step begins", "after forward", "after the optimizer", "snapshot", "r
 
 
 def random_faults(seed, count, ranks):
-    """Faults for the script. The first comes inside the loop, since only then is the job known to use it."""
+    """Faults for the script. The first comes inside the loop, so that all restarts are warm."""
     chosen = random.Random(seed)
     faults = [["kill", 0, "after forward", 2]]
     while len(faults) < count:

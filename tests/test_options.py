@@ -26,6 +26,7 @@ def test_the_public_names():
             "grace",
             "shrink",
             "split_group",
+            "steps",
         ]
     )
     assert all(getattr(hangless, name).__doc__ for name in hangless.__all__)

@@ -14,18 +14,21 @@ from hangless.cli.demo import _demo, _digits, _play
 from hangless.record._verdict import Cause, Verdict
 
 
-def test_the_demo_trains_and_shows_three_verdicts(tmp_path):
+@pytest.mark.timeout(240)
+def test_the_demo_trains_shows_three_verdicts_and_recovers(tmp_path):
     result = invoke("demo", HANGLESS_DIR=str(tmp_path))
     assert (result.exit_code, result.stderr) == (0, "")
     accuracies = dict(re.findall(r"^ +(Gloo|hangless) +([\d.]+)%", result.stdout, re.MULTILINE))
     assert accuracies.keys() == {"Gloo", "hangless"}
     assert all(float(accuracy) > 90 for accuracy in accuracies.values())
-    _, watched, killed, mismatched = re.split(r"^[234]\. ", result.stdout, flags=re.MULTILINE)
+    _, watched, killed, mismatched, recovered = re.split(r"^[2-5]\. ", result.stdout, flags=re.MULTILINE)
     assert re.search(r"reported this [\d.]+ m?s later", watched)
     assert "rank 2 called a different collective" in watched
     assert "CollectiveError" not in watched
     assert "CollectiveError: rank 2 died" in killed
     assert "CollectiveError: rank 2 called a different collective" in mismatched
+    assert "in step 1400: rank 1 on" in recovered
+    assert "all 9,610 weights have the same bits as without the fault" in recovered
     hints = result.stdout.rpartition("\n\n")[2].splitlines()
     assert "hangless run --watch" in hints[0]
     # The verdicts point to reports, so those must stay.
@@ -45,6 +48,7 @@ def test_the_demo_trains_and_shows_three_verdicts(tmp_path):
 def test_the_demo_fails_unless_the_watched_job_gets_the_right_verdict(monkeypatch, reported):
     monkeypatch.setattr(_demo, "_train", lambda *_: True)
     monkeypatch.setattr(_demo, "_show_fault", lambda *_: True)
+    monkeypatch.setattr(_demo, "_show_recovery", lambda *_: True)
     monkeypatch.setattr(_play, "play_watched", lambda *_, **__: reported)
     result = invoke("demo")
     assert result.exit_code == 1

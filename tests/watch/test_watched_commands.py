@@ -1,20 +1,16 @@
 """`hangless run`, `status` and `explain` on watched jobs."""
 
 import signal
-import sys
 import time
-from pathlib import Path
 
 import pytest
 import torch.distributed as dist
+from command_line import invoke, invoke_json
 from jobs import LONG, all_reduce, die, line_of
+from launched import FORKED, hangless_run
 from two_jobs import join_home, join_side_group
 from waiting import until
 from watched_jobs import own_monitor
-
-sys.path.append(str(Path(__file__).parent.parent / "cli"))
-from command_line import invoke, invoke_json
-from launched import FORKED, hangless_run
 
 PRELUDE = """
 import os, signal, sys, threading, time

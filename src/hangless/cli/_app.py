@@ -58,9 +58,10 @@ def _root(
 
 @app.command(short_help="Train a small model, then break the job and show the verdicts.")
 def demo() -> None:
-    """Train a small model on Gloo and on hangless, then break three jobs and show the verdicts.
+    """Train a small model on Gloo and on hangless, then break four jobs and show what happens.
 
-    The first runs on stock Gloo and is only watched. The other two run on the hangless backend.
+    The first runs on stock Gloo and is only watched. The next two run on the hangless backend. The last
+    loses a rank in training, recovers, and ends with the same weights as without the fault.
 
     Needs scikit-learn, for its digits. Exits with 1 if anything did not behave as it should.
     """

@@ -88,8 +88,8 @@ CREATE_STORE = Patch(
     "torch.distributed.rendezvous",
     AT_IMPORT,
     ALL_VERSIONS,
-    "It waits for ever if the process that serves the store is stopped. For a default group of another "
-    "backend, the wrapper does nothing.",
+    "It waits for ever if the process that serves the store is stopped. After a restart under "
+    "`hangless run`, the wrapper also gives the attempt keys of its own, for every backend.",
 )
 SPLIT_GROUP = Patch("split_group", _C10D, AT_IMPORT, ALL_VERSIONS, "It refuses a third-party group.")
 SHRINK_GROUP = Patch("shrink_group", _C10D, AT_IMPORT, ALL_VERSIONS, "It refuses a third-party group.")

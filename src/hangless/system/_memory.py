@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 # For each version of cgroups: the controller's name in /proc, the files of limit and use, and the entries of
 # memory.stat that count cached files, which the kernel gives up when memory is short.
 _VERSIONS = {
@@ -30,7 +31,7 @@ def _room_in_cgroups() -> Iterator[int]:
     """The room left in this process's cgroup, and in each one above it that has a limit."""
     lines = []
     with contextlib.suppress(OSError):
-        lines = Path("/proc/self/cgroup").read_text().splitlines()
+        lines = _OWN_CGROUPS.read_text().splitlines()
     for line in lines:
         _, controller, path = line.split(":", 2)
         if controller not in _VERSIONS:

@@ -19,6 +19,8 @@ These are the threads. Each name begins with `hangless-`.
     abort          NCCL abort      ends the process if its main thread stays stuck
     background     task            blocks on the store, or on Gloo while it connects
     discard        shrink          drops stock groups, whose destructors may block
+    keeper         keeper          reads the ranks' messages; in a rank only without `hangless run`
+    rounds         keeper          agrees on snapshots with the other keepers
 
 Locks are taken from left to right. The job lock is `LedgerWriter.lock`, and the two of NCCL's
 state and creation are in `Communicator`.
@@ -27,6 +29,7 @@ state and creation are in `Communicator`.
                     job > native drive_lock > native state_lock > native ledger
                     NCCL creation > NCCL state, NCCL environment
     host directory > job
+    keeper state > slots
 
 The monitor client's lock, the `Completer`'s and the first-use lock of `Work` are leaves: no other
 lock is taken while one is held. `Call.running` and a `Promise`'s claim are one-shot flags.

@@ -23,13 +23,13 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 import hangless
 
 RANK = int(os.environ["RANK"])
 ATTEMPT = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
-HANG_TIMEOUT = timedelta(seconds=1.5)
+# A GPU's first step loads kernels and connects NCCL.
+HANG_TIMEOUTS = {"cpu": timedelta(seconds=1.5), "cuda": timedelta(seconds=6)}
 
 
 @dataclass
@@ -38,6 +38,8 @@ class Training:
     steps: int = 24
     backend: str = "gloo"
     device: str = "cpu"
+    has_loader: bool = True
+    """Without one, the batches are random and torchdata is not needed."""
     workers: int = 0
     holds_iterator: bool = False
     """The program calls `iter(loader)` before the loop, and not inside it."""
@@ -103,6 +105,17 @@ def endless(loader, batches):
         batches = None
 
 
+def build_batches(training):
+    """Returns an endless iterator, and the objects that have its state."""
+    if not training.has_loader:
+        return iter(lambda: (torch.randn(4, 8), torch.randn(4, 1)), None), {}
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    data = torch.utils.data.TensorDataset(torch.randn(20, 8), torch.randn(20, 1))
+    loader = StatefulDataLoader(data, batch_size=4, shuffle=True, num_workers=training.workers)
+    return endless(loader, iter(loader) if training.holds_iterator else None), {"loader": loader}
+
+
 def train(training, mesh, loop, fault):
     """Returns the steps that ran, and a hash of all that they have changed."""
     model = build_model(training, mesh)
@@ -110,16 +123,19 @@ def train(training, mesh, loop, fault):
     torch.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, foreach=False)
+    # The scaler cannot take plain tensors and DTensors together, so each kind has an optimizer of its own.
+    kinds = {}
+    for parameter in model.parameters():
+        kinds.setdefault(type(parameter).__name__, []).append(parameter)
+    optimizers = {kind: torch.optim.AdamW(parameters, lr=0.01) for kind, parameters in kinds.items()}
+    optimizer = next(iter(optimizers.values()))
     schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, range(2, training.steps, 3), 0.97)
     scaler = torch.amp.GradScaler(training.device, init_scale=2.0**10, growth_interval=3)
-    data = torch.utils.data.TensorDataset(torch.randn(20, 8), torch.randn(20, 1))
-    loader = StatefulDataLoader(data, batch_size=4, shuffle=True, num_workers=training.workers)
-    batches = endless(loader, iter(loader) if training.holds_iterator else None)
+    batches, loaders = build_batches(training)
     fault.at("set-up")
     ran = []
-    objects = {"model": model, "optimizer": optimizer, "fault": fault, "schedule": schedule}
-    for step in loop(training.steps, **objects, scaler=scaler, loader=loader):
+    objects = {"model": model, **optimizers, "fault": fault, "schedule": schedule}
+    for step in loop(training.steps, **objects, scaler=scaler, **loaders):
         fault.at("step begins")
         inputs, targets = (each.to(training.device) for each in next(batches))
         noise = random.gauss(0, 0.01) + np.random.normal(0, 0.01)
@@ -127,11 +143,12 @@ def train(training, mesh, loop, fault):
         fault.at("after forward")
         # The scaler must skip some updates, and lower its scale.
         scaler.scale(loss * (float("inf") if step % 7 == 5 else 1)).backward()
-        scaler.step(optimizer)
+        for each in optimizers.values():
+            scaler.step(each)
         fault.at("after the optimizer")
         scaler.update()
         schedule.step()
-        optimizer.zero_grad()
+        model.zero_grad()
         ran.append(step)
         fault.at("step ends")
     fault.at("after the loop")
@@ -147,7 +164,7 @@ def train(training, mesh, loop, fault):
 def main():
     warnings.simplefilter("ignore")  # Some versions of torch deprecate what others need.
     training = Training(**json.loads(sys.argv[1]))
-    fault = Fault(*training.faults[ATTEMPT]) if ATTEMPT < len(training.faults) else Fault()
+    fault = Fault(*training.faults[ATTEMPT]) if len(training.faults) > ATTEMPT else Fault()
     if training.device == "cuda":
         # NCCL lets ranks share a GPU only if it takes them for different hosts.
         os.environ["NCCL_HOSTID"] = f"rank-{RANK}"
@@ -158,7 +175,7 @@ def main():
     if fault.kind in ("hang", "stop"):  # Only then, so that a busy machine cannot add a fault.
         for group in (dist.group.WORLD, mesh.get_group()):
             set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
-            set_timeout(HANG_TIMEOUT, group)
+            set_timeout(HANG_TIMEOUTS[training.device], group)
     ran, digest = train(training, mesh, hangless.steps, fault)
     _, expected = train(training, mesh, lambda total, **_: range(total), Fault())
     result = {

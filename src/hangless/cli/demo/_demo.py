@@ -1,4 +1,4 @@
-"""`hangless demo`: real training on both backends, then a fault under watch and two on the backend."""
+"""`hangless demo`: training on both backends, a fault under watch, two on the backend, and a recovery."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _MAX_ACCURACY_GAP = 0.02
 
 
 def run_demo() -> bool:
-    """Run the four parts of the demo, and return whether each went as it should.
+    """Run the five parts of the demo, and return whether each went as it should.
 
     Torch is imported only inside the parts, so that the first line appears at once.
     """
@@ -44,10 +44,12 @@ def run_demo() -> bool:
             "4. The hangless backend: rank 2 calls broadcast while the others call all_reduce",
             "wrong-collective",
         ),
+        _show_recovery("5. Recovery: a rank is killed in a training loop that uses hangless.steps()"),
     ]
     if all(passed):
         print_text("\nWatch your own job:  hangless run --watch --nproc-per-node 2 train.py")
         print_text('Use the backend:     dist.init_process_group("hangless")')
+        print_text("Recover from faults: for step in hangless.steps(total, model=model, ...)")
         print_text("The last report:     hangless explain")
         print_text("More faults:         hangless bench faults")
     return all(passed)
@@ -123,3 +125,10 @@ def _show_fault(title: str, name: str) -> bool:
     if not is_right(fault, result):
         print_notice(f"every waiting rank should have got the verdict '{fault.cause}' ({result.outcome})")
     return is_right(fault, result)
+
+
+def _show_recovery(title: str) -> bool:
+    from hangless.cli.demo._recovery import show_recovery
+
+    print_text(f"\n{title}\n", "bold")
+    return show_recovery()
