@@ -156,4 +156,8 @@ def launch(arguments: argparse.Namespace, supervisor: Supervisor) -> int:
         return 1
     except SignalException as stop:
         return 128 + stop.sigval  # As a shell reports a signal.
+    except SystemExit as stop:  # The command's own handler of SIGTERM, until torchrun first starts ranks.
+        if not isinstance(stop.code, int):
+            raise
+        return stop.code
     return 0

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import copy
+import functools
+import socket
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,13 +14,21 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.agent.server.api import WorkerGroup
 from torch.distributed.elastic.rendezvous import RendezvousParameters, registry
 from torch.distributed.elastic.rendezvous.api import RendezvousClosedError, RendezvousGracefulExitError
-from torch.distributed.elastic.rendezvous.utils import _parse_rendezvous_config
+from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import DEFAULT_PORT
+from torch.distributed.elastic.rendezvous.utils import (
+    _matches_machine_hostname,
+    _parse_rendezvous_config,
+    parse_rendezvous_endpoint,
+)
 
 from hangless.compat._world import Store
 
 CLOSED_ERRORS = (RendezvousClosedError, RendezvousGracefulExitError)
 """What a rendezvous raises once another launcher has ended the job."""
 _DEFAULT_JOIN_TIMEOUT = 600.0  # As in torch.
+# The time for one try at reaching a store that is to replace a lost one, and the pause after it.
+_CONNECT_TIMEOUT = 2.0
+_CONNECT_DELAY = 0.2
 _RESULTS = ("workers", "store", "group_rank", "group_world_size", "master_addr", "master_port")
 
 # Handlers whose store is lost. They are kept, since dropping one waits for a thread that may be stuck there.
@@ -54,6 +65,17 @@ class Rendezvous:
         config = _parse_rendezvous_config(self._arguments.rdzv_conf)
         return float(config.get("join_timeout") or config.get("timeout") or _DEFAULT_JOIN_TIMEOUT)
 
+    @functools.cached_property
+    def has_store(self) -> bool:
+        """Whether the store may be in this process. It follows torch's own rule."""
+        if self._arguments.rdzv_backend == "static":
+            return bool(self._arguments.node_rank == 0)
+        endpoint = self._store_endpoint()
+        is_host = self._parameters().get_as_bool("is_host")
+        return endpoint is not None and (
+            _matches_machine_hostname(endpoint[0]) if is_host is None else is_host
+        )
+
     def run(self, *, anew: bool = False) -> Placement:
         """Waits for the other launchers. It changes nothing that the agent uses until `adopt` is called.
 
@@ -82,16 +104,36 @@ class Rendezvous:
         self._handler.shutdown = lambda: False
         if stop := getattr(getattr(self._handler, "_keep_alive_timer", None), "_stop_event", None):
             stop.set()
+        # Should the store come back, a thread that was left behind must not take a place in the next round.
+        if holder := getattr(self._handler, "_state_holder", None):
+            holder.sync = _refuse
         _abandoned.append(self._handler)
 
-    def renew(self) -> None:
-        """Connects to whichever store has the job's endpoint now. It waits for one to appear, or raises."""
+    def renew(self, sleep: Callable[[float], None]) -> None:
+        """Connects to whichever store has the job's endpoint now. It waits for one, until `sleep` raises."""
+        endpoint = self._store_endpoint()
+        # Torch would wait too, but with pauses that grow to a minute, and with a stack printed now and then.
+        while endpoint and not _is_listening(endpoint):
+            sleep(_CONNECT_DELAY)
+        handler = registry.get_rendezvous_handler(self._parameters())
+        sleep(0)
+        self._handler = handler
+        self.is_abandoned = False
+
+    def _store_endpoint(self) -> tuple[str, int] | None:
+        """None unless the store is a TCPStore."""
+        parameters = self._parameters()
+        if parameters.backend not in ("static", "c10d") or parameters.get("store_type", "tcp") != "tcp":
+            return None
+        return parse_rendezvous_endpoint(parameters.endpoint, DEFAULT_PORT)
+
+    def _parameters(self) -> RendezvousParameters:
         arguments = self._arguments
         config: dict[str, Any] = _parse_rendezvous_config(arguments.rdzv_conf)
         if arguments.rdzv_backend == "static":
             config["rank"] = arguments.node_rank
         min_hosts, max_hosts = torchrun.parse_min_max_nnodes(arguments.nnodes)
-        parameters = RendezvousParameters(
+        return RendezvousParameters(
             arguments.rdzv_backend,
             torchrun.get_rdzv_endpoint(arguments),
             self._handler.get_run_id(),
@@ -100,5 +142,18 @@ class Rendezvous:
             local_addr=arguments.local_addr,
             **config,
         )
-        self._handler = registry.get_rendezvous_handler(parameters)
-        self.is_abandoned = False
+
+
+def has_abandoned_any() -> bool:
+    """Whether a rendezvous has been given up. Torch's threads may then still be waiting for its store."""
+    return bool(_abandoned)
+
+
+def _refuse() -> None:
+    raise RendezvousClosedError
+
+
+def _is_listening(endpoint: tuple[str, int]) -> bool:
+    with contextlib.suppress(OSError), socket.create_connection(endpoint, _CONNECT_TIMEOUT):
+        return True
+    return False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -137,4 +138,10 @@ def run_job(words: Sequence[str]) -> int:
             raise CommandError(f"the launcher failed: {type(error).__name__}: {error}") from None
         finally:
             supervisor.finish()
+    if supervisor.has_left_threads:
+        # If such a thread comes back from torch while the interpreter shuts down, the process aborts.
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            with contextlib.suppress(OSError):
+                stream.flush()
+        os._exit(status)
     return status

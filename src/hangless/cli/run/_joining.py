@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import socket
+import threading
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -17,17 +18,18 @@ from typing import TypeVar
 from hangless._options import Options, resolve
 from hangless.cli._terminal import print_notice
 from hangless.cli.run._other_hosts import RECOVERING_KEY, OtherHosts
-from hangless.compat._rendezvous import CLOSED_ERRORS, Placement, Rendezvous
+from hangless.compat._rendezvous import CLOSED_ERRORS, Placement, Rendezvous, has_abandoned_any
 from hangless.compat._world import Store
 from hangless.diagnosis._text import seconds
 from hangless.group.rendezvous._hosts import listen, network_id
 from hangless.group.rendezvous._own_address import AddressHint, OwnAddress
 from hangless.recovery._messages import UnusableSnapshotError
 from hangless.recovery.keeper._disk import Share
-from hangless.recovery.keeper._hosts import Hosts, Sleep
+from hangless.recovery.keeper._hosts import PREFIX, Hosts, Sleep
 from hangless.recovery.keeper._keeper import Keeper, Storage
-from hangless.recovery.keeper._meeting import Site
+from hangless.recovery.keeper._meeting import Mirroring, Site
 from hangless.system._background import BackgroundTask
+from hangless.system._threads import is_ours
 
 _T = TypeVar("_T")
 
@@ -57,6 +59,10 @@ class Joiner:
         self._rendezvous: Rendezvous | None = None
         self._placement: Placement | None = None
         self._others: OtherHosts | None = None
+        self._earlier: list[OtherHosts] = []
+        """One of them may have heard that the job is over, just as it was closed."""
+        self._out_of_reach: set[str] = set()
+        self._attempts = 0
         self._has_restarted = False
         self._began_at = 0.0
         self._has_said_waiting = False
@@ -76,41 +82,66 @@ class Joiner:
         placement = self._placement
         if not self._others and self.uses_steps and self.keeper and placement and placement.host_count > 1:
             lost_after = min(self._settings.unreachable_after, _MAX_STORE_SILENCE)
-            self._others = OtherHosts(placement.store, self.keeper, lost_after)
+            has_store = self._rendezvous is not None and self._rendezvous.has_store
+            self._others = OtherHosts(placement.store, self.keeper, lost_after, has_store=has_store)
         return self._others
 
     def join(self, rendezvous: Rendezvous) -> None:
         """Returns when the ranks can be started. Raises JobStoppedError if they cannot."""
         self._rendezvous = rendezvous
+        self._attempts += 1
         if self.keeper:
             self.keeper.close()
+        last = self._placement
         placement = None
         if not self.uses_steps:
-            placement = rendezvous.run()
-            if placement.host_count == 1 or not placement.store.check([RECOVERING_KEY]):
+            rendezvous.before_ranks_are_assigned = lambda store: None
+            # The ranks of another host may have reached `steps`, and its launcher then expects a new store.
+            placement = rendezvous.run(anew=last is not None and last.host_count > 1)
+            if placement.host_count == 1 or not self._do_others_recover(placement.store):
                 self._begin(placement)
                 rendezvous.adopt(placement)
                 return
-        elif self._placement and self._placement.host_count == 1:
-            placement = self._placement  # There is nobody to meet.
+        elif last and last.host_count == 1:
+            placement = last  # There is nobody to meet.
         self._has_restarted = True
-        rendezvous.before_ranks_are_assigned = lambda store: store.set(RECOVERING_KEY, "")
+        rendezvous.before_ranks_are_assigned = self._propose_recovery
         try:
             rendezvous.adopt(self._rejoin(rendezvous, placement))
-        except BaseException:
+        except BaseException as error:
             rendezvous.abandon()  # A thread may still be inside it.
+            if isinstance(error, JobStoppedError) and self._others:
+                self._others.stop_job(None, str(error))
             raise
+
+    # If an attempt fails when only some hosts' ranks have reached `steps`, their launchers would restart in
+    # different ways, and never meet. Torch's static rendezvous does not make them wait for each other either.
+    # So the first to come back decides for all.
+
+    @property
+    def _choice_key(self) -> str:
+        return f"{PREFIX}/kind of attempt {self._attempts}"
+
+    def _propose_recovery(self, store: Store) -> None:
+        if store.compare_set(self._choice_key, "", "steps") == b"steps":
+            store.set(RECOVERING_KEY, "")
+
+    def _do_others_recover(self, store: Store) -> bool:
+        if store.check([RECOVERING_KEY]):
+            return True
+        return self._attempts > 1 and store.compare_set(self._choice_key, "", "plain") == b"steps"
 
     def _begin(self, placement: Placement) -> Keeper:
         if self._others:
             self._others.close()
+            self._earlier.append(self._others)
         self._others = None
         self._placement = placement
         site = Site(
             Hosts(placement.store, placement.host_index, placement.host_count),
             Share(placement.ranks, placement.world_size),
             self._settings.host_id or socket.gethostname(),
-            functools.partial(self._listen, placement.store),
+            Mirroring(functools.partial(self._listen, placement.store), self._out_of_reach),
         )
         self.keeper = Keeper(site, self.storage, print_notice)
         return self.keeper
@@ -132,24 +163,32 @@ class Joiner:
         self._has_said_waiting = False
         while True:
             try:
-                placement = placement or self._run_rendezvous(rendezvous)
-                self._meet(placement)
+                if placement is None:
+                    placement, self._has_restarted = self._run_rendezvous(rendezvous)
+                if self._has_restarted:
+                    self._meet(placement)
+                else:
+                    self._begin(placement)
                 return placement
             except _TryAgainError:
                 placement = None
             self._check_deadline(rendezvous)
             time.sleep(_RETRY_DELAY)
 
-    def _run_rendezvous(self, rendezvous: Rendezvous) -> Placement:
+    def _run_rendezvous(self, rendezvous: Rendezvous) -> tuple[Placement, bool]:
+        """Returns its outcome, and whether the launchers restart as those of a job that uses `steps`."""
         others = self.others
         if others and others.is_store_lost:
             rendezvous.abandon()
         is_renewing = rendezvous.is_abandoned
 
-        def run(_: Sleep) -> Placement:
+        def run(sleep: Sleep) -> tuple[Placement, bool]:
             if is_renewing:
-                rendezvous.renew()
-            return rendezvous.run(anew=True)
+                rendezvous.renew(sleep)
+            elif others:  # Or the next meeting could end the last attempt first, without its verdict.
+                others.await_requests(sleep)
+            placement = rendezvous.run(anew=True)
+            return placement, placement.store.check([RECOVERING_KEY])
 
         def check() -> None:
             self._check_deadline(rendezvous)
@@ -189,8 +228,9 @@ class Joiner:
         with contextlib.closing(BackgroundTask(work)) as task:
             while task.is_running:
                 task.pause(_CHECK_INTERVAL)
-                if self._others and self._others.stop_reason:
-                    raise JobStoppedError(self._others.stop_reason)
+                for others in filter(None, (*self._earlier, self._others)):
+                    if others.stop_reason:
+                        raise JobStoppedError(others.stop_reason)
                 if task.is_running:
                     check()
         if isinstance(task.error, UnusableSnapshotError):
@@ -219,6 +259,12 @@ class Joiner:
         """Keeps torchrun from using the store when it ends."""
         if self._rendezvous:
             self._rendezvous.abandon()
+
+    @property
+    def has_left_threads(self) -> bool:
+        """After `close`: whether a thread may still be inside a request to the store."""
+        has_threads = any(map(is_ours, threading.enumerate()))
+        return has_abandoned_any() or (has_threads and self._others is not None)
 
     def close(self) -> None:
         if self.keeper:

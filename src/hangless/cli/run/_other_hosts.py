@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import queue
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +11,9 @@ from typing import Any
 from msgspec import Struct
 
 from hangless.compat._world import Store, own_connection
-from hangless.record._verdict import Verdict
-from hangless.recovery.keeper._hosts import PREFIX, ended_key, replaced_key
+from hangless.diagnosis._text import ranks, seconds
+from hangless.record._verdict import Cause, Verdict
+from hangless.recovery.keeper._hosts import PREFIX, Sleep, ended_key, replaced_key
 from hangless.recovery.keeper._keeper import Keeper
 from hangless.system._json import from_json, to_json
 from hangless.system._threads import start_thread
@@ -21,8 +22,9 @@ RECOVERING_KEY = f"{PREFIX}/in use"
 """Tells a launcher that replaces another that the job uses `steps`, before any of its own ranks has run."""
 _STOP_KEY = f"{PREFIX}/stop"
 _CHECK_INTERVAL = 0.1
-# A launcher that ends waits this long for its last words to be read. The store may be its own.
-_FAREWELL_TIMEOUT = 2.0
+# The launcher that has the store waits this long for the others to hear that the job is over. One that missed
+# it would take the store for lost, and wait for a replacement.
+_FAREWELL_TIMEOUT = 5.0
 _JOIN_TIMEOUT = 0.25
 
 
@@ -39,14 +41,19 @@ class Ending(Struct, frozen=True):
 class OtherHosts:
     """Follows one attempt in the store. Its thread makes all requests, since any may block for good."""
 
-    def __init__(self, store: Store, keeper: Keeper, lost_after: float) -> None:
+    def __init__(self, store: Store, keeper: Keeper, lost_after: float, *, has_store: bool) -> None:
+        """`has_store` says that the store may end with this launcher."""
         self.ending: Ending | None = None
         self.have_all_finished = False
         self._keeper = keeper
+        self._hosts = keeper.site.hosts
         self._lost_after = lost_after
+        self._has_store = has_store
         self._asked_at: float | None = None
         self._has_failed = False
         self._has_finished = False
+        self._pulse: tuple[int, float] | None = None
+        """The pulse of the launcher before this one, and when it last changed."""
         self._requests: queue.SimpleQueue[Callable[[Any], None] | None] = queue.SimpleQueue()
         self._thread = start_thread("hosts", self._run, store)
 
@@ -58,6 +65,8 @@ class OtherHosts:
     @property
     def stop_reason(self) -> str:
         return self.ending.stop_reason if self.ending else ""
+
+    # On the thread
 
     def _run(self, shared: Store) -> None:
         try:
@@ -71,6 +80,9 @@ class OtherHosts:
                     has_announced = True
                 self._read(store)
                 self._asked_at = None
+                # The store may go at any moment now, and torch prints a stack for each request that fails.
+                if self.stop_reason or self.have_all_finished:
+                    return
                 try:
                     request = self._requests.get(timeout=_CHECK_INTERVAL)
                 except queue.Empty:
@@ -83,60 +95,92 @@ class OtherHosts:
             self._has_failed = True
 
     def _read(self, store: Any) -> None:
-        hosts = self._keeper.site.hosts
-        if self.stop_reason:
-            return
+        prefix = self._hosts.prefix
         if store.check([_STOP_KEY]):
-            ending = from_json(store.get(_STOP_KEY), Ending)
-            with contextlib.suppress(RuntimeError):  # This lets the store's host go, so no answer may come.
-                store.add(f"{_STOP_KEY}/read", 1)
-            self.ending = ending
-        elif hosts.prefix and not self.ending:
-            if store.check([ended_key(hosts.prefix)]):
-                self.ending = _ending_of(store, hosts.prefix)
-            elif self._has_finished:
-                self.have_all_finished = store.add(f"{hosts.prefix}/finished", 0) >= hosts.count
+            self.ending = from_json(store.get(_STOP_KEY), Ending)
+            self._take_leave(store)
+        elif prefix and not self.ending:
+            if store.check([ended_key(prefix)]):
+                self.ending = _ending_of(store, prefix)
+            elif self._has_finished and store.add(f"{prefix}/finished", 0) >= self._hosts.count:
+                self.have_all_finished = True
+            else:
+                self._feel_pulse(store, prefix)
+
+    def _take_leave(self, store: Any) -> None:
+        keys = [f"{_STOP_KEY}/read by {index}" for index in range(self._hosts.count)]
+        store.set(keys[self._hosts.index], "")  # It needs no answer, which might never come.
+        deadline = time.monotonic() + _FAREWELL_TIMEOUT
+        while self._has_store and not store.check(keys) and time.monotonic() < deadline:
+            time.sleep(_CHECK_INTERVAL / 4)
+
+    def _feel_pulse(self, store: Any, prefix: str) -> None:
+        """Ends the attempt if the host before this one is lost at a time when no monitor would notice.
+
+        That is before this host's ranks are in their loop, and after they have ended.
+        """
+        keeper = self._keeper
+        store.add(f"{prefix}/pulse {self._hosts.index}", 1)
+        if not keeper.members or (keeper.hellos and not self._has_finished):
+            return
+        before = (self._hosts.index - 1) % self._hosts.count
+        asked_at = time.monotonic()  # Before the request, so that a slow store does not count as silence.
+        pulse = store.add(f"{prefix}/pulse {before}", 0)
+        if self._pulse is None or pulse != self._pulse[0]:
+            self._pulse = pulse, time.monotonic()
+        elif asked_at > self._pulse[1] + self._lost_after and not store.check(
+            [_finished_key(prefix, before)]
+        ):
+            lost = keeper.members[before]
+            message = f"the launcher of {ranks(lost.ranks)} on {lost.host_name} has been silent for "
+            self._end_attempt(
+                store, Verdict(Cause.UNREACHABLE, lost.ranks, message + seconds(self._lost_after))
+            )
+
+    def _end_attempt(self, store: Any, verdict: Verdict | None) -> None:
+        if prefix := self._hosts.prefix:
+            if verdict:
+                store.compare_set(f"{prefix}/verdict", "", to_json(verdict))  # The first cause wins.
+            store.add(ended_key(prefix), 1)
+
+    # The launcher's requests
 
     def end_attempt(self, verdict: Verdict | None) -> None:
         """Has the other launchers end their ranks, and come to the next attempt."""
-
-        def request(store: Any) -> None:
-            if prefix := self._keeper.site.hosts.prefix:
-                if verdict:
-                    store.set(f"{prefix}/verdict", to_json(verdict))
-                store.add(ended_key(prefix), 1)
-
-        self._requests.put(request)
+        self._requests.put(lambda store: self._end_attempt(store, verdict))
 
     def note_finished(self) -> None:
         """Says that all ranks of this host have ended well."""
 
         def request(store: Any) -> None:
-            store.add(f"{self._keeper.site.hosts.prefix}/finished", 1)
+            store.set(_finished_key(self._hosts.prefix, self._hosts.index), "")
+            store.add(f"{self._hosts.prefix}/finished", 1)
             self._has_finished = True
 
         self._requests.put(request)
 
+    def await_requests(self, sleep: Sleep) -> None:
+        """Waits until the store has got the requests that have been made, or has failed."""
+        done = threading.Event()
+        self._requests.put(lambda store: done.set())
+        while self._thread.is_alive() and not done.wait(_CHECK_INTERVAL):
+            sleep(0)
+
     def stop_job(self, verdict: Verdict | None, reason: str) -> None:
-        """Has the other launchers end. Waits a moment for them to hear it."""
-        deadline = time.monotonic() + _FAREWELL_TIMEOUT
-
-        def request(store: Any) -> None:
-            if not store.check([_STOP_KEY]):
-                store.set(_STOP_KEY, to_json(Ending(verdict, stop_reason=reason)))
-            self._read(store)
-            count = self._keeper.site.hosts.count
-            while store.add(f"{_STOP_KEY}/read", 0) < count and time.monotonic() < deadline:
-                time.sleep(_CHECK_INTERVAL / 4)
-
-        self._requests.put(request)
-        self._requests.put(None)
-        self._thread.join(_FAREWELL_TIMEOUT + _JOIN_TIMEOUT)
+        """Has the other launchers end. If the store is this one's, it waits for them to hear that."""
+        ending = to_json(Ending(verdict, stop_reason=reason))
+        self._requests.put(lambda store: store.compare_set(_STOP_KEY, "", ending))
+        if not self.is_store_lost:
+            self._thread.join(2 * _FAREWELL_TIMEOUT if self._has_store else _FAREWELL_TIMEOUT)
 
     def close(self) -> None:
         """Ends the thread, after the requests that have been made."""
         self._requests.put(None)
         self._thread.join(_JOIN_TIMEOUT)
+
+
+def _finished_key(prefix: str | None, index: int) -> str:
+    return f"{prefix}/finished {index}"
 
 
 def _do_nothing(store: Any) -> None:

@@ -133,7 +133,7 @@ class RecoveringSupervisor(Supervisor):
         """Ends the ranks if the attempt has failed and there is nothing to wait for. Returns whether so."""
         self._attempt.note_exits()
         verdict = self._own_verdict() if self._may_end_early else None
-        ending = self._joiner.others.ending if self._joiner.others else None
+        ending = self._ending_elsewhere()
         # If no restart follows, ranks that have failed or have caught the error get their usual time.
         if ending and not verdict and (self._will_restart(ending) or not self._is_failing()):
             verdict = self._verdict_of(ending)
@@ -145,6 +145,15 @@ class RecoveringSupervisor(Supervisor):
         self._is_over = True
         self._early_end.kill_all()
         return True
+
+    def _ending_elsewhere(self) -> Ending | None:
+        others = self._joiner.others
+        if others is None:
+            return None
+        # Ranks in their loop need no store. New ones would wait for it until their timeout.
+        if others.is_store_lost and not others.ending and not self._keeper.hellos:
+            return Ending(Verdict(Cause.UNREACHABLE, (), "the job's store was lost while the ranks started"))
+        return others.ending
 
     def _will_restart(self, ending: Ending) -> bool:
         return self._restarts_left > 0 and not ending.stop_reason
@@ -212,8 +221,7 @@ class RecoveringSupervisor(Supervisor):
                 others.stop_job(
                     verdict, f"{self._keeper.site.host_name} has ended the job: {self._stop_reason}"
                 )
-                if others.is_store_lost:
-                    self._joiner.give_up_on_store()
+                self._joiner.give_up_on_store()  # Its host may be gone by now.
         else:
             if others:
                 others.end_attempt(verdict)
@@ -280,6 +288,11 @@ class RecoveringSupervisor(Supervisor):
             self._is_saving = True
             self._keeper.close()
             self._joiner.storage.save_newest(tells_of_part=True)
+
+    @property
+    def has_left_threads(self) -> bool:
+        """After `finish`: whether a thread may still be inside a request to the job's store."""
+        return self._joiner.has_left_threads
 
     def finish(self) -> None:
         """Saves the newest snapshot, prints the last lines, and ends what this launcher has started."""

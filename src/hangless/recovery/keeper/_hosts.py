@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import itertools
 import time
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
@@ -40,21 +40,18 @@ class Hosts:
 
         It is the first that has not ended, and that no launcher with this index has been in.
         """
-        attempt = 0
-        while self.count > 1 and self.prefix is None:
+        for attempt in itertools.count() if self.count > 1 else ():
             prefix = f"{PREFIX}/{attempt}"
-            if (
-                self._store.add(f"{prefix}/host {self.index}", 1) > 1
-            ):  # This one replaces a host that is lost.
-                self._store.set(replaced_key(prefix), str(self.index))
-                self._store.add(ended_key(prefix), 1)
-            elif not self._store.check([ended_key(prefix)]):
+            if self._store.check([ended_key(prefix)]):
+                continue
+            if self._store.add(f"{prefix}/host {self.index}", 1) == 1:
                 self.prefix = prefix
-            attempt += 1
+                return
+            # This launcher replaces one that is lost, and the others may not know that yet.
+            self._store.set(replaced_key(prefix), str(self.index))
+            self._store.add(ended_key(prefix), 1)
 
-    def reduce(
-        self, value: _T, kind: Any, merge: Callable[[list[_T]], _T], sleep: Sleep, timeout: float = math.inf
-    ) -> _T:
+    def reduce(self, value: _T, kind: Any, merge: Callable[[list[_T]], _T], sleep: Sleep) -> _T:
         """Gives every keeper the `merge` of all keepers' values, which have the type `kind`.
 
         The last to arrive does the merge, so the load on the store grows only linearly with the job.
@@ -75,15 +72,25 @@ class Hosts:
         began_at = time.monotonic()
         while not self._store.check([key]):
             waited = time.monotonic() - began_at
-            if waited > timeout:
-                raise TimeoutError(f"not all hosts have come within {timeout:g} s")
             sleep(min(max(waited / 4, _MIN_CHECK_INTERVAL), MAX_CHECK_INTERVAL))
         result: _T = from_json(self._store.get(key), kind)
         return result
 
-    def gather(self, value: _T, kind: Any, sleep: Sleep, timeout: float = math.inf) -> list[_T]:
+    def gather(self, value: _T, kind: Any, sleep: Sleep) -> list[_T]:
         """Gives every keeper all values, in the order of the keepers."""
-        return self.reduce([value], list[kind], lambda lists: [each for (each,) in lists], sleep, timeout)
+        return self.reduce([value], list[kind], lambda lists: [each for (each,) in lists], sleep)
+
+
+def limited(sleep: Sleep, timeout: float) -> Sleep:
+    """The same, but it raises TimeoutError once `timeout` has passed from now."""
+    deadline = time.monotonic() + timeout
+
+    def sleep_until_deadline(seconds: float) -> None:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"not all hosts have come within {timeout:g} s")
+        sleep(seconds)
+
+    return sleep_until_deadline
 
 
 def ended_key(prefix: str) -> str:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from hangless.recovery.keeper._disk import Share
-from hangless.recovery.keeper._hosts import Hosts, Sleep
+from hangless.recovery.keeper._hosts import Hosts, Sleep, limited
 from hangless.recovery.keeper._mirror import MirrorClient, MirrorServer, endpoint_of
 from hangless.recovery.keeper._slots import Slots, SnapshotId
 
@@ -20,8 +20,14 @@ _ARRIVAL_TIMEOUT = 60.0
 # The same, for hosts that fetch their snapshots. It is enough for a terabyte.
 _FETCH_TIMEOUT = 3600.0
 
-Listen = Callable[[Hosts, Sleep], socket.socket | None]
-"""Opens the mirror's socket, or gives None if it cannot. All keepers call it at the same point."""
+
+class Mirroring(NamedTuple):
+    """What a keeper needs for the mirror."""
+
+    listen: Callable[[Hosts, Sleep], socket.socket | None]
+    """Opens the mirror's socket, or gives None if it cannot. All keepers call it at the same point."""
+    out_of_reach: set[str]
+    """The hosts that were alive but could not be copied from. It lasts from one attempt to the next."""
 
 
 class Site(NamedTuple):
@@ -30,7 +36,7 @@ class Site(NamedTuple):
     hosts: Hosts
     share: Share
     host_name: str = ""
-    listen: Listen | None = None
+    mirroring: Mirroring | None = None
     """None for a keeper that has no mirror."""
     keepers_on_host: int = 1
     """How many keepers share this host's memory."""
@@ -78,21 +84,28 @@ class Meeting:
 
     @property
     def has_mirror(self) -> bool:
-        return self._site.listen is not None and self._site.hosts.count > 1
+        return self._site.mirroring is not None and self._site.hosts.count > 1
 
     @property
     def mirrored(self) -> Member:
         """The keeper whose snapshots this one holds a copy of."""
         return self.members[self._site.hosts.index - 1]
 
+    @property
+    def out_of_reach(self) -> set[str]:
+        return self._site.mirroring.out_of_reach if self._site.mirroring else set()
+
     def hold(self, sleep: Sleep, held_world_size: int, *, is_restart: bool) -> None:
         """Waits for all keepers, and starts the mirror's server."""
         site = self._site
-        timeout = _ARRIVAL_TIMEOUT if is_restart else float("inf")
+        if is_restart:
+            sleep = limited(sleep, _ARRIVAL_TIMEOUT)
         site.hosts.join()
-        site.hosts.gather(True, bool, sleep, timeout)
+        site.hosts.gather(True, bool, sleep)
         with contextlib.ExitStack() as cleanup:
-            listener = site.listen(site.hosts, sleep) if site.listen and self.has_mirror else None
+            listener = (
+                site.mirroring.listen(site.hosts, sleep) if site.mirroring and self.has_mirror else None
+            )
             if listener:
                 cleanup.enter_context(listener)
             held = tuple((snapshot, tuple(ranks)) for snapshot, ranks in self._slots.held().items())
@@ -106,7 +119,7 @@ class Meeting:
                 secrets.token_hex(32),
                 secrets.token_hex(4),
             )
-            members = site.hosts.gather(own, Member, sleep, timeout)
+            members = site.hosts.gather(own, Member, sleep)
             with self._while_open():
                 self.members = members
                 if listener:
@@ -119,11 +132,11 @@ class Meeting:
             self._fetch_missing(self._site.share.ranks, snapshot, sleep)
         except OSError as error:
             problem = f"{self._site.host_name} could not fetch it: {error}"
-        if self.has_mirror:
+        if self.has_mirror and self.mirrored.host_name not in self.out_of_reach:
             with contextlib.suppress(OSError):  # The first round tries again, and warns.
                 self._fetch_missing(self.mirrored.ranks, snapshot, sleep)
         # Also a barrier: until all have fetched, no slot may be freed.
-        return list(filter(None, self._site.hosts.gather(problem, str, sleep, _FETCH_TIMEOUT)))
+        return list(filter(None, self._site.hosts.gather(problem, str, limited(sleep, _FETCH_TIMEOUT))))
 
     def _fetch_missing(self, ranks: Iterable[int], snapshot: SnapshotId, sleep: Sleep) -> None:
         for rank in ranks:
@@ -137,16 +150,14 @@ class Meeting:
         self, source: Member, rank: int, snapshot: SnapshotId, keep: SnapshotId | None, sleep: Sleep
     ) -> None:
         """Copies a rank's part from another keeper, beside its part of `keep`. Raises OSError."""
-        if source.endpoint is None:
-            raise OSError(f"{source.host_name} has no free port")
-        if self._client is None or self._client.endpoint != source.endpoint:
-            self.hang_up()
-            self._client = MirrorClient(source.endpoint, self.members[0].secret)
+        client = self._client_of(source)
+        if client is None:
+            raise OSError(f"{source.host_name}, which has no free port")
         with self._while_open():
             slot = self._slots.vacate(rank, keep)
         size = 0
         try:
-            for chunk in self._client.chunks(rank, snapshot, sleep):
+            for chunk in client.chunks(rank, snapshot, sleep):
                 with self._while_open():
                     self._slots.write(rank, slot, size, chunk)
                 size += len(chunk)
@@ -155,6 +166,18 @@ class Meeting:
             raise OSError(f"{source.host_name} at {source.endpoint}: {error}") from None
         with self._while_open():
             self._slots.mark(rank, slot, snapshot, size)
+
+    def is_connected_to(self, source: Member) -> bool:
+        """It never waits. The first call begins to connect."""
+        client = self._client_of(source)
+        return client is not None and client.is_connected
+
+    def _client_of(self, source: Member) -> MirrorClient | None:
+        if self._client is None or self._client.endpoint != source.endpoint:
+            self.hang_up()
+            if source.endpoint:
+                self._client = MirrorClient(source.endpoint, self.members[0].secret)
+        return self._client
 
     def hang_up(self) -> None:
         """Closes the connection to another keeper. Only the thread that fetches may call it."""

@@ -15,6 +15,8 @@ from hangless.recovery.keeper._slots import CHUNK_SIZE, GoneError, Slots, Snapsh
 from hangless.system._curve import ZAP_ENDPOINT, Keys
 from hangless.system._threads import start_thread
 
+# After this without a connection, a copy has failed. Ranks that wait for their next plan wait for longer.
+_CONNECT_TIMEOUT = 5.0
 # After this without a chunk, a copy has failed.
 _CHUNK_TIMEOUT = 10.0
 # How often a caller that waits for a chunk checks whether it is still wanted.
@@ -95,7 +97,12 @@ class MirrorClient:
         self._socket = self._context.socket(zmq.DEALER)
         Keys(secret, "mirror").secure_caller(self._socket)
         self._socket.ipv6 = "[" in endpoint
+        self._socket.immediate = True  # So that it is writable only once the other end has accepted it.
         self._socket.connect(endpoint)
+
+    @property
+    def is_connected(self) -> bool:
+        return bool(self._socket.poll(0, zmq.POLLOUT))
 
     def chunks(self, rank: int, snapshot: SnapshotId, sleep: Sleep) -> Iterator[memoryview]:
         """Yields the rank's part of a snapshot, in order. Raises OSError if that cannot be had."""
@@ -103,9 +110,9 @@ class MirrorClient:
         asked = received = 0
         while received < size:
             while asked < min(size, received + _WINDOW * CHUNK_SIZE):
-                self._socket.send(msgpack.encode(_Request(rank, snapshot, asked)))
+                self._send(_Request(rank, snapshot, asked), sleep)
                 asked += CHUNK_SIZE
-            self._await_answer(sleep)
+            self._await(zmq.POLLIN, "answer", _CHUNK_TIMEOUT, sleep)
             whole, chunk = self._socket.recv_multipart(copy=False)
             size = int.from_bytes(whole.bytes, "little")
             if not size:
@@ -113,12 +120,19 @@ class MirrorClient:
             received += len(chunk)
             yield chunk.buffer
 
-    def _await_answer(self, sleep: Sleep) -> None:
-        deadline = time.monotonic() + _CHUNK_TIMEOUT
-        while not self._socket.poll(_CHECK_INTERVAL_MS):
+    def _send(self, request: _Request, sleep: Sleep) -> None:
+        self._await(zmq.POLLOUT, "connection", _CONNECT_TIMEOUT, sleep)
+        try:
+            self._socket.send(msgpack.encode(request), zmq.NOBLOCK)
+        except zmq.Again:
+            raise ConnectionError("the connection was lost") from None
+
+    def _await(self, event: int, what: str, timeout: float, sleep: Sleep) -> None:
+        deadline = time.monotonic() + timeout
+        while not self._socket.poll(_CHECK_INTERVAL_MS, event):
             sleep(0)
             if time.monotonic() > deadline:
-                raise TimeoutError(f"no answer within {_CHUNK_TIMEOUT:g} s")
+                raise TimeoutError(f"no {what} within {timeout:g} s")
 
     def close(self) -> None:
         self._context.destroy()

@@ -19,7 +19,7 @@ _LOCAL_LATENCY = 0.002
 # A write to disk holds up the rounds, since it reads the committed slot. After this it is given up.
 _DISK_TIMEOUT = 1800.0
 _DISK_CHECK_INTERVAL = 0.1
-# After the mirror has failed, snapshots are committed without it for this long.
+# After a copy has failed, snapshots are committed without the mirror for at least this long.
 _MIRROR_RETRY_DELAY = 120.0
 _STOP = RoundReport(0, False, is_whole=False, is_last=False, cost=0.0, step_time=0.0, wants_stop=True)
 
@@ -41,7 +41,7 @@ class Rounds:
         self._disk = disk
         self._notify = notify
         self._schedule = Schedule(_LOCAL_LATENCY + (MAX_CHECK_INTERVAL if site.hosts.count > 1 else 0.0))
-        self._mirror_failed_at: float | None = None
+        self._retries_mirror_at = 0.0
 
     def run(self) -> None:
         """Returns when all loops have ended. Raises CancelledError once the keeper is closed."""
@@ -54,8 +54,7 @@ class Rounds:
             self._disk.check_last()
             snapshot = state.snapshot_at(report.step, report.is_over)
             if report.is_whole and self._meeting.has_mirror:
-                # Without the copy there is no commit. That host may be lost, and its copy here is the older.
-                report = self._agree(replace(report, is_whole=self._mirror(snapshot)))
+                report = self._mirror(snapshot, report)
             with state.while_open():
                 if report.is_whole:
                     state.committed = snapshot
@@ -82,19 +81,27 @@ class Rounds:
         own = replace(report, current_step=current)
         return self._site.hosts.reduce(own, RoundReport, merge, self._state.sleep)
 
-    def _mirror(self, snapshot: SnapshotId) -> bool:
-        """Copies the snapshot of the host before this one. Returns whether the round may be committed."""
-        failed_at = self._mirror_failed_at
-        if failed_at is not None and time.monotonic() < failed_at + _MIRROR_RETRY_DELAY:
-            return True  # That host has answered in this round, so it is not lost but only out of reach.
-        source = self._meeting.mirrored
+    def _mirror(self, snapshot: SnapshotId, report: RoundReport) -> RoundReport:
+        """Copies the snapshot of the host before this one, and agrees again on whether the round is whole."""
+        meeting = self._meeting
+        source = meeting.mirrored
+        has_failed = source.host_name in meeting.out_of_reach
+        # That host has answered in this round, so it is not lost. The loop must not wait for it again.
+        if has_failed and not (
+            time.monotonic() >= self._retries_mirror_at and meeting.is_connected_to(source)
+        ):
+            return self._agree(report)
         try:
             for rank in source.ranks:
-                self._meeting.fetch(source, rank, snapshot, self._state.committed, self._state.sleep)
+                meeting.fetch(source, rank, snapshot, self._state.committed, self._state.sleep)
         except OSError as error:
-            if failed_at is None:
+            # Without the copy there is no commit. That host may be lost, and its copy here is the older.
+            report = self._agree(replace(report, is_whole=False))
+            # It has answered again, so the fault is the link's. A lost host gets a verdict instead.
+            if not has_failed:
                 self._notify(f"snapshots cannot be mirrored from {error}. They would be lost with that host.")
-            self._mirror_failed_at = time.monotonic()
-            return False
-        self._mirror_failed_at = None
-        return True
+            meeting.out_of_reach.add(source.host_name)
+            self._retries_mirror_at = time.monotonic() + _MIRROR_RETRY_DELAY
+            return report
+        meeting.out_of_reach.discard(source.host_name)
+        return self._agree(report)
