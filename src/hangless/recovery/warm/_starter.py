@@ -18,6 +18,7 @@ from hangless.recovery.warm._messages import Report, Start
 from hangless.recovery.warm._plan import ColdStartError, Plan, Program, make_plan, parse_command
 from hangless.recovery.warm._spares import Spares
 from hangless.system._json import from_json
+from hangless.system._threads import start_thread
 from hangless.system.forks._adopted import AdoptedProcess
 from hangless.system.forks._forks import ForkServer, ServerEndedError
 
@@ -67,12 +68,8 @@ class WarmStarter:
         with self._lock:
             if self._thread or self._is_closed or not descriptions:
                 return
-            thread = threading.Thread(
-                target=self._keep_server, args=[list(descriptions)], name="hangless-warm", daemon=True
-            )
             with contextlib.suppress(RuntimeError):  # No thread can be started.
-                thread.start()
-                self._thread = thread
+                self._thread = start_thread("warm", self._keep_server, list(descriptions))
 
     def start(
         self, args: Sequence[str], env: Mapping[str, str], stdout: IO[Any] | None, stderr: IO[Any] | None
