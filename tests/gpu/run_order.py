@@ -7,6 +7,7 @@ MODULES = (
     "test_calls_on_streams",
     "test_programs_with_ddp",
     "test_programs_with_shards",
+    "test_recovery_on_a_real_gpu",
     "test_faults_on_streams",
     "test_watch_on_a_real_gpu",
     "test_programs_with_compiler",

@@ -3,19 +3,16 @@
 Each step adds 1 to all of the state. So a snapshot is whole if all its numbers are its step.
 """
 
-import mmap
 import os
 from types import SimpleNamespace
 
 import pytest
 import torch
 from late_gpu import GPU, SECONDS_PER_BYTE, LateGpu
+from recovery.lone_loops import Keeper, steps_of
 
-from hangless import _native
-from hangless.recovery._messages import Plan
 from hangless.recovery.loop import _cuda_copy, _snapshots
 from hangless.recovery.loop._snapshots import SnapshotTaker
-from hangless.recovery.state._layout import TREE, tensors_in
 from hangless.recovery.state._objects import State
 
 pytestmark = pytest.mark.timeout(60)
@@ -39,32 +36,8 @@ class AddOne(torch.optim.Optimizer):
         add_one(*self.tensors)
 
 
-class Keeper:
-    """Lends a slot whenever it has none out, and looks at it at the moment of the answer."""
-
-    def __init__(self):
-        self.slots = [_native.memfd("test") for _ in range(2)]
-        self.answers = []
-        self.snapshots = {}
-        self.first_step = 0
-
-    def plan(self, timeout=0.0):
-        return Plan(len(self.snapshots) % 2, self.first_step)
-
-    def reserve(self, size):
-        return True
-
-    def answer(self, taken):
-        self.answers.append(taken)
-        if taken.size:
-            tensors = tensors_in(mmap.mmap(self.slots[self.plan().slot], taken.size))
-            self.snapshots[taken.step] = {
-                name: each.clone() for name, each in tensors.items() if name != TREE
-            }
-
-
 class Loop:
-    """A loop's state, and the calls that `steps` makes around its body."""
+    """A loop's state, its usual step and its snapshots."""
 
     def __init__(self):
         # The first needs several passes through the buffer, and the second is no whole number of words.
@@ -79,12 +52,7 @@ class Loop:
         self.taker = SnapshotTaker(self.keeper, objects, None, lambda: self.has_verdict)
 
     def steps(self):
-        self.taker.begin(0)
-        for step in range(STEPS):
-            if step:
-                self.taker.before_step(step)
-            yield step
-        self.taker.at_end(STEPS, is_over=False)
+        return steps_of(self.taker, STEPS)
 
     def train(self):
         self.statistic.add_(1)
@@ -142,23 +110,28 @@ def test_a_write_that_no_optimizer_announces_costs_one_snapshot(gpu, loop, write
     assert loop.whole_snapshots() == ALL[1:]
 
 
-def test_a_write_that_is_undone_before_the_optimizer_is_noticed(gpu, loop):
+@pytest.mark.parametrize("moment", range(8))
+def test_a_write_that_is_undone_during_the_copy_tears_no_snapshot(gpu, loop, moment):
     for step in loop.steps():
         if step == 1:  # As an evaluation with averaged weights does.
-            loop.weight.data.add_(7)
-            gpu.run()
-            loop.weight.data.add_(-7)
+            own, side = gpu.streams
+            for change, count in ((0, moment), (7, 1), (-7, 0)):
+                loop.weight.data.add_(change)
+                while own.run_one():
+                    pass
+                for _ in range(count):
+                    side.run_one()
         loop.train()
-    assert loop.whole_snapshots() == ALL[1:]
+    assert loop.whole_snapshots() in (ALL, ALL[1:])
 
 
 def test_a_write_that_only_moves_numbers_is_noticed(loop):
-    order = loop.state["order"] = torch.zeros(100, dtype=torch.int64, device=GPU).add_(torch.arange(100))
+    order = loop.state["order"] = torch.zeros(40, dtype=torch.int64, device=GPU).add_(torch.arange(40))
     for _ in loop.steps():
         order.copy_(order.flip(0))
         loop.train()
     firsts = {step: tensors["order"][0].item() for step, tensors in loop.keeper.snapshots.items()}
-    assert firsts == {2: 0, 3: 99, 4: 0, 5: 99}
+    assert firsts == {2: 0, 3: 39, 4: 0, 5: 39}
 
 
 def test_a_step_in_which_a_scaler_skips_the_optimizer_loses_no_snapshot(loop):

@@ -51,7 +51,8 @@ class CudaCopy:
 
     def is_done(self) -> bool:
         """The other methods may be called only once this is true."""
-        return all(event.query() for event in (self.done, self.queued, self.awaited) if event is not None)
+        events = (self.done, self.since, self.queued, self.awaited)
+        return all(event.query() for event in events if event is not None)
 
     def is_valid(self) -> bool:
         return self.is_complete and (self.checksums is None or torch.equal(*self.checksums))
