@@ -78,6 +78,32 @@ def test_three_hosts_get_over_two_losses_although_their_ranks_change(network, tm
     assert len(first.faults) == 2, str(job)
 
 
+@pytest.mark.parametrize(
+    ("rendezvous", "index", "verdict"),
+    [
+        ("c10d", 1, "the launcher of rank 1 on node1 has been silent for 5 s"),
+        ("static", 0, "the job's store was lost while the ranks started"),
+    ],
+    ids=["another host", "the store's host"],
+)
+def test_a_host_is_missed_while_restarted_ranks_have_no_group_yet(
+    network, tmp_path, rendezvous, index, verdict
+):
+    """The host is only cut off, and comes back by itself."""
+    job = RecoveringJob(network, tmp_path, rendezvous, "--max-restarts=2", conf=SHORT_KEEP_ALIVE, env=SOON)
+    job.plant(4, 1, "kill")
+    for rank in range(2):
+        job.plant("init", rank, "pass", "hold")
+    launchers = job.start()
+    job.await_hold("init")
+    network.cut(launchers[index].host)
+    job.await_text(launchers[1 - index], verdict)
+    job.until(lambda: all(each.output.count(RESTARTING) == 2 for each in launchers))
+    network.heal(launchers[index].host)
+    job.await_same_bits()
+    check_went_on_from(4, job)
+
+
 def test_without_a_replacement_the_survivor_saves_all_ranks_and_gives_up(network, tmp_path):
     # Unlike `timeout`, this leaves the static rendezvous of the first attempt its usual time.
     words = ["--max-restarts=1", "--snapshot-dir=saved"]

@@ -25,7 +25,7 @@ def test_all_hosts_restart_after_a_kill_a_hang_and_a_failure_at_the_end(network,
     job = RecoveringJob(network, tmp_path, rendezvous, "--max-restarts=3", *words)
     job.plant(3, 1, "kill")
     job.plant(7, 0, "hang")
-    job.plant(7, 1, "hurry")
+    job.plant(7, 1, "hold-and-hurry")
     job.plant("end", 1, "hold-and-kill")
     first, second = job.start()
     job.await_text(first, "has the same bits")

@@ -7,6 +7,7 @@ import contextlib
 import copy
 import functools
 import socket
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from torch.distributed.elastic.agent.server.api import WorkerGroup
 from torch.distributed.elastic.rendezvous import RendezvousParameters, registry
 from torch.distributed.elastic.rendezvous.api import RendezvousClosedError, RendezvousGracefulExitError
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import DEFAULT_PORT
+from torch.distributed.elastic.rendezvous.dynamic_rendezvous import _Action
 from torch.distributed.elastic.rendezvous.utils import (
     _matches_machine_hostname,
     _parse_rendezvous_config,
@@ -29,6 +31,10 @@ _DEFAULT_JOIN_TIMEOUT = 600.0  # As in torch.
 # The time for one try at reaching a store that is to replace a lost one, and the pause after it.
 _CONNECT_TIMEOUT = 2.0
 _CONNECT_DELAY = 0.2
+# The pause between looks at a round that is not complete. It grows with the job, as does the load of a look.
+_MIN_POLL_INTERVAL = 0.02
+_POLL_INTERVAL_FOR_EACH_HOST = 0.005
+_MAX_POLL_INTERVAL = 1.0  # As in torch.
 _RESULTS = ("workers", "store", "group_rank", "group_world_size", "master_addr", "master_port")
 
 # Handlers whose store is lost. They are kept, since dropping one waits for a thread that may be stuck there.
@@ -92,6 +98,15 @@ class Rendezvous:
         world_size = group.workers[0].world_size
         return Placement(group.store, group.group_rank, group.group_world_size, ranks, world_size, group)
 
+    def hurry(self) -> None:
+        """Has the c10d rendezvous look for the other launchers more often than once a second."""
+        executor = getattr(self._handler, "_op_executor", None)
+        if executor is None or "run" in vars(executor):
+            return
+        run = executor.run
+        executor._state_holder._cache_duration = 0
+        executor.run = lambda decide, *rest: run(functools.partial(_await_action, executor, decide), *rest)
+
     def adopt(self, placement: Placement) -> None:
         """Has the agent start its ranks with this outcome."""
         for name in _RESULTS:
@@ -147,6 +162,16 @@ class Rendezvous:
 def has_abandoned_any() -> bool:
     """Whether a rendezvous has been given up. Torch's threads may then still be waiting for its store."""
     return bool(_abandoned)
+
+
+def _await_action(executor: Any, decide: Any, context: Any, deadline: float) -> Any:
+    """The next step of a c10d rendezvous. It is never the one for which torch would sleep for a second."""
+    pause = max(_MIN_POLL_INTERVAL, context.settings.max_nodes * _POLL_INTERVAL_FOR_EACH_HOST)
+    while (action := decide(context, deadline)) is _Action.SYNC:
+        time.sleep(min(pause, _MAX_POLL_INTERVAL))
+        executor._state_holder.sync()
+        executor._state = context.state = executor._state_holder.state
+    return action
 
 
 def _refuse() -> None:

@@ -1,7 +1,8 @@
 """Trains under `hangless.steps`, then again on a plain `range`, and checks that the bits are the same.
 
 The test steers it with files in the working folder. `plant-STEP-RANK` lists what that rank does when it gets
-to that step, with one word for each time. The step `end` comes after the last collective.
+to that step, with one word for each time. A word without a meaning, such as `pass`, does nothing. There are
+three more steps: `init` before the group is made, `start` just before the loop, and `end` after all else.
 """
 
 import os
@@ -39,8 +40,9 @@ def do_as_planted(step):
     elif action == "raise":
         raise RuntimeError("the planted bug")
     elif action == "hang":
+        Path(f"go-{step}").touch()
         time.sleep(600)
-    elif action == "hurry":  # Only beside a hang, so that a busy machine cannot add a fault.
+    elif action.endswith("hurry"):  # Only beside a hang, so that a busy machine cannot add a fault.
         set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
         set_timeout(timedelta(seconds=2), dist.group.WORLD)
 
@@ -60,7 +62,7 @@ def train(loop):
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 1))
     objects = {"model": model}
     if "ddp" in sys.argv:  # Its imports take seconds, as do an optimizer's.
-        model = torch.nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+        model = torch.nn.parallel.DistributedDataParallel(model)
         objects = {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), lr=0.01)}
     torch.manual_seed(1 + RANK)
     for _ in loop(STEPS, **objects):
@@ -75,6 +77,7 @@ def train(loop):
     return [tensor.tolist() for tensor in model.state_dict().values()]
 
 
+do_as_planted("init")
 dist.init_process_group("gloo")
 dist.barrier()
 same = train(with_plants) == train(lambda total, **_: range(total))

@@ -27,7 +27,7 @@ from hangless.recovery._messages import UnusableSnapshotError
 from hangless.recovery.keeper._disk import Share
 from hangless.recovery.keeper._hosts import PREFIX, Hosts, Sleep
 from hangless.recovery.keeper._keeper import Keeper, Storage
-from hangless.recovery.keeper._meeting import Mirroring, Site
+from hangless.recovery.keeper._meeting import Site
 from hangless.system._background import BackgroundTask
 from hangless.system._threads import is_ours
 
@@ -141,7 +141,8 @@ class Joiner:
             Hosts(placement.store, placement.host_index, placement.host_count),
             Share(placement.ranks, placement.world_size),
             self._settings.host_id or socket.gethostname(),
-            Mirroring(functools.partial(self._listen, placement.store), self._out_of_reach),
+            functools.partial(self._listen, placement.store),
+            out_of_reach=self._out_of_reach,
         )
         self.keeper = Keeper(site, self.storage, print_notice)
         return self.keeper
@@ -187,6 +188,7 @@ class Joiner:
                 rendezvous.renew(sleep)
             elif others:  # Or the next meeting could end the last attempt first, without its verdict.
                 others.await_requests(sleep)
+            rendezvous.hurry()
             placement = rendezvous.run(anew=True)
             return placement, placement.store.check([RECOVERING_KEY])
 

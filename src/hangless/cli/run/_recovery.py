@@ -31,6 +31,9 @@ from hangless.recovery.warm._starter import WarmStarter
 # A host whose ranks have finished waits this long for the others, which may yet need a restart. Torchrun
 # waits as long.
 _FINISH_TIMEOUT = 300.0
+# A host whose ranks have failed without a verdict waits this long for another host to pass one on.
+_RELAY_TIMEOUT = 1.0
+_RELAY_CHECK_INTERVAL = 0.01
 
 
 class RecoveringSupervisor(Supervisor):
@@ -228,6 +231,18 @@ class RecoveringSupervisor(Supervisor):
             self._prepare_restart("starting the ranks again")
             self._check_warm_start(verdict)
         return False
+
+    def _await_verdicts(self) -> list[Verdict]:
+        """If all ranks of this host are gone, only another host's ranks get the verdict."""
+        others = self._joiner.others
+        if others is None:
+            return super()._await_verdicts()
+        deadline = time.monotonic() + _RELAY_TIMEOUT
+        while not (verdicts := self._attempt.verdicts()) and time.monotonic() < deadline:
+            if others.ending:
+                return [others.ending.verdict] if others.ending.verdict else []
+            time.sleep(_RELAY_CHECK_INTERVAL)
+        return verdicts
 
     def _verdict_without_group(self) -> Verdict:
         """Stands in for a verdict if the rank that failed first was in no group, or nobody needed it."""

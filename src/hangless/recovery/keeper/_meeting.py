@@ -20,14 +20,8 @@ _ARRIVAL_TIMEOUT = 60.0
 # The same, for hosts that fetch their snapshots. It is enough for a terabyte.
 _FETCH_TIMEOUT = 3600.0
 
-
-class Mirroring(NamedTuple):
-    """What a keeper needs for the mirror."""
-
-    listen: Callable[[Hosts, Sleep], socket.socket | None]
-    """Opens the mirror's socket, or gives None if it cannot. All keepers call it at the same point."""
-    out_of_reach: set[str]
-    """The hosts that were alive but could not be copied from. It lasts from one attempt to the next."""
+Listen = Callable[[Hosts, Sleep], socket.socket | None]
+"""Opens the mirror's socket, or gives None if it cannot. All keepers call it at the same point."""
 
 
 class Site(NamedTuple):
@@ -36,10 +30,12 @@ class Site(NamedTuple):
     hosts: Hosts
     share: Share
     host_name: str = ""
-    mirroring: Mirroring | None = None
+    listen: Listen | None = None
     """None for a keeper that has no mirror."""
     keepers_on_host: int = 1
     """How many keepers share this host's memory."""
+    out_of_reach: set[str] | None = None
+    """The hosts that were alive, but could not be copied from. The keepers of later attempts get it too."""
 
 
 class Member(Struct, frozen=True):
@@ -76,6 +72,7 @@ class Meeting:
     ) -> None:
         """Slots are changed only inside `while_open`, which raises once the keeper is closed."""
         self.members: list[Member] = []
+        self.out_of_reach = set() if site.out_of_reach is None else site.out_of_reach
         self._site = site
         self._slots = slots
         self._while_open = while_open
@@ -84,16 +81,12 @@ class Meeting:
 
     @property
     def has_mirror(self) -> bool:
-        return self._site.mirroring is not None and self._site.hosts.count > 1
+        return self._site.listen is not None and self._site.hosts.count > 1
 
     @property
     def mirrored(self) -> Member:
         """The keeper whose snapshots this one holds a copy of."""
         return self.members[self._site.hosts.index - 1]
-
-    @property
-    def out_of_reach(self) -> set[str]:
-        return self._site.mirroring.out_of_reach if self._site.mirroring else set()
 
     def hold(self, sleep: Sleep, held_world_size: int, *, is_restart: bool) -> None:
         """Waits for all keepers, and starts the mirror's server."""
@@ -103,9 +96,7 @@ class Meeting:
         site.hosts.join()
         site.hosts.gather(True, bool, sleep)
         with contextlib.ExitStack() as cleanup:
-            listener = (
-                site.mirroring.listen(site.hosts, sleep) if site.mirroring and self.has_mirror else None
-            )
+            listener = site.listen(site.hosts, sleep) if site.listen and self.has_mirror else None
             if listener:
                 cleanup.enter_context(listener)
             held = tuple((snapshot, tuple(ranks)) for snapshot, ranks in self._slots.held().items())

@@ -79,7 +79,7 @@ class MirrorServer:
             request = msgpack.decode(data, type=_Request)
             _, size = self._slots.find(request.rank, request.snapshot)
             chunk = self._slots.read(request.rank, request.snapshot, request.offset)
-        except (DecodeError, GoneError, OSError):
+        except (DecodeError, GoneError, OSError, OverflowError):
             return [bytes(_SIZE_BYTES), b""]
         return [size.to_bytes(_SIZE_BYTES, "little"), chunk]
 
