@@ -34,7 +34,8 @@ def test_ddp_has_the_same_bits_after_the_host_of_the_store_is_replaced(network, 
     job.replace(lost)
     job.await_same_bits()
     check_went_on_from(5, job)
-    assert survivor.faults == ["in step 5: rank 0 on node0 (unreachable)"], str(job)
+    [fault] = survivor.faults
+    assert fault.startswith("in step 5") and fault.endswith("(unreachable)"), str(job)
 
 
 def test_replacements_that_come_before_any_verdict_end_the_attempt(network, tmp_path):
@@ -82,7 +83,7 @@ def test_three_hosts_get_over_two_losses_although_their_ranks_change(network, tm
     ("rendezvous", "index", "verdict"),
     [
         ("c10d", 1, "the launcher of rank 1 on node1 has been silent for 5 s"),
-        ("static", 0, "the job's store was lost while the ranks started"),
+        ("static", 0, "the job's store cannot be reached"),
     ],
     ids=["another host", "the store's host"],
 )
@@ -107,7 +108,7 @@ def test_a_host_is_missed_while_restarted_ranks_have_no_group_yet(
 def test_without_a_replacement_the_survivor_saves_all_ranks_and_gives_up(network, tmp_path):
     # Unlike `timeout`, this leaves the static rendezvous of the first attempt its usual time.
     words = ["--max-restarts=1", "--snapshot-dir=saved"]
-    job = RecoveringJob(network, tmp_path, "static", *words, conf="join_timeout=6", env=SOON)
+    job = RecoveringJob(network, tmp_path, "static", "--watch", *words, conf="join_timeout=6", env=SOON)
     job.hold_at(5)
     lost, survivor = job.start()
     lose_at(job, 5, lost)
@@ -121,14 +122,18 @@ def test_without_a_replacement_the_survivor_saves_all_ranks_and_gives_up(network
 
 
 def test_sigterm_has_a_waiting_survivor_save_all_ranks(network, tmp_path):
-    job = RecoveringJob(
-        network, tmp_path, "c10d", "--max-restarts=1", "--snapshot-dir=saved", ranks=2, env=SOON
-    )
+    """A firewall keeps the monitors apart, so that only the launcher can notice the loss."""
+    words = ["--max-restarts=1", "--snapshot-dir=saved"]
+    env = SOON | {"HANGLESS_PORTS": "29600-29619"}
+    job = RecoveringJob(network, tmp_path, "c10d", *words, ranks=2, env=env)
+    for host in job.hosts:
+        host.block("29600-29609")  # Mirrors take their ports from the high end.
     job.hold_at(5)
     survivor, lost = job.start()
     lose_at(job, 5, lost)
     job.await_text(survivor, RESTARTING)
     survivor.process.terminate()
     job.await_end(143)
+    assert survivor.faults == ["in step 5: ranks 2-3 on node1 (unreachable)"], str(job)
     [manifest] = tmp_path.glob("saved/step-[45]-*/manifest.json")
     assert len(list(manifest.parent.glob("rank-*.safetensors"))) == 4

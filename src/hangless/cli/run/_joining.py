@@ -37,7 +37,7 @@ _CHECK_INTERVAL = 0.02
 _RETRY_DELAY = 0.5
 # After this, the launcher says what it is waiting for.
 _NOTICE_DELAY = 5.0
-# A store that is silent for `unreachable_after` counts as lost, but also after this, if that is off.
+# A store or launcher that is silent for `unreachable_after` counts as lost, and after this in any case.
 _MAX_STORE_SILENCE = 60.0
 
 
@@ -75,6 +75,10 @@ class Joiner:
     def is_restart(self) -> bool:
         """Whether the current attempt follows one that used `steps`."""
         return self._has_restarted
+
+    @property
+    def unreachable_after(self) -> float:
+        return self._settings.unreachable_after
 
     @property
     def others(self) -> OtherHosts | None:
@@ -212,7 +216,7 @@ class Joiner:
             return True
 
         def check() -> None:
-            if others and (others.ending or others.is_store_lost):
+            if others and (others.ending or others.loss):
                 raise _TryAgainError
             if not keeper.members and self._rendezvous:  # Fetching snapshots may take longer.
                 self._check_deadline(self._rendezvous)
@@ -222,7 +226,7 @@ class Joiner:
         except _TryAgainError:
             keeper.close()
             if others:
-                others.end_attempt(None)
+                others.end_attempt(others.loss)
             raise
 
     def _await(self, work: Callable[[Sleep], _T], check: Callable[[], None]) -> _T:

@@ -1,4 +1,8 @@
-"""What the launchers of a job that uses `steps` tell each other: that an attempt, or the job, is over."""
+"""What the launchers of a job that uses `steps` tell each other: that an attempt, or the job, is over.
+
+Each also counts up a *pulse* in the store, and watches that of the launcher before it. So a lost host is
+noticed even when no monitor can tell, as before the ranks have a group.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,7 @@ from hangless.diagnosis._text import ranks, seconds
 from hangless.record._verdict import Cause, Verdict
 from hangless.recovery.keeper._hosts import PREFIX, Sleep, ended_key, replaced_key
 from hangless.recovery.keeper._keeper import Keeper
+from hangless.recovery.keeper._meeting import Member
 from hangless.system._json import from_json, to_json
 from hangless.system._threads import start_thread
 
@@ -52,6 +57,7 @@ class OtherHosts:
         self._asked_at: float | None = None
         self._has_failed = False
         self._has_finished = False
+        self._silent: Member | None = None
         self._pulse: tuple[int, float] | None = None
         """The pulse of the launcher before this one, and when it last changed."""
         self._requests: queue.SimpleQueue[Callable[[Any], None] | None] = queue.SimpleQueue()
@@ -65,6 +71,18 @@ class OtherHosts:
     @property
     def stop_reason(self) -> str:
         return self.ending.stop_reason if self.ending else ""
+
+    @property
+    def loss(self) -> Verdict | None:
+        """The verdict if the store, or the watched launcher, is silent. The ranks may be healthy even so."""
+        if self.is_store_lost:
+            return Verdict(Cause.UNREACHABLE, (), "the job's store cannot be reached")
+        if lost := self._silent:
+            who = f"the launcher of {ranks(lost.ranks)} on {lost.host_name}"
+            return Verdict(
+                Cause.UNREACHABLE, lost.ranks, f"{who} has been silent for {seconds(self._lost_after)}"
+            )
+        return None
 
     # On the thread
 
@@ -115,39 +133,32 @@ class OtherHosts:
             time.sleep(_CHECK_INTERVAL / 4)
 
     def _feel_pulse(self, store: Any, prefix: str) -> None:
-        """Ends the attempt if the host before this one is lost at a time when no monitor would notice.
-
-        That is before this host's ranks are in their loop, and after they have ended.
-        """
-        keeper = self._keeper
         store.add(f"{prefix}/pulse {self._hosts.index}", 1)
-        if not keeper.members or (keeper.hellos and not self._has_finished):
+        members = self._keeper.members
+        if not members:  # The other may not have come yet.
             return
         before = (self._hosts.index - 1) % self._hosts.count
         asked_at = time.monotonic()  # Before the request, so that a slow store does not count as silence.
         pulse = store.add(f"{prefix}/pulse {before}", 0)
         if self._pulse is None or pulse != self._pulse[0]:
             self._pulse = pulse, time.monotonic()
-        elif asked_at > self._pulse[1] + self._lost_after and not store.check(
-            [_finished_key(prefix, before)]
-        ):
-            lost = keeper.members[before]
-            message = f"the launcher of {ranks(lost.ranks)} on {lost.host_name} has been silent for "
-            self._end_attempt(
-                store, Verdict(Cause.UNREACHABLE, lost.ranks, message + seconds(self._lost_after))
-            )
-
-    def _end_attempt(self, store: Any, verdict: Verdict | None) -> None:
-        if prefix := self._hosts.prefix:
-            if verdict:
-                store.compare_set(f"{prefix}/verdict", "", to_json(verdict))  # The first cause wins.
-            store.add(ended_key(prefix), 1)
+            self._silent = None
+        elif asked_at > self._pulse[1] + self._lost_after:
+            # One whose ranks have finished may have grown tired of waiting for the rest.
+            self._silent = None if store.check([_finished_key(prefix, before)]) else members[before]
 
     # The launcher's requests
 
     def end_attempt(self, verdict: Verdict | None) -> None:
         """Has the other launchers end their ranks, and come to the next attempt."""
-        self._requests.put(lambda store: self._end_attempt(store, verdict))
+
+        def request(store: Any) -> None:
+            if prefix := self._hosts.prefix:
+                if verdict:
+                    store.compare_set(f"{prefix}/verdict", "", to_json(verdict))  # The first cause wins.
+                store.add(ended_key(prefix), 1)
+
+        self._requests.put(request)
 
     def note_finished(self) -> None:
         """Says that all ranks of this host have ended well."""

@@ -23,6 +23,7 @@ from hangless.compat._rendezvous import Rendezvous
 from hangless.diagnosis._text import ranks
 from hangless.record import _run_folder
 from hangless.record._run_folder import RunFolder
+from hangless.record._snapshot import State
 from hangless.record._verdict import Cause, Verdict
 from hangless.recovery._messages import KEEPER_VARIABLE, STORE_PREFIX_VARIABLE
 from hangless.recovery.keeper._keeper import Keeper
@@ -34,6 +35,8 @@ _FINISH_TIMEOUT = 300.0
 # A host whose ranks have failed without a verdict waits this long for another host to pass one on.
 _RELAY_TIMEOUT = 1.0
 _RELAY_CHECK_INTERVAL = 0.01
+# The monitors get this much longer than `unreachable_after` to report a lost host. Their verdict says more.
+_MONITORS_LEAD = 3.0
 
 
 class RecoveringSupervisor(Supervisor):
@@ -153,10 +156,26 @@ class RecoveringSupervisor(Supervisor):
         others = self._joiner.others
         if others is None:
             return None
-        # Ranks in their loop need no store. New ones would wait for it until their timeout.
-        if others.is_store_lost and not others.ending and not self._keeper.hellos:
-            return Ending(Verdict(Cause.UNREACHABLE, (), "the job's store was lost while the ranks started"))
-        return others.ending
+        if others.ending or not (loss := others.loss):
+            return others.ending
+        if not self._keeper.hellos:  # New ranks would wait for that host, or the store, until their timeout.
+            return Ending(loss)
+        # Ranks in their loop need neither the store nor a launcher, so it takes a second sign to end them.
+        if not self._may_end_early:
+            return None
+        watched = self._watched.latest
+        if watched and watched.cause is Cause.UNREACHABLE:  # By itself that is no proof, and ends no job.
+            return Ending(watched)
+        return Ending(loss) if self._is_stuck_in_call() else None
+
+    def _is_stuck_in_call(self) -> bool:
+        """Whether a rank has waited for so long that the monitors, if they had contact, would have spoken."""
+        since = time.monotonic() - self._joiner.unreachable_after - _MONITORS_LEAD
+        if any(position.began_at > since for position in self._keeper.positions().values()):
+            return False
+        jobs = self._attempt.snapshots().values()
+        calls = (call for job in jobs for rank in job.ranks for call in rank.operations)
+        return any(call.state is State.PENDING and call.issued_at < since for call in calls)
 
     def _will_restart(self, ending: Ending) -> bool:
         return self._restarts_left > 0 and not ending.stop_reason
@@ -194,6 +213,9 @@ class RecoveringSupervisor(Supervisor):
             return True
         if others.ending:
             self._final_verdict = self._verdict_of(others.ending)
+            return True
+        if not others.is_store_lost and (loss := others.loss):
+            self._final_verdict = loss
             return True
         if others.is_store_lost or time.monotonic() > since + _FINISH_TIMEOUT:
             self._joiner.give_up_on_store()
