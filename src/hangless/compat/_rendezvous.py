@@ -117,8 +117,8 @@ class Rendezvous:
         """Gives up a store that is lost, so that the launcher does not wait for it when it ends."""
         self.is_abandoned = True
         self._handler.shutdown = lambda: False
-        if stop := getattr(getattr(self._handler, "_keep_alive_timer", None), "_stop_event", None):
-            stop.set()
+        if timer := getattr(self._handler, "_keep_alive_timer", None):
+            timer._ctx.stop_event.set()  # Its `cancel` would wait for the thread.
         # Should the store come back, a thread that was left behind must not take a place in the next round.
         if holder := getattr(self._handler, "_state_holder", None):
             holder.sync = _refuse

@@ -120,10 +120,15 @@ class OtherHosts:
         elif prefix and not self.ending:
             if store.check([ended_key(prefix)]):
                 self.ending = _ending_of(store, prefix)
-            elif self._has_finished and store.add(f"{prefix}/finished", 0) >= self._hosts.count:
+            elif self._has_finished and self._count_finished(store, prefix) >= self._hosts.count:
                 self.have_all_finished = True
             else:
                 self._feel_pulse(store, prefix)
+
+    def _count_finished(self, store: Any, prefix: str) -> int:
+        """Adds this host the first time. Its ranks may have ended before its keeper knew the attempt."""
+        is_first = store.add(_finished_key(prefix, self._hosts.index), 1) == 1
+        return int(store.add(f"{prefix}/finished", int(is_first)))
 
     def _take_leave(self, store: Any) -> None:
         keys = [f"{_STOP_KEY}/read by {index}" for index in range(self._hosts.count)]
@@ -162,13 +167,8 @@ class OtherHosts:
 
     def note_finished(self) -> None:
         """Says that all ranks of this host have ended well."""
-
-        def request(store: Any) -> None:
-            store.set(_finished_key(self._hosts.prefix, self._hosts.index), "")
-            store.add(f"{self._hosts.prefix}/finished", 1)
-            self._has_finished = True
-
-        self._requests.put(request)
+        self._has_finished = True
+        self._requests.put(_do_nothing)
 
     def await_requests(self, sleep: Sleep) -> None:
         """Waits until the store has got the requests that have been made, or has failed."""
@@ -190,7 +190,7 @@ class OtherHosts:
         self._thread.join(_JOIN_TIMEOUT)
 
 
-def _finished_key(prefix: str | None, index: int) -> str:
+def _finished_key(prefix: str, index: int) -> str:
     return f"{prefix}/finished {index}"
 
 
