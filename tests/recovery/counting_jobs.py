@@ -9,7 +9,6 @@ import hangless
 
 rank = int(os.environ.get("RANK", 0))
 attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
-os.environ.setdefault("HANGLESS_SNAPSHOT_EVERY", "1")
 model = torch.nn.Linear(1, 1)
 model.weight.data.zero_()
 if "RANK" in os.environ:
@@ -37,15 +36,20 @@ def meet():
 """
 
 
-def write_script(folder, script):
+def write_script(folder, script, every=1):
     path = folder / "train.py"
-    path.write_text(PRELUDE + script)
+    path.write_text(f"import os; os.environ['HANGLESS_SNAPSHOT_EVERY'] = '{every}'{PRELUDE}{script}")
     return str(path)
 
 
-def run_script(folder, script, *words, restarts=0, forked=True, **named):
+def run_script(folder, script, *words, restarts=0, forked=True, every=1, **named):
     """Runs it under `hangless run`. Forked ranks need not import torch, but never restart warm."""
-    words = [*(FORKED if forked else ()), f"--max-restarts={restarts}", *words, write_script(folder, script)]
+    words = [
+        *(FORKED if forked else ()),
+        f"--max-restarts={restarts}",
+        *words,
+        write_script(folder, script, every),
+    ]
     return hangless_run(folder, *words, **named)
 
 

@@ -48,7 +48,7 @@ class Loop:
         self.optimizer = AddOne(self.weight, self.moment)
         self.has_verdict = False
         self.keeper = Keeper()
-        objects = SimpleNamespace(state=lambda: State(self.state, b"{}"))
+        objects = SimpleNamespace(state=lambda: State(self.state, b"{}"), between_steps=lambda: None)
         self.taker = SnapshotTaker(self.keeper, objects, None, lambda: self.has_verdict)
 
     def steps(self):

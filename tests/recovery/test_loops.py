@@ -126,21 +126,18 @@ say("count", count())
 
 def test_ranks_that_never_meet_in_the_loop_and_leave_it_at_different_steps_are_not_held_up(tmp_path):
     script = """
-os.environ["HANGLESS_SNAPSHOT_EVERY"] = "auto"
 for step in hangless.steps(3000, model=model):
     if rank == 1 and step == 5:
         break
 meet()
 say("done")
 """
-    ended = run_script(tmp_path, script, restarts=1)
+    ended = run_script(tmp_path, script, restarts=1, every="auto")
     assert (ended.returncode, ended.stdout, ended.stderr) == (0, "done\n", "")
 
 
 def test_automatic_snapshots_go_on_all_through_the_loop(tmp_path):
     script = """
-os.environ["HANGLESS_SNAPSHOT_EVERY"] = "auto"
-
 class Counter:
     taken = 0
     def state_dict(self):
@@ -160,5 +157,27 @@ for step in hangless.steps(10**9, model=model, counter=counter):
     if rank == 1 and counter.taken == 6:
         die()
 """
-    ended = run_script(tmp_path, script, restarts=1)
+    ended = run_script(tmp_path, script, restarts=1, every="auto")
     assert (ended.returncode, ended.stdout) == (0, "restored\nTrue\n"), ended.stderr
+
+
+def test_a_plan_that_was_made_during_quick_steps_is_not_kept_when_they_slow_down(tmp_path):
+    script = """
+class Slow:
+    taken = 0
+    def state_dict(self):
+        self.taken += 1
+        time.sleep(0.01 * (self.taken == 1))  # With a step of microseconds, the next is planned far ahead.
+        return {}
+    def load_state_dict(self, state):
+        pass
+
+slow = Slow()
+for step in hangless.steps(10**9, slow=slow):
+    if slow.taken == 2:
+        break
+    time.sleep(0.2 * (step > 0))
+say(step < 100)
+"""
+    ended = run_script(tmp_path, script, ranks=1, every="auto")
+    assert (ended.returncode, ended.stdout) == (0, "True\n"), ended.stderr

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from counting_jobs import notices, run_script, write_script
 from launched import FORKED
 from recovered_jobs import LOOPBACK
 from safetensors.torch import load_file
+from waiting import until
 
 from hangless.recovery._messages import UnusableSnapshotError
 from hangless.recovery.keeper._folder import SnapshotFolder
@@ -36,6 +38,13 @@ KEPT = "--snapshot-dir=kept"
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def run_with_constants(folder, script, constants, every=1):
+    """Runs it with a folder, in a launcher in which these dotted names have other values."""
+    words = ["run", *LOOPBACK, "--nproc-per-node=2", *FORKED, KEPT, write_script(folder, script, every)]
+    env = {"HANGLESS_DIR": str(folder / "jobs"), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    return run_forked(folder, words, env, constants)
 
 
 def the_snapshot(folder):
@@ -81,9 +90,7 @@ for step in hangless.steps(10**9, model=model):
     if is_saved:
         break
 """
-    words = ["run", *LOOPBACK, "--nproc-per-node=2", *FORKED, KEPT, write_script(tmp_path, script)]
-    env = {"HANGLESS_DIR": str(tmp_path / "jobs"), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    ended = run_forked(tmp_path, words, env, {"hangless.recovery.keeper._disk._SAVE_INTERVAL": 0})
+    ended = run_with_constants(tmp_path, script, {"hangless.recovery.keeper._disk._SAVE_INTERVAL": 0})
     assert ended.returncode == 0, ended.stderr
     assert (the_snapshot(tmp_path) / "manifest.json").exists()  # The older ones are gone.
 
@@ -238,3 +245,65 @@ def test_without_run_the_programs_own_handler_of_sigterm_still_runs(tmp_path):
     codes, _, errors = run_without_launcher(tmp_path, script, 1)
     assert codes == [7], errors
     assert the_snapshot(tmp_path).name.startswith("step-4-")
+
+
+def test_without_run_a_loop_whose_iterator_outlives_it_is_saved_at_exit(tmp_path):
+    script = """
+pairs = zip(hangless.steps(8, model=model), range(8))
+for step, _ in pairs:
+    assert step < 4
+"""
+    codes, _, errors = run_without_launcher(tmp_path, script, 1)
+    assert codes == [1], errors
+    assert the_snapshot(tmp_path).name.startswith("step-4-")
+
+
+def test_without_run_sigterm_inside_a_call_of_logging_does_not_hang(tmp_path):
+    script = """
+import logging
+
+class Interrupted(logging.StreamHandler):
+    def emit(self, record):
+        if record.name == "root":
+            signal.raise_signal(signal.SIGTERM)
+
+logging.basicConfig(handlers=[Interrupted()])
+"""
+    codes, _, errors = run_without_launcher(tmp_path, script + LOOP.format(fault="logging.error('loss')"), 1)
+    assert codes == [-signal.SIGTERM], errors
+    assert the_snapshot(tmp_path).name.startswith("step-4-")
+
+
+def signal_launcher_and_sync(folder):
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(0.3)  # The launcher's main thread has got the signal by then, and could have ended.
+
+
+def test_sigterm_during_the_last_write_does_not_cut_it_short(tmp_path):
+    slow_disk = {"hangless.recovery.keeper._folder._sync": signal_launcher_and_sync}
+    ended = run_with_constants(tmp_path, LOOP.format(fault="die() if rank == 1 else None"), slow_disk)
+    assert ended.returncode == 143, ended.stderr
+    assert "Traceback" not in ended.stderr
+    assert (the_snapshot(tmp_path) / "manifest.json").exists()
+
+
+def sync_once_the_ranks_are_done(folder):
+    until(lambda: os.path.exists("done"))
+
+
+def test_a_slow_write_does_not_cost_the_last_snapshot(tmp_path):
+    script = """
+for step in hangless.steps(8, model=model):
+    while step == 1 and not os.listdir("kept"):  # Until the first snapshot is being written.
+        time.sleep(0.01)
+    time.sleep(0.5)
+    work()
+open("done", "w").close()
+"""
+    constants = {
+        "hangless.recovery.keeper._disk._SAVE_INTERVAL": 0,
+        "hangless.recovery.keeper._folder._sync": sync_once_the_ranks_are_done,
+    }
+    ended = run_with_constants(tmp_path, script, constants, every="auto")
+    assert ended.returncode == 0, ended.stderr
+    assert the_snapshot(tmp_path).name.startswith("step-8-")

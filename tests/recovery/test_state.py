@@ -1,5 +1,6 @@
 """A state comes out of a snapshot as it went in, and every released format opens whole."""
 
+import itertools
 import random
 import re
 import sys
@@ -10,6 +11,7 @@ import pytest
 import safetensors.torch
 import torch
 from saved_state import Holder, every_kind, snapshot_of, trained
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from hangless.recovery._messages import UnusableSnapshotError
 from hangless.recovery.keeper import _folder
@@ -62,6 +64,110 @@ def test_tied_weights_are_stored_once():
     assert len(snapshot_of({"model": torch.nn.Sequential(layer, layer)})) < 1.1 * layer.weight.nbytes
 
 
+def test_a_mapped_array_comes_back_as_an_array(tmp_path):
+    mapped = np.memmap(tmp_path / "tokens", np.int16, "w+", shape=3)
+    mapped[:] = 1, 2, 3
+    holder = Holder()
+    Objects({"other": holder}).restore(snapshot_of({"other": Holder(mapped)}))
+    assert holder.value.tolist() == [1, 2, 3]
+
+
+def test_an_optimizers_state_keeps_a_dtype_that_its_parameter_does_not_have():
+    saved, fresh = (torch.optim.SGD([torch.ones(1, dtype=torch.bfloat16)]) for _ in range(2))
+    saved.state[saved.param_groups[0]["params"][0]]["master"] = torch.tensor([1.001])
+    Objects({"optimizer": fresh}).restore(snapshot_of({"optimizer": saved}))
+    assert states_of({"optimizer": fresh}) == states_of({"optimizer": saved})
+
+
+class Observer(torch.nn.Module):
+    """Like torch's observers for quantization, it takes the shape of its buffer from what it loads."""
+
+    def __init__(self, size):
+        super().__init__()
+        self.register_buffer("scale", torch.arange(size))
+
+    def _load_from_state_dict(self, state, prefix, *args):
+        self.scale.resize_(state[f"{prefix}scale"].shape)
+        super()._load_from_state_dict(state, prefix, *args)
+
+
+def test_a_buffer_may_change_its_shape_in_training():
+    fresh = Observer(1)
+    Objects({"model": fresh}).restore(snapshot_of({"model": Observer(3)}))
+    assert fresh.scale.tolist() == [0, 1, 2]
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+@pytest.mark.parametrize("taken", [2, 4, 6], ids=["in the first epoch", "at its end", "in the second"])
+def test_a_loader_goes_on_in_the_order_of_its_samplers_epoch(taken):
+    def start():
+        sampler = torch.utils.data.DistributedSampler(range(16), num_replicas=2, rank=1)
+        loader = StatefulDataLoader(range(16), batch_size=2, sampler=sampler)
+
+        def batches():
+            while True:
+                yield from (batch.tolist() for batch in loader)
+                sampler.set_epoch(sampler.epoch + 1)
+
+        return {"loader": loader}, batches()
+
+    saved, batches = start()
+    list(itertools.islice(batches, taken))
+    fresh, resumed = start()
+    Objects(fresh).restore(snapshot_of(saved))
+    assert list(itertools.islice(resumed, 9)) == list(itertools.islice(batches, 9))
+
+
+def trains_on_with_zero(rank):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def start():
+        torch.manual_seed(0)
+        model = torch.nn.Linear(2, 2)
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.1)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        return {"model": model, "optimizer": optimizer, "schedule": schedule}
+
+    def train(model, optimizer, schedule):
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(torch.ones(2)).square().sum().backward()
+            optimizer.step()
+            schedule.step()
+        return optimizer.param_groups[0]["lr"], model.weight.tolist(), model.bias.tolist()
+
+    saved, fresh = start(), start()
+    train(**saved)
+    Objects(fresh).restore(snapshot_of(saved))
+    return train(**fresh), train(**saved)
+
+
+@pytest.mark.uses_dynamo
+def test_a_zero_redundancy_optimizer_keeps_its_shard_and_its_learning_rate(jobs):
+    for resumed, expected in jobs.succeed(trains_on_with_zero, 2):
+        assert resumed == expected
+
+
+def one_rank_reads_after_an_evaluation(rank):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import init_device_mesh
+
+    model = fully_shard(torch.nn.Linear(4, 4), mesh=init_device_mesh("cpu", (2,)))
+    objects = Objects({"model": model})
+    with torch.no_grad():
+        model(torch.ones(1, 4))
+    objects.between_steps()
+    if rank == 0:
+        objects.state()
+    model(torch.ones(1, 4)).sum().backward()
+    return model.bias.grad.to_local().tolist()
+
+
+@pytest.mark.uses_dynamo
+def test_with_fsdp_a_snapshot_on_one_rank_does_not_change_its_calls(jobs):
+    assert jobs.succeed(one_rank_reads_after_an_evaluation, 2) == [[1.0, 1.0]] * 2
+
+
 def draw():
     return torch.rand(1).item(), np.random.standard_normal(), random.gauss(0, 1)
 
@@ -79,6 +185,7 @@ def test_the_generators_come_back_with_their_cached_numbers():
     [
         ({"hooks": [print]}, "other.hooks.0, which is a builtins.builtin_function_or_method"),
         (np.array([None]), "other, which is a numpy.ndarray"),
+        (np.ma.masked_array([1]), "other, which is a numpy.ma"),
         (torch.empty(1, device="meta"), "other: it is neither a dense nor a sparse COO tensor"),
     ],
 )
@@ -108,7 +215,7 @@ def with_adam(objects):
         (lambda objects: objects | {"more": Holder()}, "but steps was given model, optimizer, other, more"),
         (
             lambda objects: objects | {"model": objects["model"][:1]},
-            "model.1.weight is float32[2] there, and missing",
+            'model says: Unexpected key(s) in state_dict: "1.weight"',
         ),
         (
             lambda objects: objects | {"model": objects["model"].half()},

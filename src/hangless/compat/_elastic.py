@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import logging
+import signal
 import time
 from collections.abc import Mapping, Sequence
 from typing import IO, Any, Protocol
@@ -67,6 +68,7 @@ def parser() -> argparse.ArgumentParser:
 
 def launch(arguments: argparse.Namespace, supervisor: Supervisor) -> int:
     """Runs torchrun with these arguments, and returns the status to exit with."""
+    being_started: list[Any] = []
 
     class Agent(LocalElasticAgent):
         """Torchrun's agent, to which the ranks look healthy until the supervisor lets it act."""
@@ -96,7 +98,13 @@ def launch(arguments: argparse.Namespace, supervisor: Supervisor) -> int:
                 raise
 
         def _start_workers(self, worker_group: Any) -> Any:
-            started = super()._start_workers(worker_group)
+            being_started.clear()
+            try:
+                started = super()._start_workers(worker_group)
+            except BaseException:  # Such as a signal. Torchrun knows of no rank until it has started all.
+                for process in being_started:
+                    process.send_signal(signal.SIGKILL)
+                raise
             if isinstance(self._pcontext, MultiprocessContext):
                 # With `--run-path`, a rank that has finished waits for this before it exits. Torchrun would
                 # set it in its own check of the ranks, which the supervisor holds back until they exit.
@@ -142,9 +150,9 @@ def launch(arguments: argparse.Namespace, supervisor: Supervisor) -> int:
     start_cold = _patches.START_RANK.current()
 
     def start_rank(handler: Any, args: Sequence[str], env: Mapping[str, str]) -> Any:
-        return supervisor.start_rank(args, env, handler._stdout, handler._stderr) or start_cold(
-            handler, args, env
-        )
+        warm = supervisor.start_rank(args, env, handler._stdout, handler._stderr)
+        being_started.append(warm or start_cold(handler, args, env))
+        return being_started[-1]
 
     # This logger would name the first rank that it saw fail, which is usually a victim.
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)

@@ -10,6 +10,7 @@ snapshot is *committed*, and the next plan lends the other slot. Otherwise it le
 
 from __future__ import annotations
 
+import math
 import mmap
 import os
 import struct
@@ -107,6 +108,8 @@ class Plan(Struct, frozen=True, tag="plan"):
 
     slot: int
     step: int
+    overdue_after: float = math.inf
+    """The seconds from the last snapshot at which this one is due anyway. The steps may have slowed down."""
 
 
 class Reserved(Struct, frozen=True, tag="reserved"):

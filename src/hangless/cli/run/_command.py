@@ -137,7 +137,9 @@ def run_job(words: Sequence[str]) -> int:
         except (AssertionError, OSError, RuntimeError, ValueError) as error:
             raise CommandError(f"the launcher failed: {type(error).__name__}: {error}") from None
         finally:
-            supervisor.finish()
+            late_signal = supervisor.finish()
+    if late_signal:
+        status = 128 + late_signal
     if supervisor.has_left_threads:
         # If such a thread comes back from torch while the interpreter shuts down, the process aborts.
         for stream in filter(None, (sys.stdout, sys.stderr)):

@@ -94,9 +94,13 @@ class FaultLog:
         return self.faults[-1]
 
     def is_repeat(self, fault: Fault) -> bool:
-        """Whether the program has made this error at this step before. Set-up may fail twice by chance."""
+        """Whether the program has made this error at this step before.
+
+        Outside the loop there is no step, and nothing to show that the job was at the same point.
+        """
         same = [each for each in self.faults if (each.error, each.place) == (fault.error, fault.place)]
-        return bool(fault.error and fault.position) and len(same) > 1
+        is_in_loop = fault.position is not None and not fault.position.has_ended
+        return bool(fault.error) and is_in_loop and len(same) > 1
 
     @property
     def is_catching_up(self) -> bool:

@@ -17,6 +17,7 @@ from hangless.cli._terminal import print_notice
 from hangless.cli.run._early_end import EarlyEnd
 from hangless.cli.run._faults import FaultLog, error_behind
 from hangless.cli.run._joining import Joiner
+from hangless.cli.run._last_write import await_write, signals_noted
 from hangless.cli.run._other_hosts import Ending
 from hangless.cli.run._supervisor import Supervisor
 from hangless.compat._rendezvous import Rendezvous
@@ -28,6 +29,7 @@ from hangless.record._verdict import Cause, Verdict
 from hangless.recovery._messages import KEEPER_VARIABLE, STORE_PREFIX_VARIABLE
 from hangless.recovery.keeper._keeper import Keeper
 from hangless.recovery.warm._starter import WarmStarter
+from hangless.system.forks._adopted import reap_orphans
 
 # A host whose ranks have finished waits this long for the others, which may yet need a restart. Torchrun
 # waits as long.
@@ -71,6 +73,8 @@ class RecoveringSupervisor(Supervisor):
         self._restarts_left = restarts_left
         self._is_warm = False
         is_first = self._joiner.keeper is None
+        if self._warm and self._joiner.uses_steps:
+            reap_orphans()
         self._joiner.join(rendezvous)
         keeper = self._keeper
         os.environ[KEEPER_VARIABLE] = keeper.secret
@@ -266,6 +270,11 @@ class RecoveringSupervisor(Supervisor):
             time.sleep(_RELAY_CHECK_INTERVAL)
         return verdicts
 
+    def _describe_end_without_group(self, rank: int) -> str:
+        if rank in self._keeper.positions():  # It has reached its loop, so the program makes no group.
+            return f"{ranks([rank])} {self._attempt.failures[rank]}. See its own output."
+        return super()._describe_end_without_group(rank)
+
     def _verdict_without_group(self) -> Verdict:
         """Stands in for a verdict if the rank that failed first was in no group, or nobody needed it."""
         rank, how = min(self._attempt.failures.items(), key=lambda pair: (pair[1].seen_at, pair[0]))
@@ -322,26 +331,30 @@ class RecoveringSupervisor(Supervisor):
 
     def _begin_saving(self) -> None:
         if self._joiner.keeper and not self._is_saving:
-            self._is_saving = True
             self._keeper.close()
-            self._joiner.storage.save_newest(tells_of_part=True)
+            if share := self._joiner.storage.share:
+                self._joiner.storage.disk.begin_last(share)
+            self._is_saving = True  # Last, so that `finish` does it all if a signal has cut this short.
 
     @property
     def has_left_threads(self) -> bool:
         """After `finish`: whether a thread may still be inside a request to the job's store."""
         return self._joiner.has_left_threads
 
-    def finish(self) -> None:
-        """Saves the newest snapshot, prints the last lines, and ends what this launcher has started."""
-        try:
+    def finish(self) -> int | None:
+        """Saves the newest snapshot, prints the last lines, and ends what this launcher has started.
+
+        Returns the number of a signal that has come meanwhile, if one has.
+        """
+        with signals_noted() as heard:
             self._begin_saving()
             if self._warm:
                 self._warm.close()
-            self._joiner.storage.disk.await_write()
-        finally:
+            await_write(self._joiner.storage.disk, heard)
             self._joiner.close()
             self.print_summary()
             if self._stop_reason:
                 print_notice(self._stop_reason)
             if self._faults.faults:
                 print_notice("\n".join(self._faults.lines()))
+        return next(iter(heard), None)

@@ -268,6 +268,10 @@ class Supervisor:
             )
         if verdicts and rank in verdicts[-1].culprits:
             return verdicts[-1]
+        return self._describe_end_without_group(rank)
+
+    def _describe_end_without_group(self, rank: int) -> str:
+        how = self._attempt.failures[rank]
         return f"{ranks([rank])} {how} before it was in a group of hangless. See its own output."
 
     def _summarise_stop(self) -> Verdict | None:

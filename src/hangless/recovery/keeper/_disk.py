@@ -23,6 +23,12 @@ class Share(NamedTuple):
     world_size: int
 
 
+def _await(write: BackgroundTask[None] | None) -> None:
+    """Waits for an earlier write, which may well be of the newest snapshot."""
+    while write and write.is_running:
+        write.pause(1.0)
+
+
 class DiskWriter:
     """Writes one host's part of snapshots. A failure costs one warning, and never raises."""
 
@@ -48,11 +54,6 @@ class DiskWriter:
         if self._task and self.is_writing:
             self._task.pause(seconds)
 
-    def await_write(self) -> None:
-        """Waits without a limit, since the job has nothing else left to do. A signal can interrupt it."""
-        while self.is_writing:
-            self.pause(1.0)
-
     def cancel(self) -> None:
         """Gives up the write that is going on. It leaves no whole snapshot, and removes none."""
         if self._task:
@@ -76,23 +77,31 @@ class DiskWriter:
         if snapshot and self.folder and not self.is_writing and not self._has(self.folder, snapshot):
             self._warn(f"{self.folder.path_of(snapshot)} lacks some ranks. All hosts must share that folder.")
 
-    def begin_last(self, share: Share, *, tells_of_part: bool) -> None:
+    def begin_last(self, share: Share) -> None:
         """Begins to write the newest snapshot, when the job ends. No slot may change any more."""
         if folder := self.folder:
             earlier = self._task
 
             def write(sleep: Callable[[float], None]) -> None:
-                while earlier and earlier.is_running:  # It may well be writing the same snapshot.
-                    earlier.pause(1.0)
-                self._has_warned = False  # This write matters most.
-                self._write_newest(folder, share, tells_of_part, sleep)
+                _await(earlier)
+                self._write_newest(folder, share, sleep, tells_of_part=True)
 
             self._task = BackgroundTask(write)
 
+    def write_last(self, share: Share, *, is_in_signal_handler: bool) -> None:
+        """Like `begin_last`, but on this thread. At exit, Python may not start another."""
+        if is_in_signal_handler:  # The other thread may need a lock that this one holds, such as the log's.
+            self.cancel()
+        else:
+            _await(self._task)
+        if self.folder:
+            self._write_newest(self.folder, share, lambda _: None, tells_of_part=False)
+
     def _write_newest(
-        self, folder: SnapshotFolder, share: Share, tells_of_part: bool, sleep: Callable[[float], None]
+        self, folder: SnapshotFolder, share: Share, sleep: Callable[[float], None], *, tells_of_part: bool
     ) -> None:
         """Another host may lack the newest snapshot that this one has. All have the one before it, then."""
+        self._has_warned = False  # This write matters most.
         held = self._slots.held()
         # The state at a `break` is no place for a later run to go on from: it may be inside a step.
         own = [each for each, ranks in held.items() if ranks >= set(share.ranks) and not each.is_over]

@@ -56,11 +56,6 @@ class Storage:
     def __post_init__(self) -> None:
         self.disk = DiskWriter(self.slots, self.notify)
 
-    def save_newest(self, *, tells_of_part: bool) -> None:
-        """Begins to write the newest snapshot to disk. The keeper must be closed."""
-        if self.share:
-            self.disk.begin_last(self.share, tells_of_part=tells_of_part)
-
 
 class Keeper:
     """It listens from the moment it is made. Until a rank reaches `steps`, it does nothing else."""
@@ -259,9 +254,9 @@ class Keeper:
         """Ends the rounds, and keeps the slots. A rank that still runs takes no more snapshots."""
         if self._is_closed:
             return
-        self._is_closed = True
         self._server.stop()  # First, so that the snapshots which it still hears of count.
         self._state.close()
+        self._is_closed = True  # Not sooner: if a signal cuts this short, the next call must stop the rounds.
         self._server.close()
         self._meeting.close()
         if self._rounds:

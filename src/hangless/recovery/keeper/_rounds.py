@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from hangless.recovery.keeper._disk import DiskWriter
 from hangless.recovery.keeper._hosts import MAX_CHECK_INTERVAL
 from hangless.recovery.keeper._meeting import Meeting, Site
-from hangless.recovery.keeper._schedule import RoundReport, Schedule, merge, report_of
+from hangless.recovery.keeper._schedule import RoundReport, Schedule, merge, overdue_after, report_of
 from hangless.recovery.keeper._slots import SnapshotId
 from hangless.recovery.keeper._state import KeeperState
 
@@ -51,20 +51,21 @@ class Rounds:
             if report.wants_stop:
                 state.stop_snapshots()
                 return
-            self._disk.check_last()
+            if not self._is_loop_ending():  # Else another host may have given its write up.
+                self._disk.check_last()
             snapshot = state.snapshot_at(report.step, report.is_over)
             if report.is_whole and self._meeting.has_mirror:
                 report = self._mirror(snapshot, report)
             with state.while_open():
                 if report.is_whole:
-                    state.committed = snapshot
+                    state.commit(snapshot)
                     if (report.wants_saving or report.is_last) and not report.is_over:
                         self._disk.begin(snapshot, self._site.share)
                 if report.is_last:
                     return
                 step = self._schedule.next_step(report, state.every)
                 for rank in state.clients:
-                    state.lend(rank, step)
+                    state.lend(rank, step, overdue_after(report, step, state.every))
 
     def _own_report(self) -> RoundReport:
         answers = self._state.await_answers()
@@ -72,9 +73,16 @@ class Rounds:
             return _STOP
         deadline = time.monotonic() + _DISK_TIMEOUT
         while self._disk.is_writing and time.monotonic() < deadline:
+            if self._is_loop_ending():  # The ranks wait to take their last snapshot, which matters more.
+                with self._state.while_open():
+                    self._disk.cancel()
+                break
             self._disk.pause(_DISK_CHECK_INTERVAL)
             self._state.sleep(0)
         return replace(merge(list(map(report_of, answers))), wants_saving=self._disk.is_due)
+
+    def _is_loop_ending(self) -> bool:
+        return any(position.has_ended for position in self._state.positions().values())
 
     def _agree(self, report: RoundReport) -> RoundReport:
         current = max((position.step for position in self._state.positions().values()), default=0)

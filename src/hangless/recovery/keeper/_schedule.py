@@ -15,6 +15,9 @@ BUDGET = 0.015
 """The share of a loop's time that automatic snapshots take. The keeper and cold caches add a little."""
 _MIN_STEP_TIME = 1e-6
 _MAX_LEAD_TIME = 10.0
+# A snapshot is overdue after this multiple of the time that its steps should have taken, and this margin.
+_OVERDUE_FACTOR = 3
+_OVERDUE_MARGIN = 1.0
 
 
 class RoundReport(Struct, frozen=True):
@@ -74,3 +77,11 @@ class Schedule:
             self._lead_time = min(max(self._lead_time, step_time / 2) * 2, _MAX_LEAD_TIME)
         ahead = report.current_step + 1 + int(self._lead_time / step_time)
         return max(ahead, report.step + math.ceil(report.cost / (BUDGET * step_time)), report.step + 1)
+
+
+def overdue_after(report: RoundReport, step: int, every: int | None) -> float:
+    """The `Plan.overdue_after` for a snapshot at this step.
+
+    Without it, a plan that was made during quick steps, as while a buffer fills, could lie hours ahead.
+    """
+    return math.inf if every else _OVERDUE_FACTOR * (step - report.step) * report.step_time + _OVERDUE_MARGIN

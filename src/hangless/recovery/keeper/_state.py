@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import socket
 import threading
 from collections.abc import Iterator
@@ -98,14 +99,22 @@ class KeeperState:
                     return answers
                 self.lock.wait()
 
-    def lend(self, rank: int, step: int) -> None:
+    def commit(self, snapshot: SnapshotId) -> None:
+        """Notes that all ranks have this snapshot, and forgets the one before it."""
+        with self.while_open():
+            self.committed = snapshot
+            if not snapshot.is_over:  # Such a one never goes to disk, so the one before is still needed.
+                for rank in self._share.ranks:
+                    self._slots.vacate(rank, snapshot)
+
+    def lend(self, rank: int, step: int, overdue_after: float = math.inf) -> None:
         """Begins the next round for one rank. The answer of a rank whose loop has ended stands."""
         with self.while_open():
             client = self.clients[rank]
             if not (client.taken and client.taken.is_last):
                 client.taken = None
                 client.slot = self._slots.vacate(rank, self.committed)
-                unix_socket.send(client.connection, Plan(client.slot, step))
+                unix_socket.send(client.connection, Plan(client.slot, step, overdue_after))
 
     def stop_snapshots(self) -> None:
         with self.while_open():

@@ -5,6 +5,7 @@ Its memory ends with the rank, so it serves only to write snapshots to disk with
 
 from __future__ import annotations
 
+import atexit
 import logging
 import os
 import signal
@@ -39,7 +40,10 @@ class OwnKeeper:
         self._pid = os.getpid()
         self._is_saving = False
         self._has_put_off_signal = False
+        self._is_closed = False
         self._previous: Any = None
+        # If a variable holds the loop's iterator, that is closed only when no thread can run any more.
+        atexit.register(self.close, False)
         # Python lets no other thread set a handler, and gives None for one that it did not set itself.
         is_main_thread = threading.current_thread() is threading.main_thread()
         if is_main_thread and signal.getsignal(signal.SIGTERM) not in (None, signal.SIG_IGN):
@@ -51,27 +55,30 @@ class OwnKeeper:
             if self._is_saving:
                 self._has_put_off_signal = True
                 return
-            self._save()
+            self._save(is_in_signal_handler=True)
         if callable(self._previous):
             self._previous(number, frame)
         else:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 
-    def _save(self) -> None:
+    def _save(self, *, is_in_signal_handler: bool) -> None:
         self._is_saving = True
         try:
             self._keeper.close()
-            self._storage.save_newest(tells_of_part=False)
-            self._storage.disk.await_write()
+            self._storage.disk.write_last(self._keeper.site.share, is_in_signal_handler=is_in_signal_handler)
         finally:
             self._is_saving = False
 
     def close(self, awaits_last_round: bool) -> None:
-        """Writes the newest snapshot, and frees the memory."""
+        """Writes the newest snapshot, and frees the memory. Only the first call does anything."""
+        if self._is_closed or os.getpid() != self._pid:
+            return
+        self._is_closed = True
+        atexit.unregister(self.close)
         if awaits_last_round:  # The other ranks may need this one's answer before they can take their last.
             self._keeper.has_finished.wait(ROUND_TIMEOUT)
-        self._save()
+        self._save(is_in_signal_handler=False)
         self._storage.slots.drop_all_but(())
         is_main_thread = threading.current_thread() is threading.main_thread()
         if is_main_thread and signal.getsignal(signal.SIGTERM) == self._on_sigterm:

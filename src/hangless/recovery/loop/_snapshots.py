@@ -31,6 +31,8 @@ class _Pending(NamedTuple):
     copies: list[CudaCopy]
     step_count: int
     """The steps since the snapshot before."""
+    setup_time: float
+    """The part of its cost that later snapshots will not have."""
 
 
 class SnapshotTaker:
@@ -71,15 +73,18 @@ class SnapshotTaker:
         self._counted_since = time.perf_counter()
 
     def before_step(self, step: int) -> None:
+        self._objects.between_steps()
         if self._every and step % self._every:
             self._finish_copy(0.0)
             return
         plan = self._await_plan() if self._every else self._plan_if_ready()
-        if plan and step >= plan.step:
+        if plan and (step >= plan.step or time.perf_counter() - self._counted_since > plan.overdue_after):
             self._take(plan, step)
 
     def at_end(self, step: int, *, is_over: bool) -> None:
         """Takes the last snapshot, so that a later failure does not run any step again."""
+        self._objects.between_steps()
+        self._has_waited_in_vain = False  # The keeper now gives up a slow write that has held the round up.
         if plan := self._await_plan():
             self._take(plan, step, is_last=True, is_over=is_over)
             if self._pending and self._finish_copy(ROUND_TIMEOUT):
@@ -115,7 +120,7 @@ class SnapshotTaker:
             return
         copies = self._copy(slot, places, list(state.tensors.values()))
         taken = Taken(step, layout.size, time.perf_counter() - began_at, step_time, is_last, is_over)
-        self._pending = _Pending(taken, copies, step_count)
+        self._pending = _Pending(taken, copies, step_count, slot.take_setup_time())
         if not copies:
             self._finish_copy(0.0)
         self._count_from(step)
@@ -145,7 +150,7 @@ class SnapshotTaker:
         """Answers the plan if its snapshot is complete within `timeout`. Returns whether none is pending."""
         if self._pending is None:
             return True
-        taken, copies, step_count = self._pending
+        taken, copies, step_count, setup_time = self._pending
         deadline = time.monotonic() + timeout
         while not all(copy.is_done() for copy in copies):
             if time.monotonic() >= deadline:
@@ -160,7 +165,7 @@ class SnapshotTaker:
             cost = max(copy.cost() for copy in copies)
             taken = replace(taken, cost=cost, step_time=max(taken.step_time, on_gpu))
         self._pending = None
-        self._keeper.answer(taken)
+        self._keeper.answer(replace(taken, cost=max(taken.cost - setup_time, 0.0)))
         return True
 
     def close(self) -> None:

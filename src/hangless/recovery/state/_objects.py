@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import json
 import mmap
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from hangless.compat._loaders import load_state
+from hangless.compat._stateful import layers_of_class, load_state, read_state
 from hangless.recovery._messages import UnusableSnapshotError
 from hangless.recovery.state._generators import state_of_generators
 from hangless.recovery.state._layout import TREE, tensors_in
@@ -47,23 +46,27 @@ class Objects:
         self._objects = objects
         self._meshes = Meshes()
         self.optimizers = [each for each in objects.values() if isinstance(each, torch.optim.Optimizer)]
-        self._refuse_old_fsdp()
+        self._sharded = layers_of_class(objects.values(), "FSDPModule")
+        # One rank may take a snapshot that another skips, so reading a state must not be a collective.
+        if layers_of_class(objects.values(), "FullyShardedDataParallel"):
+            raise TypeError(
+                "hangless.steps cannot save a FullyShardedDataParallel, whose state_dict makes collective "
+                "calls. Use fully_shard (FSDP2)."
+            )
 
-    def _refuse_old_fsdp(self) -> None:
-        """Its `state_dict` is a collective, and one rank may take a snapshot that another skips."""
-        fsdp = sys.modules.get("torch.distributed.fsdp")
-        for name, each in self._objects.items():
-            layers = each.modules() if fsdp and isinstance(each, torch.nn.Module) else ()
-            if fsdp and any(isinstance(layer, fsdp.FullyShardedDataParallel) for layer in layers):
-                raise TypeError(
-                    f"hangless.steps cannot save {name}: the state_dict of FullyShardedDataParallel makes "
-                    "collective calls. Use fully_shard (FSDP2)."
-                )
+    def between_steps(self) -> None:
+        """Does to the objects what reading their state would, so that it cannot matter which ranks read it.
+
+        FSDP2 leaves a model gathered after an evaluation, and its `state_dict` shards it again. Only the
+        ranks that had taken a snapshot would then gather it in the next step.
+        """
+        for layer in self._sharded:
+            layer.reshard()
 
     def state(self) -> State:
         """The state now, with that of the random generators."""
         splitter = Splitter(self._meshes)
-        states = {name: each.state_dict() for name, each in self._objects.items()}
+        states = {name: read_state(each) for name, each in self._objects.items()}
         with torch.no_grad():
             tree = {
                 "objects": {name: splitter.split(state, name) for name, state in states.items()},
@@ -82,8 +85,9 @@ class Objects:
         for name, each in self._objects.items():
             state = joiner.join(tree["objects"][name])
             if isinstance(each, torch.nn.Module):
-                _check_same_model(name, state, each.state_dict())
-            load_state(each, state)
+                _load_module(name, each, state)
+            else:
+                load_state(each, state)
         generators: dict[str, Any] = joiner.join(tree["generators"])
         return generators
 
@@ -130,14 +134,23 @@ def _describe(value: object) -> str:
     return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
 
 
-def _check_same_model(name: str, saved: Mapping[str, Any], current: Mapping[str, Any]) -> None:
-    """Compares the names, shapes and dtypes of a module's tensors, before any of them is overwritten."""
-    for key in {**current, **saved}:
-        now: Any = current.get(key)
-        if torch.nn.parameter.is_lazy(now):  # It takes its shape from the snapshot.
-            continue
-        if _describe(saved.get(key)) != _describe(now):
-            raise UnusableSnapshotError(
-                f"it belongs to another model: {name}.{key} is {_describe(saved.get(key))} there, "
-                f"and {_describe(now)} here"
-            )
+def _load_module(name: str, module: torch.nn.Module, saved: Mapping[str, Any]) -> None:
+    """Loads a module's state, or says how it differs. Torch would convert another dtype without a word."""
+    current = module.state_dict()
+    # Only parameters, since a module may give a buffer the saved shape as it loads. So may a lazy parameter.
+    for key, parameter in module.named_parameters():
+        if key in current and not torch.nn.parameter.is_lazy(parameter):
+            there = _describe(saved.get(key))
+            here = _describe(current[key])
+            if there != here:
+                raise UnusableSnapshotError(
+                    f"it belongs to another model: {name}.{key} is {there} there, and {here} here"
+                )
+    try:
+        module.load_state_dict(saved)
+    except RuntimeError as error:
+        heading, _, differences = str(error).partition("\n")
+        if not heading.startswith("Error(s) in loading state_dict") or "exception occurred" in differences:
+            raise  # It may not come again, as when memory has run out.
+        first = differences.strip().splitlines()[0].strip(". ")
+        raise UnusableSnapshotError(f"it belongs to another model, for {name} says: {first}") from None

@@ -49,6 +49,12 @@ def _find_class(name: str) -> Any:
     return found if isinstance(found, type) else None
 
 
+def _is_plain_data(value: Any) -> bool:
+    """Whether the bytes of this array or scalar are all there is to it."""
+    has_more = isinstance(value, np.ndarray) and type(value) not in (np.ndarray, np.memmap)
+    return value.dtype.kind not in "OVT" and not has_more
+
+
 def _bytes_of(array: np.ndarray[Any, Any]) -> torch.Tensor:
     return torch.from_numpy(array.flatten().view(np.uint8))
 
@@ -120,8 +126,8 @@ class Splitter:
         kind = type(value)
         if is_dtensor(value):
             return ["dtensor", self.split(value.to_local(), path), self._meshes.describe(value)]
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OV":
-            shape = value.shape if kind is np.ndarray else None
+        if isinstance(value, np.ndarray | np.generic) and _is_plain_data(value):
+            shape = value.shape if isinstance(value, np.ndarray) else None
             return ["numpy", self._tensor(_bytes_of(np.asarray(value)), path), value.dtype.str, shape]
         if kind is bytes:
             return ["bytes", self._tensor(_bytes_of(np.frombuffer(value, np.uint8)), path)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import subprocess
 import time
@@ -9,6 +10,16 @@ import time
 # `wait` checks at growing intervals between these, in seconds.
 _MIN_CHECK_INTERVAL = 0.0005
 _MAX_CHECK_INTERVAL = 0.01
+
+
+def reap_orphans() -> None:
+    """Reap all children that have ended. Call it only while no child's exit code is wanted.
+
+    While this process adopts a rank, it also gets any other descendant whose parent ends just then.
+    """
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            continue
 
 
 class AdoptedProcess:
