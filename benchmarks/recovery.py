@@ -35,9 +35,12 @@ TUNED_TORCHRUN = "--monitor-interval", 0.01, "--start-method", "fork", "--run-pa
 TUNED_LIGHTHOUSE = "--heartbeat_timeout_ms", 200, "--quorum_tick_ms", 10
 
 
-def run_hangless(job: Job, plan: Plan, python: Path, *, flags: tuple[str, ...] = ()) -> None:
+def run_hangless(
+    job: Job, plan: Plan, python: Path, *, flags: tuple[str, ...] = (), every: str = "auto"
+) -> None:
     options = *launcher_options(RANKS), "--max-restarts", len(plan.faults), *flags
-    job.wait(job.start(python, "-m", "hangless", "run", *options, SCRIPTS / "on_hangless.py", job.folder))
+    command = python, "-m", "hangless", "run", *options, SCRIPTS / "on_hangless.py", job.folder
+    job.wait(job.start(*command, HANGLESS_SNAPSHOT_EVERY=every))
 
 
 def start_torchrun(
@@ -96,6 +99,9 @@ NVIDIA = "nvidia-resiliency-ext"
 MODULES = {"torchft": "torchft", NVIDIA: "nvidia_resiliency_ext.inprocess"}
 CONTENDERS = {
     "hangless": Contender("hangless", run_hangless, is_ours=True, warms_up=True),
+    "every-step": Contender(
+        "hangless, every step", partial(run_hangless, every="1"), is_ours=True, warms_up=True
+    ),
     "watch": Contender(
         "hangless --watch", partial(run_hangless, flags=("--watch",)), is_ours=True, warms_up=True
     ),

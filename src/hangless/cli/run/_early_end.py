@@ -6,6 +6,7 @@ import contextlib
 import os
 import select
 import signal
+import socket
 import time
 from collections.abc import Iterable
 
@@ -13,9 +14,9 @@ from hangless import _native
 from hangless.cli.run._attempt import Attempt
 from hangless.record._verdict import Verdict
 
-# The pause between looks at a healthy job. The end of a rank cuts it short.
-_CHECK_INTERVAL = 0.025
-# The pause once a rank has failed, and its verdict is about to come.
+# The pause between looks at a healthy job. A rank that ends, or leaves its loop, cuts it short.
+_CHECK_INTERVAL = 0.1
+# The pause for a while after that, when a verdict may be about to come.
 _VERDICT_CHECK_INTERVAL = 0.003
 # A verdict comes at once if any rank waits for the one that has failed. After this, the others are ended
 # without one, and the verdict is drawn from what they leave.
@@ -29,23 +30,34 @@ class EarlyEnd:
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
+        self._alert_until = 0.0
         self._changed_at = -1
         self._has_read_twice = False
         self._has_error = False
 
-    def pause(self, *, awaits_verdict: bool) -> None:
-        """Sleeps until it is time for the next look, or until a rank ends."""
-        self._await_any(self._attempt.running, _VERDICT_CHECK_INTERVAL if awaits_verdict else _CHECK_INTERVAL)
+    def pause(self, hang_ups: socket.socket) -> None:
+        """Sleeps until it is time for the next look. `hang_ups` is the keeper's."""
+        is_alert = time.monotonic() < self._alert_until
+        ready = self._await_any(
+            self._attempt.running, _VERDICT_CHECK_INTERVAL if is_alert else _CHECK_INTERVAL, hang_ups
+        )
+        if hang_ups.fileno() in ready:
+            hang_ups.recv(len(self._attempt.pids))
+        if ready:
+            self._alert_until = time.monotonic() + _VERDICT_TIMEOUT
 
-    def _await_any(self, ranks: Iterable[int], seconds: float) -> None:
+    def _await_any(self, ranks: Iterable[int], seconds: float, *sockets: socket.socket) -> list[int]:
+        """Sleeps until one of the ranks ends or a socket is readable. Returns the descriptors that did."""
         with contextlib.ExitStack() as cleanup:
             poll = select.poll()
+            for each in sockets:
+                poll.register(each, select.POLLIN)
             for rank in ranks:
                 with contextlib.suppress(OSError):  # The kernel may have no pidfds.
                     fd = _native.pidfd(self._attempt.pids[rank])
                     cleanup.callback(os.close, fd)
                     poll.register(fd, select.POLLIN)
-            poll.poll(seconds * 1000)
+            return [fd for fd, _ in poll.poll(seconds * 1000)]
 
     def has_any_got_error(self) -> bool:
         """Whether a rank has been given the error for a failed group. It reads files only after a change."""

@@ -15,16 +15,15 @@ from typing import IO, Any
 
 from hangless.cli._terminal import print_notice
 from hangless.cli.run._early_end import EarlyEnd
+from hangless.cli.run._end_reasons import EndReasons, verdict_of
 from hangless.cli.run._faults import FaultLog, error_behind
 from hangless.cli.run._joining import Joiner
 from hangless.cli.run._last_write import await_write, signals_noted
-from hangless.cli.run._other_hosts import Ending
 from hangless.cli.run._supervisor import Supervisor
 from hangless.compat._rendezvous import Rendezvous
 from hangless.diagnosis._text import ranks
 from hangless.record import _run_folder
 from hangless.record._run_folder import RunFolder
-from hangless.record._snapshot import State
 from hangless.record._verdict import Cause, Verdict
 from hangless.recovery._messages import KEEPER_VARIABLE, STORE_PREFIX_VARIABLE
 from hangless.recovery.keeper._keeper import Keeper
@@ -37,8 +36,6 @@ _FINISH_TIMEOUT = 300.0
 # A host whose ranks have failed without a verdict waits this long for another host to pass one on.
 _RELAY_TIMEOUT = 1.0
 _RELAY_CHECK_INTERVAL = 0.01
-# The monitors get this much longer than `unreachable_after` to report a lost host. Their verdict says more.
-_MONITORS_LEAD = 3.0
 
 
 class RecoveringSupervisor(Supervisor):
@@ -59,6 +56,7 @@ class RecoveringSupervisor(Supervisor):
     def _begin_attempt(self, pids: Mapping[int, int], world_size: int) -> None:
         super()._begin_attempt(pids, world_size)
         self._early_end = EarlyEnd(self._attempt)
+        self._end_reasons = EndReasons(self._attempt, self._early_end, self._watched, self._joiner)
         self._finished_at: float | None = None
 
     @property
@@ -112,7 +110,7 @@ class RecoveringSupervisor(Supervisor):
     def await_news(self) -> bool:
         """A job that uses `steps` stays out of torchrun's loop, which is slow and fails with a lost store."""
         if self._joiner.uses_steps:
-            self._early_end.pause(awaits_verdict=bool(self._attempt.failures) and self._may_end_early)
+            self._early_end.pause(self._keeper.hang_ups)
         return self._joiner.uses_steps
 
     @property
@@ -142,11 +140,9 @@ class RecoveringSupervisor(Supervisor):
     def _ends_now(self) -> bool:
         """Ends the ranks if the attempt has failed and there is nothing to wait for. Returns whether so."""
         self._attempt.note_exits()
-        verdict = self._own_verdict() if self._may_end_early else None
-        ending = self._ending_elsewhere()
-        # If no restart follows, ranks that have failed or have caught the error get their usual time.
-        if ending and not verdict and (self._will_restart(ending) or not self._is_failing()):
-            verdict = self._verdict_of(ending)
+        verdict = self._end_reasons.verdict(
+            self._keeper, has_restarts=self._restarts_left > 0, may_end_early=self._may_end_early
+        )
         if not verdict and not (self._may_end_early and self._early_end.has_waited_for_verdict()):
             return False
         if verdict:
@@ -156,67 +152,13 @@ class RecoveringSupervisor(Supervisor):
         self._early_end.kill_all()
         return True
 
-    def _ending_elsewhere(self) -> Ending | None:
-        others = self._joiner.others
-        if others is None:
-            return None
-        if others.ending or not (loss := others.loss):
-            return others.ending
-        if not self._keeper.hellos:  # New ranks would wait for that host, or the store, until their timeout.
-            return Ending(loss)
-        # Ranks in their loop need neither the store nor a launcher, so it takes a second sign to end them.
-        if not self._may_end_early:
-            return None
-        watched = self._watched.latest
-        if watched and watched.cause is Cause.UNREACHABLE:  # By itself that is no proof, and ends no job.
-            return Ending(watched)
-        return Ending(loss) if self._is_stuck_in_call() else None
-
-    def _is_stuck_in_call(self) -> bool:
-        """Whether a rank has waited for so long that the monitors, if they had contact, would have spoken."""
-        since = time.monotonic() - self._joiner.unreachable_after - _MONITORS_LEAD
-        if any(position.began_at > since for position in self._keeper.positions().values()):
-            return False
-        jobs = self._attempt.snapshots().values()
-        calls = (call for job in jobs for rank in job.ranks for call in rank.operations)
-        return any(call.state is State.PENDING and call.issued_at < since for call in calls)
-
-    def _will_restart(self, ending: Ending) -> bool:
-        return self._restarts_left > 0 and not ending.stop_reason
-
-    def _is_failing(self) -> bool:
-        return bool(self._attempt.failures or self._attempt.handling_error())
-
-    def _own_verdict(self) -> Verdict | None:
-        """The verdict that ends this attempt, if it has come."""
-        early_end = self._early_end
-        verdict = (
-            self._folder.requested_end() or self._watched.proof() or early_end.verdict_on_first_failure()
-        )
-        # An error that is caught outside the loop is the program's own affair, and so is its verdict.
-        if verdict or any(hello.had_error for hello in self._keeper.hellos):
-            return verdict
-        is_in_loop = any(not position.has_ended for position in self._keeper.positions().values())
-        if self._attempt.failures or (is_in_loop and early_end.has_any_got_error()):
-            return next(reversed(self._attempt.verdicts()), None)
-        return None
-
-    def _verdict_of(self, ending: Ending) -> Verdict:
-        if ending.verdict:
-            return ending.verdict
-        if ending.replaced is None or not self._keeper.members:
-            return Verdict(Cause.UNREACHABLE, (), "another host has given this attempt up")
-        lost = self._keeper.members[ending.replaced]
-        message = f"the host {lost.host_name} of {ranks(lost.ranks)} has been replaced by another"
-        return Verdict(Cause.UNREACHABLE, lost.ranks, message)
-
     def _have_others_finished(self, since: float) -> bool:
         """For a host whose own ranks have ended well. Until then, it may have to start them again."""
         others = self._joiner.others
         if others is None or others.have_all_finished:
             return True
         if others.ending:
-            self._final_verdict = self._verdict_of(others.ending)
+            self._final_verdict = verdict_of(others.ending, self._keeper)
             return True
         if not others.is_store_lost and (loss := others.loss):
             self._final_verdict = loss

@@ -87,6 +87,11 @@ class Keeper:
         return self._server.secret
 
     @property
+    def hang_ups(self) -> socket.socket:
+        """Becomes readable when a rank leaves its loop, which is the first sign of most faults."""
+        return self._server.hang_ups
+
+    @property
     def members(self) -> list[Member]:
         return self._meeting.members
 

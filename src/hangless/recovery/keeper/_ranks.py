@@ -26,6 +26,9 @@ class RankServer:
         self._listener = unix_socket.listen(keeper_address(self.secret))
         self._connections: list[socket.socket] = []
         self._wake_reader, self._wake_writer = socket.socketpair()
+        self.hang_ups, self._hang_up_writer = socket.socketpair()
+        """Gets a byte whenever a rank hangs up, as it does on leaving its loop. Each rank does so once."""
+        self._hang_up_writer.setblocking(False)
         self._selector = selectors.PollSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
         self._selector.register(self._wake_reader, selectors.EVENT_READ)
@@ -55,6 +58,8 @@ class RankServer:
         except EOFError:
             with contextlib.suppress(KeyError):
                 self._selector.unregister(connection)  # It stays open, since another thread may be sending.
+            with contextlib.suppress(BlockingIOError):
+                self._hang_up_writer.send(b"!")
 
     def stop(self) -> None:
         """Handles what has been sent so far, and then hangs up on the ranks."""
@@ -64,5 +69,6 @@ class RankServer:
     def close(self) -> None:
         """Frees the descriptors. It comes after `stop`, once no other thread sends."""
         if not self._thread.is_alive():
-            for each in (self._listener, self._wake_reader, self._wake_writer, *self._connections):
+            pairs = (self._wake_reader, self._wake_writer, self.hang_ups, self._hang_up_writer)
+            for each in (self._listener, *pairs, *self._connections):
                 each.close()

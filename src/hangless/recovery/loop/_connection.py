@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import select
+import socket
 import time
 
 from hangless.recovery._messages import (
@@ -101,6 +103,8 @@ class KeeperConnection:
 
     def close(self) -> None:
         self.is_stopped = True
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # A DataLoader's workers hold it open too.
         self._socket.close()
         while self.slots:
             os.close(self.slots.pop())

@@ -52,6 +52,8 @@ def _environment_at_start() -> dict[str, str]:
 
 def describe_imports() -> str:
     """This rank's `Description`, as one line of ASCII, for `WarmStarter.prepare`."""
+    if _torch_import.is_in_warm_rank:  # The server is prepared already, and a restart is waiting for this.
+        return ""
     at_torch = _torch_import.noted
     description = Description(
         command=sys.orig_argv,

@@ -48,6 +48,7 @@ def become_rank(start: Start, stdout: int, stderr: int, written: Mapping[str, st
     sys.modules["torch"].default_generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
+    _torch_import.is_in_warm_rank = True
     for function in _torch_import.left_for_ranks:
         function()
 

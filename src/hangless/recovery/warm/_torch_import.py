@@ -23,6 +23,8 @@ class TorchImport(NamedTuple):
 
 
 noted: TorchImport | None = None
+is_in_warm_rank = False
+"""This process is a fork of the server, and has never imported torch itself."""
 left_for_ranks: list[Callable[[], None]] = []
 """In the fork server, what each of its ranks must call in place of importing torch."""
 
