@@ -80,8 +80,13 @@ class RecoveringJob:
         self.launchers = []
         return [self.launch(host, index) for index, host in enumerate(self.hosts)]
 
-    def launch(self, host, index):
-        """Runs the command of the job's host with this index."""
+    def launch(self, host, index, prelude="", **env):
+        """Runs the command of the job's host with this index. The launcher first runs the code `prelude`."""
+        program = (
+            ["-c", f"{prelude}\nfrom hangless.cli._app import main; main()"]
+            if prelude
+            else ["-m", "hangless"]
+        )
         store = self.hosts[0].address
         conf = [self._conf] if self._conf else []
         if self._rendezvous == "static":
@@ -94,10 +99,14 @@ class RecoveringJob:
         log = self._folder / f"launcher-{len(self._all)}-on-{host.name}.log"
         with log.open("w") as file:
             process = subprocess.Popen(
-                host.command(sys.executable, "-m", "hangless", "run", *words),
+                host.command(sys.executable, *program, "run", *words),
                 cwd=self._folder,
                 # A launcher that is killed leaves its temporary folders behind.
-                env=os.environ | own | {"OMP_NUM_THREADS": "1", "TMPDIR": str(self._folder)} | self._env,
+                env=os.environ
+                | own
+                | {"OMP_NUM_THREADS": "1", "TMPDIR": str(self._folder)}
+                | self._env
+                | env,
                 stdout=file,
                 stderr=file,
             )

@@ -137,3 +137,30 @@ def test_sigterm_has_a_waiting_survivor_save_all_ranks(network, tmp_path):
     assert survivor.faults == ["in step 5: ranks 2-3 on node1 (unreachable)"], str(job)
     [manifest] = tmp_path.glob("saved/step-[45]-*/manifest.json")
     assert len(list(manifest.parent.glob("rank-*.safetensors"))) == 4
+
+
+FAILS_ONCE = """
+from hangless.recovery.keeper._meeting import Meeting
+
+fetch_missing = Meeting._fetch_missing
+
+def fetch_and_fail(*args):
+    Meeting._fetch_missing = fetch_missing
+    fetch_missing(*args)
+    raise OSError("the link has failed")
+
+Meeting._fetch_missing = fetch_and_fail
+"""
+
+
+def test_a_replacement_whose_fetch_fails_tries_again_and_no_snapshot_is_lost(network, tmp_path):
+    job = RecoveringJob(network, tmp_path, "static", "--max-restarts=1")
+    job.hold_at(9)
+    survivor, lost = job.start()
+    job.await_hold(9)
+    job.destroy(lost)
+    job.release(9)
+    replacement = job.launch(network.add(9), 1, prelude=FAILS_ONCE)
+    job.await_same_bits()
+    assert "the link has failed. Trying again." in survivor.output, str(job)
+    assert replacement.starts in ([(1, 8)], [(1, 9)]), str(job)

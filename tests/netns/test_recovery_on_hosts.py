@@ -1,6 +1,8 @@
 """A job that uses `steps` on several hosts, all of which stay: its ranks fail, or it is told to stop."""
 
 import re
+import signal
+import time
 
 import pytest
 from recovering_jobs import STEPS, RecoveringJob
@@ -90,3 +92,51 @@ def test_a_firewall_before_the_mirror_costs_one_warning(network, tmp_path):
     assert first.output.count("cannot be mirrored from node1") == 1, str(job)
     assert "mirror" not in second.output, str(job)
     assert first.starts in ([(0, 0), (0, 5)], [(0, 0), (0, 6)]), str(job)
+
+
+def test_hosts_that_find_different_snapshots_on_disk_refuse_to_go_on(network, tmp_path):
+    job = RecoveringJob(network, tmp_path, "static", "--max-restarts=1")
+    job.hold_at(5)
+    launchers = [
+        job.launch(host, index, HANGLESS_SNAPSHOT_DIR="first") for index, host in enumerate(job.hosts)
+    ]
+    job.await_hold(5)
+    for launcher in launchers:
+        launcher.process.terminate()
+    job.await_end(143)
+    job.launchers = []
+    for index, folder in enumerate(["first", "second"]):
+        job.launch(job.hosts[index], index, HANGLESS_SNAPSHOT_DIR=folder)
+    job.await_end(1)
+    for launcher in job.launchers:
+        assert re.search(r"different snapshots in snapshot_dir: step-\S+ and none", launcher.output), str(job)
+
+
+def test_a_job_that_is_suspended_and_resumed_does_not_restart(network, tmp_path):
+    job = RecoveringJob(
+        network, tmp_path, "static", "--max-restarts=1", env={"HANGLESS_UNREACHABLE_AFTER": "8"}
+    )
+    job.plant(5, 1, "hold")
+    launchers = job.start()
+    job.await_text(launchers[1], "holds at 5")
+    for host in reversed(job.hosts):
+        host.send_signals(signal.SIGSTOP)
+    time.sleep(12)  # Longer than a host may be silent, and a call may then wait.
+    for host in job.hosts:
+        host.send_signals(signal.SIGCONT)
+        time.sleep(0.3)  # The first host looks at the other before that has moved again.
+    job.release(5)
+    job.await_same_bits()
+    assert [len(launcher.starts) for launcher in launchers] == [1, 1], str(job)
+
+
+def test_a_host_that_finishes_long_after_the_other_has_left_ends_at_once(network, tmp_path):
+    job = RecoveringJob(network, tmp_path, "static")
+    job.plant("end", 0, "hold")
+    job.launch(job.hosts[0], 0)
+    early = job.launch(
+        job.hosts[1], 1, prelude="import hangless.cli.run._recovery as it; it._FINISH_TIMEOUT = 0"
+    )
+    job.until(lambda: early.process.poll() is not None)
+    job.release("end")
+    job.await_same_bits()

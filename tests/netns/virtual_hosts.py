@@ -73,6 +73,12 @@ class Host:
 
     def kill(self):
         """Kills the processes that the test has put on this host, and their descendants."""
+        self.send_signals(
+            signal.SIGSTOP, signal.SIGKILL
+        )  # All are stopped first, so that none sees another die.
+
+    def send_signals(self, *numbers):
+        """Sends each signal in turn to all the processes that `kill` would kill."""
         with contextlib.ExitStack() as descriptors:
             marked = []
             for process in self.processes():
@@ -83,8 +89,7 @@ class Host:
                     descriptors.callback(os.close, pidfd)
                     if self._has_marked(pidfd):
                         marked.append(pidfd)
-            # All are stopped first, so that none sees another die.
-            for number in (signal.SIGSTOP, signal.SIGKILL):
+            for number in numbers:
                 for pidfd in marked:
                     with contextlib.suppress(ProcessLookupError):
                         signal.pidfd_send_signal(pidfd, number)

@@ -5,11 +5,13 @@ import os
 import random
 import socket
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
 from waiting import until
 
+from hangless.cli.run._joining import Joiner
 from hangless.recovery._messages import Hello, Taken
 from hangless.recovery.keeper._disk import Share
 from hangless.recovery.keeper._hosts import Hosts
@@ -117,3 +119,14 @@ def test_the_tightest_cgroup_limits_the_memory_and_cached_files_do_not(tmp_path,
     monkeypatch.setattr(_memory, "_CGROUPS", tmp_path)
     monkeypatch.setattr(_memory, "_OWN_CGROUPS", tmp_path / "own")
     assert _memory.available_memory() == 500
+
+
+def test_launchers_choose_the_kind_of_a_restart_with_what_every_store_has():
+    """The store of the etcd rendezvous has only these methods, and jobs without `steps` get here too."""
+    whole = dist.HashStore()
+    store = SimpleNamespace(set=whole.set, get=whole.get, add=whole.add, check=whole.check)
+    joiners = [Joiner(), Joiner()]
+    for joiner in joiners:
+        joiner._attempts = 2
+    assert not joiners[0]._do_others_recover(store)
+    assert joiners[1]._chosen_kind(store, "steps") == "plain"

@@ -43,7 +43,7 @@ class EndReasons:
     def verdict(self, keeper: Keeper, *, has_restarts: bool, may_end_early: bool) -> Verdict | None:
         """The verdict over which the ranks are to be killed now, if there is one."""
         if may_end_early and (own := self._own_verdict(keeper)):
-            return own
+            return self._first_cause(own, keeper)
         ending = self._ending_elsewhere(keeper, may_end_early=may_end_early)
         if ending is None:
             return None
@@ -52,6 +52,15 @@ class EndReasons:
         if not will_restart and (self._attempt.failures or self._attempt.handling_error()):
             return None
         return verdict_of(ending, keeper)
+
+    def _first_cause(self, own: Verdict, keeper: Keeper) -> Verdict:
+        """Ranks of another host may have died because their launcher ended them. It has then said why."""
+        others = self._joiner.others
+        if others and own.cause is Cause.DIED and set(own.culprits).isdisjoint(keeper.site.share.ranks):
+            others.catch_up()
+            if others.ending and others.ending.verdict:
+                return others.ending.verdict
+        return own
 
     def _own_verdict(self, keeper: Keeper) -> Verdict | None:
         attempt = self._attempt

@@ -26,7 +26,7 @@ from hangless.group.rendezvous._own_address import AddressHint, OwnAddress
 from hangless.recovery._messages import UnusableSnapshotError
 from hangless.recovery.keeper._disk import Share
 from hangless.recovery.keeper._hosts import PREFIX, Hosts, Sleep
-from hangless.recovery.keeper._keeper import Keeper, Storage
+from hangless.recovery.keeper._keeper import Keeper, OutOfReachError, Storage
 from hangless.recovery.keeper._meeting import Site
 from hangless.system._background import BackgroundTask
 from hangless.system._threads import is_ours
@@ -66,6 +66,7 @@ class Joiner:
         self._has_restarted = False
         self._began_at = 0.0
         self._has_said_waiting = False
+        self._has_said_out_of_reach = False
 
     @property
     def uses_steps(self) -> bool:
@@ -122,18 +123,20 @@ class Joiner:
     # different ways, and never meet. Torch's static rendezvous does not make them wait for each other either.
     # So the first to come back decides for all.
 
-    @property
-    def _choice_key(self) -> str:
-        return f"{PREFIX}/kind of attempt {self._attempts}"
+    def _chosen_kind(self, store: Store, proposed: str) -> str:
+        key = f"{PREFIX}/kind of attempt {self._attempts}"
+        if store.add(f"{key}/proposals", 1) == 1:  # Not `compare_set`, which etcd's store lacks.
+            store.set(key, proposed)
+        return store.get(key).decode()
 
     def _propose_recovery(self, store: Store) -> None:
-        if store.compare_set(self._choice_key, "", "steps") == b"steps":
+        if self._chosen_kind(store, "steps") == "steps":
             store.set(RECOVERING_KEY, "")
 
     def _do_others_recover(self, store: Store) -> bool:
         if store.check([RECOVERING_KEY]):
             return True
-        return self._attempts > 1 and store.compare_set(self._choice_key, "", "plain") == b"steps"
+        return self._attempts > 1 and self._chosen_kind(store, "plain") == "steps"
 
     def _begin(self, placement: Placement) -> Keeper:
         if self._others:
@@ -166,6 +169,7 @@ class Joiner:
         """`placement` is the outcome of a rendezvous that has been run already, if there is one."""
         self._began_at = time.monotonic()
         self._has_said_waiting = False
+        self._has_said_out_of_reach = False
         while True:
             try:
                 if placement is None:
@@ -243,6 +247,9 @@ class Joiner:
             raise JobStoppedError(str(task.error))
         if isinstance(task.error, CLOSED_ERRORS):
             raise JobStoppedError("another host has ended the job")
+        if isinstance(task.error, OutOfReachError) and not self._has_said_out_of_reach:
+            self._has_said_out_of_reach = True
+            print_notice(f"{task.error}. Trying again.")
         if task.result is not None:
             return task.result
         if self._placement and self._placement.host_count == 1:

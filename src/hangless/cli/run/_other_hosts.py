@@ -20,6 +20,7 @@ from hangless.record._verdict import Cause, Verdict
 from hangless.recovery.keeper._hosts import PREFIX, Sleep, ended_key, replaced_key
 from hangless.recovery.keeper._keeper import Keeper
 from hangless.recovery.keeper._meeting import Member
+from hangless.system._awake_clock import AwakeClock
 from hangless.system._json import from_json, to_json
 from hangless.system._threads import start_thread
 
@@ -50,10 +51,13 @@ class OtherHosts:
         """`has_store` says that the store may end with this launcher."""
         self.ending: Ending | None = None
         self.have_all_finished = False
+        self.has_any_left = False
+        """A launcher has ended without waiting for the rest. It is known once all have finished."""
         self._keeper = keeper
         self._hosts = keeper.site.hosts
         self._lost_after = lost_after
         self._has_store = has_store
+        self._clock = AwakeClock()  # So that a job which is suspended and resumed loses no host.
         self._asked_at: float | None = None
         self._has_failed = False
         self._has_finished = False
@@ -66,7 +70,7 @@ class OtherHosts:
     @property
     def is_store_lost(self) -> bool:
         asked_at = self._asked_at
-        return self._has_failed or (asked_at is not None and time.monotonic() > asked_at + self._lost_after)
+        return self._has_failed or (asked_at is not None and self._clock.now() > asked_at + self._lost_after)
 
     @property
     def stop_reason(self) -> str:
@@ -88,7 +92,7 @@ class OtherHosts:
 
     def _run(self, shared: Store) -> None:
         try:
-            self._asked_at = time.monotonic()
+            self._asked_at = self._clock.now()
             store = own_connection(shared)  # Torch's rendezvous waits inside the store, on the shared one.
             has_announced = False
             while True:
@@ -107,7 +111,7 @@ class OtherHosts:
                     request = _do_nothing
                 if request is None:
                     return
-                self._asked_at = time.monotonic()
+                self._asked_at = self._clock.now()
                 request(store)
         except RuntimeError:
             self._has_failed = True
@@ -121,6 +125,7 @@ class OtherHosts:
             if store.check([ended_key(prefix)]):
                 self.ending = _ending_of(store, prefix)
             elif self._has_finished and self._count_finished(store, prefix) >= self._hosts.count:
+                self.has_any_left = store.check([f"{prefix}/left"])
                 self.have_all_finished = True
             else:
                 self._feel_pulse(store, prefix)
@@ -143,10 +148,10 @@ class OtherHosts:
         if not members:  # The other may not have come yet.
             return
         before = (self._hosts.index - 1) % self._hosts.count
-        asked_at = time.monotonic()  # Before the request, so that a slow store does not count as silence.
+        asked_at = self._clock.now()  # Before the request, so that a slow store does not count as silence.
         pulse = store.add(f"{prefix}/pulse {before}", 0)
         if self._pulse is None or pulse != self._pulse[0]:
-            self._pulse = pulse, time.monotonic()
+            self._pulse = pulse, self._clock.now()
             self._silent = None
         elif asked_at > self._pulse[1] + self._lost_after:
             # One whose ranks have finished may have grown tired of waiting for the rest.
@@ -169,6 +174,19 @@ class OtherHosts:
         """Says that all ranks of this host have ended well."""
         self._has_finished = True
         self._requests.put(_do_nothing)
+
+    def leave(self) -> None:
+        """Says that this launcher, whose ranks have finished, waits no longer for the others."""
+        self._requests.put(lambda store: store.set(f"{self._hosts.prefix}/left", ""))
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        """Waits a moment for the requests that have been made, and for the news that the store has now."""
+        if self._thread.is_alive() and not self.is_store_lost:
+            done = threading.Event()
+            self._requests.put(_do_nothing)  # Each request is followed by a reading.
+            self._requests.put(lambda store: done.set())
+            done.wait(_JOIN_TIMEOUT)
 
     def await_requests(self, sleep: Sleep) -> None:
         """Waits until the store has got the requests that have been made, or has failed."""

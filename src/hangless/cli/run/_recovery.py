@@ -147,6 +147,10 @@ class RecoveringSupervisor(Supervisor):
             return False
         if verdict:
             self._folder.request_end(verdict)  # So that the monitor adds no verdict on the signals.
+        if verdict and verdict.cause is Cause.UNREACHABLE and (others := self._joiner.others):
+            # It may be ours alone. Told only after the kill, another host would blame the ranks that we end.
+            others.end_attempt(verdict)
+            others.catch_up()
         self._final_verdict = verdict
         self._is_over = True
         self._early_end.kill_all()
@@ -156,6 +160,8 @@ class RecoveringSupervisor(Supervisor):
         """For a host whose own ranks have ended well. Until then, it may have to start them again."""
         others = self._joiner.others
         if others is None or others.have_all_finished:
+            if others and others.has_any_left:  # Torchrun's last barrier would wait for it.
+                self._joiner.give_up_on_store()
             return True
         if others.ending:
             self._final_verdict = verdict_of(others.ending, self._keeper)
@@ -164,6 +170,7 @@ class RecoveringSupervisor(Supervisor):
             self._final_verdict = loss
             return True
         if others.is_store_lost or time.monotonic() > since + _FINISH_TIMEOUT:
+            others.leave()
             self._joiner.give_up_on_store()
             return True
         return False

@@ -100,22 +100,26 @@ class DiskWriter:
     def _write_newest(
         self, folder: SnapshotFolder, share: Share, sleep: Callable[[float], None], *, tells_of_part: bool
     ) -> None:
-        """Another host may lack the newest snapshot that this one has. All have the one before it, then."""
+        """Writes the snapshots that all ranks of this host have: two, until the newer is committed."""
         self._has_warned = False  # This write matters most.
         held = self._slots.held()
         # The state at a `break` is no place for a later run to go on from: it may be inside a step.
-        own = [each for each, ranks in held.items() if ranks >= set(share.ranks) and not each.is_over]
-        for snapshot in sorted(own, reverse=True):
+        own = sorted(each for each, ranks in held.items() if ranks >= set(share.ranks) and not each.is_over)
+        if len(share.ranks) == share.world_size:
+            own = own[-1:]
+        # The older comes first. Another host may lack the newer, and time may be short.
+        completed = []
+        for snapshot in own:
             # The mirrored ranks come last. Their own host has written them by then, unless it is lost.
             ranks = [*sorted(share.ranks), *sorted(held[snapshot] - set(share.ranks))]
-            is_written = self._write(folder, snapshot, ranks, share.world_size, sleep)
-            if self._has(folder, snapshot):
-                if tells_of_part or is_written:
-                    self._notify(f"the snapshot of step {snapshot.step} is saved in {folder.root}")
-                return
-        if own and tells_of_part and not self._has_warned:
+            is_completed_here = self._write(folder, snapshot, ranks, share.world_size, sleep)
+            if is_completed_here or (tells_of_part and self._has(folder, snapshot)):
+                completed.append(snapshot)
+        if completed:
+            self._notify(f"the snapshot of step {completed[-1].step} is saved in {folder.root}")
+        elif own and tells_of_part and not self._has_warned:
             self._notify(
-                f"{text.ranks(share.ranks)} of step {max(own).step}: saved in {folder.root}. "
+                f"{text.ranks(share.ranks)} of step {own[-1].step}: saved in {folder.root}. "
                 "The snapshot is whole once the other hosts have saved theirs there."
             )
 

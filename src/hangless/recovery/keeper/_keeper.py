@@ -40,6 +40,13 @@ from hangless.system._threads import start_thread
 
 # After this, `close` leaves the thread of the rounds behind. It has ended by then, unless the store is lost.
 _JOIN_TIMEOUT = 0.25
+# Ranks that go on from the disk wait this long for all hosts to have found the same there. After that they
+# begin, since this wait is no collective call and would hide a rank that hangs, and may be refused later.
+_COMPARISON_TIMEOUT = 4.0
+
+
+class OutOfReachError(Exception):
+    """A host could not fetch its ranks' snapshot. Another meeting may succeed."""
 
 
 @dataclass
@@ -78,6 +85,7 @@ class Keeper:
         self._saved: Saved | None = None
         self._ranks: dict[socket.socket, int] = {}
         self._is_closed = False
+        self._has_compared = threading.Event()
         self._rounds: threading.Thread | None = None
         self._server = RankServer(self._handle)
 
@@ -111,7 +119,8 @@ class Keeper:
     def _meet(self, sleep: Sleep, *, is_restart: bool) -> None:
         storage = self._storage
         share = self.site.share
-        self._meeting.hold(sleep, storage.share.world_size if storage.share else 0, is_restart=is_restart)
+        # A new launcher holds only what it has fetched, in a meeting that was given up, for this world size.
+        self._meeting.hold(sleep, (storage.share or share).world_size, is_restart=is_restart)
         if is_restart and (whole := newest_whole(self.members)):
             snapshot, world_size = whole
             if world_size != share.world_size:
@@ -120,10 +129,10 @@ class Keeper:
                     f"and the job's is now {share.world_size}"
                 )
             if problems := self._meeting.collect(snapshot, sleep):
-                storage.notify(f"the snapshot of step {snapshot.step} is out of reach. {problems[0]}")
-            else:
-                self._state.committed = snapshot
-                self._state.set_lineage(snapshot.lineage)
+                # To go on without it would overwrite the only copies.
+                raise OutOfReachError(f"the snapshot of step {snapshot.step} is out of reach: {problems[0]}")
+            self._state.committed = snapshot
+            self._state.set_lineage(snapshot.lineage)
         with self._state.while_open():
             mirrored = self._meeting.mirrored.ranks if self._meeting.has_mirror else ()
             storage.slots.drop_all_but({*share.ranks, *mirrored})
@@ -135,7 +144,9 @@ class Keeper:
         try:
             if not self.has_met.is_set():
                 self._meet(self._state.sleep, is_restart=False)
-            Rounds(self.site, self._state, self._meeting, self._storage.disk, self._storage.notify).run()
+            self._compare_starts()
+            if not self.refusal:
+                Rounds(self.site, self._state, self._meeting, self._storage.disk, self._storage.notify).run()
         except CancelledError:
             pass
         except (OSError, RuntimeError) as error:  # Torch's errors for a lost store are the latter.
@@ -147,7 +158,22 @@ class Keeper:
                 )
         finally:
             self._meeting.hang_up()
+            self._has_compared.set()
             self.has_finished.set()
+
+    def _compare_starts(self) -> None:
+        """Refuses to go on if the hosts have found different snapshots on disk. Each has looked by itself."""
+        own = self._saved.path.name if self._saved else "none"
+        found = dict.fromkeys(self.site.hosts.gather(own, str, self._state.sleep))
+        if len(found) > 1:
+            with self._state.while_open():
+                self.refusal = (
+                    f"the hosts have found different snapshots in snapshot_dir: {' and '.join(found)}. "
+                    "All hosts must share that folder."
+                )
+                for client in self._state.clients.values():
+                    unix_socket.send(client.connection, Refused(self.refusal))
+        self._has_compared.set()
 
     # The ranks' messages, on the server's thread
 
@@ -172,31 +198,37 @@ class Keeper:
         if hello.rank in state.clients or hello.rank not in self.site.share.ranks:
             unix_socket.send(connection, Stop())
             return
-        is_first = not self.hellos
         self.hellos.append(hello)
-        if is_first:
+        if len(self.hellos) == 1:
             self._choose_start(hello)
-        if self.refusal:
-            unix_socket.send(connection, Refused(self.refusal))
-            return
-        start = self._start_of(hello.rank)
-        step = start.step if start else 0
+            if not self.refusal:
+                self._rounds = start_thread("rounds", self._run_rounds)
+                if hello.folder and not state.committed:
+                    self._has_compared.wait(_COMPARISON_TIMEOUT)
+        with state.while_open():  # So that a refusal from the other thread misses no rank.
+            if self.refusal:
+                unix_socket.send(connection, Refused(self.refusal))
+            else:
+                self._welcome(connection, hello.rank)
+
+    def _welcome(self, connection: socket.socket, rank: int) -> None:
+        state = self._state
+        start = self._start_of(rank)
+        if self._saved and not state.clients:
+            self._announce(
+                f"going on from step {self._saved.snapshot.step}, with the snapshot {self._saved.path}"
+            )
+        step = self.start_step = start.step if start else 0
         progress = Progress()
         progress.write(step)
-        with state.while_open():
-            self._ranks[connection] = hello.rank
-            self.start_step = step
-            state.clients[hello.rank] = Client(connection, progress)
-            unix_socket.send(
-                connection, Welcome(start), [progress.fd, *self._storage.slots.descriptors(hello.rank)]
-            )
-            if state.wants_stop or (start and start.is_over):  # The other slot is then kept, for the disk.
-                unix_socket.send(connection, Stop())
-            else:
-                state.lend(hello.rank, step + 1)
+        self._ranks[connection] = rank
+        state.clients[rank] = Client(connection, progress)
+        unix_socket.send(connection, Welcome(start), [progress.fd, *self._storage.slots.descriptors(rank)])
         progress.close_descriptor()
-        if is_first:
-            self._rounds = start_thread("rounds", self._run_rounds)
+        if state.wants_stop or (start and start.is_over):  # The other slot is then kept, for the disk.
+            unix_socket.send(connection, Stop())
+        else:
+            state.lend(rank, step + 1)
 
     def _choose_start(self, hello: Hello) -> None:
         """Takes the options from the first rank. The disk counts only if there is no snapshot in memory."""
@@ -218,9 +250,6 @@ class Keeper:
             return
         if self._saved:
             self._state.set_lineage(self._saved.snapshot.lineage)
-            self._announce(
-                f"going on from step {self._saved.snapshot.step}, with the snapshot {self._saved.path}"
-            )
         elif unfinished:
             self._announce(f"beginning at step 0: {unfinished[-1]} was never finished, and is left as it is")
 
@@ -259,6 +288,7 @@ class Keeper:
         """Ends the rounds, and keeps the slots. A rank that still runs takes no more snapshots."""
         if self._is_closed:
             return
+        self._has_compared.set()  # The server's thread may be waiting for that.
         self._server.stop()  # First, so that the snapshots which it still hears of count.
         self._state.close()
         self._is_closed = True  # Not sooner: if a signal cuts this short, the next call must stop the rounds.

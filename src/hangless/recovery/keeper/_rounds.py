@@ -42,6 +42,7 @@ class Rounds:
         self._notify = notify
         self._schedule = Schedule(_LOCAL_LATENCY + (MAX_CHECK_INTERVAL if site.hosts.count > 1 else 0.0))
         self._retries_mirror_at = 0.0
+        self._mirror_error = ""
 
     def run(self) -> None:
         """Returns when all loops have ended. Raises CancelledError once the keeper is closed."""
@@ -93,6 +94,15 @@ class Rounds:
         """Copies the snapshot of the host before this one, and agrees again on whether the round is whole."""
         meeting = self._meeting
         source = meeting.mirrored
+        if self._mirror_error:
+            # That host has answered in a later round, so the link was at fault. A lost host gets a verdict.
+            if source.host_name not in meeting.out_of_reach:
+                self._notify(
+                    f"snapshots cannot be mirrored from {self._mirror_error}. "
+                    "They would be lost with that host."
+                )
+            meeting.out_of_reach.add(source.host_name)
+            self._mirror_error = ""
         has_failed = source.host_name in meeting.out_of_reach
         # That host has answered in this round, so it is not lost. The loop must not wait for it again.
         if has_failed and not (
@@ -104,12 +114,8 @@ class Rounds:
                 meeting.fetch(source, rank, snapshot, self._state.committed, self._state.sleep)
         except OSError as error:
             # Without the copy there is no commit. That host may be lost, and its copy here is the older.
-            report = self._agree(replace(report, is_whole=False))
-            # It has answered again, so the fault is the link's. A lost host gets a verdict instead.
-            if not has_failed:
-                self._notify(f"snapshots cannot be mirrored from {error}. They would be lost with that host.")
-            meeting.out_of_reach.add(source.host_name)
+            self._mirror_error = str(error)
             self._retries_mirror_at = time.monotonic() + _MIRROR_RETRY_DELAY
-            return report
+            return self._agree(replace(report, is_whole=False))
         meeting.out_of_reach.discard(source.host_name)
         return self._agree(report)

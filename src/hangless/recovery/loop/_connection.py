@@ -85,7 +85,7 @@ class KeeperConnection:
             if isinstance(received[0], Plan):
                 self._plan = received[0]
             else:
-                self.is_stopped = True
+                self._stop(received[0])
         return None if self.is_stopped else self._plan
 
     def answer(self, message: FromRank) -> None:
@@ -98,8 +98,13 @@ class KeeperConnection:
         self.send(Reserve(size))
         received = self._receive(_RESERVE_TIMEOUT)
         if received is None or not isinstance(received[0], Reserved):
-            self.is_stopped = True
+            self._stop(received[0] if received else None)
         return not self.is_stopped
+
+    def _stop(self, message: FromKeeper | None) -> None:
+        self.is_stopped = True
+        if isinstance(message, Refused):  # The loop has gone on from another snapshot than other hosts' have.
+            raise UnusableSnapshotError(f"hangless: {message.reason}")
 
     def close(self) -> None:
         self.is_stopped = True
