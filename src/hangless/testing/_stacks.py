@@ -11,7 +11,13 @@ from collections.abc import Iterable
 from hangless.system._paths import PACKAGE_ROOT
 from hangless.system._threads import frames_of_other_threads, is_ours
 
-_HARNESS_PATHS = (os.path.join(PACKAGE_ROOT, "testing"), "/_pytest/", "/pluggy/", "/unittest/")
+_HARNESS_PATHS = (
+    os.path.join(PACKAGE_ROOT, "testing"),
+    os.path.join(PACKAGE_ROOT, "system", "forks"),
+    "/_pytest/",
+    "/pluggy/",
+    "/unittest/",
+)
 _LIBRARY_PATHS = (
     PACKAGE_ROOT + "/",
     "/site-packages/",

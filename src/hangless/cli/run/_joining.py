@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import socket
-import threading
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -29,7 +28,6 @@ from hangless.recovery.keeper._hosts import PREFIX, Hosts, Sleep
 from hangless.recovery.keeper._keeper import Keeper, OutOfReachError, Storage
 from hangless.recovery.keeper._meeting import Site
 from hangless.system._background import BackgroundTask
-from hangless.system._threads import is_ours
 
 _T = TypeVar("_T")
 
@@ -275,9 +273,13 @@ class Joiner:
 
     @property
     def has_left_threads(self) -> bool:
-        """After `close`: whether a thread may still be inside a request to the store."""
-        has_threads = any(map(is_ours, threading.enumerate()))
-        return has_abandoned_any() or (has_threads and self._others is not None)
+        """After `close`: whether a thread may still be inside a request to the store.
+
+        With other hosts that cannot be ruled out. Torch's own heartbeat goes on after a signal, and a thread
+        of ours may still be dropping its connection when Python no longer lists it.
+        """
+        has_other_hosts = self._placement is not None and self._placement.host_count > 1
+        return has_abandoned_any() or (has_other_hosts and self.uses_steps)
 
     def close(self) -> None:
         if self.keeper:
