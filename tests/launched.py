@@ -7,6 +7,7 @@ from pathlib import Path
 
 from command_line import run_forked
 
+LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 # Ranks that are forked from the launcher need not import torch, but no `sys.excepthook` sees their end.
 FORKED = ("--start-method=fork", "--run-path")
 
@@ -16,8 +17,7 @@ def hangless_run(folder, *words, ranks=2, installed=False, **durations):
 
     The launcher is one too with `installed`. Otherwise it is forked, and takes the supervisor's `durations`.
     """
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    words = ["run", *loopback, f"--nproc-per-node={ranks}", *words]
+    words = ["run", *LOOPBACK, f"--nproc-per-node={ranks}", *words]
     env = {"HANGLESS_DIR": str(folder / "jobs"), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     if installed:
         command = [Path(sys.executable).with_name("hangless"), *words]

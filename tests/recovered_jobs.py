@@ -7,8 +7,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from launched import LOOPBACK
+
 SCRIPT = Path(__file__).parent / "recovery" / "scripts" / "faulty_training.py"
-LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 MOMENTS = ("step begins", "after forward", "after the optimizer", "snapshot", "restore", "set-up")
 
 

@@ -13,8 +13,7 @@ import pytest
 import torch
 from command_line import run_forked
 from counting_jobs import notices, run_script, write_script
-from launched import FORKED
-from recovered_jobs import LOOPBACK
+from launched import FORKED, LOOPBACK
 from safetensors.torch import load_file
 from waiting import until
 

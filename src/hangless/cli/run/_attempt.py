@@ -59,7 +59,7 @@ def _launcher_ranks(arrivals: list[Arrival], job: str, ranks: set[int]) -> set[i
 
 
 class Attempt:
-    """Reads the state of the ranks on this host. It decides nothing, and signals nobody."""
+    """Reads the state of the ranks on this host, and signals them when told to. It decides nothing."""
 
     def __init__(self, folder: RunFolder, pids: Mapping[int, int], world_size: int) -> None:
         """`pids` is by global rank. The monitors are told them, to find the ranks that never join the job."""
@@ -84,6 +84,20 @@ class Attempt:
     @property
     def failures(self) -> dict[int, Exit]:
         return {rank: ended for rank, ended in self.exits.items() if ended.code != 0}
+
+    def first_failure(self) -> tuple[int, Exit]:
+        """The rank that was first seen to have failed, and how. There must be one."""
+        return min(self.failures.items(), key=lambda pair: (pair[1].seen_at, pair[0]))
+
+    def send_signal(self, rank: int, number: int) -> None:
+        """Signals the rank with its process group, as torchrun does, if it has one of its own.
+
+        Neither id can have been reused: the launcher reaps no rank until the supervisor lets it.
+        """
+        pid = self.pids[rank]
+        with contextlib.suppress(ProcessLookupError):
+            send = os.killpg if os.getpgid(pid) == pid else os.kill
+            send(pid, number)
 
     def arrivals(self) -> list[Arrival]:
         """The arrivals in the launched jobs. Side groups and helper processes are jobs of their own."""

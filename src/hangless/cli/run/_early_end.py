@@ -26,7 +26,7 @@ _KILL_TIMEOUT = 60.0
 
 
 class EarlyEnd:
-    """Watches the ranks of one attempt."""
+    """Waits for the first sign that an attempt has failed, and kills its ranks."""
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
@@ -72,31 +72,25 @@ class EarlyEnd:
         return self._has_error
 
     def verdict_on_first_failure(self) -> Verdict | None:
-        failures = self._attempt.failures
-        first = min(failures, key=lambda rank: (failures[rank].seen_at, rank), default=None)
-        return None if first is None else self._attempt.verdict_on(first)
+        attempt = self._attempt
+        return attempt.verdict_on(attempt.first_failure()[0]) if attempt.failures else None
 
     def has_waited_for_verdict(self) -> bool:
         """Whether a rank has failed, and there is no more point in waiting for the verdict."""
         attempt = self._attempt
         if not attempt.failures:
             return False
-        failed_at = min(failure.seen_at for failure in attempt.failures.values())
+        failed_at = attempt.first_failure()[1].seen_at
         is_awaited = bool(attempt.running and attempt.arrivals())
         return not is_awaited or time.monotonic() > failed_at + _VERDICT_TIMEOUT
 
     def kill_all(self) -> None:
-        """Kills the ranks with their children, and sees them gone, so that new ones can have their GPUs.
-
-        No pid can have been reused, nor the id of a process group: the launcher has reaped none of the ranks.
-        """
+        """Kills the ranks with their children, and sees them gone, so that new ones can have their GPUs."""
         attempt = self._attempt
         # All are stopped first, so that none sees another die and prints an error about that.
         for number in (signal.SIGSTOP, signal.SIGKILL):
-            for pid in attempt.pids.values():
-                with contextlib.suppress(ProcessLookupError):
-                    send = os.killpg if os.getpgid(pid) == pid else os.kill
-                    send(pid, number)
+            for rank in attempt.pids:
+                attempt.send_signal(rank, number)
         deadline = time.monotonic() + _KILL_TIMEOUT
         while attempt.running and time.monotonic() < deadline:
             self._await_any(attempt.running, _CHECK_INTERVAL)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import signal
 import time
 from typing import NamedTuple
@@ -34,10 +32,7 @@ def _schedule_for(rank: RankSnapshot | None, has_got_error: bool, shutdown_grace
 
 
 class RankEnder:
-    """Sends each rank of this host SIGTERM, and then SIGKILL.
-
-    No pid can have been reused: the launcher reaps no rank until the supervisor lets it.
-    """
+    """Sends each rank of this host SIGTERM, and then SIGKILL."""
 
     def __init__(self, attempt: Attempt, shutdown_grace: float) -> None:
         self._attempt = attempt
@@ -64,20 +59,13 @@ class RankEnder:
         for rank in running:
             schedule = self._while_handling if rank in handling else self._schedules[rank]
             if elapsed >= schedule.kill_at:
-                self._signal(rank, signal.SIGKILL)
+                self._attempt.send_signal(rank, signal.SIGKILL)
             elif elapsed >= schedule.terminate_at and rank not in self._terminated:
                 self._terminated.add(rank)
                 self._schedules[rank] = schedule
-                self._signal(rank, signal.SIGTERM)
-                self._signal(rank, signal.SIGCONT)  # Or a stopped rank would never get it.
+                self._attempt.send_signal(rank, signal.SIGTERM)
+                self._attempt.send_signal(rank, signal.SIGCONT)  # Or a stopped rank would never get it.
         if not running:
             for rank in self._terminated:  # If the rank was a shell script, its Python may be left.
-                self._signal(rank, signal.SIGKILL)
+                self._attempt.send_signal(rank, signal.SIGKILL)
         return not running
-
-    def _signal(self, rank: int, number: int) -> None:
-        """Signals the rank with its process group, as torchrun does, if it has one of its own."""
-        pid = self._attempt.pids[rank]
-        with contextlib.suppress(ProcessLookupError):
-            send = os.killpg if os.getpgid(pid) == pid else os.kill
-            send(pid, number)

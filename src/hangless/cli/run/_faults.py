@@ -14,7 +14,7 @@ from hangless.record._verdict import Cause, Verdict
 from hangless.recovery._messages import Position
 
 # With these causes the ranks' own calls are at fault, and the same code would make the same calls again.
-_CAUSES_IN_THE_CALLS = (Cause.MISMATCH, Cause.DEADLOCK)
+_REPEATABLE_CAUSES = (Cause.MISMATCH, Cause.DEADLOCK)
 
 
 @dataclass
@@ -65,7 +65,7 @@ def _describe(failure: Failure) -> str:
 
 def error_behind(verdict: Verdict, attempt: Attempt) -> str:
     """The `Fault.error` for a verdict. An exception is known only on the host of the rank that raised it."""
-    if verdict.cause in _CAUSES_IN_THE_CALLS:
+    if verdict.cause in _REPEATABLE_CAUSES:
         return f"a {verdict.cause}" + (f" of {text.ranks(verdict.culprits)}" if verdict.culprits else "")
     if verdict.cause is not Cause.RAISED:
         return ""

@@ -148,7 +148,7 @@ class RecoveringSupervisor(Supervisor):
         if verdict:
             self._folder.request_end(verdict)  # So that the monitor adds no verdict on the signals.
         if verdict and verdict.cause is Cause.UNREACHABLE and (others := self._joiner.others):
-            # It may be ours alone. Told only after the kill, another host would blame the ranks that we end.
+            # Other hosts may not have this verdict. Unless told first, they would blame the ranks we kill.
             others.end_attempt(verdict)
             others.catch_up()
         self._final_verdict = verdict
@@ -226,7 +226,7 @@ class RecoveringSupervisor(Supervisor):
 
     def _verdict_without_group(self) -> Verdict:
         """Stands in for a verdict if the rank that failed first was in no group, or nobody needed it."""
-        rank, how = min(self._attempt.failures.items(), key=lambda pair: (pair[1].seen_at, pair[0]))
+        rank, how = self._attempt.first_failure()
         cause = (
             Cause.DIED if how.code < 0 else Cause.RAISED if self._attempt.exception_of(rank) else Cause.EXITED
         )

@@ -125,7 +125,7 @@ class Supervisor:
         now = time.monotonic()
         if self._verdict_seen_at is None and attempt.verdicts():
             self._verdict_seen_at = now
-        since = self._verdict_seen_at or min(failure.seen_at for failure in attempt.failures.values())
+        since = self._verdict_seen_at or attempt.first_failure()[1].seen_at
         if self._verdict_seen_at:
             patience = _EXIT_TIMEOUT
         else:  # If no rank got as far as a group, there is no verdict to wait for.
@@ -252,7 +252,7 @@ class Supervisor:
         if self._final_verdict:
             return self._final_verdict
         attempt = self._attempt
-        rank, how = min(attempt.failures.items(), key=lambda pair: (pair[1].seen_at, pair[0]))
+        rank, how = attempt.first_failure()
         verdicts = self._await_verdicts()
         own = attempt.verdict_on(rank)  # The job may have got over an earlier one.
         if own is None or own in self._watched.printed:

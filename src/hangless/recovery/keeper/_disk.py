@@ -100,14 +100,17 @@ class DiskWriter:
     def _write_newest(
         self, folder: SnapshotFolder, share: Share, sleep: Callable[[float], None], *, tells_of_part: bool
     ) -> None:
-        """Writes the snapshots that all ranks of this host have: two, until the newer is committed."""
+        """Writes the newest snapshot. If other hosts may lack that one, it writes the one before it too.
+
+        With `tells_of_part`, it says what is saved even if another keeper completes the snapshot.
+        """
         self._has_warned = False  # This write matters most.
         held = self._slots.held()
         # The state at a `break` is no place for a later run to go on from: it may be inside a step.
         own = sorted(each for each, ranks in held.items() if ranks >= set(share.ranks) and not each.is_over)
         if len(share.ranks) == share.world_size:
             own = own[-1:]
-        # The older comes first. Another host may lack the newer, and time may be short.
+        # The older comes first, since all hosts have it and time may be short.
         completed = []
         for snapshot in own:
             # The mirrored ranks come last. Their own host has written them by then, unless it is lost.

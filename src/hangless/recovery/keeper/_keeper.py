@@ -40,8 +40,8 @@ from hangless.system._threads import start_thread
 
 # After this, `close` leaves the thread of the rounds behind. It has ended by then, unless the store is lost.
 _JOIN_TIMEOUT = 0.25
-# Ranks that go on from the disk wait this long for all hosts to have found the same there. After that they
-# begin, since this wait is no collective call and would hide a rank that hangs, and may be refused later.
+# With a folder, ranks wait this long to hear that all hosts have found the same snapshot in it. A longer wait
+# would hide a rank that hangs, since it is no collective call. They then begin, and may be refused later.
 _COMPARISON_TIMEOUT = 4.0
 
 
@@ -65,7 +65,7 @@ class Storage:
 
 
 class Keeper:
-    """It listens from the moment it is made. Until a rank reaches `steps`, it does nothing else."""
+    """One attempt's keeper on this host. Until a rank reaches `steps`, it only listens."""
 
     def __init__(self, site: Site, storage: Storage, announce: Callable[[str], None]) -> None:
         """`announce` prints where the job goes on from."""
@@ -102,6 +102,12 @@ class Keeper:
     @property
     def members(self) -> list[Member]:
         return self._meeting.members
+
+    @property
+    def start_in_memory(self) -> tuple[int, bool] | None:
+        """After `meet_to_restart`: the step of the snapshot that it chose, and whether the loop is over."""
+        snapshot = self._state.committed
+        return (snapshot.step, snapshot.is_over) if snapshot else None
 
     def positions(self) -> dict[int, Position]:
         """Where each rank is that has reached `steps`. It can still be read after `close`."""
@@ -259,12 +265,6 @@ class Keeper:
             slot, size = self._storage.slots.find(rank, snapshot)
             return Start(snapshot.step, size, snapshot.is_over, slot)
         return self._saved.start_of(rank) if self._saved else None
-
-    @property
-    def start_in_memory(self) -> tuple[int, bool] | None:
-        """After `meet_to_restart`: the step of the snapshot that it chose, and whether the loop is over."""
-        snapshot = self._state.committed
-        return (snapshot.step, snapshot.is_over) if snapshot else None
 
     def _reserve(self, rank: int, size: int) -> None:
         clients = self._state.clients

@@ -94,7 +94,7 @@ class Meeting:
         if is_restart:
             sleep = limited(sleep, _ARRIVAL_TIMEOUT)
         site.hosts.join()
-        site.hosts.gather(True, bool, sleep)
+        site.hosts.gather(True, bool, sleep)  # A barrier: no port is opened until all hosts have come.
         with contextlib.ExitStack() as cleanup:
             listener = site.listen(site.hosts, sleep) if site.listen and self.has_mirror else None
             if listener:

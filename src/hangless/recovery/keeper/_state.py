@@ -30,7 +30,7 @@ class Client:
 
 
 class KeeperState:
-    """Every method takes the lock itself. The lock is reentrant."""
+    """A keeper's ranks and their round. A method that needs the lock takes it, and the lock is reentrant."""
 
     def __init__(self, share: Share, slots: Slots) -> None:
         self.lock = threading.Condition()

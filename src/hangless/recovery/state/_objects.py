@@ -45,7 +45,7 @@ class Objects:
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self._objects = objects
         self._meshes = Meshes()
-        self.optimizers = [each for each in objects.values() if isinstance(each, torch.optim.Optimizer)]
+        self._optimizers = [each for each in objects.values() if isinstance(each, torch.optim.Optimizer)]
         self._sharded = layers_of_class(objects.values(), "FSDPModule")
         # One rank may take a snapshot that another skips, so reading a state must not be a collective.
         if layers_of_class(objects.values(), "FullyShardedDataParallel"):
@@ -95,7 +95,7 @@ class Objects:
         for each in self._objects.values():
             if isinstance(each, torch.nn.Module):
                 yield from each.parameters()
-        for optimizer in self.optimizers:
+        for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 yield from group["params"]
 

@@ -1,17 +1,18 @@
 """What the launcher, the fork server and a warm rank tell each other.
 
 A message can be larger than a socket takes at once, so each travels in a file in memory.
+`system/_unix_socket.py` does not fit: it never waits, and its encoding refuses variables that are not UTF-8.
 """
 
 from __future__ import annotations
 
-import os
 import socket
 from collections.abc import Sequence
 from typing import TypeVar
 
 from msgspec import Struct
 
+from hangless import _native
 from hangless.system._json import from_json, to_json
 
 _T = TypeVar("_T")
@@ -36,7 +37,7 @@ class Start(Struct, frozen=True):
 
 
 def send(connection: socket.socket, message: object, descriptors: Sequence[int] = ()) -> None:
-    with open(os.memfd_create("hangless-message"), "wb") as file:
+    with open(_native.memfd("hangless-message"), "wb") as file:
         file.write(to_json(message).encode())
         file.flush()
         socket.send_fds(connection, [b"!"], [file.fileno(), *descriptors])
