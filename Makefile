@@ -24,7 +24,7 @@ $(UV):
 
 $(VENV)/installed: pyproject.toml setup.py $(wildcard csrc/*) | $(UV)
 	test -x $(BIN)/python || $(UV) venv --quiet --python .venv/uv/bin/python $(VENV)
-	$(INSTALL) --python $(VENV) torch==$(TORCH) --group dev --reinstall-package hangless --editable '.[demo,mpi,stacks,pytest]'
+	$(INSTALL) --python $(VENV) torch==$(TORCH) --group dev --reinstall-package hangless --editable '.[demo,mpi,prometheus,stacks,pytest]'
 	$(BIN)/python -m compileall -q src
 	touch $@
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from hangless.diagnosis import _text as text
 from hangless.record._snapshot import JobSnapshot
-from hangless.record._verdict import Cause, Verdict, Word
+from hangless.record._verdict import Area, Cause, Verdict, Word
 
 
 class Certainty(Word):
@@ -25,14 +25,6 @@ class Certainty(Word):
     """It rests on records that are missing."""
     UNKNOWN = "unknown"
     """Something failed, and the records do not show why."""
-
-
-class Area(Word):
-    """Where a fault lies. It decides between a fix, a retry and draining a host."""
-
-    CODE = "code"
-    SETUP = "setup"
-    HARDWARE = "hardware"
 
 
 class Quote(Struct, frozen=True):

@@ -52,7 +52,7 @@ def _open_in_memory(identity: Identity) -> LedgerWriter:
 
 def open_storage(chosen: str | None, identity: Identity) -> Storage:
     """Opens the ledger in the `chosen` folder, failing that in a local one, and failing that in memory."""
-    wanted = (Path(chosen).expanduser().absolute() if chosen else folders.default_root()) / identity.job
+    wanted = folders.chosen_root(chosen) / identity.job
     local = folders.local_root() / identity.job
     # Each place is a folder for ledgers and one for the report. A ledger is a mapped file, and on a
     # network file system it could stall every call.

@@ -14,6 +14,7 @@ import stat
 import tempfile
 import time
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 from hangless.record import _layout as layout
@@ -42,6 +43,11 @@ def default_root() -> Path:
     except OSError:  # Nothing is writable, which whoever tries will report.
         parent = "/tmp"
     return _private_root(parent)
+
+
+def chosen_root(chosen: str | None) -> Path:
+    """The root for this value of the option `dir`."""
+    return Path(chosen).expanduser().absolute() if chosen else default_root()
 
 
 def local_root() -> Path:
@@ -87,12 +93,11 @@ def ledgers_in(folder: Path) -> list[Path]:
         return []
 
 
-def create_ledger_file(folder: Path, rank: int) -> int:
-    """Creates a rank's empty ledger, and the folders above it. Returns the descriptor.
+def make_root(root: Path, create: Callable[[], int]) -> int:
+    """Makes the root if it is missing, and returns the descriptor of the file that `create` opens in it.
 
     It tries several times, since another job may be removing an empty root at the same moment.
     """
-    root = folder.parent
     for attempts_left in reversed(range(5)):
         try:
             root.mkdir(0o700 if _is_private_root(root) else 0o777, parents=True, exist_ok=True)
@@ -101,12 +106,21 @@ def create_ledger_file(folder: Path, rank: int) -> int:
             is_ours = status.st_uid == os.getuid() and stat.S_ISDIR(status.st_mode)
             if _is_private_root(root) and not is_ours:
                 raise PermissionError(f"{root} belongs to someone else")
-            folder.mkdir(0o700, exist_ok=True)
-            return os.open(ledger_path(folder, rank), os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+            return create()
         except (FileNotFoundError, FileExistsError):
             if not attempts_left:
                 raise
     raise AssertionError("unreachable")
+
+
+def create_ledger_file(folder: Path, rank: int) -> int:
+    """Creates a rank's empty ledger, and the folders above it. Returns the descriptor."""
+
+    def create() -> int:
+        folder.mkdir(0o700, exist_ok=True)
+        return os.open(ledger_path(folder, rank), os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+
+    return make_root(folder.parent, create)
 
 
 def claim_warning(folder: Path, text: str) -> bool:

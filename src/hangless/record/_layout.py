@@ -83,7 +83,7 @@ REDUCE_OPS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "pre
 
 
 class UnreadableError(ValueError):
-    """A file is not a ledger or report that this release can read."""
+    """A file is not a ledger, report or event that this release can read."""
 
 
 def ring_end(capacity: int) -> int:

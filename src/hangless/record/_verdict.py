@@ -35,6 +35,14 @@ class Cause(Word):
     TRANSPORT = "transport"
 
 
+class Area(Word):
+    """Where a fault lies. It decides between a fix, a retry and draining a host."""
+
+    CODE = "code"
+    SETUP = "setup"
+    HARDWARE = "hardware"
+
+
 class Verdict(Struct, frozen=True, cache_hash=True):
     """One failure, told in the same way to every rank that it reaches."""
 

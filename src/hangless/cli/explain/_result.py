@@ -6,8 +6,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from hangless.importers._result import Area, Certainty, Quote
-from hangless.record._verdict import Cause, Verdict
+from hangless.importers._result import Certainty, Quote
+from hangless.record._verdict import Area, Cause, Verdict
 
 
 class Explanation(Struct):

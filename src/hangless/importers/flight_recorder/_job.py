@@ -12,13 +12,13 @@ from hangless.diagnosis.model._silent_hosts import silent_rank
 from hangless.importers._diagnose import explain_waits, graph_of
 from hangless.importers._disagreements import find_disagreement
 from hangless.importers._finding import Finding, RankCall
-from hangless.importers._result import Area, Certainty, Quote, Result, build_result
+from hangless.importers._result import Certainty, Quote, Result, build_result
 from hangless.importers.flight_recorder._gpus import find_stalled_gpus
 from hangless.importers.flight_recorder._join import DumpedJob, join_dumps, members_in
 from hangless.importers.flight_recorder._last_resorts import explain_by_what_is_missing
 from hangless.importers.flight_recorder._summary import Dump
 from hangless.record._snapshot import POINT_TO_POINT, State
-from hangless.record._verdict import Cause
+from hangless.record._verdict import Area, Cause
 
 _NO_WAIT_TIMES = (
     "Dumps do not say how long a call had waited. If the job was still running, it may have gone on."

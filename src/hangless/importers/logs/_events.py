@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
-from hangless.importers._result import Area, Quote
+from hangless.importers._result import Quote
 from hangless.record._snapshot import Frame
-from hangless.record._verdict import Cause
+from hangless.record._verdict import Area, Cause
 
 DEFAULT_GROUP = "0"
 

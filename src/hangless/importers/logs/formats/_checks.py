@@ -10,12 +10,11 @@ from __future__ import annotations
 import re
 
 from hangless.importers import _calls as calls
-from hangless.importers._result import Area
 from hangless.importers.logs._events import Absence, Comparison, Event, Meaning, Role
 from hangless.importers.logs._facts import LogFacts
 from hangless.importers.logs._message import Message
 from hangless.importers.logs.formats._family import RANK, Family
-from hangless.record._verdict import Cause
+from hangless.record._verdict import Area, Cause
 
 FAMILY = Family()
 

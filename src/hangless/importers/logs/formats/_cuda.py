@@ -9,14 +9,13 @@ from __future__ import annotations
 import re
 
 from hangless.diagnosis._gpu_errors import Trouble
-from hangless.importers._result import Area
 from hangless.importers.logs._events import Event, Meaning, Role, Topic, Weight
 from hangless.importers.logs._facts import LogFacts
 from hangless.importers.logs._message import Message
 from hangless.importers.logs.formats._family import Family
 from hangless.importers.logs.formats._kernel import DRAIN_THE_HOST
 from hangless.importers.logs.formats._raised import report_exception
-from hangless.record._verdict import Cause
+from hangless.record._verdict import Area, Cause
 
 FAMILY = Family()
 

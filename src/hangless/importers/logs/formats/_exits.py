@@ -5,12 +5,11 @@ from __future__ import annotations
 import signal
 
 from hangless.diagnosis._text import signal_name
-from hangless.importers._result import Area
 from hangless.importers.logs._events import Event, Exit, Meaning, Place, Process, Role, Topic, Weight
 from hangless.importers.logs._facts import LogFacts
 from hangless.importers.logs._layout import remember
 from hangless.importers.logs._message import Message
-from hangless.record._verdict import Cause
+from hangless.record._verdict import Area, Cause
 
 _SHELL_SIGNAL_BASE = 128  # A shell reports death by a signal as this plus the signal's number.
 

@@ -5,12 +5,11 @@ Sources: gloo/transport/tcp/ (pair.cc, unbound_buffer.cc, device.cc) as built in
 
 from __future__ import annotations
 
-from hangless.importers._result import Area
 from hangless.importers.logs._events import Meaning, Role
 from hangless.importers.logs._facts import LogFacts
 from hangless.importers.logs._message import Message
 from hangless.importers.logs.formats._family import RANK, Family
-from hangless.record._verdict import Cause
+from hangless.record._verdict import Area, Cause
 
 FAMILY = Family()
 

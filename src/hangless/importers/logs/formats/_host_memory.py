@@ -5,11 +5,10 @@ Sources: torch/csrc/DataLoader.cpp, torch/_utils.py and c10/core/impl/alloc_cpu.
 
 from __future__ import annotations
 
-from hangless.importers._result import Area
 from hangless.importers.logs._events import Meaning, Role
 from hangless.importers.logs.formats._family import Family
 from hangless.importers.logs.formats._raised import add_exception_text
-from hangless.record._verdict import Cause
+from hangless.record._verdict import Area, Cause
 
 FAMILY = Family()
 

@@ -9,12 +9,11 @@ from __future__ import annotations
 import re
 
 from hangless.diagnosis._gpu_errors import Trouble
-from hangless.importers._result import Area
 from hangless.importers.logs._events import Meaning, Process, Role, Topic, Weight
 from hangless.importers.logs._facts import LogFacts
 from hangless.importers.logs._message import Message
 from hangless.importers.logs.formats._family import HOST, PID, Family
-from hangless.record._verdict import Cause
+from hangless.record._verdict import Area, Cause
 
 FAMILY = Family()
 

@@ -8,12 +8,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from hangless.importers._result import Area
 from hangless.importers.logs._events import Event, Meaning, Role, Weight
 from hangless.importers.logs._facts import LogFacts
 from hangless.importers.logs._message import Message
 from hangless.importers.logs.formats._family import ADDRESS, RANK, Family
-from hangless.record._verdict import Cause
+from hangless.record._verdict import Area, Cause
 
 FAMILY = Family()
 

@@ -11,7 +11,6 @@ import re
 from typing import NamedTuple
 
 from hangless.importers import _calls as calls
-from hangless.importers._result import Area
 from hangless.importers.logs._events import Chain, Event, Meaning, Process, Role, Weight
 from hangless.importers.logs._facts import LogFacts
 from hangless.importers.logs._message import CONTEXT_SIZE, Message
@@ -19,7 +18,7 @@ from hangless.importers.logs.formats._family import Family
 from hangless.importers.logs.formats._host_memory import OUT_OF_HOST_MEMORY
 from hangless.importers.logs.formats._raised import NAME, is_uncaught, was_survived
 from hangless.record._snapshot import Frame
-from hangless.record._verdict import Cause
+from hangless.record._verdict import Area, Cause
 
 FAMILY = Family()
 

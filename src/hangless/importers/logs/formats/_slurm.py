@@ -10,7 +10,6 @@ import re
 import signal
 from itertools import islice
 
-from hangless.importers._result import Area
 from hangless.importers.logs._events import Event, Meaning, Process, Role, Weight
 from hangless.importers.logs._facts import LogFacts
 from hangless.importers.logs._message import Message
@@ -18,7 +17,7 @@ from hangless.importers.logs._times import time_in
 from hangless.importers.logs.formats._exits import note_exit
 from hangless.importers.logs.formats._family import HOST, Family
 from hangless.importers.logs.formats._kernel import KILLED_FOR_MEMORY, OUT_OF_MEMORY
-from hangless.record._verdict import Cause
+from hangless.record._verdict import Area, Cause
 
 FAMILY = Family()
 

@@ -6,12 +6,11 @@ distributed_c10d.py and elastic/rendezvous/ in torch/distributed/.
 
 from __future__ import annotations
 
-from hangless.importers._result import Area
 from hangless.importers.logs._events import Absence, Event, Meaning, Process, Role, Weight
 from hangless.importers.logs._facts import LogFacts
 from hangless.importers.logs._message import Message
 from hangless.importers.logs.formats._family import ADDRESS, RANK, Family
-from hangless.record._verdict import Cause
+from hangless.record._verdict import Area, Cause
 
 FAMILY = Family()
 

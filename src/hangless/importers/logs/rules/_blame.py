@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from hangless.diagnosis import _text as text
 from hangless.importers import _calls as calls
-from hangless.importers._result import Area, Certainty, Conclusion
+from hangless.importers._result import Certainty, Conclusion
 from hangless.importers.logs._events import Event
 from hangless.importers.logs._timeline import Timeline
 from hangless.importers.logs.rules import _wording as wording
 from hangless.importers.logs.rules._own_events import most_telling, reason_from_outside
-from hangless.record._verdict import Cause
+from hangless.record._verdict import Area, Cause
 
 _READ_ITS_LOG = "Read the end of its log."
 _IS_REPEATED = "The log has this error more than once, so other ranks may have had it too."

@@ -10,14 +10,14 @@ from hangless.diagnosis import _text as text
 from hangless.diagnosis.model._job_index import JobIndex, minority
 from hangless.importers._calls import UNNAMED, kind_of
 from hangless.importers._diagnose import diagnose_recorded
-from hangless.importers._result import Area, Certainty, Conclusion, ImportedJob
+from hangless.importers._result import Certainty, Conclusion, ImportedJob
 from hangless.importers.logs._events import DEFAULT_GROUP, Event, FailedCall, Role
 from hangless.importers.logs._job import LoggedJob
 from hangless.importers.logs._timeline import Timeline
 from hangless.importers.logs.rules import _wording as wording
 from hangless.importers.logs.rules._reports import MAY_BE_THE_MAJORITY, doubts_on_absence
 from hangless.record._snapshot import POINT_TO_POINT, Kind
-from hangless.record._verdict import Cause
+from hangless.record._verdict import Area, Cause
 
 _FIRST_CALLS = (
     "The first timeout that the log has of each rank is taken to be its first, and in the same group."

@@ -9,13 +9,13 @@ from hangless.diagnosis import _evidence as evidence
 from hangless.diagnosis import _text as text
 from hangless.diagnosis.model._job_index import JobIndex
 from hangless.importers._calls import UNNAMED
-from hangless.importers._result import Area, Certainty, Conclusion
+from hangless.importers._result import Certainty, Conclusion
 from hangless.importers.logs._events import Event, Role, Weight
 from hangless.importers.logs._job import LoggedJob
 from hangless.importers.logs._timeline import Timeline, is_clearly_before, shows_a_wait
 from hangless.importers.logs.rules import _wording as wording
 from hangless.importers.logs.rules._own_events import is_abort
-from hangless.record._verdict import Cause
+from hangless.record._verdict import Area, Cause
 
 _LOST_LINES = "A rank that dies or hangs often writes nothing, but its lines may as well have been lost."
 _GET_ALL_LOGS = "Give hangless explain the whole logs of all hosts, or the Flight Recorder dumps."

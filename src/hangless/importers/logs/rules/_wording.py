@@ -8,10 +8,10 @@ from collections.abc import Collection, Iterable, Sequence
 
 from hangless.diagnosis import _text as text
 from hangless.importers import _calls as calls
-from hangless.importers._result import Area, Certainty, Conclusion
+from hangless.importers._result import Certainty, Conclusion
 from hangless.importers.logs._events import Event, Role
 from hangless.importers.logs._timeline import Timeline, shows_a_wait
-from hangless.record._verdict import Cause, Verdict
+from hangless.record._verdict import Area, Cause, Verdict
 
 _MAX_HOSTS = 4
 _MAX_OTHER_REPORTS = 3

@@ -1,0 +1,1 @@
+"""Private. `hangless offenders`: the hosts that were at fault, from the events of many jobs."""
