@@ -15,8 +15,9 @@ import math
 import numbers
 import os
 import re
+import shlex
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -58,6 +59,7 @@ class Options:
     ports: range | int | str | None = None
     snapshot_every: int | str | None = None
     snapshot_dir: str | os.PathLike[str] | None = None
+    on_verdict: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None
     backend_options: Any = None
 
     def __post_init__(self) -> None:
@@ -92,6 +94,7 @@ class Settings:
     ports: range | None = None
     snapshot_every: int | str = AUTOMATIC
     snapshot_dir: str | None = None
+    on_verdict: tuple[str, ...] | None = None
     backend_options: Any = None
 
 
@@ -105,6 +108,7 @@ RANK_OPTIONS = (
     "ports",
     "snapshot_every",
     "snapshot_dir",
+    "on_verdict",
 )
 """The options that a process takes from its first group."""
 
@@ -189,15 +193,30 @@ def _text(value: Any, wanted: str) -> str:
     return text
 
 
-def _folder(value: Any) -> str:
-    """Checks a path, which need not be UTF-8."""
-    wanted = "the path of a folder"
+def _path(value: Any, wanted: str) -> str:
+    """Checks a path, or a word of a command. Neither need be UTF-8."""
     path = _text(value, wanted)
     try:
         os.fsencode(path)
     except UnicodeError:
         raise ValueError(wanted) from None
     return path
+
+
+def _folder(value: Any) -> str:
+    return _path(value, "the path of a folder")
+
+
+def _command(value: Any) -> tuple[str, ...]:
+    """Checks a command, given as a list of words, as a path, or as a string that a shell could split."""
+    wanted = "a program and its arguments, with every quote closed"
+    if isinstance(value, str):
+        try:
+            value = shlex.split(value)
+        except ValueError:
+            raise ValueError(wanted) from None
+    program, *arguments = (value if isinstance(value, list | tuple) else [value]) or [""]
+    return _path(program, wanted), *(word if word == "" else _path(word, wanted) for word in arguments)
 
 
 def _host_id(value: Any) -> str:
@@ -232,6 +251,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "ports": _ports,
     "snapshot_every": _snapshot_every,
     "snapshot_dir": _folder,
+    "on_verdict": _command,
     "backend_options": _copyable,
 }
 _VARIABLES = {name: _PREFIX + name.upper() for name in _CHECKS if name != "backend_options"}

@@ -21,7 +21,7 @@ from hangless.record._run_folder import RunFolder
 _DESCRIPTION = """\
 Run a script on torchrun's launcher, with its Gloo groups served by hangless and its NCCL groups watched.
 The script needs no change. If the job fails, the last thing printed is its verdict, and the exit status
-is 1. All options but the last eight are torchrun's own."""
+is 1. All options but the last nine are torchrun's own."""
 
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:
@@ -72,6 +72,12 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
         action="store_true",
         help="Restart a job that uses hangless.steps() in new interpreters, and not from warm processes.",
     )
+    ours.add_argument(
+        "--on-verdict",
+        metavar="COMMAND",
+        help="Run this command once for each verdict in the job, with the verdict as JSON on standard input. "
+        "It is run without a shell.",
+    )
     return parser.parse_args(words)
 
 
@@ -99,6 +105,9 @@ def _configure_ranks(arguments: argparse.Namespace) -> None:
         if arguments.snapshot_dir is not None:
             Options(snapshot_dir=arguments.snapshot_dir)
             os.environ["HANGLESS_SNAPSHOT_DIR"] = os.path.abspath(arguments.snapshot_dir)
+        if arguments.on_verdict is not None:
+            Options(on_verdict=arguments.on_verdict)
+            os.environ["HANGLESS_ON_VERDICT"] = arguments.on_verdict
         resolve(Options(), warn=False)
     except (TypeError, ValueError) as error:
         raise CommandError(str(error).removeprefix("hangless: ")) from None

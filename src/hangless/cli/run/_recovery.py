@@ -49,7 +49,8 @@ class RecoveringSupervisor(Supervisor):
         self._warm = WarmStarter(print_notice) if may_start_warm else None
         self._is_warm = False
         self._restarts_left = 0
-        self._stop_reason = ""
+        self.stop_reason = ""
+        """Why no restart follows the last attempt of a job that uses `steps`."""
         self._is_saving = False
         super().__init__(folder, **options)
 
@@ -191,13 +192,13 @@ class RecoveringSupervisor(Supervisor):
         if super().has_succeeded(will_restart=False):
             return True
         verdict = self._summary if isinstance(self._summary, Verdict) else self._verdict_without_group()
-        self._stop_reason = self._reason_to_stop(verdict, will_restart)
+        self.stop_reason = self._reason_to_stop(verdict, will_restart)
         others = self._joiner.others
-        if self._stop_reason:
+        if self.stop_reason:
             self._begin_saving()
             if others:
                 others.stop_job(
-                    verdict, f"{self._keeper.site.host_name} has ended the job: {self._stop_reason}"
+                    verdict, f"{self._keeper.site.host_name} has ended the job: {self.stop_reason}"
                 )
                 self._joiner.give_up_on_store()  # Its host may be gone by now.
         else:
@@ -248,7 +249,7 @@ class RecoveringSupervisor(Supervisor):
         return "" if has_restarts else "no restarts are left (--max-restarts)"
 
     def forbids_restart(self) -> bool:
-        return bool(self._stop_reason)
+        return bool(self.stop_reason)
 
     def _check_warm_start(self, verdict: Verdict) -> None:
         """Goes over to cold starts if the warm one may have been at fault. Those are always right."""
@@ -302,8 +303,8 @@ class RecoveringSupervisor(Supervisor):
             await_write(self._joiner.storage.disk, heard)
             self._joiner.close()
             self.print_summary()
-            if self._stop_reason:
-                print_notice(self._stop_reason)
+            if self.stop_reason:
+                print_notice(self.stop_reason)
             if self._faults.faults:
                 print_notice("\n".join(self._faults.lines()))
         return next(iter(heard), None)

@@ -43,6 +43,8 @@ class Supervisor:
         self, folder: RunFolder, *, keep_survivors: bool, shutdown_grace: float, ends_on_proof: bool = False
     ) -> None:
         """With `ends_on_proof`, a watched job is ended as soon as it is proved to have failed."""
+        self.last_summary = ""
+        """What was last printed of how an attempt ended."""
         self._ends_on_proof = ends_on_proof
         self._folder = folder
         self._keep_survivors = keep_survivors
@@ -308,6 +310,7 @@ class Supervisor:
         self._summary = None
         if summary is None and self._was_signalled:
             summary = self._summarise_stop()
+        self.last_summary = str(summary or "")
         if summary:
             print_tracebacks(self._folder.states())
         if isinstance(summary, Verdict):
