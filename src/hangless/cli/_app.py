@@ -17,6 +17,7 @@ from hangless.cli._conventions import EXIT_FAULT, JsonOption, exit_statuses
 from hangless.cli._terminal import print_text
 from hangless.cli.bench._sizes import parse_size
 from hangless.cli.explain._command import explain
+from hangless.cli.offenders._command import offenders
 from hangless.cli.status._command import status
 
 _MAX_RANKS = 64
@@ -85,6 +86,7 @@ def run(context: typer.Context) -> None:
 
 app.command(short_help="Show what the ranks of a running job are doing.")(status)
 app.command(short_help="Say what went wrong in a job, from what it left behind.")(explain)
+app.command(short_help="List the hosts that were at fault in past jobs.")(offenders)
 
 
 def _split_commas(values: list[str]) -> list[str]:
