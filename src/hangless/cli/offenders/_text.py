@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+
 from hangless.cli._terminal import _console, print_json, print_notice, print_text
 from hangless.cli.offenders._blame import AgainstNoHost
 from hangless.cli.offenders._input import abridge
@@ -51,9 +53,10 @@ def _print_hosts(title: str, offenders: list[Offender]) -> None:
 
 def _describe(offender: Offender) -> list[str]:
     causes = ", ".join(f"{count} {cause}" for cause, count in offender.causes.items())
+    last_time = time.gmtime(offender.last_time.timestamp())
     lines = [
         f"{clean(offender.host)}: {plural(offender.faults, 'fault')}" + (f" ({causes})" if causes else ""),
-        f"  last   {offender.last_time.isoformat(' ', 'seconds')}",
+        f"  last   {time.strftime('%Y-%m-%d %H:%M:%S', last_time)} UTC",
         f"         {offender.last_summary}",
     ]
     lines += [f"  GPU    {_gpu(gpu)}" for gpu in offender.devices[:_MAX_SHOWN_GPUS]]
