@@ -35,6 +35,14 @@ def status(
     interval: Annotated[float, typer.Option(metavar="SECONDS", help="The pause between looks.")] = 2.0,
     stacks: Annotated[bool, typer.Option("--stacks", help="Add the ranks' stacks, merged.")] = False,
     as_json: JsonOption = False,
+    prometheus: Annotated[
+        bool,
+        typer.Option(
+            "--prometheus",
+            help="Print metrics in Prometheus's text format: of all your jobs on this host or of JOB, and of "
+            "recent verdicts and restarts. Needs prometheus_client.",
+        ),
+    ] = False,
 ) -> None:
     """Show what each rank of a running job is doing, who waits for whom, and which rank is the straggler.
 
@@ -42,7 +50,8 @@ def status(
     JOB, several jobs are listed. The job is not disturbed.
 
     Exits with 0 for a healthy job or a list, 1 if the job has a verdict or ended badly, 2 if there is no
-    such job. With --pid, exits with 1 if ranks stand apart, and with 2 if they cannot be found or read.
+    such job. With --pid, exits with 1 if ranks stand apart, and with 2 if they cannot be found or read. With
+    --prometheus, exits with 0 whatever has become of the jobs.
     """
     if not 0.1 <= interval <= 3600:
         raise typer.BadParameter(f"{interval:g} is not from 0.1 to 3600 seconds", param_hint="--interval")
@@ -50,7 +59,15 @@ def status(
         raise typer.BadParameter("give either JOB or --pid, not both", param_hint="--pid")
     if pid is not None and watch:
         raise typer.BadParameter("it takes one look, and cannot be used with --watch", param_hint="--pid")
+    others = {"--pid": pid is not None, "--watch": watch, "--stacks": stacks, "--json": as_json}
+    if prometheus and (given := [flag for flag, is_given in others.items() if is_given]):
+        raise typer.BadParameter(f"it cannot be used with {' or '.join(given)}", param_hint="--prometheus")
     with exit_statuses():
+        if prometheus:
+            from hangless.cli.status.metrics._metrics import print_metrics
+
+            print_metrics(job)
+            return
         if pid is not None:
             from hangless.cli.status.outside._look import look
 

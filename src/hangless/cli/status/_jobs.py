@@ -38,6 +38,8 @@ class RunningJob:
     spans_hosts: bool = False
     role: str = ""
     """Empty for a job that was launched. See `JobInfo.role`."""
+    first_rank: int = 0
+    """The lowest rank in the job's groups, on any host."""
 
     @property
     def command(self) -> str:
@@ -93,6 +95,7 @@ def _add_ledger(
 ) -> None:
     """Add what one open ledger tells about its job. `holder` is the pid of the process that has it open."""
     identity = ledger.identity
+    needs_snapshot = identity.job not in jobs
     job = jobs.setdefault(identity.job, RunningJob(identity.job, identity.world_size, identity.host))
     job.folder = job.folder or folder
     job.role = identity.role
@@ -102,7 +105,11 @@ def _add_ledger(
             job.pids[identity.rank] = identity.pid
     elif not job.monitor and any(_MONITOR_MODULE in word for word in _command_line(holder)):
         job.monitor = holder
-        job.spans_hosts = ledger.snapshot().spans_hosts
+        needs_snapshot = True  # An earlier ledger may be that of a rank which is still starting.
+    if needs_snapshot:
+        rank = ledger.snapshot()
+        job.spans_hosts |= rank.spans_hosts
+        job.first_rank = min((member for group in rank.groups for member in group.members), default=0)
 
 
 def _has_process(job: RunningJob, pid: int) -> bool:
@@ -117,6 +124,10 @@ def _has_process(job: RunningJob, pid: int) -> bool:
 def launched_first(jobs: list[RunningJob]) -> list[RunningJob]:
     """Return the jobs without side groups and helpers, unless there are no others."""
     return [job for job in jobs if not job.role] or jobs
+
+
+class NoSuchJobError(CommandError):
+    """No running job has the name or pid that was given."""
 
 
 def choose_job(jobs: list[RunningJob], wanted: str) -> RunningJob:
@@ -140,4 +151,4 @@ def choose_job(jobs: list[RunningJob], wanted: str) -> RunningJob:
         raise CommandError(f"{wanted!r} fits several jobs: {names}")
     running = f"; running: {names}" if jobs else ""
     hint = f"\nfor a job that was started without hangless, try 'status --pid {wanted}'" if is_pid else ""
-    raise CommandError(f"no running job has the name or pid {wanted!r}{running}{hint}")
+    raise NoSuchJobError(f"no running job has the name or pid {wanted!r}{running}{hint}")

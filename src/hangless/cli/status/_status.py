@@ -60,7 +60,7 @@ def _follow(
     command = job.command  # Read once: it comes from a rank's process, which may end.
     warned: list[str] = []
     while True:
-        status, graph = _examine(job, source, stacks)
+        status, graph = examine(job, source, stacks)
         redraws = watch_interval is not None and not as_json and clear_screen()
         for warning in status.warnings:
             if redraws or warning not in warned:
@@ -89,7 +89,7 @@ def _print_ending(status: JobStatus, job: JobIndex) -> None:
         print_text(f"Not all ranks ended cleanly. Try hangless explain{where}.")
 
 
-def _examine(job: RunningJob, source: SnapshotSource, stacks: bool) -> tuple[JobStatus, WaitGraph]:
+def examine(job: RunningJob, source: SnapshotSource, stacks: bool) -> tuple[JobStatus, WaitGraph]:
     """Take one snapshot, and return the status and the graph of who waits for whom."""
     reading = source.read(stacks=stacks)
     indexed = JobIndex(reading.job)
