@@ -43,6 +43,10 @@ CASES = {
         {},
     ),
     "restarts": ({"recent_restarts": "0x4 2x4 3x9 2x40"}, {"HanglessManyRestarts": (10, 19)}),
+    "restarts on two hosts": (
+        {"recent_restarts": "2x60", "recent_restarts@node1": "0x9 1x50"},
+        {"HanglessManyRestarts": (10, 60)},
+    ),
     "a stall": (WAITS, {"HanglessLongWait": (8, 60)}),
     "a stall in a grace": (WAITS | {"job_grace_seconds": "2400-60x40 0x19"}, {"HanglessLongWait": (42, 60)}),
     "a slow checkpoint": ({"job_longest_wait_seconds": "0+60x7 0x52"}, {}),
@@ -64,8 +68,10 @@ def inputs(changes):
     changes = dict(changes)
     job = JOB | {"job_role": changes.pop("job_role")} if "job_role" in changes else JOB
     found = []
-    for name, values in (HEALTHY | changes).items():
+    for key, values in (HEALTHY | changes).items():
+        name, _, host = key.partition("@")
         labels = job if name.startswith("job_") else DIED if name.startswith("last_") else HOST
+        labels = labels | {"instance": host or "node0"}
         selector = ",".join(f'{label}="{value}"' for label, value in labels.items())
         found.append({"series": f"hangless_{name}{{{selector}}}", "values": values})
     return found

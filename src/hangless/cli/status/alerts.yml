@@ -13,14 +13,13 @@ groups:
             A job of {{ $labels.user }} got the verdict {{ $labels.cause }}
             (points to: {{ $labels.points_to }}). Run hangless explain on {{ $labels.instance }}.
 
+      # Each restart of a job is recorded on one of its hosts, and not always on the same.
       - alert: HanglessManyRestarts
-        expr: hangless_recent_restarts >= 3
+        expr: sum by (user) (hangless_recent_restarts) >= 3
         labels:
           severity: warning
         annotations:
-          summary: >-
-            Jobs of {{ $labels.user }} on {{ $labels.instance }} were restarted {{ $value }} times in the
-            last hour.
+          summary: Jobs of {{ $labels.user }} were restarted {{ $value }} times in the last hour.
 
       - alert: HanglessLongWait
         expr: hangless_job_longest_wait_seconds > 5 * 60 unless hangless_job_grace_seconds > 0
