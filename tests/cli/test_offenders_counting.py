@@ -35,9 +35,8 @@ def killed(*hosts, **fields):
     return verdict(*hosts, cause="died", points_to=None, **fields)
 
 
-def lost(writer, hosts, points_to, ranks=None, job="job", **fields):
-    culprits = tuple(range(ranks or len(hosts)))
-    fields |= {"written_on": writer, "points_to": points_to, "job": job, "culprits": culprits}
+def lost(writer, hosts, points_to, job="job", **fields):
+    fields |= {"written_on": writer, "points_to": points_to, "job": job}
     return verdict(*hosts, cause="unreachable", **fields)
 
 
@@ -145,7 +144,7 @@ PARTITIONS = {
     "one host is cut off": ([lost("a", "d", "hardware"), lost("d", "abc", None)], {"d": 1}, {}),
     "only the larger side was read": ([lost("a", "d", "hardware")], {"d": 1}, {}),
     "only the smaller side was read": ([lost("d", "abc", None)], {}, {}),
-    "the larger side is one host": ([lost("a", "b", "hardware"), lost("b", "a", None, 2)], {"b": 1}, {}),
+    "only one of two hosts has proof": ([lost("a", "b", "hardware"), lost("b", "a", None)], {"b": 1}, {}),
     "the smaller side names a bystander": ([lost("a", "d", "hardware"), lost("d", "b", None)], {"d": 1}, {}),
     "equal sides": ([lost("a", "b", "hardware"), lost("b", "a", "hardware")], {}, {"a": 1, "b": 1}),
     "equal sides of two hosts": (
@@ -161,7 +160,6 @@ PARTITIONS = {
     "three sides": ([lost("a", "bc", None), lost("b", "ac", None), lost("c", "ab", None)], {}, {}),
     "a silent launcher": ([lost("a", "b", None)], {}, {"b": 1}),
     "two launchers lose each other": ([lost("a", "b", None), lost("b", "a", None)], {}, {"a": 1, "b": 1}),
-    "and one has more ranks": ([lost("a", "b", None), lost("b", "a", None, 2)], {}, {"b": 1}),
     "two jobs": ([lost("a", "b", "hardware"), lost("b", "a", "hardware", job="2")], {"a": 1, "b": 1}, {}),
     "two hosts are lost in turn": (
         [lost("a", "b", "hardware"), lost("c", "a", "hardware")],

@@ -29,8 +29,6 @@ class Charge(Struct, frozen=True, gc=False):
     written_on: str
     cause: Cause | None
     points_to: Area | None
-    ranks: int
-    """How many culprits it names."""
     hosts: tuple[str, ...]
     devices: tuple[Device, ...]
     summary: str
@@ -112,7 +110,6 @@ def _charge(event: Event) -> Charge:
         written_on=short_name(event.written_on),
         cause=event.cause,
         points_to=event.points_to,
-        ranks=len(event.culprits),
         hosts=tuple(dict.fromkeys(short_name(host) for host in event.hosts if host)),
         devices=event.devices if may_be_shown else (),
         summary=event.summary if may_be_shown else "",
@@ -125,14 +122,14 @@ class _Evidence:
 
     def __init__(self, charges: Iterable[Charge]) -> None:
         # Both are by job and host.
-        self._called_unreachable: defaultdict[tuple[str, str], list[Charge]] = defaultdict(list)
+        self._lost_to: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
         self._explained: set[tuple[str, str]] = set()
         for charge in charges:
             for host in charge.hosts if charge.job else ():
                 if charge.points_to in (Area.CODE, Area.SETUP):
                     self._explained.add((charge.job, host))
-                elif charge.cause is Cause.UNREACHABLE:
-                    self._called_unreachable[charge.job, host].append(charge)
+                elif charge.points_to is Area.HARDWARE and charge.cause is Cause.UNREACHABLE:
+                    self._lost_to[charge.job, host].add(charge.written_on)
 
     def weigh(self, charge: Charge) -> _Weight:
         if charge.points_to is Area.HARDWARE:
@@ -150,21 +147,15 @@ class _Evidence:
             return [host for host in charge.hosts if (charge.job, host) not in self._explained]
         return list(charge.hosts) if weight is _Weight.HARDWARE else []
 
-    def _against_the_writer(self, charge: Charge) -> list[Charge]:
-        """The verdicts of other hosts that call the writer of this one unreachable."""
-        named = self._called_unreachable.get((charge.job, charge.written_on), [])
-        return [other for other in named if other.written_on != charge.written_on]
+    def _accusers(self, charge: Charge) -> set[str]:
+        """The hosts that call the writer of this verdict unreachable, and point to the hardware."""
+        return self._lost_to.get((charge.job, charge.written_on), set())
 
     def _is_blamed_back(self, charge: Charge) -> bool:
         """Whether a host that it names blames the writer's hardware in turn, as when two sides are equal."""
-        hosts = set(charge.hosts)
-        others = self._against_the_writer(charge)
-        return any(other.points_to is Area.HARDWARE and other.written_on in hosts for other in others)
+        return not self._accusers(charge).isdisjoint(charge.hosts)
 
     def _may_be_from_the_cut_off_side(self, charge: Charge) -> bool:
         # To a host that has lost its network, all others are gone. Their verdict may not have been read,
         # so this cannot wait for it: one bad cable would put a whole job's hosts on the list.
-        if len(charge.hosts) > 1:
-            return True
-        others = self._against_the_writer(charge)
-        return any(other.points_to is Area.HARDWARE or other.ranks < charge.ranks for other in others)
+        return len(charge.hosts) > 1 or bool(self._accusers(charge))
