@@ -19,11 +19,13 @@ from hangless.rank._monitor_client import MonitorClient
 from hangless.record import _folders as folders
 from hangless.record import _layout as layout
 from hangless.record import _notes as notes
+from hangless.record._event_settings import EventSettings
 from hangless.record._snapshot import SHRINKING, Departure, Frame, Membership, Stacks, Thread
 from hangless.record._writer import LedgerWriter
 from hangless.system import _unix_socket as unix_socket
 from hangless.system._addresses import local_address
 from hangless.system._procfs import status_of
+from hangless.telemetry._publisher import Publisher
 
 CALLS_A_SECOND = 5000
 
@@ -45,7 +47,10 @@ class Rank:
         dump = _native.memfd("dump")
         job = protocol.JobInfo(name, size, folder, folder, launcher_speaks=is_watching())
         self.link = MonitorClient(
-            self.address, job, lambda: (protocol.Hello(rank, ()), [self.ledger.fd, dump])
+            self.address,
+            job,
+            lambda: (protocol.Hello(rank, ()), [self.ledger.fd, dump]),
+            Publisher(EventSettings(), print),
         )
         self.link.maintain()
         self.groups = {}  # For each name: the group's index, its members, and its last sequence number.

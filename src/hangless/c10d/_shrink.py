@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch.distributed as dist
 
@@ -24,10 +24,12 @@ from hangless.group._factory import GroupFactory
 from hangless.group._group import Group
 from hangless.group.rendezvous._shrink import agree_on_survivors
 from hangless.group.rendezvous._shrink_ports import ShrinkPorts
+from hangless.monitor._hosts import Host
 from hangless.rank._errors import CollectiveError
 from hangless.rank._job import Job
+from hangless.record._events import EventKind, new_event
 from hangless.record._snapshot import SHRINKING
-from hangless.record._verdict import Cause
+from hangless.record._verdict import Cause, Verdict, headline
 
 
 def _checked_exclusions(exclude: Iterable[int], members: Sequence[int]) -> list[int]:
@@ -83,6 +85,8 @@ def _shrink(
     exclude = _checked_exclusions(exclude, group.membership.members)
     options = as_options(options)
     gpu = group.cuda.communicator.device if group.cuda else None
+    old = group
+    hosts = factory.rendezvous.directory.host_of_rank
     while True:
         _check_can_shrink(factory.job, group)
         with contextlib.ExitStack() as stack:
@@ -114,7 +118,21 @@ def _shrink(
                 raise
             exclude = error.verdict.culprits
         else:
+            if old.supervised.verdict and group.supervised.rank == 0:
+                _publish_recovery(old, old.supervised.verdict, hosts, group.supervised.size)
             return process_group
+
+
+def _publish_recovery(old: Group, verdict: Verdict, hosts: Mapping[int, Host], size: int) -> None:
+    """`hosts` is empty for a job on one host. The event has the old job's name and rank numbers."""
+    here = old.context.ledger.identity.host
+    names = (hosts[rank].name if rank in hosts else here for rank in verdict.culprits)
+    message = (
+        f"recovered: group {old.supervised.label} goes on with {size} of its {old.supervised.size} ranks, "
+        f"after this verdict: {headline(verdict)}"
+    )
+    details = {"cause": verdict.cause, "culprits": verdict.culprits, "hosts": tuple(dict.fromkeys(names))}
+    old.context.events.publish(new_event(EventKind.RECOVERY, message, **details))
 
 
 def _check_can_shrink(job: Job, group: Group) -> None:

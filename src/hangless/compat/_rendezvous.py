@@ -135,6 +135,11 @@ class Rendezvous:
         self._handler = handler
         self.is_abandoned = False
 
+    def probe_store(self) -> None:
+        """Raises OSError if the store is a TCPStore that takes no connection."""
+        if endpoint := self._store_endpoint():
+            socket.create_connection(endpoint, _CONNECT_TIMEOUT).close()
+
     def _store_endpoint(self) -> tuple[str, int] | None:
         """None unless the store is a TCPStore."""
         parameters = self._parameters()

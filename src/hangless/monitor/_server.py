@@ -31,9 +31,11 @@ from hangless.monitor.status._server import OtherHosts, StatusServer
 from hangless.monitor.verdicts._notifier import Notifier
 from hangless.monitor.verdicts._stderr import StderrPrinter
 from hangless.record import _folders as folders
+from hangless.record._event_settings import EventSettings
 from hangless.record._layout import UnreadableError
 from hangless.record._reader import LedgerReader
 from hangless.system import _unix_socket as unix_socket
+from hangless.telemetry._publisher import Publisher
 
 
 class Mode(Protocol):
@@ -73,7 +75,7 @@ class Mode(Protocol):
 class Server:
     """The monitor of one job on one host. It makes the monitor's parts, and routes events to them."""
 
-    def __init__(self, listener: socket.socket, job: protocol.JobInfo) -> None:
+    def __init__(self, listener: socket.socket, job: protocol.JobInfo, events: EventSettings) -> None:
         self._job = job
         self._selector = selectors.DefaultSelector()
         self._wake_fd = os.eventfd(0, os.EFD_NONBLOCK)
@@ -89,9 +91,14 @@ class Server:
         self._observer = Observer(job)
         self._stack_collector = StackCollector(self._observer, self._send, self._wake)
         self._printer = StderrPrinter(self._observer)
-        self._notifier = Notifier(self._send, self._printer.print_verdict)
+        self._events = Publisher(events, self._print_warnings)
+        self._notifier = Notifier(self._send, self._printer.print_verdict, self._events.publish, job.name)
         self._heartbeats = Heartbeats(
-            self._observer, self._stack_collector, self._notifier.decided, self._printer.print
+            self._observer,
+            self._stack_collector,
+            self._notifier.decided,
+            self._printer.print,
+            self._events.publish,
         )
         self._waiters = Waiters(self._observer)
         self._arbiter = Arbiter()
@@ -128,6 +135,7 @@ class Server:
             self._idle_watch.poll()
             self._status_server.poll(self._mode.remote_status)
         self._mode.finish()
+        self._events.close()
 
     @property
     def _is_over(self) -> bool:

@@ -59,9 +59,11 @@ class SingleHost:
         self._arbiter = arbiter
         self._comparer = DigestComparer(observer)
         self._long_waits = LongWaitSampler(stack_collector.ask_watchdogs)
-        self._diagnoser = Diagnoser(observer.job, notifier, self._has_stacks)
+        self._diagnoser = Diagnoser(
+            observer.job, notifier, self._has_stacks, publish=lambda _, event: notifier.publish(event)
+        )
         self._idle_watch = idle_watch
-        self._idle_judge = IdleJudge(observer.job, self._diagnoser.write_report)
+        self._idle_judge = IdleJudge(observer.job, self._diagnoser.write_report, notifier.publish)
         self._idle_announcer = IdleAnnouncer(observer, notifier, printer)
         self._has_run_post_mortem = False
         self._fast_until = 0.0

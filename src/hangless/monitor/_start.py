@@ -13,6 +13,7 @@ from importlib.util import find_spec
 
 from hangless.monitor._heartbeat import PID_OFFSET
 from hangless.monitor._protocol import JobInfo
+from hangless.record._event_settings import EventSettings
 from hangless.system._json import from_json, to_json
 
 # The monitor's program. It forks before any slow import, so that the rank can collect its child at once.
@@ -30,7 +31,9 @@ main()
 """
 
 
-def start_monitor(listener: socket.socket, job: JobInfo, heartbeat_fd: int) -> subprocess.Popen[bytes]:
+def start_monitor(
+    listener: socket.socket, job: JobInfo, heartbeat_fd: int, events: EventSettings
+) -> subprocess.Popen[bytes]:
     """Starts a monitor on a listening socket, and returns a short-lived child for the caller to collect.
 
     Ranks can connect at once: what they send waits in the socket until the monitor is up.
@@ -39,15 +42,14 @@ def start_monitor(listener: socket.socket, job: JobInfo, heartbeat_fd: int) -> s
     specs = (find_spec(package) for package in ("hangless", "msgspec", "psutil", "zmq"))
     folders = [os.path.dirname(os.path.dirname(spec.origin)) for spec in specs if spec and spec.origin]
     arguments = [str(listener.fileno()), to_json(job), *dict.fromkeys(folders)]
+    kept = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONINSPECT")}
     return subprocess.Popen(
         [sys.executable, "-S", "-c", _PROGRAM, *arguments],
         stdin=heartbeat_fd,
         stdout=subprocess.DEVNULL,
         pass_fds=[listener.fileno()],
         cwd="/",
-        env={
-            name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONINSPECT")
-        },
+        env=kept | events.as_variables(),
         start_new_session=True,  # Launchers kill whole process groups.
     )
 
@@ -58,5 +60,5 @@ def main() -> None:
 
     listener = socket.socket(fileno=int(sys.argv[1]))
     listener.setblocking(False)
-    Server(listener, from_json(sys.argv[2], JobInfo)).serve()
+    Server(listener, from_json(sys.argv[2], JobInfo), EventSettings.inherited()).serve()
     os._exit(0)  # Without the interpreter's clean-up: threads may still be reading stacks.

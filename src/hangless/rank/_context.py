@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
@@ -15,16 +16,28 @@ from hangless.rank._gpus import Gpus
 from hangless.rank._links import Links
 from hangless.rank._stop_signals import StopSignals
 from hangless.record import _layout as layout
+from hangless.record._event_settings import EventSettings
 from hangless.record._snapshot import Departure
 from hangless.record._writer import LedgerWriter
 from hangless.system._addresses import local_address
+from hangless.telemetry._publisher import Publisher
+
+
+def log_warning(text: str) -> None:
+    logging.getLogger("hangless").warning(f"hangless: {text}")
 
 
 class RankContext:
     """One rank's identity and ledger in one job, and the means to reach its watchdog."""
 
     def __init__(
-        self, info: JobInfo, secret: str, settings: Settings, ledger: LedgerWriter, peers: Sequence[Peer]
+        self,
+        info: JobInfo,
+        secret: str,
+        settings: Settings,
+        ledger: LedgerWriter,
+        peers: Sequence[Peer],
+        events: EventSettings,
     ) -> None:
         identity = ledger.identity
         self.info = info
@@ -40,6 +53,7 @@ class RankContext:
         self.links = Links(ledger, info)
         self.gpus = Gpus(ledger)
         self.signals = StopSignals(ledger)
+        self.events = Publisher(events, log_warning)
         self.alarm_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         """Writing to it wakes the watchdog. Engines do that too, the native one without the GIL."""
         self.deferred: SimpleQueue[Callable[[], None]] = SimpleQueue()

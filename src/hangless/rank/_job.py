@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -28,6 +27,7 @@ from hangless.record import _notes as notes
 from hangless.record._frames import library_folders, sanitize
 from hangless.record._snapshot import SHRINKING, Departure, Grace, Link, Signal
 from hangless.system._procfs import status_of
+from hangless.telemetry._origin import event_settings, host_name
 
 # After this, closing the job leaves the watchdog's thread behind. It is ample for one round.
 _JOIN_TIMEOUT = 3.0
@@ -69,10 +69,12 @@ class Job:
             title=member.title or job_title(member.job_name),
             role=member.role,
         )
-        _launcher.record_arrival(info.name, info.ledger_folder, info.report_folder, member.rank, info.role)
+        root = storage.report_folder.parent if storage.report_folder else None
+        events = event_settings(settings, root, info.title.removeprefix(job_title("")), info.ledger_folder)
+        _launcher.record_arrival(info, member.rank, events)
         self.folder = storage.ledger_folder
         self.storage_warning = storage.warning
-        self.context = RankContext(info, member.secret, settings, storage.ledger, member.peers)
+        self.context = RankContext(info, member.secret, settings, storage.ledger, member.peers, events)
         if member.home:
             self.context.links.add_unwatched(member.home)
         self.registry = GroupRegistry(self.context)
@@ -154,6 +156,10 @@ class Job:
             if self.closed:
                 return
             self.closed = True
+        context = self.context
+        has_failed = context.had_verdict or departure.failure or departure.status
+        if has_failed and context.settings.on_verdict and not context.info.launcher_speaks:
+            _hooks.await_events_at_exit(context.info.ledger_folder)
         # The steps run from the last to the first, and each even if Ctrl-C cuts another short.
         with contextlib.ExitStack() as steps:
             steps.callback(_hooks.unregister, self)
@@ -213,7 +219,7 @@ def _identity(member: JobMember, settings: Settings) -> notes.Identity:
         job=member.job_name,
         rank=member.rank,
         world_size=member.world_size,
-        host=settings.host_id or socket.gethostname(),
+        host=host_name(settings),
         pid=os.getpid(),
         started=status.started,
         buffer_size=settings.buffer_size,

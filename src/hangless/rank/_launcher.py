@@ -17,6 +17,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from hangless.monitor._protocol import JobInfo
+from hangless.record._event_settings import EventSettings
 from hangless.record._frames import library_folders, sanitize
 from hangless.record._run_folder import Arrival, ProcessState, RunFolder
 from hangless.record._snapshot import Departure, Failure
@@ -66,12 +68,11 @@ def on_torch_import() -> bool:
     return True
 
 
-def record_arrival(
-    job: str, ledger_folder: str | None, report_folder: str | None, rank: int, role: str = ""
-) -> None:
+def record_arrival(job: JobInfo, rank: int, events: EventSettings) -> None:
     """Notes that this process has joined a job."""
     if folder := RunFolder.inherited():
-        folder.add_arrival(Arrival(job, ledger_folder, report_folder, rank, _launcher_rank(), role))
+        folders = job.ledger_folder, job.report_folder
+        folder.add_arrival(Arrival(job.name, *folders, rank, _launcher_rank(), job.role, events))
 
 
 def note_fatal_exception(failure: Failure) -> None:

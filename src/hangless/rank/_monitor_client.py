@@ -23,6 +23,7 @@ from hangless.monitor._start import start_monitor
 from hangless.monitor.net._timing import replacement_time, stuck_timeout
 from hangless.rank._monitor_process import MonitorProcess
 from hangless.system import _unix_socket as unix_socket
+from hangless.telemetry._publisher import Publisher
 
 _log = logging.getLogger("hangless")
 # After this long without an answer, the watchdog diagnoses by itself. A monitor needs milliseconds.
@@ -47,6 +48,7 @@ _EARLY_LOSS_LIFETIME = 60.0
 # unless the monitor is only just starting.
 _PASS_ON_TIMEOUT = 2.0
 _PASS_ON_POLL_INTERVAL = 0.05
+_MONITOR_WAS_LOST = "the monitor was lost and has been started again; the job is not affected"
 
 
 class MonitorClient:
@@ -59,12 +61,17 @@ class MonitorClient:
     """Whether this process has. It is shared by all clients."""
 
     def __init__(
-        self, address: str, job: protocol.JobInfo, hello: Callable[[], tuple[protocol.Hello, list[int]]]
+        self,
+        address: str,
+        job: protocol.JobInfo,
+        hello: Callable[[], tuple[protocol.Hello, list[int]]],
+        events: Publisher,
     ) -> None:
         self.socket: socket.socket | None = None
         self._address = address
         self._job = job
         self._hello = hello
+        self._events = events
         self._starter: subprocess.Popen[bytes] | None = None
         """The child that forks the monitor and exits at once. It must still be reaped."""
         self._answer_due: float | None = None
@@ -193,11 +200,10 @@ class MonitorClient:
         with listener:
             self._reap_starter()
             with open(_native.memfd("hangless-heartbeat"), "rb") as heartbeat:
-                self._starter = start_monitor(listener, self._job, heartbeat.fileno())
-                if self._was_lost:
-                    self._warn_once(
-                        "the monitor was lost and has been started again; the job is not affected"
-                    )
+                self._starter = start_monitor(listener, self._job, heartbeat.fileno(), self._events.settings)
+                if self._was_lost and not self._has_warned:
+                    self._warn_once(_MONITOR_WAS_LOST)
+                    self._events.record_warning(_MONITOR_WAS_LOST)
                 connection = unix_socket.connect(self._address)
                 if connection:  # The other ranks get the file only once the monitor runs.
                     self._process = MonitorProcess(os.dup(heartbeat.fileno()), connection)

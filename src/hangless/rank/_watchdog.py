@@ -17,6 +17,7 @@ from hangless.monitor._hosts import Network
 from hangless.monitor.local._observer import MAX_COUNTED_GAP, Observer
 from hangless.monitor.verdicts._diagnoser import Diagnoser
 from hangless.monitor.verdicts._notifier import Notifier
+from hangless.monitor.verdicts._warnings import responsive_ranks
 from hangless.rank._context import RankContext
 from hangless.rank._monitor_client import MonitorClient
 from hangless.rank._registry import GroupRegistry
@@ -25,7 +26,9 @@ from hangless.rank.process._motion import MotionSensor
 from hangless.rank.process._stacks import StackDump, take_stacks
 from hangless.rank.process._tracer import Tracer
 from hangless.record import _layout as layout
+from hangless.record._events import Event, EventKind
 from hangless.record._reader import LedgerReader
+from hangless.record._snapshot import JobSnapshot
 from hangless.system._threads import start_thread
 
 _log = logging.getLogger("hangless")
@@ -61,10 +64,10 @@ class Watchdog:
         self._stack_dump = stack_dump
         self._is_idle = is_idle
         self._tracer = Tracer(context.ledger, is_idle)
-        self._monitor = MonitorClient(context.address("monitor"), context.info, self._hello)
+        self._monitor = MonitorClient(context.address("monitor"), context.info, self._hello, context.events)
         self._motion = MotionSensor()
         self._fallback_observer = Observer(context.info)
-        self._fallback_diagnoser = Diagnoser(context.info, Notifier(self._tell_self))
+        self._fallback_diagnoser = Diagnoser(context.info, Notifier(self._tell_self), publish=self._publish)
         self._waited_for_verdict: dict[SupervisedGroup, float] = {}
         """For each group that needs a verdict, the seconds since it first did."""
         self._why_undiagnosed = "the diagnosis gave no verdict"
@@ -212,6 +215,12 @@ class Watchdog:
             lambda in_full: with_silent_ranks(observer.snapshot_for_diagnosis(in_full))
         )
         self._handle_message(protocol.Ack(self._fallback_diagnoser.may_be_late))
+
+    def _publish(self, job: JobSnapshot, event: Event) -> None:
+        """Every rank makes this diagnosis. The diagnoser lets only one have a verdict, but each a warning."""
+        is_first = self._context.rank == min(responsive_ranks(job), default=self._context.rank)
+        if event.kind is EventKind.VERDICT or is_first:
+            self._context.events.publish(event)
 
     def _tell_self(self, rank: int, message: protocol.Message) -> bool:
         if rank == self._context.rank:

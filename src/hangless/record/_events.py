@@ -6,8 +6,9 @@ meaning. docs/reference/events.md describes each.
 
 from __future__ import annotations
 
-from datetime import datetime
-from typing import Annotated, Literal
+import os
+from datetime import datetime, timezone
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -79,6 +80,19 @@ class Event(_Envelope, frozen=True):
     scheduler: str | None = None
     """As in "slurm"."""
     scheduler_job_id: str | None = None
+
+
+def new_event(kind: EventKind, message: str, **details: Any) -> Event:
+    """An event of this moment. Its publisher adds the job, the host and the scheduler."""
+    summary = message.partition("\n")[0]
+    now = datetime.now(timezone.utc)
+    return Event(FORMAT, VERSION, os.urandom(8).hex(), now, kind, "", "", summary, message, **details)
+
+
+def followed_by(event: Event, kind: EventKind, message: str) -> Event:
+    """A new event about the same fault, such as the restart after a verdict."""
+    fault = ("cause", "culprits", "hosts", "devices", "points_to")
+    return new_event(kind, message, **{name: getattr(event, name) for name in fault})
 
 
 def encode_event(event: Event) -> bytes:

@@ -123,8 +123,8 @@ def create_ledger_file(folder: Path, rank: int) -> int:
     return make_root(folder.parent, create)
 
 
-def claim_warning(folder: Path, text: str) -> bool:
-    """Whether the caller is the first of the job to give this warning. True if the folder cannot tell."""
+def claim_message(folder: Path, text: str) -> bool:
+    """Whether the caller is the first of the job on this host to say this. True if the folder cannot tell."""
     try:
         (folder / f"warned-{zlib.crc32(ascii(text).encode())}").touch(0o600, exist_ok=False)
     except OSError as error:

@@ -10,10 +10,11 @@ import contextlib
 import hashlib
 import os
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from msgspec import Struct
 
+from hangless.record._event_settings import EventSettings
 from hangless.record._snapshot import Departure
 from hangless.record._verdict import Verdict
 from hangless.system._json import from_json, to_json
@@ -22,6 +23,8 @@ _T = TypeVar("_T")
 
 VARIABLE = "_HANGLESS_RUN"
 """Names the folder. `c10d/_autoload.py` has this name too, since it cannot import this module."""
+# These files have a job's name in theirs, and are still needed after its attempt.
+_OF_ONE_JOB = (".publisher", ".ended")
 
 
 class Arrival(Struct, frozen=True):
@@ -35,6 +38,8 @@ class Arrival(Struct, frozen=True):
     """The rank that the launcher gave this process. A shrink changes `rank`, but not this."""
     role: str = ""
     """The job's `JobInfo.role`. It is empty for the job that the launcher started."""
+    events: EventSettings = EventSettings()
+    """The program may have set options that the launcher does not know."""
 
 
 class LaunchedRank(Struct, frozen=True):
@@ -89,7 +94,8 @@ class RunFolder:
     def clear(self) -> None:
         with contextlib.suppress(OSError):
             for path in self.path.iterdir():
-                path.unlink(missing_ok=True)
+                if not path.name.endswith(_OF_ONE_JOB):
+                    path.unlink(missing_ok=True)
 
     def add_arrival(self, arrival: Arrival) -> None:
         self._append("arrivals", arrival)
@@ -150,6 +156,30 @@ class RunFolder:
             return not isinstance(error, FileExistsError)
         return True
 
+    def claim_event(self, job: str, claimant: Literal["monitor", "launcher"]) -> bool:
+        """Whether the events for this job's verdicts are the claimant's to publish. The first to ask wins.
+
+        A monitor also asks when it hears that another host's has published one.
+        """
+        path = self.path / f"{job}.publisher"
+        with contextlib.suppress(OSError):
+            with contextlib.suppress(FileExistsError):
+                path.symlink_to(claimant)  # A link gets its content in the step that creates it.
+            return os.readlink(path) == claimant
+        return True
+
+    def has_monitors_event(self, job: str) -> bool:
+        with contextlib.suppress(OSError):
+            return os.readlink(self.path / f"{job}.publisher") == "monitor"
+        return False
+
+    def note_job_ended(self, job: str) -> None:
+        """Says that a job on several hosts has ended on all, so that its monitors have no verdict to add."""
+        self._write(f"{job}.ended", True)
+
+    def has_job_ended(self, job: str) -> bool:
+        return bool(self._read(f"{job}.ended", bool))
+
     def _append(self, name: str, value: object) -> None:
         # One unbuffered write in append mode, so that the lines of several processes do not mix.
         with contextlib.suppress(OSError), open(self.path / name, "ab", buffering=0) as lines:
@@ -195,6 +225,12 @@ def has_last_verdict() -> bool:
     """Whether `hangless run` is ending the ranks over a verdict. What they do then is no further fault."""
     folder = RunFolder.inherited()
     return folder is not None and folder.requested_end() is not None
+
+
+def claim_event(job: str) -> bool:
+    """Whether a monitor should publish a verdict on this job: `hangless run` has not, and then will not."""
+    folder = RunFolder.inherited()
+    return folder is None or folder.claim_event(job, "monitor")
 
 
 def claim_printing(message: str) -> bool:

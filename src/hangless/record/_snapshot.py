@@ -360,6 +360,8 @@ class Silence(Value, frozen=True):
     """If not, the monitors may be kept apart by a firewall, and the silence proves nothing."""
     monitor_may_return: bool = False
     """The host's kernel answers, so its ranks may be about to replace a monitor that is stuck or dead."""
+    kernel_answered: bool = False
+    """During the silence, the host has accepted, refused or closed a connection. So it was not down."""
 
 
 class Link(Value, frozen=True):

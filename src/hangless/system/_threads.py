@@ -18,6 +18,7 @@ These are the threads. Each name begins with `hangless-`.
     nccl-closer    CUDA group      aborts or shuts down NCCL
     abort          NCCL abort      ends the process if its main thread stays stuck
     background     task            blocks on the store, or on Gloo while it connects
+    event          event           writes its line, or runs the `on_verdict` command
     discard        shrink          drops stock groups, whose destructors may block
     keeper         keeper          reads the ranks' messages; in a rank only without `hangless run`
     rounds         keeper          agrees on snapshots with the other keepers

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from hangless.compat._recorder import UnwatchableError
 from hangless.rank._context import RankContext
-from hangless.record._folders import claim_warning
+from hangless.record._folders import claim_message
 from hangless.system import _unix_socket as unix_socket
 
 _warned_of: set[str] = set()
@@ -31,11 +31,12 @@ def warn_once(why: str, context: RankContext | None = None) -> None:
             if error.errno == errno.EADDRINUSE:
                 return
         # The socket goes with the process, which may end before another rank meets the same fault.
-        if context.info.ledger_folder and not claim_warning(Path(context.info.ledger_folder), why):
+        if context.info.ledger_folder and not claim_message(Path(context.info.ledger_folder), why):
             return
-    logging.getLogger("hangless").warning(
-        f"hangless: watch mode cannot see all calls: {why}. The job goes on, but a verdict may name no rank."
-    )
+    text = f"watch mode cannot see all calls: {why}. The job goes on, but a verdict may name no rank."
+    logging.getLogger("hangless").warning(f"hangless: {text}")
+    if context:
+        context.events.record_warning(text)
 
 
 @contextlib.contextmanager

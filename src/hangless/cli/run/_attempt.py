@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hangless.diagnosis._text import signal_name
+from hangless.diagnosis._text import clean, compose, ranks, signal_name
 from hangless.diagnosis.model._job_index import is_blameless, received_at, shared_verdict
 from hangless.diagnosis.model._silent_hosts import with_silent_ranks
 from hangless.record._folders import ledgers_in
@@ -37,6 +37,11 @@ class Exit(NamedTuple):
     def __str__(self) -> str:
         return f"died of {signal_name(-self.code)}" if self.code < 0 else f"exited with status {self.code}"
 
+    def as_death(self) -> Death:
+        if self.code < 0:
+            return Death(self.seen_at, signal_name(-self.code))
+        return Death(self.seen_at, status=self.code)
+
 
 def _exit_code(pid: int) -> int | None:
     """Return a child's exit code, negative for a signal, or None while it runs. The launcher reaps it.
@@ -49,12 +54,12 @@ def _exit_code(pid: int) -> int | None:
     return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
 
 
-def _launcher_ranks(arrivals: list[Arrival], job: str, ranks: set[int]) -> set[int]:
+def _launcher_ranks(arrivals: list[Arrival], job: str, numbers: set[int]) -> set[int]:
     """Translate ranks of `job` into the numbers that the launcher gave those processes."""
     return {
         arrival.launcher_rank
         for arrival in arrivals
-        if arrival.job == job and arrival.rank in ranks and arrival.launcher_rank is not None
+        if arrival.job == job and arrival.rank in numbers and arrival.launcher_rank is not None
     }
 
 
@@ -88,6 +93,14 @@ class Attempt:
     def first_failure(self) -> tuple[int, Exit]:
         """The rank that was first seen to have failed, and how. There must be one."""
         return min(self.failures.items(), key=lambda pair: (pair[1].seen_at, pair[0]))
+
+    def verdict_without_group(self) -> Verdict:
+        """Stands in for a verdict if the rank that failed first was in no group, or nobody needed it."""
+        rank, how = self.first_failure()
+        failure = self.exception_of(rank)
+        cause = Cause.DIED if how.code < 0 else Cause.RAISED if failure else Cause.EXITED
+        exception = [clean(f"{failure.type}: {failure.text}")] if failure else []
+        return Verdict(cause, (rank,), compose(f"{ranks([rank])} {how}", exception))
 
     def send_signal(self, rank: int, number: int) -> None:
         """Signals the rank with its process group, as torchrun does, if it has one of its own.
@@ -147,10 +160,7 @@ class Attempt:
     def snapshots(self) -> dict[str, JobSnapshot]:
         """Read each job's ledgers, oldest job first, and add how the processes ended, which only we know."""
         snapshots = {}
-        deaths = {
-            self.pids[rank]: Death(at, signal_name(-code)) if code < 0 else Death(at, status=code)
-            for rank, (code, at) in self.exits.items()
-        }
+        deaths = {self.pids[rank]: ended.as_death() for rank, ended in self.exits.items()}
         for job, folder in {arrival.job: arrival.ledger_folder for arrival in self.arrivals()}.items():
             found = []
             world_size = 0

@@ -17,6 +17,7 @@ from typing import TypeVar
 from hangless._options import Options, resolve
 from hangless.cli._terminal import print_notice
 from hangless.cli.run._other_hosts import RECOVERING_KEY, OtherHosts
+from hangless.cli.run._speaker import Speaker
 from hangless.compat._rendezvous import CLOSED_ERRORS, Placement, Rendezvous, has_abandoned_any
 from hangless.compat._world import Store
 from hangless.diagnosis._text import seconds
@@ -28,6 +29,7 @@ from hangless.recovery.keeper._hosts import PREFIX, Hosts, Sleep
 from hangless.recovery.keeper._keeper import Keeper, OutOfReachError, Storage
 from hangless.recovery.keeper._meeting import Site
 from hangless.system._background import BackgroundTask
+from hangless.telemetry._origin import host_name
 
 _T = TypeVar("_T")
 
@@ -50,8 +52,8 @@ class _TryAgainError(Exception):
 class Joiner:
     """Owns the keeper of the current attempt, and the link to that attempt's other launchers."""
 
-    def __init__(self) -> None:
-        self.storage = Storage(print_notice)
+    def __init__(self, record_warning: Callable[[str], None]) -> None:
+        self.storage = Storage(print_notice, record_warning)
         self.keeper: Keeper | None = None
         self._settings = resolve(Options(), warn=False)
         self._rendezvous: Rendezvous | None = None
@@ -88,6 +90,13 @@ class Joiner:
             has_store = self._rendezvous is not None and self._rendezvous.has_store
             self._others = OtherHosts(placement.store, self.keeper, lost_after, has_store=has_store)
         return self._others
+
+    def speaker(self) -> Speaker:
+        """That of the attempt for which `join` has returned."""
+        assert self._placement and self._rendezvous and self.keeper
+        # Only with `steps` may a launcher have replaced another, and so count its attempts differently.
+        attempt = self.keeper.site.hosts.prefix if self.is_restart else self._attempts
+        return Speaker(self._placement, str(attempt), self._rendezvous.probe_store)
 
     def join(self, rendezvous: Rendezvous) -> None:
         """Returns when the ranks can be started. Raises JobStoppedError if they cannot."""
@@ -145,7 +154,7 @@ class Joiner:
         site = Site(
             Hosts(placement.store, placement.host_index, placement.host_count),
             Share(placement.ranks, placement.world_size),
-            self._settings.host_id or socket.gethostname(),
+            host_name(self._settings),
             functools.partial(self._listen, placement.store),
             out_of_reach=self._out_of_reach,
         )

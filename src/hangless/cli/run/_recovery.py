@@ -44,7 +44,6 @@ class RecoveringSupervisor(Supervisor):
     def __init__(self, folder: RunFolder, *, may_start_warm: bool, **options: Any) -> None:
         """`options` are those of `Supervisor`."""
         self._root = folder.path
-        self._joiner = Joiner()
         self._faults = FaultLog()
         self._warm = WarmStarter(print_notice) if may_start_warm else None
         self._is_warm = False
@@ -52,6 +51,7 @@ class RecoveringSupervisor(Supervisor):
         self.stop_reason = ""
         """Why no restart follows the last attempt of a job that uses `steps`."""
         self._is_saving = False
+        self._joiner = Joiner(lambda warning: self._events.publisher.record_warning(warning))
         super().__init__(folder, **options)
 
     def _begin_attempt(self, pids: Mapping[int, int], world_size: int) -> None:
@@ -80,18 +80,23 @@ class RecoveringSupervisor(Supervisor):
         # Torch keeps one store for all attempts, and stock Gloo and NCCL would read the last one's addresses.
         # A prefix must be the same on all hosts, and only the keepers of a job that uses `steps` have met.
         os.environ.pop(STORE_PREFIX_VARIABLE, None)
+        restart = "the ranks have been started again"
         if not self._joiner.is_restart:
             if not is_first and keeper.site.hosts.count == 1:
                 os.environ[STORE_PREFIX_VARIABLE] = secrets.token_hex(4)
-            return
-        os.environ[STORE_PREFIX_VARIABLE] = keeper.members[0].token
-        match keeper.start_in_memory:
+        else:
+            os.environ[STORE_PREFIX_VARIABLE] = keeper.members[0].token
+            print_notice(self._where_it_goes_on())
+            restart += f"; {self._where_it_goes_on()}"
+        self._events.on_start(self._joiner.speaker(), "" if is_first else restart)
+
+    def _where_it_goes_on(self) -> str:
+        match self._keeper.start_in_memory:
             case (step, True):
-                print_notice(f"going on after the loop, which was left in step {step}")
+                return f"going on after the loop, which was left in step {step}"
             case (step, False):
-                print_notice(f"going on from step {step}")
-            case None:
-                print_notice("no snapshot of all ranks is in memory, so the job goes on as a new run would")
+                return f"going on from step {step}"
+        return "no snapshot of all ranks is in memory, so the job goes on as a new run would"
 
     def start_rank(
         self, args: Sequence[str], env: Mapping[str, str], stdout: IO[str] | None, stderr: IO[str] | None
@@ -182,6 +187,8 @@ class RecoveringSupervisor(Supervisor):
             positions = keeper.positions().values()
             if len(positions) == len(keeper.site.share.ranks):
                 self._faults.note_progress(keeper.start_step, min(positions))
+                if not self._faults.is_catching_up:
+                    self._events.on_caught_up(f"recovered from the fault {self._faults.faults[-1]}")
 
     # After an attempt
 
@@ -191,7 +198,8 @@ class RecoveringSupervisor(Supervisor):
         self._keeper.close()
         if super().has_succeeded(will_restart=False):
             return True
-        verdict = self._summary if isinstance(self._summary, Verdict) else self._verdict_without_group()
+        summary = self._summary
+        verdict = summary if isinstance(summary, Verdict) else self._attempt.verdict_without_group()
         self.stop_reason = self._reason_to_stop(verdict, will_restart)
         others = self._joiner.others
         if self.stop_reason:
@@ -225,13 +233,12 @@ class RecoveringSupervisor(Supervisor):
             return f"{ranks([rank])} {self._attempt.failures[rank]}. See its own output."
         return super()._describe_end_without_group(rank)
 
-    def _verdict_without_group(self) -> Verdict:
-        """Stands in for a verdict if the rank that failed first was in no group, or nobody needed it."""
-        rank, how = self._attempt.first_failure()
-        cause = (
-            Cause.DIED if how.code < 0 else Cause.RAISED if self._attempt.exception_of(rank) else Cause.EXITED
-        )
-        return Verdict(cause, (rank,), f"{ranks([rank])} {how}")
+    def _hosts_of_ranks(self) -> dict[int, str]:
+        members = self._joiner.keeper.members if self._joiner.keeper else ()
+        return {rank: each.host_name for each in members for rank in each.ranks} | super()._hosts_of_ranks()
+
+    def _ends_on_all_hosts(self) -> bool:
+        return self._joiner.uses_steps or super()._ends_on_all_hosts()
 
     def _reason_to_stop(self, verdict: Verdict, has_restarts: bool) -> str:
         """Adds the fault to the log. Returns why no restart follows, or nothing if one does."""
@@ -239,8 +246,7 @@ class RecoveringSupervisor(Supervisor):
         if keeper.refusal:
             self._summary = None  # The ranks have only raised what this says.
             return keeper.refusal
-        host_of = {rank: member.host_name for member in keeper.members for rank in member.ranks}
-        host_of |= dict.fromkeys(keeper.site.share.ranks, keeper.site.host_name)
+        host_of = self._hosts_of_ranks()
         fault = self._faults.add(verdict, error_behind(verdict, self._attempt), keeper.positions(), host_of)
         if (others := self._joiner.others) and others.stop_reason:
             return others.stop_reason
@@ -289,7 +295,7 @@ class RecoveringSupervisor(Supervisor):
     @property
     def has_left_threads(self) -> bool:
         """After `finish`: whether a thread may still be inside a request to the job's store."""
-        return self._joiner.has_left_threads
+        return self._joiner.has_left_threads or self._events.has_asked_store
 
     def finish(self) -> int | None:
         """Saves the newest snapshot, prints the last lines, and ends what this launcher has started.
@@ -307,4 +313,5 @@ class RecoveringSupervisor(Supervisor):
                 print_notice(self.stop_reason)
             if self._faults.faults:
                 print_notice("\n".join(self._faults.lines()))
+            self._events.close()
         return next(iter(heard), None)

@@ -14,13 +14,15 @@ import psutil
 from hangless.cli._terminal import print_notice, print_text, print_verdict
 from hangless.cli.run._attempt import Attempt
 from hangless.cli.run._ending import RankEnder
+from hangless.cli.run._events import LauncherEvents
+from hangless.cli.run._failure_event import failure_event
 from hangless.cli.run._hang import diagnose_hang
 from hangless.cli.run._tracebacks import print_tracebacks
 from hangless.cli.run._watched import WatchedVerdicts
 from hangless.diagnosis._post_mortem import post_mortem
 from hangless.diagnosis._text import fold, ranks, seconds, signal_name
 from hangless.record._run_folder import RunFolder
-from hangless.record._verdict import Cause, Verdict, headline
+from hangless.record._verdict import REPORT_LINE, Cause, Verdict, headline
 
 # After a verdict, all ranks get this long to end by themselves, so that those which wait can raise it. It
 # also bounds the wait for a report once all ranks are gone.
@@ -51,6 +53,7 @@ class Supervisor:
         self._shutdown_grace = shutdown_grace
         self._summary: Verdict | str | None = None
         self._was_signalled = False
+        self._events = LauncherEvents()
         self._begin_attempt({}, 0)
 
     def _begin_attempt(self, pids: Mapping[int, int], world_size: int) -> None:
@@ -63,6 +66,9 @@ class Supervisor:
         self._traceback = ""
         self._is_over = False
         self._has_announced_grace = False
+        self._has_failed = False
+        self._hang: Verdict | None = None
+        """The verdict that this launcher has made and reported, when a signal found the job hung."""
         self._has_survived = False  # Every rank that no shrink left out has ended well.
 
     # When the ranks are ended
@@ -206,7 +212,7 @@ class Supervisor:
             return
         self._attempt.note_exits()
         if not self._attempt.failures or self._keep_survivors:  # Else that failure is what matters.
-            self._summary = diagnose_hang(self._attempt)
+            self._summary = self._hang = diagnose_hang(self._attempt)
         if isinstance(self._summary, Verdict):
             self._folder.request_end(self._summary)  # So that the monitor adds no verdict on the signal.
             print_notice(
@@ -225,6 +231,7 @@ class Supervisor:
     def has_succeeded(self, will_restart: bool) -> bool:
         """Close the attempt once all ranks are gone. If a restart follows, print its summary now."""
         succeeded = not self._final_verdict and (self._has_survived or not self._attempt.failures)
+        self._has_failed = not succeeded
         self._summary = self._summarise_success() if succeeded else self._summarise_failure()
         if will_restart and not succeeded:
             self._prepare_restart("starting the ranks again")
@@ -304,13 +311,35 @@ class Supervisor:
                 if f"status {code}" not in verdict.message:
                     print_notice(f"{ranks(who)} exited with status {code}")
 
+    def _hosts_of_ranks(self) -> dict[int, str]:
+        return dict.fromkeys(self._attempt.pids, self._events.publisher.settings.host)
+
+    def _ends_on_all_hosts(self) -> bool:
+        """Whether the other hosts' ranks end with this one's, before the monitors can make a verdict."""
+        return self._was_signalled
+
+    def _publish_end(self, summary: Verdict | str | None) -> None:
+        has_failed, self._has_failed = self._has_failed, False
+        self._events.on_end(self._folder)
+        if not isinstance(summary, Verdict):
+            if not (has_failed and self._attempt.failures):
+                return
+            summary = self._attempt.verdict_without_group()
+        self._events.on_failure(
+            failure_event(summary, self._attempt, self._hosts_of_ranks()),
+            self._folder,
+            is_published=REPORT_LINE in summary.message and summary is not self._hang,
+            ends_all=self._ends_on_all_hosts(),
+        )
+
     def print_summary(self) -> None:
-        """Print the last attempt's verdict or summary, unless it has been printed already."""
+        """Print and publish the last attempt's verdict or summary, unless that has been done already."""
         summary = self._summary
         self._summary = None
         if summary is None and self._was_signalled:
             summary = self._summarise_stop()
         self.last_summary = str(summary or "")
+        self._publish_end(summary)
         if summary:
             print_tracebacks(self._folder.states())
         if isinstance(summary, Verdict):

@@ -237,6 +237,8 @@ class Agent:
         return wire.SnapshotReply(round, self._timing.clock(), packed, self.is_over, tuple(collected))
 
     def on_commands(self, route: bytes, commands: wire.Commands) -> None:
+        for event in commands.events:
+            self._notifier.publish(event)
         job = self._observer.snapshot()
         self._notifier.notify_deaths(job, from_ranges(commands.dead))
         self._notifier.deliver(job, commands.failures)

@@ -25,6 +25,7 @@ from hangless.monitor.net._messages import MAX_HISTORY, Digests, GroupFailure
 from hangless.monitor.net._rank_ranges import RankRanges, to_ranges
 from hangless.monitor.verdicts._diagnoser import Diagnoser
 from hangless.monitor.verdicts._post_mortem import run_post_mortem
+from hangless.record._events import Event, EventKind
 from hangless.record._snapshot import JobSnapshot, Kind, State
 from hangless.record._verdict import Verdict
 
@@ -60,8 +61,14 @@ class Coordinator:
     It is its diagnoser's `VerdictSink`, and turns what that finds into one `Commands` for each host.
     """
 
-    def __init__(self, job: JobInfo, table: HostTable, call: Callable[[Host, wire.Call], None]) -> None:
-        self.diagnoser = Diagnoser(job, self, self._has_stacks, table.here.name)
+    def __init__(
+        self,
+        job: JobInfo,
+        table: HostTable,
+        call: Callable[[Host, wire.Call], None],
+        publish_here: Callable[[Event], None] = lambda event: None,
+    ) -> None:
+        self.diagnoser = Diagnoser(job, self, self._has_stacks, table.here.name, self._publish)
         self.history = 0
         """How many past calls of each rank the next round should ask for."""
         self.detailed_groups: frozenset[str] = frozenset()
@@ -72,6 +79,7 @@ class Coordinator:
         """A finding is held back until hosts have collected stacks."""
         self._table = table
         self._call = call
+        self._publish_here = publish_here
         self._world_size = job.world_size
         self._pending: dict[str, _PendingCommands] = defaultdict(_PendingCommands)
         self._dead: RankRanges = ()
@@ -199,6 +207,19 @@ class Coordinator:
                 self._call(self._table.hosts[host], commands)
         self._pending.clear()
         self._dead = ()
+
+    def _publish(self, job: JobSnapshot, event: Event) -> None:
+        """Publishes here, unless the event is a verdict and only other hosts still have ranks.
+
+        A scheduler kills a monitor, and so its hook, as soon as the last rank of its host has ended.
+        """
+        living = (rank.rank for rank in job.ranks if not (rank.death or rank.left or rank.silence))
+        hosts = dict.fromkeys(map(self._host_of, living)) if event.kind is EventKind.VERDICT else {}
+        others = [host for host in hosts if host in self._round.answered]
+        if self._table.here.id in hosts or not others:
+            self._publish_here(event)
+        else:
+            self._call(self._table.hosts[others[0]], wire.Commands(events=(event,)))
 
     # The methods of `VerdictSink`.
 

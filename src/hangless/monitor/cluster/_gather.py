@@ -308,5 +308,6 @@ class Gather:
             limit,
             ever_heard=self._table.heard.has_any(host),
             monitor_may_return=is_port_open and seconds < self._timing.replacement_time,
+            kernel_answered=host_id in self._table.ports,
         )
         return tuple(replace(rank, silence=silence) for rank in ranks.values())

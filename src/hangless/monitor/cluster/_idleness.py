@@ -25,6 +25,7 @@ from hangless.monitor.net._host_table import HostTable
 from hangless.monitor.net._packing import Packer, unpack
 from hangless.monitor.net._rank_ranges import to_ranges
 from hangless.monitor.net._timing import Timing
+from hangless.record._events import Event
 from hangless.record._snapshot import JobSnapshot, RankSnapshot
 from hangless.record._verdict import Verdict
 
@@ -99,6 +100,7 @@ class IdleCollector:
         channel: Channel,
         announcer: IdleAnnouncer,
         write_report: Callable[[JobSnapshot, Verdict], Verdict],
+        publish: Callable[[Event], None],
     ) -> None:
         self._world_size = job.world_size
         self._table = table
@@ -106,7 +108,7 @@ class IdleCollector:
         self._gather = gather
         self._channel = channel
         self._announcer = announcer
-        self._judge = IdleJudge(job, write_report)
+        self._judge = IdleJudge(job, write_report, publish)
         self._reports: dict[str, _Report] = {}
         self._snapshots: dict[str, tuple[RankSnapshot, ...]] = {}
 

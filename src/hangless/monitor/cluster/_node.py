@@ -42,7 +42,10 @@ from hangless.monitor.verdicts._notifier import Notifier
 from hangless.monitor.verdicts._printing_rule import claims_post_mortem
 from hangless.monitor.verdicts._stderr import StderrPrinter
 from hangless.record._agreement import has_conflicts
+from hangless.record._events import EventKind, new_event
+from hangless.record._run_folder import RunFolder
 from hangless.record._snapshot import JobSnapshot
+from hangless.record._verdict import Area
 
 # The longest sleep between two steps: when idle, and while some part has work under way.
 _POLL_INTERVAL = 0.25
@@ -95,7 +98,7 @@ class ClusterNode:
         self._schedule = Schedule(timing, job.world_size)
         self._agent = Agent(table, timing, observer, stack_collector, notifier, channel.answer)
         self._gather = Gather(table, timing, job.world_size, channel.call)
-        self._coordinator = Coordinator(job, table, channel.call)
+        self._coordinator = Coordinator(job, table, channel.call, notifier.publish)
         self._relay = Relay(waiters, table, timing, channel.call)
         self._prober = Prober(table, timing)
         self._leavers = Leavers()
@@ -104,7 +107,7 @@ class ClusterNode:
         self._idle_reporter = IdleReporter(idle_watch, announcer, channel)
         write_report = self._coordinator.diagnoser.write_report
         self._idle_collector = IdleCollector(
-            job, table, timing, self._gather, channel, announcer, write_report
+            job, table, timing, self._gather, channel, announcer, write_report, notifier.publish
         )
 
         self._is_coordinator = False
@@ -198,6 +201,10 @@ class ClusterNode:
                 self._agent.on_commands(route, call)
         self._leavers.release(self._leavers.count)
         verdict = self._job_ended.post_mortem or self._earlier_end.post_mortem
+        if verdict:
+            self._notifier.note_published(verdict)
+        if folder := RunFolder.inherited():
+            folder.note_job_ended(self._observer.job.name)
         if verdict and claims_post_mortem(self._observer.job, verdict):
             self._printer.print(verdict.message)
         self._printer.release()
@@ -405,9 +412,10 @@ class ClusterNode:
         first, *rest = unheard
         where = f"{first.address} port {first.port}" if first.port else "it found no free port"
         others = f" and {text.plural(len(rest), 'more host')}" if rest else ""
-        self._notifier.log(
-            min(active),
+        warning = (
             f"the monitor on {text.clean(first.name, 64)} ({where}){others} cannot be reached. "
             "The job is not affected, but verdicts will have less detail. If there is a firewall, "
-            "open a range of ports in it and set HANGLESS_PORTS to that.",
+            "open a range of ports in it and set HANGLESS_PORTS to that."
         )
+        self._notifier.publish(new_event(EventKind.WARNING, warning, points_to=Area.SETUP))
+        self._notifier.log(min(active), warning)

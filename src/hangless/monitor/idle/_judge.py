@@ -11,8 +11,9 @@ from hangless.diagnosis._idle import idle_verdict, idle_warning
 from hangless.monitor._protocol import JobInfo
 from hangless.monitor.net._idle_messages import Idleness, IdleVerdict, IdleWarning
 from hangless.monitor.net._rank_ranges import from_ranges
+from hangless.record._events import Event, EventKind, new_event
 from hangless.record._snapshot import JobSnapshot
-from hangless.record._verdict import Verdict
+from hangless.record._verdict import Cause, Verdict
 
 # A shorter pause is never idleness, whatever the options say. Motion takes a moment to show.
 _MIN_LIMIT = 1.0
@@ -41,10 +42,16 @@ class IdleJudge:
     Its methods take `hosts`, which is what each host that can be heard has last said of itself.
     """
 
-    def __init__(self, job: JobInfo, write_report: Callable[[JobSnapshot, Verdict], Verdict]) -> None:
+    def __init__(
+        self,
+        job: JobInfo,
+        write_report: Callable[[JobSnapshot, Verdict], Verdict],
+        publish: Callable[[Event], None] = lambda event: None,
+    ) -> None:
         self.verdict: IdleVerdict | None = None
         self._job = job
         self._write_report = write_report
+        self._publish = publish
         self._has_warned = False
         """The warning of the present pause has been dealt with."""
         self._warned_lines: set[Hashable] = set()
@@ -75,7 +82,9 @@ class IdleJudge:
         if lines in self._warned_lines:  # As with a server that waits for its next request.
             return None
         self._warned_lines.add(lines)
-        return IdleWarning(min(remaining), idle_warning(job, remaining, seconds, idle_timeout))
+        text = idle_warning(job, remaining, seconds, idle_timeout)
+        self._publish(new_event(EventKind.WARNING, text, cause=Cause.ABSENT))
+        return IdleWarning(min(remaining), text)
 
     def keeps_watching(self, hosts: Sequence[Idleness]) -> bool:
         """Whether the monitors should stay, although every rank has left the job."""

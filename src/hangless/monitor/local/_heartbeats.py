@@ -6,13 +6,17 @@ one of its groups has a verdict that the rank cannot take, it is killed, because
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Mapping
 
+from hangless.diagnosis._event import event_of
 from hangless.diagnosis._notices import silence_notice
 from hangless.monitor.local._observer import Observer, RankProcess
 from hangless.monitor.local._stack_collector import StackCollector
 from hangless.record import _layout as layout
-from hangless.record._verdict import Verdict
+from hangless.record._events import Event, EventKind
+from hangless.record._snapshot import JobSnapshot
+from hangless.record._verdict import Cause, Verdict
 
 # A shorter silence may be the ordinary time between two heartbeats, whatever the user has set.
 _MIN_HEARTBEAT_TIMEOUT = 0.5
@@ -27,12 +31,14 @@ class Heartbeats:
         stack_collector: StackCollector,
         decided: Mapping[str, Verdict],
         print_notice: Callable[[str], None],
+        publish: Callable[[Event], None],
     ) -> None:
         """`decided` has the verdict of each group that has failed. Its owner keeps adding to it."""
         self._observer = observer
         self._stack_collector = stack_collector
         self._decided = decided
         self._print_notice = print_notice
+        self._publish = publish
         # For each rank, the last heartbeat before the silence that was reported, so that it is only once.
         self._reported: dict[int, int] = {}
 
@@ -62,7 +68,10 @@ class Heartbeats:
         if snapshot.death or snapshot.left or has_resumed:
             return
         self._reported[rank] = last_heartbeat
-        self._print_notice(silence_notice(snapshot, process.silent_for, timeout, verdict))
+        notice = silence_notice(snapshot, process.silent_for, timeout, verdict)
+        self._print_notice(notice)
+        job = JobSnapshot(self._observer.job.world_size, time.monotonic(), (snapshot,))
+        self._publish(event_of(EventKind.WARNING, Verdict(Cause.FROZEN, (rank,), notice), job))
         if verdict:
             process.silent_for = 0.0
             process.kill()

@@ -20,6 +20,7 @@ from hangless.monitor.net import _idle_messages as idle
 from hangless.monitor.net._clocks import Offset, Time
 from hangless.monitor.net._packing import Packed
 from hangless.monitor.net._rank_ranges import RankRanges, from_ranges, ranges_fit
+from hangless.record._events import Event
 from hangless.record._verdict import Verdict
 
 # A larger message is not sent, and a peer that sends one is disconnected.
@@ -213,6 +214,8 @@ class Commands(Message, frozen=True, tag="Orders"):
     """The ranks whose traces a verdict is waiting for."""
     sample: tuple[int, ...] = ()
     """Ask these ranks' watchdogs for their stacks. No verdict is waiting for them."""
+    events: tuple[Event, ...] = ()
+    """Publish these, since the coordinator's own host has no rank left."""
 
 
 class FinalSnapshots(Message, frozen=True, tag="Legacy"):

@@ -24,11 +24,13 @@ from hangless.monitor.verdicts._proof import is_proof
 from hangless.monitor.verdicts._sample_requests import SampleRequests
 from hangless.monitor.verdicts._suspicions import Suspicions
 from hangless.monitor.verdicts._trace_wait import TraceWait
+from hangless.monitor.verdicts._verdict_events import Publish, VerdictEvents, publish_nothing
 from hangless.monitor.verdicts._warnings import Warnings
 from hangless.record._report import FILE_NAME, add_to_report
 from hangless.record._run_folder import has_last_verdict
 from hangless.record._snapshot import CUDA_PART, JobSnapshot, RankSnapshot
 from hangless.record._verdict import REPORT_LINE, Verdict
+from hangless.telemetry._under_way import under_way
 
 # Each verdict rewrites the report, and the same bug may strike every host of a large job. So one
 # diagnosis stops adding verdicts once it has written this many ranks' snapshots. A report with more
@@ -81,6 +83,7 @@ class Diagnoser:
         sink: VerdictSink,
         has_stacks: Callable[[Collection[int]], bool] = lambda ranks: True,
         host: str = "",
+        publish: Publish = publish_nothing,
     ) -> None:
         """`has_stacks` begins to collect those ranks' stacks, and returns whether that is over.
 
@@ -92,13 +95,15 @@ class Diagnoser:
         """A verdict may rightly come after a call's timeout, because of `grace` or of another job."""
         self.suspicions = Suspicions()
         self.report_folder = job.report_folder
+        self._ledger_folder = job.ledger_folder
         self._sink = sink
         self._has_stacks = has_stacks
         self._host = host
         self._trace_wait = TraceWait(sink.request_traces)
         self._sample_requests = SampleRequests(sink.request_traces)
         self._is_launched = not job.role
-        self._warnings = Warnings(sink.log, has_stacks)
+        self._warnings = Warnings(sink.log, has_stacks, publish)
+        self._verdict_events = VerdictEvents(job, publish)
         self._linked_jobs = LinkedJobs(job.title)
         self._deferred_reports: list[tuple[JobSnapshot, Verdict]] = []
         self._has_warned_of_disk = False
@@ -175,7 +180,8 @@ class Diagnoser:
         for finding in findings:
             verdict = finding.verdict
             if not finding.blameless and ranks_written < _MAX_RANKS_WRITTEN_AT_ONCE:
-                verdict = self.write_report(job, verdict, defer=len(job.ranks) > _MAX_RANKS_WRITTEN_AT_ONCE)
+                is_large = len(job.ranks) > _MAX_RANKS_WRITTEN_AT_ONCE
+                verdict = self.write_report(job, verdict, finding.groups, defer=is_large)
                 ranks_written += len(job.ranks)
             for key in finding.groups:
                 self.decided.setdefault(key, verdict)
@@ -205,13 +211,25 @@ class Diagnoser:
                 )
         return failures
 
-    def write_report(self, job: JobSnapshot, verdict: Verdict, *, defer: bool = False) -> Verdict:
-        """Adds a verdict to the report, and returns it with a line that says where that is.
+    def write_report(
+        self, job: JobSnapshot, verdict: Verdict, groups: Collection[str] = (), *, defer: bool = False
+    ) -> Verdict:
+        """Adds a verdict to the report and publishes it. Returns it with a line that names the report.
 
         It gets no such line if it has one already, or if the report is closed or cannot be written.
+        `groups` has the keys of the groups that it fails.
         """
         verdict = with_home_jobs(verdict, job.ranks)
-        if self.report_folder is None or REPORT_LINE in verdict.message or has_last_verdict():
+        if REPORT_LINE in verdict.message or has_last_verdict():
+            return verdict
+        # From before the report, since a launcher that finds that may go on to end the job at once.
+        with under_way(self._ledger_folder):
+            verdict = self._add_to_report(job, verdict, defer)
+            self._verdict_events.publish_once(job, verdict, groups)
+        return verdict
+
+    def _add_to_report(self, job: JobSnapshot, verdict: Verdict, defer: bool) -> Verdict:
+        if self.report_folder is None:
             return verdict
         where = f"on {clean(self._host, 64)}; " if self._host else ""
         path = clean(str(Path(self.report_folder, FILE_NAME)), _MAX_PATH)

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from hangless.diagnosis.model._job_index import is_blameless
 from hangless.monitor._protocol import Fail, Gone, Log, Message, Trace
 from hangless.monitor.net._messages import GroupFailure
-from hangless.record._run_folder import report_watched_failure
+from hangless.record._events import Event
+from hangless.record._run_folder import claim_event, report_watched_failure
 from hangless.record._snapshot import JobSnapshot
-from hangless.record._verdict import Verdict
+from hangless.record._verdict import REPORT_LINE, Verdict
 
 
 class Notifier:
@@ -19,12 +20,17 @@ class Notifier:
         self,
         send: Callable[[int, Message], bool],
         print_verdict: Callable[[JobSnapshot, GroupFailure], None] = lambda job, failure: None,
+        publish: Callable[[Event], None] = lambda event: None,
+        job_name: str = "",
     ) -> None:
         """`send` returns whether the message is on its way to that rank. If not, it is tried again later."""
         self.decided: dict[str, Verdict] = {}
         """The first verdict that arrived for each group, by the group's key."""
         self.has_verdict = False
         """A verdict on a fault has arrived, even if it concerns no group on this host."""
+        self.publish = publish
+        """Publishes an event on this host."""
+        self._job_name = job_name
         self._send = send
         self._print_verdict = print_verdict
         self._sent: set[tuple[int, int | str]] = set()  # A rank, and a dead rank or a group's key.
@@ -51,9 +57,15 @@ class Notifier:
                         self._send_once(rank.rank, group.key, message)
             if not (failure.blameless or is_repeated or failure.verdict in self._printed):
                 self._printed.add(failure.verdict)
+                self.note_published(failure.verdict)
                 self._print_verdict(job, failure)
                 if failure.watched:  # No rank may ever end over it, so the launcher would not look.
                     report_watched_failure(failure.verdict, ends_job=failure.ends_job)
+
+    def note_published(self, verdict: Verdict) -> None:
+        """Tells `hangless run` that this verdict has its event, which another host may have published."""
+        if self._job_name and REPORT_LINE in verdict.message:
+            claim_event(self._job_name)
 
     def request_traces(self, ranks: Sequence[int]) -> None:
         for rank in ranks:

@@ -12,11 +12,16 @@ from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+from msgspec.structs import replace
+
+from hangless.diagnosis._event import event_of
 from hangless.diagnosis._evidence import innermost
 from hangless.diagnosis._finding import Finding
 from hangless.diagnosis._notices import recovery_notice, repeat_notice
+from hangless.monitor.verdicts._verdict_events import Publish, publish_nothing
+from hangless.record._events import Event, EventKind, followed_by, new_event
 from hangless.record._snapshot import JobSnapshot, Operation, State
-from hangless.record._verdict import Cause
+from hangless.record._verdict import Area, Cause
 
 _CallId = tuple[int, int]  # A rank, and the call's id on that rank.
 # A warning that is addressed to this is printed by the monitor.
@@ -35,7 +40,17 @@ class _Stall:
     began_at: float
     place: Hashable
     """Equal for stalls in which the same lines wait for the same ranks, and those are at the same lines."""
-    is_logged: bool = False
+    event: Event | None = None
+    """Its warning, once that has been logged."""
+
+
+def responsive_ranks(job: JobSnapshot) -> set[int]:
+    """The ranks whose watchdogs can act on a message."""
+    return {
+        rank.rank
+        for rank in job.ranks
+        if not (rank.death or rank.left or rank.stopped or rank.gil_held or rank.silence)
+    }
 
 
 class _SnapshotIndex:
@@ -73,12 +88,7 @@ class _SnapshotIndex:
 
     @cached_property
     def responsive_ranks(self) -> set[int]:
-        """The ranks whose watchdogs can act on a message."""
-        return {
-            rank.rank
-            for rank in self.job.ranks
-            if not (rank.death or rank.left or rank.stopped or rank.gil_held or rank.silence)
-        }
+        return responsive_ranks(self.job)
 
     @cached_property
     def interrupted_groups(self) -> set[str]:
@@ -95,8 +105,12 @@ class Warnings:
     """Remembers what has been warned of, since every diagnosis finds the same warnings again."""
 
     def __init__(
-        self, log: Callable[[int, str], None], has_stacks: Callable[[Collection[int]], bool]
+        self,
+        log: Callable[[int, str], None],
+        has_stacks: Callable[[Collection[int]], bool],
+        publish: Publish = publish_nothing,
     ) -> None:
+        self._publish = publish
         self._log_on_rank = log
         self._has_stacks = has_stacks
         self._stalls: list[_Stall] = []
@@ -116,21 +130,25 @@ class Warnings:
         for finding in findings:
             if finding.stall:
                 self._on_stall(index, finding, stall_of)
-            else:
-                self._log_once(index, finding.verdict.message, finding.topic, finding.waiting)
+            elif self._log_once(index, finding.verdict.message, finding.topic, finding.waiting):
+                self._publish(job, event_of(EventKind.WARNING, finding.verdict, job))
         self._log_recoveries(index, failed)
 
     def log_once(self, job: JobSnapshot, text: str) -> None:
-        self._log_once(_SnapshotIndex(job), text)
+        """Logs a warning about the job's set-up."""
+        if self._log_once(_SnapshotIndex(job), text):
+            self._publish(job, new_event(EventKind.WARNING, text, points_to=Area.SETUP))
 
     def _log_once(
         self, index: _SnapshotIndex, text: str, topic: Hashable = None, about: Collection[int] = ()
-    ) -> None:
-        """Logs the first text on each topic. `about` has the ranks that it concerns."""
-        if (topic or text) not in self._logged:
-            self._logged.add(topic or text)
-            # If no rank is left, their own monitor prints it. Another may have given up its standard error.
-            self._log_on_rank(min(index.responsive_ranks or about, default=_NO_RANK), text)
+    ) -> bool:
+        """Logs the first text on each topic, and returns whether this is it. It is `about` some ranks."""
+        if (topic or text) in self._logged:
+            return False
+        self._logged.add(topic or text)
+        # If no rank is left, their own monitor prints it. Another may have given up its standard error.
+        self._log_on_rank(min(index.responsive_ranks or about, default=_NO_RANK), text)
+        return True
 
     def _on_stall(self, index: _SnapshotIndex, finding: Finding, stall_of: dict[_CallId, _Stall]) -> None:
         """Warns of a stall, unless it shares a call with one that has been warned of, or only repeats one."""
@@ -150,10 +168,10 @@ class Warnings:
             stall = _Stall(finding, frozenset(), index.job.now - waited, index.place_of(finding))
             self._stalls.append(stall)
         repeat_after = self._repeat_after.get(stall.place)
-        if not stall.is_logged and waited >= (repeat_after or 0.0):
-            stall.is_logged = True
+        if not stall.event and waited >= (repeat_after or 0.0):
             text = finding.verdict.message if repeat_after is None else repeat_notice(finding, waited)
-            self._log(index, finding.waiting, text)
+            stall.event = event_of(EventKind.WARNING, replace(finding.verdict, message=text), index.job)
+            self._log(index, finding.waiting, stall.event)
         stall.calls = stall.calls.union(calls)
         stall_of.update(dict.fromkeys(calls, stall))
 
@@ -167,12 +185,14 @@ class Warnings:
                 self._on_recovery(index, stall)
 
     def _on_recovery(self, index: _SnapshotIndex, stall: _Stall) -> None:
-        if stall.is_logged:
+        if stall.event:
             stalled_for = time.monotonic() - stall.began_at
             repeat_after = self._repeat_after[stall.place] = _REPEAT_FACTOR * stalled_for
-            self._log(index, (), recovery_notice(stall.finding, stalled_for, repeat_after))
+            text = recovery_notice(stall.finding, stalled_for, repeat_after)
+            self._log(index, (), followed_by(stall.event, EventKind.RECOVERY, text))
 
-    def _log(self, index: _SnapshotIndex, preferred: Iterable[int], text: str) -> None:
-        """Has the lowest responsive rank log the text, one of `preferred` if possible."""
+    def _log(self, index: _SnapshotIndex, preferred: Iterable[int], event: Event) -> None:
+        """Publishes the event, and has the lowest responsive rank log it, one of `preferred` if possible."""
+        self._publish(index.job, event)
         candidates = index.responsive_ranks.intersection(preferred) or index.responsive_ranks
-        self._log_on_rank(min(candidates, default=_NO_RANK), text)
+        self._log_on_rank(min(candidates, default=_NO_RANK), event.message)

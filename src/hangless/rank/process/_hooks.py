@@ -6,6 +6,7 @@ exception that ended it.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import multiprocessing
 import multiprocessing.util
@@ -25,6 +26,7 @@ from hangless.rank.process import _exit_request
 from hangless.rank.process._signals import SignalListener
 from hangless.rank.process._stacks import StackDump
 from hangless.record._snapshot import Signal
+from hangless.telemetry._under_way import await_events
 
 # The functions that catch a child process's exception, so that `sys.excepthook` never sees it.
 _CATCHERS = (("/multiprocessing/process.py", "_bootstrap"), ("/torch/multiprocessing/spawn.py", "_wrap"))
@@ -42,6 +44,8 @@ class HookedJob(Protocol):
 
 
 _jobs: list[HookedJob] = []
+_failed_jobs: set[str | None] = set()
+"""The ledger folders of the jobs whose `on_verdict` command this process waits for before it exits."""
 _dump: StackDump | None = None
 _signals: SignalListener | None = None
 _hooked_pid: int | None = None
@@ -87,6 +91,11 @@ def unregister(job: HookedJob) -> None:
             _signals = None
 
 
+def await_events_at_exit(ledger_folder: str | None) -> None:
+    """Keeps this process from exiting while that job's hook runs. A scheduler would then kill the hook."""
+    _failed_jobs.add(ledger_folder)
+
+
 def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
@@ -125,6 +134,8 @@ def at_exit() -> None:
     request = _exit_request.take()
     # Set by the interpreter even if the program has replaced our hook.
     _close_all(None if _is_interactive() else getattr(sys, "last_value", None) or request)
+    with contextlib.suppress(KeyboardInterrupt):
+        await_events(list(_failed_jobs))
 
 
 def _is_interactive() -> bool:
@@ -197,6 +208,7 @@ def _after_fork() -> None:
     _lock = threading.RLock()  # The thread that held it may not exist here.
     while _jobs:
         _jobs.pop().close_after_fork()
+    _failed_jobs.clear()
     if _dump:
         _dump.close()
     if _signals:

@@ -32,10 +32,11 @@ def _await(write: BackgroundTask[None] | None) -> None:
 class DiskWriter:
     """Writes one host's part of snapshots. A failure costs one warning, and never raises."""
 
-    def __init__(self, slots: Slots, notify: Callable[[str], None]) -> None:
+    def __init__(self, slots: Slots, notify: Callable[[str], None], warn: Callable[[str], None]) -> None:
         self.folder: SnapshotFolder | None = None
         self._slots = slots
         self._notify = notify
+        self._give_warning = warn
         self._saved_at = time.monotonic()
         self._task: BackgroundTask[None] | None = None
         self._unchecked: SnapshotId | None = None
@@ -169,4 +170,4 @@ class DiskWriter:
     def _warn(self, warning: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            self._notify(warning)
+            self._give_warning(warning)

@@ -54,14 +54,20 @@ class Storage:
     """What lasts from one attempt's keeper to the next."""
 
     notify: Callable[[str], None]
-    """Prints a warning. Any thread may call it."""
+    """Prints a line. Any thread may call it."""
+    record: Callable[[str], None] = lambda warning: None
+    """Publishes a warning as an event. Any thread may call it."""
     slots: Slots = field(default_factory=Slots)
     share: Share | None = None
     """Whose snapshots are in the slots, apart from the mirrored ones."""
     disk: DiskWriter = field(init=False)
 
     def __post_init__(self) -> None:
-        self.disk = DiskWriter(self.slots, self.notify)
+        self.disk = DiskWriter(self.slots, self.notify, self.warn)
+
+    def warn(self, warning: str) -> None:
+        self.notify(warning)
+        self.record(warning)
 
 
 class Keeper:
@@ -152,14 +158,14 @@ class Keeper:
                 self._meet(self._state.sleep, is_restart=False)
             self._compare_starts()
             if not self.refusal:
-                Rounds(self.site, self._state, self._meeting, self._storage.disk, self._storage.notify).run()
+                Rounds(self.site, self._state, self._meeting, self._storage.disk, self._storage.warn).run()
         except CancelledError:
             pass
         except (OSError, RuntimeError) as error:  # Torch's errors for a lost store are the latter.
             with contextlib.suppress(CancelledError):
                 self._state.stop_snapshots()
                 reason = str(error).partition("\n")[0]
-                self._storage.notify(
+                self._storage.warn(
                     f"no more snapshots are taken, since the hosts cannot agree on any: {reason}"
                 )
         finally:
@@ -279,7 +285,7 @@ class Keeper:
 
     def _give_up(self, reason: str) -> None:
         if not self._state.wants_stop:
-            self._storage.notify(f"{reason} The job goes on without snapshots.")
+            self._storage.warn(f"{reason} The job goes on without snapshots.")
         self._state.stop_snapshots()
 
     # The end

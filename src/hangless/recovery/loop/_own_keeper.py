@@ -21,6 +21,7 @@ from hangless.recovery.keeper._hosts import Hosts
 from hangless.recovery.keeper._keeper import Keeper, Storage
 from hangless.recovery.keeper._meeting import Site
 from hangless.recovery.loop._snapshots import ROUND_TIMEOUT
+from hangless.telemetry._publisher import own_publisher
 
 
 def _warn(text: str) -> None:
@@ -34,7 +35,7 @@ class OwnKeeper:
         store = default_store() if dist.is_initialized() else None
         on_host = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
         site = Site(Hosts(store, rank, world_size), Share((rank,), world_size), keepers_on_host=on_host)
-        self._storage = Storage(_warn)
+        self._storage = Storage(_warn, own_publisher(_warn).record_warning)
         self._keeper = Keeper(site, self._storage, _warn if rank == 0 else lambda _: None)
         self.secret = self._keeper.secret
         self._pid = os.getpid()
