@@ -11,6 +11,7 @@ import pytest
 import torch.distributed as dist
 from command_line import COMMAND, LIMIT
 from jobs import LONG, all_reduce, caught, is_waiting, monitors_of, until
+from launched import FORKED, hangless_run
 from msgspec.structs import replace
 from scraping import Host, event
 from two_jobs import both_jobs
@@ -174,6 +175,35 @@ def test_a_job_with_a_verdict_and_one_that_ends_meanwhile_are_no_errors(host, jo
     ending = host.scrape()
     assert (ending.all("job_quiet_seconds"), ending["read_problems"], ending.warnings) == ([], 0, "")
     failed.check()
+
+
+DIES_ONCE = """
+import os
+import torch.distributed as dist
+
+dist.init_process_group("gloo")
+dist.barrier()
+if (dist.get_rank(), os.environ["TORCHELASTIC_RESTART_COUNT"]) == (1, "0"):
+    os.kill(os.getpid(), 9)
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize("words", [(), ("--watch",)], ids=["backend", "watch"])
+def test_a_job_that_failed_and_was_restarted_shows_after_its_end(host, jobs, tmp_path, words):
+    (tmp_path / "train.py").write_text(DIES_ONCE)
+    started_at = time.time()
+    ended = hangless_run(tmp_path, *FORKED, *words, "--max-restarts=1", "train.py")
+    assert ended.returncode == 0, ended.stderr
+    until(lambda: not jobs.monitors())
+    host.root = jobs.folder
+    scrape = host.scrape()
+    assert (scrape["recent_verdicts"], scrape["recent_restarts"], scrape.warnings) == (1, 1, "")
+    [last] = scrape.all("last_verdict_timestamp_seconds")
+    assert last.labels["cause"] == "died" and started_at < last.value < time.time()
+    assert scrape.all("job_local_ranks") == []
+    scrape.check()
 
 
 def made_up_job(size, slow):
