@@ -72,9 +72,7 @@ class SpreadJob:
         return len(list(self.flags.glob("* runs"))) == len(self.ranks.pids)
 
     def await_contact(self):
-        """Until every host's monitor has heard from another; before that, silence proves nothing."""
-        for host in self._hosts:
-            until(lambda host=host: _most_messages(host) >= _PAST_THE_HANDSHAKE)
+        await_contact(self._hosts)
         return self
 
     def finish(self):
@@ -89,8 +87,14 @@ class SpreadJob:
         return [line for line in self._jobs.output_so_far().splitlines() if "hangless" in line]
 
 
-def _most_messages(host):
-    first, last = PORTS.split("-")
+def await_contact(hosts, ports=PORTS):
+    """Until every host's monitor has heard from another; before that, silence proves nothing."""
+    for host in hosts:
+        until(lambda host=host: _most_messages(host, ports) >= _PAST_THE_HANDSHAKE)
+
+
+def _most_messages(host, ports):
+    first, last = ports.split("-")
     ends = " or ".join(f"( {end} >= :{first} and {end} <= :{last} )" for end in ("sport", "dport"))
     details = host.run("ss", "--tcp", "--info", "--numeric", "state", "established", ends)
     return max(map(int, re.findall(r"data_segs_in:(\d+)", details)), default=0)

@@ -65,6 +65,20 @@ def print_notice(text: str) -> None:
     print_text(f"hangless: {text}", stderr=True)
 
 
+def print_whole_line(line: str) -> None:
+    """Print a line that needs no escaping, however long it is."""
+    _console().out(line, highlight=False)
+
+
+def print_bytes(data: bytes) -> None:
+    """Print text whose format fixes its encoding, whatever the locale."""
+    try:
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:
+        _exit_on_broken_pipe(sys.stdout.fileno())
+
+
 def print_json(value: object) -> None:
     _console().print(Text(json.dumps(msgspec.to_builtins(value), indent=2)))
 

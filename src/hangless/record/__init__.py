@@ -10,7 +10,8 @@ What always holds here:
 
 - The formats are released. Note tags, field names, enum values and the order of `Kind`, `DTYPES` and
   `REDUCE_OPS` stay as they are, and a new field has a default. Any other change needs a new version, with
-  a migration in `_header.py` or `_report.py`, and a sample under tests/record/samples.
+  a migration in `_header.py` or `_report.py`, and a sample under tests/record/samples. The same holds
+  for `_events.py`, whose samples are under tests/telemetry/samples.
 - Only its own rank writes a ledger. Readers take no lock, so a rank that is frozen or dead cannot block one,
   and they skip whatever is half written.
 - No record holds the values of a tensor, and nothing here imports torch.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from hangless.cli._terminal import _console, print_json, print_notice, print_text
+from hangless.cli._terminal import print_json, print_notice, print_text, print_whole_line
 from hangless.cli.offenders._blame import AgainstNoHost
 from hangless.cli.offenders._input import abridge
 from hangless.cli.offenders._result import Gpu, Offender, Offenders
@@ -26,8 +26,7 @@ def show(result: Offenders, *, only_list: bool, as_json: bool) -> None:
 
 
 def _print_list(names: list[str], prefix: str = "") -> None:
-    # `print_text` would cut a long list short. The names have been checked, and need no escaping.
-    _console().out(prefix + ",".join(names), highlight=False)
+    print_whole_line(prefix + ",".join(names))  # The names have been checked.
 
 
 def _print_report(result: Offenders) -> None:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 import time
 from importlib.util import find_spec
 
 import psutil
 
-from hangless.cli import _terminal as terminal
-from hangless.cli._terminal import CommandError
+from hangless.cli._terminal import CommandError, print_bytes, print_notice
 from hangless.cli.status._jobs import NoSuchJobError, RunningJob, choose_job, running_jobs
 from hangless.cli.status.metrics._recent import event_roots, read_recent_events
 from hangless.cli.status.metrics._running import measure_jobs
@@ -33,9 +31,9 @@ def print_metrics(wanted: str | None) -> None:
     events, file_problems = read_recent_events(event_roots(running), now)
     problems = job_problems + file_problems
     for problem in problems:
-        terminal.print_notice(f"warning: {problem}")
+        print_notice(f"warning: {problem}")
     metrics = Metrics(psutil.Process().username(), now, jobs, figures, events, len(problems))
-    _print_bytes(metrics.as_text())
+    print_bytes(metrics.as_text())
 
 
 def _is_measured_here(job: RunningJob) -> bool:
@@ -51,14 +49,5 @@ def _chosen(jobs: list[RunningJob], wanted: str) -> list[RunningJob]:
     try:
         return [choose_job(jobs, wanted)]
     except NoSuchJobError:
-        terminal.print_notice(f"warning: no running job has the name or pid {wanted!r}")
+        print_notice(f"warning: no running job has the name or pid {wanted!r}")
         return []
-
-
-def _print_bytes(text: bytes) -> None:
-    """The format is UTF-8, whatever the locale."""
-    try:
-        sys.stdout.buffer.write(text)
-        sys.stdout.buffer.flush()
-    except BrokenPipeError:
-        terminal._exit_on_broken_pipe(sys.stdout.fileno())
