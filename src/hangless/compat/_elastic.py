@@ -9,8 +9,9 @@ import argparse
 import contextlib
 import logging
 import signal
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any, Protocol
 
 from torch.distributed import run as torchrun
@@ -21,6 +22,10 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, P
 
 from hangless.compat import _patches
 from hangless.compat._rendezvous import Rendezvous
+from hangless.system._background import BackgroundTask
+
+# While it waits for other hosts, the launcher looks this often for a signal that another thread has taken.
+_SIGNAL_CHECK_INTERVAL = 0.1
 
 
 class Supervisor(Protocol):
@@ -76,9 +81,29 @@ def launch(arguments: argparse.Namespace, supervisor: Supervisor) -> int:
         _joining: Rendezvous | None = None
 
         def _rendezvous(self, worker_group: Any) -> None:
-            self._joining = self._joining or Rendezvous(arguments, worker_group, super()._rendezvous)
+            self._joining = self._joining or Rendezvous(arguments, worker_group, self._meet)
             supervisor.join(self._joining, self._remaining_restarts)
             self._store = worker_group.store
+
+        def _meet(self, worker_group: Any) -> None:
+            meet = super()._rendezvous
+            self._await_other_hosts(lambda: meet(worker_group))
+
+        def _await_other_hosts(self, wait: Callable[[], object]) -> None:
+            """Calls `wait` off the main thread, where no signal is handled during a request to the store."""
+            if threading.current_thread() is not threading.main_thread():
+                wait()
+                return
+            try:
+                task = BackgroundTask(lambda _: wait())
+                while task.is_running:
+                    task.pause(_SIGNAL_CHECK_INTERVAL)
+            except BaseException:
+                if self._joining:
+                    self._joining.abandon()  # The thread is still inside it.
+                raise
+            if task.error:
+                raise task.error
 
         def _assign_worker_ranks(self, store: Any, *args: Any, **named: Any) -> Any:
             if self._joining:
@@ -87,7 +112,7 @@ def launch(arguments: argparse.Namespace, supervisor: Supervisor) -> int:
 
         def _exit_barrier(self) -> None:
             if not (self._joining and self._joining.is_abandoned):
-                super()._exit_barrier()  # type: ignore[no-untyped-call]
+                self._await_other_hosts(super()._exit_barrier)
 
         def _invoke_run(self, *args: Any, **named: Any) -> RunResult:
             try:
