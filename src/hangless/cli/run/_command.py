@@ -1,20 +1,25 @@
-"""`hangless run`: torchrun, with the stock groups served or watched by hangless, and one verdict."""
+"""`hangless run`: torchrun, with the stock groups served or watched by hangless, and one verdict.
+
+The modules that need torch are imported late, since PID 1 must fork before torch has started a thread.
+"""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 import os
+import signal
 import sys
 import tempfile
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
+from typing import NoReturn
 
 from hangless._options import TAKEOVER, WATCH, Options, backends_to_take_over, is_watch_on, resolve
 from hangless.cli._terminal import CommandError, print_notice
-from hangless.cli.run._joining import JobStoppedError
-from hangless.cli.run._recovery import RecoveringSupervisor
-from hangless.compat import _cuda, _elastic
+from hangless.cli.run._container import leave_pid_1
+from hangless.cli.run._termination_log import write_termination_log
 from hangless.record import _run_folder
 from hangless.record._run_folder import RunFolder
 
@@ -24,9 +29,26 @@ The script needs no change. If the job fails, the last thing printed is its verd
 is 1. All options but the last nine are torchrun's own."""
 
 
+def _import_launcher() -> None:
+    """Load torch. SIGTERM meanwhile ends the process at once, since an import may swallow an exception."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
+    try:
+        import_module("hangless.compat._elastic")
+        import_module("hangless.cli.run._recovery")
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
 def _parse(words: Sequence[str]) -> argparse.Namespace:
     """Parse the command line with torchrun's own parser, extended by our own options."""
+    from hangless.compat import _elastic
+
+    def refuse(message: str) -> NoReturn:
+        write_termination_log(message)
+        argparse.ArgumentParser.error(parser, message)
+
     parser = _elastic.parser()
+    parser.error = refuse  # type: ignore[method-assign]
     parser.prog = "hangless run"
     parser.description = _DESCRIPTION
     parser.usage = "%(prog)s [options] SCRIPT [the script's arguments]"
@@ -86,6 +108,8 @@ def _configure_ranks(arguments: argparse.Namespace) -> None:
 
     Bad settings are refused here, so that the user reads one message and not one from every rank.
     """
+    from hangless.compat import _cuda
+
     if arguments.run_path and arguments.start_method == "forkserver":
         raise CommandError("--start-method forkserver hides how ranks end; use spawn or fork")
     takeover = arguments.takeover
@@ -125,7 +149,27 @@ def _shutdown_grace(text: str) -> float:
 
 def run_job(words: Sequence[str]) -> int:
     """Launch the job, and return the status to exit with. `words` are the arguments after `run`."""
-    arguments = _parse(words)
+    try:
+        leave_pid_1()
+        _import_launcher()
+        return _launch(_parse(words))
+    except CommandError as error:
+        write_termination_log(str(error))
+        raise
+    except Exception as error:
+        write_termination_log(_describe_failure(error))
+        raise
+
+
+def _describe_failure(error: Exception) -> str:
+    return f"the launcher failed: {type(error).__name__}: {error}"
+
+
+def _launch(arguments: argparse.Namespace) -> int:
+    from hangless.cli.run._joining import JobStoppedError
+    from hangless.cli.run._recovery import RecoveringSupervisor
+    from hangless.compat import _elastic
+
     shutdown_grace = _shutdown_grace(arguments.shutdown_grace)
     _configure_ranks(arguments)
     prefix = RunFolder.prefix_for(os.getpid())
@@ -138,17 +182,21 @@ def run_job(words: Sequence[str]) -> int:
             ends_on_proof=arguments.watch and not arguments.keep_survivors,
             may_start_warm=not arguments.cold_restarts,
         )
+        last_words: tuple[str, ...] = ()
         try:
             status = _elastic.launch(arguments, supervisor)
         except JobStoppedError as stop:
             print_notice(str(stop))
+            last_words = (supervisor.last_summary, str(stop))  # The verdict that called for a restart.
             status = 1
         except (AssertionError, OSError, RuntimeError, ValueError) as error:
-            raise CommandError(f"the launcher failed: {type(error).__name__}: {error}") from None
+            raise CommandError(_describe_failure(error)) from None
         finally:
             late_signal = supervisor.finish()
     if late_signal:
         status = 128 + late_signal
+    if status:
+        write_termination_log(*last_words or (supervisor.last_summary, supervisor.stop_reason))
     if supervisor.has_left_threads:
         # If such a thread comes back from torch while the interpreter shuts down, the process aborts.
         for stream in filter(None, (sys.stdout, sys.stderr)):
