@@ -41,6 +41,8 @@ class Role(Enum):
     HOST_LOST = auto()
     STOP = auto()
     """The job was ended from outside."""
+    VERDICT = auto()
+    """The job used hangless, which has printed its own verdict."""
     CONTEXT = auto()
     """No failure by itself: a stack, or the start of an error that may be cut off."""
 
@@ -175,6 +177,13 @@ class Exit:
 
 
 @dataclass(frozen=True)
+class Blame:
+    """The global ranks that a verdict of hangless names."""
+
+    culprits: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Chain:
     """Marks the line between two exceptions, of which the second was raised while the first was handled."""
 
@@ -188,7 +197,7 @@ class Event:
     what: str
     """The words that follow "rank 2". If the event is not about a process, they are a whole statement."""
     place: Place = field(compare=False)
-    detail: FailedCall | GroupStatus | Absence | Comparison | Exit | Chain | None = None
+    detail: FailedCall | GroupStatus | Absence | Comparison | Exit | Blame | Chain | None = None
     tag: GroupTag | None = None
     frames: tuple[Frame, ...] = field(default=(), compare=False)
     """Outermost first."""

@@ -10,7 +10,7 @@ from hangless.importers.logs._events import Role
 from hangless.importers.logs._facts import LogFacts
 from hangless.importers.logs._job import LoggedJob
 from hangless.importers.logs._timeline import Timeline
-from hangless.importers.logs.rules import _calls, _faults, _reports, _silence, _surroundings
+from hangless.importers.logs.rules import _calls, _faults, _printed, _reports, _silence, _surroundings
 from hangless.record._verdict import Cause
 
 _RECORD_ALL_CALLS = "PyTorch's Flight Recorder: TORCH_FR_BUFFER_SIZE=2000 and TORCH_NCCL_DUMP_ON_TIMEOUT=1."
@@ -32,7 +32,8 @@ def explain_logs(facts: LogFacts) -> Result:
         is_size_known=timeline.roster.is_size_known,
         next_run=[_RECORD_ALL_CALLS, _LOG_THE_LAYOUT],
     )
-    return build_result(imported, _diagnose(timeline, job, imported))
+    conclusion = _printed.with_printed_verdict(timeline, _diagnose(timeline, job, imported))
+    return build_result(imported, conclusion)
 
 
 def _diagnose(timeline: Timeline, job: LoggedJob, imported: ImportedJob) -> Conclusion:
