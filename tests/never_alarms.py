@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from jobs import all_reduce, hold_the_gil_asleep
+from published import check_only_logged_events_are_left
 from torch.distributed.algorithms.join import Join
 
 import hangless
@@ -227,4 +228,4 @@ def check(jobs, program, size):
     output = jobs.output()
     assert [outcome.exit_code for outcome in outcomes] == [0] * size, output
     assert "aborted" not in output if program in MAY_LOG else output == ""
-    assert not list(jobs.folder.iterdir())
+    check_only_logged_events_are_left(jobs.folder, output)

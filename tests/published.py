@@ -32,6 +32,14 @@ def besides_events(root):
     return sorted(set(root.iterdir()) - set(event_files(root))) if root.exists() else []
 
 
+def check_only_logged_events_are_left(root, output):
+    """For a healthy job: it leaves no folder, and no event but those of the warnings that it has printed."""
+    assert besides_events(root) == []
+    assert [
+        each for each in events_in(root) if each["kind"] == "verdict" or each["summary"] not in output
+    ] == []
+
+
 class Hook:
     """An `on_verdict` command that takes `seconds`, and then adds its input to a file."""
 

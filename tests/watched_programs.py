@@ -14,6 +14,7 @@ import never_alarms
 import torch
 import torch.distributed as dist
 from jobs import LONG, all_reduce, die
+from published import check_only_logged_events_are_left
 from random_programs import FULL_EXIT_EVERY, Program
 from waiting import until
 from watched_jobs import set_timeout
@@ -174,7 +175,7 @@ def check_healthy(watched, program, size, *, is_overloaded=False):
     settings = {"warn_after": 2} if program in _SHORT_WARN_AFTER and not is_overloaded else {}
     full_exit = program in never_alarms.NEED_THE_FULL_EXIT
     watched.succeed(program, size, may_log=program in _MAY_LOG, full_exit=full_exit, **settings)
-    assert not list(watched.folder.iterdir())
+    check_only_logged_events_are_left(watched.folder, watched.jobs.output())
 
 
 def _random_call(shared, rank, groups, may_send):

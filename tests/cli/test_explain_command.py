@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from command_line import COMMAND, LIMIT, invoke, invoke_json, run
 from jobs import until
+from published import besides_events
 
 import hangless
 from hangless.cli.bench._monitors import JOB_MARK_VARIABLE, await_monitor, end_monitors, find_monitors
@@ -73,7 +74,7 @@ def reported(tmp_path_factory):
     root = tmp_path_factory.mktemp("reported")
     with job(root, 0.5) as ranks:
         ranks.wait(LIMIT, [0, 1])
-    (folder,) = root.iterdir()
+    (folder,) = besides_events(root)
     return folder
 
 
@@ -89,7 +90,7 @@ def killed_job(tmp_path_factory):
             for process in everyone:
                 process.send_signal(number)
         ranks.wait(LIMIT)
-    (folder,) = root.iterdir()
+    (folder,) = besides_events(root)
     return folder, while_running
 
 

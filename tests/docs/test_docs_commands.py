@@ -10,6 +10,7 @@ from command_line import invoke, invoke_json
 from doc_blocks import ANY_PORT, PAGES, ROOT, covers, find, shell
 from jobs import caught, monitors_of, until, verdict_of
 from made_up import RANK_2_IS_BEHIND
+from published import besides_events
 
 TRAIN = """
 import os, sys
@@ -95,7 +96,7 @@ def reduces_another_size(rank):
 def test_torchfrtrace_finds_the_culprit_in_an_export(block, jobs, tmp_path):
     verdict_of(jobs.run(reduces_another_size, 3), "mismatch", (1,))
     jobs.output()
-    [job] = jobs.folder.iterdir()
+    [job] = besides_events(jobs.folder)
     (tmp_path / "JOB").symlink_to(job)
     explained, traced = (shell(line, tmp_path) for line in block.text.splitlines())
     assert explained.returncode == 1, explained.stderr

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from explaining import explain, invoke, refusal
+from published import besides_events
 
 import hangless
 from hangless.cli.bench._monitors import JOB_MARK_VARIABLE, await_monitor, end_monitors
@@ -113,7 +114,7 @@ def hangless_job(tmp_path_factory):
             ranks.wait(TIMEOUT)
     finally:
         end_monitors(str(root))
-    (folder,) = root.iterdir()
+    (folder,) = besides_events(root)
     return folder
 
 

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from published import besides_events
 
 from hangless.record._report import read_report
 
@@ -39,7 +40,7 @@ def test_torchrun_restarts_a_failed_job_as_a_new_one(tmp_path):
     assert run.returncode == 0, run.stderr
     assert sorted(run.stdout.splitlines()) == ["rank 0 has 3"] * 2 + ["rank 1 has 3"] * 2
     assert reported(tmp_path) == ("died", (1,))
-    assert len(list(tmp_path.iterdir())) == 1
+    assert len(besides_events(tmp_path)) == 1
 
 
 def test_the_verdict_is_printed_although_torchrun_kills_the_survivor_first(tmp_path):

@@ -12,6 +12,7 @@ from datetime import timedelta
 import pytest
 import torch.distributed as dist
 from jobs import LONG, all_reduce, die, monitors_of, own_monitor, store_on_rank_0, until, verdict_of
+from published import check_only_logged_events_are_left
 
 from hangless.monitor import _start
 from hangless.monitor._protocol import Peer
@@ -39,7 +40,7 @@ def test_a_killed_monitor_is_started_again_with_one_warning(jobs):
     assert [outcome.exit_code for outcome in jobs.run(loses_its_monitor, 3, signal.SIGKILL, None)] == [0] * 3
     [warning] = jobs.output().splitlines()
     assert "monitor was lost" in warning
-    assert not list(jobs.folder.iterdir())
+    check_only_logged_events_are_left(jobs.folder, warning)
 
 
 @pytest.mark.parametrize("fault", ["death", "death at once"])

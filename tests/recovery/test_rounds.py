@@ -125,7 +125,7 @@ def test_launchers_choose_the_kind_of_a_restart_with_what_every_store_has():
     """The store of the etcd rendezvous has only these methods, and jobs without `steps` get here too."""
     whole = dist.HashStore()
     store = SimpleNamespace(set=whole.set, get=whole.get, add=whole.add, check=whole.check)
-    joiners = [Joiner(), Joiner()]
+    joiners = [Joiner(print), Joiner(print)]
     for joiner in joiners:
         joiner._attempts = 2
     assert not joiners[0]._do_others_recover(store)

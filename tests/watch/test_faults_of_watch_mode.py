@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from jobs import LIMIT, LONG, all_reduce, die
+from published import check_only_logged_events_are_left
 from waiting import until
 from watched_jobs import own_monitor, set_timeout
 
@@ -71,7 +72,7 @@ def test_a_recorder_that_cannot_be_read(watched, harm, words):
     output = watched.jobs.output()
     lines = [line for line in output.splitlines() if "hangless" in line]
     assert len(lines) == 1 and lines[0].startswith(WARNING) and words in lines[0], output
-    assert not list(watched.folder.iterdir())
+    check_only_logged_events_are_left(watched.folder, output)
 
 
 def warns_in_turn(rank):
