@@ -30,9 +30,14 @@ def _own_stem() -> str:
     return f"events-{host}-{os.getuid()}"
 
 
+def is_event_file(path: Path) -> bool:
+    """Whether it has the name of one."""
+    return bool(_NAME.fullmatch(path.name))
+
+
 def event_files(root: Path) -> list[Path]:
     """The event files of all hosts and users in this root. Raises OSError if it cannot be listed."""
-    return sorted(path for path in root.iterdir() if _NAME.fullmatch(path.name))
+    return sorted(filter(is_event_file, root.iterdir()))
 
 
 def own_event_files(root: Path) -> list[Path]:

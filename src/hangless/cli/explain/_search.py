@@ -18,6 +18,7 @@ from hangless.cli.explain._source import STANDARD_INPUT, FileKind, NotOurFileErr
 from hangless.record._folders import JOB_NAME
 from hangless.record._layout import UnreadableError
 from hangless.record._report import Report
+from hangless.telemetry._files import is_event_file
 
 # Files found in a folder are skipped in silence if we cannot read them, unless they have one of these names.
 _OUR_NAMES = re.compile(r"rank-\d+\.ledger|report\.json")
@@ -134,6 +135,10 @@ class _Search:
     def _examine(self, path: Path, explicit: bool) -> bool:
         """Read a file of ours into its job, and keep any other as a source. Return whether it is ours."""
         ours = bool(_OUR_NAMES.fullmatch(path.name))
+        if is_event_file(path):  # Read as a log, it would mix the errors of many jobs.
+            if explicit:
+                self.found.problems.append(f"{path}: these are events, which hangless offenders reads")
+            return False
         try:
             source = Source(path, explicit=explicit)
             if source.kind not in (FileKind.REPORT, FileKind.LEDGER):
