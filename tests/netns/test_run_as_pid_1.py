@@ -8,6 +8,7 @@ import sys
 import psutil
 import pytest
 from pods import open_cluster
+from published import Hook, events_in
 from waiting import until
 
 from hangless.record._report import FILE_NAME, read_report
@@ -187,29 +188,34 @@ dist.barrier()
 if dist.get_rank() == 1 and sys.argv[1] == "dies":
     os.kill(os.getpid(), signal.SIGKILL)
 if dist.get_rank() == 1:
+    while not os.path.exists("calling"):
+        time.sleep(0.01)
     time.sleep(3)  # A job counts as hung once a call has waited for 2 s.
     open("hung", "w").close()
     time.sleep(600)
+open("calling", "w").close()
 dist.barrier()
 """
-# It takes longer than PID 1 waits for just any process.
-SLOW_HOOK = "sh -c 'sleep 4; cat >> hooked'"
+# Longer than PID 1 waits for just any process.
+HOOK_SECONDS = 4
 
 
 def start_broken(cluster, mode, how):
     (cluster.folder / "train.py").write_text(BREAKS)
-    return cluster.start(
-        "hangless", "run", *mode, "--nproc-per-node=2", f"--on-verdict={SLOW_HOOK}", "train.py", how
-    )
+    options = [*mode, "--nproc-per-node=2", f"--on-verdict={Hook(cluster.folder, HOOK_SECONDS)}"]
+    return cluster.start("hangless", "run", *options, "train.py", how)
 
 
 def check_traces(cluster, pod, cause):
-    """The report and the termination log hold the same verdict on rank 1."""
+    """The report, the termination log, the event and the hook have the same verdict on rank 1."""
     [report] = cluster.folder.glob(f"jobs/*/{FILE_NAME}")
     verdict = read_report(report).verdict
     assert (verdict.cause, verdict.culprits) == (cause, (1,))
     assert pod.termination_log.partition("\n")[0] == f"hangless: {headline(verdict)}"
     assert pod.termination_log in pod.output
+    [event] = events_in(cluster.folder / "jobs", kind="verdict")
+    assert event["summary"] == headline(verdict)
+    assert Hook(cluster.folder).runs == [event]
 
 
 @MODES
