@@ -75,6 +75,10 @@ bool parse_sizes(PyObject *sizes, int count, size_t *into);
 
 extern PyMethodDef abort_functions[];
 
+/* sigterm_delay.c */
+
+extern PyMethodDef sigterm_functions[];
+
 /* environment.c */
 
 extern PyMethodDef environment_functions[];

@@ -106,6 +106,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (PyModule_AddFunctions(module, memory_functions) < 0) goto failed;
     if (PyModule_AddFunctions(module, caller_functions) < 0) goto failed;
     if (PyModule_AddFunctions(module, abort_functions) < 0) goto failed;
+    if (PyModule_AddFunctions(module, sigterm_functions) < 0) goto failed;
     if (PyModule_AddFunctions(module, environment_functions) < 0) goto failed;
     if (PyModule_AddFunctions(module, word_functions) < 0) goto failed;
     if (!caller_init()) goto failed;

@@ -58,6 +58,15 @@ def notice_abort() -> bool:
 def release_abort() -> None:
     """Lets the SIGABRT that is waiting end the process."""
 
+def delay_sigterm(seconds: int, /) -> None:
+    """If SIGTERM has its default action, that now comes this much later, unless the process sends it."""
+
+def await_sigterm(seconds: int, /) -> bool:
+    """Waits for a SIGTERM that is delayed, and gives it `seconds` from now. False if the delay has ended."""
+
+def end_sigterm_delay() -> None:
+    """Gives SIGTERM its default action back, and ends one `await_sigterm`."""
+
 def segment_bytes(geometry: Geometry, /) -> int:
     """The size of a group's shared memory."""
 

@@ -8,6 +8,9 @@ from hangless.monitor._hosts import Network
 from hangless.record._snapshot import Stacks
 from hangless.record._verdict import Verdict
 
+STOP_TIMEOUT = 6.0
+"""A rank waits for `StopJudged` until this long after its signal. Collecting stacks takes the most time."""
+
 
 class Message(Struct, frozen=True, omit_defaults=True):
     """The base of all messages.
@@ -32,6 +35,13 @@ class JobInfo(Message, frozen=True, tag="JobInfo"):
     """What messages call the job. Unlike `name`, it is the same on all hosts."""
     role: str = ""
     """Empty for a job that was launched. Otherwise what it is: a side group, or helpers of another job."""
+    ends_with_ranks: bool = False
+    """A scheduler kills the monitor as soon as the ranks of its host, or their launcher, have ended."""
+
+    @property
+    def judges_stops(self) -> bool:
+        """Whether ranks that get SIGTERM wait for `StopJudged`. `hangless run` judges a stop by itself."""
+        return self.ends_with_ranks and not self.launcher_speaks
 
 
 class Peer(Message, frozen=True, tag="Peer"):
@@ -151,6 +161,10 @@ class PassedOn(Message, frozen=True, tag="PassedOn"):
     """The monitor tells a rank that is leaving that another host knows how it left, or that none can."""
 
 
+class StopJudged(Message, frozen=True, tag="StopJudged"):
+    """The monitor tells a rank that has had SIGTERM that it may end: the job has any verdict that is due."""
+
+
 class Join(Message, frozen=True, tag="Join"):
     """A rank asks to be in a group after its shrink.
 
@@ -196,4 +210,4 @@ class NoArbiter(Message, frozen=True, tag="NoArbiter"):
 
 
 FromRank = Hello | Networked | DiagnosisRequest | Inspected | Probed | Logged | Join
-FromMonitor = Ack | Gone | Fail | Inspect | Probe | Log | Trace | Welcome | Port | PassedOn
+FromMonitor = Ack | Gone | Fail | Inspect | Probe | Log | Trace | Welcome | Port | PassedOn | StopJudged

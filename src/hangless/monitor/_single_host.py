@@ -25,6 +25,7 @@ from hangless.monitor.verdicts._notifier import Notifier
 from hangless.monitor.verdicts._post_mortem import run_post_mortem
 from hangless.monitor.verdicts._printing_rule import claims_post_mortem
 from hangless.monitor.verdicts._stderr import StderrPrinter
+from hangless.monitor.verdicts._stops import StopJudge
 from hangless.record._snapshot import JobSnapshot
 
 # While nothing happens, the ledgers' headers are read this often. A watchdog writes about as often.
@@ -62,6 +63,14 @@ class SingleHost:
         self._diagnoser = Diagnoser(
             observer.job, notifier, self._has_stacks, publish=lambda _, event: notifier.publish(event)
         )
+        self._stop_judge = StopJudge(
+            observer.job,
+            self._diagnoser,
+            notifier,
+            self._has_stacks,
+            lambda ranks, _: notifier.release_stopped(ranks),
+            spans_hosts=False,
+        )
         self._idle_watch = idle_watch
         self._idle_judge = IdleJudge(observer.job, self._diagnoser.write_report, notifier.publish)
         self._idle_announcer = IdleAnnouncer(observer, notifier, printer)
@@ -93,7 +102,8 @@ class SingleHost:
             self._fast_until = time.monotonic() + _FAST_POLL_DURATION
         self._diagnoser.suspicions.add(self._comparer.compare())
         has_news = self._observer.read_headers() or had_events
-        if has_news or self._is_polling_fast or self._observer.must_poll or self._diagnoser.needs_polling:
+        needs_polling = self._diagnoser.needs_polling or self._stop_judge.needs_polling
+        if has_news or self._is_polling_fast or self._observer.must_poll or needs_polling:
             self._diagnose()
         self._decide_shrinks()
         self._judge_idleness()
@@ -103,14 +113,17 @@ class SingleHost:
     def _diagnose(self) -> None:
         began_at = time.monotonic()
         self._observer.discover()
-        job = self._diagnoser.diagnose_now(
-            lambda in_full: with_silent_ranks(self._observer.snapshot_for_diagnosis(in_full))
-        )
+        job = self._diagnoser.diagnose_now(self._snapshot)
+        if not self._stop_judge.judge(job, in_full=False):
+            self._stop_judge.judge(self._snapshot(True), in_full=True)
         self._long_waits.sample_if_due(job)
         if timeout_is_near(job):
             self._stack_collector.prefetch_native_frames(job)
         # Pause for as long as that took, within limits, to leave the processor to the ranks.
         time.sleep(max(_MIN_DIAGNOSIS_DELAY, min(time.monotonic() - began_at, _FAST_POLL_INTERVAL)))
+
+    def _snapshot(self, in_full: bool) -> JobSnapshot:
+        return with_silent_ranks(self._observer.snapshot_for_diagnosis(in_full))
 
     def _has_stacks(self, ranks: Collection[int]) -> bool:
         is_ready = self._stack_collector.collect(ranks)

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -56,9 +57,12 @@ def start_monitor(
 
 def main() -> None:
     """Runs the monitor, in its own process."""
+    job = from_json(sys.argv[2], JobInfo)
+    if job.ends_with_ranks:  # Some clusters signal all of a step's processes. A hook would inherit SIG_IGN.
+        signal.signal(signal.SIGTERM, lambda number, frame: None)
     from hangless.monitor._server import Server  # Here, since every rank imports this module.
 
     listener = socket.socket(fileno=int(sys.argv[1]))
     listener.setblocking(False)
-    Server(listener, from_json(sys.argv[2], JobInfo), EventSettings.inherited()).serve()
+    Server(listener, job, EventSettings.inherited()).serve()
     os._exit(0)  # Without the interpreter's clean-up: threads may still be reading stacks.

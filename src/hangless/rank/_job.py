@@ -27,7 +27,7 @@ from hangless.record import _notes as notes
 from hangless.record._frames import library_folders, sanitize
 from hangless.record._snapshot import SHRINKING, Departure, Grace, Link, Signal
 from hangless.system._procfs import status_of
-from hangless.telemetry._origin import event_settings, host_name
+from hangless.telemetry._origin import event_settings, host_name, scheduler_job
 
 # After this, closing the job leaves the watchdog's thread behind. It is ample for one round.
 _JOIN_TIMEOUT = 3.0
@@ -68,6 +68,7 @@ class Job:
             launcher_speaks=_launcher.is_watching(),
             title=member.title or job_title(member.job_name),
             role=member.role,
+            ends_with_ranks=scheduler_job()[0] == "slurm",
         )
         root = storage.report_folder.parent if storage.report_folder else None
         events = event_settings(settings, root, info.title.removeprefix(job_title("")), info.ledger_folder)
@@ -95,6 +96,8 @@ class Job:
     def start(self) -> None:
         """Hooks the job into the process's exit, fork and signals, and starts its watchdog."""
         _hooks.register(self)
+        if self.context.info.judges_stops:
+            _hooks.delay_sigterm()
         for other in running_jobs():
             # Two launched jobs are only ever a job and its successor after a shrink.
             if other is not self and (other.context.info.role or self.context.info.role):
@@ -129,6 +132,16 @@ class Job:
 
     def record_signal(self) -> None:
         self.context.signals.record()
+        if self.context.info.judges_stops and self.context.signals.awaits_judgement:
+            self.context.alarm()
+
+    def await_judgement(self) -> None:
+        """After SIGTERM under Slurm, waits for the job's last diagnosis. The exit waits for its hook."""
+        context = self.context
+        if context.info.judges_stops and context.signals.has_had_sigterm:
+            if context.settings.on_verdict:
+                _hooks.await_events_at_exit(context.info.ledger_folder)
+            self.watchdog.await_judgement()
 
     def on_interrupt(self) -> None:
         for handler in self.interrupt_handlers:
@@ -171,6 +184,9 @@ class Job:
             for group in self.registry.open_groups():
                 if owner := group.owner:
                     steps.callback(owner.close, departure)
+            if context.info.judges_stops:
+                steps.callback(self.await_judgement)
+                steps.callback(context.signals.before_departure)
 
     def _close_ledger(self) -> None:
         """The last step, on the watchdog's thread. A job that went well leaves no folder."""

@@ -6,6 +6,9 @@ before the thread that hears signals has run, and the ledger has room for only o
 
 from __future__ import annotations
 
+import time
+
+from hangless.monitor._protocol import STOP_TIMEOUT
 from hangless.rank.process._hooks import await_signal_notes
 from hangless.record._notes import Signalled
 from hangless.record._snapshot import Signal
@@ -23,6 +26,7 @@ class StopSignals:
         self._last: Signal | None = None
         self._recorded: Signal | None = None
         self._kept_until = 0.0
+        self._judged_at = 0.0
 
     def hear(self, signal: Signal) -> None:
         """Takes a signal from the listener. It takes no lock, since a departure waits for it."""
@@ -44,3 +48,17 @@ class StopSignals:
         if signal := self._last:
             self._kept_until = signal.at + _REPEAT_WINDOW
             self.record()
+
+    def note_judged(self) -> None:
+        self._judged_at = time.monotonic()
+
+    @property
+    def has_had_sigterm(self) -> bool:
+        return self._last is not None and self._last.name == "SIGTERM"
+
+    @property
+    def awaits_judgement(self) -> bool:
+        """Whether SIGTERM has come, and the monitor may yet say that it has judged the job."""
+        last = self._last
+        is_recent = last is not None and last.at > max(self._judged_at, time.monotonic() - STOP_TIMEOUT)
+        return is_recent and self.has_had_sigterm

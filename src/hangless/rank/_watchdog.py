@@ -29,6 +29,7 @@ from hangless.record import _layout as layout
 from hangless.record._events import Event, EventKind
 from hangless.record._reader import LedgerReader
 from hangless.record._snapshot import JobSnapshot
+from hangless.system import _sigterm_delay as sigterm_delay
 from hangless.system._threads import start_thread
 
 _log = logging.getLogger("hangless")
@@ -42,6 +43,8 @@ _URGENT_TIMEOUT = 2.0
 _REQUEST_INTERVAL = 1.0
 # After this, a group that still waits for its verdict fails without one. No diagnosis takes so long.
 _DIAGNOSIS_TIMEOUT = 8.0
+# Between two looks of a rank that waits to end. It polls, since it may be in a signal handler.
+_JUDGEMENT_POLL_INTERVAL = 0.005
 
 
 class Watchdog:
@@ -99,6 +102,13 @@ class Watchdog:
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join(timeout)
 
+    def await_judgement(self) -> None:
+        """After SIGTERM under Slurm, waits until the monitor no longer needs this rank to live."""
+        context = self._context
+        if context.info.judges_stops and self._thread and self._thread is not threading.current_thread():
+            while context.signals.awaits_judgement and not self._stopping:
+                time.sleep(_JUDGEMENT_POLL_INTERVAL)
+
     def close_after_fork(self) -> None:
         self._monitor.close_after_fork()
         self._fallback_observer.close()
@@ -149,6 +159,7 @@ class Watchdog:
         ledger.beat()
         self._motion.sample()
         ledger.store(layout.DUMP_SIGNAL, self._stack_dump().number)  # The program may have taken the signal.
+        sigterm_delay.renew()
         for message in self._monitor.messages():
             self._handle_message(message)
         while not self._context.deferred.empty():
@@ -167,6 +178,8 @@ class Watchdog:
         if needs_verdict or self._has_blocked_call():
             self._tracer.renew()  # Before the request, so that the diagnosis finds the trace.
         is_due = now - self._last_request_at > (_URGENT_INTERVAL if is_urgent else _REQUEST_INTERVAL)
+        # The first request may have gone to a monitor that was lost.
+        was_woken |= is_due and self._context.info.judges_stops and self._context.signals.awaits_judgement
         if was_woken or (is_due and (needs_verdict or self._has_blocked_call())):
             self._last_request_at = now
             self._request_diagnosis(was_woken or needs_verdict)
@@ -256,5 +269,7 @@ class Watchdog:
                 has_moved = self._motion.probe(is_first=is_first, sample_for=sample_for)
                 taken = take_stacks(ledger.identity.libraries, self._is_idle) if with_stacks else None
                 self._monitor.send(protocol.Probed(has_moved, taken))
+            case protocol.StopJudged():
+                self._context.signals.note_judged()
             case protocol.Log(text):
                 _log.warning(f"hangless: {text}")

@@ -9,6 +9,7 @@ These are the threads. Each name begins with `hangless-`.
     watchdog       job             writes heartbeats and applies verdicts
     sampler        process         copies the calls of watched groups into the ledger
     signals        process         hears Ctrl-C and SIGTERM
+    sigterm        process         under Slurm, ends the process once the monitor has judged the job
     futures        busy callback   runs the user's code
     shm            group           moves calls on one host; it is native
     collectives    group           moves calls between hosts

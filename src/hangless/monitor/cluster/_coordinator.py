@@ -25,6 +25,7 @@ from hangless.monitor.net._messages import MAX_HISTORY, Digests, GroupFailure
 from hangless.monitor.net._rank_ranges import RankRanges, to_ranges
 from hangless.monitor.verdicts._diagnoser import Diagnoser
 from hangless.monitor.verdicts._post_mortem import run_post_mortem
+from hangless.monitor.verdicts._stops import StopJudge
 from hangless.record._events import Event, EventKind
 from hangless.record._snapshot import JobSnapshot, Kind, State
 from hangless.record._verdict import Verdict
@@ -83,12 +84,21 @@ class Coordinator:
         self._world_size = job.world_size
         self._pending: dict[str, _PendingCommands] = defaultdict(_PendingCommands)
         self._dead: RankRanges = ()
+        self._stop: wire.Stop | None = None
+        self._stop_judge = StopJudge(
+            job, self.diagnoser, self, self._has_stacks, self._release_stopped, spans_hosts=True
+        )
         self._digests = DigestTable()
         self._long_waits = LongWaitSampler(self._ask_watchdogs)
         self._announced: set[Verdict] = set()
         # For each rank, the number and the start of the last round that brought its stacks.
         self._stacks_from: dict[int, tuple[int, float]] = {}
         self._round = Round(0, 0, frozenset(), 0.0, 0.0)
+
+    @property
+    def needs_polling(self) -> bool:
+        """Whether there should be another round even without news."""
+        return self.diagnoser.needs_polling or self._stop_judge.needs_polling
 
     def compare_digests(self, digests: Digests, disputed: Collection[str] = ()) -> bool:
         """Takes one host's digests, or the groups on which its own ranks differ.
@@ -109,7 +119,10 @@ class Coordinator:
         self.detailed_groups = self._doubtful_group_names(job) | self.diagnoser.suspicions.groups
         full_history = MAX_HISTORY // self._world_size
         has_details = self.detailed_groups <= round.detailed_groups
-        is_done = self.diagnoser.diagnose(job, in_full=has_details and round.history == full_history)
+        in_full = has_details and round.history == full_history
+        is_done = self.diagnoser.diagnose(job, in_full=in_full) and self._stop_judge.judge(
+            job, in_full=in_full
+        )
         self.history = 0 if is_done else full_history
         self.needs_details = not is_done or not has_details
         self._forget_finished_groups(job)
@@ -127,12 +140,16 @@ class Coordinator:
         if is_idle and gc.get_count()[0] > max(gc.get_threshold()[0] // 4, _MIN_OBJECTS_TO_COLLECT):
             gc.collect()
 
-    def post_mortem(self, job: JobSnapshot) -> wire.JobEnded:
-        """Diagnoses a job that is over, and returns what all hosts should be told."""
+    def post_mortem(self, job: JobSnapshot, *, has_verdict: bool) -> wire.JobEnded:
+        """Diagnoses a job that is over, and returns what all hosts should be told.
+
+        `has_verdict` says that this host has been given one, perhaps by an earlier coordinator.
+        """
         held = (group.verdict for rank in job.ranks for group in rank.groups if not group.left)
         verdicts = {*self.diagnoser.decided.values(), *filter(None, held)}
         ended = self._table.ended.ranges()
-        if not all(map(is_blameless, verdicts)):  # A job that was told to stop may have been hung.
+        # A job that was told to stop may have been hung.
+        if has_verdict or not all(map(is_blameless, verdicts)):
             return wire.JobEnded(failed=True, ended=ended)
         failed, verdict = run_post_mortem(job, self.diagnoser, spans_hosts=True)
         self._send_commands()  # The warnings about the job's last calls.
@@ -189,6 +206,9 @@ class Coordinator:
         for rank in ranks:
             self._pending[self._host_of(rank)].sample.append(rank)
 
+    def _release_stopped(self, ranks: Sequence[int], seconds: float) -> None:
+        self._stop = wire.Stop(to_ranges(ranks), max(seconds, 0.0))
+
     def _send_commands(self, is_near_timeout: bool = False, timeout_at: float | None = None) -> None:
         for host in {*self._round.answered, *self._table.final_snapshots}:
             pending = self._pending.get(host) or _PendingCommands()
@@ -202,10 +222,12 @@ class Coordinator:
                 timeout_at=timeout_at,
                 trace=tuple(pending.trace),
                 sample=tuple(pending.sample),
+                stop=self._stop,
             )
             if commands != wire.Commands():
                 self._call(self._table.hosts[host], commands)
         self._pending.clear()
+        self._stop = None
         self._dead = ()
 
     def _publish(self, job: JobSnapshot, event: Event) -> None:

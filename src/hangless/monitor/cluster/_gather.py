@@ -20,7 +20,7 @@ from hangless.monitor.net._host_table import HostTable, PortState
 from hangless.monitor.net._packing import unpack
 from hangless.monitor.net._rank_ranges import RankRanges, to_ranges
 from hangless.monitor.net._timing import Timing
-from hangless.record._snapshot import Departure, JobSnapshot, RankSnapshot, Silence
+from hangless.record._snapshot import Departure, JobSnapshot, RankSnapshot, Signal, Silence
 
 # A round goes on without the missing hosts once no reply has come for this long. It is counted from the
 # last reply, so that a large job, whose replies take long to read, loses none.
@@ -310,4 +310,6 @@ class Gather:
             monitor_may_return=is_port_open and seconds < self._timing.replacement_time,
             kernel_answered=host_id in self._table.ports,
         )
-        return tuple(replace(rank, silence=silence) for rank in ranks.values())
+        # Or a host that the scheduler has ended a moment before this one would be blamed for that.
+        signal = Signal("SIGTERM", self._table.stopped_at) if self._table.stopped.has_any(host) else None
+        return tuple(replace(rank, silence=silence, signal=rank.signal or signal) for rank in ranks.values())

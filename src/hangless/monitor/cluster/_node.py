@@ -352,7 +352,7 @@ class ClusterNode:
         job_is_over = job_is_over and not self._idle_collector.keeps_job_open()
         if job_is_over:
             schedule.request_round(Urgency.HIGH)
-        elif self._arbiter.groups or (self._is_coordinator and coordinator.diagnoser.needs_polling):
+        elif self._arbiter.groups or (self._is_coordinator and coordinator.needs_polling):
             schedule.request_round(Urgency.SOME)
         if gather.round is None and schedule.due_in() == 0:
             schedule.on_round_begin()
@@ -367,7 +367,7 @@ class ClusterNode:
         for route, decision in self._arbiter.decide(job, renewed_since):
             self._channel.answer(route, decision)
         if job_is_over:
-            self._job_ended = coordinator.post_mortem(job)
+            self._job_ended = coordinator.post_mortem(job, has_verdict=self._notifier.has_verdict)
             for host in self._gather.contacts:
                 self._channel.call(self._table.hosts[host], self._job_ended)
         elif self._is_coordinator:

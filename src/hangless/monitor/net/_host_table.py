@@ -84,6 +84,10 @@ class HostTable:
         """What a coordinator sent of its own host when a rank there left and others did not."""
         self.ports: dict[str, ProbedPort] = {}
         """Only for the silent hosts of whose port something is known."""
+        self.stopped = RankSet()
+        """The ranks that a coordinator has seen with SIGTERM."""
+        self.stopped_at = 0.0
+        """When they last had it, on this host's clock."""
         self._here = here.id
         self._timing = timing
         # The ranks that the coordinator's last heartbeat called unreachable, and when that came.

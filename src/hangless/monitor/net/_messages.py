@@ -49,6 +49,14 @@ class GroupFailure(Struct, frozen=True, array_like=True):
     """Besides, it proves that the launched job cannot go on."""
 
 
+class Stop(Struct, frozen=True, array_like=True):
+    """A SIGTERM that the coordinator has judged."""
+
+    ranks: RankRanges
+    """Those that have had it."""
+    seconds_ago: Time
+
+
 class RankJoinRequest(Struct, frozen=True, array_like=True):
     """One rank's part of a `HostJoinRequest`."""
 
@@ -216,6 +224,8 @@ class Commands(Message, frozen=True, tag="Orders"):
     """Ask these ranks' watchdogs for their stacks. No verdict is waiting for them."""
     events: tuple[Event, ...] = ()
     """Publish these, since the coordinator's own host has no rank left."""
+    stop: Stop | None = None
+    """Let those of these ranks end that are yours, and expect the end of the others."""
 
 
 class FinalSnapshots(Message, frozen=True, tag="Legacy"):
@@ -335,9 +345,9 @@ def _is_valid(message: Call | Answer, world_size: int) -> bool:
             return is_host(host)
         case JobEnded(ended=ended):
             return are_ranges(ended)
-        case Commands(dead=dead, failures=failures):
+        case Commands(dead=dead, failures=failures, stop=stop):
             named = (rank for failure in failures for rank in (*failure.verdict.culprits, *failure.waiting))
-            return ranges_fit(dead, world_size) and are_ranks(named)
+            return are_ranges(dead, stop.ranks if stop else ()) and are_ranks(named)
         case HostJoinRequest(members=members, timeout=timeout, ranks=requests):
             return (
                 bool(members)

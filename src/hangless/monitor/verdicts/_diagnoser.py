@@ -93,6 +93,10 @@ class Diagnoser:
         """The verdict of each group that has failed, by the group's key."""
         self.may_be_late = False
         """A verdict may rightly come after a call's timeout, because of `grace` or of another job."""
+        self.is_deciding = False
+        """The last diagnosis has found a verdict that still waits for stacks."""
+        self.stop_verdict: Verdict | None = None
+        """The verdict on a job that is being stopped. The calls that the stop cuts short raise it."""
         self.suspicions = Suspicions()
         self.report_folder = job.report_folder
         self._ledger_folder = job.ledger_folder
@@ -151,6 +155,7 @@ class Diagnoser:
             self.suspicions.expire(self.decided)
         elif any(self._is_ready_to_decide(job, each) for each in findings):
             return False
+        self.is_deciding = any(map(self._is_new, findings))
         if decided := [each for each in findings if each.action is Action.RAISE and not self._is_new(each)]:
             self._sink.deliver(job, self._group_failures(job, decided))
         self._warnings.warn(job, (each for each in findings if each.action is Action.WARN), self.decided)
@@ -178,7 +183,7 @@ class Diagnoser:
         """Makes the findings' verdicts final, and writes them to the report."""
         ranks_written = 0
         for finding in findings:
-            verdict = finding.verdict
+            verdict = (finding.blameless and self.stop_verdict) or finding.verdict
             if not finding.blameless and ranks_written < _MAX_RANKS_WRITTEN_AT_ONCE:
                 is_large = len(job.ranks) > _MAX_RANKS_WRITTEN_AT_ONCE
                 verdict = self.write_report(job, verdict, finding.groups, defer=is_large)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from hangless.diagnosis.model._job_index import is_blameless
-from hangless.monitor._protocol import Fail, Gone, Log, Message, Trace
+from hangless.monitor._protocol import Fail, Gone, Log, Message, StopJudged, Trace
 from hangless.monitor.net._messages import GroupFailure
 from hangless.record._events import Event
 from hangless.record._run_folder import claim_event, report_watched_failure
@@ -70,6 +70,10 @@ class Notifier:
     def request_traces(self, ranks: Sequence[int]) -> None:
         for rank in ranks:
             self._send(rank, Trace())
+
+    def release_stopped(self, ranks: Sequence[int]) -> None:
+        for rank in ranks:
+            self._send(rank, StopJudged())
 
     def log(self, rank: int, text: str) -> None:
         self._send(rank, Log(text))

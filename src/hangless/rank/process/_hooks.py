@@ -26,6 +26,7 @@ from hangless.rank.process import _exit_request
 from hangless.rank.process._signals import SignalListener
 from hangless.rank.process._stacks import StackDump
 from hangless.record._snapshot import Signal
+from hangless.system import _sigterm_delay as sigterm_delay
 from hangless.telemetry._under_way import await_events
 
 # The functions that catch a child process's exception, so that `sys.excepthook` never sees it.
@@ -38,6 +39,7 @@ class HookedJob(Protocol):
 
     def on_signal(self, signal: Signal) -> None: ...
     def record_signal(self) -> None: ...
+    def await_judgement(self) -> None: ...
     def on_interrupt(self) -> None: ...
     def leave(self, how: str, error: BaseException | None = None) -> None: ...
     def close_after_fork(self) -> None: ...
@@ -84,6 +86,10 @@ def unregister(job: HookedJob) -> None:
         _jobs.remove(job)
         if _jobs:
             return
+        if _failed_jobs:  # No watchdog is left to do it.
+            sigterm_delay.renew()
+        else:
+            sigterm_delay.stop()
         if _dump:
             _dump.close()
             _dump = None
@@ -94,6 +100,21 @@ def unregister(job: HookedJob) -> None:
 def await_events_at_exit(ledger_folder: str | None) -> None:
     """Keeps this process from exiting while that job's hook runs. A scheduler would then kill the hook."""
     _failed_jobs.add(ledger_folder)
+
+
+def delay_sigterm() -> None:
+    """Keeps SIGTERM from ending this process before its jobs have their verdicts and the hook has run."""
+    with _lock:
+        sigterm_delay.start(_before_sigterm)
+
+
+def _before_sigterm() -> None:
+    _note_signal(signal.SIGTERM)
+    for job in registered():
+        job.record_signal()
+    for job in registered():
+        job.await_judgement()
+    await_events(list(_failed_jobs))
 
 
 def _is_main_thread() -> bool:
@@ -136,6 +157,7 @@ def at_exit() -> None:
     _close_all(None if _is_interactive() else getattr(sys, "last_value", None) or request)
     with contextlib.suppress(KeyboardInterrupt):
         await_events(list(_failed_jobs))
+    sigterm_delay.stop()
 
 
 def _is_interactive() -> bool:

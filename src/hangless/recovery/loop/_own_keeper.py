@@ -21,6 +21,7 @@ from hangless.recovery.keeper._hosts import Hosts
 from hangless.recovery.keeper._keeper import Keeper, Storage
 from hangless.recovery.keeper._meeting import Site
 from hangless.recovery.loop._snapshots import ROUND_TIMEOUT
+from hangless.system import _sigterm_delay as sigterm_delay
 from hangless.telemetry._publisher import own_publisher
 
 
@@ -28,12 +29,17 @@ def _warn(text: str) -> None:
     logging.getLogger("hangless").warning(f"hangless: {text}")
 
 
+def _ranks_on_host() -> int:
+    """As torchrun says, or else as `srun` does, which lists the tasks of this node."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_GTIDS", "").count(",") + 1)
+
+
 class OwnKeeper:
     """Writes the newest snapshot when the loop is left, and on SIGTERM."""
 
     def __init__(self, rank: int, world_size: int) -> None:
         store = default_store() if dist.is_initialized() else None
-        on_host = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+        on_host = _ranks_on_host()
         site = Site(Hosts(store, rank, world_size), Share((rank,), world_size), keepers_on_host=on_host)
         self._storage = Storage(_warn, own_publisher(_warn).record_warning)
         self._keeper = Keeper(site, self._storage, _warn if rank == 0 else lambda _: None)
@@ -60,8 +66,7 @@ class OwnKeeper:
         if callable(self._previous):
             self._previous(number, frame)
         else:
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
+            sigterm_delay.end_process()
 
     def _save(self, *, is_in_signal_handler: bool) -> None:
         self._is_saving = True
@@ -84,5 +89,8 @@ class OwnKeeper:
         is_main_thread = threading.current_thread() is threading.main_thread()
         if is_main_thread and signal.getsignal(signal.SIGTERM) == self._on_sigterm:
             signal.signal(signal.SIGTERM, self._previous)
-        if self._has_put_off_signal:
+            sigterm_delay.renew()
+        if self._has_put_off_signal and is_main_thread and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            sigterm_delay.end_process()
+        elif self._has_put_off_signal:
             signal.raise_signal(signal.SIGTERM)

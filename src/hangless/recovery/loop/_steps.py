@@ -21,7 +21,7 @@ _said: set[str] = set()
 
 def plain_range(total: int, why: str) -> range:
     """The loop without snapshots. The first rank says why, once."""
-    if why not in _said and os.environ.get("RANK", "0") == "0":
+    if why not in _said and os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
         _said.add(why)
         logging.getLogger("hangless").warning(f"hangless: {why}")
     return range(total)

@@ -1,0 +1,89 @@
+/* A SIGTERM handler that puts the end of the process off, until a Python thread ends it or a timer runs out.
+ *
+ * It stands in for the default action only, and Python does not know of it. The program runs on meanwhile, as
+ * if the signal had been sent later. The timer needs no GIL, so the process ends even if that is never freed.
+ */
+#include "bindings.h"
+
+#include <semaphore.h>
+#include <signal.h>
+#include <sys/syscall.h>
+
+static _Atomic pid_t owner; /* Stored last: it releases the variables below. A forked child has no timer. */
+static _Atomic bool has_come;
+static sem_t wake;
+static int timer;
+static time_t first_limit;
+
+/* These are system calls, since glibc before 2.34 has the functions in a library of their own. */
+static int create_timer(void) {
+    struct sigevent event = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGTERM};
+    return (int)syscall(SYS_timer_create, CLOCK_MONOTONIC, &event, &timer);
+}
+
+static void set_timer(time_t seconds) {
+    struct itimerspec once = {.it_value = {.tv_sec = seconds}};
+    syscall(SYS_timer_settime, timer, 0, &once, NULL);
+}
+
+/* A program that signals itself relies on ending there. A library that passes a signal on may give no info. */
+static bool may_wait(const siginfo_t *info) {
+    pid_t self = getpid();
+    return self == LOAD(owner) && info && info->si_code != SI_TIMER && info->si_pid != self;
+}
+
+static void on_sigterm(int number, siginfo_t *info, void *context) {
+    int saved_errno = errno;
+    if (!may_wait(info)) {
+        signal(SIGTERM, SIG_DFL);
+        raise(SIGTERM); /* It is delivered when this handler returns. */
+    } else if (!atomic_exchange(&has_come, true)) {
+        set_timer(first_limit);
+        sem_post(&wake);
+    }
+    errno = saved_errno;
+}
+
+static PyObject *delay_sigterm(PyObject *module, PyObject *args) {
+    int seconds;
+    if (!PyArg_ParseTuple(args, "i", &seconds)) return NULL;
+    if (LOAD(owner) != getpid()) {
+        if (create_timer() < 0 || sem_init(&wake, 0, 0) < 0) return PyErr_SetFromErrno(PyExc_OSError);
+        first_limit = seconds;
+        STORE(has_come, false);
+        STORE(owner, getpid());
+    }
+    struct sigaction current;
+    if (sigaction(SIGTERM, NULL, &current) == 0 && current.sa_handler == SIG_DFL) {
+        struct sigaction action = {.sa_sigaction = on_sigterm};
+        action.sa_flags = SA_SIGINFO | SA_RESTART | SA_ONSTACK;
+        sigaction(SIGTERM, &action, NULL);
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *await_sigterm(PyObject *module, PyObject *args) {
+    int seconds;
+    if (!PyArg_ParseTuple(args, "i", &seconds)) return NULL;
+    Py_BEGIN_ALLOW_THREADS;
+    while (sem_wait(&wake) < 0 && errno == EINTR) continue;
+    Py_END_ALLOW_THREADS;
+    if (!LOAD(has_come)) Py_RETURN_FALSE;
+    set_timer(seconds);
+    Py_RETURN_TRUE;
+}
+
+static PyObject *end_sigterm_delay(PyObject *module, PyObject *unused) {
+    struct sigaction current;
+    bool is_ours = sigaction(SIGTERM, NULL, &current) == 0 && current.sa_sigaction == on_sigterm;
+    if (is_ours) signal(SIGTERM, SIG_DFL);
+    if (LOAD(owner) == getpid()) sem_post(&wake);
+    Py_RETURN_NONE;
+}
+
+PyMethodDef sigterm_functions[] = {
+    METHOD("delay_sigterm", delay_sigterm, METH_VARARGS),
+    METHOD("await_sigterm", await_sigterm, METH_VARARGS),
+    METHOD("end_sigterm_delay", end_sigterm_delay, METH_NOARGS),
+    {0},
+};

@@ -1,0 +1,173 @@
+"""SIGTERM under Slurm, which kills the monitor with the ranks. All must be said by the time those have ended.
+
+Only Slurm's variable is set here. `tests/slurm/` has the real thing.
+"""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+
+import psutil
+import pytest
+import torch.distributed as dist
+from jobs import LONG, all_reduce, die, line_of, meet
+from published import Hook, events_in, facts
+from waiting import LIMIT, until
+
+from hangless.monitor._protocol import STOP_TIMEOUT
+from hangless.record._report import read_report
+
+TERMINATED = -signal.SIGTERM
+
+
+def in_slurm(rank, world_size, init_method, backend, scenario, flags, *args):
+    os.environ["SLURM_JOB_ID"] = "4711"
+    dist.init_process_group(backend, init_method=init_method, rank=rank, world_size=world_size)
+    dist.barrier()
+    return scenario(rank, lambda: (flags / f"ready-{rank}").touch(), *args)
+
+
+@pytest.fixture
+def start(jobs, tmp_path):
+    """Starts a job, and returns it once each rank has called the function that its scenario is given."""
+
+    def start(scenario, size, *args, backend="hangless", **settings):
+        watch = int(backend == "gloo")
+        program = in_slurm, size, backend, scenario, tmp_path, *args
+        ranks = jobs.start(*program, timeout=None, watch=watch, **settings)
+        until(lambda: len(list(tmp_path.glob("ready-*"))) == size)
+        return ranks
+
+    return start
+
+
+def stop(ranks):
+    """Signals all ranks that are left, and returns all exit statuses."""
+    for process in ranks.processes:
+        process.send_signal(signal.SIGTERM)
+    return [outcome.exit_code for outcome in ranks.wait(LIMIT)]
+
+
+def rank_1_hangs(rank, ready, how):
+    if how == "exits":
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(3))
+    ready()
+    if rank == 1:
+        time.sleep(LONG)
+    all_reduce()
+
+
+@pytest.mark.parametrize(
+    ("backend", "hosts", "how", "status"),
+    [
+        ("hangless", "aa", "dies", TERMINATED),
+        ("gloo", "ab", "dies", TERMINATED),
+        pytest.param("hangless", "ab", "exits", 3, marks=pytest.mark.full_exit),
+    ],
+)
+def test_a_hung_job_has_its_verdict_before_its_ranks_end(jobs, start, tmp_path, backend, hosts, how, status):
+    hook = Hook(tmp_path, seconds=1)
+    ranks = start(rank_1_hangs, 2, how, backend=backend, hosts=hosts, on_verdict=hook, warn_after=2.5)
+    until(lambda: events_in(jobs.folder, kind="warning"))
+    assert stop(ranks) == [status] * 2
+    assert list(map(facts, hook.runs)) == [("verdict", "absent", [1], None)]
+    assert "hangless monitor: rank 1 did not come" in jobs.output_so_far()
+    assert "CollectiveError: the whole job was told to stop" not in jobs.output()
+    [path] = jobs.folder.glob("*/report.json")
+    assert line_of(rank_1_hangs, "time.sleep") in read_report(path).verdict.message
+    assert events_in(jobs.folder, kind="verdict") == hook.runs
+
+
+def keeps_the_gil(rank, ready):
+    ready()
+    if rank == 1:  # Unlike a sleep, this wait goes on after a signal.
+        lock = ctypes.create_string_buffer(64)
+        for _ in range(2):
+            ctypes.PyDLL(None).pthread_mutex_lock(lock)
+    all_reduce()
+
+
+def test_a_rank_that_keeps_the_gil_is_named_and_still_ends(jobs, start):
+    ranks = start(keeps_the_gil, 2, warn_after=2.5)
+    until(lambda: events_in(jobs.folder, kind="warning"))
+    assert stop(ranks) == [TERMINATED] * 2
+    assert list(map(facts, events_in(jobs.folder, kind="verdict"))) == [("verdict", "frozen", [1], None)]
+
+
+def trains(rank, ready):
+    ready()
+    while True:
+        all_reduce()
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize(("backend", "hosts"), [("hangless", "aa"), ("gloo", "ab")])
+def test_a_job_that_is_moving_ends_soon_and_blames_nobody(jobs, start, backend, hosts):
+    ranks = start(trains, 2, backend=backend, hosts=hosts)
+    for monitor in until(jobs.monitors):  # Some clusters signal every process of a step.
+        until(lambda monitor=monitor: catches_sigterm(monitor))
+        monitor.send_signal(signal.SIGTERM)
+    stopped_at = time.monotonic()
+    assert stop(ranks) == [TERMINATED] * 2
+    assert time.monotonic() - stopped_at < STOP_TIMEOUT
+    assert "hangless monitor" not in jobs.output()
+    assert events_in(jobs.folder) == []
+
+
+def catches_sigterm(process):
+    with open(f"/proc/{process.pid}/status") as status:
+        mask = next(line.split()[1] for line in status if line.startswith("SigCgt:"))
+    return int(mask, 16) >> (signal.SIGTERM - 1) & 1
+
+
+def rank_1_dies(rank, ready, is_needed):
+    meet("all have left the barrier")
+    ready()
+    if rank == 1:
+        die()
+    if not is_needed:
+        time.sleep(LONG)
+    all_reduce()
+
+
+@pytest.mark.full_exit
+@pytest.mark.parametrize("is_needed", [True, False])
+def test_the_sigterm_that_follows_a_failure_waits_for_its_hook(start, tmp_path, is_needed):
+    hook = Hook(tmp_path, seconds=2)
+    ranks = start(rank_1_dies, 2, is_needed, on_verdict=hook)
+    ranks.wait(LIMIT, [1])
+    ranks.processes[0].send_signal(signal.SIGTERM)
+    ranks.wait(LIMIT)
+    assert list(map(facts, hook.runs)) == [("verdict", "died", [1], None)]
+
+
+def looks_for_a_handler(rank, ready):
+    ready()
+    seen = signal.getsignal(signal.SIGTERM)
+    if (child := os.fork()) == 0:
+        time.sleep(LONG)
+        os._exit(0)
+    os.kill(child, signal.SIGTERM)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    was_caught = catches_sigterm(psutil.Process())
+    dist.destroy_process_group()
+    until(lambda: "hangless-sigterm" not in [thread.name for thread in threading.enumerate()])
+    return seen, status, was_caught, catches_sigterm(psutil.Process())
+
+
+def test_the_delay_shows_neither_to_the_program_nor_in_its_children_and_ends_with_the_job(start):
+    [outcome] = start(looks_for_a_handler, 1).wait(LIMIT)
+    assert outcome.value == (signal.SIG_DFL, TERMINATED, True, False)
+
+
+def signals_itself(rank, ready):
+    ready()
+    os.kill(os.getpid(), signal.SIGTERM)
+    os._exit(0)
+
+
+def test_a_rank_that_signals_itself_ends_there(start):
+    assert [outcome.exit_code for outcome in start(signals_itself, 1).wait(LIMIT)] == [TERMINATED]
