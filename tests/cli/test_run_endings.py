@@ -121,6 +121,14 @@ dist.barrier()
 """
 
 
+def test_a_second_sigterm_as_at_slurms_time_limit_does_not_cost_the_verdict(run):
+    twice = HANGS.replace("signal_launcher_after(3)", "signal_launcher_after(3); signal_launcher_after(3.05)")
+    result = run(twice, *FORKED, argument=int(signal.SIGTERM))
+    assert result.returncode == 128 + signal.SIGTERM
+    assert last_verdict(result).startswith("rank 1 did not come to barrier"), result.stderr
+    assert "SIGTERM found the job hung" in result.stderr
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_to_a_hung_job_shows_who_waited_for_whom(run, tmp_path, number):
     result = run(HANGS, *FORKED, argument=int(number))

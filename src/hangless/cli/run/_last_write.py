@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from hangless.cli._terminal import print_notice
 from hangless.recovery.keeper._disk import DiskWriter
@@ -15,11 +15,11 @@ _CHECK_INTERVAL = 0.1
 
 
 @contextlib.contextmanager
-def signals_noted() -> Iterator[list[int]]:
-    """Inside the block, a signal that would end the launcher is only added to the list."""
+def signals_noted(numbers: Iterable[int] = _SIGNALS) -> Iterator[list[int]]:
+    """Inside the block, these signals do not end the launcher, and are only added to the list."""
     heard: list[int] = []
     with contextlib.ExitStack() as restore:
-        for number in _SIGNALS:
+        for number in numbers:
             if signal.getsignal(number) not in (None, signal.SIG_IGN):
                 previous = signal.signal(number, lambda number, _: heard.append(number))
                 restore.callback(signal.signal, number, previous)

@@ -6,6 +6,7 @@ Until a rank reaches `steps`, everything is left to `Supervisor`.
 from __future__ import annotations
 
 import os
+import signal
 import secrets
 import tempfile
 import time
@@ -281,9 +282,13 @@ class RecoveringSupervisor(Supervisor):
     # The end of the job
 
     def on_signal(self, number: int) -> None:
-        """Saves first: the scheduler's SIGKILL may come before ranks that ignore the signal have ended."""
-        self._begin_saving()
-        super().on_signal(number)
+        """Saves first: the scheduler's SIGKILL may come before ranks that ignore the signal have ended.
+
+        At a time limit, Slurm sends SIGTERM twice. So only another signal can cut this short.
+        """
+        with signals_noted([signal.SIGTERM]):
+            self._begin_saving()
+            super().on_signal(number)
 
     def _begin_saving(self) -> None:
         if self._joiner.keeper and not self._is_saving:
