@@ -13,7 +13,7 @@ MANYLINUX := _2_28 _2_27 _2_26 _2_17 2014 2010
 # Without cached bytecode, every import of torch takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint bench soak conformance trainers fuzz sanitize dist test-install
+.PHONY: setup demo test lint bench soak conformance trainers test-slurm fuzz sanitize dist test-install
 .PHONY: gpu-wheels test-gpu clean
 
 setup: $(VENV)/installed
@@ -76,6 +76,11 @@ conformance: setup
 trainers: setup
 	$(INSTALL) --python $(VENV) torch==$(TORCH) --group trainers
 	$(BIN)/pytest tests/trainers $(TESTS)
+
+# Needs root, and Debian or Ubuntu unless Slurm is installed.
+test-slurm: setup
+	bash tests/slurm/scripts/install.sh
+	$(BIN)/pytest tests/slurm $(TESTS)
 
 fuzz: setup
 	$(BIN)/python tests/fuzz/fuzz_explain.py --seconds 120

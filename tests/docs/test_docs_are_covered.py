@@ -7,12 +7,17 @@ from pathlib import Path
 import pytest
 from doc_blocks import PAGES, ROOT, blocks_of, covers, find, parse
 
-# The blocks that need Lightning or transformers are run by `make trainers`.
-TEST_FILES = [*Path(__file__).parent.glob("test_*.py"), ROOT / "tests/trainers/test_restarts.py"]
+# The blocks that need Lightning or transformers are run by `make trainers`, and Slurm's by `make test-slurm`.
+TEST_FILES = [
+    *Path(__file__).parent.glob("test_*.py"),
+    ROOT / "tests/trainers/test_restarts.py",
+    *ROOT.glob("tests/slurm/test_*.py"),
+]
 
 
 def test_every_block_has_a_test(monkeypatch):
     covered = set()
+    monkeypatch.syspath_prepend(ROOT / "tests/netns")
     for path in TEST_FILES:
         monkeypatch.syspath_prepend(path.parent)
         for name, test in vars(importlib.import_module(path.stem)).items():
