@@ -8,7 +8,8 @@ import time
 from pathlib import Path
 
 import pytest
-from published import events_in
+from command_line import invoke
+from published import ECC_ERROR, events_in
 
 from hangless.record import _folders as folders
 from hangless.record._event_settings import EventSettings
@@ -114,6 +115,13 @@ def test_the_pruning_of_jobs_keeps_the_events_and_their_root(tmp_path, monkeypat
     append_event(root, warning("kept"))
     folders.prune(root)
     assert (folders.job_folders(root), [each["message"] for each in events_in(root)]) == ([], ["kept"])
+
+
+def test_explain_does_not_take_events_for_a_log(tmp_path):
+    append_event(tmp_path, new_event(EventKind.VERDICT, f"[rank1]: RuntimeError: {ECC_ERROR}"))
+    in_folder, by_name = invoke("explain", tmp_path), invoke("explain", *event_files(tmp_path))
+    assert (in_folder.exit_code, by_name.exit_code, "ECC" in in_folder.output) == (2, 2, False)
+    assert "these are events, which hangless offenders reads" in by_name.output
 
 
 def test_a_link_in_the_files_place_is_not_followed(tmp_path):
