@@ -8,6 +8,10 @@ from launched import FORKED, hangless_run
 from published import ECC_ERROR, Hook, events_in, facts
 from recovered_jobs import check_same_bits
 
+from hangless.record._event_claims import EventClaims
+from hangless.record._run_folder import RunFolder
+from hangless.record._verdict import Cause, Verdict
+
 PRELUDE = """
 import os, signal, sys, threading, time
 import torch, torch.distributed as dist
@@ -20,7 +24,7 @@ def start():
     dist.barrier()
     store = dist.distributed_c10d._get_default_store()
     store.set(str(rank), "")
-    store.wait(["0", "1"])
+    store.wait([str(each) for each in range(dist.get_world_size())])
 """
 
 
@@ -73,7 +77,6 @@ def test_a_failure_before_any_group_is_one_verdict(run):
 
 
 FAILS_LAST = f"""
-start()
 if rank == 1:
     raise RuntimeError("{ECC_ERROR}")
 """
@@ -81,12 +84,11 @@ if rank == 1:
 
 @pytest.mark.parametrize("rest", ["", "time.sleep(600)"])
 def test_a_failure_that_nobody_waits_for_is_one_verdict(run, rest):
-    _, [event] = run(FAILS_LAST + rest, _VERDICT_TIMEOUT=0.5)
+    _, [event] = run("start()" + FAILS_LAST + rest, _VERDICT_TIMEOUT=0.5)
     assert facts(event) == ("verdict", "raised", [1], "hardware")
 
 
 HANGS = """
-start()
 if rank == 0:
     threading.Timer(3, os.kill, (os.getppid(), signal.SIGTERM)).start()
     dist.barrier()
@@ -95,8 +97,64 @@ time.sleep(600)
 
 
 def test_a_signal_that_finds_the_job_hung_is_one_verdict(run):
-    result, [event] = run(HANGS, *FORKED)
+    result, [event] = run("start()" + HANGS, *FORKED)
     assert (result.returncode, facts(event)) == (128 + signal.SIGTERM, ("verdict", "absent", [1], None))
+
+
+GETS_OVER_A_MISMATCH = """
+start()
+group = dist.new_group()
+try:
+    dist.all_reduce(torch.ones(rank + 1), group=group)
+except hangless.CollectiveError:
+    dist.barrier()
+"""
+SHRINKS = """
+start()
+if rank == 2:
+    os.kill(os.getpid(), signal.SIGKILL)
+try:
+    dist.barrier()
+except hangless.CollectiveError:
+    hangless.shrink()
+"""
+
+
+def test_a_failure_after_a_verdict_that_the_job_got_over_is_a_verdict_too(run):
+    result, events = run(GETS_OVER_A_MISMATCH + FAILS_LAST)
+    assert [each["cause"] for each in events] == ["mismatch", "raised"]
+    assert facts(events[1]) == ("verdict", "raised", [1], "hardware")
+    assert "rank 1 exited with status 1; it had got over an earlier verdict" in result.stderr
+
+
+def test_a_job_that_cleans_up_after_a_verdict_and_gives_up_has_only_that(run):
+    result, [event] = run(GETS_OVER_A_MISMATCH + "sys.exit(1)")
+    assert result.stderr.rstrip().endswith(event["message"])
+
+
+@pytest.mark.parametrize(
+    ("before", "words", "ranks", "first"),
+    [(GETS_OVER_A_MISMATCH, (), 2, "mismatch"), (SHRINKS, ("--keep-survivors",), 3, "died")],
+    ids=["caught", "shrunk"],
+)
+def test_a_hang_after_a_verdict_that_the_job_got_over_is_a_verdict_too(run, before, words, ranks, first):
+    _, events = run(before + HANGS, *words, *FORKED, ranks=ranks)
+    assert [each["cause"] for each in events if each["kind"] == "verdict"] == [first, "absent"]
+
+
+def test_a_monitor_that_outlasts_the_launcher_does_not_publish_its_verdict_again(tmp_path):
+    (tmp_path / "jobs" / "job").mkdir(parents=True)
+    (tmp_path / "run").mkdir()
+    ledgers = str(tmp_path / "jobs" / "job")
+    assert EventClaims(RunFolder(tmp_path / "run"), "job", ledgers).claim_for_launcher(())
+    verdict = Verdict(Cause.DIED, (1,), "rank 1 died")
+    assert not EventClaims(RunFolder(tmp_path / "run"), "job", None).claim_for_monitor(verdict)
+    assert not EventClaims(None, "job", ledgers).claim_for_monitor(verdict)
+
+
+def test_a_signal_to_all_ranks_of_a_healthy_job_is_no_event(run):
+    result, events = run("start()\nos.kill(os.getpid(), signal.SIGTERM)")
+    assert (result.returncode, events) == (1, [])
 
 
 def test_a_signal_to_a_healthy_job_is_no_event(run):

@@ -13,9 +13,13 @@ from hangless.record._snapshot import (
     Gpu,
     GpuFault,
     JobSnapshot,
+    Kind,
+    Membership,
+    Operation,
     RankSnapshot,
     Signal,
     Silence,
+    State,
 )
 from hangless.record._verdict import Cause, Verdict
 
@@ -57,6 +61,12 @@ def event(cause, culprits, *ranks):
         (Failure("FileNotFoundError", "[Errno 2] No such file or directory: 'shard-7'"), None),
         (Failure("ConnectionResetError", "[Errno 104] Connection reset by peer"), None),
         (Failure("DistNetworkError", "failed to recv, got 0 bytes"), None),
+        (Failure("HfHubHTTPError", "429 Client Error: Too Many Requests"), None),
+        (Failure("gaierror", "[Errno -3] Temporary failure in name resolution"), None),
+        (Failure("RuntimeError", "PytorchStreamWriter failed writing file data/7: file write failed"), None),
+        (Failure("RuntimeError", "HIP error: uncorrectable ECC error encountered"), None),
+        (Failure("RuntimeError", "Found no NVIDIA driver on your system."), "setup"),
+        (Failure("RuntimeError", "can't start new thread"), "setup"),
         (Failure("KeyboardInterrupt", ""), None),
     ],
 )
@@ -115,6 +125,13 @@ def test_only_an_exit_with_no_reason_is_a_bug(rank, area):
 def test_a_silent_host_is_hardware_unless_it_answers_or_this_side_is_the_smaller(silences, area):
     ranks = [RankSnapshot(rank, f"node{rank}", silence=each) for rank, each in enumerate(silences)]
     assert event(Cause.UNREACHABLE, tuple(r.rank for r in ranks if r.silence), *ranks).points_to == area
+
+
+@pytest.mark.parametrize(("issued_at", "area"), [(-15.5, "hardware"), (-5.0, None)])
+def test_a_silent_host_that_still_took_part_in_calls_is_only_behind_a_firewall(issued_at, area):
+    call = Operation(7, "world", 7, Kind.ALL_REDUCE, State.DONE, issued_at=issued_at)
+    seen = RankSnapshot(0, "node0", groups=(Membership("world", "0", (0, 1)),), operations=(call,))
+    assert event(Cause.UNREACHABLE, (1,), seen, RankSnapshot(1, "node1", silence=LOST)).points_to == area
 
 
 def test_a_verdict_on_thousands_of_ranks_stays_small():

@@ -228,3 +228,11 @@ def test_the_creation_of_a_group_can_break_too():
     says(creating().failure(Cause.TRANSPORT, [], ["new"]), RESET)
     assert creating().set(1, heartbeat_at=98.0).findings() == []
     creating().silent(1).failure(Cause.UNREACHABLE, [1], ["new"])
+
+
+def test_a_broken_connection_does_not_clear_a_rank_whose_host_has_not_been_found_yet():
+    scene = Scene(2).call(0, **broken(3.0))
+    del scene.ranks[1]
+    finding = scene.failure(Cause.TRANSPORT, [])
+    says(finding, "Nothing is known here of rank 1")
+    assert "No rank is at fault" not in finding.verdict.message

@@ -117,6 +117,16 @@ def test_sigterm_ends_the_wait_for_a_pod_that_never_comes(cluster):
     assert not list(cluster.folder.glob("*/tmp/hangless-run-*"))
 
 
+def test_sigterm_ends_the_wait_for_a_c10d_store_that_never_comes(cluster):
+    first, second = cluster.add_hosts("first", "second")
+    first.block("29400")
+    options = ["--rdzv-backend=c10d", "--rdzv-endpoint=first:29400", "--rdzv-conf=read_timeout=600"]
+    pod = cluster.start("hangless", "run", "--nnodes=2", *options, "train.py", host=second)
+    until(lambda: second.run("ss", "--tcp", "--no-header", "state", "syn-sent"))
+    pod.pid_1.terminate()
+    assert pod.wait() == STOPPED
+
+
 def test_sigterm_ends_the_wait_for_a_pod_that_is_still_at_work(cluster):
     hosts = cluster.add_hosts("first", "second")
     working = start_node(cluster, hosts, 0, "--no-python", "sh", "-c", "echo working; exec sleep 600")

@@ -176,6 +176,20 @@ def test_a_death_is_one_verdict_however_many_groups_it_fails(jobs):
     assert list(map(facts, events_in(jobs.folder))) == [("verdict", "died", [2], None)]
 
 
+def leaves_a_group_and_later_the_job(rank):
+    group = dist.new_group()
+    meet("ready")
+    dist.destroy_process_group(group) if rank else caught(all_reduce, group)
+    meet("got over it")
+    sys.exit(3) if rank else caught(all_reduce)
+
+
+def test_a_rank_that_leaves_twice_has_two_verdicts(jobs):
+    jobs.run(leaves_a_group_and_later_the_job, 2)
+    jobs.output()
+    assert [(each["cause"], each["culprits"]) for each in events_in(jobs.folder)] == [("exited", [1])] * 2
+
+
 def disagrees_in_three_groups(rank):
     for odd in (0, 0, 1):
         group = dist.new_group()

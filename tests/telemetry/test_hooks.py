@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -105,7 +106,7 @@ def test_a_hook_that_fails_costs_one_warning_and_no_event(tmp_path, monkeypatch,
 
 def test_a_hook_need_not_read_and_may_leave_work_running(tmp_path):
     os.mkfifo(tmp_path / "go")
-    hook = ["sh", "-c", '(read _ < "$0/go"; touch "$0/done") &', str(tmp_path)]
+    hook = ["sh", "-c", '(read _ < "$0/go"; echo late >&2; touch "$0/done") &', str(tmp_path)]
     assert publish(tmp_path, hook, "x" * 2**20) == []
     (tmp_path / "go").write_text("\n")
     until((tmp_path / "done").exists)
@@ -117,6 +118,28 @@ def test_the_hook_runs_although_the_disk_fails(tmp_path):
     [warning] = publish(tmp_path / "file" / "root", hook.words, "first", "second")
     assert warning.startswith("an event could not be written: ")
     assert sorted(each["message"] for each in hook.runs) == ["first", "second"]
+
+
+FORKS_ITS_RANKS = """
+import sys, torch, torch.distributed as dist, torch.multiprocessing as mp
+
+def train(rank):
+    dist.init_process_group("hangless", init_method=f"file://{sys.argv[1]}", rank=rank, world_size=2)
+    try:
+        dist.barrier() if rank else dist.broadcast(torch.ones(1), 0)
+    except dist.DistBackendError:
+        pass
+
+mp.start_processes(train, nprocs=2, start_method="fork")
+"""
+
+
+def test_ranks_that_multiprocessing_has_forked_wait_for_the_hook(jobs, tmp_path):
+    hook = Hook(tmp_path, seconds=1)
+    env = os.environ | {"HANGLESS_DIR": str(jobs.folder), "HANGLESS_ON_VERDICT": str(hook)}
+    command = [sys.executable, "-c", FORKS_ITS_RANKS, tmp_path / "store"]
+    subprocess.run(command, env=env, check=True, timeout=100, stderr=subprocess.DEVNULL)
+    assert [each["cause"] for each in hook.runs] == ["mismatch"]
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from torch.distributed.elastic.multiprocessing.api import MultiprocessContext, S
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
 
 from hangless.compat import _patches
-from hangless.compat._rendezvous import Rendezvous
+from hangless.compat._rendezvous import Rendezvous, abandon_connection
 from hangless.system._background import BackgroundTask
 
 # While it waits for other hosts, the launcher looks this often for a signal that another thread has taken.
@@ -71,6 +71,25 @@ def parser() -> argparse.ArgumentParser:
     return torchrun.get_args_parser()
 
 
+def _await_store(request: Callable[[], Any], abandon: Callable[[], None]) -> Any:
+    """Keeps a request off the main thread, which would handle no signal meanwhile, and returns its result.
+
+    `abandon` is called if a signal ends the wait, and so leaves a thread inside the request.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return request()
+    try:
+        task = BackgroundTask(lambda _: request())
+        while task.is_running:
+            task.pause(_SIGNAL_CHECK_INTERVAL)
+    except BaseException:
+        abandon()
+        raise
+    if task.error:
+        raise task.error
+    return task.result
+
+
 def launch(arguments: argparse.Namespace, supervisor: Supervisor) -> int:
     """Runs torchrun with these arguments, and returns the status to exit with."""
     being_started: list[Any] = []
@@ -87,23 +106,11 @@ def launch(arguments: argparse.Namespace, supervisor: Supervisor) -> int:
 
         def _meet(self, worker_group: Any) -> None:
             meet = super()._rendezvous
-            self._await_other_hosts(lambda: meet(worker_group))
+            _await_store(lambda: meet(worker_group), self._abandon)
 
-        def _await_other_hosts(self, wait: Callable[[], object]) -> None:
-            """Calls `wait` off the main thread, where no signal is handled during a request to the store."""
-            if threading.current_thread() is not threading.main_thread():
-                wait()
-                return
-            try:
-                task = BackgroundTask(lambda _: wait())
-                while task.is_running:
-                    task.pause(_SIGNAL_CHECK_INTERVAL)
-            except BaseException:
-                if self._joining:
-                    self._joining.abandon()  # The thread is still inside it.
-                raise
-            if task.error:
-                raise task.error
+        def _abandon(self) -> None:
+            if self._joining:
+                self._joining.abandon()
 
         def _assign_worker_ranks(self, store: Any, *args: Any, **named: Any) -> Any:
             if self._joining:
@@ -112,7 +119,7 @@ def launch(arguments: argparse.Namespace, supervisor: Supervisor) -> int:
 
         def _exit_barrier(self) -> None:
             if not (self._joining and self._joining.is_abandoned):
-                self._await_other_hosts(super()._exit_barrier)
+                _await_store(super()._exit_barrier, self._abandon)
 
         def _invoke_run(self, *args: Any, **named: Any) -> RunResult:
             try:
@@ -179,10 +186,16 @@ def launch(arguments: argparse.Namespace, supervisor: Supervisor) -> int:
         being_started.append(warm or start_cold(handler, args, env))
         return being_started[-1]
 
+    make_handler = _patches.RENDEZVOUS_HANDLER.current()
+
+    def await_handler(params: Any) -> Any:
+        return _await_store(lambda: make_handler(params), abandon_connection)
+
     # This logger would name the first rank that it saw fail, which is usually a victim.
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
     _patches.ELASTIC_AGENT.install(Agent)
     _patches.START_RANK.install(start_rank)
+    _patches.RENDEZVOUS_HANDLER.install(await_handler)
     try:
         torchrun.run(arguments)
     except ChildFailedError:

@@ -224,6 +224,13 @@ START_RANK = Patch(
     ALL_VERSIONS,
     "A job that uses `steps` restarts its ranks from a process that has done their imports.",
 )
+RENDEZVOUS_HANDLER = Patch(
+    "get_rendezvous_handler",
+    "torch.distributed.elastic.rendezvous.registry",
+    IN_LAUNCHER,
+    ALL_VERSIONS,
+    "With c10d it waits for the store, and the launcher has to act on signals meanwhile.",
+)
 DEFAULT_TIMEOUT = Patch(
     "default_pg_timeout", _C10D, IN_TEST_RANKS, ALL_VERSIONS, "New groups get the test's timeout."
 )

@@ -164,6 +164,11 @@ class Rendezvous:
         )
 
 
+def abandon_connection() -> None:
+    """Gives up a first connection to the store, for which there is no handler yet."""
+    _abandoned.append(None)
+
+
 def has_abandoned_any() -> bool:
     """Whether a rendezvous has been given up. Torch's threads may then still be waiting for its store."""
     return bool(_abandoned)

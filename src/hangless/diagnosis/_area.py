@@ -9,22 +9,25 @@ import re
 from collections.abc import Sequence
 
 from hangless.diagnosis._gpu_errors import Trouble, gpu_error, gpu_error_in
-from hangless.diagnosis.model._silent_hosts import is_past_limit
-from hangless.record._snapshot import Failure, GpuFault, JobSnapshot, RankSnapshot
+from hangless.diagnosis.model._silent_hosts import MAX_HEARTBEAT_GAP, is_past_limit
+from hangless.record._snapshot import Failure, GpuFault, JobSnapshot, Kind, RankSnapshot, State
 from hangless.record._verdict import Area, Cause
 
 _CRASH_SIGNALS = ("SIGSEGV", "SIGILL", "SIGFPE")
+_NEED_ALL = (Kind.BARRIER, Kind.ALL_REDUCE, Kind.ALL_GATHER, Kind.REDUCE_SCATTER, Kind.ALL_TO_ALL)
 _OF_THE_SETUP = re.compile(
     r"^[\w.]*(?:ImportError|ModuleNotFoundError|PermissionError)|^(?:[\w.]*Array)?MemoryError"
     r"|Cannot allocate memory|DefaultCPUAllocator: (?:can't allocate|not enough) memory"
-    r"|No space left on device|Disk quota exceeded"
+    r"|No space left on device|Disk quota exceeded|Too many open files|can't start new thread|bad_alloc"
+    r"|Found no NVIDIA driver|driver on your system is too old|No CUDA GPUs are available"
     r"|DataLoader worker \(pid \d+\) is killed by signal: (?:Killed|Bus error)"
 )
 # Files, connections and libraries fail for reasons of every kind, and so do waits for other processes.
 _OF_ANY_KIND = re.compile(
     r"^[\w.]*(?:(?:OS|IO|NotFound|Connection\w*|BrokenPipe|EOF|Timeout|Dist\w*|Collective|Accelerator)Error"
-    r"|KeyboardInterrupt|CheckpointException)\b"
-    r"|by peer|exited unexpectedly|killed by signal|[Tt]imed? ?out|NCCL|[Gg]loo|CUDA|CUBLAS|cuDNN"
+    r"|KeyboardInterrupt|(?:Checkpoint|Signal)Exception|ClientError|RemoteDisconnected|IncompleteRead)\b"
+    r"|^[\w.]*(?:URL|HTTP|SSL)|\[Errno |PytorchStream|inline_container"
+    r"|by peer|exited unexpectedly|killed by signal|[Tt]imed? ?out|NCCL|[Gg]loo|CUDA|CUBLAS|cuDNN|HIP error"
 )
 
 
@@ -46,7 +49,26 @@ def _are_hosts_lost(culprits: Sequence[RankSnapshot], job: JobSnapshot) -> bool:
     # If most hosts seem to be gone, it is more likely this side that has been cut off.
     lost = {rank.host for rank in culprits}
     is_minority = len(lost) <= len({rank.host for rank in job.ranks if not rank.silence})
-    return is_minority and any(each and is_past_limit(each) for each in silences)
+    longest = max(filter(None, silences), key=lambda each: each.seconds)
+    began_at = job.now - longest.seconds
+    return is_minority and is_past_limit(longest) and not _has_data_flowed(culprits, job, began_at)
+
+
+def _has_data_flowed(culprits: Sequence[RankSnapshot], job: JobSnapshot, since: float) -> bool:
+    """Whether a call that needs a culprit was made and finished while its host was silent.
+
+    The host was then up, and a firewall keeps only the monitors apart.
+    """
+    named = {rank.rank for rank in culprits}
+    members = {view.key: view.members for rank in job.ranks for view in rank.groups}
+    shared = {key for key, ranks in members.items() if not named.isdisjoint(ranks)}
+    return any(
+        (call.kind in _NEED_ALL and call.group in shared)
+        or (call.kind is Kind.RECV and call.partner in named)
+        for rank in job.ranks
+        for call in rank.operations
+        if call.state is State.DONE and call.issued_at > since + 2 * MAX_HEARTBEAT_GAP
+    )
 
 
 def _area_of_rank(cause: Cause, rank: RankSnapshot) -> Area | None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from msgspec import Struct, field
 
 from hangless.monitor._hosts import Network
+from hangless.record._event_claims import EventClaims
+from hangless.record._run_folder import RunFolder
 from hangless.record._snapshot import Stacks
 from hangless.record._verdict import Verdict
 
@@ -37,6 +39,10 @@ class JobInfo(Message, frozen=True, tag="JobInfo"):
     """Empty for a job that was launched. Otherwise what it is: a side group, or helpers of another job."""
     ends_with_ranks: bool = False
     """A scheduler kills the monitor as soon as the ranks of its host, or their launcher, have ended."""
+
+    def event_claims(self) -> EventClaims:
+        """For a monitor, or a rank that stands in for one."""
+        return EventClaims(RunFolder.inherited(), self.name, self.ledger_folder)
 
     @property
     def judges_stops(self) -> bool:

@@ -92,7 +92,9 @@ class Server:
         self._stack_collector = StackCollector(self._observer, self._send, self._wake)
         self._printer = StderrPrinter(self._observer)
         self._events = Publisher(events, self._print_warnings)
-        self._notifier = Notifier(self._send, self._printer.print_verdict, self._events.publish, job.name)
+        self._notifier = Notifier(
+            self._send, self._printer.print_verdict, self._events.publish, job.event_claims()
+        )
         self._heartbeats = Heartbeats(
             self._observer,
             self._stack_collector,

@@ -126,10 +126,18 @@ def create_ledger_file(folder: Path, rank: int) -> int:
 def claim_message(folder: Path, text: str) -> bool:
     """Whether the caller is the first of the job on this host to say this. True if the folder cannot tell."""
     try:
-        (folder / f"warned-{zlib.crc32(ascii(text).encode())}").touch(0o600, exist_ok=False)
+        _claim_path(folder, text).touch(0o600, exist_ok=False)
     except OSError as error:
         return not isinstance(error, FileExistsError)
     return True
+
+
+def is_message_claimed(folder: Path, text: str) -> bool:
+    return os.path.exists(_claim_path(folder, text))
+
+
+def _claim_path(folder: Path, text: str) -> Path:
+    return folder / f"warned-{zlib.crc32(ascii(text).encode())}"
 
 
 def remove(folder: Path) -> None:

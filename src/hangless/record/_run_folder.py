@@ -10,7 +10,7 @@ import contextlib
 import hashlib
 import os
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 from msgspec import Struct
 
@@ -23,8 +23,8 @@ _T = TypeVar("_T")
 
 VARIABLE = "_HANGLESS_RUN"
 """Names the folder. `c10d/_autoload.py` has this name too, since it cannot import this module."""
-# These files have a job's name in theirs, and are still needed after its attempt.
-_OF_ONE_JOB = (".publisher", ".ended")
+KEPT_PREFIX = "of-job-"
+"""Begins the names of the files that belong to one job, and so need not go before a restart."""
 
 
 class Arrival(Struct, frozen=True):
@@ -94,7 +94,7 @@ class RunFolder:
     def clear(self) -> None:
         with contextlib.suppress(OSError):
             for path in self.path.iterdir():
-                if not path.name.endswith(_OF_ONE_JOB):
+                if not path.name.startswith(KEPT_PREFIX):
                     path.unlink(missing_ok=True)
 
     def add_arrival(self, arrival: Arrival) -> None:
@@ -156,30 +156,6 @@ class RunFolder:
             return not isinstance(error, FileExistsError)
         return True
 
-    def claim_event(self, job: str, claimant: Literal["monitor", "launcher"]) -> bool:
-        """Whether the events for this job's verdicts are the claimant's to publish. The first to ask wins.
-
-        A monitor also asks when it hears that another host's has published one.
-        """
-        path = self.path / f"{job}.publisher"
-        with contextlib.suppress(OSError):
-            with contextlib.suppress(FileExistsError):
-                path.symlink_to(claimant)  # A link gets its content in the step that creates it.
-            return os.readlink(path) == claimant
-        return True
-
-    def has_monitors_event(self, job: str) -> bool:
-        with contextlib.suppress(OSError):
-            return os.readlink(self.path / f"{job}.publisher") == "monitor"
-        return False
-
-    def note_job_ended(self, job: str) -> None:
-        """Says that a job on several hosts has ended on all, so that its monitors have no verdict to add."""
-        self._write(f"{job}.ended", True)
-
-    def has_job_ended(self, job: str) -> bool:
-        return bool(self._read(f"{job}.ended", bool))
-
     def _append(self, name: str, value: object) -> None:
         # One unbuffered write in append mode, so that the lines of several processes do not mix.
         with contextlib.suppress(OSError), open(self.path / name, "ab", buffering=0) as lines:
@@ -225,12 +201,6 @@ def has_last_verdict() -> bool:
     """Whether `hangless run` is ending the ranks over a verdict. What they do then is no further fault."""
     folder = RunFolder.inherited()
     return folder is not None and folder.requested_end() is not None
-
-
-def claim_event(job: str) -> bool:
-    """Whether a monitor should publish a verdict on this job: `hangless run` has not, and then will not."""
-    folder = RunFolder.inherited()
-    return folder is None or folder.claim_event(job, "monitor")
 
 
 def claim_printing(message: str) -> bool:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
-import select
 import signal
 import subprocess
 import time
@@ -17,8 +17,9 @@ TIMEOUT = 10.0
 """After this the command is killed. A failed job's end waits for it, so it is short."""
 _POLL_INTERVAL = 0.02
 _KILL_TIMEOUT = 1.0
-# How much of the end of the command's standard error is kept for the warning.
-_MAX_ERROR_BYTES = 2000
+# The command's standard error is in memory, and is emptied at this size. The warning may quote its end.
+_MAX_ERROR_BYTES = 2**20
+_MAX_QUOTED_BYTES = 500
 
 
 class HookError(Exception):
@@ -27,66 +28,56 @@ class HookError(Exception):
 
 def run_hook(settings: EventSettings, event: bytes) -> None:
     """Runs the command with the event as its input. Raises HookError unless it exits with 0 in time."""
-    try:
-        process = _start(settings, event)
-    except OSError as error:
-        raise HookError(f"could not be started ({error})") from None
-    assert process.stderr
-    with process.stderr:
-        said = _follow(process, process.stderr.fileno())
-    if process.returncode is None:
-        # The group's id cannot have been reused, since its leader has not been reaped.
-        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            os.killpg(process.pid, signal.SIGKILL)
-            process.wait(_KILL_TIMEOUT)
-        how = f"was killed after its limit of {TIMEOUT:g} s"
-    elif process.returncode == 0:
-        return
-    elif process.returncode < 0:
-        how = f"died of signal {-process.returncode}"
-    else:
-        how = f"exited with status {process.returncode}"
+    with contextlib.ExitStack() as files:
+        try:
+            # Files and not pipes. A long event would block if the command does not read, and a child that it
+            # leaves running would get SIGPIPE. A launcher may also wait for whoever holds one of the job's.
+            given = files.enter_context(open(_native.memfd("hangless-event"), "r+b"))
+            errors = files.enter_context(open(_native.memfd("hangless-hook-errors"), "rb")).fileno()
+            fcntl.fcntl(errors, fcntl.F_SETFL, os.O_APPEND)
+            given.write(event)
+            given.seek(0)
+            process = _start(settings, given.fileno(), errors)
+        except OSError as error:
+            raise HookError(f"could not be started ({error})") from None
+        how = _await_end(process, errors)
+        if not how:
+            return
+        said = os.pread(errors, _MAX_QUOTED_BYTES, max(os.fstat(errors).st_size - _MAX_QUOTED_BYTES, 0))
     last_line = said.decode(errors="replace").strip().rpartition("\n")[2]
     raise HookError(f"{how} ({last_line!r})" if last_line else how)
 
 
-def _start(settings: EventSettings, event: bytes) -> subprocess.Popen[bytes]:
+def _start(settings: EventSettings, stdin: int, stderr: int) -> subprocess.Popen[bytes]:
     assert settings.hook
     private = (_event_settings.VARIABLE, _run_folder.VARIABLE)
     environment = {name: value for name, value in os.environ.items() if name not in private}
     if settings.python_path is not None:
         environment["PYTHONPATH"] = settings.python_path
-    # A file and not a pipe, which would block on a long event if the command does not read.
-    with open(_native.memfd("hangless-event"), "r+b") as standard_input:
-        standard_input.write(event)
-        standard_input.seek(0)
-        # It gets none of the job's pipes, since a launcher may wait for whoever holds one.
-        return subprocess.Popen(
-            settings.hook,
-            stdin=standard_input,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            cwd=settings.working_folder,
-            env=environment,
-            start_new_session=True,  # So that its children can be killed with it, and it not with a rank.
-        )
+    return subprocess.Popen(
+        settings.hook,
+        stdin=stdin,
+        stdout=subprocess.DEVNULL,
+        stderr=stderr,
+        cwd=settings.working_folder,
+        env=environment,
+        start_new_session=True,  # So that its children can be killed with it, and it not with a rank.
+    )
 
 
-def _follow(process: subprocess.Popen[bytes], stderr: int) -> bytes:
-    """Waits until the command has exited or its time is up. Returns the end of its standard error.
-
-    `communicate` would keep all of that, and would also wait for children that the command has left running.
-    """
+def _await_end(process: subprocess.Popen[bytes], errors: int) -> str:
+    """Waits for the command, and kills it at its limit. Returns how it has failed, if it has."""
     deadline = time.monotonic() + TIMEOUT
-    readable = select.poll()
-    readable.register(stderr, select.POLLIN)
-    said = b""
-    while True:
-        is_over = process.poll() is not None or time.monotonic() > deadline
-        if readable.poll(0 if is_over else _POLL_INTERVAL * 1000):
-            if more := os.read(stderr, 2**16):
-                said = (said + more)[-_MAX_ERROR_BYTES:]
-            else:
-                readable.unregister(stderr)
-        if is_over:
-            return said
+    while (code := process.poll()) is None and time.monotonic() < deadline:
+        if os.fstat(errors).st_size > _MAX_ERROR_BYTES:
+            os.ftruncate(errors, 0)
+        time.sleep(_POLL_INTERVAL)
+    if code is None:
+        # The group's id cannot have been reused, since its leader has not been reaped.
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait(_KILL_TIMEOUT)
+        return f"was killed after its limit of {TIMEOUT:g} s"
+    if code < 0:
+        return f"died of signal {-code}"
+    return f"exited with status {code}" if code else ""

@@ -16,16 +16,20 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from hangless.diagnosis._text import clean, compose, ranks, signal_name
-from hangless.diagnosis.model._job_index import is_blameless, received_at, shared_verdict
+from hangless.diagnosis.model._job_index import is_blameless, received_at, recovered_since, shared_verdict
 from hangless.diagnosis.model._silent_hosts import with_silent_ranks
+from hangless.record._event_claims import EventClaims
 from hangless.record._folders import ledgers_in
 from hangless.record._layout import UnreadableError
 from hangless.record._reader import open_ledger
 from hangless.record._report import FILE_NAME, read_report
 from hangless.record._run_folder import Arrival, LaunchedRank, RunFolder
-from hangless.record._snapshot import Death, Failure, JobSnapshot, Membership
+from hangless.record._snapshot import Death, Failure, JobSnapshot, Membership, RankSnapshot
 from hangless.record._verdict import Cause, Verdict
 from hangless.system._procfs import status_of
+
+# This many of a rank's last calls show whether it has got over a verdict.
+_HISTORY = 16
 
 
 class Exit(NamedTuple):
@@ -157,7 +161,7 @@ class Attempt:
         snapshots = self.snapshots().items()
         return [(job, view) for job, snapshot in snapshots for rank in snapshot.ranks for view in rank.groups]
 
-    def snapshots(self) -> dict[str, JobSnapshot]:
+    def snapshots(self, history: int = 0) -> dict[str, JobSnapshot]:
         """Read each job's ledgers, oldest job first, and add how the processes ended, which only we know."""
         snapshots = {}
         deaths = {self.pids[rank]: ended.as_death() for rank, ended in self.exits.items()}
@@ -169,7 +173,7 @@ class Attempt:
                     contextlib.suppress(OSError, UnreadableError),
                     contextlib.closing(open_ledger(path)) as ledger,
                 ):
-                    found.append(replace(ledger.snapshot(), death=deaths.get(ledger.identity.pid)))
+                    found.append(replace(ledger.snapshot(history), death=deaths.get(ledger.identity.pid)))
                     world_size = ledger.identity.world_size
             if found:
                 snapshots[job] = with_silent_ranks(JobSnapshot(world_size, time.monotonic(), tuple(found)))
@@ -190,15 +194,40 @@ class Attempt:
                     verdicts.append(first.verdict)
         return [verdict for verdict in verdicts if not is_blameless(verdict)]
 
+    def snapshots_of(self, launcher_rank: int) -> list[RankSnapshot]:
+        """One for each job that a rank of this host has been in, oldest first."""
+        pid = self.pids.get(launcher_rank)
+        return [rank for job in self.snapshots(_HISTORY).values() for rank in job.ranks if rank.pid == pid]
+
+    def outlived_by(self, launcher_rank: int) -> set[Verdict]:
+        """The verdicts that a rank had got over before it failed for a reason of its own.
+
+        An exit status is no such reason: the rank may have cleaned up after a verdict, and then given up.
+        """
+        failure = self.exception_of(launcher_rank)
+        if failure.verdict if failure else self.exits[launcher_rank].code >= 0:
+            return set()
+        own = self.snapshots_of(launcher_rank)
+        views = (view for rank in own for view in rank.groups)
+        return {
+            view.verdict
+            for view in views
+            if view.verdict and any(recovered_since(rank, received_at(view)) for rank in own)
+        }
+
+    def event_claims(self) -> EventClaims | None:
+        """Those of the attempt's last job, if it has had one."""
+        last = next(reversed(self.arrivals()), None)
+        return EventClaims(self.folder, last.job, last.ledger_folder) if last else None
+
     def exception_of(self, launcher_rank: int) -> Failure | None:
         """The uncaught exception that has ended a rank of this host."""
-        pid = self.pids.get(launcher_rank)
-        in_jobs = (rank.left for job in self.snapshots().values() for rank in job.ranks if rank.pid == pid)
+        in_jobs = (rank.left for rank in self.snapshots_of(launcher_rank))
         at_exit = (state.left for state in self.folder.states() if state.launcher_rank == launcher_rank)
         return next((left.failure for left in (*in_jobs, *at_exit) if left and left.failure), None)
 
     def verdict_on(self, launcher_rank: int) -> Verdict | None:
-        """The verdict that ended this rank, or else one that blames it in the last job that it joined."""
+        """The verdict that has ended this rank, or else one that blames it in the last job that it joined."""
         for state in self.folder.states():
             if state.launcher_rank == launcher_rank and state.verdict:
                 return state.verdict
@@ -209,5 +238,7 @@ class Attempt:
             if rank.left and rank.left.failure and rank.left.failure.verdict:
                 return rank.left.failure.verdict
             held = (shared_verdict(other.rank, view) for other in snapshot.ranks for view in other.groups)
-            return next((verdict for verdict in held if verdict and rank.rank in verdict.culprits), None)
+            blaming = [verdict for verdict in held if verdict and rank.rank in verdict.culprits]
+            outlived = self.outlived_by(launcher_rank) if blaming else set()
+            return next((verdict for verdict in blaming if verdict not in outlived), None)
         return None

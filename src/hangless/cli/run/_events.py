@@ -7,11 +7,13 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from hangless.cli._terminal import print_notice
 from hangless.cli.run._speaker import Speaker
+from hangless.record._event_claims import EventClaims
 from hangless.record._event_settings import EventSettings
 from hangless.record._events import Event, EventKind, followed_by, new_event
 from hangless.record._run_folder import RunFolder
@@ -26,6 +28,20 @@ _MONITORS_LEAD = 0.5
 _INFORMED_LEAD = 0.5
 # After this, `close` leaves the thread behind. It is ample for a verdict and a restart with a lost store.
 _JOIN_TIMEOUT = 7.0
+
+
+class FailedAttempt(NamedTuple):
+    """What decides whether the launcher publishes the verdict on an attempt."""
+
+    event: Event
+    is_published: bool
+    """A monitor is known to have done it."""
+    claims: EventClaims | None
+    """None if no rank of this host has joined a job."""
+    outlived: set[str]
+    """The keys of earlier verdicts, which the job had got over."""
+    ends_on_all_hosts: bool
+    """The other hosts' ranks are ended too, so none will come to wait for the culprit."""
 
 
 class LauncherEvents:
@@ -64,13 +80,11 @@ class LauncherEvents:
         launched = [arrival.events for arrival in arrivals if not arrival.role]
         self._settings = launched[-1] if launched else replace(self._settings, job="", ledger_folder=None)
 
-    def on_failure(self, event: Event, folder: RunFolder, *, is_published: bool, ends_all: bool) -> None:
-        """Follows `on_end`. `ends_all` says that the other hosts' ranks are ended too, and will not wait."""
-        self._failure = event
+    def on_failure(self, failure: FailedAttempt) -> None:
+        """Follows `on_end`."""
+        self._failure = failure.event
         if self._speaker:
-            jobs = {arrival.job for arrival in folder.arrivals() if not arrival.role}
-            task = partial(self._publish_verdict, self._speaker, event, self._settings, folder, jobs)
-            self._submit(partial(task, is_published=is_published, ends_all=ends_all))
+            self._submit(partial(self._publish_verdict, self._speaker, failure, self._settings))
 
     def close(self) -> None:
         """Waits for the events and hooks that are under way on this host, for a bounded time."""
@@ -91,27 +105,20 @@ class LauncherEvents:
         while task := self._tasks.get():
             task()
 
-    def _publish_verdict(
-        self,
-        speaker: Speaker,
-        event: Event,
-        settings: EventSettings,
-        folder: RunFolder,
-        jobs: set[str],
-        *,
-        is_published: bool,
-        ends_all: bool,
-    ) -> None:
+    def _publish_verdict(self, speaker: Speaker, failure: FailedAttempt, settings: EventSettings) -> None:
+        event, is_published, claims = failure.event, failure.is_published, failure.claims
         if speaker.has_other_hosts and not is_published:
-            time.sleep((_MONITORS_LEAD if jobs else 0.0) + _delay_for(event))
-            is_published = any(map(folder.has_monitors_event, jobs))
-            if jobs and not (is_published or ends_all or all(map(folder.has_job_ended, jobs))):
+            time.sleep((_MONITORS_LEAD if claims else 0.0) + _delay_for(event))
+            is_published = claims is not None and not claims.published() <= failure.outlived
+            if claims and not (is_published or failure.ends_on_all_hosts or claims.has_job_ended()):
                 # Ranks of other hosts run on. The monitors will have the verdict once one of them waits.
                 self.publisher.publish(replace(event, kind=EventKind.WARNING), settings)
                 return
-        # Also for a verdict that is published, since another launcher may not have heard of it.
+        # The first launcher also asks for a published verdict, since another may not have heard of it.
+        if is_published and not speaker.is_on_first_host:
+            return
         is_first = speaker.claim("verdict", is_about_store=event.cause is Cause.UNREACHABLE)
-        if is_first and not is_published and all(folder.claim_event(job, "launcher") for job in sorted(jobs)):
+        if is_first and not is_published and (claims is None or claims.claim_for_launcher(failure.outlived)):
             self.publisher.publish(event, settings)
 
     def _publish_restart(self, speaker: Speaker, event: Event, settings: EventSettings) -> None:

@@ -6,8 +6,8 @@ Until a rank reaches `steps`, everything is left to `Supervisor`.
 from __future__ import annotations
 
 import os
-import signal
 import secrets
+import signal
 import tempfile
 import time
 from collections.abc import Mapping, Sequence

@@ -19,6 +19,7 @@ class Speaker:
     def __init__(self, placement: Placement, attempt: str, probe_store: Callable[[], None]) -> None:
         """`attempt` is the same on all hosts. `probe_store` raises OSError if the store cannot be reached."""
         self.has_other_hosts = placement.host_count > 1
+        self.is_on_first_host = placement.host_index == 0
         self._placement = placement
         self._prefix = f"hangless/events/{attempt}"
         self._probe_store = probe_store

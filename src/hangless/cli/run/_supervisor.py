@@ -14,13 +14,14 @@ import psutil
 from hangless.cli._terminal import print_notice, print_text, print_verdict
 from hangless.cli.run._attempt import Attempt
 from hangless.cli.run._ending import RankEnder
-from hangless.cli.run._events import LauncherEvents
-from hangless.cli.run._failure_event import failure_event
+from hangless.cli.run._events import FailedAttempt, LauncherEvents
+from hangless.cli.run._failure_event import event_of_first_failure, event_of_verdict
 from hangless.cli.run._hang import diagnose_hang
 from hangless.cli.run._tracebacks import print_tracebacks
 from hangless.cli.run._watched import WatchedVerdicts
 from hangless.diagnosis._post_mortem import post_mortem
 from hangless.diagnosis._text import fold, ranks, seconds, signal_name
+from hangless.record._event_claims import verdict_key
 from hangless.record._run_folder import RunFolder
 from hangless.record._verdict import REPORT_LINE, Cause, Verdict, headline
 
@@ -69,6 +70,8 @@ class Supervisor:
         self._has_failed = False
         self._hang: Verdict | None = None
         """The verdict that this launcher has made and reported, when a signal found the job hung."""
+        self._outlived: set[str] = set()
+        """The keys of the verdicts that the job had got over before it failed."""
         self._has_survived = False  # Every rank that no shrink left out has ended well.
 
     # When the ranks are ended
@@ -212,7 +215,10 @@ class Supervisor:
             return
         self._attempt.note_exits()
         if not self._attempt.failures or self._keep_survivors:  # Else that failure is what matters.
+            claims = self._attempt.event_claims()
+            earlier = claims.published() if claims else set()
             self._summary = self._hang = diagnose_hang(self._attempt)
+            self._outlived = earlier - {verdict_key(self._hang)} if self._hang else set()
         if isinstance(self._summary, Verdict):
             self._folder.request_end(self._summary)  # So that the monitor adds no verdict on the signal.
             print_notice(
@@ -269,12 +275,12 @@ class Supervisor:
         if own:
             return own
         if rank in attempt.arrived():
-            verdicts = verdicts or self._post_mortems()
-            return (
-                verdicts[-1]
-                if verdicts
-                else f"{ranks([rank])} {how}; no collective had failed. See its own output."
-            )
+            outlived = attempt.outlived_by(rank)
+            self._outlived = set(map(verdict_key, outlived))
+            if open_verdicts := [each for each in verdicts or self._post_mortems() if each not in outlived]:
+                return open_verdicts[-1]
+            calls = "it had got over an earlier verdict" if outlived else "no collective had failed"
+            return f"{ranks([rank])} {how}; {calls}. See its own output."
         if verdicts and rank in verdicts[-1].culprits:
             return verdicts[-1]
         return self._describe_end_without_group(rank)
@@ -321,16 +327,16 @@ class Supervisor:
     def _publish_end(self, summary: Verdict | str | None) -> None:
         has_failed, self._has_failed = self._has_failed, False
         self._events.on_end(self._folder)
-        if not isinstance(summary, Verdict):
-            if not (has_failed and self._attempt.failures):
-                return
-            summary = self._attempt.verdict_without_group()
-        self._events.on_failure(
-            failure_event(summary, self._attempt, self._hosts_of_ranks()),
-            self._folder,
-            is_published=REPORT_LINE in summary.message and summary is not self._hang,
-            ends_all=self._ends_on_all_hosts(),
-        )
+        event = None
+        if isinstance(summary, Verdict):
+            event = event_of_verdict(summary, self._attempt, self._hosts_of_ranks())
+        elif has_failed and self._attempt.failures:
+            event = event_of_first_failure(self._attempt, self._events.publisher.settings.host)
+        if event:
+            is_published = REPORT_LINE in event.message and summary is not self._hang
+            claims = self._attempt.event_claims()
+            ends_all = self._ends_on_all_hosts()
+            self._events.on_failure(FailedAttempt(event, is_published, claims, self._outlived, ends_all))
 
     def print_summary(self) -> None:
         """Print and publish the last attempt's verdict or summary, unless that has been done already."""

@@ -84,13 +84,19 @@ def find_broken(graph: WaitGraph, findings: Findings) -> None:
             waits = _with_those_behind(graph, findings, [wait])
             message = text.compose(
                 f"a connection broke during {wait.call.kind} ({evidence.place(job, wait.call)})",
-                silent_hosts.cannot_be_seen(job, job.silent_members(key))
-                or ["No rank is at fault: none has died, left or aborted."],
+                silent_hosts.cannot_be_seen(job, job.silent_members(key)) or _who_may_be_at_fault(job, key),
                 evidence.engine_error(waits),
                 ["Waiting:", *evidence.waiting(job, waits)],
                 ["Check the network, and the output of the ranks at the other end."],
             )
             findings.fail(Verdict(Cause.TRANSPORT, (), message), _groups(waits), waits)
+
+
+def _who_may_be_at_fault(job: JobIndex, key: str) -> list[str]:
+    """A watched rank is unknown until its host has been found, which goes on in the background."""
+    if unknown := [rank for rank in job.groups[key].members if rank not in job.ranks]:
+        return [f"Nothing is known here of {text.ranks(unknown)}, so the fault may lie there."]
+    return ["No rank is at fault: none has died, left or aborted."]
 
 
 def _was_broken_by_timeout(graph: WaitGraph, findings: Findings, key: str) -> bool:

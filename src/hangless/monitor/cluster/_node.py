@@ -43,7 +43,6 @@ from hangless.monitor.verdicts._printing_rule import claims_post_mortem
 from hangless.monitor.verdicts._stderr import StderrPrinter
 from hangless.record._agreement import has_conflicts
 from hangless.record._events import EventKind, new_event
-from hangless.record._run_folder import RunFolder
 from hangless.record._snapshot import JobSnapshot
 from hangless.record._verdict import Area
 
@@ -203,8 +202,7 @@ class ClusterNode:
         verdict = self._job_ended.post_mortem or self._earlier_end.post_mortem
         if verdict:
             self._notifier.note_published(verdict)
-        if folder := RunFolder.inherited():
-            folder.note_job_ended(self._observer.job.name)
+        self._observer.job.event_claims().note_job_ended()
         if verdict and claims_post_mortem(self._observer.job, verdict):
             self._printer.print(verdict.message)
         self._printer.release()

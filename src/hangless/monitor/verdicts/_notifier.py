@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from hangless.diagnosis.model._job_index import is_blameless
 from hangless.monitor._protocol import Fail, Gone, Log, Message, StopJudged, Trace
 from hangless.monitor.net._messages import GroupFailure
+from hangless.record._event_claims import EventClaims
 from hangless.record._events import Event
-from hangless.record._run_folder import claim_event, report_watched_failure
+from hangless.record._run_folder import report_watched_failure
 from hangless.record._snapshot import JobSnapshot
 from hangless.record._verdict import REPORT_LINE, Verdict
 
@@ -21,7 +22,7 @@ class Notifier:
         send: Callable[[int, Message], bool],
         print_verdict: Callable[[JobSnapshot, GroupFailure], None] = lambda job, failure: None,
         publish: Callable[[Event], None] = lambda event: None,
-        job_name: str = "",
+        claims: EventClaims | None = None,
     ) -> None:
         """`send` returns whether the message is on its way to that rank. If not, it is tried again later."""
         self.decided: dict[str, Verdict] = {}
@@ -30,7 +31,7 @@ class Notifier:
         """A verdict on a fault has arrived, even if it concerns no group on this host."""
         self.publish = publish
         """Publishes an event on this host."""
-        self._job_name = job_name
+        self._claims = claims
         self._send = send
         self._print_verdict = print_verdict
         self._sent: set[tuple[int, int | str]] = set()  # A rank, and a dead rank or a group's key.
@@ -64,8 +65,8 @@ class Notifier:
 
     def note_published(self, verdict: Verdict) -> None:
         """Tells `hangless run` that this verdict has its event, which another host may have published."""
-        if self._job_name and REPORT_LINE in verdict.message:
-            claim_event(self._job_name)
+        if self._claims and REPORT_LINE in verdict.message:
+            self._claims.claim_for_monitor(verdict)
 
     def request_traces(self, ranks: Sequence[int]) -> None:
         for rank in ranks:

@@ -10,7 +10,6 @@ from hangless.diagnosis._event import event_of
 from hangless.monitor._protocol import JobInfo
 from hangless.record._events import Event, EventKind
 from hangless.record._folders import claim_message
-from hangless.record._run_folder import claim_event
 from hangless.record._snapshot import JobSnapshot
 from hangless.record._verdict import Cause, Verdict
 
@@ -39,7 +38,8 @@ class VerdictEvents:
             return
         self._seen.update((verdict, subject))
         folder = self._job.ledger_folder
-        if (not folder or claim_message(Path(folder), subject)) and claim_event(self._job.name):
+        is_first = not folder or claim_message(Path(folder), subject)
+        if is_first and self._job.event_claims().claim_for_monitor(verdict):
             self._publish(job, event_of(EventKind.VERDICT, verdict, job))
 
 
@@ -49,5 +49,9 @@ def _subject(job: JobSnapshot, verdict: Verdict, groups: Collection[str]) -> str
     if verdict.cause not in _LOSSES or not verdict.culprits:
         return f"{who} in {sorted(groups)}"
     first = next((rank for rank in job.ranks if rank.rank == verdict.culprits[0]), None)
-    failure = last_failure(first) if first and verdict.cause is Cause.RAISED else None
-    return f"{who} with {failure.type}: {failure.text}" if failure else who
+    if first and verdict.cause is Cause.RAISED and (failure := last_failure(first)):
+        return f"{who} with {failure.type}: {failure.text}"
+    if first and verdict.cause is Cause.EXITED:  # It may have left one group long before it leaves the job.
+        left = next((view.left for view in first.groups if view.left and view.key in groups), first.left)
+        return f"{who}, which {left.how} at {left.site}" if left else who
+    return who

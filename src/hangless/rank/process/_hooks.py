@@ -155,9 +155,13 @@ def at_exit() -> None:
     request = _exit_request.take()
     # Set by the interpreter even if the program has replaced our hook.
     _close_all(None if _is_interactive() else getattr(sys, "last_value", None) or request)
+    _await_hooks()
+    sigterm_delay.stop()
+
+
+def _await_hooks() -> None:
     with contextlib.suppress(KeyboardInterrupt):
         await_events(list(_failed_jobs))
-    sigterm_delay.stop()
 
 
 def _is_interactive() -> bool:
@@ -222,6 +226,7 @@ def _at_forked_exit() -> None:
     # Any but a daemon is still to be joined, and may need the groups.
     if all(thread.daemon for thread in others):
         _close_all(UnseenExit())
+    _await_hooks()
 
 
 def _after_fork() -> None:
