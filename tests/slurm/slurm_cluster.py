@@ -29,6 +29,13 @@ _COMMAND_TIMEOUT = 30
 # Seconds between Slurm's SIGTERM and its SIGKILL. The default is 30.
 KILL_WAIT = 10
 
+# Runs a command in the cgroup $0. It is removed by this shell, which outlives even a test run that is killed.
+_IN_NEW_CGROUP = """
+mkdir "$0" || exit
+(echo $BASHPID > "$0/cgroup.procs" && exec "$@")
+find "$0" -depth -type d -delete
+"""
+
 _SLURM_CONF = f"""\
 ClusterName=tests
 SlurmctldHost=node0
@@ -134,31 +141,26 @@ class Cluster:
 
     def _boot(self, host, daemon):
         cgroup = _FREEZER / f"hangless-test-{host.mark}"
-        cgroup.mkdir()
-        self._cleanup.callback(_remove_cgroup, cgroup)
         disk = self._folder / host.name
         (disk / "tmp").mkdir(parents=True)
         needed = {self.home, SCRIPTS.parents[2], Path(sys.prefix), Path(sys.base_prefix)}
         shared = sorted(folder for folder in needed if folder.is_relative_to("/tmp"))
-        join = ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', cgroup]
+        join = ["bash", "-c", _IN_NEW_CGROUP, cgroup]
         unshare = ["unshare", "--pid", "--cgroup", "--mount", "--mount-proc", "--fork", "--kill-child"]
         boot = ["bash", SCRIPTS / "boot.sh", self._folder / "etc", disk, self.home, daemon, *shared]
         command = host.command("env", f"PATH={_PATH}", *join, *unshare, *boot)
         with open(disk / "console.log", "w") as log:
-            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log)
+            process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
+            )
         self._cleanup.callback(process.communicate, timeout=_COMMAND_TIMEOUT)
 
         def init_with_daemon():
             assert process.poll() is None, (disk / "console.log").read_text()
             with contextlib.suppress(psutil.NoSuchProcess):
-                for init in psutil.Process(process.pid).children():
+                for init in psutil.Process(process.pid).children(recursive=True):
                     if any(child.name() == daemon for child in init.children()):
                         return init
             return None
 
         self.machines[host.name] = Machine(host, until(init_with_daemon))
-
-
-def _remove_cgroup(cgroup):
-    for folder, _, _ in os.walk(cgroup, topdown=False):
-        os.rmdir(folder)

@@ -107,7 +107,11 @@ class Job:
         return [int(line) for line in path.read_text().split()] if path.exists() else []
 
     def await_training(self):
-        self.until(lambda: all(len(self.steps(rank)) > 3 for rank in range(self.ranks)))
+        def is_training():
+            assert "srun: error" not in self.output, str(self)
+            return all(len(self.steps(rank)) > 3 for rank in range(self.ranks))
+
+        self.until(is_training)
 
     def order(self, rank, what):
         (self.folder / "draft").write_text(what)
