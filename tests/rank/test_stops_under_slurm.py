@@ -12,13 +12,16 @@ import time
 
 import psutil
 import pytest
+import torch
 import torch.distributed as dist
-from jobs import LONG, all_reduce, die, line_of, meet
+from jobs import LONG, all_reduce, die, is_waiting, line_of, meet
 from published import Hook, events_in, facts
 from waiting import LIMIT, until
 
+import hangless
 from hangless.monitor._protocol import STOP_TIMEOUT
 from hangless.record._report import read_report
+from hangless.recovery.keeper._disk import DiskWriter
 
 TERMINATED = -signal.SIGTERM
 
@@ -171,3 +174,20 @@ def signals_itself(rank, ready):
 
 def test_a_rank_that_signals_itself_ends_there(start):
     assert [outcome.exit_code for outcome in start(signals_itself, 1).wait(LIMIT)] == [TERMINATED]
+
+
+def saves_slowly(rank, ready):
+    DiskWriter.write_last = lambda *_, **__: time.sleep(3)
+    for step in hangless.steps(10**6, model=torch.nn.Linear(2, 2)):
+        if step == 3:
+            ready()
+            time.sleep(LONG if rank == 0 else 0)  # The signal comes long before rank 1 has waited for 2 s.
+        all_reduce()
+
+
+def test_the_time_that_a_snapshot_takes_on_sigterm_is_no_hang(jobs, start, tmp_path):
+    ranks = start(saves_slowly, 2, snapshot_dir=tmp_path / "snapshots")
+    until(lambda: is_waiting(ranks.pids[1], jobs.folder, "all_reduce"))
+    assert stop(ranks) == [TERMINATED] * 2
+    assert "hangless monitor" not in jobs.output()
+    assert events_in(jobs.folder) == []

@@ -84,8 +84,14 @@ class Machine:
         """Where the test finds a file of this host."""
         return Path(f"/proc/{self.init.pid}/root{path}")
 
-    def processes(self):
-        return self.init.children(recursive=True)
+    def commands(self, **variables):
+        """The command line of each process here that has these variables."""
+        found = []
+        for process in self.init.children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if variables.items() <= process.environ().items():
+                    found.append(" ".join(process.cmdline()))
+        return found
 
 
 class Cluster:

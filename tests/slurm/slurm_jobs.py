@@ -1,13 +1,11 @@
 """Batch jobs on the tests' cluster. Their scripts are those of the manual."""
 
-import contextlib
 import json
 import re
 import shutil
 import time
 from dataclasses import dataclass
 
-import psutil
 from doc_blocks import find
 from published import Hook, events_in
 from slurm_cluster import NODES, SCRIPTS
@@ -127,17 +125,13 @@ class Job:
     def await_end(self):
         """Returns the job's state, once Slurm has freed its nodes. No process of the job may be left."""
         self.until(lambda: self.field("JobState") not in ("PENDING", "RUNNING", "COMPLETING"))
-        assert self.processes() == [], str(self)
+        assert self.commands() == [], str(self)
         return self.field("JobState")
 
-    def processes(self):
-        found = []
-        for node in NODES:
-            for process in self._cluster.machines[node].processes():
-                with contextlib.suppress(psutil.Error):
-                    if process.environ().get("SLURM_JOB_ID") == self.id:
-                        found.append(process)
-        return found
+    def commands(self):
+        """The command lines of the job's processes, on all nodes."""
+        machines = (self._cluster.machines[node] for node in NODES)
+        return [command for machine in machines for command in machine.commands(SLURM_JOB_ID=self.id)]
 
     def weights(self):
         return [(self.folder / f"weights-{rank}").read_text() for rank in range(self.ranks)]

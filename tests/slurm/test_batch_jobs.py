@@ -7,6 +7,7 @@ import pytest
 from doc_blocks import covers
 from slurm_cluster import KILL_WAIT
 from slurm_jobs import LAUNCHERS, PAGE, STYLES, TASKS, edited, submit, without_snapshots
+from waiting import until
 
 # A wait that has been warned of is then long enough to count as a hang.
 WARNS_SOON = {"HANGLESS_WARN_AFTER": 3}
@@ -29,7 +30,7 @@ def hanging(jobs, rank):
 def test_slurm_kills_a_process_that_has_left_its_session_with_the_last_task(cluster):
     """The other tests would show little on a cluster that lets a monitor live on."""
     cluster.run("srun", "--nodelist=node2", "sh", "-c", "setsid sleep 600 & sleep 0.2")
-    assert "sleep" not in [process.name() for process in cluster.machines["node2"].processes()]
+    until(lambda: "sleep 600" not in cluster.machines["node2"].commands())
 
 
 @covers(PAGE, "hangless run", "python train.py")
@@ -38,7 +39,7 @@ def test_a_clean_job_frees_its_nodes_at_once_and_leaves_only_its_snapshot(cluste
     scripts = [(job.folder / "job.sh").read_text() for job in jobs]
     assert all(block.text in scripts for block in blocks)
     for job in training(jobs):
-        assert sum("monitor._start" in "".join(process.cmdline()) for process in job.processes()) == 2
+        assert sum("monitor._start" in command for command in job.commands()) == 2
         job.hurry()
     for job in jobs:
         assert job.await_end() == "COMPLETED", str(job)

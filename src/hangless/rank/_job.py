@@ -135,6 +135,9 @@ class Job:
         if self.context.info.judges_stops and self.context.signals.awaits_judgement:
             self.context.alarm()
 
+    def has_had_sigterm(self) -> bool:
+        return self.context.signals.has_had_sigterm
+
     def await_judgement(self) -> None:
         """After SIGTERM under Slurm, waits for the job's last diagnosis. The exit waits for its hook."""
         context = self.context

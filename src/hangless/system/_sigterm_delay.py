@@ -24,7 +24,8 @@ _TIMEOUT = 20
 class _Delay(NamedTuple):
     pid: int
     """A forked child has neither the thread nor the timer."""
-    before_end: Callable[[], None]
+    before_end: Callable[[bool], None]
+    """Its argument says whether a Python handler has had the signal."""
 
 
 _delay: _Delay | None = None
@@ -35,7 +36,7 @@ def _current() -> _Delay | None:
     return delay if delay and delay.pid == os.getpid() else None
 
 
-def start(before_end: Callable[[], None]) -> None:
+def start(before_end: Callable[[bool], None]) -> None:
     """From now on, SIGTERM runs `before_end` first, on another thread, if that and a timer can be had."""
     global _delay
     if _current():
@@ -67,14 +68,14 @@ def end_process() -> None:
     """For a handler of SIGTERM: does what the signal would have done without that handler."""
     if delay := _current():
         with contextlib.suppress(KeyboardInterrupt):
-            delay.before_end()
+            delay.before_end(True)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.raise_signal(signal.SIGTERM)
 
 
-def _end_on_sigterm(before_end: Callable[[], None]) -> None:
+def _end_on_sigterm(before_end: Callable[[bool], None]) -> None:
     if _native.await_sigterm(_TIMEOUT):
         try:
-            before_end()
+            before_end(False)
         finally:
             os.kill(os.getpid(), signal.SIGTERM)

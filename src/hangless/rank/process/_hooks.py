@@ -39,6 +39,7 @@ class HookedJob(Protocol):
 
     def on_signal(self, signal: Signal) -> None: ...
     def record_signal(self) -> None: ...
+    def has_had_sigterm(self) -> bool: ...
     def await_judgement(self) -> None: ...
     def on_interrupt(self) -> None: ...
     def leave(self, how: str, error: BaseException | None = None) -> None: ...
@@ -108,8 +109,12 @@ def delay_sigterm() -> None:
         sigterm_delay.start(_before_sigterm)
 
 
-def _before_sigterm() -> None:
-    _note_signal(signal.SIGTERM)
+def _before_sigterm(was_handled: bool) -> None:
+    await_signal_notes()
+    for job in registered():
+        # The signal keeps its time. Or the calls that have waited while its handler ran would look hung.
+        if not (was_handled and job.has_had_sigterm()):
+            job.on_signal(Signal("SIGTERM", time.monotonic()))
     for job in registered():
         job.record_signal()
     for job in registered():
