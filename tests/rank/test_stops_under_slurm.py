@@ -191,3 +191,12 @@ def test_the_time_that_a_snapshot_takes_on_sigterm_is_no_hang(jobs, start, tmp_p
     assert stop(ranks) == [TERMINATED] * 2
     assert "hangless monitor" not in jobs.output()
     assert events_in(jobs.folder) == []
+
+
+def test_sigterm_to_one_waiting_rank_does_not_blame_the_slow_one(jobs, start):
+    ranks = start(rank_1_hangs, 3, "dies", warn_after=2.5)
+    until(lambda: events_in(jobs.folder, kind="warning"))
+    ranks.processes[0].send_signal(signal.SIGTERM)
+    ranks.wait(LIMIT, [0, 2])
+    verdicts = until(lambda: events_in(jobs.folder, kind="verdict"))
+    assert list(map(facts, verdicts)) == [("verdict", "died", [0], None)]

@@ -25,7 +25,7 @@ from hangless.diagnosis.rules._stalls import MIN_WAIT_AT_END
 from hangless.record._snapshot import JobSnapshot, RankSnapshot, Signal
 from hangless.record._verdict import Cause, Verdict
 
-_STALL_CAUSES = (Cause.DEADLOCK, Cause.ABSENT, Cause.FROZEN, Cause.UNREACHABLE, Cause.TRANSPORT)
+STALL_CAUSES = (Cause.DEADLOCK, Cause.ABSENT, Cause.FROZEN, Cause.UNREACHABLE, Cause.TRANSPORT)
 """In an ended job these may only describe the waits that its end cut short, so any other cause goes first."""
 
 
@@ -40,7 +40,7 @@ def post_mortem(job: JobSnapshot) -> Verdict | None:
     job = with_silent_ranks(job)
     last_moment = replace(job, ranks=_before_the_kills(job.ranks))
     verdicts = _last_verdicts(last_moment)
-    proven = next((verdict for verdict in verdicts if verdict.cause not in _STALL_CAUSES), None)
+    proven = next((verdict for verdict in verdicts if verdict.cause not in STALL_CAUSES), None)
     index = JobIndex(job)
     if found := proven or _first_failure(index) or _failure_in_other_job(index):
         return found

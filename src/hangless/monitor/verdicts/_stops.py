@@ -10,13 +10,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Sequence
 
-from hangless.diagnosis._post_mortem import post_mortem
+from hangless.diagnosis._post_mortem import STALL_CAUSES, post_mortem
 from hangless.diagnosis.model._job_index import is_blameless
 from hangless.monitor._protocol import STOP_TIMEOUT, JobInfo
 from hangless.monitor.net._messages import GroupFailure
 from hangless.monitor.verdicts._diagnoser import Diagnoser, VerdictSink
 from hangless.monitor.verdicts._post_mortem import run_post_mortem
 from hangless.record._snapshot import JobSnapshot, RankSnapshot
+from hangless.record._verdict import Verdict
 
 # The signal gets this long to reach all ranks, and a host that has fallen silent to show why.
 _SPREAD_TIMEOUT = 1.0
@@ -59,7 +60,7 @@ class StopJudge:
             has_spread = all(rank.rank in signals or _is_accounted_for(rank) for rank in job.ranks)
             if self._diagnoser.is_deciding or not (has_spread or job.now >= first + _SPREAD_TIMEOUT):
                 return True
-            if all(map(is_blameless, self._diagnoser.decided.values())) and (verdict := post_mortem(job)):
+            if verdict := self._due_verdict(job, signals):
                 if not self._has_stacks(verdict.culprits):
                     return True
                 if not in_full:
@@ -72,6 +73,15 @@ class StopJudge:
         else:
             self._diagnoser.stop_verdict = None
         return True
+
+    def _due_verdict(self, job: JobSnapshot, signalled: Collection[int]) -> Verdict | None:
+        """A wait is a hang only if the whole job is stopped. Else a rank that is merely slow runs on."""
+        verdict = post_mortem(job) if all(map(is_blameless, self._diagnoser.decided.values())) else None
+        runs_on = any(
+            rank.has_ledger and not (rank.rank in signalled or rank.silence or _is_accounted_for(rank))
+            for rank in job.ranks
+        )
+        return None if verdict and runs_on and verdict.cause in STALL_CAUSES else verdict
 
     @staticmethod
     def _recent_signals(job: JobSnapshot) -> dict[int, float]:
