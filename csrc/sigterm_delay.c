@@ -26,8 +26,17 @@ static void set_timer(time_t seconds) {
     syscall(SYS_timer_settime, timer, 0, &once, NULL);
 }
 
+static void on_sigterm(int number, siginfo_t *info, void *context);
+
+/* Whether a library has put the handler back with signal(). The kernel then leaves its `info` unwritten. */
+static bool lacks_info(const struct sigaction *action) {
+    return action->sa_sigaction == on_sigterm && !(action->sa_flags & SA_SIGINFO);
+}
+
 /* A program that signals itself relies on ending there. A library that passes a signal on may give no info. */
 static bool may_wait(const siginfo_t *info) {
+    struct sigaction current;
+    if (sigaction(SIGTERM, NULL, &current) < 0 || lacks_info(&current)) return false;
     pid_t self = getpid();
     return self == LOAD(owner) && info && info->si_code != SI_TIMER && info->si_pid != self;
 }
@@ -54,7 +63,7 @@ static PyObject *delay_sigterm(PyObject *module, PyObject *args) {
         STORE(owner, getpid());
     }
     struct sigaction current;
-    if (sigaction(SIGTERM, NULL, &current) == 0 && current.sa_handler == SIG_DFL) {
+    if (sigaction(SIGTERM, NULL, &current) == 0 && (current.sa_handler == SIG_DFL || lacks_info(&current))) {
         struct sigaction action = {.sa_sigaction = on_sigterm};
         action.sa_flags = SA_SIGINFO | SA_RESTART | SA_ONSTACK;
         sigaction(SIGTERM, &action, NULL);

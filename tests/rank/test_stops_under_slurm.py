@@ -200,3 +200,15 @@ def test_sigterm_to_one_waiting_rank_does_not_blame_the_slow_one(jobs, start):
     ranks.wait(LIMIT, [0, 2])
     verdicts = until(lambda: events_in(jobs.folder, kind="verdict"))
     assert list(map(facts, verdicts)) == [("verdict", "died", [0], None)]
+
+
+def restores_the_handler_in_c(rank, ready):
+    set_handler = ctypes.PyDLL(None).signal
+    set_handler.restype, set_handler.argtypes = ctypes.c_void_p, [ctypes.c_int, ctypes.c_void_p]
+    set_handler(signal.SIGTERM, set_handler(signal.SIGTERM, int(signal.SIG_IGN)))
+    ready()
+    time.sleep(LONG)
+
+
+def test_a_rank_whose_library_saves_and_restores_the_handler_still_ends(start):
+    assert stop(start(restores_the_handler_in_c, 1)) == [TERMINATED]
