@@ -24,6 +24,7 @@ from hangless.record._report import read_report
 from hangless.recovery.keeper._disk import DiskWriter
 
 TERMINATED = -signal.SIGTERM
+CLONE_VFORK = 0x4000
 
 
 def in_slurm(rank, world_size, init_method, backend, scenario, flags, *args):
@@ -212,3 +213,24 @@ def restores_the_handler_in_c(rank, ready):
 
 def test_a_rank_whose_library_saves_and_restores_the_handler_still_ends(start):
     assert stop(start(restores_the_handler_in_c, 1)) == [TERMINATED]
+
+
+def waits_as_on_nfs(rank, ready, library):
+    """Only a fatal signal ends the wait of CLONE_VFORK."""
+    libc = getattr(ctypes, library)(None)
+    stack = ctypes.create_string_buffer(1 << 16)
+    top = ctypes.c_void_p(ctypes.addressof(stack) + len(stack) - 64 & ~15)
+    ready()
+    libc.clone(libc.sleep, top, CLONE_VFORK | signal.SIGCHLD, int(LIMIT) + 10)
+
+
+@pytest.mark.parametrize("library", ["CDLL", "PyDLL"])
+def test_a_rank_in_an_uninterruptible_wait_still_ends(start, library):
+    ranks = start(waits_as_on_nfs, 1, library)
+    process = psutil.Process(ranks.pids[0])
+    until(lambda: process.status() == psutil.STATUS_DISK_SLEEP)
+    child = max(process.children(), key=lambda each: (each.create_time(), each.pid))
+    try:
+        assert stop(ranks) == [TERMINATED]
+    finally:
+        child.kill()

@@ -78,4 +78,7 @@ def _end_on_sigterm(before_end: Callable[[bool], None]) -> None:
         try:
             before_end(False)
         finally:
-            os.kill(os.getpid(), signal.SIGTERM)
+            if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+                signal.raise_signal(signal.SIGTERM)  # On this thread: the main one may be unable to take it.
+            else:  # The program has set a handler meanwhile.
+                os.kill(os.getpid(), signal.SIGTERM)
