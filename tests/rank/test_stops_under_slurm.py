@@ -234,3 +234,20 @@ def test_a_rank_in_an_uninterruptible_wait_still_ends(start, library):
         assert stop(ranks) == [TERMINATED]
     finally:
         child.kill()
+
+
+def outlives_the_signal(rank, ready):
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    ready()
+    if rank == 1:
+        time.sleep(5)  # As for a checkpoint.
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def test_a_slow_job_that_outlives_the_signal_gets_no_verdict(jobs, start):
+    ranks = start(outlives_the_signal, 2, warn_after=2.5)
+    until(lambda: events_in(jobs.folder, kind="warning"))
+    assert stop(ranks) == [0, 0]
+    assert "hangless monitor" not in jobs.output()
+    assert events_in(jobs.folder, kind="verdict") == []

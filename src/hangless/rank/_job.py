@@ -144,6 +144,8 @@ class Job:
         if context.info.judges_stops and context.signals.has_had_sigterm:
             if context.settings.on_verdict:
                 _hooks.await_events_at_exit(context.info.ledger_folder)
+            context.signals.note_final()
+            self.record_signal()
             self.watchdog.await_judgement()
 
     def on_interrupt(self) -> None:

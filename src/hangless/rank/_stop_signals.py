@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import time
 
+from msgspec.structs import replace
+
 from hangless.monitor._protocol import STOP_TIMEOUT
 from hangless.rank.process._hooks import await_signal_notes
 from hangless.record._notes import Signalled
@@ -48,6 +50,12 @@ class StopSignals:
         if signal := self._last:
             self._kept_until = signal.at + _REPEAT_WINDOW
             self.record()
+
+    def note_final(self) -> None:
+        """Notes that the program does not run on after the last signal."""
+        if (signal := self._last) and not signal.is_final:
+            self._kept_until = max(self._kept_until, time.monotonic() + STOP_TIMEOUT)
+            self._last = replace(signal, is_final=True)
 
     def note_judged(self) -> None:
         self._judged_at = time.monotonic()

@@ -312,6 +312,8 @@ class Signal(Value, frozen=True):
 
     name: str
     at: float
+    is_final: bool = False
+    """Under Slurm: the rank is about to end or to leave the job, and does not run on."""
 
 
 class Death(Value, frozen=True):

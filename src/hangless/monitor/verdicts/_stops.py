@@ -61,6 +61,9 @@ class StopJudge:
             if self._diagnoser.is_deciding or not (has_spread or job.now >= first + _SPREAD_TIMEOUT):
                 return True
             if verdict := self._due_verdict(job, signals):
+                is_ending = any(rank.signal and rank.signal.is_final for rank in job.ranks)
+                if verdict.cause in STALL_CAUSES and not is_ending:  # A handler may let the job go on.
+                    return True
                 if not self._has_stacks(verdict.culprits):
                     return True
                 if not in_full:
