@@ -102,6 +102,7 @@ static PyObject *delay_sigterm(PyObject *module, PyObject *args) {
         STORE(has_come, false);
         STORE(owner, getpid());
     }
+    if (LOAD(has_come)) Py_RETURN_NONE; /* Only one signal can be put off. Nothing would act on a later one. */
     struct sigaction current;
     if (sigaction(SIGTERM, NULL, &current) == 0 && (current.sa_handler == SIG_DFL || lacks_info(&current))) {
         struct sigaction action = {.sa_sigaction = on_sigterm};
@@ -131,9 +132,14 @@ static PyObject *end_sigterm_delay(PyObject *module, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
+static PyObject *has_sigterm_come(PyObject *module, PyObject *unused) {
+    return PyBool_FromLong(LOAD(owner) == getpid() && LOAD(has_come));
+}
+
 PyMethodDef sigterm_functions[] = {
     METHOD("delay_sigterm", delay_sigterm, METH_VARARGS),
     METHOD("await_sigterm", await_sigterm, METH_VARARGS),
     METHOD("end_sigterm_delay", end_sigterm_delay, METH_NOARGS),
+    METHOD("has_sigterm_come", has_sigterm_come, METH_NOARGS),
     {0},
 };

@@ -67,6 +67,9 @@ def await_sigterm(seconds: int, /) -> bool:
 def end_sigterm_delay() -> None:
     """Gives SIGTERM its default action back, and ends one `await_sigterm`."""
 
+def has_sigterm_come() -> bool:
+    """Whether a SIGTERM to this process has been delayed."""
+
 def segment_bytes(geometry: Geometry, /) -> int:
     """The size of a group's shared memory."""
 

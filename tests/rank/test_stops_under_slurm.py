@@ -20,6 +20,7 @@ from waiting import LIMIT, until
 
 import hangless
 from hangless.monitor._protocol import STOP_TIMEOUT
+from hangless.rank.process import _hooks
 from hangless.record._report import read_report
 from hangless.recovery.keeper._disk import DiskWriter
 
@@ -173,12 +174,29 @@ def signals_itself(rank, ready):
     os._exit(0)
 
 
+def ends_during_the_delay(rank, ready):
+    """The signal's thread is held up, as it is while the hook runs."""
+    has_come = threading.Event()
+    _hooks.await_signal_notes = lambda: (has_come.set(), time.sleep(1))
+    ready()
+    has_come.wait()
+
+
+def test_a_program_that_ends_while_the_signal_is_put_off_dies_of_it(start):
+    assert stop(start(ends_during_the_delay, 1)) == [TERMINATED]
+
+
 def test_a_rank_that_signals_itself_ends_there(start):
     assert [outcome.exit_code for outcome in start(signals_itself, 1).wait(LIMIT)] == [TERMINATED]
 
 
-def saves_slowly(rank, ready):
-    DiskWriter.write_last = lambda *_, **__: time.sleep(3)
+def saves_slowly(rank, ready, is_signalled_again):
+    def write_last(*_, **__):
+        time.sleep(3)
+        if is_signalled_again:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    DiskWriter.write_last = write_last
     for step in hangless.steps(10**6, model=torch.nn.Linear(2, 2)):
         if step == 3:
             ready()
@@ -186,8 +204,9 @@ def saves_slowly(rank, ready):
         all_reduce()
 
 
-def test_the_time_that_a_snapshot_takes_on_sigterm_is_no_hang(jobs, start, tmp_path):
-    ranks = start(saves_slowly, 2, snapshot_dir=tmp_path / "snapshots")
+@pytest.mark.parametrize("is_signalled_again", [False, True])
+def test_the_time_that_a_snapshot_takes_on_sigterm_is_no_hang(jobs, start, tmp_path, is_signalled_again):
+    ranks = start(saves_slowly, 2, is_signalled_again, snapshot_dir=tmp_path / "snapshots")
     until(lambda: is_waiting(ranks.pids[1], jobs.folder, "all_reduce"))
     assert stop(ranks) == [TERMINATED] * 2
     assert "hangless monitor" not in jobs.output()

@@ -52,7 +52,7 @@ class RankContext:
         self.sites = CallSites(ledger)
         self.links = Links(ledger, info)
         self.gpus = Gpus(ledger)
-        self.signals = StopSignals(ledger)
+        self.signals = StopSignals(ledger, is_under_slurm=info.judges_stops)
         self.events = Publisher(events, log_warning)
         self.alarm_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         """Writing to it wakes the watchdog. Engines do that too, the native one without the GIL."""

@@ -18,12 +18,15 @@ from hangless.record._writer import LedgerWriter
 
 # A signal that follows another this soon is the same request to stop, as when a launcher passes one on.
 _REPEAT_WINDOW = 1.0
+# Slurm repeats SIGTERM while a handler saves a checkpoint. Calls that wait for that must not look hung.
+_SLURM_REPEAT_WINDOW = 30.0
 
 
 class StopSignals:
     """The signals that have told this rank to stop, in one job."""
 
-    def __init__(self, ledger: LedgerWriter) -> None:
+    def __init__(self, ledger: LedgerWriter, *, is_under_slurm: bool) -> None:
+        self._is_under_slurm = is_under_slurm
         self._ledger = ledger
         self._last: Signal | None = None
         self._recorded: Signal | None = None
@@ -32,7 +35,10 @@ class StopSignals:
 
     def hear(self, signal: Signal) -> None:
         """Takes a signal from the listener. It takes no lock, since a departure waits for it."""
-        if signal.at >= self._kept_until:
+        last = self._last
+        is_soon = last is not None and signal.at < last.at + _SLURM_REPEAT_WINDOW
+        is_repeat = self._is_under_slurm and is_soon and self.has_had_sigterm and signal.name == "SIGTERM"
+        if signal.at >= self._kept_until and not is_repeat:
             self._last = signal
 
     def record(self) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -29,6 +30,8 @@ class _Delay(NamedTuple):
 
 
 _delay: _Delay | None = None
+_thread: threading.Thread | None = None
+"""That of the last delay, which it outlasts if the signal has come."""
 
 
 def _current() -> _Delay | None:
@@ -38,12 +41,12 @@ def _current() -> _Delay | None:
 
 def start(before_end: Callable[[bool], None]) -> None:
     """From now on, SIGTERM runs `before_end` first, on another thread, if that and a timer can be had."""
-    global _delay
-    if _current():
+    global _delay, _thread
+    if _current() or _native.has_sigterm_come():
         return
     try:
         _native.delay_sigterm(_NOTICE_TIMEOUT)
-        start_thread("sigterm", _end_on_sigterm, before_end)
+        _thread = start_thread("sigterm", _end_on_sigterm, before_end)
     except (OSError, RuntimeError):
         _native.end_sigterm_delay()
     else:
@@ -62,6 +65,13 @@ def stop() -> None:
     if _current():
         _delay = None
         _native.end_sigterm_delay()
+
+
+def stop_at_exit() -> None:
+    """Like `stop`. A process that has had the signal dies of it, although its program has ended meanwhile."""
+    stop()
+    if _thread and _native.has_sigterm_come():
+        _thread.join(_TIMEOUT)
 
 
 def end_process() -> None:

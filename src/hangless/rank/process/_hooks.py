@@ -160,13 +160,14 @@ def at_exit() -> None:
     request = _exit_request.take()
     # Set by the interpreter even if the program has replaced our hook.
     _close_all(None if _is_interactive() else getattr(sys, "last_value", None) or request)
-    _await_hooks()
-    sigterm_delay.stop()
+    _await_end()
 
 
-def _await_hooks() -> None:
+def _await_end() -> None:
+    """Waits for the hooks of the jobs that have failed, and for a SIGTERM that has been put off."""
     with contextlib.suppress(KeyboardInterrupt):
         await_events(list(_failed_jobs))
+        sigterm_delay.stop_at_exit()
 
 
 def _is_interactive() -> bool:
@@ -231,7 +232,7 @@ def _at_forked_exit() -> None:
     # Any but a daemon is still to be joined, and may need the groups.
     if all(thread.daemon for thread in others):
         _close_all(UnseenExit())
-    _await_hooks()
+    _await_end()
 
 
 def _after_fork() -> None:
