@@ -15,6 +15,7 @@ for source in "file://$wheel" "git+file://$checkout"; do
     echo "From $source"
     $INSTALL --python venv "torch==$TORCH" --reinstall-package hangless "hangless[demo] @ $source"
     ls venv/lib/python*/site-packages/hangless/py.typed
+    ls venv/lib/python*/site-packages/hangless/cli/status/alerts.yml
     venv/bin/hangless demo
     venv/bin/python plain_script.py fork none "file://$(mktemp -u -p "$elsewhere")" | grep "rank 1 has 3"
 done

@@ -213,6 +213,27 @@ def test_the_time_that_a_snapshot_takes_on_sigterm_is_no_hang(jobs, start, tmp_p
     assert events_in(jobs.folder) == []
 
 
+def hangs_in_a_loop_that_saves(rank, ready):
+    for step in hangless.steps(10**6, model=torch.nn.Linear(2, 2)):
+        if step == 3:
+            ready()
+            lock = ctypes.create_string_buffer(64)
+            for _ in range(2 * rank):
+                ctypes.CDLL(None).pthread_mutex_lock(lock)
+        all_reduce()
+
+
+def test_a_hung_job_has_its_verdict_although_no_rank_can_run_the_handler_that_saves(jobs, start, tmp_path):
+    ranks = start(
+        hangs_in_a_loop_that_saves, 2, backend="gloo", snapshot_dir=tmp_path / "kept", warn_after=2.5
+    )
+    until(lambda: events_in(jobs.folder, kind="warning"))
+    for process in ranks.processes:
+        process.send_signal(signal.SIGTERM)
+    verdicts = until(lambda: events_in(jobs.folder, kind="verdict"))
+    assert list(map(facts, verdicts)) == [("verdict", "absent", [1], None)]
+
+
 def test_sigterm_to_one_waiting_rank_does_not_blame_the_slow_one(jobs, start):
     ranks = start(rank_1_hangs, 3, "dies", warn_after=2.5)
     until(lambda: events_in(jobs.folder, kind="warning"))

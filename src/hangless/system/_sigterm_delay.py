@@ -32,6 +32,7 @@ class _Delay(NamedTuple):
 _delay: _Delay | None = None
 _thread: threading.Thread | None = None
 """That of the last delay, which it outlasts if the signal has come."""
+_ending_handler: object = None
 
 
 def _current() -> _Delay | None:
@@ -72,6 +73,17 @@ def stop_at_exit() -> None:
     stop()
     if _thread and _native.has_sigterm_come():
         _thread.join(_TIMEOUT)
+
+
+def note_ending_handler(handler: object) -> None:
+    """Says that this handler of SIGTERM always finishes with `end_process`. None takes that back."""
+    global _ending_handler
+    _ending_handler = handler
+
+
+def has_ending_handler() -> bool:
+    """Whether SIGTERM is meant to end the process, although its handler may never get to run."""
+    return bool(_current() and _ending_handler) and signal.getsignal(signal.SIGTERM) == _ending_handler
 
 
 def end_process() -> None:

@@ -135,8 +135,9 @@ def await_signal_notes() -> None:
 def _note_signal(number: int) -> None:
     """Runs on the signal listener's thread, whatever the main thread is doing."""
     if number in _STOP_SIGNALS:
+        is_final = number == signal.SIGTERM and sigterm_delay.has_ending_handler()
         for job in registered():
-            job.on_signal(Signal(signal.Signals(number).name, time.monotonic()))
+            job.on_signal(Signal(signal.Signals(number).name, time.monotonic(), is_final))
 
 
 def _react_to_signal(number: int) -> None:

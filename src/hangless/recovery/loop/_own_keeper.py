@@ -55,6 +55,8 @@ class OwnKeeper:
         is_main_thread = threading.current_thread() is threading.main_thread()
         if is_main_thread and signal.getsignal(signal.SIGTERM) not in (None, signal.SIG_IGN):
             self._previous = signal.signal(signal.SIGTERM, self._on_sigterm)
+            if not callable(self._previous):
+                sigterm_delay.note_ending_handler(self._on_sigterm)
 
     def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
         """Saves, and then does what the program would have done without it."""
@@ -90,6 +92,7 @@ class OwnKeeper:
         if is_main_thread and signal.getsignal(signal.SIGTERM) == self._on_sigterm:
             signal.signal(signal.SIGTERM, self._previous)
             sigterm_delay.renew()
+        sigterm_delay.note_ending_handler(None)
         if self._has_put_off_signal and is_main_thread and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
             sigterm_delay.end_process()
         elif self._has_put_off_signal:
