@@ -3,6 +3,7 @@
 Only Slurm's variable is set here. `tests/slurm/` has the real thing.
 """
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -112,8 +113,8 @@ def trains(rank, ready):
 @pytest.mark.parametrize(("backend", "hosts"), [("hangless", "aa"), ("gloo", "ab")])
 def test_a_job_that_is_moving_ends_soon_and_blames_nobody(jobs, start, backend, hosts):
     ranks = start(trains, 2, backend=backend, hosts=hosts)
-    for monitor in until(jobs.monitors):  # Some clusters signal every process of a step.
-        until(lambda monitor=monitor: catches_sigterm(monitor))
+    until(lambda: sum(map(catches_sigterm, jobs.monitors())) == len(set(hosts)))
+    for monitor in filter(catches_sigterm, jobs.monitors()):  # Some clusters signal every process of a step.
         monitor.send_signal(signal.SIGTERM)
     stopped_at = time.monotonic()
     assert stop(ranks) == [TERMINATED] * 2
@@ -123,7 +124,9 @@ def test_a_job_that_is_moving_ends_soon_and_blames_nobody(jobs, start, backend, 
 
 
 def catches_sigterm(process):
-    with open(f"/proc/{process.pid}/status") as status:
+    """False for the process that forks a monitor. It has the same command line, and ends at once."""
+    mask = "0"
+    with contextlib.suppress(OSError), open(f"/proc/{process.pid}/status") as status:
         mask = next(line.split()[1] for line in status if line.startswith("SigCgt:"))
     return int(mask, 16) >> (signal.SIGTERM - 1) & 1
 
