@@ -27,6 +27,11 @@ class CommandError(Exception):
     """The command cannot do its work. The text says why."""
 
 
+def error_text(error: Exception) -> str:
+    """An error's text, without the number and the path that an OSError adds."""
+    return str(getattr(error, "strerror", None) or error)
+
+
 class _Console(Console):
     """A Rich console that ends the command quietly when its reader is gone, as with `| head`."""
 

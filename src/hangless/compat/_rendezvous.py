@@ -138,7 +138,7 @@ class Rendezvous:
     def probe_store(self) -> None:
         """Raises OSError if the store is a TCPStore that takes no connection."""
         if endpoint := self._store_endpoint():
-            socket.create_connection(endpoint, _CONNECT_TIMEOUT).close()
+            _probe(endpoint)
 
     def _store_endpoint(self) -> tuple[str, int] | None:
         """None unless the store is a TCPStore."""
@@ -188,7 +188,12 @@ def _refuse() -> None:
     raise RendezvousClosedError
 
 
+def _probe(endpoint: tuple[str, int]) -> None:
+    socket.create_connection(endpoint, _CONNECT_TIMEOUT).close()
+
+
 def _is_listening(endpoint: tuple[str, int]) -> bool:
-    with contextlib.suppress(OSError), socket.create_connection(endpoint, _CONNECT_TIMEOUT):
+    with contextlib.suppress(OSError):
+        _probe(endpoint)
         return True
     return False

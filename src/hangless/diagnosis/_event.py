@@ -15,7 +15,7 @@ _MAX_DEVICES = 64
 
 
 def event_of(kind: EventKind, verdict: Verdict, job: JobSnapshot) -> Event:
-    """Culprits that the snapshot lacks get no host, and then the event points nowhere by their evidence."""
+    """The event for this verdict. If the snapshot lacks a culprit, no rank's evidence sets `points_to`."""
     named = set(verdict.culprits)
     culprits = sorted((rank for rank in job.ranks if rank.rank in named), key=lambda rank: rank.rank)
     return new_event(

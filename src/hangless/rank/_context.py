@@ -23,7 +23,7 @@ from hangless.system._addresses import local_address
 from hangless.telemetry._publisher import Publisher
 
 
-def log_warning(text: str) -> None:
+def _log_warning(text: str) -> None:
     logging.getLogger("hangless").warning(f"hangless: {text}")
 
 
@@ -53,7 +53,7 @@ class RankContext:
         self.links = Links(ledger, info)
         self.gpus = Gpus(ledger)
         self.signals = StopSignals(ledger, is_under_slurm=info.judges_stops)
-        self.events = Publisher(events, log_warning)
+        self.events = Publisher(events, _log_warning)
         self.alarm_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         """Writing to it wakes the watchdog. Engines do that too, the native one without the GIL."""
         self.deferred: SimpleQueue[Callable[[], None]] = SimpleQueue()

@@ -189,7 +189,7 @@ class Job:
             for group in self.registry.open_groups():
                 if owner := group.owner:
                     steps.callback(owner.close, departure)
-            if context.info.judges_stops:
+            if context.info.judges_stops:  # First, so that the monitor judges the groups as they were.
                 steps.callback(self.await_judgement)
                 steps.callback(context.signals.before_departure)
 

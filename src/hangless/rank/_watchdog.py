@@ -105,7 +105,7 @@ class Watchdog:
     def await_judgement(self) -> None:
         """After SIGTERM under Slurm, waits until the monitor no longer needs this rank to live."""
         context = self._context
-        if context.info.judges_stops and self._thread and self._thread is not threading.current_thread():
+        if self._thread and self._thread is not threading.current_thread():
             while context.signals.awaits_judgement and not self._stopping:
                 time.sleep(_JUDGEMENT_POLL_INTERVAL)
 
@@ -230,7 +230,8 @@ class Watchdog:
         self._handle_message(protocol.Ack(self._fallback_diagnoser.may_be_late))
 
     def _publish(self, job: JobSnapshot, event: Event) -> None:
-        """Every rank makes this diagnosis. The diagnoser lets only one have a verdict, but each a warning."""
+        """Publishes an event of the diagnosis without a monitor, which every rank makes."""
+        # Only one rank's diagnoser passes a verdict on. But each passes on a warning.
         is_first = self._context.rank == min(responsive_ranks(job), default=self._context.rank)
         if event.kind is EventKind.VERDICT or is_first:
             self._context.events.publish(event)

@@ -1,7 +1,8 @@
 """How `hangless run` and its host's monitor agree which of them publishes a job's next verdict.
 
-Each verdict that is published takes the next of a row of links in the run's folder. A link gets its content
-in the step that creates it, so only one of the two can take it. An error counts as leave to publish.
+Whoever publishes a verdict first creates the job's next numbered symbolic link in the run's folder. The link
+holds the verdict's key, or the word "launcher". Creating it is atomic, so only one of the two wins.
+If the folder cannot be used, the claim succeeds, since two events are better than none.
 """
 
 from __future__ import annotations

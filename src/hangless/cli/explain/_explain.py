@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hangless.cli import _terminal as terminal
-from hangless.cli._terminal import CommandError
+from hangless.cli._terminal import CommandError, error_text
 from hangless.cli.explain._imports import import_job
 from hangless.cli.explain._ours import explain_own_job, join_ledgers
 from hangless.cli.explain._result import Explanation
-from hangless.cli.explain._search import SearchResult, error_text, find_job
+from hangless.cli.explain._search import SearchResult, find_job
 from hangless.cli.explain._source import STANDARD_INPUT, is_input_piped
 from hangless.cli.explain._text import describe_source, print_explanation
 from hangless.diagnosis import _text as text

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from hangless.cli._terminal import CommandError
+from hangless.cli._terminal import CommandError, error_text
 from hangless.cli.explain._progress import progress
-from hangless.cli.explain._search import SearchResult, error_text
+from hangless.cli.explain._search import SearchResult
 from hangless.cli.explain._source import FileKind, Source
 from hangless.diagnosis import _text as text
 from hangless.importers._result import Result

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from hangless.cli._terminal import error_text
 from hangless.cli.explain._files import Ledger, read_file
 from hangless.cli.explain._source import STANDARD_INPUT, FileKind, NotOurFileError, Source
 from hangless.record._folders import JOB_NAME
@@ -75,11 +76,6 @@ def find_job(paths: Sequence[Path], history: int = _DEFAULT_HISTORY) -> SearchRe
         found.job = max(search.jobs.values(), key=lambda job: _start_time_key(job.name, job.written_at))
         found.other_jobs = len((search.jobs.keys() | search.unread_jobs) - {found.job.name})
     return found
-
-
-def error_text(error: Exception) -> str:
-    """An error's text, without the number and the path that an OSError adds."""
-    return str(getattr(error, "strerror", None) or error)
 
 
 def _start_time_key(name: str, written_at: float) -> tuple[str, float]:

@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import cast
 
-from hangless.cli._terminal import CommandError
+from hangless.cli._terminal import CommandError, error_text
 from hangless.diagnosis._text import clean, plural
 from hangless.record._events import Event
 from hangless.record._folders import JOB_NAME, chosen_root, default_root, local_root
@@ -72,7 +72,7 @@ class EventInput:
                 if root not in private:
                     self._warn(str(root), "HANGLESS_DIR names this folder, which does not exist yet")
             except OSError as error:
-                self._fail(str(root), _reason(error))
+                self._fail(str(root), error_text(error))
             else:
                 # Anyone can put a folder of that name into the temporary directory.
                 if root in private and owner != os.getuid():
@@ -84,7 +84,7 @@ class EventInput:
         """The event files in a folder and below it, without the empty ones."""
         named = []
         problems = len(self.warnings)
-        walk = os.walk(top, onerror=lambda error: self._fail(error.filename, _reason(error)))
+        walk = os.walk(top, onerror=lambda error: self._fail(error.filename, error_text(error)))
         for folder, subfolders, names in walk:
             # A job's own folder holds no events, and is closed to other users.
             subfolders[:] = sorted(name for name in subfolders if not JOB_NAME.fullmatch(name))
@@ -97,7 +97,7 @@ class EventInput:
         try:
             status = os.stat(path)
         except OSError as error:
-            self._fail(path, _reason(error))
+            self._fail(path, error_text(error))
             return False
         return stat.S_ISREG(status.st_mode) and status.st_size > 0  # Opening a named pipe would block.
 
@@ -117,7 +117,7 @@ class EventInput:
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             self._fail(path, f"a gzip file that is cut off or damaged ({error})")
         except (OSError, UnicodeError) as error:
-            self._fail(path, _reason(error))
+            self._fail(path, error_text(error))
         else:
             if problem := damage.describe(has_events=self.count > count_before):
                 self._fail(path, problem)
@@ -186,8 +186,3 @@ def _is_missing(path: str) -> bool:
 
 def _shown(path: str) -> str:
     return "standard input" if path == _STANDARD_INPUT else clean(path, _MAX_SHOWN_PATH) or '""'
-
-
-def _reason(error: Exception) -> str:
-    """An error's text, without the number and the path that an OSError adds."""
-    return str(getattr(error, "strerror", None) or error)

@@ -205,7 +205,8 @@ class Attempt:
         An exit status is no such reason: the rank may have cleaned up after a verdict, and then given up.
         """
         failure = self.exception_of(launcher_rank)
-        if failure.verdict if failure else self.exits[launcher_rank].code >= 0:
+        has_own_reason = failure.verdict is None if failure else self.exits[launcher_rank].code < 0
+        if not has_own_reason:
             return set()
         own = self.snapshots_of(launcher_rank)
         views = (view for rank in own for view in rank.groups)
@@ -216,7 +217,7 @@ class Attempt:
         }
 
     def event_claims(self) -> EventClaims | None:
-        """Those of the attempt's last job, if it has had one."""
+        """The claims on the verdicts of the attempt's last job. None if it has had no job."""
         last = next(reversed(self.arrivals()), None)
         return EventClaims(self.folder, last.job, last.ledger_folder) if last else None
 

@@ -92,7 +92,7 @@ class Joiner:
         return self._others
 
     def speaker(self) -> Speaker:
-        """That of the attempt for which `join` has returned."""
+        """What decides, in the attempt that has just been joined, which launcher publishes an event."""
         assert self._placement and self._rendezvous and self.keeper
         # Only with `steps` may a launcher have replaced another, and so count its attempts differently.
         attempt = self.keeper.site.hosts.prefix if self.is_restart else self._attempts

@@ -36,7 +36,7 @@ class Speaker:
         if task.result is not None:
             return task.result
         has_ended = isinstance(task.error, ConnectionError | RuntimeError)
-        # Nobody can arbitrate. The store's host is usually the first, so the second has to speak too.
+        # Without the store, the first two launchers each publish, since the first may be the lost one.
         return (is_about_store or not has_ended) and self._placement.host_index <= 1
 
     def _ask(self, subject: str) -> bool:

@@ -47,7 +47,7 @@ class HookedJob(Protocol):
 
 
 _jobs: list[HookedJob] = []
-_failed_jobs: set[str | None] = set()
+_awaited_folders: set[str | None] = set()
 """The ledger folders of the jobs whose `on_verdict` command this process waits for before it exits."""
 _dump: StackDump | None = None
 _signals: SignalListener | None = None
@@ -87,7 +87,7 @@ def unregister(job: HookedJob) -> None:
         _jobs.remove(job)
         if _jobs:
             return
-        if _failed_jobs:  # No watchdog is left to do it.
+        if _awaited_folders:  # No watchdog is left to do it.
             sigterm_delay.renew()
         else:
             sigterm_delay.stop()
@@ -100,7 +100,7 @@ def unregister(job: HookedJob) -> None:
 
 def await_events_at_exit(ledger_folder: str | None) -> None:
     """Keeps this process from exiting while that job's hook runs. A scheduler would then kill the hook."""
-    _failed_jobs.add(ledger_folder)
+    _awaited_folders.add(ledger_folder)
 
 
 def delay_sigterm() -> None:
@@ -119,7 +119,7 @@ def _before_sigterm(was_handled: bool) -> None:
         job.record_signal()
     for job in registered():
         job.await_judgement()
-    await_events(list(_failed_jobs))
+    await_events(list(_awaited_folders))
 
 
 def _is_main_thread() -> bool:
@@ -167,7 +167,7 @@ def at_exit() -> None:
 def _await_end() -> None:
     """Waits for the hooks of the jobs that have failed, and for a SIGTERM that has been put off."""
     with contextlib.suppress(KeyboardInterrupt):
-        await_events(list(_failed_jobs))
+        await_events(list(_awaited_folders))
         sigterm_delay.stop_at_exit()
 
 
@@ -242,7 +242,7 @@ def _after_fork() -> None:
     _lock = threading.RLock()  # The thread that held it may not exist here.
     while _jobs:
         _jobs.pop().close_after_fork()
-    _failed_jobs.clear()
+    _awaited_folders.clear()
     if _dump:
         _dump.close()
     if _signals:
