@@ -127,6 +127,12 @@ def test_a_silent_host_is_hardware_unless_it_answers_or_this_side_is_the_smaller
     assert event(Cause.UNREACHABLE, tuple(r.rank for r in ranks if r.silence), *ranks).points_to == area
 
 
+def test_a_host_that_is_cut_off_before_it_has_heard_of_all_others_blames_no_hardware():
+    unheard = RankSnapshot(1, "node1", silence=Silence(16.0, 15.0, ever_heard=False))
+    ranks = RankSnapshot(0, "node0", silence=LOST), unheard, RankSnapshot(2, "node2")
+    assert event(Cause.UNREACHABLE, (0,), *ranks).points_to is None
+
+
 @pytest.mark.parametrize(("issued_at", "area"), [(-15.5, "hardware"), (-5.0, None)])
 def test_a_silent_host_that_still_took_part_in_calls_is_only_behind_a_firewall(issued_at, area):
     call = Operation(7, "world", 7, Kind.ALL_REDUCE, State.DONE, issued_at=issued_at)

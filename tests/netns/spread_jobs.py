@@ -93,6 +93,12 @@ def await_contact(hosts, ports=PORTS):
         until(lambda host=host: _most_messages(host, ports) >= _PAST_THE_HANDSHAKE)
 
 
+def await_heartbeats(host):
+    """Until the coordinator has told this host again which others it has heard."""
+    before = _most_messages(host, PORTS)
+    until(lambda: _most_messages(host, PORTS) >= before + _PAST_THE_HANDSHAKE)
+
+
 def _most_messages(host, ports):
     first, last = ports.split("-")
     ends = " or ".join(f"( {end} >= :{first} and {end} <= :{last} )" for end in ("sport", "dport"))

@@ -6,7 +6,7 @@ import pytest
 from command_line import invoke
 from published import Hook, events_in, facts
 from recovering_jobs import RecoveringJob
-from spread_jobs import PORTS, SpreadJob, await_contact
+from spread_jobs import PORTS, SpreadJob, await_contact, await_heartbeats
 from waiting import until
 
 PRELUDE = """
@@ -137,6 +137,7 @@ def test_a_host_that_is_cut_off_is_blamed_by_the_rest_and_blames_no_hardware(net
     hosts = network.build(3)
     hook = Hook(tmp_path)
     job = SpreadJob(jobs, hosts, on_verdict=hook).await_contact()
+    await_heartbeats(hosts[2])
     network.cut(hosts[2])
     job.outcomes()
     jobs.output()

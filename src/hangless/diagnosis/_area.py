@@ -47,7 +47,8 @@ def _are_hosts_lost(culprits: Sequence[RankSnapshot], job: JobSnapshot) -> bool:
     if not silences or not all(each and each.ever_heard and not each.kernel_answered for each in silences):
         return False
     # If most hosts seem to be gone, it is more likely this side that has been cut off.
-    lost = {rank.host for rank in culprits}
+    # Those that were never heard count too, although no verdict names them.
+    lost = {rank.host for rank in job.ranks if rank.silence}
     is_minority = len(lost) <= len({rank.host for rank in job.ranks if not rank.silence})
     longest = max(filter(None, silences), key=lambda each: each.seconds)
     began_at = job.now - longest.seconds
