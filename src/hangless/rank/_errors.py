@@ -158,7 +158,7 @@ def _text_without_blocking(error: BaseException) -> str:
     global _last_reading
     if _last_reading is None or not _last_reading.is_running:
         reading = _last_reading = BackgroundTask(lambda sleep: str(error))
-        reading.pause(_TEXT_TIMEOUT)
+        reading.wait(_TEXT_TIMEOUT)
         reading.error = None  # Its traceback would keep the exception, and so the program's frames, alive.
         if reading.result is not None:
             return reading.result

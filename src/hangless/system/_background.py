@@ -47,14 +47,18 @@ class BackgroundTask(Generic[_T]):
     def is_running(self) -> bool:
         return self._thread.is_alive()
 
+    def wait(self, seconds: float) -> None:
+        """Returns once the task has ended, or after this time."""
+        self._thread.join(seconds)
+
     def pause(self, seconds: float) -> None:
-        """Sleeps, unless the task ends meanwhile."""
+        """Sleeps between two polls, unless the task ends meanwhile. It also sleeps if the task has ended."""
         if self.is_running:
-            self._thread.join(seconds)
+            self.wait(seconds)
         else:
             self._cancelled.wait(seconds)
 
     def close(self) -> None:
         """Cancels the task, and waits a moment for its thread."""
         self._cancelled.set()
-        self._thread.join(_JOIN_TIMEOUT)
+        self.wait(_JOIN_TIMEOUT)

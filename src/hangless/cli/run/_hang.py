@@ -31,7 +31,7 @@ def diagnose_hang(attempt: Attempt) -> Verdict | None:
     world_size = snapshots[last.job].world_size if last.job in snapshots else max(attempt.pids) + 1
     info = JobInfo(last.job, world_size, last.ledger_folder, last.report_folder)
     with contextlib.closing(BackgroundTask(lambda _: _read_if_hung(info))) as reading:
-        reading.pause(_TIMEOUT)
+        reading.wait(_TIMEOUT)
     job = reading.result
     verdict = hang_verdict(job) if job else None
     if job is None or verdict is None:

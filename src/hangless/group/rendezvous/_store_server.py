@@ -96,7 +96,7 @@ def _accepts(address: Address) -> bool:
 def _answers(address: Address) -> bool:
     """Whether a new client gets any answer. The first may only be pausing between two tries to connect."""
     with contextlib.closing(BackgroundTask(lambda _: TCPStore(address.host, address.port))) as probe:
-        probe.pause(_PROBE_TIMEOUT)
+        probe.wait(_PROBE_TIMEOUT)
         return probe.result is not None or probe.error is not None
 
 

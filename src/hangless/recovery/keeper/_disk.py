@@ -26,7 +26,7 @@ class Share(NamedTuple):
 def _await(write: BackgroundTask[None] | None) -> None:
     """Waits for an earlier write, which may well be of the newest snapshot."""
     while write and write.is_running:
-        write.pause(1.0)
+        write.wait(1.0)
 
 
 class DiskWriter:
