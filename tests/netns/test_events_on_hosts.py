@@ -100,12 +100,43 @@ def test_a_signal_to_every_launcher_of_a_hung_job_is_one_verdict(network, tmp_pa
     job.check(("warning", "absent", [1], None), ("verdict", "absent", [1], None))
 
 
+FAILS_ONCE = "if os.environ['TORCHELASTIC_RESTART_COUNT'] == '0':\n    raise KeyError"
+
+
 def test_a_restart_of_a_plain_job_is_one_event(network, tmp_path):
-    script = "if os.environ['TORCHELASTIC_RESTART_COUNT'] == '0':\n    raise KeyError"
-    job = HookedJob(network, tmp_path, "static", "--max-restarts=1", script=script)
+    job = HookedJob(network, tmp_path, "static", "--max-restarts=1", script=FAILS_ONCE)
     job.start()
     job.await_end(0)
     assert sorted(each["kind"] for each in job.events()) == ["restart", "verdict"], str(job)
+
+
+# The launcher with the store ends only once the other has asked, however slow this machine is.
+WAITS_LONG = """
+from hangless.cli.run import _events, _speaker
+_speaker._OTHERS_TIMEOUT = _events._JOIN_TIMEOUT = 600
+"""
+CONNECTS_LATE = """
+import time
+import hangless.cli.run._speaker as it
+connect = it.own_connection
+it.own_connection = lambda store: time.sleep(1) or connect(store)
+it._STORE_TIMEOUT = 10
+"""
+
+
+@pytest.mark.parametrize(
+    ("rendezvous", "restarts", "kinds"),
+    [("static", 0, ["verdict"]), ("static", 1, ["restart", "verdict"]), ("c10d", 0, ["verdict"])],
+)
+def test_the_store_outlasts_the_last_request_of_a_slower_launcher(
+    network, tmp_path, rendezvous, restarts, kinds
+):
+    job = HookedJob(network, tmp_path, rendezvous, f"--max-restarts={restarts}", script=FAILS_ONCE)
+    job.launch(job.hosts[0], 0, prelude=WAITS_LONG)
+    job.launch(job.hosts[1], 1, prelude=CONNECTS_LATE)
+    job.await_end(0 if restarts else 1)
+    assert sorted(each["kind"] for each in job.events()) == kinds, str(job)
+    assert "TCP client failed" not in str(job)
 
 
 def test_a_death_and_a_lost_host_each_have_a_verdict_a_restart_and_a_recovery(network, tmp_path):

@@ -27,7 +27,7 @@ _MONITORS_LEAD = 0.5
 # A launcher that does not know the culprits' hosts gives one that does this long to speak first.
 _INFORMED_LEAD = 0.5
 # After this, `close` leaves the thread behind. It is ample for a verdict and a restart with a lost store.
-_JOIN_TIMEOUT = 7.0
+_JOIN_TIMEOUT = 8.0
 
 
 class FailedAttempt(NamedTuple):
@@ -88,6 +88,8 @@ class LauncherEvents:
 
     def close(self) -> None:
         """Waits for the events and hooks that are under way on this host, for a bounded time."""
+        if self._speaker:
+            self._tasks.put(self._speaker.await_others)
         self._tasks.put(None)
         if self._thread:
             self._thread.join(_JOIN_TIMEOUT)
@@ -117,7 +119,8 @@ class LauncherEvents:
         # The first launcher also asks for a published verdict, since another may not have heard of it.
         if is_published and not speaker.is_on_first_host:
             return
-        is_first = speaker.claim("verdict", is_about_store=event.cause is Cause.UNREACHABLE)
+        is_about_store = event.cause is Cause.UNREACHABLE
+        is_first = speaker.claim("verdict", is_about_store=is_about_store, is_asked_by_all=not is_published)
         if is_first and not is_published and (claims is None or claims.claim_for_launcher(failure.outlived)):
             self.publisher.publish(event, settings)
 

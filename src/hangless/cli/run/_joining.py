@@ -96,7 +96,7 @@ class Joiner:
         assert self._placement and self._rendezvous and self.keeper
         # Only with `steps` may a launcher have replaced another, and so count its attempts differently.
         attempt = self.keeper.site.hosts.prefix if self.is_restart else self._attempts
-        return Speaker(self._placement, str(attempt), self._rendezvous.probe_store)
+        return Speaker(self._placement, str(attempt), self._rendezvous)
 
     def join(self, rendezvous: Rendezvous) -> None:
         """Returns when the ranks can be started. Raises JobStoppedError if they cannot."""

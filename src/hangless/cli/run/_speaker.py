@@ -3,42 +3,80 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable
+from typing import TypeVar
 
-from hangless.compat._rendezvous import Placement
+from hangless.compat._rendezvous import Placement, Rendezvous
 from hangless.compat._world import own_connection
+from hangless.recovery.keeper._hosts import Sleep
 from hangless.system._background import BackgroundTask
+
+_T = TypeVar("_T")
 
 # After this, the store's host counts as lost.
 _STORE_TIMEOUT = 2.0
+# A host that is up refuses a connection within this time.
+_REFUSAL_TIMEOUT = 0.5
+# The launcher with the store stays this long after its own request, unless all others have made theirs.
+_OTHERS_TIMEOUT = 1.0
+_CHECK_INTERVAL = 0.02
 
 
 class Speaker:
-    """One launcher's part in that choice, for one attempt."""
+    """One launcher's part in that choice, for one attempt. One thread makes all calls."""
 
-    def __init__(self, placement: Placement, attempt: str, probe_store: Callable[[], None]) -> None:
-        """`attempt` is the same on all hosts. `probe_store` raises OSError if the store cannot be reached."""
+    def __init__(self, placement: Placement, attempt: str, rendezvous: Rendezvous) -> None:
+        """`attempt` is the same on all hosts."""
         self.has_other_hosts = placement.host_count > 1
         self.is_on_first_host = placement.host_index == 0
         self._placement = placement
         self._prefix = f"hangless/events/{attempt}"
-        self._probe_store = probe_store
+        self._rendezvous = rendezvous
+        self._expected: tuple[str, float] | None = None
+        """The last key that the others will ask for too, and when this launcher had its answer."""
 
-    def claim(self, subject: str, *, is_about_store: bool = False) -> bool:
+    def claim(self, subject: str, *, is_about_store: bool = False, is_asked_by_all: bool = True) -> bool:
         """Whether this launcher is the first to ask for the subject. It returns in bounded time.
 
         If the store has ended with its launcher, that one has published the event, unless `is_about_store`.
         """
         if not self.has_other_hosts:
             return True
-        with contextlib.closing(BackgroundTask(lambda _: self._ask(subject))) as task:
-            task.pause(_STORE_TIMEOUT)
-        if task.result is not None:
-            return task.result
-        has_ended = isinstance(task.error, ConnectionError | RuntimeError)
+        key = f"{self._prefix}/{subject}"
+        request = _run_for(_STORE_TIMEOUT, lambda _: self._add(key))
+        if request.result is not None:
+            if is_asked_by_all:
+                self._expected = key, time.monotonic()
+            return request.result == 1
+        # If the store ends just after the probe, torch tries again and raises nothing. A new probe shows it.
+        error = request.error or _run_for(_REFUSAL_TIMEOUT, lambda _: self._rendezvous.probe_store()).error
+        has_ended = isinstance(error, ConnectionError | RuntimeError)
         # Without the store, the first two launchers each publish, since the first may be the lost one.
         return (is_about_store or not has_ended) and self._placement.host_index <= 1
 
-    def _ask(self, subject: str) -> bool:
-        self._probe_store()  # Torch would print a stack, and try again for minutes.
-        return bool(own_connection(self._placement.store).add(f"{self._prefix}/{subject}", 1) == 1)
+    def await_others(self) -> None:
+        """Keeps the store for a moment, since torch prints a stack if it ends during another's request."""
+        if self._expected:
+            key, answered_at = self._expected
+            if (time_left := answered_at + _OTHERS_TIMEOUT - time.monotonic()) > 0:
+                _run_for(time_left, lambda sleep: self._await_all_requests(key, sleep))
+
+    def _add(self, key: str) -> int:
+        self._rendezvous.probe_store()  # Torch would print a stack, and try again for minutes.
+        return int(own_connection(self._placement.store).add(key, 1))
+
+    def _await_all_requests(self, key: str, sleep: Sleep) -> None:
+        if not self._rendezvous.has_store:  # Here, since it may wait for a name server.
+            return
+        self._rendezvous.probe_store()
+        store = own_connection(self._placement.store)
+        while store.add(key, 0) < self._placement.host_count:
+            sleep(_CHECK_INTERVAL)
+
+
+def _run_for(seconds: float, work: Callable[[Sleep], _T]) -> BackgroundTask[_T]:
+    """Runs `work` on a thread, which is left behind if it takes longer."""
+    with contextlib.closing(BackgroundTask(work)) as task:
+        task.wait(seconds)
+    return task
