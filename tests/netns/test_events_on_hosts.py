@@ -115,12 +115,19 @@ WAITS_LONG = """
 from hangless.cli.run import _events, _speaker
 _speaker._OTHERS_TIMEOUT = _events._JOIN_TIMEOUT = 600
 """
-CONNECTS_LATE = """
+ASKS_LATE = """
 import time
-import hangless.cli.run._speaker as it
-connect = it.own_connection
-it.own_connection = lambda store: time.sleep(1) or connect(store)
-it._STORE_TIMEOUT = 10
+from hangless.cli.run import _events, _speaker
+_speaker._STORE_TIMEOUT = _events._JOIN_TIMEOUT = 30
+add = _speaker.Speaker._add
+
+def add_late(self, key):
+    time.sleep(1)
+    count = add(self, key)
+    print("the store has answered", flush=True)
+    return count
+
+_speaker.Speaker._add = add_late
 """
 
 
@@ -133,10 +140,10 @@ def test_the_store_outlasts_the_last_request_of_a_slower_launcher(
 ):
     job = HookedJob(network, tmp_path, rendezvous, f"--max-restarts={restarts}", script=FAILS_ONCE)
     job.launch(job.hosts[0], 0, prelude=WAITS_LONG)
-    job.launch(job.hosts[1], 1, prelude=CONNECTS_LATE)
+    job.launch(job.hosts[1], 1, prelude=ASKS_LATE)
     job.await_end(0 if restarts else 1)
     assert sorted(each["kind"] for each in job.events()) == kinds, str(job)
-    assert "TCP client failed" not in str(job)
+    assert job.launchers[1].output.count("the store has answered") == len(kinds), str(job)
 
 
 def test_a_death_and_a_lost_host_each_have_a_verdict_a_restart_and_a_recovery(network, tmp_path):
