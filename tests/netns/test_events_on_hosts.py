@@ -121,9 +121,9 @@ from hangless.cli.run import _events, _speaker
 _speaker._STORE_TIMEOUT = _events._JOIN_TIMEOUT = 30
 add = _speaker.Speaker._add
 
-def add_late(self, key):
+def add_late(*arguments):
     time.sleep(1)
-    count = add(self, key)
+    count = add(*arguments)
     print("the store has answered", flush=True)
     return count
 

@@ -26,7 +26,7 @@ from hangless.telemetry._under_way import await_events
 _MONITORS_LEAD = 0.5
 # A launcher that does not know the culprits' hosts gives one that does this long to speak first.
 _INFORMED_LEAD = 0.5
-# After this, `close` leaves the thread behind. It is ample for a verdict and a restart with a lost store.
+# After this, `close` leaves the thread behind. It is enough for a verdict and a restart with a lost store.
 _JOIN_TIMEOUT = 8.0
 
 

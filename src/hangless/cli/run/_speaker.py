@@ -14,7 +14,7 @@ from hangless.system._background import BackgroundTask
 
 _T = TypeVar("_T")
 
-# After this, the store's host counts as lost.
+# After this, a request is given up.
 _STORE_TIMEOUT = 2.0
 # A host that is up refuses a connection within this time.
 _REFUSAL_TIMEOUT = 0.5
@@ -34,23 +34,26 @@ class Speaker:
         self._prefix = f"hangless/events/{attempt}"
         self._rendezvous = rendezvous
         self._expected: tuple[str, float] | None = None
-        """The last key that the others will ask for too, and when this launcher had its answer."""
+        """The last key that other launchers have yet to ask for, and when this launcher had its answer."""
 
     def claim(self, subject: str, *, is_about_store: bool = False, is_asked_by_all: bool = True) -> bool:
         """Whether this launcher is the first to ask for the subject. It returns in bounded time.
 
-        If the store has ended with its launcher, that one has published the event, unless `is_about_store`.
+        If the store has ended, its launcher is taken to have published the event, unless `is_about_store`.
+        With `is_asked_by_all`, `await_others` waits for the other launchers to ask too.
         """
         if not self.has_other_hosts:
             return True
         key = f"{self._prefix}/{subject}"
-        request = _run_for(_STORE_TIMEOUT, lambda _: self._add(key))
-        if request.result is not None:
+        request = _run_for(_STORE_TIMEOUT, lambda sleep: self._add(key, sleep))
+        error = request.error
+        if request.result is None and error is None:
+            # If the store ends just after the probe, torch tries again and raises nothing.
+            error = _run_for(_REFUSAL_TIMEOUT, lambda _: self._rendezvous.probe_store()).error
+        if (count := request.result) is not None:  # The answer may have come during that second probe.
             if is_asked_by_all:
-                self._expected = key, time.monotonic()
-            return request.result == 1
-        # If the store ends just after the probe, torch tries again and raises nothing. A new probe shows it.
-        error = request.error or _run_for(_REFUSAL_TIMEOUT, lambda _: self._rendezvous.probe_store()).error
+                self._expected = (key, time.monotonic()) if count < self._placement.host_count else None
+            return count == 1
         has_ended = isinstance(error, ConnectionError | RuntimeError)
         # Without the store, the first two launchers each publish, since the first may be the lost one.
         return (is_about_store or not has_ended) and self._placement.host_index <= 1
@@ -62,12 +65,15 @@ class Speaker:
             if (time_left := answered_at + _OTHERS_TIMEOUT - time.monotonic()) > 0:
                 _run_for(time_left, lambda sleep: self._await_all_requests(key, sleep))
 
-    def _add(self, key: str) -> int:
+    def _add(self, key: str, sleep: Sleep) -> int:
         self._rendezvous.probe_store()  # Torch would print a stack, and try again for minutes.
-        return int(own_connection(self._placement.store).add(key, 1))
+        store = own_connection(self._placement.store)
+        sleep(0)  # A request that has been given up must not come first, or nobody might publish.
+        return int(store.add(key, 1))
 
     def _await_all_requests(self, key: str, sleep: Sleep) -> None:
-        if not self._rendezvous.has_store:  # Here, since it may wait for a name server.
+        # Checked on this thread, since `has_store` may block on a name lookup.
+        if not self._rendezvous.has_store:
             return
         self._rendezvous.probe_store()
         store = own_connection(self._placement.store)
