@@ -10,6 +10,7 @@ from datetime import datetime, timezone
 import pytest
 import torch
 import torch.distributed as dist
+import watched_jobs
 from jobs import LIMIT, LONG, all_reduce, caught, die, meet, own_monitor
 from published import ECC_ERROR, Hook, besides_events, events_in, facts
 from waiting import until
@@ -207,11 +208,12 @@ def test_each_verdict_of_a_job_that_goes_on_has_its_event_and_its_hook(jobs, tmp
     assert sorted(hook.runs, key=lambda each: each["time"]) == events
 
 
-def has_no_monitor(rank, world_size, init_method):
-    def refuse(*_):
-        raise OSError("no more processes")
+def refuse_to_start(*_):
+    raise OSError("no more processes")
 
-    _monitor_client.start_monitor = refuse
+
+def has_no_monitor(rank, world_size, init_method):
+    _monitor_client.start_monitor = refuse_to_start
     dist.init_process_group("hangless", init_method=init_method, rank=rank, world_size=world_size)
     last_rank_fails(rank, "bug")
 
@@ -221,6 +223,24 @@ def test_without_a_monitor_one_of_the_ranks_publishes_the_verdict(jobs, tmp_path
     jobs.run(has_no_monitor, 4, timeout=None, hosts="aaaa", on_verdict=hook)
     [event] = events_in(jobs.folder)
     assert (facts(event), hook.runs) == (("verdict", "raised", [3], "code"), [event])
+
+
+def dies_before_its_monitor_is_up(rank, world_size, init_method):
+    if rank == 2:
+        _monitor_client.start_monitor = refuse_to_start
+    dist.init_process_group("gloo", init_method=init_method, rank=rank, world_size=world_size)
+    if rank != 2:
+        watched_jobs.own_monitor()
+    last_rank_fails(rank, "killed")
+
+
+def test_a_failure_that_no_diagnosis_explains_is_one_event_too(jobs, watched, tmp_path):
+    hook = Hook(tmp_path)
+    watched.start(dies_before_its_monitor_is_up, 3, init=False, hosts="aab", on_verdict=hook).wait(LIMIT)
+    jobs.output()
+    [event] = events_in(jobs.folder, kind="verdict")
+    assert (facts(event), hook.runs) == (("verdict", "transport", [], None), [event])
+    assert [report.verdict.message for report in watched.reports()] == [event["message"]]
 
 
 def loses_its_monitor_after_a_verdict(rank, folder):
