@@ -36,6 +36,12 @@ class Publisher:
         # Each thread, with the flag that it sets once its line is written.
         self._threads: dict[threading.Thread, threading.Event] = {}
         self._first_troubles: dict[str, object] = {}
+        self._running_hooks: set[object] = set()
+
+    @property
+    def is_running_hook(self) -> bool:
+        """True from before a command is started until it has been reaped."""
+        return bool(self._running_hooks)
 
     def publish(self, event: Event, settings: EventSettings | None = None) -> None:
         """Adds where the event comes from, and publishes it. `settings` replaces this publisher's own."""
@@ -72,6 +78,8 @@ class Publisher:
         # Locked here and not on the thread: a rank that has the verdict must find the hook under way.
         lock = contextlib.ExitStack()
         lock.enter_context(_under_way.under_way(settings.ledger_folder))
+        self._running_hooks.add(lock)
+        lock.callback(self._running_hooks.discard, lock)
         needs_no_disk = threading.Event()
         needs_no_disk.set()
         try:

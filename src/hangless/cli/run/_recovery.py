@@ -73,8 +73,6 @@ class RecoveringSupervisor(Supervisor):
         self._restarts_left = restarts_left
         self._is_warm = False
         is_first = self._joiner.keeper is None
-        if self._warm and self._joiner.uses_steps:
-            reap_orphans()
         self._joiner.join(rendezvous)
         keeper = self._keeper
         os.environ[KEEPER_VARIABLE] = keeper.secret
@@ -112,6 +110,11 @@ class RecoveringSupervisor(Supervisor):
         if self._warm and self._restarts_left and self._keeper.hellos:
             self._warm.prepare([hello.imports for hello in self._keeper.hellos])
 
+    def _is_awaited(self, pid: int) -> bool:
+        """Whether another part of the launcher may wait for this child, which has ended."""
+        is_server = self._warm is not None and self._warm.is_server(pid)
+        return is_server or pid in self._attempt.pids.values() or self._events.publisher.is_running_hook
+
     # When the ranks are ended
 
     def await_news(self) -> bool:
@@ -131,6 +134,7 @@ class RecoveringSupervisor(Supervisor):
             self._begin_attempt(pids, world_size)
         if len(self._keeper.hellos) >= len(pids):
             self._prepare_warm_starts()
+        reap_orphans(self._is_awaited)
         self._note_progress()
         if self._finished_at is None:
             if not self._is_over and self._ends_now():

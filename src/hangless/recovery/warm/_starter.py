@@ -93,6 +93,11 @@ class WarmStarter:
             self._notify_once(f"each restart imports some modules anew, which is slower: {shown}{more}")
         return process
 
+    def is_server(self, pid: int) -> bool:
+        """Whether this is the server's pid. If it were reaped elsewhere, a later kill could hit another."""
+        with self._lock:
+            return self._server is not None and self._server.pid == pid
+
     def close(self) -> None:
         """Ends the server and its spares. The ranks that have been started go on."""
         with self._lock:

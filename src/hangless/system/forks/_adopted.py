@@ -6,20 +6,23 @@ import contextlib
 import os
 import subprocess
 import time
+from collections.abc import Callable
 
 # `wait` checks at growing intervals between these, in seconds.
 _MIN_CHECK_INTERVAL = 0.0005
 _MAX_CHECK_INTERVAL = 0.01
 
 
-def reap_orphans() -> None:
-    """Reap all children that have ended. Call it only while no child's exit code is wanted.
+def reap_orphans(is_awaited: Callable[[int], bool]) -> None:
+    """Reap the children that have ended, up to the first whose pid another part of this process awaits.
 
     While this process adopts a rank, it also gets any other descendant whose parent ends just then.
     """
     with contextlib.suppress(ChildProcessError):
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            continue
+        while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if is_awaited(ended.si_pid):
+                return
+            os.waitpid(ended.si_pid, os.WNOHANG)
 
 
 class AdoptedProcess:

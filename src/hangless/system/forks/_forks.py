@@ -144,6 +144,10 @@ class ForkServer:
                 start_new_session=True,  # Ctrl-C reaches only the caller, which then ends its ranks.
             )
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
     def is_usable(self) -> bool:
         """Whether the server still runs and belongs to this process. A forked child needs its own."""
         return self._owner == os.getpid() and self._process.poll() is None
