@@ -42,13 +42,19 @@ def last_rank_fails(rank, fault):
     all_reduce()
 
 
+def last_watched_rank_fails(rank, fault):
+    watched_jobs.own_monitor()  # A watched job does not wait for its hosts to find each other.
+    last_rank_fails(rank, fault)
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("hosts", ["aaa", "aab"])
 @pytest.mark.parametrize("mode", ["backend", "watched"])
 def test_a_fault_is_one_event_and_one_run_of_the_hook(jobs, watched, tmp_path, mode, hosts, fault):
     hook = Hook(tmp_path)
     starter = jobs if mode == "backend" else watched
-    starter.start(last_rank_fails, 3, fault, hosts=hosts, on_verdict=hook).wait(LIMIT)
+    scenario = last_rank_fails if mode == "backend" else last_watched_rank_fails
+    starter.start(scenario, 3, fault, hosts=hosts, on_verdict=hook).wait(LIMIT)
     jobs.output()
     [event] = events_in(jobs.folder)
     _, cause, points_to = FAULTS[fault]

@@ -27,7 +27,7 @@ from hangless.record import _layout as layout
 from hangless.record import _notes as notes
 from hangless.record._frames import sanitize
 from hangless.record._snapshot import Abort, Departure, Membership, Site
-from hangless.record._verdict import Cause, Verdict
+from hangless.record._verdict import UNKNOWN_CAUSE, Cause, Verdict
 
 _log = logging.getLogger("hangless")
 # A call that a peer has finished gets this long to finish here too, and is then failed by the verdict.
@@ -210,7 +210,7 @@ class SupervisedGroup:
     def fail_undiagnosed(self, why: str) -> None:
         """Fails the group with no culprit. This keeps a fault in hangless itself from becoming a hang."""
         message = text.compose(
-            f"a call on group {self.label} cannot finish, and its cause is unknown: {why}",
+            f"a call on group {self.label} {UNKNOWN_CAUSE}: {why}",
             ["Read the other ranks' output, and run hangless explain on this host."],
         )
         self.fail(Verdict(Cause.TRANSPORT, (), message))

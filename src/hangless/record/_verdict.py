@@ -11,6 +11,8 @@ from msgspec import Struct
 
 REPORT_LINE = "\n\n  Report: "
 """Begins the line of a verdict's message that says where its report is."""
+UNKNOWN_CAUSE = "cannot finish, and its cause is unknown"
+"""In the headline of the verdict that a rank gives itself when no diagnosis has given it one."""
 
 
 class Word(str, Enum):
@@ -59,3 +61,8 @@ class Verdict(Struct, frozen=True, cache_hash=True):
 def headline(verdict: Verdict) -> str:
     """The first line of the message, which states the cause."""
     return verdict.message.partition("\n")[0]
+
+
+def is_undiagnosed(verdict: Verdict) -> bool:
+    """Whether a rank has given itself this verdict. It writes no report on it, and publishes no event."""
+    return verdict.cause is Cause.TRANSPORT and UNKNOWN_CAUSE in headline(verdict)

@@ -28,7 +28,7 @@ from hangless.monitor.verdicts._post_mortem import run_post_mortem
 from hangless.monitor.verdicts._stops import StopJudge
 from hangless.record._events import Event, EventKind
 from hangless.record._snapshot import JobSnapshot, Kind, State
-from hangless.record._verdict import Verdict
+from hangless.record._verdict import Verdict, is_undiagnosed
 
 # A group that is asked for by name costs a record from every rank. This limits their total in a round.
 _MAX_DETAILED_RECORDS = 32768
@@ -149,7 +149,7 @@ class Coordinator:
         verdicts = {*self.diagnoser.decided.values(), *filter(None, held)}
         ended = self._table.ended.ranges()
         # A job that was told to stop may have been hung.
-        if has_verdict or not all(map(is_blameless, verdicts)):
+        if has_verdict or not all(is_blameless(each) or is_undiagnosed(each) for each in verdicts):
             return wire.JobEnded(failed=True, ended=ended)
         failed, verdict = run_post_mortem(job, self.diagnoser, spans_hosts=True)
         self._send_commands()  # The warnings about the job's last calls.

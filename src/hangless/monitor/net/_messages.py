@@ -244,7 +244,7 @@ class JobEnded(Message, frozen=True, tag="Farewell"):
 
     failed: bool = False
     post_mortem: Verdict | None = None
-    """A verdict that no rank has received, which each monitor is to print."""
+    """A verdict that no diagnosis has given to a rank, which each monitor is to print."""
     ended: RankRanges = ()
     """The hosts that have finished, for a host that was out of reach and whose ranks still run."""
 

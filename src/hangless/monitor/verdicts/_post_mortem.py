@@ -14,7 +14,7 @@ from hangless.diagnosis.model._job_index import is_blameless, shared_verdict
 from hangless.monitor.verdicts._diagnoser import Diagnoser
 from hangless.record._report import FILE_NAME
 from hangless.record._snapshot import JobSnapshot
-from hangless.record._verdict import Verdict
+from hangless.record._verdict import Verdict, is_undiagnosed
 
 
 class Outcome(NamedTuple):
@@ -22,7 +22,7 @@ class Outcome(NamedTuple):
 
     failed: bool
     new_verdict: Verdict | None = None
-    """The verdict if no rank has received one, in which case it is still to be printed."""
+    """The verdict if no diagnosis has given a rank one, in which case it is still to be printed."""
 
 
 def run_post_mortem(job: JobSnapshot, diagnoser: Diagnoser, *, spans_hosts: bool) -> Outcome:
@@ -36,7 +36,7 @@ def run_post_mortem(job: JobSnapshot, diagnoser: Diagnoser, *, spans_hosts: bool
     if verdict is None:
         return Outcome(failed=False)
     held = (shared_verdict(rank.rank, view) for rank in job.ranks for view in rank.groups)
-    ranks_have_verdict = any(each and not is_blameless(each) for each in held)
+    ranks_have_verdict = any(each and not (is_blameless(each) or is_undiagnosed(each)) for each in held)
     if spans_hosts:
         readable = {rank.rank for rank in job.ranks if rank.has_ledger and not rank.silence}
         if not readable.issuperset(verdict.culprits):  # A host that went silent may have ended well.
