@@ -53,7 +53,7 @@ def last_watched_rank_fails(rank, fault):
 def test_a_fault_is_one_event_and_one_run_of_the_hook(jobs, watched, tmp_path, mode, hosts, fault):
     hook = Hook(tmp_path)
     starter = jobs if mode == "backend" else watched
-    scenario = last_rank_fails if mode == "backend" else last_watched_rank_fails
+    scenario = last_watched_rank_fails if (mode, hosts) == ("watched", "aab") else last_rank_fails
     starter.start(scenario, 3, fault, hosts=hosts, on_verdict=hook).wait(LIMIT)
     jobs.output()
     [event] = events_in(jobs.folder)
