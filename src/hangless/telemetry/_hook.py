@@ -17,7 +17,7 @@ TIMEOUT = 10.0
 """After this the command is killed. A failed job's end waits for it, so it is short."""
 _POLL_INTERVAL = 0.02
 _KILL_TIMEOUT = 1.0
-# The command's standard error is in memory, and is emptied at this size. The warning may quote its end.
+# The command's standard error is in memory, and is cut short at this size. The warning may quote its end.
 _MAX_ERROR_BYTES = 2**20
 _MAX_QUOTED_BYTES = 500
 
@@ -70,7 +70,7 @@ def _await_end(process: subprocess.Popen[bytes], errors: int) -> str:
     deadline = time.monotonic() + TIMEOUT
     while (code := process.poll()) is None and time.monotonic() < deadline:
         if os.fstat(errors).st_size > _MAX_ERROR_BYTES:
-            os.ftruncate(errors, 0)
+            os.ftruncate(errors, _MAX_QUOTED_BYTES)  # Not to nothing, in case it writes no more.
         time.sleep(_POLL_INTERVAL)
     if code is None:
         # The group's id cannot have been reused, since its leader has not been reaped.
