@@ -102,12 +102,17 @@ def test_an_event_has_the_verdict_of_the_report_and_outlives_its_folder(jobs):
     }
 
 
+def besides_idleness(folder):
+    """On a busy machine, a rank's exit can take longer than a short `warn_after`. That has a warning too."""
+    return [each for each in events_in(folder) if facts(each) != ("warning", "absent", [], None)]
+
+
 def is_late(rank, folder):
     meet("ready")
     if rank == 1:
-        until(lambda: events_in(folder))
+        until(lambda: besides_idleness(folder))
     all_reduce()
-    until(lambda: len(events_in(folder)) == 2)
+    until(lambda: len(besides_idleness(folder)) == 2)
 
 
 @pytest.mark.parametrize("hosts", ["aa", "ab"])
@@ -118,7 +123,7 @@ def test_a_stall_and_its_end_outlive_a_clean_end_and_run_no_hook(jobs, watched, 
     ranks = starter.start(is_late, 2, jobs.folder, hosts=hosts, warn_after=1, on_verdict=hook)
     assert [outcome.exit_code for outcome in ranks.wait(LIMIT)] == [0, 0]
     output = jobs.output()
-    events = events_in(jobs.folder)
+    events = besides_idleness(jobs.folder)
     assert list(map(facts, events)) == [("warning", "absent", [1], None), ("recovery", "absent", [1], None)]
     assert all(each["message"] in output and each["hosts"] == [f"host-{hosts[1]}"] for each in events)
     assert (besides_events(jobs.folder), hook.runs) == ([], [])

@@ -2,7 +2,7 @@
 
 PID 1 inherits every orphan, gets no signal that it does not handle, and takes all other processes with it
 when it ends. The launcher cannot see to that itself: it leaves ranks unreaped until it has judged them, and
-could not tell an orphan from a child that another part of it waits for. So PID 1 forks, and stays behind.
+spends long stretches inside torch. So PID 1 forks, and stays behind.
 """
 
 from __future__ import annotations

@@ -78,6 +78,7 @@ class Coordinator:
         """The last round lacked history or details, so another should follow at once."""
         self.awaits_stacks = False
         """A finding is held back until hosts have collected stacks."""
+        self._job = job
         self._table = table
         self._call = call
         self._publish_here = publish_here
@@ -151,7 +152,11 @@ class Coordinator:
         # A job that was told to stop may have been hung.
         if has_verdict or not all(is_blameless(each) or is_undiagnosed(each) for each in verdicts):
             return wire.JobEnded(failed=True, ended=ended)
-        failed, verdict = run_post_mortem(job, self.diagnoser, spans_hosts=True)
+        # Under `hangless run`, a launcher publishes such a failure, and may know the culprit.
+        reports_undiagnosed = not self._job.launcher_speaks
+        failed, verdict = run_post_mortem(
+            job, self.diagnoser, spans_hosts=True, reports_undiagnosed=reports_undiagnosed
+        )
         self._send_commands()  # The warnings about the job's last calls.
         return wire.JobEnded(failed or bool(verdicts), verdict, ended)
 

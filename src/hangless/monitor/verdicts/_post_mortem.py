@@ -25,8 +25,13 @@ class Outcome(NamedTuple):
     """The verdict if no diagnosis has given a rank one, in which case it is still to be printed."""
 
 
-def run_post_mortem(job: JobSnapshot, diagnoser: Diagnoser, *, spans_hosts: bool) -> Outcome:
-    """Diagnoses a job that ended before `diagnoser` had a verdict on it, and writes the report."""
+def run_post_mortem(
+    job: JobSnapshot, diagnoser: Diagnoser, *, spans_hosts: bool, reports_undiagnosed: bool = False
+) -> Outcome:
+    """Diagnoses a job that ended before `diagnoser` had a verdict on it, and writes the report.
+
+    With `reports_undiagnosed`, a verdict that ranks have given themselves counts as new.
+    """
     diagnoser.warn_of_finished_calls(job)
     if diagnoser.report_folder and os.path.exists(Path(diagnoser.report_folder, FILE_NAME)):
         return Outcome(
@@ -36,7 +41,8 @@ def run_post_mortem(job: JobSnapshot, diagnoser: Diagnoser, *, spans_hosts: bool
     if verdict is None:
         return Outcome(failed=False)
     held = (shared_verdict(rank.rank, view) for rank in job.ranks for view in rank.groups)
-    ranks_have_verdict = any(each and not (is_blameless(each) or is_undiagnosed(each)) for each in held)
+    failures = (each for each in held if each and not is_blameless(each))
+    ranks_have_verdict = any(not (reports_undiagnosed and is_undiagnosed(each)) for each in failures)
     if spans_hosts:
         readable = {rank.rank for rank in job.ranks if rank.has_ledger and not rank.silence}
         if not readable.issuperset(verdict.culprits):  # A host that went silent may have ended well.
