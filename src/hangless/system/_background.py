@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -62,3 +63,10 @@ class BackgroundTask(Generic[_T]):
         """Cancels the task, and waits a moment for its thread."""
         self._cancelled.set()
         self.wait(_JOIN_TIMEOUT)
+
+
+def run_for(seconds: float, work: Callable[[Callable[[float], None]], _T]) -> BackgroundTask[_T]:
+    """Runs `work` as a task, and returns that closed. Its thread is left behind if it takes longer."""
+    with contextlib.closing(BackgroundTask(work)) as task:
+        task.wait(seconds)
+    return task

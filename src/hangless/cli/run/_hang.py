@@ -14,7 +14,7 @@ from hangless.monitor.verdicts._diagnoser import Diagnoser
 from hangless.monitor.verdicts._notifier import Notifier
 from hangless.record._snapshot import JobSnapshot
 from hangless.record._verdict import Verdict
-from hangless.system._background import BackgroundTask
+from hangless.system._background import run_for
 
 # After this, the signal is passed on without a verdict. A monitor that answers needs half a second.
 _TIMEOUT = 5.0
@@ -30,9 +30,7 @@ def diagnose_hang(attempt: Attempt) -> Verdict | None:
     # Without ledgers on disk the size is unknown. The ranks of this host are then taken for all.
     world_size = snapshots[last.job].world_size if last.job in snapshots else max(attempt.pids) + 1
     info = JobInfo(last.job, world_size, last.ledger_folder, last.report_folder)
-    with contextlib.closing(BackgroundTask(lambda _: _read_if_hung(info))) as reading:
-        reading.wait(_TIMEOUT)
-    job = reading.result
+    job = run_for(_TIMEOUT, lambda _: _read_if_hung(info)).result
     verdict = hang_verdict(job) if job else None
     if job is None or verdict is None:
         return None

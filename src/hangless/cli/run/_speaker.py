@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
-from collections.abc import Callable
-from typing import TypeVar
 
 from hangless.compat._rendezvous import Placement, Rendezvous
 from hangless.compat._world import own_connection
 from hangless.recovery.keeper._hosts import Sleep
-from hangless.system._background import BackgroundTask
-
-_T = TypeVar("_T")
+from hangless.system._background import run_for
 
 # After this, a request is given up.
 _STORE_TIMEOUT = 2.0
@@ -33,7 +28,7 @@ class Speaker:
         self._placement = placement
         self._prefix = f"hangless/events/{attempt}"
         self._rendezvous = rendezvous
-        self._expected: tuple[str, float] | None = None
+        self._awaited_request: tuple[str, float] | None = None
         """The last key that other launchers have yet to ask for, and when this launcher had its answer."""
 
     def claim(self, subject: str, *, is_about_store: bool = False, is_asked_by_all: bool = True) -> bool:
@@ -45,14 +40,15 @@ class Speaker:
         if not self.has_other_hosts:
             return True
         key = f"{self._prefix}/{subject}"
-        request = _run_for(_STORE_TIMEOUT, lambda sleep: self._add(key, sleep))
+        request = run_for(_STORE_TIMEOUT, lambda sleep: self._add(key, sleep))
         error = request.error
         if request.result is None and error is None:
             # If the store ends just after the probe, torch tries again and raises nothing.
-            error = _run_for(_REFUSAL_TIMEOUT, lambda _: self._rendezvous.probe_store()).error
+            error = run_for(_REFUSAL_TIMEOUT, lambda _: self._rendezvous.probe_store()).error
         if (count := request.result) is not None:  # The answer may have come during that second probe.
             if is_asked_by_all:
-                self._expected = (key, time.monotonic()) if count < self._placement.host_count else None
+                have_all_asked = count >= self._placement.host_count
+                self._awaited_request = None if have_all_asked else (key, time.monotonic())
             return count == 1
         has_ended = isinstance(error, ConnectionError | RuntimeError)
         # Without the store, the first two launchers each publish, since the first may be the lost one.
@@ -60,10 +56,10 @@ class Speaker:
 
     def await_others(self) -> None:
         """Keeps the store for a moment, since torch prints a stack if it ends during another's request."""
-        if self._expected:
-            key, answered_at = self._expected
+        if self._awaited_request:
+            key, answered_at = self._awaited_request
             if (time_left := answered_at + _OTHERS_TIMEOUT - time.monotonic()) > 0:
-                _run_for(time_left, lambda sleep: self._await_all_requests(key, sleep))
+                run_for(time_left, lambda sleep: self._await_all_requests(key, sleep))
 
     def _add(self, key: str, sleep: Sleep) -> int:
         self._rendezvous.probe_store()  # Torch would print a stack, and try again for minutes.
@@ -79,10 +75,3 @@ class Speaker:
         store = own_connection(self._placement.store)
         while store.add(key, 0) < self._placement.host_count:
             sleep(_CHECK_INTERVAL)
-
-
-def _run_for(seconds: float, work: Callable[[Sleep], _T]) -> BackgroundTask[_T]:
-    """Runs `work` on a thread, which is left behind if it takes longer."""
-    with contextlib.closing(BackgroundTask(work)) as task:
-        task.wait(seconds)
-    return task
