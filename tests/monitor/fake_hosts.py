@@ -23,7 +23,7 @@ SECRET = "a secret"
 
 
 class Proxy(threading.Thread):
-    """Carries each host's connections to each other host, counts their bytes, and can cut them.
+    """Carries each host's connections to each other host, counts their bytes, and can slow or cut them.
 
     A connection that meets a cut stays silent for good, as when packets are dropped.
     """
@@ -31,6 +31,7 @@ class Proxy(threading.Thread):
     def __init__(self):
         super().__init__(daemon=True)
         self.cut = set()  # Pairs of a caller and the host that it cannot reach.
+        self.delay = 0.0  # The seconds that pass before each batch of what has arrived is passed on.
         self.bytes = 0
         self.connections = []  # Such a pair for each attempt to connect.
         self.is_open = True
@@ -72,7 +73,9 @@ class Proxy(threading.Thread):
 
     def run(self):
         while self.is_open:
-            for key, _ in self._selector.select(0.02):
+            ready = self._selector.select(0.02)
+            time.sleep(self.delay)
+            for key, _ in ready:
                 action, *arguments = key.data
                 action(key.fileobj, *arguments)
         for each in (*self._sockets, self._selector):

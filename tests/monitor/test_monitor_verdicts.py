@@ -65,6 +65,16 @@ def test_in_a_wide_job_stacks_are_taken_before_the_coordinator_asks(start):
     assert all(rank.stacks.taken_at < timed_out_at for rank in snapshot.ranks)
 
 
+def test_a_verdict_outlives_the_coordinators_host_if_that_ends_as_soon_as_it_has_it(start):
+    job = start("abc").settle()
+    job.proxy.delay = 0.05
+    job.do([1, 2], "call")
+    job.ranks[0].do("call", kind=layout.BROADCAST)
+    job.ranks[0].wait_for("Fail")
+    job.cut("a", "bc")  # What its monitor has yet to send is lost, as with a container.
+    job.verdict([0, 1, 2], "mismatch", (0,))
+
+
 @pytest.mark.parametrize("lost", "ac")
 def test_no_single_host_is_needed_for_a_verdict(start, lost):
     job = start("abc", 2.0).settle()

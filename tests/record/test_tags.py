@@ -15,7 +15,7 @@ NOTE_TAGS = """
 MESSAGE_TAGS = """
     JobInfo Peer Hello Networked Look Inspected Heard Gone Fail Inspect Log Join Admitted LeftOut NoArbiter
     Beat Echo News Ask Sample Orders Legacy Farewell Undecided Peek Peeked Petition Decision Visit Sight
-    Trace Welcome Port PassedOn Logged StopJudged
+    Trace Welcome Port PassedOn Logged StopJudged Delivered
     Idleness IdleSnapshotRequest IdleSnapshotReply IdleWarning IdleVerdict Receipt Probed Probe
 """.split()  # noqa: SIM905
 

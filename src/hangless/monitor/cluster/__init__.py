@@ -6,7 +6,7 @@ coordinator's too, has an agent that answers those calls.
 
 Read `_node.py` first. It joins the parts: `_election.py` (who coordinates), `_schedule.py` (when a round
 begins), `_gather.py` (heartbeats and rounds), `_coordinator.py` (the diagnosis) and `_agent.py`.
-`_handover.py` and `_leavers.py` pass on what a host knows before it may be taken away.
+`_handover.py`, `_leavers.py` and `_command_sender.py` pass on what a host knows before it may be taken away.
 
 What always holds here:
 - No single host is needed. Any monitor can become the coordinator, and two at once do no harm.

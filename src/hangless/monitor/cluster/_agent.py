@@ -242,6 +242,8 @@ class Agent:
         job = self._observer.snapshot()
         self._notifier.notify_deaths(job, from_ranges(commands.dead))
         self._notifier.deliver(job, commands.failures)
+        if commands.fails_groups:
+            self._answer(route, wire.Delivered())
         if stop := commands.stop:
             self._table.stopped.merge(stop.ranks)
             self._table.stopped_at = self._timing.clock() - stop.seconds_ago

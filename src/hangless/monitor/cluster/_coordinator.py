@@ -66,7 +66,7 @@ class Coordinator:
         self,
         job: JobInfo,
         table: HostTable,
-        call: Callable[[Host, wire.Call], None],
+        call: Callable[[Host, wire.Commands], None],
         publish_here: Callable[[Event], None] = lambda event: None,
     ) -> None:
         self.diagnoser = Diagnoser(job, self, self._has_stacks, table.here.name, self._publish)

@@ -19,12 +19,9 @@ from hangless.monitor.net._clocks import Offset
 from hangless.monitor.net._host_table import HostTable, PortState
 from hangless.monitor.net._packing import unpack
 from hangless.monitor.net._rank_ranges import RankRanges, to_ranges
-from hangless.monitor.net._timing import Timing
+from hangless.monitor.net._timing import REPLY_TIMEOUT, Timing
 from hangless.record._snapshot import Departure, JobSnapshot, RankSnapshot, Signal, Silence
 
-# A round goes on without the missing hosts once no reply has come for this long. It is counted from the
-# last reply, so that a large job, whose replies take long to read, loses none.
-_REPLY_TIMEOUT = 0.5
 # A new host that has never answered is waited for this long, since its monitor may still be starting.
 _STARTUP_TIMEOUT = 3.0
 
@@ -130,7 +127,7 @@ class Gather:
     def overdue_hosts(self) -> list[str]:
         """The hosts that are about to be marked as silent, or have been."""
         now = self._timing.now()
-        margin = _REPLY_TIMEOUT / 2
+        margin = REPLY_TIMEOUT / 2
         awaited = self.round.awaited if self.round and now > self.round.progress_at + margin else ()
         heard_since = now - self._timing.heartbeat_interval - margin
         return [
@@ -158,7 +155,7 @@ class Gather:
         def may_answer(host: str, contact: Contact) -> bool:
             if table.heard.has_any(table.hosts[host]):
                 return not table.is_gone(host) and now < contact.heard_at + self._timing.exit_timeout
-            return self.is_starting(host) or now < contact.first_called_at + _REPLY_TIMEOUT
+            return self.is_starting(host) or now < contact.first_called_at + REPLY_TIMEOUT
 
         return all(
             contact.is_over or not may_answer(host, contact) for host, contact in self.contacts.items()
@@ -207,7 +204,7 @@ class Gather:
         for host, contact in self.contacts.items():
             contact.asked_at = -math.inf
             answer_due_at = max(contact.heard_at + self._timing.heartbeat_interval, contact.first_called_at)
-            if now < answer_due_at + _REPLY_TIMEOUT or self.is_starting(host):
+            if now < answer_due_at + REPLY_TIMEOUT or self.is_starting(host):
                 self._request_snapshots(host, self.round)
 
     def _request_snapshots(self, host: str, round: Round) -> None:
@@ -257,7 +254,8 @@ class Gather:
         now = self._timing.now()
         if round is None:
             return None
-        if now < round.progress_at + _REPLY_TIMEOUT and not all(map(self._table.is_gone, round.awaited)):
+        # Counted from the last reply, so that a large job, whose replies take long to read, loses none.
+        if now < round.progress_at + REPLY_TIMEOUT and not all(map(self._table.is_gone, round.awaited)):
             return None
         if any(map(self.is_starting, round.awaited)):
             return None

@@ -15,6 +15,7 @@ from hangless.diagnosis import _text as text
 from hangless.monitor._hosts import Network
 from hangless.monitor._protocol import Message, Port
 from hangless.monitor.cluster._agent import Agent
+from hangless.monitor.cluster._command_sender import CommandSender
 from hangless.monitor.cluster._coordinator import Coordinator, collect_garbage_less_often
 from hangless.monitor.cluster._election import Election
 from hangless.monitor.cluster._gather import Gather, Round
@@ -97,7 +98,8 @@ class ClusterNode:
         self._schedule = Schedule(timing, job.world_size)
         self._agent = Agent(table, timing, observer, stack_collector, notifier, channel.answer)
         self._gather = Gather(table, timing, job.world_size, channel.call)
-        self._coordinator = Coordinator(job, table, channel.call, notifier.publish)
+        self._command_sender = CommandSender(here, timing, channel.call)
+        self._coordinator = Coordinator(job, table, self._command_sender.send, notifier.publish)
         self._relay = Relay(waiters, table, timing, channel.call)
         self._prober = Prober(table, timing)
         self._leavers = Leavers()
@@ -152,7 +154,7 @@ class ClusterNode:
         timing = self._timing
         limits = [_POLL_INTERVAL, timing.heartbeat_interval / 2]  # `Timing.now` relies on the second.
         is_busy = self._agent.is_busy or self.remote_status.is_busy or self._prober.is_busy
-        if is_busy or self._gather.round or self._election.is_imminent:
+        if is_busy or self._gather.round or self._election.is_imminent or self._command_sender.is_holding:
             limits.append(_BUSY_POLL_INTERVAL)
         if self._gather.contacts:
             limits.append(self._heartbeats_sent_at + timing.heartbeat_interval - timing.now())
@@ -185,6 +187,7 @@ class ClusterNode:
             if self._timing.now() >= self._heartbeats_sent_at + self._timing.heartbeat_interval:
                 self._send_heartbeats()
             self._advance_round()
+        self._command_sender.poll()
         # `is_over` is older than this step, which may have found the ledger of a rank that is still running.
         is_active = not is_over or any(process.active for process in self._observer.ranks.values())
         is_active |= self._idle_reporter.is_watching
@@ -195,6 +198,7 @@ class ClusterNode:
 
     def finish(self) -> None:
         assert self._job_ended is not None
+        self._command_sender.flush()
         for route, call in self._channel.calls():  # The coordinator's last warnings for its own host.
             if isinstance(call, wire.Commands):
                 self._agent.on_commands(route, call)
@@ -293,6 +297,8 @@ class ClusterNode:
                     self._own_handover.receipt = answer.receipt
                 elif answer.receipt and self._is_coordinator:
                     self._channel.call(self._table.hosts[host], wire.Receipt(answer.receipt))
+            case wire.Delivered():
+                self._command_sender.on_delivered(host)
             case wire.Receipt():
                 self._leavers.release(answer.number)
             case wire.HostStatusReply():

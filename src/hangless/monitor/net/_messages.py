@@ -227,6 +227,15 @@ class Commands(Message, frozen=True, tag="Orders"):
     stop: Stop | None = None
     """Let those of these ranks end that are yours, and expect the end of the others."""
 
+    @property
+    def fails_groups(self) -> bool:
+        """Whether a verdict is for the host's ranks, and not only for it to print."""
+        return any(failure.completed for failure in self.failures)
+
+
+class Delivered(Message, frozen=True, tag="Delivered"):
+    """The answer to `Commands` that fail groups: the host has passed the verdicts on to its ranks."""
+
 
 class FinalSnapshots(Message, frozen=True, tag="Legacy"):
     """The last snapshots of a host that has finished, sent to the host that would coordinate next."""
@@ -287,7 +296,15 @@ Call = (
     | idle.Call
 )
 Answer = (
-    HeartbeatReply | News | SnapshotReply | Undecided | Decision | HostStatusReply | Receipt | idle.Answer
+    HeartbeatReply
+    | News
+    | SnapshotReply
+    | Delivered
+    | Undecided
+    | Decision
+    | HostStatusReply
+    | Receipt
+    | idle.Answer
 )
 
 encode = msgpack.Encoder().encode

@@ -1,10 +1,13 @@
-"""The intervals and timeouts between monitors. All are derived from the option `unreachable_after`."""
+"""The intervals and timeouts between monitors. Most are derived from the option `unreachable_after`."""
 
 from __future__ import annotations
 
 import math
 import time
 from collections.abc import Callable
+
+REPLY_TIMEOUT = 0.5
+"""How long a caller waits for a host's answer before it goes on without it."""
 
 # Within these limits, a host must miss ten heartbeats to become unreachable.
 _MIN_HEARTBEAT_INTERVAL = 0.05
