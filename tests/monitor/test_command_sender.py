@@ -4,7 +4,8 @@ import pytest
 
 from hangless.monitor._hosts import Host
 from hangless.monitor.cluster._command_sender import CommandSender
-from hangless.monitor.net._messages import Commands, GroupFailure
+from hangless.monitor.net._host_table import HostTable, PortState, ProbedPort
+from hangless.monitor.net._messages import Commands, GroupFailure, Stop
 from hangless.monitor.net._timing import REPLY_TIMEOUT, Timing
 from hangless.record._verdict import Cause, Verdict
 
@@ -12,6 +13,7 @@ HOSTS = {name: Host(name, name, "127.0.0.1", 1, (rank,)) for rank, name in enume
 VERDICT = Verdict(Cause.ABORTED, (0,), "rank 0 aborted")
 FAIL = Commands(failures=(GroupFailure(VERDICT, {"world": 1}, (), blameless=False),))
 PRINT = Commands(failures=(GroupFailure(VERDICT, {}, (), blameless=False),))
+STOP = Commands(stop=Stop(((0, 3),), 0.0))
 LOG = Commands(logs=((0, "a warning"),))
 
 
@@ -22,7 +24,8 @@ class Sender(CommandSender):
         self.time = 0.0
         self.sent = []
         timing = Timing(15.0, len(HOSTS), lambda: self.time)
-        super().__init__(HOSTS["a"], timing, lambda host, commands: self.sent.append((host.id, commands)))
+        self.table = HostTable(HOSTS["a"], timing)
+        super().__init__(self.table, timing, lambda host, commands: self.sent.append((host.id, commands)))
 
     def send_round(self, **commands_by_host):
         for name, commands in commands_by_host.items():
@@ -34,15 +37,26 @@ class Sender(CommandSender):
         return [commands for host, commands in self.sent if host == "a"]
 
 
-def test_its_verdict_and_all_that_follows_wait_for_every_other_host():
+@pytest.mark.parametrize("commands", [FAIL, STOP])
+def test_what_may_end_a_rank_and_all_that_follows_wait_for_every_other_host(commands):
     sender = Sender()
-    sender.send_round(a=FAIL, b=FAIL, c=FAIL)
+    sender.send_round(a=commands, b=commands, c=commands)
     sender.on_delivered("b")
     sender.send_round(a=LOG)
-    assert sender.sent == [("b", FAIL), ("c", FAIL)]
+    assert sender.sent == [("b", commands), ("c", commands)]
     sender.on_delivered("c")
-    assert sender.own == [FAIL, LOG]
+    assert sender.own == [commands, LOG]
     assert not sender.is_holding
+
+
+def test_a_host_whose_ranks_have_ended_is_not_waited_for():
+    sender = Sender()
+    sender.table.final_snapshots["b"] = ()
+    sender.send_round(a=STOP, b=STOP, c=STOP)
+    assert not sender.own
+    sender.table.ports["c"] = ProbedPort(PortState.REFUSED, 0.0)
+    sender.poll()
+    assert sender.own == [STOP]
 
 
 def test_a_host_that_never_confirms_delays_it_once_however_often_the_verdict_is_sent():

@@ -242,13 +242,13 @@ class Agent:
         job = self._observer.snapshot()
         self._notifier.notify_deaths(job, from_ranges(commands.dead))
         self._notifier.deliver(job, commands.failures)
-        if commands.fails_groups:
-            self._answer(route, wire.Delivered())
         if stop := commands.stop:
             self._table.stopped.merge(stop.ranks)
             self._table.stopped_at = self._timing.clock() - stop.seconds_ago
             own = (rank for rank in self._observer.ranks if any(rank in range(*each) for each in stop.ranks))
             self._notifier.release_stopped(list(own))
+        if commands.may_end_ranks:
+            self._answer(route, wire.Delivered())
         self._notifier.request_traces(commands.trace)
         self._stack_collector.ask_watchdogs(commands.sample)
         for rank, text in commands.logs:

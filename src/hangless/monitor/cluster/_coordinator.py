@@ -215,7 +215,9 @@ class Coordinator:
         self._stop = wire.Stop(to_ranges(ranks), max(seconds, 0.0))
 
     def _send_commands(self, is_near_timeout: bool = False, timeout_at: float | None = None) -> None:
-        for host in {*self._round.answered, *self._table.final_snapshots}:
+        # A host that was late for the round may get no second chance: this monitor may end with its ranks.
+        late = (host for host in self._round.awaited if not self._table.is_gone(host))
+        for host in {*self._round.answered, *late, *self._table.final_snapshots}:
             pending = self._pending.get(host) or _PendingCommands()
             commands = wire.Commands(
                 dead=self._dead,

@@ -144,10 +144,11 @@ class IdleCollector:
             self._tell_all(self._judge.verdict)
 
     def _tell_all(self, notice: idle.IdleWarning | idle.IdleVerdict) -> None:
-        self._announcer.announce(notice)  # Not as a call to this host, which may exit before it reads one.
         for host in self._table.hosts.values():
             if host.id != self._table.here.id:
                 self._channel.call(host, notice)
+        # Last, since a verdict ends this host's ranks. Not as a call: it may exit before it reads one.
+        self._announcer.announce(notice)
 
     def _take_snapshot(self) -> JobSnapshot:
         by_host = self._table.final_snapshots | self._snapshots

@@ -98,7 +98,7 @@ class ClusterNode:
         self._schedule = Schedule(timing, job.world_size)
         self._agent = Agent(table, timing, observer, stack_collector, notifier, channel.answer)
         self._gather = Gather(table, timing, job.world_size, channel.call)
-        self._command_sender = CommandSender(here, timing, channel.call)
+        self._command_sender = CommandSender(table, timing, channel.call)
         self._coordinator = Coordinator(job, table, self._command_sender.send, notifier.publish)
         self._relay = Relay(waiters, table, timing, channel.call)
         self._prober = Prober(table, timing)
@@ -386,6 +386,8 @@ class ClusterNode:
     def _release_stderr_if_due(self) -> None:
         """Gives up standard error once no verdict is expected any more. This host's ranks have ended."""
         if self._job_ended is not None or self._printer.is_released:
+            return
+        if self._command_sender.is_holding or self._channel.has_own_calls:  # They may have a verdict.
             return
         if self._notifier.has_verdict:
             timeout = 0.0

@@ -118,6 +118,11 @@ class Channel:
         return [each.fileno() for each in self._sockets]
 
     @property
+    def has_own_calls(self) -> bool:
+        """Whether this monitor has yet to read a call that it has made to itself."""
+        return bool(self._own_calls)
+
+    @property
     def has_input(self) -> bool:
         return bool(self._own_calls or self._own_answers) or any(map(_is_readable, self._sockets))
 

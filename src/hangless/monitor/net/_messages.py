@@ -228,13 +228,13 @@ class Commands(Message, frozen=True, tag="Orders"):
     """Let those of these ranks end that are yours, and expect the end of the others."""
 
     @property
-    def fails_groups(self) -> bool:
-        """Whether a verdict is for the host's ranks, and not only for it to print."""
-        return any(failure.completed for failure in self.failures)
+    def may_end_ranks(self) -> bool:
+        """Whether they fail a group of the host's ranks, or let ranks go that have had SIGTERM."""
+        return self.stop is not None or any(failure.completed for failure in self.failures)
 
 
 class Delivered(Message, frozen=True, tag="Delivered"):
-    """The answer to `Commands` that fail groups: the host has passed the verdicts on to its ranks."""
+    """The answer to `Commands` that may end ranks: the host has passed them on to its ranks."""
 
 
 class FinalSnapshots(Message, frozen=True, tag="Legacy"):
