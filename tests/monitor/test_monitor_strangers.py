@@ -87,6 +87,7 @@ def test_malformed_and_absurd_messages_are_dropped(start, host):
         wire.Commands(dead=((0, 2**62, 1),)),
         wire.Commands(dead=((0, 1, 0),)),
         wire.Commands(inspect=(99,)),
+        wire.Commands(stop=wire.Stop((), 0.0, Verdict(Cause.ABSENT, (99,), "forged"))),
         wire.FinalSnapshots(thief, Packer().pack([RankSnapshot(2)])),
         wire.FinalSnapshots(thief, Packed()),
         wire.JobEnded(),

@@ -29,6 +29,7 @@ from jobs import (
     until,
     verdict_of,
 )
+from published import events_in
 from two_jobs import both_jobs
 
 import hangless
@@ -89,6 +90,24 @@ def test_ranks_on_two_hosts_share_one_stack_and_raise_the_verdict_if_they_come_b
     message = verdict_of(ranks.wait(LIMIT), "absent", ())
     assert "Ranks 0-2: outside any call" in message
     assert message.count(line_of(waits_for_a_file, "sleep")) == 1
+
+
+def only_rank_0_comes_back(rank, folder):
+    if rank == 0:
+        (folder / "monitor").write_text(str(own_monitor().pid))
+    while rank == 1 or not (folder / "go").exists():
+        time.sleep(0.1)
+
+
+def test_the_next_coordinator_does_not_give_an_idle_job_a_second_verdict(jobs, tmp_path):
+    ranks = jobs.start(only_rank_0_comes_back, 2, tmp_path, hosts="ab", idle_timeout=1, unreachable_after=5)
+    until(lambda: jobs.output_so_far().count("Report: ") == 2)  # Once on each host.
+    coordinator = psutil.Process(int((tmp_path / "monitor").read_text()))
+    (tmp_path / "go").touch()
+    ranks.wait(LIMIT, [0])
+    coordinator.kill()
+    time.sleep(2 * PAUSE)  # One for the next coordinator to take over, and one for its verdict.
+    assert len(events_in(jobs.folder, kind="verdict")) == 1
 
 
 def last_rank_uploads(rank, uploader, destroys):

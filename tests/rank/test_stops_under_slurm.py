@@ -15,7 +15,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import LONG, all_reduce, die, is_waiting, line_of, meet
+from jobs import LONG, all_reduce, die, is_waiting, line_of, meet, own_monitor
 from published import Hook, events_in, facts
 from waiting import LIMIT, until
 
@@ -85,6 +85,30 @@ def test_a_hung_job_has_its_verdict_before_its_ranks_end(jobs, start, tmp_path, 
     [path] = jobs.folder.glob("*/report.json")
     assert line_of(rank_1_hangs, "time.sleep") in read_report(path).verdict.message
     assert events_in(jobs.folder, kind="verdict") == hook.runs
+
+
+def rank_1_outlasts_the_first_host(rank, ready, monitor_file):
+    signal.signal(signal.SIGTERM, lambda *_: rank == 0 and sys.exit(3))
+    if rank == 0:
+        monitor_file.write_text(str(own_monitor().pid))
+    ready()
+    if rank == 1:
+        time.sleep(LONG)
+    all_reduce()
+
+
+@pytest.mark.full_exit
+def test_a_stop_is_not_judged_again_when_the_coordinators_host_ends_first(jobs, start, tmp_path):
+    ranks = start(rank_1_outlasts_the_first_host, 2, tmp_path / "monitor", hosts="ab", warn_after=2.5)
+    coordinator = psutil.Process(int((tmp_path / "monitor").read_text()))
+    until(lambda: events_in(jobs.folder, kind="warning"))
+    for process in ranks.processes:
+        process.send_signal(signal.SIGTERM)
+    ranks.wait(LIMIT, [0])
+    coordinator.kill()  # As Slurm does once a node's tasks have ended.
+    time.sleep(STOP_TIMEOUT)  # For this long, the next coordinator could judge the signal.
+    assert list(map(facts, events_in(jobs.folder, kind="verdict"))) == [("verdict", "absent", [1], None)]
+    assert len(list(jobs.folder.glob("*/report.json"))) == 1
 
 
 def keeps_the_gil(rank, ready):

@@ -112,6 +112,10 @@ class Coordinator:
         self.detailed_groups |= keys
         return is_new
 
+    def adopt_stop(self, stop: wire.Stop, now: float) -> None:
+        """Takes a stop that another host's coordinator has judged."""
+        self._stop_judge.adopt(now, stop.verdict)
+
     def diagnose(self, round: Round, job: JobSnapshot) -> None:
         """Diagnoses a round's snapshot, sends the commands, and decides what the next round needs."""
         self._round = round
@@ -212,7 +216,7 @@ class Coordinator:
             self._pending[self._host_of(rank)].sample.append(rank)
 
     def _release_stopped(self, ranks: Sequence[int], seconds: float) -> None:
-        self._stop = wire.Stop(to_ranges(ranks), max(seconds, 0.0))
+        self._stop = wire.Stop(to_ranges(ranks), max(seconds, 0.0), self.diagnoser.stop_verdict)
 
     def _send_commands(self, is_near_timeout: bool = False, timeout_at: float | None = None) -> None:
         # A host that was late for the round may get no second chance: this monitor may end with its ranks.

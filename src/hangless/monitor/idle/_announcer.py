@@ -15,16 +15,17 @@ class IdleAnnouncer:
     """Passes on what the judge has decided. It may be given the verdict many times, and prints it once."""
 
     def __init__(self, observer: Observer, notifier: Notifier, printer: StderrPrinter) -> None:
+        self.verdict: IdleVerdict | None = None
+        """The verdict that has been announced here, whichever host's judge gave it."""
         self._observer = observer
         self._notifier = notifier
         self._printer = printer
-        self._has_announced_verdict = False
 
     def announce(self, notice: IdleWarning | IdleVerdict) -> None:
         if isinstance(notice, IdleWarning):
             self._warn(notice)
-        elif not self._has_announced_verdict:
-            self._has_announced_verdict = True
+        elif self.verdict is None:
+            self.verdict = notice
             self._fail(notice.verdict)
 
     def _warn(self, warning: IdleWarning) -> None:

@@ -55,6 +55,8 @@ class Stop(Struct, frozen=True, array_like=True):
     ranks: RankRanges
     """Those that have had it."""
     seconds_ago: Time
+    verdict: Verdict | None = None
+    """The verdict on the job, if it has one. No ledger has it, so the next coordinator takes it from here."""
 
 
 class RankJoinRequest(Struct, frozen=True, array_like=True):
@@ -364,7 +366,8 @@ def _is_valid(message: Call | Answer, world_size: int) -> bool:
             return are_ranges(ended)
         case Commands(dead=dead, failures=failures, stop=stop):
             named = (rank for failure in failures for rank in (*failure.verdict.culprits, *failure.waiting))
-            return are_ranges(dead, stop.ranks if stop else ()) and are_ranks(named)
+            blamed = stop.verdict.culprits if stop and stop.verdict else ()
+            return are_ranges(dead, stop.ranks if stop else ()) and are_ranks((*named, *blamed))
         case HostJoinRequest(members=members, timeout=timeout, ranks=requests):
             return (
                 bool(members)

@@ -77,6 +77,11 @@ class StopJudge:
             self._diagnoser.stop_verdict = None
         return True
 
+    def adopt(self, judged_at: float, verdict: Verdict | None) -> None:
+        """Takes another coordinator's judgement, so that this one does not repeat it if it takes over."""
+        self._judged_at = judged_at
+        self._diagnoser.stop_verdict = verdict
+
     def _due_verdict(self, job: JobSnapshot, signalled: Collection[int]) -> Verdict | None:
         """A wait is a hang only if the whole job is stopped. Else a rank that is merely slow runs on."""
         verdict = post_mortem(job) if all(map(is_blameless, self._diagnoser.decided.values())) else None
