@@ -21,6 +21,7 @@ from waiting import LIMIT, until
 
 import hangless
 from hangless.monitor._protocol import STOP_TIMEOUT
+from hangless.rank._supervised import SupervisedGroup
 from hangless.rank.process import _hooks
 from hangless.record._report import read_report
 from hangless.recovery.keeper._disk import DiskWriter
@@ -85,6 +86,32 @@ def test_a_hung_job_has_its_verdict_before_its_ranks_end(jobs, start, tmp_path, 
     [path] = jobs.folder.glob("*/report.json")
     assert line_of(rank_1_hangs, "time.sleep") in read_report(path).verdict.message
     assert events_in(jobs.folder, kind="verdict") == hook.runs
+
+
+def is_slow_to_say_why_its_call_failed(rank, ready, call):
+    """A handler's exception fails the call, and only then is the reason recorded. This widens that gap."""
+    record = SupervisedGroup.on_exception
+    SupervisedGroup.on_exception = lambda *args: (time.sleep(1), record(*args))
+    signal.signal(signal.SIGTERM, lambda *_: rank == 0 and sys.exit(3))
+    ready()
+    if rank == 1:
+        time.sleep(LONG)
+    elif call == "recv":
+        dist.recv(torch.ones(1), 1)
+    else:
+        all_reduce()
+
+
+@pytest.mark.full_exit
+@pytest.mark.parametrize(("hosts", "call"), [("ab", "all_reduce"), ("ab", "recv"), ("aa", "recv")])
+def test_a_wait_that_a_handler_cuts_short_is_a_hang_and_no_recovery(jobs, start, hosts, call):
+    ranks = start(is_slow_to_say_why_its_call_failed, 2, call, hosts=hosts, warn_after=2.5)
+    until(lambda: events_in(jobs.folder, kind="warning"))
+    for process in ranks.processes:
+        process.send_signal(signal.SIGTERM)
+    ranks.wait(LIMIT, [0])
+    assert list(map(facts, events_in(jobs.folder, kind="verdict"))) == [("verdict", "absent", [1], None)]
+    assert events_in(jobs.folder, kind="recovery") == []
 
 
 def rank_1_outlasts_the_first_host(rank, ready, monitor_file):

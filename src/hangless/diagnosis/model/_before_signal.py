@@ -73,7 +73,9 @@ def _rank_before(rank: RankSnapshot, at: float) -> RankSnapshot:
 def _was_interrupted(view: Membership, since: float) -> bool:
     """Whether the signal stopped the group's calls while the rank was there to wait for them."""
     was_aborted = view.abort is not None and view.abort.interrupted and view.abort.at >= since
-    return was_aborted or (view.verdict is not None and is_blameless(view.verdict))
+    # An exception in a wait fails the calls first, and the rank records the abort a moment later.
+    has_no_reason_yet = not (view.watched or view.abort or view.verdict or view.left)
+    return was_aborted or has_no_reason_yet or (view.verdict is not None and is_blameless(view.verdict))
 
 
 def _view_before(view: Membership, since: float, late: list[Operation]) -> Membership:

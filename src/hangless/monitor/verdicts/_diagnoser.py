@@ -140,14 +140,14 @@ class Diagnoser:
     def diagnose(self, job: JobSnapshot, *, in_full: bool) -> bool:
         """Diagnoses one snapshot, and passes the results to the sink.
 
-        Returns False if it needs a snapshot in full to go on, for a suspicion or a new verdict.
+        Returns False if it needs a snapshot in full: for a suspicion, a stall's end or a new verdict.
         """
         if dead := [rank.rank for rank in job.ranks if rank.death and not rank.left]:
             self._sink.notify_deaths(job, dead)
         self._has_gpu_fault = any(_awaits_gpu_verdict(rank, self.decided) for rank in job.ranks)
         self._sample_requests.update(job)
         self.suspicions.update(job)
-        if not in_full and self.suspicions.groups:
+        if not in_full and (self.suspicions.groups or self._warnings.has_ended_stall(job)):
             return False
         findings = self._linked_jobs.follow(job, diagnose(job))
         if in_full:

@@ -69,6 +69,8 @@ class StopJudge:
                 if not in_full:
                     return False
                 self._give_verdict(job)
+            elif not in_full:  # A send or receive that the signal has cut short is only among the past calls.
+                return False
             self._judged_at = job.now
             self.needs_polling = False
         if signals:

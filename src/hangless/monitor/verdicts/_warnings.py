@@ -43,6 +43,9 @@ class _Stall:
     event: Event | None = None
     """Its warning, once that has been logged."""
 
+    def is_over(self, index: _SnapshotIndex) -> bool:
+        return self.calls.isdisjoint(index.stalled_calls(self.finding))
+
 
 def responsive_ranks(job: JobSnapshot) -> set[int]:
     """The ranks whose watchdogs can act on a message."""
@@ -71,6 +74,11 @@ class _SnapshotIndex:
     def stalled_calls(self, finding: Finding) -> dict[_CallId, Operation]:
         """The calls that wait in the finding's groups."""
         return {id: call for key in finding.groups for id, call in self._stalled_by_group[key].items()}
+
+    @cached_property
+    def failed_calls(self) -> set[_CallId]:
+        calls = ((rank.rank, call) for rank in self.job.ranks for call in rank.operations)
+        return {(rank, call.id) for rank, call in calls if call.state is State.FAILED}
 
     @cached_property
     def _resting_lines(self) -> dict[int, str]:
@@ -121,6 +129,11 @@ class Warnings:
     @property
     def has_open_stalls(self) -> bool:
         return bool(self._stalls)
+
+    def has_ended_stall(self, job: JobSnapshot) -> bool:
+        """Whether a stall is over. Only a snapshot in full shows if its sends and receives have failed."""
+        index = _SnapshotIndex(job)
+        return any(stall.is_over(index) for stall in self._stalls)
 
     def warn(self, job: JobSnapshot, findings: Iterable[Finding], failed: Collection[str]) -> None:
         """Logs the new findings, and the stalls that have ended. `failed` has the groups with a verdict."""
@@ -179,9 +192,14 @@ class Warnings:
         """Forgets the stalls that are over, and logs those that ended without a failure."""
         stalls, self._stalls = self._stalls, []
         for stall in stalls:
-            if not stall.calls.isdisjoint(index.stalled_calls(stall.finding)):
+            if not stall.is_over(index):
                 self._stalls.append(stall)
-            elif not any(key in failed or key in index.interrupted_groups for key in stall.finding.groups):
+                continue
+            has_failed_group = any(
+                key in failed or key in index.interrupted_groups for key in stall.finding.groups
+            )
+            # An interrupted call fails a moment before its group shows why.
+            if not has_failed_group and stall.calls.isdisjoint(index.failed_calls):
                 self._on_recovery(index, stall)
 
     def _on_recovery(self, index: _SnapshotIndex, stall: _Stall) -> None:
