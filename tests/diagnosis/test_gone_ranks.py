@@ -134,6 +134,13 @@ def test_a_signal_to_the_whole_job_blames_nobody():
     assert scene.view(0, abort=Abort(99.02, interrupted=True)).failure(Cause.ABORTED, []).blameless
 
 
+def test_a_handler_that_raises_in_a_wait_long_after_the_whole_jobs_signal_blames_nobody():
+    abort = Abort(99.0, "SystemExit", interrupted=True)
+    scene = Scene(2).set([0, 1], signal=Signal("SIGTERM", 90.0)).view(0, abort=abort)
+    assert scene.failure(Cause.ABORTED, []).blameless
+    assert not scene.done([0, 1], at=95.0).failure(Cause.ABORTED, [0]).blameless  # It got over that signal.
+
+
 def test_ctrl_c_in_one_wait_aborts_its_group_and_later_the_others():
     scene = Scene(3).group("a", [0, 1]).view(1, "a", abort=Abort(NOW - 0.01, "", STEP, interrupted=True))
     assert scene.findings() == []

@@ -107,6 +107,13 @@ def signal_times(rank: RankSnapshot) -> list[float]:
     return times
 
 
+def _interrupted_at(rank: RankSnapshot, abort: Abort) -> float:
+    """When the signal behind this abort came. Its handler may have saved a checkpoint before it raised."""
+    at = rank.signal.at if rank.signal else abort.at
+    is_behind_it = abort.at - _MAX_SHUTDOWN_TIME <= at < abort.at and not recovered_since(rank, at)
+    return at if is_behind_it else abort.at
+
+
 class RootCauses:
     """Finds the root causes of the ends and aborts in one snapshot.
 
@@ -129,9 +136,8 @@ class RootCauses:
 
     def of_abort(self, rank: int, abort: Abort) -> RootCause | None:
         """Why this rank aborted a group."""
-        return self._resolve(
-            RootCause(Cause.ABORTED, rank, abort.at, abort=abort, signalled=abort.interrupted)
-        )
+        at = _interrupted_at(self._job.ranks[rank], abort) if abort.interrupted else abort.at
+        return self._resolve(RootCause(Cause.ABORTED, rank, at, abort=abort, signalled=abort.interrupted))
 
     def of_gpu_fault(self, rank: int, fault: GpuFault) -> RootCause | None:
         """Why this rank's GPU has this fault."""

@@ -86,6 +86,7 @@ class Coordinator:
         self._pending: dict[str, _PendingCommands] = defaultdict(_PendingCommands)
         self._dead: RankRanges = ()
         self._stop: wire.Stop | None = None
+        self._others_stop: tuple[float, Verdict] | None = None
         self._stop_judge = StopJudge(
             job, self.diagnoser, self, self._has_stacks, self._release_stopped, spans_hosts=True
         )
@@ -112,12 +113,15 @@ class Coordinator:
         self.detailed_groups |= keys
         return is_new
 
-    def adopt_stop(self, stop: wire.Stop, now: float) -> None:
-        """Takes a stop that another host's coordinator has judged."""
-        self._stop_judge.adopt(now, stop.verdict)
+    def note_stop_verdict(self, verdict: Verdict, now: float) -> None:
+        """Keeps another coordinator's verdict on a stop, in case this one takes over while the stop lasts."""
+        self._others_stop = now, verdict
 
     def diagnose(self, round: Round, job: JobSnapshot) -> None:
         """Diagnoses a round's snapshot, sends the commands, and decides what the next round needs."""
+        if self._others_stop:
+            self._stop_judge.adopt(job, *self._others_stop)
+            self._others_stop = None
         self._round = round
         self.awaits_stacks = False
         self._stacks_from.update(dict.fromkeys(round.inspected, (round.number, round.began_at)))

@@ -244,8 +244,9 @@ class ClusterNode:
             case wire.SnapshotRequest():
                 self._agent.on_snapshot_request(route, call)
             case wire.Commands():
-                if call.stop and not self._is_coordinator:
-                    self._coordinator.adopt_stop(call.stop, self._timing.clock())
+                # A stop without a verdict is judged again, since this monitor may see what the other did not.
+                if call.stop and call.stop.verdict and not self._is_coordinator:
+                    self._coordinator.note_stop_verdict(call.stop.verdict, self._timing.clock())
                 self._agent.on_commands(route, call)
             case wire.FinalSnapshots():
                 store_final_snapshots(call, self._table, self._observer.job.world_size)

@@ -79,10 +79,11 @@ class StopJudge:
             self._diagnoser.stop_verdict = None
         return True
 
-    def adopt(self, judged_at: float, verdict: Verdict | None) -> None:
-        """Takes another coordinator's judgement, so that this one does not repeat it if it takes over."""
-        self._judged_at = judged_at
-        self._diagnoser.stop_verdict = verdict
+    def adopt(self, job: JobSnapshot, judged_at: float, verdict: Verdict) -> None:
+        """Takes an earlier coordinator's verdict, so as not to give a second, unless that stop is over."""
+        if job.now < judged_at + STOP_TIMEOUT:
+            self._judged_at = judged_at
+            self._diagnoser.stop_verdict = verdict
 
     def _due_verdict(self, job: JobSnapshot, signalled: Collection[int]) -> Verdict | None:
         """A wait is a hang only if the whole job is stopped. Else a rank that is merely slow runs on."""
