@@ -26,7 +26,8 @@ def _gloo_group():
     group = dist.new_group(backend="gloo")
     world.group_count = count
     yield group
-    # Gloo's threads drop their callbacks first. One that drops the group's last reference would join itself.
+    # A callback may hold the group's last reference. If Gloo's worker thread drops that, the destructor joins
+    # its own thread and aborts. This barrier waits until the workers have dropped their callbacks.
     dist.barrier(group)
     dist.barrier()  # No rank closes its connections while another still reads from them.
     dist.destroy_process_group(group)

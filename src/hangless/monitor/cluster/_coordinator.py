@@ -86,6 +86,7 @@ class Coordinator:
         self._pending: dict[str, _PendingCommands] = defaultdict(_PendingCommands)
         self._dead: RankRanges = ()
         self._stop: wire.Stop | None = None
+        # When another coordinator's verdict on a stop arrived here, and that verdict.
         self._others_stop: tuple[float, Verdict] | None = None
         self._stop_judge = StopJudge(
             job, self.diagnoser, self, self._has_stacks, self._release_stopped, spans_hosts=True

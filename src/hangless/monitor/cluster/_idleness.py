@@ -130,7 +130,8 @@ class IdleCollector:
 
     def step(self) -> None:
         """Does the judging that is due. Call it with each round of heartbeats."""
-        self._judge.verdict = self._judge.verdict or self._announcer.verdict  # An earlier coordinator's.
+        # An earlier coordinator may have given the verdict, and the job must not get a second.
+        self._judge.verdict = self._judge.verdict or self._announcer.verdict
         by_host = self._hosts() if self._reports else {}
         hosts = list(by_host.values())
         awaited = [host for host, each in by_host.items() if each.remaining and host not in self._snapshots]

@@ -147,6 +147,7 @@ class Diagnoser:
         self._has_gpu_fault = any(_awaits_gpu_verdict(rank, self.decided) for rank in job.ranks)
         self._sample_requests.update(job)
         self.suspicions.update(job)
+        # A stall that has ended is no recovery if a send or receive failed. Only past calls show that.
         if not in_full and (self.suspicions.groups or self._warnings.has_ended_stall(job)):
             return False
         findings = self._linked_jobs.follow(job, diagnose(job))

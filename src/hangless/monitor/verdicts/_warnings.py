@@ -131,7 +131,7 @@ class Warnings:
         return bool(self._stalls)
 
     def has_ended_stall(self, job: JobSnapshot) -> bool:
-        """Whether a stall is over. Only a snapshot in full shows if its sends and receives have failed."""
+        """Whether one of the open stalls has ended in this snapshot."""
         index = _SnapshotIndex(job)
         return any(stall.is_over(index) for stall in self._stalls)
 
