@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -228,6 +229,46 @@ class SendRecv(Workload):
         return self.output.equal(self._input_of(previous_rank, 0, self.part_length))
 
 
+class RoundTrip(Workload):
+    """Each even rank sends to the next, which sends its own input back. Both use the blocking calls."""
+
+    @staticmethod
+    def bus_factor(ranks: int) -> float:
+        return 2
+
+    def _partner(self) -> int | None:
+        """None for the last of an odd number of ranks, which sits out."""
+        partner = self.rank ^ 1
+        return partner if partner < self.ranks else None
+
+    def _in_turn(self, send: Call, receive: Call) -> Call:
+        first, second = (receive, send) if self.rank % 2 else (send, receive)
+
+        def round_trip() -> None:
+            first()
+            second()
+
+        return (lambda: None) if self._partner() is None else round_trip
+
+    def on_torch(self, group: dist.ProcessGroup) -> Call:
+        partner = self._partner()
+        return self._in_turn(
+            partial(dist.send, self.input, partner, group), partial(dist.recv, self.output, partner, group)
+        )
+
+    def on_mpi(self, mpi: Any) -> Call:
+        world = mpi.COMM_WORLD
+        partner = self._partner()
+        return self._in_turn(
+            partial(world.Send, memory_of(self.input), partner),
+            partial(world.Recv, memory_of(self.output), partner),
+        )
+
+    def is_right(self) -> bool:
+        partner = self._partner()
+        return partner is None or self.output.equal(self._input_of(partner, 0, self.part_length))
+
+
 class Barrier(Workload):
     """Waits for all ranks, and moves no data."""
 
@@ -251,5 +292,6 @@ WORKLOADS: dict[str, type[Workload]] = {
     "broadcast": Broadcast,
     "all_to_all": AllToAll,
     "send_recv": SendRecv,
+    "round_trip": RoundTrip,
     "barrier": Barrier,
 }
