@@ -42,14 +42,51 @@ static void reap(CommObject *self) {
     }
 }
 
+OpObject *op_new(CommObject *self) {
+    reap(self);
+    OpObject *op = (OpObject *)PyType_GenericAlloc(op_type, 0);
+    if (op) op->owner = (CommObject *)Py_NewRef((PyObject *)self);
+    return op;
+}
+
+/* Checks that the call fits the group, and plans it. Returns 0 or an errno. */
+static int plan(comm *comm, op *op, const size_t *send_sizes, const size_t *receive_sizes) {
+    call *call = &op->entry.call;
+    bool needs_peer = call->kind == KIND_SEND || call->kind == KIND_BROADCAST || call->kind == KIND_REDUCE ||
+                      call->kind == KIND_GATHER || call->kind == KIND_SCATTER;
+    if (call->kind >= KIND_COUNT || !call->itemsize || call->peer >= comm->segment.size ||
+        call->peer < (needs_peer ? 0 : NO_PEER)) {
+        return EINVAL;
+    }
+    op->source = &op->input;
+    op->target = &op->output;
+    bool counts_output = call->kind == KIND_SCATTER || call->kind == KIND_REDUCE_SCATTER || !op->input.pieces;
+    call->count = (counts_output ? op->output.bytes : op->input.bytes) / call->itemsize;
+    return is_point_to_point(call) ? 0 : collective_plan(comm, op, send_sizes, receive_sizes);
+}
+
+bool op_start(OpObject *op, const size_t *send_sizes, const size_t *receive_sizes, bool blocking,
+              PyObject *kept) {
+    CommObject *owner = op->owner;
+    int error = plan(&owner->comm, &op->op, send_sizes, receive_sizes);
+    if (error == ENOMEM) return PyErr_NoMemory();
+    if (error) return PyErr_Format(PyExc_ValueError, "the sizes, type or peer of this call do not fit together");
+    if (!is_open(owner) || !comm_submit(&owner->comm, &op->op, blocking)) {
+        STORE(op->op.state, STATE_FAILED);
+        return true;
+    }
+    op_keep(op, kept);
+    return !blocking || op_wait(op, NEVER, true, true);
+}
+
 /* The positions of the arguments of `issue`. */
 enum argument { OPTIONS, SPEC, INPUT, OUTPUT, KEPT, SEND_SIZES, RECEIVE_SIZES, MAX_ARGUMENTS };
 /* `CallOptions` and `CallSpec` are read by position. These two must match their order in _native.pyi. */
 enum options { BLOCKING, SITE, SITE_HASH, TIMEOUT, OPTIONS_LENGTH };
 enum spec { KIND, DTYPE, ITEMSIZE, REDUCE_OP, WEIGHT, PEER, TAG, SIGNATURE, SPEC_LENGTH };
 
-/* Fills in a call from the arguments of `issue`, and plans it. Returns false with an exception set. */
-static bool parse_call(CommObject *self, PyObject *const *args, op *op) {
+/* Fills in a call from the arguments of `issue`. Returns false with an exception set. */
+static bool parse_call(PyObject *const *args, op *op) {
     PyObject *options = args[OPTIONS];
     PyObject *spec = args[SPEC];
     call *call = &op->entry.call;
@@ -64,40 +101,7 @@ static bool parse_call(CommObject *self, PyObject *const *args, op *op) {
     call->peer = (int32_t)PyLong_AsLong(PyTuple_GetItem(spec, PEER));
     call->tag = PyLong_AsLongLong(PyTuple_GetItem(spec, TAG));
     call->signature = PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(spec, SIGNATURE));
-    op->source = &op->input;
-    op->target = &op->output;
-    if (PyErr_Occurred() || !parse_view(args[INPUT], &op->input) || !parse_view(args[OUTPUT], &op->output)) {
-        return false;
-    }
-
-    int size = self->comm.segment.size;
-    int error = 0;
-    size_t send_sizes[MAX_RANKS];
-    size_t receive_sizes[MAX_RANKS];
-    bool uneven_sends = args[SEND_SIZES] != Py_None;
-    bool uneven_receives = args[RECEIVE_SIZES] != Py_None;
-    if (uneven_sends && !parse_sizes(args[SEND_SIZES], size, send_sizes)) return false;
-    if (uneven_receives && !parse_sizes(args[RECEIVE_SIZES], size, receive_sizes)) return false;
-    bool needs_peer = call->kind == KIND_SEND || call->kind == KIND_BROADCAST || call->kind == KIND_REDUCE ||
-                      call->kind == KIND_GATHER || call->kind == KIND_SCATTER;
-    if (call->kind >= KIND_COUNT || !call->itemsize || call->peer >= size ||
-        call->peer < (needs_peer ? 0 : NO_PEER)) {
-        error = EINVAL;
-    } else {
-        bool counts_output =
-            call->kind == KIND_SCATTER || call->kind == KIND_REDUCE_SCATTER || args[INPUT] == Py_None;
-        call->count = (counts_output ? op->output.bytes : op->input.bytes) / call->itemsize;
-        if (!is_point_to_point(call)) {
-            error = collective_plan(&self->comm, op, uneven_sends ? send_sizes : NULL,
-                                    uneven_receives ? receive_sizes : NULL);
-        }
-    }
-    if (error == ENOMEM) {
-        PyErr_NoMemory();
-    } else if (error) {
-        PyErr_SetString(PyExc_ValueError, "the sizes, type or peer of this call do not fit together");
-    }
-    return !error;
+    return !PyErr_Occurred() && parse_view(args[INPUT], &op->input) && parse_view(args[OUTPUT], &op->output);
 }
 
 static PyObject *issue(CommObject *self, PyObject *const *given, Py_ssize_t count) {
@@ -109,18 +113,16 @@ static PyObject *issue(CommObject *self, PyObject *const *given, Py_ssize_t coun
     for (Py_ssize_t i = 0; i < MAX_ARGUMENTS; i++) {
         args[i] = i < count ? given[i] : Py_None;
     }
-    reap(self);
-    OpObject *op = (OpObject *)PyType_GenericAlloc(op_type, 0);
+    size_t room[2][MAX_RANKS];
+    size_t *send_sizes = args[SEND_SIZES] == Py_None ? NULL : room[0];
+    size_t *receive_sizes = args[RECEIVE_SIZES] == Py_None ? NULL : room[1];
+    int size = self->comm.segment.size;
+    if (send_sizes && !parse_sizes(args[SEND_SIZES], size, send_sizes)) return NULL;
+    if (receive_sizes && !parse_sizes(args[RECEIVE_SIZES], size, receive_sizes)) return NULL;
+    OpObject *op = op_new(self);
     if (!op) return NULL;
-    op->owner = (CommObject *)Py_NewRef((PyObject *)self);
     bool blocking = PyTuple_GetItem(args[OPTIONS], BLOCKING) == Py_True;
-    bool ok = parse_call(self, args, &op->op);
-    if (ok && is_open(self) && comm_submit(&self->comm, &op->op, blocking)) {
-        op_keep(op, args[KEPT]);
-        if (blocking) ok = op_wait(op, NEVER, true, true);
-    } else {
-        STORE(op->op.state, STATE_FAILED);
-    }
+    bool ok = parse_call(args, &op->op) && op_start(op, send_sizes, receive_sizes, blocking, args[KEPT]);
     if (!ok) Py_CLEAR(op);
     return (PyObject *)op;
 }

@@ -40,9 +40,7 @@ bool parse_view(PyObject *pieces, view *view) {
     }
     Py_ssize_t count = PyList_Size(pieces);
     if (count < 0) return false;
-    view->pieces = calloc((size_t)count + 1, sizeof(piece)); /* For no bytes, calloc may return NULL. */
-    if (!view->pieces) return PyErr_NoMemory();
-    view->count = (size_t)count;
+    if (!view_make_room(view, (size_t)count)) return PyErr_NoMemory();
     for (Py_ssize_t i = 0; i < count; i++) {
         if (!parse_piece(PyList_GetItem(pieces, i), &view->pieces[i])) return false;
         view->pieces[i].start = view->bytes;

@@ -51,6 +51,7 @@ extern PyType_Spec comm_spec;
 extern PyType_Spec op_spec;
 extern PyTypeObject *ledger_type;
 extern PyTypeObject *entry_type;
+extern PyTypeObject *comm_type;
 extern PyTypeObject *op_type;
 
 /* Whether this is a forked child's copy, which must touch neither the locks nor the shared memory. */
@@ -62,6 +63,8 @@ static inline void free_instance(void *self) {
     PyObject_Free(self);
     Py_DECREF(type);
 }
+
+static inline PyObject *none_or_error(void) { return PyErr_Occurred() ? NULL : Py_NewRef(Py_None); }
 
 #define METHOD(name, function, flags) {name, (PyCFunction)(void (*)(void))function, flags, NULL}
 
@@ -108,6 +111,16 @@ extern PyMethodDef memory_functions[];
 
 extern PyMethodDef caller_functions[];
 bool caller_init(void);
+/* A new reference to what `sites` has for the user's line, beyond `skip` frames of ours. NULL if it has
+ * nothing, or with an exception. */
+PyObject *known_call_site(PyObject *roles, PyObject *sites, long skip);
+
+/* torch_objects.c, bind_cuda_signature.c and bind_fast_path.c */
+
+extern PyMethodDef torch_object_functions[];
+bool torch_objects_init(void);
+extern PyMethodDef cuda_signature_functions[];
+extern PyType_Spec fast_path_spec;
 
 /* bind_op.c */
 
@@ -122,5 +135,10 @@ bool op_wait(OpObject *, uint64_t until, bool is_driver, bool counted);
 
 /* bind_comm.c */
 
+/* A call of this communicator that is all zeros. */
+OpObject *op_new(CommObject *);
+/* Plans and submits a call whose `call`, views, weight and site's hash are filled in, and waits for it if it
+ * is blocking. Sizes are as for `collective_plan`. Returns false with an exception set. */
+bool op_start(OpObject *, const size_t *send_sizes, const size_t *receive_sizes, bool blocking, PyObject *kept);
 /* Stops the communicator. The caller has the GIL, which this releases meanwhile. */
 void stop_without_gil(CommObject *);

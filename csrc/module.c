@@ -11,6 +11,7 @@
 unsigned fork_depth;
 PyTypeObject *ledger_type;
 PyTypeObject *entry_type;
+PyTypeObject *comm_type;
 PyTypeObject *op_type;
 
 /* Runs in the child of every fork. */
@@ -99,17 +100,21 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (!entry_type) goto failed;
     op_type = add_type(module, &op_spec);
     if (!op_type) goto failed;
-    if (!add_type(module, &comm_spec)) goto failed;
+    comm_type = add_type(module, &comm_spec);
+    if (!comm_type) goto failed;
+    if (!add_type(module, &fast_path_spec)) goto failed;
     stream_call_type = add_type(module, &stream_call_spec);
     if (!stream_call_type) goto failed;
     if (!add_type(module, &stream_steps_spec) || !stream_steps_init()) goto failed;
     if (PyModule_AddFunctions(module, memory_functions) < 0) goto failed;
     if (PyModule_AddFunctions(module, caller_functions) < 0) goto failed;
+    if (PyModule_AddFunctions(module, torch_object_functions) < 0) goto failed;
+    if (PyModule_AddFunctions(module, cuda_signature_functions) < 0) goto failed;
     if (PyModule_AddFunctions(module, abort_functions) < 0) goto failed;
     if (PyModule_AddFunctions(module, sigterm_functions) < 0) goto failed;
     if (PyModule_AddFunctions(module, environment_functions) < 0) goto failed;
     if (PyModule_AddFunctions(module, word_functions) < 0) goto failed;
-    if (!caller_init()) goto failed;
+    if (!caller_init() || !torch_objects_init()) goto failed;
     if (PyModule_AddStringConstant(module, "REDUCE_LOOPS", reduce_init()) < 0) goto failed;
     if (PyModule_AddIntConstant(module, "MAX_RANKS", MAX_RANKS) < 0) goto failed;
     pthread_atfork(NULL, NULL, count_fork);

@@ -19,6 +19,12 @@ void view_wrap(view *view, char *base, size_t bytes) {
     view->bytes = bytes;
 }
 
+bool view_make_room(view *view, size_t count) {
+    view->pieces = count <= 1 ? &view->only : calloc(count, sizeof(piece));
+    view->count = view->pieces ? count : 0;
+    return view->pieces != NULL;
+}
+
 void view_free(view *view) {
     for (size_t i = 0; i < view->count; i++) {
         free(view->pieces[i].dimensions);

@@ -39,6 +39,8 @@ typedef struct {
 
 /* Makes it a view of contiguous memory. */
 void view_wrap(view *, char *base, size_t bytes);
+/* Gives a view that is all zeros so many empty pieces. False if there is no memory. */
+bool view_make_room(view *, size_t count);
 void view_free(view *);
 /* Says that the view will be written without being read first, for which a large one has a faster way. */
 void view_will_be_filled(view *);

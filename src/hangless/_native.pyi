@@ -5,7 +5,7 @@ Its source is in csrc/, where comm.h is the place to start. Times and durations 
 
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, TypeAlias, final
+from typing import Any, Literal, TypeAlias, final
 
 # C reads all of the following tuples by position, so their order must change at both ends together.
 
@@ -20,8 +20,8 @@ View: TypeAlias = Piece | list[Piece] | None
 # The bytes for each rank, or None for an even split.
 Sizes: TypeAlias = tuple[int, ...] | None
 # How a call is made: (whether the caller waits for it, the number of its `CallSite`, that site's hash or 0 if
-# sites are not compared, timeout). csrc/bind_comm.c reads it by `enum options`, and `all_reduce_again` in
-# csrc/bind_caller.c builds one.
+# sites are not compared, timeout). csrc/bind_comm.c reads it by `enum options`, and `issue_in_python` in
+# csrc/bind_fast_path.c builds one.
 CallOptions: TypeAlias = tuple[bool, int, int, int]
 # What a call does: (kind, dtype, item size, reduce op, this rank's factor, root or peer, tag, signature).
 # csrc/bind_comm.c reads it by `enum spec`. The codes are those of record/_layout.py.
@@ -109,41 +109,24 @@ def replace_variables(names: list[bytes], entries: list[bytes], /) -> list[bytes
 
 def learn(
     tensor_type: type,
+    dlpack_api: object,
     strided: object,
-    options_type: type,
+    dtypes: dict[Any, tuple[int, int]],
     unset_timeout: object,
-    all_reduces: dict[tuple[Any, int], CallSpec],
     watchers: tuple[Callable[[], object], ...],
     /,
 ) -> None:
-    """Hands over the objects of torch that `flat` and the repeat paths must recognise.
+    """Hands over the objects of torch that `FastPath` and `cuda_signature` must recognise.
 
-    A watcher says whether something, such as the profiler, must see every call. While one does, no call
-    takes a repeat path.
+    `dlpack_api` is the capsule of DLPack's C exchange API. Without one of version 1, no tensor is plain.
+    `dtypes` has the code and the item size of each dtype that a plain tensor may have. A watcher says whether
+    something, such as the profiler, must see every call. While one does, all calls are declined.
     """
-
-def flat(tensor: object, /) -> Piece | None:
-    """The memory of a contiguous, dense CPU tensor that is of no subclass. None for anything else."""
 
 def users_frame(frame: FrameType, roles: dict[str, int], /) -> tuple[FrameType, tuple[str, int, int]]:
     """Goes outward to the first frame whose file has role 0, or else to the innermost of the highest role.
 
     Returns that frame, and a key: its file, its line, and the bitwise or of the roles that were passed.
-    """
-
-def all_reduce_again(
-    tensors: object,
-    options: object,
-    timeout: int,
-    issue: Callable[..., Any],
-    roles: dict[str, int],
-    sites: dict[tuple[str, int, int], Any],
-    /,
-) -> Op | None:
-    """Issues a blocking all-reduce of one flat tensor from a known line. None for any other call.
-
-    `sites` has a `CallSite` of rank/_call_sites.py for each key of `users_frame`. C reads it by position, so
-    `number` must stay its first field.
     """
 
 def cuda_signature(
@@ -157,6 +140,35 @@ def cuda_signature(
 
 def known_site(roles: dict[str, int], sites: dict[tuple[str, int, int], Any], /) -> Any:
     """What `sites` has for the user's line beyond the calling function. None if it has nothing."""
+
+@final
+class FastPath:
+    """Checks and issues one group's common calls, as the rows of engines/_fast_path.py describe them.
+
+    `sites` has a `CallSite` for each known key of `users_frame`, and `find_site` gives that of any other line.
+    With `compares_sites`, reductions carry their site's hash.
+    """
+
+    def __new__(
+        cls,
+        forms: tuple[tuple[Any, ...], ...],
+        comm: object,
+        rank: int,
+        size: int,
+        find_site: Callable[[], Any],
+        roles: dict[str, int] | None,
+        sites: dict[tuple[str, int, int], Any] | None,
+        compares_sites: bool,
+        /,
+    ) -> FastPath: ...
+    def issue(
+        self, form: int, first: object, second: object, options: object, tag: object, timeout: int, /
+    ) -> tuple[Any, bool, tuple[Any, ...], Any] | Literal[True] | None:
+        """Issues a call, and waits for it if it is blocking. A send or a receive has its peer for `options`.
+
+        Returns None if it has declined the call, and True if a blocking call is known to have succeeded.
+        Otherwise it returns the `Op`, whether it is blocking, the tensors of `first`, and the `CallSite`.
+        """
 
 @final
 class Ledger:

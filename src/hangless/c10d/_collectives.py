@@ -1,8 +1,7 @@
 """The calls of a `ProcessGroup` on CPU tensors, under every name and in every form that torch uses for them.
 
-Each method checks its arguments, and passes `_run` the engine's function that starts the call. The frequent
-calls first try `engines/_fast_path.py`, which takes plain tensors with fewer checks. Every Python frame and
-lookup here shows in the time of a small call, which is why the methods repeat themselves.
+A common call first tries `_run_fast`, which takes it if its arguments are of the usual kind. Otherwise the
+method checks its arguments, and passes `_run` the engine's function that starts the call.
 
 Torch passes an options object, but a program that calls a method itself may pass loose arguments, as in
 `group.reduce(tensor, 0, op)`. Those arrive in `opts`, `more` and `named`.
@@ -16,7 +15,6 @@ from typing import Any
 
 from torch import Tensor
 
-from hangless._native import all_reduce_again
 from hangless.c10d import _arguments as check
 from hangless.c10d._arguments import (
     ASYNC,
@@ -26,17 +24,17 @@ from hangless.c10d._arguments import (
     options_of,
     single_item,
 )
-from hangless.c10d._runner import FINISHED, CallRunner
+from hangless.c10d._runner import CallRunner
 from hangless.compat._runtime import (
     complex_behind,
     hide_from_compiler,
 )
-from hangless.compat._world import OPTION_TYPES
-from hangless.engines import _fast_path, _sparse
+from hangless.engines import _fast_path as fast
+from hangless.engines import _sparse
 from hangless.engines._interface import Op
 from hangless.engines._views import sizes
 from hangless.group._work import Batch, CpuWork, Work
-from hangless.record._layout import BROADCAST, DONE, NO_PEER, RECV, REDUCE_OPS, SEND
+from hangless.record._layout import NO_PEER, REDUCE_OPS
 
 
 class Collectives(CallRunner):
@@ -46,6 +44,8 @@ class Collectives(CallRunner):
     """The sparse all-reduces whose results are still packed. Whoever first asks for one unpacks it."""
 
     def barrier(self, opts: Any = None, *more: Any, **named: Any) -> Any:
+        if not self._unpacking and (handle := self._run_fast(fast.BARRIER, None, None, opts)):
+            return handle
         return self._barrier(options_of("barrier", opts, more, named))
 
     def _barrier(self, opts: Any) -> Any:
@@ -61,52 +61,23 @@ class Collectives(CallRunner):
         self._barrier(check.LooseOptions(timeout=timeout, asyncOp=False)).wait()
 
     def broadcast(self, tensors: Any = None, opts: Any = None, *more: Any, **named: Any) -> Any:
+        if handle := self._run_fast(fast.BROADCAST, tensors, None, opts):
+            return handle
         call = "broadcast"
         group = self._group
         tensors = named.pop("tensor", tensors)
         opts = options_of(call, opts, more, named)
         tensor = single_item(call, "tensors", tensors)
-        root = opts.rootRank
-        if plain := _fast_path.one_way(BROADCAST, tensor, root, 0, group.size, root == group.rank):
-            return self._run(call, opts, (tensor,), group.issue, *plain)
-        root = check.valid_rank(call, "source", root, group.size)
+        root = check.valid_rank(call, "source", opts.rootRank, group.size)
         tensor = dense_tensor(call, "tensor", tensor, root != group.rank)
         return self._run(call, opts, [tensor], group.engine.broadcast, tensor, root)
 
     def allreduce(self, tensors: Any = None, opts: Any = None, *more: Any, **named: Any) -> Any:
-        """Takes the first of three paths that fits: the native repeat, the plain tensor, the checked call.
-
-        They are written out here because each further Python frame would show in a small call's time.
-        """
+        if handle := self._run_fast(fast.ALL_REDUCE, tensors, None, opts):
+            return handle
         call = "all_reduce"
-        group = self._group
-
-        # 1. The native repeat: a blocking call on a plain tensor, from a line that has made a call before,
-        # with no timeout of its own and no profiler. C does all that `_run` would, or returns None at once.
-        if group.allows_shortcut and not group.hook:
-            sites = group.sites
-            try:
-                op = all_reduce_again(
-                    tensors, opts, group.timeout_ns, group.issue, sites.roles, sites.by_line
-                )
-            except BaseException as error:
-                group.on_exception(error)
-                raise
-            if op:
-                if op.state == DONE:
-                    return FINISHED
-                raise group.error()
-
-        # 2. The plain tensor: one that is dense, contiguous and real, passed as torch passes it.
-        if type(opts) in OPTION_TYPES and type(tensors) is list and len(tensors) == 1:
-            tensor = tensors[0]
-            if plain := _fast_path.all_reduce(tensor, opts.reduceOp):
-                return self._run(call, opts, (tensor,), group.issue, *plain)
-        else:
-            tensor = single_item(call, "tensors", named.pop("tensor", tensors))
-            opts = options_of(call, opts, more, named)
-
-        # 3. The checked call: any other tensor or form of the arguments, and every mistake in them.
+        tensor = single_item(call, "tensors", named.pop("tensor", tensors))
+        opts = options_of(call, opts, more, named)
         if getattr(tensor, "is_sparse", False) and tensor.is_cpu:
             return self._allreduce_sparse(tensor, opts)
         tensors = [dense_tensor(call, "tensor", tensor)]
@@ -160,6 +131,8 @@ class Collectives(CallRunner):
         return self._run_by_dtype(call, opts, self._group.engine.all_reduce, tensors)
 
     def reduce(self, tensors: Any = None, opts: Any = None, *more: Any, **named: Any) -> Any:
+        if handle := self._run_fast(fast.REDUCE, tensors, None, opts):
+            return handle
         call = "reduce"
         group = self._group
         tensors = named.pop("tensor", tensors)
@@ -185,6 +158,8 @@ class Collectives(CallRunner):
         *more: Any,
         **named: Any,
     ) -> Any:
+        if handle := self._run_fast(fast.ALL_GATHER_LIST, output_tensors, input_tensors, opts):
+            return handle
         call = "all_gather"
         input_tensors = named.pop("input_tensor", input_tensors)
         tensor = dense_tensor(call, "tensor", single_item(call, "input_tensors", input_tensors), False)
@@ -240,10 +215,8 @@ class Collectives(CallRunner):
         return self._run(call, options_of(call, opts, more, named), outputs, start, outputs, inputs)
 
     def all_gather_single(self, output: Any, input: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
-        group = self._group
-        plain = _fast_path.all_gather(output, input, group.size) if type(opts) in OPTION_TYPES else None
-        if plain:
-            return self._run("all_gather", opts, (output,), group.issue, *plain)
+        if handle := self._run_fast(fast.ALL_GATHER, output, input, opts):
+            return handle
         return self.all_gather_single_coalesced([output], [input], opts, *more, **named)
 
     def gather(
@@ -295,6 +268,8 @@ class Collectives(CallRunner):
         *more: Any,
         **named: Any,
     ) -> Any:
+        if handle := self._run_fast(fast.REDUCE_SCATTER_LIST, output_tensors, input_tensors, opts):
+            return handle
         call = "reduce_scatter"
         output_tensors = named.pop("output", output_tensors)
         input_tensors = named.pop("input", input_tensors)
@@ -315,11 +290,8 @@ class Collectives(CallRunner):
     def reduce_scatter_single(
         self, output: Any = None, input: Any = None, opts: Any = None, *more: Any, **named: Any
     ) -> Any:
-        group = self._group
-        if type(opts) in OPTION_TYPES:
-            plain = _fast_path.reduce_scatter(output, input, opts.reduceOp, group.size)
-            if plain:
-                return self._run("reduce_scatter", opts, (output,), group.issue, *plain)
+        if handle := self._run_fast(fast.REDUCE_SCATTER, output, input, opts):
+            return handle
         output = named.pop("outputTensor", output)
         input = named.pop("inputTensor", input)
         return self.reduce_scatter_single_coalesced([output], [input], opts, *more, **named)
@@ -362,13 +334,13 @@ class Collectives(CallRunner):
         opts: Any = None,
         **named: Any,
     ) -> Any:
-        call = "all_to_all"
-        size = self._group.size
-        opts = options_of("all_to_all", opts, (), named)
         are_lists = type(output_split_sizes) is list and type(input_split_sizes) is list
         is_even = are_lists and not output_split_sizes and not input_split_sizes
-        if is_even and (plain := _fast_path.all_to_all(output, input, size)):
-            return self._run(call, opts, (output,), self._group.issue, *plain)
+        if is_even and (handle := self._run_fast(fast.ALL_TO_ALL, output, input, opts)):
+            return handle
+        call = "all_to_all"
+        size = self._group.size
+        opts = options_of(call, opts, (), named)
         output = dense_tensor(call, "output", output)
         input = dense_tensor(call, "input", input, False)
         check.same_dtype(call, "output", [output], input)
@@ -377,24 +349,22 @@ class Collectives(CallRunner):
         return self._all_to_all(opts, [output], [input], sent, expected)
 
     def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Any:
+        if handle := self._run_fast(fast.SEND, tensors, None, dstRank, tag):
+            return handle
         call = "send"
         group = self._group
-        tensor = single_item(call, "tensors", tensors)
-        if plain := _fast_path.one_way(SEND, tensor, dstRank, tag, group.size, True):
-            return self._run(call, ASYNC, (tensor,), group.issue, *plain)
-        tensor = dense_tensor(call, "tensor", tensor, False)
+        tensor = dense_tensor(call, "tensor", single_item(call, "tensors", tensors), False)
         peer = check.valid_rank(call, "destination", dstRank, group.size)
         return self._run(call, ASYNC, [tensor], group.engine.send, tensor, peer, check.valid_tag(call, tag))
 
     def recv(self, tensors: Any, srcRank: int, tag: int = 0) -> Any:
-        call = "recv"
-        group = self._group
-        tensor = single_item(call, "tensors", tensors)
-        if plain := _fast_path.one_way(RECV, tensor, srcRank, tag, group.size, False):
-            return self._run(call, ASYNC, (tensor,), group.issue, *plain)
-        return self._recv(tensors, check.valid_rank(call, "source", srcRank, group.size), tag)
+        if handle := self._run_fast(fast.RECV, tensors, None, srcRank, tag):
+            return handle
+        return self._recv(tensors, check.valid_rank("recv", "source", srcRank, self._group.size), tag)
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Any:
+        if handle := self._run_fast(fast.RECV_FROM_ANYONE, tensors, None, None, tag):
+            return handle
         return self._recv(tensors, NO_PEER, tag)
 
     def _recv(self, tensors: Any, peer: int, tag: int) -> Any:

@@ -53,6 +53,6 @@ def repeat(group: Group, signature: object, name: str, args: tuple[Any, ...]) ->
 
 def remember(cuda: CudaGroup, signature: object, info: CudaCallInfo, device: int, blocking: bool) -> None:
     """Lets later calls with this signature take the repeat path, if this one was simply launched."""
-    needs_more = cuda.settings.strict or cuda.blocking_wait
+    needs_more = cuda.settings.strict or cuda.blocking_wait or cuda.settings.call_sites != "off"
     if signature and not needs_more and not _cuda.is_capturing():
         cuda.comm.remember(signature, info, device, blocking)

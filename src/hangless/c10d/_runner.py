@@ -23,7 +23,8 @@ from hangless.engines._interface import Op
 from hangless.group._config import nanoseconds
 from hangless.group._group import Group
 from hangless.group._work import Batch, Work
-from hangless.record._layout import DONE, FAILED, PENDING
+from hangless.rank._call_sites import CallSite
+from hangless.record._layout import DONE, FAILED
 
 FINISHED = Batch()
 """The handle of every call that has succeeded by the time it returns."""
@@ -35,7 +36,6 @@ class ReadyHandle(NamedTuple):
     """What a CUDA call's start function returns in place of an `Op`, because it makes the handle itself."""
 
     work: Any
-    state: int = PENDING
 
 
 class CallRunner:
@@ -44,6 +44,26 @@ class CallRunner:
     _group: Group
     _coalescing: list[dist.Work] | None = None
     """The handles of the calls since `_start_coalescing`, or None outside such a batch."""
+
+    def _run_fast(self, form: int, first: Any, second: Any, opts: Any, tag: Any = 0) -> Any:
+        """Starts a call that fits a row of `engines/_fast_path.py`, and returns its handle. Else None.
+
+        Native code does what the checks and `_run` would. It skips exactly two frames when it looks for the
+        user's line: this one, and the method that called it.
+        """
+        group = self._group
+        if not group.allows_shortcut:
+            return None
+        if group.hook:
+            group.hook.let_callbacks_go_first()
+        try:
+            issued = group.fast_path.issue(form, first, second, opts, tag, group.timeout_ns)
+        except BaseException as error:
+            group.on_exception(error)
+            raise
+        if issued is True:
+            return FINISHED
+        return issued and self._handle_of(*issued)
 
     def _run(
         self,
@@ -83,11 +103,16 @@ class CallRunner:
         except BaseException as error:
             group.on_exception(error)
             raise
+        if isinstance(op, ReadyHandle):
+            return op.work
+        return self._handle_of(op, blocking, outputs, call_site)
+
+    def _handle_of(self, op: Op, blocking: bool, outputs: Sequence[Tensor], call_site: CallSite) -> Any:
+        """The handle of a call that has been issued. Raises if the call is not to have one."""
+        group = self._group
         state = op.state
         if blocking and state == DONE:
             return FINISHED
-        if isinstance(op, ReadyHandle):
-            return op.work
         # A call that was refused has no place in the group's order. One that failed since has a handle.
         if state == FAILED and (blocking or not op.id):
             raise group.error()

@@ -14,6 +14,8 @@ import torch.distributed as dist
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 """How many dispatch modes are active. While there is none, no call is being traced."""
+DLPACK_API: object = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+"""The capsule of C functions by which native code can read a tensor's address, shape and strides."""
 
 known_to_graphs: dict[int, set[dist.Work]] = {}
 """For each storage, the handles that `let_graphs_await` has registered and that nobody has waited for."""

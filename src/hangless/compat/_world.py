@@ -35,10 +35,11 @@ NOT_IN_SPLIT = dist.GroupMember.NON_GROUP_MEMBER if HAS_PYTHON_BACKENDS else Non
 UNSET_TIMEOUT = timedelta(milliseconds=-1)
 """The timeout in the options of a call that has none of its own."""
 _CALLS = ("Allreduce", "AllreduceCoalesced", "Allgather", "AllToAll", "Barrier", "Broadcast", "Gather")
-OPTION_TYPES = frozenset(
-    getattr(_internals, f"{call}Options") for call in (*_CALLS, "Reduce", "ReduceScatter", "Scatter")
-)
-"""The classes of the options that torch passes to collectives."""
+OPTIONS: dict[str, type] = {
+    call: getattr(_internals, f"{call}Options") for call in (*_CALLS, "Reduce", "ReduceScatter", "Scatter")
+}
+"""The classes of the options that torch passes to collectives, by the first part of their names."""
+OPTION_TYPES = frozenset(OPTIONS.values())
 
 
 def default_store() -> Store:

@@ -1,127 +1,121 @@
-"""A short way to the engine for the frequent calls on contiguous, real, dense CPU tensors.
+"""The table of the calls that `_native.FastPath` checks and issues without running Python code.
 
-Such a call needs no further check. Each public function returns the arguments of `MemoryComm.issue` that
-follow the options, or None for any other form of the call, which must then be checked in full. Asking torch
-about a tensor is much of what a small call costs, so each property is read only once.
+A row describes one method of a process group, with its arguments as torch passes them. It applies only to
+*plain* tensors: on the CPU, dense, contiguous, real, and of no subclass. They must have one dtype, and
+consist of *blocks* of one size. Any other call is declined, and is then checked in full.
+
+csrc/bind_fast_path.c reads the rows by position, and has the same values for the three enums.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, TypeAlias
+from enum import IntEnum
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from hangless import _native
-from hangless._native import flat
-from hangless.compat._runtime import dispatch_modes, is_profiling
-from hangless.compat._world import UNSET_TIMEOUT
+from hangless.compat._runtime import DLPACK_API, dispatch_modes, is_profiling
+from hangless.compat._world import OPTIONS, UNSET_TIMEOUT
 from hangless.engines._cpu import DTYPE_CODES
 from hangless.record import _layout as layout
 
-if TYPE_CHECKING:
-    from hangless._native import CallSpec, View
 
-# The spec, the input, the output, and what keeps their memory alive.
-IssueArguments: TypeAlias = "tuple[CallSpec, View, View, object]"
+class _Passing(IntEnum):
+    """How torch passes a tensor argument."""
 
-_CODE_AND_ITEMSIZE = {
-    dtype: (code, dtype.itemsize) for dtype, code in DTYPE_CODES.items() if not dtype.is_complex
-}
-
-
-def _copy_specs(kind: int) -> dict[object, CallSpec]:
-    """The spec of a call that only copies, by dtype."""
-    return {
-        dtype: (kind, code, itemsize, 0, 1.0, layout.NO_PEER, 0, 0)
-        for dtype, (code, itemsize) in _CODE_AND_ITEMSIZE.items()
-    }
+    ABSENT = 0
+    BARE = 1
+    IN_LIST = 2
+    """As the only item of a list."""
+    ONE_PER_RANK = 3
+    """As a list with a block for each rank, which is the only item of another list."""
 
 
-def _reduction_specs(kind: int) -> dict[tuple[object, int], CallSpec]:
-    """The spec of a reduction, by dtype and code of the op. The hash of torch's `ReduceOp` is that code."""
-    return {
-        (dtype, op): (kind, code, itemsize, op, 1.0, layout.NO_PEER, 0, 0)
-        for dtype, (code, itemsize) in _CODE_AND_ITEMSIZE.items()
-        for op, name in enumerate(layout.REDUCE_OPS)
-        if _native.can_reduce(code, op) and name != "premul_sum"  # Its factor differs from call to call.
-    }
+class _Role(IntEnum):
+    INPUT = 0
+    """A reduction in place also writes its result there."""
+    OUTPUT = 1
+    INPUT_ON_ROOT = 2
+    """On the other ranks it is the output."""
 
 
-_ALL_REDUCE = _reduction_specs(layout.ALL_REDUCE)
-_REDUCE_SCATTER = _reduction_specs(layout.REDUCE_SCATTER)
-_ALL_GATHER = _copy_specs(layout.ALL_GATHER)
-_ALL_TO_ALL = _copy_specs(layout.ALL_TO_ALL)
+class _PeerRule(IntEnum):
+    """Which other rank a call names."""
+
+    NOBODY = 0
+    ROOT = 1
+    """The options have it."""
+    PEER = 2
+    """It is passed in the place of the options."""
+
+
+class _Operand(NamedTuple):
+    """One tensor argument of a call."""
+
+    passing: _Passing = _Passing.ABSENT
+    role: _Role = _Role.INPUT
+    has_blocks: bool = False
+    """Whether its tensor holds a block for each rank, and not just one."""
+
+
+class _Form(NamedTuple):
+    kind: int
+    options: type | None
+    """The class of torch's options. A call without options is asynchronous."""
+    reduces: bool = False
+    peer: _PeerRule = _PeerRule.NOBODY
+    first: _Operand = _Operand()
+    """The result of the call's handle is this argument's tensors."""
+    second: _Operand = _Operand()
+
+
+_forms: list[_Form] = []
+
+
+def _row(
+    kind: int,
+    options: str | None,
+    *operands: _Operand,
+    reduces: bool = False,
+    peer: _PeerRule = _PeerRule.NOBODY,
+) -> int:
+    """Adds a row to the table, and returns its number."""
+    _forms.append(_Form(kind, OPTIONS[options] if options else None, reduces, peer, *operands))
+    return len(_forms) - 1
+
+
+_INPUT = _Operand(_Passing.BARE, _Role.INPUT)
+_OUTPUT = _Operand(_Passing.BARE, _Role.OUTPUT)
+_INPUT_BLOCKS = _Operand(_Passing.BARE, _Role.INPUT, has_blocks=True)
+_OUTPUT_BLOCKS = _Operand(_Passing.BARE, _Role.OUTPUT, has_blocks=True)
+_LISTED_INPUT = _Operand(_Passing.IN_LIST, _Role.INPUT)
+_LISTED_OUTPUT = _Operand(_Passing.IN_LIST, _Role.OUTPUT)
+_FROM_ROOT = _Operand(_Passing.IN_LIST, _Role.INPUT_ON_ROOT)
+_INPUT_LIST = _Operand(_Passing.ONE_PER_RANK, _Role.INPUT)
+_OUTPUT_LIST = _Operand(_Passing.ONE_PER_RANK, _Role.OUTPUT)
+
+BARRIER = _row(layout.BARRIER, "Barrier")
+BROADCAST = _row(layout.BROADCAST, "Broadcast", _FROM_ROOT, peer=_PeerRule.ROOT)
+ALL_REDUCE = _row(layout.ALL_REDUCE, "Allreduce", _LISTED_INPUT, reduces=True)
+REDUCE = _row(layout.REDUCE, "Reduce", _LISTED_INPUT, reduces=True, peer=_PeerRule.ROOT)
+ALL_GATHER = _row(layout.ALL_GATHER, "Allgather", _OUTPUT_BLOCKS, _INPUT)
+ALL_GATHER_LIST = _row(layout.ALL_GATHER, "Allgather", _OUTPUT_LIST, _LISTED_INPUT)
+REDUCE_SCATTER = _row(layout.REDUCE_SCATTER, "ReduceScatter", _OUTPUT, _INPUT_BLOCKS, reduces=True)
+REDUCE_SCATTER_LIST = _row(layout.REDUCE_SCATTER, "ReduceScatter", _LISTED_OUTPUT, _INPUT_LIST, reduces=True)
+ALL_TO_ALL = _row(layout.ALL_TO_ALL, "AllToAll", _OUTPUT_BLOCKS, _INPUT_BLOCKS)
+SEND = _row(layout.SEND, None, _LISTED_INPUT, peer=_PeerRule.PEER)
+RECV = _row(layout.RECV, None, _LISTED_OUTPUT, peer=_PeerRule.PEER)
+RECV_FROM_ANYONE = _row(layout.RECV, None, _LISTED_OUTPUT)
+
+FORMS = tuple(_forms)
 
 # The native module is not linked to torch, so it is handed the objects that it must recognise.
 _native.learn(
     torch.Tensor,
+    DLPACK_API,
     torch.strided,
-    dist.AllreduceOptions,
+    {dtype: (code, dtype.itemsize) for dtype, code in DTYPE_CODES.items() if not dtype.is_complex},
     UNSET_TIMEOUT,
-    _ALL_REDUCE,
     (dispatch_modes, is_profiling),
 )
-
-
-def all_reduce(tensor: Any, op: object) -> IssueArguments | None:
-    memory = flat(tensor)
-    if not memory:
-        return None
-    spec = _ALL_REDUCE.get((tensor.dtype, hash(op)))
-    return (spec, memory, None, tensor) if spec else None
-
-
-def _output_and_input(
-    spec: CallSpec | None, output: Any, input: Any, output_parts: int, input_parts: int
-) -> IssueArguments | None:
-    """For a call with two tensors of one dtype, whose sizes must be as `output_parts` to `input_parts`."""
-    if not spec:
-        return None
-    target = flat(output)
-    if not target:
-        return None
-    source = flat(input)
-    if not source or input.dtype is not output.dtype:
-        return None
-    sizes_fit = target[1] * input_parts == source[1] * output_parts
-    return (spec, source, target, (output, input)) if sizes_fit else None
-
-
-def all_gather(output: Any, input: Any, ranks: int) -> IssueArguments | None:
-    """An all-gather into one tensor."""
-    spec = _ALL_GATHER.get(getattr(input, "dtype", None))
-    return _output_and_input(spec, output, input, ranks, 1)
-
-
-def reduce_scatter(output: Any, input: Any, op: object, ranks: int) -> IssueArguments | None:
-    """A reduce-scatter from one tensor."""
-    spec = _REDUCE_SCATTER.get((getattr(input, "dtype", None), hash(op)))
-    return _output_and_input(spec, output, input, 1, ranks)
-
-
-def all_to_all(output: Any, input: Any, ranks: int) -> IssueArguments | None:
-    """An all-to-all between two tensors that are split evenly."""
-    spec = _ALL_TO_ALL.get(getattr(input, "dtype", None))
-    arguments = _output_and_input(spec, output, input, 1, 1)
-    if not arguments:
-        return None
-    shape = input.shape
-    splits_evenly = shape and shape == output.shape and shape[0] % ranks == 0
-    return arguments if splits_evenly else None
-
-
-def one_way(
-    kind: int, tensor: Any, peer: object, tag: object, ranks: int, sends: bool
-) -> IssueArguments | None:
-    """A broadcast, a send, or a receive from a given rank. With `sends`, the tensor is the input."""
-    if type(peer) is not int or type(tag) is not int or not (0 <= peer < ranks and 0 <= tag < 2**63):
-        return None
-    memory = flat(tensor)
-    if not memory:
-        return None
-    code_and_itemsize = _CODE_AND_ITEMSIZE.get(tensor.dtype)
-    if not code_and_itemsize:
-        return None
-    spec = (kind, *code_and_itemsize, 0, 1.0, peer, tag, 0)
-    return (spec, memory, None, tensor) if sends else (spec, None, memory, tensor)

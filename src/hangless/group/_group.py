@@ -13,7 +13,8 @@ from torch.distributed import DistBackendError
 
 from hangless import _native
 from hangless.engines._cpu import CpuEngine
-from hangless.engines._interface import CommContext, Op
+from hangless.engines._fast_path import FORMS
+from hangless.engines._interface import CommContext
 from hangless.engines.multihost._comm import is_engine_thread
 from hangless.group._config import GroupConfig, nanoseconds
 from hangless.group._cpu import CpuGroup
@@ -38,8 +39,7 @@ class Group:
 
     # Both are set once the group has formed.
     engine: CpuEngine
-    issue: Callable[..., Op]
-    """The engine's `comm.issue`. Like `sites` and `timeout_ns`, it saves attribute lookups on each call."""
+    fast_path: _native.FastPath
 
     def __init__(
         self,
@@ -57,7 +57,6 @@ class Group:
         """The CPU half's state, which stands for the whole group."""
         self.context = supervised.context
         sites = supervised.context.sites
-        # The native repeat path reads tables that only the nearest sites have, and is off with the others.
         self.sites: Any = sites.nearest if config.settings.call_sites == "off" else sites
         self.membership = supervised.membership
         self.rank = supervised.rank
@@ -71,8 +70,8 @@ class Group:
         self.set_timeout(config.settings.timeout or config.timeout)
         self.hook: Promise | None = None
         """The last future that got callbacks during a backward pass; see `Promise.hold_back_later_calls`."""
-        self.allows_shortcut = config.settings.call_sites == "off"
-        """Whether an all-reduce may take the native repeat path, `_native.all_reduce_again`."""
+        self.allows_shortcut = True
+        """Whether calls may bypass `CallRunner._run`, by `fast_path` or as repeats of CUDA calls."""
         self._registry = registry
         self._new_cuda_half = new_cuda_half
         supervised.owner = self
@@ -134,12 +133,21 @@ class Group:
             if self.supervised.phase is not Phase.FORMING:  # Another thread has closed it.
                 return
             self.engine = self.cpu.open(self._comm_context(self.supervised, ledger))
-            self.issue = self.engine.comm.issue
+            self.fast_path = self._new_fast_path()
             if cuda := self._new_cuda_half(self):
                 cuda.open(self._comm_context(cuda.supervised, ledger), self.timeout_ns)
                 self._registry.add(cuda.supervised)
                 self.cuda = cuda
             self.supervised.mark_formed(creation)
+
+    def _new_fast_path(self) -> _native.FastPath:
+        sites = self.sites
+        compares_sites = self.settings.call_sites != "off"
+        # Only the nearest sites have tables that native code can search.
+        tables = (None, None) if compares_sites else (sites.roles, sites.by_line)
+        return _native.FastPath(
+            FORMS, self.engine.comm, self.rank, self.size, sites.here, *tables, compares_sites
+        )
 
     def _comm_context(self, half: SupervisedGroup, ledger: _native.Ledger) -> CommContext:
         return CommContext(

@@ -28,6 +28,7 @@ from hangless.system._locks import process_lock
 
 _first_use_lock = process_lock()
 """Keeps two threads from both making a handle's future, or both running its last step."""
+_init_work = dist.Work.__init__
 
 
 class CpuWork(dist.Work):
@@ -43,11 +44,13 @@ class CpuWork(dist.Work):
 class Work(CpuWork):
     """The handle of one call."""
 
+    __slots__ = ("_call_site", "_outputs", "group", "op")  # Making a dict would show in a small send's time.
+
     _finish: Callable[[Op], None] | None = None
     _future: torch.futures.Future[Any] | None = None
 
     def __init__(self, group: Group, op: Op, outputs: Sequence[torch.Tensor], call_site: CallSite) -> None:
-        super().__init__()
+        _init_work(self)
         self.group = group
         self.op = op
         self._outputs = outputs

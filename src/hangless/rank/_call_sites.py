@@ -39,7 +39,7 @@ _Key = tuple[str, int, int]
 class CallSite(NamedTuple):
     """The line that made a call.
 
-    The native module reads `number` by its position, so that must stay the first field.
+    The native module reads `number` and `hash` by their positions, so they must stay the first two fields.
     """
 
     number: int
@@ -79,7 +79,7 @@ class NearestSites:
         self.next_number = itertools.count(1).__next__
         self.roles = _FileRoles(partial(_role_in_runtime, self._libraries))
         self.by_line: dict[_Key, CallSite] = {}
-        """The native repeat path reads it too."""
+        """Native code reads it too."""
 
     def here(self, skip: int = 1) -> CallSite:
         """The line on this thread's stack.

@@ -113,7 +113,7 @@ class _Interceptor:
     def add(self, planted: PlantedFault) -> None:
         with _lock:
             self.calls_left[planted] = planted.operation
-            self.process_group._group.allows_shortcut = False  # The native shortcut bypasses `_run`.
+            self.process_group._group.allows_shortcut = False  # The shortcuts bypass `_run`.
             for target in self._targets():
                 vars(target)["_run"] = functools.partial(_Interceptor._run, self, target)
 
@@ -125,8 +125,7 @@ class _Interceptor:
         """Remove a fault, and with the last one the interceptor. The caller holds `_lock`."""
         self.calls_left.pop(planted, None)
         if not self.calls_left:
-            group = self.process_group._group
-            group.allows_shortcut = group.settings.call_sites == "off"
+            self.process_group._group.allows_shortcut = True
             for target in self._targets():
                 vars(target).pop("_run", None)
 
