@@ -73,10 +73,20 @@ static range sent_to(const op *op, int rank) {
 
 static bool is_slotted(const op *op) { return op->two_phase || has_send_blocks(op); }
 
+static bool is_tiny(const op *op) {
+    return reduces_in_place(op) && op->source->bytes <= sizeof((step *)0)->tiny;
+}
+
+/* Whether a step is one piece in each direction, for which stores.h can choose the kind of stores. With more
+ * ranks, a step's time could not be put down to one writer. */
+static bool chooses_stores(const comm *comm, const op *op) {
+    return comm->segment.size == 2 && !op->two_phase && !is_tiny(op);
+}
+
 /* Where rank `from` puts what rank `to` will read in the step with that number. */
 static char *payload(const comm *comm, const op *op, int from, int to, uint64_t number) {
     step *own = segment_step(&comm->segment, from, number);
-    if (reduces_in_place(op) && op->source->bytes <= sizeof own->tiny) return own->tiny;
+    if (is_tiny(op)) return own->tiny;
     /* Each time that a buffer is used again, the writer and the reader swap memory, so that each fills what
      * it last read and still has in its cache. Between cores that share no cache, this more than doubles
      * the speed. A buffer with several readers cannot be swapped, so its writer is its own partner. */
@@ -215,8 +225,20 @@ static range part(const comm *comm, const op *op, uint64_t chunk, int rank) {
     return slice(whole, (size_t)rank, whole_lines(divide_up(whole.bytes, size)));
 }
 
-/* Copies this step's slices of the input to where the other ranks will read them. Nobody reads the input of
- * a group's only rank, or that of the root of a reduce or a gather. */
+/* Copies a range of the input to where rank `to` will read it. */
+static void fill_for(const comm *comm, const op *op, uint64_t number, int to, range in) {
+    char *into = payload(comm, op, comm->rank, to, number);
+    if (chooses_stores(comm, op)) {
+        int other = comm->rank ^ 1;
+        channel *channel = segment_channel(&comm->segment, comm->rank, other);
+        segment_step(&comm->segment, comm->rank, number)->report =
+            stores_write(&comm->stores[other], channel, op->source, in.offset, in.bytes, into);
+    } else {
+        view_read(op->source, in.offset, in.bytes, into);
+    }
+}
+
+/* Copies this step's slices of the input to where the other ranks will read them. */
 static void fill(const comm *comm, const op *op, uint64_t number) {
     int kind = op->entry.call.kind;
     if (is_slotted(op)) {
@@ -224,12 +246,13 @@ static void fill(const comm *comm, const op *op, uint64_t number) {
             if (rank == comm->rank) continue;
             range in = op->two_phase ? part(comm, op, op->step, rank)
                                      : slice(sent_to(op, rank), op->step, op->chunk);
-            view_read(op->source, in.offset, in.bytes, payload(comm, op, comm->rank, rank, number));
+            fill_for(comm, op, number, rank, in);
         }
-    } else if (comm->segment.size > 1 &&
-               !((kind == KIND_REDUCE || kind == KIND_GATHER) && op->entry.call.peer == comm->rank)) {
-        range in = slice(all_of(op->source), op->step, op->chunk);
-        view_read(op->source, in.offset, in.bytes, payload(comm, op, comm->rank, comm->rank, number));
+    } else if (comm->segment.size > 1) {
+        /* Nobody reads the input of the root of a reduce or a gather. */
+        bool is_unread = (kind == KIND_REDUCE || kind == KIND_GATHER) && op->entry.call.peer == comm->rank;
+        range in = is_unread ? (range){0, 0} : slice(all_of(op->source), op->step, op->chunk);
+        fill_for(comm, op, number, comm->rank, in);
     }
 }
 
@@ -300,22 +323,42 @@ static void copy_own_block(const comm *comm, const op *op) {
     }
 }
 
+/* Reduces or copies what the other ranks have published in a one-phase step. Returns the most bytes that it
+ * has read from one of them. */
+static size_t drain_others(const comm *comm, const op *op, uint64_t number) {
+    if (op->loops.fold) {
+        if (!op->target) return 0;
+        range in = slice(sent_to(op, comm->rank), op->step, op->chunk);
+        drain_reduction(comm, op, number, in, op->step * op->chunk, NULL);
+        return in.bytes;
+    }
+    size_t most = 0;
+    for (int rank = 0; rank < comm->segment.size; rank++) {
+        if (rank == comm->rank) continue;
+        range out = slice(block(op->receive_offsets, rank), op->step, op->chunk);
+        view_write(op->target, out.offset, out.bytes, payload(comm, op, rank, comm->rank, number));
+        most = larger(most, out.bytes);
+    }
+    return most;
+}
+
 /* Writes this step's slices of the output, once all ranks have published the step. */
 static void drain(const comm *comm, const op *op, uint64_t number) {
     if (op->two_phase) {
         drain_two_phase(comm, op, number);
-    } else if (op->loops.fold) {
-        range in = slice(sent_to(op, comm->rank), op->step, op->chunk);
-        if (op->target) drain_reduction(comm, op, number, in, op->step * op->chunk, NULL);
-    } else {
-        copy_own_block(comm, op); /* First: another rank's block may land on its input. */
-        for (int rank = 0; rank < comm->segment.size; rank++) {
-            range out = slice(block(op->receive_offsets, rank), op->step, op->chunk);
-            if (rank != comm->rank) {
-                view_write(op->target, out.offset, out.bytes, payload(comm, op, rank, comm->rank, number));
-            }
-        }
+        return;
     }
+    if (!op->loops.fold) copy_own_block(comm, op); /* First: another rank's block may land on its input. */
+    if (!chooses_stores(comm, op)) {
+        drain_others(comm, op, number);
+        return;
+    }
+    int other = comm->rank ^ 1;
+    write_report report = segment_step(&comm->segment, other, number)->report;
+    uint64_t began = stores_begin_read(report);
+    size_t bytes = drain_others(comm, op, number);
+    channel *channel = segment_channel(&comm->segment, other, comm->rank);
+    stores_end_read(&comm->stores[other], channel, report, bytes, began);
 }
 
 /* Agreeing, in step 0. */

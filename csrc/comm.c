@@ -307,13 +307,14 @@ int comm_open(comm *comm, int fd) {
     comm->segment.base = base;
     comm->last_offer = &comm->first_offer;
     comm->peers = calloc((size_t)comm->segment.size, sizeof *comm->peers);
+    comm->stores = calloc((size_t)comm->segment.size, sizeof *comm->stores);
     pthread_mutex_init(&comm->state_lock, NULL);
     pthread_mutex_init(&comm->drive_lock, NULL);
     pthread_condattr_t monotonic;
     pthread_condattr_init(&monotonic);
     pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
     pthread_cond_init(&comm->needed, &monotonic);
-    int error = comm->peers ? start_progress_thread(comm) : ENOMEM;
+    int error = comm->peers && comm->stores ? start_progress_thread(comm) : ENOMEM;
     if (error) comm_unmap(comm);
     return error;
 }
@@ -390,7 +391,9 @@ void comm_unmap(comm *comm) {
     }
     munmap(comm->segment.base, segment_bytes(&comm->segment));
     free(comm->peers);
+    free(comm->stores);
     comm->peers = NULL;
+    comm->stores = NULL;
     comm->segment.base = NULL;
 }
 

@@ -1,8 +1,8 @@
 /* The shared-memory communicator: one rank's end of a group, its calls, and the threads that move them.
  *
  * Read this file first, and then segment.h. collective.c and message.c are the two protocols, and comm.c
- * runs them. ledger.c records the calls, view.c and reduce.c copy and add, and the bind_*.c files and
- * module.c are the Python interface. Nothing else knows Python.
+ * runs them. ledger.c records the calls, view.c, stores.c and reduce.c copy and add, and the files that
+ * include bindings.h are the Python interface. Nothing else knows Python.
  *
  * - Every call is a state machine that never blocks. A *pass* advances each call as far as it can go.
  * - Whichever thread holds `drive_lock` makes passes for all calls. That is a *driver*, a thread that waits
@@ -19,6 +19,7 @@
 #include "ledger.h"
 #include "reduce.h"
 #include "segment.h"
+#include "stores.h"
 #include "view.h"
 
 /* One call. From its issue to its end, all but `entry` and `state` belongs to the holder of `drive_lock`. */
@@ -74,6 +75,7 @@ typedef struct {
     queue to_stream;
     queue to_accept;
     queue receiving;
+    uint64_t known_tail; /* That of the channel to this rank, when it was last read. */
 } peer_queues;
 
 /* A *conflict* is a call that goes ahead with a warning, although the ranks' lines or dtypes differ.
@@ -127,6 +129,7 @@ typedef struct {
     queue unmatched;    /* Receives that wait for an offer. */
     offer *first_offer; /* Offers that wait for a receive, oldest first. */
     offer **last_offer; /* The link at the end of that list. */
+    store_history *stores; /* For each rank. */
     peer_queues *peers;
 
     pthread_t progress_thread;

@@ -20,6 +20,9 @@
 
 /* The largest message that travels with its offer. The receiver may have to keep that much for each. */
 #define MAX_INLINE_BYTES 8192
+/* The bounds of `piece_bytes`. Each packet costs a few cache misses, and a large one delays its reader. */
+#define MIN_PIECE_BYTES 16384
+#define MAX_PIECE_BYTES 65536
 
 /* PADDING fills the end of the ring, so that no packet wraps around. */
 enum packet_type { PADDING, OFFER, ACCEPT, DATA };
@@ -29,8 +32,11 @@ typedef struct {
     uint32_t dtypes_differ : 1;
     uint32_t length : 24; /* This many bytes of data follow the packet. No ring is nearly as large. */
     origin origin;
-    uint64_t id;    /* That of the sender's call. */
-    uint64_t bytes; /* The size of the whole message. */
+    uint64_t id; /* That of the sender's call. */
+    union {
+        uint64_t bytes;      /* OFFER: the size of the whole message. */
+        write_report report; /* DATA */
+    };
     int64_t tag;
 } packet;
 _Static_assert(sizeof(packet) == CACHE_LINE / 2, "a tiny message shares one cache line with its packet");
@@ -49,6 +55,13 @@ static size_t packet_bytes(size_t length) { return whole_lines(sizeof(packet) + 
  * another. */
 static size_t max_payload(const comm *comm) { return comm->segment.ring_bytes / 4 - sizeof(packet); }
 
+/* The data in one packet. The reader can begin only once the first is written, so a short message has
+ * small ones. */
+static size_t piece_bytes(const comm *comm, const op *send) {
+    size_t quarter = whole_lines(send->message_bytes / 4);
+    return smaller(smaller(larger(quarter, MIN_PIECE_BYTES), MAX_PIECE_BYTES), max_payload(comm));
+}
+
 static bool fits_inline(const comm *comm, size_t bytes) {
     return bytes <= smaller(MAX_INLINE_BYTES, max_payload(comm));
 }
@@ -66,14 +79,24 @@ static bool post(comm *comm, op *op, packet header) {
     uint64_t head = LOAD(channel->head);
     size_t before_end = ring - head % ring;
     size_t padding = needed > before_end ? before_end : 0;
-    if (head + padding + needed - LOAD(channel->tail) > ring) return false;
+    uint64_t end = head + padding + needed;
+    /* The reader keeps writing the tail, so fetching it is slow. An old value is only too cautious. */
+    uint64_t *tail = &comm->peers[op->peer].known_tail;
+    if (end - *tail > ring) *tail = LOAD(channel->tail);
+    if (end - *tail > ring) return false;
     if (padding) {
         *packet_at(comm, channel, head) = (packet){PADDING, .length = (uint32_t)(padding - sizeof(packet))};
     }
     packet *packet = packet_at(comm, channel, head + padding);
     *packet = header;
-    view_read(&op->input, op->moved_bytes, header.length, (char *)(packet + 1));
-    STORE(channel->head, head + padding + needed); /* Last: it releases the packet to the reader. */
+    char *data = (char *)(packet + 1);
+    if (header.type == DATA) {
+        packet->report =
+            stores_write(&comm->stores[op->peer], channel, &op->input, op->moved_bytes, header.length, data);
+    } else {
+        view_read(&op->input, op->moved_bytes, header.length, data);
+    }
+    STORE(channel->head, end); /* Last: it releases the packet to the reader. */
     segment_wake(&comm->segment, op->peer);
     comm_moved(comm, op);
     return true;
@@ -159,7 +182,10 @@ static void on_accept(comm *comm, int from, const packet *packet) {
 static void on_data(comm *comm, int from, const packet *packet) {
     queue *receiving = &comm->peers[from].receiving;
     op *receive = receiving->first;
+    channel *channel = segment_channel(&comm->segment, from, comm->rank);
+    uint64_t began = stores_begin_read(packet->report);
     view_write(&receive->output, receive->moved_bytes, packet->length, (const char *)(packet + 1));
+    stores_end_read(&comm->stores[from], channel, packet->report, packet->length, began);
     receive->moved_bytes += packet->length;
     comm_moved(comm, receive);
     if (receive->moved_bytes == receive->message_bytes) {
@@ -232,7 +258,7 @@ static bool write_to(comm *comm, int to) {
     /* Only one packet of data in a pass, so that a long message does not hold up the other calls. */
     op = peer->to_stream.first;
     if (op) {
-        uint32_t length = (uint32_t)smaller(max_payload(comm), op->message_bytes - op->moved_bytes);
+        uint32_t length = (uint32_t)smaller(piece_bytes(comm, op), op->message_bytes - op->moved_bytes);
         if (!post(comm, op, (packet){DATA, .length = length})) return moved;
         op->moved_bytes += length;
         if (op->moved_bytes == op->message_bytes) {

@@ -5,8 +5,8 @@
  *
  * - It starts as zeros, which is a valid state, so no rank has to initialise it.
  * - It holds no lock, so a rank that dies or is stopped cannot leave one held.
- * - A rank writes only its own region, except for the control block, other ranks' doorbells, the tails of
- *   its inbound channels, and the buffers that two ranks swap (see `payload` in collective.c).
+ * - A rank writes only its own region, except for the control block, other ranks' doorbells, the tails and
+ *   choices of its inbound channels, and the buffers that two ranks swap (see `payload` in collective.c).
  */
 #pragma once
 
@@ -53,6 +53,12 @@ typedef struct {
     };
 } fingerprint;
 
+/* How a piece of data was written, which its reader is told. See stores.h. */
+typedef struct {
+    uint32_t duration; /* 0 if it was not timed. */
+    bool streamed;
+} write_report;
+
 /* The header of a step buffer. It is one cache line, so that whoever sees `number` has fetched the
  * fingerprint and a tiny payload with it. */
 typedef struct {
@@ -64,7 +70,10 @@ typedef struct {
         uint64_t bytes;   /* A sparse tensor: the size of this rank's entries. */
         double weight;    /* Reductions: this rank's factor. */
     };
-    char tiny[16]; /* The input of a reduction that is no larger than this. */
+    union {
+        char tiny[16];       /* The input of a reduction that is no larger than this. */
+        write_report report; /* In any other call of two ranks. */
+    };
 } step;
 _Static_assert(offsetof(step, tiny) + sizeof((step *)0)->tiny == CACHE_LINE, "a step is one cache line");
 
@@ -72,6 +81,7 @@ _Static_assert(offsetof(step, tiny) + sizeof((step *)0)->tiny == CACHE_LINE, "a 
 typedef struct {
     APART _Atomic uint64_t head; /* Bytes ever written. Storing it releases the packets to the reader. */
     APART _Atomic uint64_t tail; /* Bytes ever read. Storing it gives their room back to the writer. */
+    APART _Atomic bool streams;  /* The reader's choice of stores, for the two ranks' collectives too. */
 } channel;
 
 typedef struct {

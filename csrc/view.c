@@ -10,6 +10,8 @@
 /* A shorter write goes through the caches even in a view that streams. It would not repay the fence. */
 #define MIN_STREAM_BYTES 4096
 
+/* An ordinary store first fetches the line that it overwrites, which is wasted on an output that will be
+ * evicted before anyone reads it. */
 void view_will_be_filled(view *view) { view->streams = view->bytes >= MIN_UNCACHED_BYTES; }
 
 void view_wrap(view *view, char *base, size_t bytes) {
@@ -76,9 +78,7 @@ static inline void move(char *tensor, char *flat, size_t bytes, bool writing) {
     }
 }
 
-/* A copy that bypasses the caches, on x86-64. An ordinary store first fetches the line that it overwrites,
- * which is wasted on an output that will be evicted before anyone reads it. */
-static void stream(char *to, const char *from, size_t bytes) {
+void copy_streaming(char *to, const char *from, size_t bytes) {
 #if defined(__x86_64__)
     size_t at = smaller(-(uintptr_t)to % CACHE_LINE, bytes); /* Where the whole cache lines begin. */
     size_t end = at + (bytes - at) / CACHE_LINE * CACHE_LINE;
@@ -86,7 +86,7 @@ static void stream(char *to, const char *from, size_t bytes) {
     for (; at < end; at += 16) {
         _mm_stream_si128((void *)(to + at), _mm_loadu_si128((const void *)(from + at)));
     }
-    _mm_sfence(); /* The store that ends the call would not release these stores without it. */
+    _mm_sfence(); /* Without it, a later releasing store would not release these stores. */
     to += end;
     from += end;
     bytes -= end;
@@ -130,7 +130,7 @@ static void move_range(const view *view, size_t offset, size_t bytes, char *flat
         if (piece->dimensions) {
             move_strided(piece, within, length, flat, writing);
         } else if (writing && view->streams && length >= MIN_STREAM_BYTES) {
-            stream(piece->base + within, flat, length);
+            copy_streaming(piece->base + within, flat, length);
         } else {
             move(piece->base + within, flat, length, writing);
         }

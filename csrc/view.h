@@ -37,6 +37,15 @@ typedef struct {
 /* A tensor of this size is taken not to fit in the caches. */
 #define MIN_UNCACHED_BYTES (16 << 20)
 
+#if defined(__x86_64__)
+#define CAN_STREAM true
+#else
+#define CAN_STREAM false
+#endif
+
+/* A copy whose stores bypass the caches, if CAN_STREAM. */
+void copy_streaming(char *to, const char *from, size_t bytes);
+
 /* Makes it a view of contiguous memory. */
 void view_wrap(view *, char *base, size_t bytes);
 /* Gives a view that is all zeros so many empty pieces. False if there is no memory. */
