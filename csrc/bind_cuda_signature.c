@@ -43,10 +43,12 @@ static bool add_argument(signature *signature, PyObject *argument) {
     return add_part(signature, Py_NewRef(Py_None));
 }
 
-/* Adds these fields of torch's options. */
+/* Adds these fields of torch's options. A reduce op is added as its hash, which is its code. */
 static bool add_options(signature *signature, PyObject *options, PyObject *fields) {
     for (Py_ssize_t i = 0; i < PyTuple_Size(fields); i++) {
-        Py_hash_t code = option_number(options, PyTuple_GetItem(fields, i));
+        PyObject *value = PyObject_GetAttr(options, PyTuple_GetItem(fields, i));
+        Py_hash_t code = value ? PyObject_Hash(value) : -1;
+        Py_XDECREF(value);
         if (code < 0 || !add_part(signature, PyLong_FromSsize_t(code))) return false;
     }
     return has_no_timeout(options);

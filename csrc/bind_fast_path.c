@@ -10,11 +10,13 @@
 
 /* Our own Python frames above `issue`: `CallRunner._run_fast`, and the method that called it. */
 #define OWN_FRAMES 2
+#define ABSENT_FIELD (-1)
+/* The timeout of a call that has none of its own. */
+#define UNSET_TIMEOUT (-1)
 
-/* The values of these three enums are those of the classes in engines/_fast_path.py. */
+/* The values of these two enums are those of the classes in engines/_fast_path.py. */
 enum passing { ABSENT, BARE, IN_LIST, ONE_PER_RANK };
 enum role { INPUT, OUTPUT, INPUT_ON_ROOT };
-enum peer_rule { NOBODY, ROOT, PEER };
 
 /* One tensor argument of a call. */
 typedef struct {
@@ -23,11 +25,20 @@ typedef struct {
     int has_blocks; /* Its tensor holds a block for each rank, and not just one. */
 } operand;
 
+/* Where the C++ value of torch's options keeps each field, or ABSENT_FIELD. */
+typedef struct {
+    int timeout;   /* An int64_t of milliseconds. */
+    int is_async;  /* A bool. */
+    int reduce_op; /* A uint8_t. */
+    int root;      /* An int64_t. */
+} option_offsets;
+
 typedef struct {
     int kind;
     PyObject *options_type; /* None for a send or a receive, which have no options. */
-    int reduces;
-    int peer_rule;
+    option_offsets offsets;
+    int has_peer;
+    PyObject *blocking_callers[CALLERS]; /* Code objects, or NULL. */
     operand operands[2];
 } form;
 
@@ -53,10 +64,24 @@ enum site_field { SITE_NUMBER, SITE_HASH };
 static bool parse_form(PyObject *row, form *form) {
     operand *first = &form->operands[0];
     operand *second = &form->operands[1];
-    return PyArg_ParseTuple(row, "iOpi(iip)(iip)", &form->kind, &form->options_type, &form->reduces,
-                            &form->peer_rule, &first->passing, &first->role, &first->has_blocks,
-                            &second->passing, &second->role, &second->has_blocks);
+    PyObject *offsets;
+    PyObject *callers;
+    option_offsets *at = &form->offsets;
+    *at = (option_offsets){ABSENT_FIELD, ABSENT_FIELD, ABSENT_FIELD, ABSENT_FIELD};
+    if (!PyArg_ParseTuple(row, "iOOpO(iip)(iip)", &form->kind, &form->options_type, &offsets, &form->has_peer,
+                          &callers, &first->passing, &first->role, &first->has_blocks, &second->passing,
+                          &second->role, &second->has_blocks)) {
+        return false;
+    }
+    if (offsets != Py_None &&
+        !PyArg_ParseTuple(offsets, "iiii", &at->timeout, &at->is_async, &at->reduce_op, &at->root)) {
+        return false;
+    }
+    return callers == Py_None ||
+           PyArg_ParseTuple(callers, "OO", &form->blocking_callers[0], &form->blocking_callers[1]);
 }
+
+static bool reduces(const form *form) { return form->offsets.reduce_op != ABSENT_FIELD; }
 
 static PyObject *fast_path_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     FastPathObject *self = (FastPathObject *)PyType_GenericAlloc(type, 0);
@@ -85,31 +110,35 @@ static long long whole_number(PyObject *object) {
     return PyLong_CheckExact(object) ? PyLong_AsLongLongAndOverflow(object, &overflow) : -1;
 }
 
-/* Fills in all that does not depend on the tensors or the user's line. */
-static bool read_options(const FastPathObject *self, const form *form, PyObject *const *args, call *call,
+static bool set_peer(const FastPathObject *self, call *call, long long peer) {
+    call->peer = (int32_t)peer;
+    return peer >= 0 && peer < self->size;
+}
+
+/* Reads torch's options straight from their C++ value. compat/_option_offsets.py has found its layout. */
+static bool read_options(const FastPathObject *self, const form *form, PyObject *options, call *call,
                          bool *blocking) {
-    PyObject *options = args[OPTIONS];
-    if (form->options_type != Py_None) {
-        if ((PyObject *)Py_TYPE(options) != form->options_type || !has_no_timeout(options)) return false;
-        Py_hash_t is_async = option_number(options, names.asyncOp);
-        if (is_async < 0) return false;
-        *blocking = !is_async;
-    }
-    if (form->reduces) {
-        Py_hash_t code = option_number(options, names.reduceOp);
-        if (code < 0 || code >= OP_COUNT || code == OP_PREMUL_SUM) return false; /* That one has a factor. */
-        call->reduce_op = (uint8_t)code;
-    }
-    call->peer = NO_PEER;
-    if (form->peer_rule != NOBODY) {
-        long long peer = form->peer_rule == ROOT ? option_number(options, names.rootRank) : whole_number(options);
-        if (peer < 0 || peer >= self->size) return false;
-        call->peer = (int32_t)peer;
-    }
+    const option_offsets *at = &form->offsets;
+    if ((PyObject *)Py_TYPE(options) != form->options_type) return false;
+    if (at->timeout == ABSENT_FIELD || at->is_async == ABSENT_FIELD) return false;
+    const char *value = *(const char **)(options + 1); /* NULL until `__init__` has run. */
+    if (!value || *(const int64_t *)(value + at->timeout) != UNSET_TIMEOUT) return false;
+    *blocking = !value[at->is_async];
+    if (reduces(form)) call->reduce_op = (uint8_t)value[at->reduce_op];
+    if (call->reduce_op == OP_PREMUL_SUM) return false; /* It has a factor. */
+    return at->root == ABSENT_FIELD || set_peer(self, call, *(const int64_t *)(value + at->root));
+}
+
+/* Fills in all that does not depend on the tensors or the user's line. */
+static bool read_settings(const FastPathObject *self, const form *form, PyObject *const *args, call *call,
+                          bool *blocking) {
     call->kind = (uint8_t)form->kind;
+    call->peer = NO_PEER;
     call->timeout = PyLong_AsUnsignedLongLongMask(args[TIMEOUT]);
     call->tag = whole_number(args[TAG]);
-    return call->tag >= 0;
+    if (call->tag < 0) return false;
+    if (form->has_peer) return set_peer(self, call, whole_number(args[OPTIONS]));
+    return form->options_type == Py_None || read_options(self, form, args[OPTIONS], call, blocking);
 }
 
 static Py_ssize_t tensor_count(const FastPathObject *self, const operand *operand) {
@@ -165,16 +194,20 @@ static bool read_tensors(const FastPathObject *self, const form *form, PyObject 
         }
     }
     reduction loops;
-    return !form->reduces || reduction_for(&loops, call->dtype, call->reduce_op);
+    return !reduces(form) || reduction_for(&loops, call->dtype, call->reduce_op);
 }
 
-/* A new reference to the `CallSite` of the user's line, whose number and hash it also puts in the call. */
-static PyObject *read_site(const FastPathObject *self, const form *form, op *op) {
-    PyObject *site = self->sites == Py_None ? NULL : known_call_site(self->roles, self->sites, OWN_FRAMES);
+/* A new reference to the `CallSite` of the user's line, whose number and hash it also puts in the call.
+ * It makes a send or a receive blocking if torch is about to wait for it, which saves making a handle. */
+static PyObject *read_site(const FastPathObject *self, const form *form, op *op, bool *blocking) {
+    const void *callers[CALLERS] = {0};
+    PyObject *site = NULL;
+    if (self->sites != Py_None) site = known_call_site(self->roles, self->sites, OWN_FRAMES, callers);
+    if (form->blocking_callers[0]) *blocking = !memcmp(callers, form->blocking_callers, sizeof callers);
     if (!site && !PyErr_Occurred()) site = PyObject_CallNoArgs(self->find_site);
     if (!site) return NULL;
     op->entry.call.site = (uint32_t)PyLong_AsLong(PyTuple_GetItem(site, SITE_NUMBER));
-    if (self->compares_sites && form->reduces) {
+    if (self->compares_sites && reduces(form)) {
         op->fingerprint.site = (uint32_t)PyLong_AsLong(PyTuple_GetItem(site, SITE_HASH));
     }
     return site;
@@ -227,9 +260,9 @@ static PyObject *read_and_issue(const FastPathObject *self, const form *form, Py
                                 OpObject *native) {
     bool blocking = false;
     op->weight = 1;
-    if (!is_unwatched() || !read_options(self, form, args, &op->entry.call, &blocking)) return NULL;
+    if (!is_unwatched() || !read_settings(self, form, args, &op->entry.call, &blocking)) return NULL;
     PyObject *tensors = tensors_of(self, form, args);
-    PyObject *site = tensors && read_tensors(self, form, tensors, op) ? read_site(self, form, op) : NULL;
+    PyObject *site = tensors && read_tensors(self, form, tensors, op) ? read_site(self, form, op, &blocking) : NULL;
     PyObject *issued = NULL;
     PyObject *result = NULL;
     if (site && !native) {

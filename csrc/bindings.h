@@ -66,6 +66,24 @@ static inline void free_instance(void *self) {
 
 static inline PyObject *none_or_error(void) { return PyErr_Occurred() ? NULL : Py_NewRef(Py_None); }
 
+/* An attribute that a type defines in C. Reading it through this skips the search for its name. */
+typedef struct {
+    PyObject *descriptor;
+    descrgetfunc get;
+} attribute;
+
+/* Returns false with an exception set. */
+static inline bool find_attribute(attribute *attribute, PyObject *type, const char *name) {
+    attribute->descriptor = PyObject_GetAttrString(type, name);
+    if (!attribute->descriptor) return false;
+    attribute->get = PyType_GetSlot(Py_TYPE(attribute->descriptor), Py_tp_descr_get);
+    return attribute->get || PyErr_Format(PyExc_TypeError, "%R.%s is no descriptor", type, name);
+}
+
+static inline PyObject *read_attribute(const attribute *attribute, PyObject *object) {
+    return attribute->get(attribute->descriptor, object, (PyObject *)Py_TYPE(object));
+}
+
 #define METHOD(name, function, flags) {name, (PyCFunction)(void (*)(void))function, flags, NULL}
 
 /* bind_view.c. These return false with an exception set. */
@@ -111,9 +129,11 @@ extern PyMethodDef memory_functions[];
 
 extern PyMethodDef caller_functions[];
 bool caller_init(void);
+/* How many of the innermost callers `known_call_site` tells of. */
+#define CALLERS 2
 /* A new reference to what `sites` has for the user's line, beyond `skip` frames of ours. NULL if it has
- * nothing, or with an exception. */
-PyObject *known_call_site(PyObject *roles, PyObject *sites, long skip);
+ * nothing, or with an exception. `callers` gets the addresses of the first frames' code objects. */
+PyObject *known_call_site(PyObject *roles, PyObject *sites, long skip, const void *callers[CALLERS]);
 
 /* torch_objects.c, bind_cuda_signature.c and bind_fast_path.c */
 

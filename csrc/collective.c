@@ -348,7 +348,8 @@ static void drain(const comm *comm, const op *op, uint64_t number) {
         drain_two_phase(comm, op, number);
         return;
     }
-    if (!op->loops.fold) copy_own_block(comm, op); /* First: another rank's block may land on its input. */
+    /* First: another rank's block may land on its input. */
+    if (!op->loops.fold && op->step == 0) copy_own_block(comm, op);
     if (!chooses_stores(comm, op)) {
         drain_others(comm, op, number);
         return;
@@ -477,6 +478,8 @@ static void publish(comm *comm, op *op, uint64_t number) {
      * the other's number, and nobody would be woken. */
     atomic_thread_fence(memory_order_seq_cst);
     if (all_published(comm, number)) segment_wake_all(&comm->segment);
+    /* This fills the wait for the others. Step 0 cannot do so, since the ranks have yet to agree. */
+    if (!op->loops.fold && op->step > 0) copy_own_block(comm, op);
     op->published = true;
     comm_moved(comm, op);
 }

@@ -326,7 +326,6 @@ bool comm_submit(comm *comm, op *op, bool driving) {
     if (open) {
         call->group = comm->group;
         call->seq = is_point_to_point(call) ? ++comm->issued_messages : ++comm->issued;
-        op->entry.status.waiters = driving ? 1 : 0;
         entry_begin(comm->ledger, &op->entry);
         if (!is_point_to_point(call)) hold_last(comm, op);
         STORE(op->state, STATE_PENDING);

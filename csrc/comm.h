@@ -177,7 +177,7 @@ static inline uint64_t mix_origin(uint64_t hash, origin origin) {
 /* Maps the segment and starts the progress thread. The caller has filled in the fixed fields. */
 int comm_open(comm *, int fd);
 /* Numbers, records and queues a call. False if the group has failed. With `driving`, the caller is now a
- * driver and must go on to `comm_drive`. */
+ * driver and must go on to `comm_drive`. The caller has set the call's `waiters`. */
 bool comm_submit(comm *, op *, bool driving);
 /* False if the call is over. Otherwise the caller is now a driver and must go on to `comm_drive`. */
 bool comm_add_driver(comm *, op *);

@@ -30,9 +30,12 @@ typedef struct {
 
 torch_names names;
 
-/* The arguments of `learn`. */
+/* What `learn` was told. */
 static struct {
     PyObject *tensor_type;
+    attribute dtype; /* These three are those of a tensor. */
+    attribute layout;
+    attribute is_neg;
     PyObject *strided;
     PyObject *dtypes; /* The code and the item size of each real dtype. */
     PyObject *unset_timeout;
@@ -61,6 +64,11 @@ static PyObject *learn(PyObject *module, PyObject *args) {
                           &given.dtypes, &given.unset_timeout, &PyTuple_Type, &given.watchers)) {
         return NULL;
     }
+    if (!find_attribute(&given.dtype, given.tensor_type, "dtype") ||
+        !find_attribute(&given.layout, given.tensor_type, "layout") ||
+        !find_attribute(&given.is_neg, given.tensor_type, "is_neg")) {
+        return NULL;
+    }
     given.dlpack = dlpack_api_in(capsule);
     known = given;
     Py_INCREF(args); /* Never dropped: it keeps all the borrowed references valid. */
@@ -83,7 +91,7 @@ static bool is_false(PyObject *answer) {
 bool is_exact_tensor(PyObject *object) { return (PyObject *)Py_TYPE(object) == known.tensor_type; }
 
 static bool read_dtype(PyObject *tensor, plain_tensor *plain) {
-    PyObject *dtype = PyObject_GetAttr(tensor, names.dtype);
+    PyObject *dtype = read_attribute(&known.dtype, tensor);
     PyObject *found = dtype ? PyDict_GetItemWithError(known.dtypes, dtype) : NULL;
     Py_XDECREF(dtype);
     if (!found) return false;
@@ -114,20 +122,14 @@ static bool read_memory(PyObject *tensor, plain_tensor *plain) {
 bool read_plain_tensor(PyObject *tensor, plain_tensor *plain) {
     /* The layout is asked first because DLPack refuses a sparse tensor with a C++ exception, which is slow. */
     if (!known.dlpack || !is_exact_tensor(tensor) || !read_dtype(tensor, plain) ||
-        !is(PyObject_GetAttr(tensor, names.layout), known.strided) ||
-        !is(call_method(tensor, names.is_neg), Py_False) || !read_memory(tensor, plain)) {
+        !is(read_attribute(&known.layout, tensor), known.strided) ||
+        !is(PyObject_CallFunctionObjArgs(known.is_neg.descriptor, tensor, NULL), Py_False) ||
+        !read_memory(tensor, plain)) {
         return false;
     }
     /* A low address is real memory if it is not 0 and there is no offset that could account for it. */
     uintptr_t address = (uintptr_t)plain->base;
     return address >= LOW_ADDRESS || (address && is_false(call_method(tensor, names.storage_offset)));
-}
-
-Py_hash_t option_number(PyObject *options, PyObject *field) {
-    PyObject *value = PyObject_GetAttr(options, field);
-    Py_hash_t number = value ? PyObject_Hash(value) : -1;
-    Py_XDECREF(value);
-    return number;
 }
 
 bool is_unwatched(void) {

@@ -7,9 +7,7 @@
 #include "bindings.h"
 
 /* The names of the attributes that are read, as interned strings. */
-#define TORCH_NAMES(X)                                                                                   \
-    X(layout) X(is_neg) X(storage_offset) X(dtype) X(get_device) X(numel) X(reduceOp) X(rootRank)        \
-    X(asyncOp) X(timeout)
+#define TORCH_NAMES(X) X(storage_offset) X(dtype) X(get_device) X(numel) X(timeout)
 #define TORCH_NAME_FIELD(name) PyObject *name;
 typedef struct {
     TORCH_NAMES(TORCH_NAME_FIELD)
@@ -25,14 +23,12 @@ typedef struct {
     uint8_t itemsize;
 } plain_tensor;
 
-/* Each of these may set an exception, and then returns false or -1. */
+/* Each of these may set an exception, and then returns false. */
 
 /* False for anything but a plain tensor. */
 bool read_plain_tensor(PyObject *, plain_tensor *);
 /* Whether it is a `torch.Tensor`, and of no subclass. */
 bool is_exact_tensor(PyObject *);
-/* A field of torch's options as a number. That of a reduce op is its code. */
-Py_hash_t option_number(PyObject *options, PyObject *field);
 bool has_no_timeout(PyObject *options);
 /* Whether nothing, such as the profiler, must see every call. */
 bool is_unwatched(void);

@@ -10,7 +10,7 @@ import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, TypeAlias
 
 import torch
@@ -40,6 +40,17 @@ OPTIONS: dict[str, type] = {
 }
 """The classes of the options that torch passes to collectives, by the first part of their names."""
 OPTION_TYPES = frozenset(OPTIONS.values())
+
+
+def callers_in_blocking(name: str) -> tuple[CodeType, CodeType] | None:
+    """The code of `isend` and of `send`, or likewise for "recv". None if the program has replaced either.
+
+    When the second calls the first, it waits for the handle at once, and does nothing else with it.
+    """
+    inner, outer = (getattr(inspect.unwrap(getattr(c10d, each)), "__code__", None) for each in (f"i{name}", name))
+    if inner and outer and inner.co_filename == outer.co_filename == c10d.__file__:
+        return inner, outer
+    return None
 
 
 def default_store() -> Store:

@@ -4,19 +4,21 @@ A row describes one method of a process group, with its arguments as torch passe
 *plain* tensors: on the CPU, dense, contiguous, real, and of no subclass. They must have one dtype, and
 consist of *blocks* of one size. Any other call is declined, and is then checked in full.
 
-csrc/bind_fast_path.c reads the rows by position, and has the same values for the three enums.
+csrc/bind_fast_path.c reads the rows by position, and has the same values for the two enums.
 """
 
 from __future__ import annotations
 
 from enum import IntEnum
+from types import CodeType
 from typing import NamedTuple
 
 import torch
 
 from hangless import _native
+from hangless.compat._option_offsets import OptionOffsets, option_offsets
 from hangless.compat._runtime import DLPACK_API, dispatch_modes, is_profiling
-from hangless.compat._world import OPTIONS, UNSET_TIMEOUT
+from hangless.compat._world import OPTIONS, UNSET_TIMEOUT, callers_in_blocking
 from hangless.engines._cpu import DTYPE_CODES
 from hangless.record import _layout as layout
 
@@ -40,16 +42,6 @@ class _Role(IntEnum):
     """On the other ranks it is the output."""
 
 
-class _PeerRule(IntEnum):
-    """Which other rank a call names."""
-
-    NOBODY = 0
-    ROOT = 1
-    """The options have it."""
-    PEER = 2
-    """It is passed in the place of the options."""
-
-
 class _Operand(NamedTuple):
     """One tensor argument of a call."""
 
@@ -60,11 +52,17 @@ class _Operand(NamedTuple):
 
 
 class _Form(NamedTuple):
+    """A row of the table."""
+
     kind: int
     options: type | None
-    """The class of torch's options. A call without options is asynchronous."""
-    reduces: bool = False
-    peer: _PeerRule = _PeerRule.NOBODY
+    """The class of torch's options, or None for a send or a receive."""
+    offsets: OptionOffsets | None
+    """Where the options keep their fields. If they could not be found, every such call is declined."""
+    has_peer: bool
+    """Whether another rank is passed in the place of the options."""
+    blocking_callers: tuple[CodeType, CodeType] | None
+    """A call without options is asynchronous, unless these are its caller and its caller's caller."""
     first: _Operand = _Operand()
     """The result of the call's handle is this argument's tensors."""
     second: _Operand = _Operand()
@@ -73,15 +71,16 @@ class _Form(NamedTuple):
 _forms: list[_Form] = []
 
 
-def _row(
-    kind: int,
-    options: str | None,
-    *operands: _Operand,
-    reduces: bool = False,
-    peer: _PeerRule = _PeerRule.NOBODY,
-) -> int:
+def _collective(kind: int, options: str, *operands: _Operand) -> int:
     """Adds a row to the table, and returns its number."""
-    _forms.append(_Form(kind, OPTIONS[options] if options else None, reduces, peer, *operands))
+    _forms.append(_Form(kind, OPTIONS[options], option_offsets(OPTIONS[options]), False, None, *operands))
+    return len(_forms) - 1
+
+
+def _message(kind: int, operand: _Operand, blocking_function: str | None) -> int:
+    """Likewise. Without the name of its blocking function in torch, it is a receive from any rank."""
+    callers = callers_in_blocking(blocking_function) if blocking_function else None
+    _forms.append(_Form(kind, None, None, blocking_function is not None, callers, operand))
     return len(_forms) - 1
 
 
@@ -95,18 +94,18 @@ _FROM_ROOT = _Operand(_Passing.IN_LIST, _Role.INPUT_ON_ROOT)
 _INPUT_LIST = _Operand(_Passing.ONE_PER_RANK, _Role.INPUT)
 _OUTPUT_LIST = _Operand(_Passing.ONE_PER_RANK, _Role.OUTPUT)
 
-BARRIER = _row(layout.BARRIER, "Barrier")
-BROADCAST = _row(layout.BROADCAST, "Broadcast", _FROM_ROOT, peer=_PeerRule.ROOT)
-ALL_REDUCE = _row(layout.ALL_REDUCE, "Allreduce", _LISTED_INPUT, reduces=True)
-REDUCE = _row(layout.REDUCE, "Reduce", _LISTED_INPUT, reduces=True, peer=_PeerRule.ROOT)
-ALL_GATHER = _row(layout.ALL_GATHER, "Allgather", _OUTPUT_BLOCKS, _INPUT)
-ALL_GATHER_LIST = _row(layout.ALL_GATHER, "Allgather", _OUTPUT_LIST, _LISTED_INPUT)
-REDUCE_SCATTER = _row(layout.REDUCE_SCATTER, "ReduceScatter", _OUTPUT, _INPUT_BLOCKS, reduces=True)
-REDUCE_SCATTER_LIST = _row(layout.REDUCE_SCATTER, "ReduceScatter", _LISTED_OUTPUT, _INPUT_LIST, reduces=True)
-ALL_TO_ALL = _row(layout.ALL_TO_ALL, "AllToAll", _OUTPUT_BLOCKS, _INPUT_BLOCKS)
-SEND = _row(layout.SEND, None, _LISTED_INPUT, peer=_PeerRule.PEER)
-RECV = _row(layout.RECV, None, _LISTED_OUTPUT, peer=_PeerRule.PEER)
-RECV_FROM_ANYONE = _row(layout.RECV, None, _LISTED_OUTPUT)
+BARRIER = _collective(layout.BARRIER, "Barrier")
+BROADCAST = _collective(layout.BROADCAST, "Broadcast", _FROM_ROOT)
+ALL_REDUCE = _collective(layout.ALL_REDUCE, "Allreduce", _LISTED_INPUT)
+REDUCE = _collective(layout.REDUCE, "Reduce", _LISTED_INPUT)
+ALL_GATHER = _collective(layout.ALL_GATHER, "Allgather", _OUTPUT_BLOCKS, _INPUT)
+ALL_GATHER_LIST = _collective(layout.ALL_GATHER, "Allgather", _OUTPUT_LIST, _LISTED_INPUT)
+REDUCE_SCATTER = _collective(layout.REDUCE_SCATTER, "ReduceScatter", _OUTPUT, _INPUT_BLOCKS)
+REDUCE_SCATTER_LIST = _collective(layout.REDUCE_SCATTER, "ReduceScatter", _LISTED_OUTPUT, _INPUT_LIST)
+ALL_TO_ALL = _collective(layout.ALL_TO_ALL, "AllToAll", _OUTPUT_BLOCKS, _INPUT_BLOCKS)
+SEND = _message(layout.SEND, _LISTED_INPUT, "send")
+RECV = _message(layout.RECV, _LISTED_OUTPUT, "recv")
+RECV_FROM_ANYONE = _message(layout.RECV, _LISTED_OUTPUT, None)
 
 FORMS = tuple(_forms)
 
