@@ -3,8 +3,6 @@
 
 #include "bindings.h"
 
-static bool is_open(const CommObject *self) { return !self->closed && !inherited(self); }
-
 static PyObject *comm_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     CommObject *self = (CommObject *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;

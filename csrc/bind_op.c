@@ -36,7 +36,11 @@ bool op_wait(OpObject *self, uint64_t until, bool is_driver, bool counted) {
     op *op = &self->op;
     bool timed = until != NEVER;
     bool ok = true;
-    if (counted && !is_driver && is_pending(self)) entry_add_waiter(comm->ledger, &op->entry, timed, 1);
+    if (counted && !is_driver && is_pending(self)) {
+        entry_add_waiter(comm->ledger, &op->entry, timed, 1);
+    } else if (counted && !is_driver && is_open(self->owner)) {
+        comm_note_late_wait(comm, op);
+    }
     while (is_driver || (is_pending(self) && comm_add_driver(comm, op))) {
         is_driver = false;
         Py_BEGIN_ALLOW_THREADS

@@ -57,6 +57,8 @@ extern PyTypeObject *op_type;
 /* Whether this is a forked child's copy, which must touch neither the locks nor the shared memory. */
 static inline bool inherited(const CommObject *self) { return self->fork_depth != fork_depth; }
 
+static inline bool is_open(const CommObject *self) { return !self->closed && !inherited(self); }
+
 /* The end of every destructor. An instance of a heap type has a reference to that type. */
 static inline void free_instance(void *self) {
     PyTypeObject *type = Py_TYPE((PyObject *)self);

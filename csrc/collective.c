@@ -29,8 +29,9 @@
 
 /* How many bytes are reduced or gathered at a time. They are still in the cache when they are copied on. */
 #define TILE 16384
-/* The tile while input is prefetched, so that the prefetches are spread between the additions. */
-#define SHORT_TILE 2048
+/* The tile of a reduction between contiguous tensors. It is short, so that the two halves are read at once
+ * and the prefetches are spread between the additions. */
+#define SHORT_TILE 1024
 
 /* Some bytes of a view. */
 typedef struct {
@@ -256,25 +257,46 @@ static void fill(const comm *comm, const op *op, uint64_t number) {
     }
 }
 
+static const double *weights_of(const op *op) {
+    static const double unweighted[MAX_RANKS];
+    return op->weights ? op->weights : unweighted;
+}
+
+/* Reduces contiguous inputs into `out`, and also into `shared` if that is not NULL. */
+static void reduce_flat(const comm *comm, const op *op, const char *const *starts, size_t bytes, char *out,
+                        char *shared) {
+    const char *inputs[MAX_RANKS];
+    /* Of a tensor that is too large for the caches, the next step's input is prefetched meanwhile. */
+    range next = slice(all_of(op->source), op->step + 1, op->chunk);
+    bool prefetches = op->source->bytes >= MIN_UNCACHED_BYTES && !is_slotted(op) && bytes == op->chunk;
+    const char *ahead = prefetches ? view_flat(op->source, next.offset, next.bytes) : NULL;
+    size_t tiles = divide_up(bytes, SHORT_TILE);
+    for (size_t turn = 0; turn < tiles; turn++) {
+        size_t index = turn / 2 + (turn % 2 ? divide_up(tiles, 2) : 0); /* See MIN_HALVED_BYTES. */
+        range tile = slice((range){0, bytes}, index, SHORT_TILE);
+        size_t prefetch_end = ahead ? smaller(tile.offset + tile.bytes, next.bytes) : 0;
+        for (size_t at = tile.offset; at < prefetch_end; at += CACHE_LINE) {
+            __builtin_prefetch(ahead + at);
+        }
+        for (int rank = 0; rank < comm->segment.size; rank++) {
+            inputs[rank] = starts[rank] + tile.offset;
+        }
+        reduce(&op->loops, out + tile.offset, inputs, weights_of(op), comm->segment.size, tile.bytes);
+        if (shared) memcpy(shared + tile.offset, out + tile.offset, tile.bytes);
+    }
+}
+
 /* Reduces this rank's range `in` with what the others have published for it. The result goes to offset `out`
  * of the target, if there is one, and also to `shared`, if that is not NULL. */
 static void drain_reduction(const comm *comm, const op *op, uint64_t number, range in, size_t out,
                             char *shared) {
-    static const double unweighted[MAX_RANKS];
     _Alignas(CACHE_LINE) char gathered[TILE]; /* For an input that is not contiguous. */
     _Alignas(CACHE_LINE) char result[TILE];   /* For an output that is not. */
     const char *inputs[MAX_RANKS];
-    /* Of a tensor that is too large for the caches, the next step's input is prefetched meanwhile. */
-    range next = slice(all_of(op->source), op->step + 1, op->chunk);
-    const char *ahead = op->source->bytes >= MIN_UNCACHED_BYTES && !is_slotted(op)
-                            ? view_flat(op->source, next.offset, next.bytes)
-                            : NULL;
-    size_t tile = ahead ? SHORT_TILE : TILE;
+    bool is_flat = op->target && view_flat(op->source, in.offset, in.bytes) && view_flat(op->target, out, in.bytes);
+    size_t tile = is_flat ? in.bytes : TILE;
     for (size_t at = 0; at < in.bytes; at += tile) {
         size_t bytes = smaller(tile, in.bytes - at);
-        for (size_t i = at; ahead && i < smaller(at + bytes, next.bytes); i += CACHE_LINE) {
-            __builtin_prefetch(ahead + i);
-        }
         for (int rank = 0; rank < comm->segment.size; rank++) {
             inputs[rank] = payload(comm, op, rank, comm->rank, number) + at;
         }
@@ -282,12 +304,10 @@ static void drain_reduction(const comm *comm, const op *op, uint64_t number, ran
         *own = view_flat(op->source, in.offset + at, bytes);
         if (!*own) {
             view_read(op->source, in.offset + at, bytes, gathered);
-            inputs[comm->rank] = gathered;
+            *own = gathered;
         }
         char *direct = op->target ? view_flat(op->target, out + at, bytes) : NULL;
-        char *into = direct ? direct : result;
-        reduce(&op->loops, into, inputs, op->weights ? op->weights : unweighted, comm->segment.size, bytes);
-        if (shared) memcpy(shared + at, into, bytes);
+        reduce_flat(comm, op, inputs, bytes, direct ? direct : result, shared ? shared + at : NULL);
         if (op->target && !direct) view_write(op->target, out + at, bytes, result);
     }
 }
@@ -299,7 +319,7 @@ static void drain_two_phase(const comm *comm, const op *op, uint64_t number) {
     for (int rank = 0; rank < comm->segment.size && op->step > 0 && op->target; rank++) {
         if (rank == comm->rank) continue;
         range out = part(comm, op, op->step - 1, rank);
-        view_write(op->target, out.offset, out.bytes, payload(comm, op, rank, rank, number));
+        view_fetch(op->target, out.offset, out.bytes, payload(comm, op, rank, rank, number));
     }
     range mine = part(comm, op, op->step, comm->rank);
     drain_reduction(comm, op, number, mine, mine.offset,
@@ -336,7 +356,7 @@ static size_t drain_others(const comm *comm, const op *op, uint64_t number) {
     for (int rank = 0; rank < comm->segment.size; rank++) {
         if (rank == comm->rank) continue;
         range out = slice(block(op->receive_offsets, rank), op->step, op->chunk);
-        view_write(op->target, out.offset, out.bytes, payload(comm, op, rank, comm->rank, number));
+        view_fetch(op->target, out.offset, out.bytes, payload(comm, op, rank, comm->rank, number));
         most = larger(most, out.bytes);
     }
     return most;

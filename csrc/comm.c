@@ -25,7 +25,7 @@ void comm_alarm(comm *comm) { eventfd_write(comm->alarm_fd, 1); }
 
 /* Handing calls between drivers and the progress thread. These four need `state_lock`. */
 
-static bool waits_are_prompt(const comm *comm) { return comm->prompt_waits >= MIN_PROMPT_WAITS; }
+static bool waits_are_prompt(const comm *comm) { return LOAD(comm->prompt_waits) >= MIN_PROMPT_WAITS; }
 
 /* Leaves the pending calls to the progress thread, because no thread waits for one. */
 static void leave_unattended(comm *comm) {
@@ -39,8 +39,8 @@ static void end_unattended(comm *comm, bool by_a_wait) {
     if (!comm->unattended_since) return;
     if (clock_now() - comm->unattended_since >= MAX_PROMPT_DELAY) {
         comm->prompt_waits = 0;
-    } else {
-        comm->prompt_waits += by_a_wait ? 1 : 0;
+    } else if (by_a_wait && !waits_are_prompt(comm)) {
+        comm->prompt_waits++;
     }
     comm->unattended_since = 0;
 }
@@ -350,6 +350,15 @@ bool comm_add_driver(comm *comm, op *op) {
     if (pending) add_driver(comm);
     pthread_mutex_unlock(&comm->state_lock);
     return pending;
+}
+
+/* A progress thread that is woken may take the program's core, and end the call before the wait begins. If
+ * such waits did not count, it would be woken for every call from then on. */
+void comm_note_late_wait(comm *comm, const op *op) {
+    if (waits_are_prompt(comm) || clock_now() - op->entry.call.issued_at >= MAX_PROMPT_DELAY) return;
+    pthread_mutex_lock(&comm->state_lock);
+    comm->prompt_waits++;
+    pthread_mutex_unlock(&comm->state_lock);
 }
 
 bool comm_watch(comm *comm, op *op, enum flag flag) {

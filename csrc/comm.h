@@ -103,9 +103,9 @@ typedef struct {
     uint64_t issued_messages;
     record *last_record;       /* That of the newest collective. */
     uint64_t unattended_since; /* Since when calls have been pending with no driver, or 0. */
-    uint64_t prompt_waits;     /* How many times in a row a driver has then come at once. */
     bool was_unattended;       /* Calls have been left so since the progress thread last went to sleep. */
     bool idle_polling;         /* The progress thread sleeps with a timeout, and need not be woken. */
+    _Atomic uint64_t prompt_waits; /* How many times in a row the program has then waited at once. */
     _Atomic unsigned pending;
     _Atomic unsigned drivers;
     _Atomic unsigned arrivals; /* Not 0 while the inbox has calls. It saves a pass from taking the lock. */
@@ -181,6 +181,8 @@ int comm_open(comm *, int fd);
 bool comm_submit(comm *, op *, bool driving);
 /* False if the call is over. Otherwise the caller is now a driver and must go on to `comm_drive`. */
 bool comm_add_driver(comm *, op *);
+/* Notes that the program waits for a call that is already over. */
+void comm_note_late_wait(comm *, const op *);
 /* The one wait: moves calls until this one is over, `until` has come, or a signal handler has run.
  * Afterwards the caller is no longer a driver. */
 void comm_drive(comm *, op *, uint64_t until);

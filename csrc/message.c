@@ -22,7 +22,7 @@
 #define MAX_INLINE_BYTES 8192
 /* The bounds of `piece_bytes`. Each packet costs a few cache misses, and a large one delays its reader. */
 #define MIN_PIECE_BYTES 16384
-#define MAX_PIECE_BYTES 65536
+#define MAX_PIECE_BYTES 262144
 
 /* PADDING fills the end of the ring, so that no packet wraps around. */
 enum packet_type { PADDING, OFFER, ACCEPT, DATA };
@@ -184,7 +184,7 @@ static void on_data(comm *comm, int from, const packet *packet) {
     op *receive = receiving->first;
     channel *channel = segment_channel(&comm->segment, from, comm->rank);
     uint64_t began = stores_begin_read(packet->report);
-    view_write(&receive->output, receive->moved_bytes, packet->length, (const char *)(packet + 1));
+    view_fetch(&receive->output, receive->moved_bytes, packet->length, (const char *)(packet + 1));
     stores_end_read(&comm->stores[from], channel, packet->report, packet->length, began);
     receive->moved_bytes += packet->length;
     comm_moved(comm, receive);

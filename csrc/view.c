@@ -148,6 +148,20 @@ void view_write(const view *view, size_t offset, size_t bytes, const char *from)
     move_range(view, offset, bytes, (char *)from, true);
 }
 
+void view_fetch(const view *view, size_t offset, size_t bytes, const char *from) {
+    char *to = bytes >= MIN_HALVED_BYTES && !view->streams ? view_flat(view, offset, bytes) : NULL;
+    if (!to) {
+        view_write(view, offset, bytes, from);
+        return;
+    }
+    size_t half = bytes / 2 / CACHE_LINE * CACHE_LINE;
+    for (size_t at = 0; at < half; at += CACHE_LINE) {
+        memcpy(to + at, from + at, CACHE_LINE);
+        memcpy(to + half + at, from + half + at, CACHE_LINE);
+    }
+    memcpy(to + 2 * half, from + 2 * half, bytes - 2 * half);
+}
+
 /* The address after the last byte that the piece can reach. For a strided one, that of its whole tensor. */
 static uintptr_t piece_end(const piece *piece) {
     uintptr_t end = (uintptr_t)piece->base + (piece->dimensions ? piece->run : piece->bytes);

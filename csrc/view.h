@@ -37,6 +37,10 @@ typedef struct {
 /* A tensor of this size is taken not to fit in the caches. */
 #define MIN_UNCACHED_BYTES (16 << 20)
 
+/* Reading what another core has written is bound by latency, and the processor prefetches only so far ahead
+ * of each place that is read. So at least this many bytes are read in two halves at once. */
+#define MIN_HALVED_BYTES 8192
+
 #if defined(__x86_64__)
 #define CAN_STREAM true
 #else
@@ -57,6 +61,8 @@ void view_will_be_filled(view *);
 char *view_flat(const view *, size_t offset, size_t bytes);
 void view_read(const view *, size_t offset, size_t bytes, char *to);
 void view_write(const view *, size_t offset, size_t bytes, const char *from);
+/* Like `view_write`, for bytes that another core has written. */
+void view_fetch(const view *, size_t offset, size_t bytes, const char *from);
 /* Whether a piece of one may share memory with a piece of the other. Only their bounds are compared, and no
  * piece is compared with itself. */
 bool views_overlap(const view *, const view *);

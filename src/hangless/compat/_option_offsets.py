@@ -7,6 +7,7 @@ a field is looked for in objects that were given known values.
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from collections.abc import Mapping
@@ -40,6 +41,7 @@ class OptionOffsets(NamedTuple):
     root: int
 
 
+@functools.cache
 def option_offsets(options_type: type) -> OptionOffsets | None:
     """The offsets in this class of options, or None if one of its fields cannot be found."""
     try:

@@ -20,7 +20,7 @@ _VERDICT_BYTES = 64 * _KIB
 MAX_VERDICT_BYTES = _VERDICT_BYTES - _KIB
 # What a rank's two step buffers and its rings to all ranks may take together.
 _MAX_DATA_BYTES = 3072 * _KIB
-_MAX_RING_BYTES = 512 * _KIB
+_MAX_RING_BYTES = 1028 * _KIB
 # A packet takes up to a quarter of a ring, and must be a whole number of 64-byte cache lines.
 _RING_ALIGNMENT = 256
 # The capacity of the ledger that `open_unrecorded` writes to.
