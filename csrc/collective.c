@@ -29,8 +29,8 @@
 
 /* How many bytes are reduced or gathered at a time. They are still in the cache when they are copied on. */
 #define TILE 16384
-/* The tile of a reduction between contiguous tensors. It is short, so that the two halves are read at once
- * and the prefetches are spread between the additions. */
+/* The tile of a reduction between contiguous tensors. It is short, so that the processor overlaps the reads of
+ * both halves with the side copy. */
 #define SHORT_TILE 1024
 
 /* Some bytes of a view. */
@@ -78,10 +78,10 @@ static bool is_tiny(const op *op) {
     return reduces_in_place(op) && op->source->bytes <= sizeof((step *)0)->tiny;
 }
 
-/* Whether a step is one piece in each direction, for which stores.h can choose the kind of stores. With more
- * ranks, a step's time could not be put down to one writer. */
+/* Whether data flows one way between two ranks, so that stores.h chooses the kind of stores. Where it flows
+ * both ways, swapping buffers is faster. With more ranks, a buffer may have several readers. */
 static bool chooses_stores(const comm *comm, const op *op) {
-    return comm->segment.size == 2 && !op->two_phase && !is_tiny(op);
+    return comm->segment.size == 2 && op->entry.call.peer != NO_PEER && !op->two_phase && !is_tiny(op);
 }
 
 /* Where rank `from` puts what rank `to` will read in the step with that number. */
@@ -262,39 +262,45 @@ static const double *weights_of(const op *op) {
     return op->weights ? op->weights : unweighted;
 }
 
-/* Reduces contiguous inputs into `out`, and also into `shared` if that is not NULL. */
+/* Reduces contiguous inputs into `out`, and also into `shared` if that is not NULL. Makes the side copy. */
 static void reduce_flat(const comm *comm, const op *op, const char *const *starts, size_t bytes, char *out,
-                        char *shared) {
+                        char *shared, side_copy side) {
     const char *inputs[MAX_RANKS];
-    /* Of a tensor that is too large for the caches, the next step's input is prefetched meanwhile. */
-    range next = slice(all_of(op->source), op->step + 1, op->chunk);
-    bool prefetches = op->source->bytes >= MIN_UNCACHED_BYTES && !is_slotted(op) && bytes == op->chunk;
-    const char *ahead = prefetches ? view_flat(op->source, next.offset, next.bytes) : NULL;
     size_t tiles = divide_up(bytes, SHORT_TILE);
     for (size_t turn = 0; turn < tiles; turn++) {
         size_t index = turn / 2 + (turn % 2 ? divide_up(tiles, 2) : 0); /* See MIN_HALVED_BYTES. */
         range tile = slice((range){0, bytes}, index, SHORT_TILE);
-        size_t prefetch_end = ahead ? smaller(tile.offset + tile.bytes, next.bytes) : 0;
-        for (size_t at = tile.offset; at < prefetch_end; at += CACHE_LINE) {
-            __builtin_prefetch(ahead + at);
-        }
         for (int rank = 0; rank < comm->segment.size; rank++) {
             inputs[rank] = starts[rank] + tile.offset;
         }
         reduce(&op->loops, out + tile.offset, inputs, weights_of(op), comm->segment.size, tile.bytes);
         if (shared) memcpy(shared + tile.offset, out + tile.offset, tile.bytes);
+        range aside = slice((range){0, side.bytes}, index, SHORT_TILE);
+        if (aside.bytes) memcpy(side.to + aside.offset, side.from + aside.offset, aside.bytes);
     }
+}
+
+/* The next step's fill as a side copy of at most `limit` bytes, in a reduction of two ranks. Its buffer is
+ * free, because both ranks have published this step. */
+static side_copy next_fill(const comm *comm, const op *op, uint64_t number, size_t limit) {
+    if (comm->segment.size != 2 || op->two_phase || chooses_stores(comm, op)) return NO_SIDE_COPY;
+    int other = comm->rank ^ 1;
+    range next = slice(sent_to(op, other), op->step + 1, op->chunk);
+    const char *from = next.bytes <= limit ? view_flat(op->source, next.offset, next.bytes) : NULL;
+    return from ? (side_copy){payload(comm, op, comm->rank, other, number + 1), from, next.bytes} : NO_SIDE_COPY;
 }
 
 /* Reduces this rank's range `in` with what the others have published for it. The result goes to offset `out`
  * of the target, if there is one, and also to `shared`, if that is not NULL. */
-static void drain_reduction(const comm *comm, const op *op, uint64_t number, range in, size_t out,
+static void drain_reduction(const comm *comm, op *op, uint64_t number, range in, size_t out,
                             char *shared) {
     _Alignas(CACHE_LINE) char gathered[TILE]; /* For an input that is not contiguous. */
     _Alignas(CACHE_LINE) char result[TILE];   /* For an output that is not. */
     const char *inputs[MAX_RANKS];
     bool is_flat = op->target && view_flat(op->source, in.offset, in.bytes) && view_flat(op->target, out, in.bytes);
     size_t tile = is_flat ? in.bytes : TILE;
+    side_copy side = is_flat ? next_fill(comm, op, number, in.bytes) : NO_SIDE_COPY;
+    op->is_filled = side.bytes != 0;
     for (size_t at = 0; at < in.bytes; at += tile) {
         size_t bytes = smaller(tile, in.bytes - at);
         for (int rank = 0; rank < comm->segment.size; rank++) {
@@ -307,7 +313,7 @@ static void drain_reduction(const comm *comm, const op *op, uint64_t number, ran
             *own = gathered;
         }
         char *direct = op->target ? view_flat(op->target, out + at, bytes) : NULL;
-        reduce_flat(comm, op, inputs, bytes, direct ? direct : result, shared ? shared + at : NULL);
+        reduce_flat(comm, op, inputs, bytes, direct ? direct : result, shared ? shared + at : NULL, side);
         if (op->target && !direct) view_write(op->target, out + at, bytes, result);
     }
 }
@@ -315,11 +321,11 @@ static void drain_reduction(const comm *comm, const op *op, uint64_t number, ran
 /* Collects the others' finished parts of the last chunk, and reduces this rank's part of the current one.
  * That goes straight into the next step's buffer, which is free because all ranks have published this step.
  */
-static void drain_two_phase(const comm *comm, const op *op, uint64_t number) {
+static void drain_two_phase(const comm *comm, op *op, uint64_t number) {
     for (int rank = 0; rank < comm->segment.size && op->step > 0 && op->target; rank++) {
         if (rank == comm->rank) continue;
         range out = part(comm, op, op->step - 1, rank);
-        view_fetch(op->target, out.offset, out.bytes, payload(comm, op, rank, rank, number));
+        view_fetch(op->target, out.offset, out.bytes, payload(comm, op, rank, rank, number), NO_SIDE_COPY);
     }
     range mine = part(comm, op, op->step, comm->rank);
     drain_reduction(comm, op, number, mine, mine.offset,
@@ -343,41 +349,56 @@ static void copy_own_block(const comm *comm, const op *op) {
     }
 }
 
-/* Reduces or copies what the other ranks have published in a one-phase step. Returns the most bytes that it
- * has read from one of them. */
-static size_t drain_others(const comm *comm, const op *op, uint64_t number) {
-    if (op->loops.fold) {
-        if (!op->target) return 0;
-        range in = slice(sent_to(op, comm->rank), op->step, op->chunk);
-        drain_reduction(comm, op, number, in, op->step * op->chunk, NULL);
-        return in.bytes;
-    }
-    size_t most = 0;
-    for (int rank = 0; rank < comm->segment.size; rank++) {
-        if (rank == comm->rank) continue;
+/* `copy_own_block` as a side copy of the read into `beside`, or none if it cannot be one. */
+static side_copy own_block_beside(const comm *comm, const op *op, range beside) {
+    range in = slice(sent_to(op, comm->rank), op->step, op->chunk);
+    range out = slice(block(op->receive_offsets, comm->rank), op->step, op->chunk);
+    side_copy side = {view_flat(op->target, out.offset, out.bytes), view_flat(op->source, in.offset, out.bytes),
+                      out.bytes};
+    /* Blocks are apart or start at the same place, as `overlap_is_safe` has checked. */
+    bool is_apart = side.from != side.to && side.from != view_flat(op->target, beside.offset, beside.bytes);
+    bool fits = side.to && side.from && out.bytes <= beside.bytes && !op->target->streams;
+    return is_apart && fits ? side : NO_SIDE_COPY;
+}
+
+/* Copies all ranks' slices to the output. Returns how many bytes the next rank's has. */
+static size_t drain_copies(const comm *comm, const op *op, uint64_t number) {
+    int size = comm->segment.size;
+    range first = slice(block(op->receive_offsets, (comm->rank + 1) % size), op->step, op->chunk);
+    side_copy side = size > 1 ? own_block_beside(comm, op, first) : NO_SIDE_COPY;
+    if (!side.bytes) copy_own_block(comm, op); /* First: another rank's block may land on its input. */
+    for (int distance = 1; distance < size; distance++) {
+        int rank = (comm->rank + distance) % size;
         range out = slice(block(op->receive_offsets, rank), op->step, op->chunk);
-        view_fetch(op->target, out.offset, out.bytes, payload(comm, op, rank, comm->rank, number));
-        most = larger(most, out.bytes);
+        const char *from = payload(comm, op, rank, comm->rank, number);
+        view_fetch(op->target, out.offset, out.bytes, from, distance == 1 ? side : NO_SIDE_COPY);
     }
-    return most;
+    return first.bytes;
+}
+
+/* Returns how many bytes it has read from the other rank, if there are two. */
+static size_t drain_one_phase(const comm *comm, op *op, uint64_t number) {
+    if (!op->loops.fold) return drain_copies(comm, op, number);
+    if (!op->target) return 0;
+    range in = slice(sent_to(op, comm->rank), op->step, op->chunk);
+    drain_reduction(comm, op, number, in, op->step * op->chunk, NULL);
+    return in.bytes;
 }
 
 /* Writes this step's slices of the output, once all ranks have published the step. */
-static void drain(const comm *comm, const op *op, uint64_t number) {
+static void drain(const comm *comm, op *op, uint64_t number) {
     if (op->two_phase) {
         drain_two_phase(comm, op, number);
         return;
     }
-    /* First: another rank's block may land on its input. */
-    if (!op->loops.fold && op->step == 0) copy_own_block(comm, op);
     if (!chooses_stores(comm, op)) {
-        drain_others(comm, op, number);
+        drain_one_phase(comm, op, number);
         return;
     }
     int other = comm->rank ^ 1;
     write_report report = segment_step(&comm->segment, other, number)->report;
     uint64_t began = stores_begin_read(report);
-    size_t bytes = drain_others(comm, op, number);
+    size_t bytes = drain_one_phase(comm, op, number);
     channel *channel = segment_channel(&comm->segment, other, comm->rank);
     stores_end_read(&comm->stores[other], channel, report, bytes, began);
 }
@@ -491,15 +512,13 @@ static void publish(comm *comm, op *op, uint64_t number) {
         comm_hold_last(comm, op);
         if (op->source == &op->spare) view_read(&op->input, 0, op->input.bytes, op->spare.only.base);
     }
-    fill(comm, op, number);
+    if (!op->is_filled) fill(comm, op, number);
     if (op->step == 0) describe(op, step);
     STORE(step->number, number); /* Last: it releases the buffer and the header to the other ranks. */
     /* Only the last rank to come wakes the others. Without the fence, two that come at once could each miss
      * the other's number, and nobody would be woken. */
     atomic_thread_fence(memory_order_seq_cst);
     if (all_published(comm, number)) segment_wake_all(&comm->segment);
-    /* This fills the wait for the others. Step 0 cannot do so, since the ranks have yet to agree. */
-    if (!op->loops.fold && op->step > 0) copy_own_block(comm, op);
     op->published = true;
     comm_moved(comm, op);
 }

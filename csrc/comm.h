@@ -27,6 +27,7 @@ typedef struct op {
     entry entry;
     _Atomic uint8_t state;  /* Storing its end releases the output to the thread that waits. */
     bool alarmed;           /* It has woken the watchdog, and has not moved since. */
+    bool is_filled;         /* The last step has already filled the current one's buffer. */
     bool published;         /* This rank's data for the current step is out. */
     uint64_t moved_in_pass; /* The last pass in which it moved. */
     struct op *next;        /* In the one queue that it is in. */

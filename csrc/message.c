@@ -184,7 +184,7 @@ static void on_data(comm *comm, int from, const packet *packet) {
     op *receive = receiving->first;
     channel *channel = segment_channel(&comm->segment, from, comm->rank);
     uint64_t began = stores_begin_read(packet->report);
-    view_fetch(&receive->output, receive->moved_bytes, packet->length, (const char *)(packet + 1));
+    view_fetch(&receive->output, receive->moved_bytes, packet->length, (const char *)(packet + 1), NO_SIDE_COPY);
     stores_end_read(&comm->stores[from], channel, packet->report, packet->length, began);
     receive->moved_bytes += packet->length;
     comm_moved(comm, receive);

@@ -72,7 +72,7 @@ typedef struct {
     };
     union {
         char tiny[16];       /* The input of a reduction that is no larger than this. */
-        write_report report; /* In any other call of two ranks. */
+        write_report report; /* See `chooses_stores` in collective.c. */
     };
 } step;
 _Static_assert(offsetof(step, tiny) + sizeof((step *)0)->tiny == CACHE_LINE, "a step is one cache line");
@@ -81,7 +81,7 @@ _Static_assert(offsetof(step, tiny) + sizeof((step *)0)->tiny == CACHE_LINE, "a 
 typedef struct {
     APART _Atomic uint64_t head; /* Bytes ever written. Storing it releases the packets to the reader. */
     APART _Atomic uint64_t tail; /* Bytes ever read. Storing it gives their room back to the writer. */
-    APART _Atomic bool streams;  /* The reader's choice of stores, for the two ranks' collectives too. */
+    APART _Atomic bool streams;  /* The reader's choice of stores, also for collectives that have a root. */
 } channel;
 
 typedef struct {

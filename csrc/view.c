@@ -148,18 +148,20 @@ void view_write(const view *view, size_t offset, size_t bytes, const char *from)
     move_range(view, offset, bytes, (char *)from, true);
 }
 
-void view_fetch(const view *view, size_t offset, size_t bytes, const char *from) {
+void view_fetch(const view *view, size_t offset, size_t bytes, const char *from, side_copy side) {
     char *to = bytes >= MIN_HALVED_BYTES && !view->streams ? view_flat(view, offset, bytes) : NULL;
-    if (!to) {
-        view_write(view, offset, bytes, from);
-        return;
-    }
-    size_t half = bytes / 2 / CACHE_LINE * CACHE_LINE;
+    size_t half = to ? bytes / 2 / CACHE_LINE * CACHE_LINE : 0;
+    size_t side_done = 0;
     for (size_t at = 0; at < half; at += CACHE_LINE) {
         memcpy(to + at, from + at, CACHE_LINE);
         memcpy(to + half + at, from + half + at, CACHE_LINE);
+        if (side_done + 2 * CACHE_LINE <= side.bytes) {
+            memcpy(side.to + side_done, side.from + side_done, 2 * CACHE_LINE);
+            side_done += 2 * CACHE_LINE;
+        }
     }
-    memcpy(to + 2 * half, from + 2 * half, bytes - 2 * half);
+    view_write(view, offset + 2 * half, bytes - 2 * half, from + 2 * half);
+    if (side_done < side.bytes) memcpy(side.to + side_done, side.from + side_done, side.bytes - side_done);
 }
 
 /* The address after the last byte that the piece can reach. For a strided one, that of its whole tensor. */

@@ -33,6 +33,15 @@ typedef struct {
     piece only;   /* Saves an allocation when there is one piece. So a view must not be moved. */
 } view;
 
+/* A copy within this core's caches. Made bit by bit during a read from another core, it takes almost no time
+ * of its own. It is no longer than that read, and shares no memory with what the read writes. */
+typedef struct {
+    char *to;
+    const char *from;
+    size_t bytes;
+} side_copy;
+#define NO_SIDE_COPY ((side_copy){0})
+
 #define MAX_DEPTH 64
 /* A tensor of this size is taken not to fit in the caches. */
 #define MIN_UNCACHED_BYTES (16 << 20)
@@ -61,8 +70,8 @@ void view_will_be_filled(view *);
 char *view_flat(const view *, size_t offset, size_t bytes);
 void view_read(const view *, size_t offset, size_t bytes, char *to);
 void view_write(const view *, size_t offset, size_t bytes, const char *from);
-/* Like `view_write`, for bytes that another core has written. */
-void view_fetch(const view *, size_t offset, size_t bytes, const char *from);
+/* Like `view_write`, for bytes that another core has written. It also makes the side copy. */
+void view_fetch(const view *, size_t offset, size_t bytes, const char *from, side_copy);
 /* Whether a piece of one may share memory with a piece of the other. Only their bounds are compared, and no
  * piece is compared with itself. */
 bool views_overlap(const view *, const view *);

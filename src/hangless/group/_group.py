@@ -145,8 +145,10 @@ class Group:
         compares_sites = self.settings.call_sites != "off"
         # Only the nearest sites have tables that native code can search.
         tables = (None, None) if compares_sites else (sites.roles, sites.by_line)
+        # It must skip the same frames as native code, which would otherwise look for the site under another key.
+        find_site = partial(sites.here, 3)
         return _native.FastPath(
-            FORMS, self.engine.comm, self.rank, self.size, sites.here, *tables, compares_sites
+            FORMS, self.engine.comm, self.rank, self.size, find_site, *tables, compares_sites
         )
 
     def _comm_context(self, half: SupervisedGroup, ledger: _native.Ledger) -> CommContext:
