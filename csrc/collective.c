@@ -257,6 +257,15 @@ static void fill(const comm *comm, const op *op, uint64_t number) {
     }
 }
 
+/* For a short tile, compilers turn memcpy into a string instruction, which overlaps with nothing. */
+static void copy_tile(char *to, const char *from, size_t bytes) {
+    size_t at = 0;
+    for (; at + CACHE_LINE <= bytes; at += CACHE_LINE) {
+        memcpy(to + at, from + at, CACHE_LINE);
+    }
+    if (at < bytes) memcpy(to + at, from + at, bytes - at);
+}
+
 static const double *weights_of(const op *op) {
     static const double unweighted[MAX_RANKS];
     return op->weights ? op->weights : unweighted;
@@ -274,9 +283,9 @@ static void reduce_flat(const comm *comm, const op *op, const char *const *start
             inputs[rank] = starts[rank] + tile.offset;
         }
         reduce(&op->loops, out + tile.offset, inputs, weights_of(op), comm->segment.size, tile.bytes);
-        if (shared) memcpy(shared + tile.offset, out + tile.offset, tile.bytes);
+        if (shared) copy_tile(shared + tile.offset, out + tile.offset, tile.bytes);
         range aside = slice((range){0, side.bytes}, index, SHORT_TILE);
-        if (aside.bytes) memcpy(side.to + aside.offset, side.from + aside.offset, aside.bytes);
+        if (aside.bytes) copy_tile(side.to + aside.offset, side.from + aside.offset, aside.bytes);
     }
 }
 

@@ -113,6 +113,7 @@ void reduce(const reduction *loops, char *out, const char *const *inputs, const 
             size_t bytes) {
     size_t size = loops->scalar_bytes;
     size_t done = loops->fused ? loops->fused(out, inputs, count, bytes) : 0;
+    if (done == bytes) return;
     fold_all(loops, out, size, inputs, size, weights, count, done / size, bytes / size, count);
 }
 

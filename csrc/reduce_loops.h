@@ -108,6 +108,27 @@ TARGET static inline NAME(words) NAME(round_to_BF16)(NAME(floats) value) {
 FUSED_BF16(sum_BF16, )
 FUSED_BF16(average_BF16, / (float)count)
 
+/* The fused loop for a sum of float32. It reads all inputs at once, a cache line of each at a time. */
+TARGET static size_t NAME(fused_sum_f32)(char *out, const char *const *inputs, int count, size_t bytes) {
+    enum { VECTORS = CACHE_LINE / VECTOR };
+    size_t at = 0;
+    for (; at + CACHE_LINE <= bytes; at += CACHE_LINE) {
+        NAME(floats) sums[VECTORS];
+        for (int v = 0; v < VECTORS; v++) {
+            sums[v] = (NAME(floats))((const NAME(words) *)(inputs[0] + at))[v];
+        }
+        for (int i = 1; i < count; i++) {
+            for (int v = 0; v < VECTORS; v++) {
+                sums[v] += (NAME(floats))((const NAME(words) *)(inputs[i] + at))[v];
+            }
+        }
+        for (int v = 0; v < VECTORS; v++) {
+            ((NAME(words) *)(out + at))[v] = (NAME(words))sums[v];
+        }
+    }
+    return at;
+}
+
 #define MINIFLOAT(format, T)                                                                        \
     CONVERT(widen_##format, float, T, minifloat_decode(format, x))                                  \
     CONVERT(narrow_##format, T, float, minifloat_encode(format, x))
@@ -194,7 +215,7 @@ static const reduction NAME(table)[DTYPE_COUNT][OP_COUNT] = {
     [DTYPE_I16] = INTEGER_ROW(16, i),
     [DTYPE_I32] = INTEGER_ROW(32, i),
     [DTYPE_I64] = INTEGER_ROW(64, i),
-    [DTYPE_F32] = REAL_ROW(f32, NULL, NULL, 4, NULL, NULL),
+    [DTYPE_F32] = REAL_ROW(f32, NAME(fused_sum_f32), NULL, 4, NULL, NULL),
     [DTYPE_F64] = REAL_ROW(f64, NULL, NULL, 8, NULL, NULL),
     [DTYPE_F16] = SMALL_ROW(2, F16),
     [DTYPE_BF16] = REAL_ROW(f32, NAME(sum_BF16), NAME(average_BF16), 2, NAME(widen_BF16), NAME(narrow_BF16)),
