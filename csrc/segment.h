@@ -81,7 +81,9 @@ _Static_assert(offsetof(step, tiny) + sizeof((step *)0)->tiny == CACHE_LINE, "a 
 typedef struct {
     APART _Atomic uint64_t head; /* Bytes ever written. Storing it releases the packets to the reader. */
     APART _Atomic uint64_t tail; /* Bytes ever read. Storing it gives their room back to the writer. */
-    APART _Atomic bool streams;  /* The reader's choice of stores, also for collectives that have a root. */
+    /* The reader writes these two, for messages and for collectives. See stores.h. */
+    APART _Atomic bool streams;
+    _Atomic bool wants_trial;
 } channel;
 
 typedef struct {

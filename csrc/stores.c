@@ -8,8 +8,10 @@
 /* One piece in so many is a trial, which may take three times as long. It is a prime, so that a program which
  * repeats a few calls has trials in each of them. */
 #define TRIAL_INTERVAL 127
+/* After a trial has won, the next comes this soon. */
+#define SHORT_TRIAL_INTERVAL 5
 /* An interrupt can spoil one comparison, so the choice changes only after this many in a row. */
-#define TRIALS_TO_WIN 2
+#define TRIALS_TO_WIN 3
 
 write_report stores_write(store_history *history, channel *channel, const view *view, size_t offset,
                           size_t bytes, char *to) {
@@ -18,8 +20,8 @@ write_report stores_write(store_history *history, channel *channel, const view *
         view_read(view, offset, bytes, to);
         return (write_report){0};
     }
-    history->until_trial = (history->until_trial ? history->until_trial : TRIAL_INTERVAL) - 1;
-    bool is_trial = history->until_trial == 0;
+    bool is_trial = ++history->since_trial >= (LOAD(channel->wants_trial) ? SHORT_TRIAL_INTERVAL : TRIAL_INTERVAL);
+    if (is_trial) history->since_trial = 0;
     bool streams = LOAD(channel->streams) != is_trial;
     uint64_t began = clock_now();
     if (streams) {
@@ -37,14 +39,16 @@ void stores_end_read(store_history *history, channel *channel, write_report repo
     uint32_t *usual = &history->usual_costs[__builtin_clzll(bytes)];
     if (report.streamed == LOAD(channel->streams)) {
         *usual = (uint32_t)cost;
-    } else if (*usual) {
-        /* A trial must win by an eighth, or the choice would flip to and fro where the two are level. */
-        history->trials_won = cost < *usual - *usual / 8 ? history->trials_won + 1 : 0;
+        return;
     }
+    if (!*usual) return;
+    /* A trial must win by an eighth, or the choice would flip to and fro where the two are level. */
+    history->trials_won = cost < *usual - *usual / 8 ? history->trials_won + 1 : 0;
     if (history->trials_won == TRIALS_TO_WIN) {
         history->trials_won = 0;
         /* Pieces of the old kind are still on their way. With no usual costs, they do not count as trials. */
         memset(history->usual_costs, 0, sizeof history->usual_costs);
         STORE(channel->streams, report.streamed);
     }
+    STORE(channel->wants_trial, history->trials_won > 0);
 }

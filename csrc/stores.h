@@ -17,7 +17,7 @@
 
 /* What one rank remembers of the pieces that it has exchanged with another. */
 typedef struct {
-    unsigned until_trial; /* As the writer: how many more pieces before the next trial. */
+    unsigned since_trial; /* As the writer: how many pieces it has written since the last trial. */
     unsigned trials_won;  /* As the reader: how many trials in a row were faster. */
     /* As the reader: what the last piece that was no trial took for each KiB, or 0. Small pieces cost more,
      * so there is one figure for each power of two of the size. */

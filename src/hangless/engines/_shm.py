@@ -31,7 +31,7 @@ def _geometry(size: int) -> Geometry:
     """The sizes of the shared memory's parts for a group of `size` ranks: at most 3.1 MiB for each rank."""
     # Two ranks are fastest with buffers that stay in the cache. More ranks gain more from fewer steps.
     if size <= 2:
-        buffer_bytes = 64 * _KIB
+        buffer_bytes = 256 * _KIB
     elif size <= 8:
         buffer_bytes = 512 * _KIB
     else:
