@@ -3,8 +3,9 @@
 
 #include <sched.h>
 
-/* A wait spins this long before it yields: enough for a peer that is running to answer. */
-#define SPIN_TIMEOUT (2 * MICROSECOND)
+/* A wait spins this long before it yields: enough for a peer that is running to come through Python to its
+ * next call. A yield is a system call, which would delay the answer. */
+#define SPIN_TIMEOUT (8 * MICROSECOND)
 /* While yielding is paused it spins longer, since the next stage is then a sleep, which costs more. */
 #define PAUSED_SPIN_TIMEOUT (25 * MICROSECOND)
 /* A wait that has lasted this long sleeps. Being woken then adds little to it. */

@@ -165,6 +165,10 @@ class ProcessGroupHangless(_GroupMixin, dist.ProcessGroup):  # type: ignore[misc
             raise RuntimeError(f"No backend type associated with device type {torch.device(device).type}")
         return self._backend
 
+    def rank(self) -> int:
+        """Every blocking send asks this. Torch's own method is slow, since it first searches for an override."""
+        return self._group.rank
+
     def get_group_store(self) -> Store:
         return self._store
 
