@@ -10,6 +10,8 @@
 #define PAUSED_SPIN_TIMEOUT (25 * MICROSECOND)
 /* A wait that has lasted this long sleeps. Being woken then adds little to it. */
 #define YIELD_TIMEOUT (150 * MICROSECOND)
+/* A yield that takes this long has let another thread run, perhaps the very peer that is awaited. */
+#define MAX_IDLE_YIELD (3 * MICROSECOND)
 /* A yield that takes this long has given a time slice away, and starts a pause. */
 #define MAX_QUICK_YIELD (700 * MICROSECOND)
 /* One slow yield may be chance, so the first pause is short. A pause is four times the last one, up to the
@@ -22,10 +24,12 @@
 static _Atomic uint64_t pause_ends;
 static _Atomic uint64_t pause_length;
 static _Atomic uint64_t quick_yields; /* In a row. */
+static _Atomic bool is_core_shared;   /* The last yield let another thread run, which a spin would hold up. */
 
 static void yield_core(uint64_t now) {
     sched_yield();
     uint64_t back = clock_now();
+    STORE(is_core_shared, back - now >= MAX_IDLE_YIELD);
     uint64_t quick = LOAD(quick_yields);
     STORE(quick_yields, back - now < MAX_QUICK_YIELD ? quick + 1 : 0);
     if (back - now < MAX_QUICK_YIELD) return;
@@ -36,7 +40,8 @@ static void yield_core(uint64_t now) {
 
 bool backoff_step(uint64_t now, uint64_t waited, bool crowded) {
     bool may_yield = now >= LOAD(pause_ends);
-    if (!crowded && waited < (may_yield ? SPIN_TIMEOUT : PAUSED_SPIN_TIMEOUT)) {
+    uint64_t spin_timeout = !may_yield ? PAUSED_SPIN_TIMEOUT : LOAD(is_core_shared) ? 0 : SPIN_TIMEOUT;
+    if (!crowded && waited < spin_timeout) {
         cpu_relax();
     } else if (may_yield && waited < YIELD_TIMEOUT) {
         yield_core(now);

@@ -20,9 +20,11 @@
 
 /* The largest message that travels with its offer. The receiver may have to keep that much for each. */
 #define MAX_INLINE_BYTES 8192
+/* A ring holds at least so many packets, so that the writer fills one while the reader empties another. */
+#define PACKETS_IN_RING 4
 /* The bounds of `piece_bytes`. Each packet costs a few cache misses, and a large one delays its reader. */
 #define MIN_PIECE_BYTES 16384
-#define MAX_PIECE_BYTES 262144
+#define MAX_PIECE_BYTES 131072
 
 /* PADDING fills the end of the ring, so that no packet wraps around. */
 enum packet_type { PADDING, OFFER, ACCEPT, DATA };
@@ -51,9 +53,7 @@ struct offer {
 /* The room that a packet with so much data takes in a ring. */
 static size_t packet_bytes(size_t length) { return whole_lines(sizeof(packet) + length); }
 
-/* A packet takes a quarter of the ring at most, so that the writer fills one while the reader empties
- * another. */
-static size_t max_payload(const comm *comm) { return comm->segment.ring_bytes / 4 - sizeof(packet); }
+static size_t max_payload(const comm *comm) { return comm->segment.ring_bytes / PACKETS_IN_RING - sizeof(packet); }
 
 /* The data in one packet. The reader can begin only once the first is written, so a short message has
  * small ones. */
@@ -255,11 +255,11 @@ static bool write_to(comm *comm, int to) {
         queue_push(&peer->offered, queue_remove(&peer->to_offer, NULL));
         moved = true;
     }
-    /* Only one packet of data in a pass, so that a long message does not hold up the other calls. */
-    op = peer->to_stream.first;
-    if (op) {
+    /* A pass writes a ringful at most, so that a long message does not hold up the other calls. It writes that
+     * much so that the reader has work while this rank reads, or runs Python. */
+    for (int packets = 0; packets < PACKETS_IN_RING && (op = peer->to_stream.first); packets++) {
         uint32_t length = (uint32_t)smaller(piece_bytes(comm, op), op->message_bytes - op->moved_bytes);
-        if (!post(comm, op, (packet){DATA, .length = length})) return moved;
+        if (!post(comm, op, (packet){DATA, .length = length})) break;
         op->moved_bytes += length;
         if (op->moved_bytes == op->message_bytes) {
             finish(comm, queue_remove(&peer->to_stream, NULL), STATE_DONE);

@@ -17,6 +17,7 @@ from hangless.compat._runtime import (
     is_being_traced,
     is_profiling,
     let_graphs_await,
+    may_graphs_await,
 )
 from hangless.compat._world import UNSET_TIMEOUT
 from hangless.engines._interface import Op
@@ -63,7 +64,10 @@ class CallRunner:
             raise
         if issued is True:
             return FINISHED
-        return issued and self._handle_of(*issued)
+        if issued is None:
+            return None
+        op, blocking, outputs, call_site = issued
+        return self._handle_of(op, blocking, outputs, call_site)
 
     def _run(
         self,
@@ -117,7 +121,7 @@ class CallRunner:
         if state == FAILED and (blocking or not op.id):
             raise group.error()
         work = Work(group, op, outputs, call_site)
-        if call_site.from_python:
+        if may_graphs_await() and call_site.from_python:
             let_graphs_await(outputs, work)
         if self._coalescing is not None:
             self._coalescing.append(work)

@@ -10,10 +10,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-# These two are bound directly, with no Python frame, because every call asks them.
+# These three are bound directly, with no Python frame, because every call asks them.
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 """How many dispatch modes are active. While there is none, no call is being traced."""
+may_graphs_await: Callable[[], bool] = torch._C._distributed_c10d._allow_inflight_collective_as_graph_input
+"""Whether compiled graphs are allowed to wait for calls that were begun outside them."""
+
 DLPACK_API: object = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 """The capsule of C functions by which native code can read a tensor's address, shape and strides."""
 
@@ -81,12 +84,11 @@ def unwrap(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def let_graphs_await(tensors: Iterable[torch.Tensor], work: dist.Work) -> None:
-    """Registers a handle with torch, if compiled graphs are allowed to wait for calls begun outside them."""
-    if torch._C._distributed_c10d._allow_inflight_collective_as_graph_input():
-        for tensor in tensors:
-            if not tensor.is_sparse:
-                torch._C._distributed_c10d._register_work(tensor, work)
-                known_to_graphs.setdefault(tensor.untyped_storage()._cdata, set()).add(work)
+    """Registers a handle with torch, which is needed while `may_graphs_await`."""
+    for tensor in tensors:
+        if not tensor.is_sparse:
+            torch._C._distributed_c10d._register_work(tensor, work)
+            known_to_graphs.setdefault(tensor.untyped_storage()._cdata, set()).add(work)
 
 
 def take_back_from_graphs(tensors: Iterable[torch.Tensor], work: dist.Work) -> None:

@@ -20,7 +20,8 @@ _VERDICT_BYTES = 64 * _KIB
 MAX_VERDICT_BYTES = _VERDICT_BYTES - _KIB
 # What a rank's two step buffers and its rings to all ranks may take together.
 _MAX_DATA_BYTES = 3072 * _KIB
-_MAX_RING_BYTES = 1028 * _KIB
+# Four packets of 128 KiB, with their headers.
+_MAX_RING_BYTES = 513 * _KIB
 # A packet takes up to a quarter of a ring, and must be a whole number of 64-byte cache lines.
 _RING_ALIGNMENT = 256
 # The capacity of the ledger that `open_unrecorded` writes to.
@@ -30,7 +31,9 @@ _SCRATCH_RECORDS = 256
 def _geometry(size: int) -> Geometry:
     """The sizes of the shared memory's parts for a group of `size` ranks: at most 3.1 MiB for each rank."""
     # Two ranks are fastest with buffers that stay in the cache. More ranks gain more from fewer steps.
-    if size <= 2:
+    if size == 1:
+        buffer_bytes = 64 * _KIB
+    elif size == 2:
         buffer_bytes = 256 * _KIB
     elif size <= 8:
         buffer_bytes = 512 * _KIB
