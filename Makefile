@@ -49,6 +49,7 @@ bench: setup
 	mkdir -p build && $(BIN)/hangless bench --json > build/bench.json
 	$(BIN)/python benchmarks/plot.py build/bench.json build/speed.png
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/decoding.py
 	$(BIN)/python benchmarks/busy.py
 	$(BIN)/hangless bench faults
 	$(BIN)/python benchmarks/watch.py

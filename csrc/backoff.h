@@ -2,7 +2,7 @@
  *
  * Yielding is the quickest way to let a peer on the same core run. But a busy, unrelated program keeps the
  * core for a whole time slice, whereas a sleeper gets it back as soon as it is woken. So yielding is paused
- * for a while when yields are slow to return.
+ * for a while when yields are slow to return. And while yields let other threads run, a wait does not spin.
  */
 #pragma once
 

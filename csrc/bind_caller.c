@@ -76,8 +76,8 @@ static PyObject *location_of(PyObject *frame, long passed) {
 }
 
 /* Moves the owned reference `*frame` outward to the first frame whose file `roles` maps to 0. Other files map
- * to bits. If there is no such frame, as on a library's thread, it moves to the innermost one with the highest
- * bits. Returns the file, the line, and the bits passed. */
+ * to bits. If there is no such frame, as on a library's thread, it moves to the innermost one with the
+ * highest bits. Returns the file, the line, and the bits passed. */
 static PyObject *find_user_frame(PyObject **frame, PyObject *roles, const void *callers[CALLERS]) {
     PyObject *highest = NULL;
     long highest_bits = 0;

@@ -68,9 +68,11 @@ bool op_start(OpObject *op, const size_t *send_sizes, const size_t *receive_size
     CommObject *owner = op->owner;
     int error = plan(&owner->comm, &op->op, send_sizes, receive_sizes);
     if (error == ENOMEM) return PyErr_NoMemory();
-    if (error) return PyErr_Format(PyExc_ValueError, "the sizes, type or peer of this call do not fit together");
-    /* A lone send makes its offer at once, which then travels while Python runs. Beside other calls it is left
-     * to the next pass, which may have much to copy. */
+    if (error) {
+        return PyErr_Format(PyExc_ValueError, "the sizes, type or peer of this call do not fit together");
+    }
+    /* A lone send makes its offer at once, which then travels while Python runs. Beside other calls it is
+     * left to the next pass, which may have much to copy. */
     bool offers_now = !blocking && op->op.entry.call.kind == KIND_SEND && !LOAD(owner->comm.pending);
     op->op.entry.status.waiters = blocking ? 1 : 0;
     if (!is_open(owner) || !comm_submit(&owner->comm, &op->op, blocking || offers_now)) {

@@ -151,7 +151,8 @@ static bool is_list_of(PyObject *object, Py_ssize_t length) {
 
 /* Takes the call's tensors out of torch's lists, which another thread could change, into a new tuple. */
 static PyObject *tensors_of(const FastPathObject *self, const form *form, PyObject *const *args) {
-    PyObject *tensors = PyTuple_New(tensor_count(self, &form->operands[0]) + tensor_count(self, &form->operands[1]));
+    Py_ssize_t total = tensor_count(self, &form->operands[0]) + tensor_count(self, &form->operands[1]);
+    PyObject *tensors = PyTuple_New(total);
     Py_ssize_t taken = 0;
     for (int i = 0; tensors && i < 2; i++) {
         int passing = form->operands[i].passing;
@@ -173,7 +174,7 @@ static bool read_tensors(const FastPathObject *self, const form *form, PyObject 
     Py_ssize_t taken = 0;
     call->itemsize = 1; /* That of a barrier. */
     for (const operand *operand = form->operands; taken < PyTuple_Size(tensors); operand++) {
-        bool is_input = operand->role == INPUT || (operand->role == INPUT_ON_ROOT && call->peer == self->rank);
+        bool is_input = operand->role == INPUT_ON_ROOT ? call->peer == self->rank : operand->role == INPUT;
         view *view = is_input ? &op->input : &op->output;
         size_t count = (size_t)tensor_count(self, operand);
         size_t blocks = operand->has_blocks ? (size_t)self->size : 1;
@@ -246,11 +247,12 @@ static PyObject *issue_in_python(PyObject *comm, const op *op, bool blocking, Py
 }
 
 /* What `issue` returns for a call that needs a handle or has failed. */
-static PyObject *describe_issued(const FastPathObject *self, const form *form, PyObject *issued, bool blocking,
-                                 PyObject *tensors, PyObject *site) {
+static PyObject *describe_issued(const FastPathObject *self, const form *form, PyObject *issued,
+                                 bool blocking, PyObject *tensors, PyObject *site) {
     PyObject *results = PyTuple_GetSlice(tensors, 0, tensor_count(self, &form->operands[0]));
-    PyObject *described = results ? PyTuple_Pack(4, issued, blocking ? Py_True : Py_False, results, site) : NULL;
-    Py_XDECREF(results);
+    if (!results) return NULL;
+    PyObject *described = PyTuple_Pack(4, issued, blocking ? Py_True : Py_False, results, site);
+    Py_DECREF(results);
     return described;
 }
 
@@ -262,7 +264,8 @@ static PyObject *read_and_issue(const FastPathObject *self, const form *form, Py
     op->weight = 1;
     if (!is_unwatched() || !read_settings(self, form, args, &op->entry.call, &blocking)) return NULL;
     PyObject *tensors = tensors_of(self, form, args);
-    PyObject *site = tensors && read_tensors(self, form, tensors, op) ? read_site(self, form, op, &blocking) : NULL;
+    bool are_plain = tensors && read_tensors(self, form, tensors, op);
+    PyObject *site = are_plain ? read_site(self, form, op, &blocking) : NULL;
     PyObject *issued = NULL;
     PyObject *result = NULL;
     if (site && !native) {

@@ -161,6 +161,7 @@ bool op_wait(OpObject *, uint64_t until, bool is_driver, bool counted);
 OpObject *op_new(CommObject *);
 /* Plans and submits a call whose `call`, views, weight and site's hash are filled in, and waits for it if it
  * is blocking. Sizes are as for `collective_plan`. Returns false with an exception set. */
-bool op_start(OpObject *, const size_t *send_sizes, const size_t *receive_sizes, bool blocking, PyObject *kept);
+bool op_start(OpObject *, const size_t *send_sizes, const size_t *receive_sizes, bool blocking,
+              PyObject *kept);
 /* Stops the communicator. The caller has the GIL, which this releases meanwhile. */
 void stop_without_gil(CommObject *);

@@ -29,8 +29,8 @@
 
 /* How many bytes are reduced or gathered at a time. They are still in the cache when they are copied on. */
 #define TILE 16384
-/* The tile of a reduction between contiguous tensors. It is short, so that the processor overlaps the reads of
- * both halves with the side copy. */
+/* The tile of a reduction between contiguous tensors. It is short, so that the processor overlaps the
+ * reads of both halves with the side copy. */
 #define SHORT_TILE 1024
 
 /* Some bytes of a view. */
@@ -296,7 +296,8 @@ static side_copy next_fill(const comm *comm, const op *op, uint64_t number, size
     int other = comm->rank ^ 1;
     range next = slice(sent_to(op, other), op->step + 1, op->chunk);
     const char *from = next.bytes <= limit ? view_flat(op->source, next.offset, next.bytes) : NULL;
-    return from ? (side_copy){payload(comm, op, comm->rank, other, number + 1), from, next.bytes} : NO_SIDE_COPY;
+    if (!from) return NO_SIDE_COPY;
+    return (side_copy){payload(comm, op, comm->rank, other, number + 1), from, next.bytes};
 }
 
 /* Reduces this rank's range `in` with what the others have published for it. The result goes to offset `out`
@@ -306,7 +307,8 @@ static void drain_reduction(const comm *comm, op *op, uint64_t number, range in,
     _Alignas(CACHE_LINE) char gathered[TILE]; /* For an input that is not contiguous. */
     _Alignas(CACHE_LINE) char result[TILE];   /* For an output that is not. */
     const char *inputs[MAX_RANKS];
-    bool is_flat = op->target && view_flat(op->source, in.offset, in.bytes) && view_flat(op->target, out, in.bytes);
+    bool is_flat =
+        op->target && view_flat(op->source, in.offset, in.bytes) && view_flat(op->target, out, in.bytes);
     size_t tile = is_flat ? in.bytes : TILE;
     side_copy side = is_flat ? next_fill(comm, op, number, in.bytes) : NO_SIDE_COPY;
     op->is_filled = side.bytes != 0;
@@ -362,8 +364,11 @@ static void copy_own_block(const comm *comm, const op *op) {
 static side_copy own_block_beside(const comm *comm, const op *op, range beside) {
     range in = slice(sent_to(op, comm->rank), op->step, op->chunk);
     range out = slice(block(op->receive_offsets, comm->rank), op->step, op->chunk);
-    side_copy side = {view_flat(op->target, out.offset, out.bytes), view_flat(op->source, in.offset, out.bytes),
-                      out.bytes};
+    side_copy side = {
+        .to = view_flat(op->target, out.offset, out.bytes),
+        .from = view_flat(op->source, in.offset, out.bytes),
+        .bytes = out.bytes,
+    };
     /* Blocks are apart or start at the same place, as `overlap_is_safe` has checked. */
     bool is_apart = side.from != side.to && side.from != view_flat(op->target, beside.offset, beside.bytes);
     bool fits = side.to && side.from && out.bytes <= beside.bytes && !op->target->streams;

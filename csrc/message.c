@@ -53,7 +53,9 @@ struct offer {
 /* The room that a packet with so much data takes in a ring. */
 static size_t packet_bytes(size_t length) { return whole_lines(sizeof(packet) + length); }
 
-static size_t max_payload(const comm *comm) { return comm->segment.ring_bytes / PACKETS_IN_RING - sizeof(packet); }
+static size_t max_payload(const comm *comm) {
+    return comm->segment.ring_bytes / PACKETS_IN_RING - sizeof(packet);
+}
 
 /* The data in one packet. The reader can begin only once the first is written, so a short message has
  * small ones. */
@@ -183,8 +185,9 @@ static void on_data(comm *comm, int from, const packet *packet) {
     queue *receiving = &comm->peers[from].receiving;
     op *receive = receiving->first;
     channel *channel = segment_channel(&comm->segment, from, comm->rank);
+    const char *data = (const char *)(packet + 1);
     uint64_t began = stores_begin_read(packet->report);
-    view_fetch(&receive->output, receive->moved_bytes, packet->length, (const char *)(packet + 1), NO_SIDE_COPY);
+    view_fetch(&receive->output, receive->moved_bytes, packet->length, data, NO_SIDE_COPY);
     stores_end_read(&comm->stores[from], channel, packet->report, packet->length, began);
     receive->moved_bytes += packet->length;
     comm_moved(comm, receive);
@@ -255,8 +258,8 @@ static bool write_to(comm *comm, int to) {
         queue_push(&peer->offered, queue_remove(&peer->to_offer, NULL));
         moved = true;
     }
-    /* A pass writes a ringful at most, so that a long message does not hold up the other calls. It writes that
-     * much so that the reader has work while this rank reads, or runs Python. */
+    /* A pass writes a ringful at most, so that a long message does not hold up the other calls. It writes
+     * that much so that the reader has work while this rank reads, or runs Python. */
     for (int packets = 0; packets < PACKETS_IN_RING && (op = peer->to_stream.first); packets++) {
         uint32_t length = (uint32_t)smaller(piece_bytes(comm, op), op->message_bytes - op->moved_bytes);
         if (!post(comm, op, (packet){DATA, .length = length})) break;

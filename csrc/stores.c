@@ -20,7 +20,8 @@ write_report stores_write(store_history *history, channel *channel, const view *
         view_read(view, offset, bytes, to);
         return (write_report){0};
     }
-    bool is_trial = ++history->since_trial >= (LOAD(channel->wants_trial) ? SHORT_TRIAL_INTERVAL : TRIAL_INTERVAL);
+    unsigned interval = LOAD(channel->wants_trial) ? SHORT_TRIAL_INTERVAL : TRIAL_INTERVAL;
+    bool is_trial = ++history->since_trial >= interval;
     if (is_trial) history->since_trial = 0;
     bool streams = LOAD(channel->streams) != is_trial;
     uint64_t began = clock_now();

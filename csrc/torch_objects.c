@@ -120,7 +120,7 @@ static bool read_memory(PyObject *tensor, plain_tensor *plain) {
 }
 
 bool read_plain_tensor(PyObject *tensor, plain_tensor *plain) {
-    /* The layout is asked first because DLPack refuses a sparse tensor with a C++ exception, which is slow. */
+    /* The layout comes first because DLPack refuses a sparse tensor with a C++ exception, which is slow. */
     if (!known.dlpack || !is_exact_tensor(tensor) || !read_dtype(tensor, plain) ||
         !is(read_attribute(&known.layout, tensor), known.strided) ||
         !is(PyObject_CallFunctionObjArgs(known.is_neg.descriptor, tensor, NULL), Py_False) ||

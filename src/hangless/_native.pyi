@@ -145,8 +145,8 @@ def known_site(roles: dict[str, int], sites: dict[tuple[str, int, int], Any], /)
 class FastPath:
     """Checks and issues one group's common calls, as the rows of engines/_fast_path.py describe them.
 
-    `sites` has a `CallSite` for each known key of `users_frame`, and `find_site` gives that of any other line.
-    With `compares_sites`, reductions carry their site's hash.
+    `sites` has a `CallSite` for each known key of `users_frame`, and `find_site` gives that of any other
+    line. With `compares_sites`, reductions carry their site's hash.
     """
 
     def __new__(

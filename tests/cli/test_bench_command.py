@@ -28,7 +28,7 @@ from hangless.cli.demo._scoring import is_right, score
 def test_bench_times_every_operation_and_the_costs():
     found = invoke_json("bench", "--quick", "--no-mpi", "--ranks", "3", "--sizes", "8,12 KiB", status=0)
     assert [t["operation"] for t in found["timings"]] == [name for name in WORKLOADS for _ in range(4)][:-3]
-    buses = {"all_reduce": 4 / 3, "broadcast": 1, "send_recv": 1}
+    buses = {"all_reduce": 4 / 3, "broadcast": 1, "send_recv": 1, "round_trip": 2}
     for timing in found["timings"][:-1]:
         seconds = timing["seconds"]
         size = timing["bytes"]

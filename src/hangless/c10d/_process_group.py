@@ -166,7 +166,7 @@ class ProcessGroupHangless(_GroupMixin, dist.ProcessGroup):  # type: ignore[misc
         return self._backend
 
     def rank(self) -> int:
-        """Every blocking send asks this. Torch's own method is slow, since it first searches for an override."""
+        """Every blocking send asks this. Torch's own method is slow: it first looks for an override."""
         return self._group.rank
 
     def get_group_store(self) -> Store:

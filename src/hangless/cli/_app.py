@@ -131,8 +131,8 @@ def bench(
         list[str] | None,
         typer.Option(
             metavar="OP...",
-            help="Of all_reduce, all_gather, reduce_scatter, broadcast, all_to_all, send_recv and barrier.  "
-            "[default: all]",
+            help="Of all_reduce, all_gather, reduce_scatter, broadcast, all_to_all, send_recv, round_trip "
+            "and barrier.  [default: all]",
         ),
     ] = None,
     dtypes: Annotated[

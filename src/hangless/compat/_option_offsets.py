@@ -7,6 +7,7 @@ a field is looked for in objects that were given known values.
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 import sys
@@ -15,8 +16,6 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from torch.distributed import ReduceOp
-
-from hangless import _native
 
 _WORD_BYTES = 8
 # No class of options is nearly this large.
@@ -72,10 +71,10 @@ def _all_hold(expected: Mapping[int, int], offset: int, size: int) -> bool:
 
 
 def _read(address: int, size: int) -> int:
-    """The signed number at this address. The kernel copies it, so a wrong address is an OSError, not a crash."""
+    """The signed number at this address. The kernel copies it, so a wrong address only raises OSError."""
     reader, writer = os.pipe()
     try:
-        os.write(writer, _native.memory(address, size))
+        os.write(writer, (ctypes.c_char * size).from_address(address))
         return int.from_bytes(os.read(reader, size), sys.byteorder, signed=True)
     finally:
         os.close(reader)

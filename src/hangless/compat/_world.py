@@ -47,7 +47,9 @@ def callers_in_blocking(name: str) -> tuple[CodeType, CodeType] | None:
 
     When the second calls the first, it waits for the handle at once, and does nothing else with it.
     """
-    inner, outer = (getattr(inspect.unwrap(getattr(c10d, each)), "__code__", None) for each in (f"i{name}", name))
+    inner, outer = (
+        getattr(inspect.unwrap(getattr(c10d, each)), "__code__", None) for each in (f"i{name}", name)
+    )
     if inner and outer and inner.co_filename == outer.co_filename == c10d.__file__:
         return inner, outer
     return None

@@ -6,8 +6,8 @@ Read `_interface.py` first: it says what a group needs of an engine. There are t
 - CPU tensors on several hosts go through `multihost/`.
 - CUDA tensors are handed to NCCL by `nccl/`.
 
-The last two drive one of torch's backends, and share the bookkeeping in `_tracked.py`. `_cpu.py` and
-`_fast_path.py` turn CPU tensors into the addresses that the first two take.
+The last two drive one of torch's backends, and share the bookkeeping in `_tracked.py`. `_cpu.py` turns CPU
+tensors into the addresses that the first two take. `_fast_path.py` lists the calls for which C does that.
 
 What always holds:
 

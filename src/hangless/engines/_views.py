@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from hangless._native import Piece, View
 
 # Only a tensor whose address is below this need be checked with `lacks_memory`. Real memory is seldom this
-# low. csrc/bind_caller.c has the same constant.
+# low. csrc/torch_objects.c has the same constant.
 LOW_ADDRESS = 2**36
 
 

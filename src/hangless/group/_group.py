@@ -144,11 +144,11 @@ class Group:
         sites = self.sites
         compares_sites = self.settings.call_sites != "off"
         # Only the nearest sites have tables that native code can search.
-        tables = (None, None) if compares_sites else (sites.roles, sites.by_line)
-        # It must skip the same frames as native code, which would otherwise look for the site under another key.
+        roles, by_line = (None, None) if compares_sites else (sites.roles, sites.by_line)
+        # It skips itself and the two frames that native code skips. Otherwise their keys would differ.
         find_site = partial(sites.here, 3)
         return _native.FastPath(
-            FORMS, self.engine.comm, self.rank, self.size, find_site, *tables, compares_sites
+            FORMS, self.engine.comm, self.rank, self.size, find_site, roles, by_line, compares_sites
         )
 
     def _comm_context(self, half: SupervisedGroup, ledger: _native.Ledger) -> CommContext:

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from c10d.calls import seeded_calls as calls
-from c10d.calls.local_reference import DTYPES, MEANINGFUL
+from c10d.calls.local_reference import DTYPES, MEANINGFUL, assert_same_bits
 from c10d.calls.seeded_calls import CALLS, COPIES, REDUCTIONS, Case, run_a_mix
 
 from hangless import _native
@@ -63,7 +63,8 @@ def test_reductions_around_each_cut_off():
     buffer = _shm._geometry(size)[1]
     slot, one_phase = buffer // size // 64 * 64, min(_shm._one_phase_bytes(size), buffer)
     whole = around(
-        16, 64, 1024, 16384, one_phase, slot * size, slot * size + 64 * size, buffer, 2 * slot * size
+        *(16, 64, 1024, 3072, 16384),
+        *(one_phase, slot * size, slot * size + 64 * size, buffer, 2 * slot * size),
     )
     for count in whole:
         for call in (calls.all_reduce, calls.reduce):
@@ -77,15 +78,52 @@ def test_reductions_around_each_cut_off():
 def test_copies_around_each_cut_off():
     size = dist.get_world_size()
     _, buffer, ring, _ = _shm._geometry(size)
-    slot, packet = buffer // size // 64 * 64, ring // 4 - 32
+    slot = buffer // (size - 1) // 64 * 64
+    piece = 128 * 1024
     for some, counts in (
-        ((calls.broadcast, calls.all_gather, calls.gather), around(buffer, 2 * buffer)),
+        ((calls.broadcast, calls.all_gather, calls.gather), around(8192, buffer, buffer + 8192, 2 * buffer)),
         ((calls.scatter, calls.all_to_all, calls.all_to_all_even), around(slot, 2 * slot)),
-        ((calls.ring, calls.batch), around(32, 8192, packet, 2 * packet, ring)),
+        ((calls.ring, calls.batch), around(32, 8192, 16384, 65536, 4 * piece, ring, 9 * piece)),
     ):
         for call in some:
             for count in counts:
                 Case(count, count, torch.uint8).start(call).verify()
+
+
+@pytest.mark.ranks(2, 3)
+def test_contiguous_tensors_over_several_steps():
+    """Two ranks fill a step's buffer while they reduce the last one, unless its slice is the longer."""
+    count = _shm._geometry(dist.get_world_size())[1] * 5 // 8 + 7
+    for seed, call in enumerate(REDUCTIONS + COPIES + 6 * [calls.reduce_scatter]):
+        Case(seed, count).start(call).verify()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("call", [calls.broadcast, calls.reduce, calls.gather, calls.scatter, calls.ring])
+def test_pieces_arrive_whole_with_either_kind_of_stores(call):
+    """One piece in 127 is written with the kind that is not the current choice, so these have both."""
+    for seed in range(300):
+        Case(seed, 2100 + seed).start(call).verify()
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("count", [5, 3000, 150_000])
+def test_a_gathered_block_may_be_any_ranks_place_in_the_output(count):
+    case = Case(count, count)
+    for place in case.ranks:
+        output = torch.zeros(case.size, count)
+        calls.all_gather_single(output.view(-1), output[place].copy_(case.values(case.rank)))
+        assert_same_bits(output, torch.stack([case.values(rank) for rank in case.ranks]))
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("count", [5, 3000, 150_000])
+def test_a_scattered_sum_may_land_on_any_block_of_the_input(count):
+    case = Case(count, count)
+    for place in case.ranks:
+        input = torch.stack([case.values(case.rank, to) for to in case.ranks])
+        calls.reduce_scatter_single(input[place], input.view(-1))
+        assert_same_bits(input[place], case.reduced(case.rank))
 
 
 @pytest.mark.ranks(2, 3)
