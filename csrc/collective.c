@@ -57,6 +57,10 @@ static range slice(range whole, size_t index, size_t length) {
 
 static range all_of(const view *view) { return (range){0, view->bytes}; }
 
+static bool are_apart(const char *a, size_t a_bytes, const char *b, size_t b_bytes) {
+    return (uintptr_t)a + a_bytes <= (uintptr_t)b || (uintptr_t)b + b_bytes <= (uintptr_t)a;
+}
+
 static bool reduces_in_place(const op *op) {
     return op->entry.call.kind == KIND_ALL_REDUCE || op->entry.call.kind == KIND_REDUCE;
 }
@@ -121,13 +125,13 @@ static bool overlap_is_safe(const comm *comm, const op *op) {
     if (!views_overlap(op->source, op->target)) return true;
     for (int to = 0; to < comm->segment.size; to++) {
         range in = sent_to(op, to);
-        uintptr_t in_at = (uintptr_t)view_flat(op->source, in.offset, in.bytes);
+        const char *in_at = view_flat(op->source, in.offset, in.bytes);
         for (int from = 0; from < comm->segment.size && in.bytes; from++) {
             range out = block(op->receive_offsets, from);
-            uintptr_t out_at = (uintptr_t)view_flat(op->target, out.offset, out.bytes);
+            const char *out_at = view_flat(op->target, out.offset, out.bytes);
             if (out.bytes) {
                 if (!in_at || !out_at) return false; /* A block that is not contiguous may lie anywhere. */
-                if (in_at != out_at && in_at < out_at + out.bytes && out_at < in_at + in.bytes) return false;
+                if (in_at != out_at && !are_apart(in_at, in.bytes, out_at, out.bytes)) return false;
             }
         }
     }
@@ -369,10 +373,13 @@ static side_copy own_block_beside(const comm *comm, const op *op, range beside) 
         .from = view_flat(op->source, in.offset, out.bytes),
         .bytes = out.bytes,
     };
-    /* Blocks are apart or start at the same place, as `overlap_is_safe` has checked. */
-    bool is_apart = side.from != side.to && side.from != view_flat(op->target, beside.offset, beside.bytes);
-    bool fits = side.to && side.from && out.bytes <= beside.bytes && !op->target->streams;
-    return is_apart && fits ? side : NO_SIDE_COPY;
+    const char *fetched = view_flat(op->target, beside.offset, beside.bytes);
+    if (!side.to || !side.from || !fetched || side.from == side.to) return NO_SIDE_COPY;
+    if (op->target->streams) return NO_SIDE_COPY;
+    /* The other block may land on this one's input, or on its output if a tensor was passed twice. */
+    bool is_apart = are_apart(side.from, side.bytes, fetched, beside.bytes) &&
+                    are_apart(side.to, side.bytes, fetched, beside.bytes);
+    return is_apart ? side : NO_SIDE_COPY;
 }
 
 /* Copies all ranks' slices to the output. Returns how many bytes the next rank's has. */

@@ -249,6 +249,9 @@ void comm_drive(comm *comm, op *op, uint64_t until) {
     } else if (!LOAD(comm->drivers) && LOAD(comm->pending)) {
         leave_unattended(comm);
     }
+    /* This driver may have made no pass, and the thread that takes over may be asleep on the doorbell. It is
+     * rung under the lock, without which the segment could be unmapped by now. */
+    if (LOAD(comm->arrivals)) segment_wake(&comm->segment, comm->rank);
     pthread_mutex_unlock(&comm->state_lock);
 }
 

@@ -34,7 +34,7 @@ typedef struct {
 } view;
 
 /* A copy within this core's caches. Made bit by bit during a read from another core, it takes almost no time
- * of its own. It is no longer than that read, and shares no memory with what the read writes. */
+ * of its own. It shares no memory with what the read writes. */
 typedef struct {
     char *to;
     const char *from;

@@ -116,6 +116,13 @@ def test_a_gathered_block_may_be_any_ranks_place_in_the_output(count):
         assert_same_bits(output, torch.stack([case.values(rank) for rank in case.ranks]))
 
 
+@pytest.mark.ranks(2)
+def test_an_output_that_is_passed_twice_gets_one_whole_block():
+    output = torch.zeros(8192)
+    dist.all_gather([output] * 2, torch.full((8192,), 1.0 + dist.get_rank()))
+    assert output.unique().tolist() in ([1], [2])
+
+
 @pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("count", [5, 3000, 150_000])
 def test_a_scattered_sum_may_land_on_any_block_of_the_input(count):
