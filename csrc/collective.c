@@ -183,7 +183,10 @@ static int plan_blocks(comm *comm, op *op, const size_t *send_sizes, const size_
 int collective_plan(comm *comm, op *op, const size_t *send_sizes, const size_t *receive_sizes) {
     call *call = &op->entry.call;
     size_t size = (size_t)comm->segment.size;
-    op->chunk = comm->segment.buffer_bytes;
+    /* Half steps stay in the cache, and a root's writes overlap sooner with the reads. Two ranks gain more
+     * from that than from fewer steps, unless each only copies the other's block. */
+    bool trades_blocks = call->kind == KIND_ALL_GATHER || call->kind == KIND_ALL_TO_ALL;
+    op->chunk = comm->segment.buffer_bytes / (size == 2 && !trades_blocks ? 2 : 1);
     if (reduces_in_place(op)) {
         op->target = call->kind == KIND_ALL_REDUCE || call->peer == comm->rank ? &op->input : NULL;
         op->fingerprint.count = op->input.bytes;

@@ -214,6 +214,14 @@ def ring(case):
     case.works.append(dist.irecv(received, group=case.group, group_src=left))
 
 
+def relay(case):
+    """Blocking sends and receives, from each rank to the next."""
+    if case.rank > 0:
+        dist.recv(case.tensor(after=case.values(case.rank - 1)), group=case.group, group_src=case.rank - 1)
+    if case.rank < case.size - 1:
+        dist.send(case.tensor(case.values(case.rank)), group=case.group, group_dst=case.rank + 1)
+
+
 def batch(case):
     sent, received = _exchanged(case, [case.uneven() for _ in case.ranks])
     calls = [(dist.isend, case.tensor(part), peer) for peer, part in enumerate(sent)]
@@ -234,7 +242,7 @@ REDUCTIONS = [
 ]
 COPIES = [
     *(broadcast, all_gather, all_gather_tensor, all_gather_tensor_coalesced, all_gather_coalesced),
-    *(gather, scatter, all_to_all, all_to_all_even, all_to_all_uneven, ring, batch),
+    *(gather, scatter, all_to_all, all_to_all_even, all_to_all_uneven, ring, relay, batch),
     *([gather_tensor] if hasattr(dist, "gather_single") else []),
 ]
 CALLS = [*REDUCTIONS, *COPIES, barrier]

@@ -60,7 +60,7 @@ def test_every_op_over_several_steps():
 @pytest.mark.ranks(2, 3, 5)
 def test_reductions_around_each_cut_off():
     size = dist.get_world_size()
-    buffer = _shm._geometry(size)[1]
+    buffer = _shm._geometry(size)[1] // (2 if size == 2 else 1)
     slot, one_phase = buffer // size // 64 * 64, min(_shm._one_phase_bytes(size), buffer)
     whole = around(
         *(16, 64, 1024, 3072, 16384),
@@ -81,9 +81,9 @@ def test_copies_around_each_cut_off():
     slot = buffer // (size - 1) // 64 * 64
     piece = 128 * 1024
     for some, counts in (
-        ((calls.broadcast, calls.all_gather, calls.gather), around(8192, buffer, buffer + 8192, 2 * buffer)),
-        ((calls.scatter, calls.all_to_all, calls.all_to_all_even), around(slot, 2 * slot)),
-        ((calls.ring, calls.batch), around(32, 8192, 16384, 65536, 4 * piece, ring, 9 * piece)),
+        ((calls.broadcast, calls.all_gather, calls.gather), around(8192, buffer // 2, buffer, buffer + 8192)),
+        ((calls.scatter, calls.all_to_all, calls.all_to_all_even), around(slot // 2, slot, 2 * slot)),
+        ((calls.ring, calls.relay, calls.batch), around(32, 8192, 16384, 65536, 4 * piece, ring, 9 * piece)),
     ):
         for call in some:
             for count in counts:
