@@ -12,6 +12,8 @@
 #define YIELD_TIMEOUT (150 * MICROSECOND)
 /* A yield that takes this long has let another thread run, perhaps the very peer that is awaited. */
 #define MAX_IDLE_YIELD (3 * MICROSECOND)
+/* While the core is shared, one wait in so long a time sleeps at once. */
+#define MOVE_INTERVAL (500 * MICROSECOND)
 /* A yield that takes this long has given a time slice away, and starts a pause. */
 #define MAX_QUICK_YIELD (700 * MICROSECOND)
 /* One slow yield may be chance, so the first pause is short. A pause is four times the last one, up to the
@@ -23,6 +25,7 @@
 /* These are shared by the whole process, with no lock. A race at worst misjudges one pause. */
 static _Atomic uint64_t pause_ends;
 static _Atomic uint64_t pause_length;
+static _Atomic uint64_t next_move_at;
 static _Atomic uint64_t quick_yields; /* In a row. */
 static _Atomic bool is_core_shared;   /* The last yield let another thread run, which a spin would hold up. */
 
@@ -39,6 +42,12 @@ static void yield_core(uint64_t now) {
 }
 
 bool backoff_step(uint64_t now, uint64_t waited, bool crowded) {
+    /* Two ranks that yield to each other can stay on one core for many milliseconds while another is idle.
+     * The kernel moves a sleeper to an idle core as it wakes it. */
+    if (!crowded && LOAD(is_core_shared) && now >= LOAD(next_move_at)) {
+        STORE(next_move_at, now + MOVE_INTERVAL);
+        return false;
+    }
     bool may_yield = now >= LOAD(pause_ends);
     uint64_t spin_timeout = !may_yield ? PAUSED_SPIN_TIMEOUT : LOAD(is_core_shared) ? 0 : SPIN_TIMEOUT;
     if (!crowded && waited < spin_timeout) {
