@@ -44,7 +44,7 @@ typedef struct {
 
 #define MAX_DEPTH 64
 /* A tensor of this size is taken not to fit in the caches. */
-#define MIN_UNCACHED_BYTES (16 << 20)
+#define MIN_UNCACHED_BYTES (64 << 20)
 
 /* Reading what another core has written is bound by latency, and the processor prefetches only so far ahead
  * of each place that is read. So at least this many bytes are read in two halves at once. */

@@ -22,7 +22,7 @@ from hangless.cli.status._command import status
 
 _MAX_RANKS = 64
 _DEFAULT_RANKS = "2,4"
-_DEFAULT_SIZES = "8,4KiB,64KiB,256KiB,1MiB,16MiB,256MiB"
+_DEFAULT_SIZES = "8,4KiB,16KiB,64KiB,256KiB,1MiB,16MiB,256MiB"
 _DTYPES = ("float32", "bfloat16")
 # The options of `bench` that take several values, separated by commas or spaces.
 _LIST_OPTIONS = ("--ops", "--dtypes", "--ranks", "--sizes")
