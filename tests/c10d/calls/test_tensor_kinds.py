@@ -169,7 +169,7 @@ def test_an_asynchronous_call_keeps_its_tensors_alive():
 
 
 def test_outputs_too_large_for_the_caches_at_odd_addresses():
-    rank, part = dist.get_rank(), 2**24 // 3 + 77
+    rank, part = dist.get_rank(), 2**26 // 3 + 77
     inputs = [values(3 * part, torch.uint8, seed) for seed in range(3)]
     room = torch.zeros(3 * part + 10, dtype=torch.uint8)
     output, mine = room[5:-5], slice(rank * part, (rank + 1) * part)

@@ -160,7 +160,7 @@ class Algorithms:
         others = topology.other_hosts
         growth = 1 if topology.one_rank_per_host else arithmetic.growth
         in_one_exchange = hosts == 2 and growth == 1 and root is None
-        stride = piece_bytes(1) // 2 if in_one_exchange else piece_bytes(hosts * growth) * hosts
+        stride = piece_bytes(1) if in_one_exchange else piece_bytes(hosts * growth) * hosts
         gets_result = root in (None, own_host)
 
         def step(staging: Staging, start: int) -> Step:
