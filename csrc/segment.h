@@ -6,7 +6,8 @@
  * - It starts as zeros, which is a valid state, so no rank has to initialise it.
  * - It holds no lock, so a rank that dies or is stopped cannot leave one held.
  * - A rank writes only its own region, except for the control block, other ranks' doorbells, the tails and
- *   choices of its inbound channels, and the buffers that two ranks swap (see `payload` in collective.c).
+ *   choices of its inbound channels, and the buffers that two ranks swap (see `payload` in
+ *   collective_data.c).
  */
 #pragma once
 
@@ -72,7 +73,7 @@ typedef struct {
     };
     union {
         char tiny[16];       /* The input of a reduction that is no larger than this. */
-        write_report report; /* See `chooses_stores` in collective.c. */
+        write_report report; /* See `chooses_stores` in collective_data.c. */
     };
 } step;
 _Static_assert(offsetof(step, tiny) + sizeof((step *)0)->tiny == CACHE_LINE, "a step is one cache line");

@@ -1,8 +1,11 @@
 """The native fast path: which calls take it, and that it records and refuses what the checked call does."""
 
 import contextlib
+import ctypes
 import gc
+import itertools
 import os
+import struct
 import sys
 import weakref
 from functools import partial
@@ -198,12 +201,21 @@ def test_the_fields_of_all_options_are_found():
     assert len(set(offsets)) == len(offsets)
 
 
-def test_options_of_another_layout_have_no_offsets():
-    class InDict:
+@pytest.mark.parametrize("kind", ["one address", "wrong addresses", "other values"])
+def test_options_of_another_layout_have_no_offsets(kind):
+    zeros = [ctypes.create_string_buffer(256) for _ in range(4)]
+    addresses = {
+        "one address": itertools.repeat(ctypes.addressof(zeros[0])),
+        "wrong addresses": itertools.count(8, 8),
+        "other values": map(ctypes.addressof, zeros),
+    }[kind]
+
+    class Options(float):
+        """A float's bits lie where a pybind11 object has the address of its value."""
+
         timeout = None
 
-    class InSlot:
-        __slots__ = ("timeout",)
+        def __new__(cls):
+            return super().__new__(cls, *struct.unpack("d", struct.pack("P", next(addresses))))
 
-    assert option_offsets(InDict) is None
-    assert option_offsets(InSlot) is None
+    assert option_offsets(Options) is None
