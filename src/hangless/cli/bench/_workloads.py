@@ -266,7 +266,9 @@ class RoundTrip(Workload):
 
     def is_right(self) -> bool:
         partner = self._partner()
-        return partner is None or self.output.equal(self._input_of(partner, 0, self.part_length))
+        if partner is None:
+            return not self.output.any()
+        return self.output.equal(self._input_of(partner, 0, self.part_length))
 
 
 class Barrier(Workload):
