@@ -74,6 +74,16 @@ def _append_many(root, writer):
         append_event(root, warning(f"{writer} {number}"))
 
 
+def test_a_line_that_is_still_being_written_is_not_taken_for_cut_off(tmp_path, monkeypatch):
+    path = tmp_path / "events"
+    path.write_bytes(b'{"message": ')
+    with path.open("a+b", buffering=0) as file:
+        size = path.stat().st_size
+        assert _files._is_cut_off(file.fileno(), size)
+        monkeypatch.setattr(_files.time, "sleep", lambda _: file.write(b'"late"}\n'))
+        assert not _files._is_cut_off(file.fileno(), size)
+
+
 def test_writers_lose_nothing_while_files_are_put_aside(tmp_path):
     context = multiprocessing.get_context("spawn")
     writers = [context.Process(target=_append_many, args=(tmp_path, writer)) for writer in range(3)]

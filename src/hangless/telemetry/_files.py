@@ -22,6 +22,8 @@ MAX_FILE_BYTES = 4 * 2**20
 # How much of one user's events a root keeps, and for how long.
 MAX_KEPT_BYTES = 64 * 2**20
 MAX_KEPT_SECONDS = 90 * 24 * 3600
+# Another process is taken to finish the line that it has begun within this time.
+_WRITE_TIMEOUT = 0.1
 _NAME = re.compile(r"events-.+-\d+(~[0-9a-f]+)?\.jsonl")
 
 
@@ -53,8 +55,7 @@ def append_event(root: Path, event: Event) -> None:
         if status.st_uid != os.getuid() or not stat.S_ISREG(status.st_mode):
             raise PermissionError(f"{path} belongs to someone else")
         # A full disk may have cut the last line off. This one must not become part of it.
-        is_cut_off = status.st_size and os.pread(file.fileno(), 1, status.st_size - 1) != b"\n"
-        line = (b"\n" if is_cut_off else b"") + encode_event(event)
+        line = (b"\n" if _is_cut_off(file.fileno(), status.st_size) else b"") + encode_event(event)
         # One write in append mode, so that the lines of several processes do not mix.
         if file.write(line) != len(line):
             raise OSError(f"there is no room left in {root}")
@@ -62,6 +63,15 @@ def append_event(root: Path, event: Event) -> None:
         with contextlib.suppress(FileNotFoundError):  # Another process has put it aside.
             path.rename(path.with_name(f"{path.stem}~{time.time_ns():x}.jsonl"))
     _prune(root)
+
+
+def _is_cut_off(fd: int, size: int) -> bool:
+    """Whether the file, which had this size, ends in an unfinished line that nobody is writing."""
+    if not size or os.pread(fd, 1, size - 1) == b"\n":
+        return False
+    # A file grows page by page during a write. A lock would tell, but a stopped rank could hold it for good.
+    time.sleep(_WRITE_TIMEOUT)
+    return os.fstat(fd).st_size == size
 
 
 def _create(path: Path) -> int:
