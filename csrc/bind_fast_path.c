@@ -121,8 +121,9 @@ static bool read_options(const FastPathObject *self, const form *form, PyObject 
     const option_offsets *at = &form->offsets;
     if ((PyObject *)Py_TYPE(options) != form->options_type) return false;
     if (at->timeout == ABSENT_FIELD || at->is_async == ABSENT_FIELD) return false;
-    const char *value = *(const char **)(options + 1); /* NULL until `__init__` has run. */
-    if (!value || *(const int64_t *)(value + at->timeout) != UNSET_TIMEOUT) return false;
+    const char *value = *(const char **)(options + 1); /* It follows Python's header. */
+    if (!value) return false; /* `__init__` has not run. */
+    if (*(const int64_t *)(value + at->timeout) != UNSET_TIMEOUT) return false;
     *blocking = !value[at->is_async];
     if (reduces(form)) call->reduce_op = (uint8_t)value[at->reduce_op];
     if (call->reduce_op == OP_PREMUL_SUM) return false; /* It has a factor. */

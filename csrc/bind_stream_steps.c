@@ -35,10 +35,7 @@ typedef struct {
 static struct { NAMES(OBJECT_FIELD) } names;
 
 bool stream_steps_init(void) {
-#define INTERN(name)                                \
-    names.name = PyUnicode_InternFromString(#name); \
-    if (!names.name) return false;
-    NAMES(INTERN)
+    NAMES(INTERN_NAME)
     return true;
 }
 

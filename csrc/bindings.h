@@ -86,6 +86,11 @@ static inline PyObject *read_attribute(const attribute *attribute, PyObject *obj
     return attribute->get(attribute->descriptor, object, (PyObject *)Py_TYPE(object));
 }
 
+/* Sets a field of `names` to its own name, in a function that returns false with an exception set. */
+#define INTERN_NAME(name)                           \
+    names.name = PyUnicode_InternFromString(#name); \
+    if (!names.name) return false;
+
 #define METHOD(name, function, flags) {name, (PyCFunction)(void (*)(void))function, flags, NULL}
 
 /* bind_view.c. These return false with an exception set. */

@@ -4,7 +4,7 @@
 #include <string.h>
 
 /* A smaller piece is neither streamed nor timed. Its time is mostly latency, which streaming adds to. */
-#define MIN_PIECE_BYTES 8192
+#define MIN_TIMED_BYTES 8192
 /* One piece in so many is a trial, which may take three times as long. It is a prime, so that a program which
  * repeats a few calls has trials in each of them. */
 #define TRIAL_INTERVAL 127
@@ -15,7 +15,7 @@
 
 write_report stores_write(store_history *history, channel *channel, const view *view, size_t offset,
                           size_t bytes, char *to) {
-    const char *flat = CAN_STREAM && bytes >= MIN_PIECE_BYTES ? view_flat(view, offset, bytes) : NULL;
+    const char *flat = CAN_STREAM && bytes >= MIN_TIMED_BYTES ? view_flat(view, offset, bytes) : NULL;
     if (!flat) {
         view_read(view, offset, bytes, to);
         return (write_report){0};

@@ -44,10 +44,7 @@ static struct {
 } known;
 
 bool torch_objects_init(void) {
-#define INTERN(name)                                \
-    names.name = PyUnicode_InternFromString(#name); \
-    if (!names.name) return false;
-    TORCH_NAMES(INTERN)
+    TORCH_NAMES(INTERN_NAME)
     return true;
 }
 

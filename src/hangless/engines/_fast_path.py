@@ -78,7 +78,10 @@ def _collective(kind: int, options: str, *operands: _Operand) -> int:
 
 
 def _message(kind: int, operand: _Operand, blocking_function: str | None) -> int:
-    """Likewise. Without the name of its blocking function in torch, it is a receive from any rank."""
+    """Adds the row of a send or a receive, and returns its number.
+
+    `blocking_function` is "send" or "recv", as torch names it. None stands for a receive from any rank.
+    """
     callers = callers_in_blocking(blocking_function) if blocking_function else None
     _forms.append(_Form(kind, None, None, blocking_function is not None, callers, operand))
     return len(_forms) - 1
