@@ -1,9 +1,12 @@
 """Hand-made cases of calls that a GPU runs, and what the messages say of them."""
 
+import random
+
 import pytest
 from snapshot_builder import NOW, SAVE, Scene, says
 
 from hangless.diagnosis._post_mortem import post_mortem
+from hangless.record._agreement import CHECKPOINT_STRIDES
 from hangless.record._snapshot import Abort, Arguments, Death, Departure, Grace, Kind
 from hangless.record._verdict import Cause
 
@@ -132,6 +135,39 @@ def test_checkpoints_give_a_range_and_ranks_far_apart_still_vote():
         "somewhere in CUDA operations 4097-4100",
         "Outputs from CUDA operation 4097 on",
     )
+
+
+def read_at(positions, odd_rank, odd_at, age=0.01):
+    """A job at full speed, whose ledgers were read when the ranks had made these numbers of calls."""
+    scene = Gpus(len(positions))
+    for rank, last in enumerate(positions):
+        kept = {(last // stride - back) * stride for stride in CHECKPOINT_STRIDES for back in (0, 1)}
+        for seq in sorted(seq for seq in {*kept, last} if seq > 0):
+            is_odd = rank == odd_rank and seq >= odd_at
+            scene.finished(rank, seq, 2 * seq + is_odd, at=NOW - age)
+    return scene
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_culprit_is_named_although_ranks_are_read_at_different_times(seed):
+    rng = random.Random(seed)
+    longest = CHECKPOINT_STRIDES[-1]
+    leads = [rng.randrange(rng.choice([10, 300, longest])) for _ in range(3)]
+    odd_rank, odd_at = rng.randrange(3), rng.randrange(1, 3 * longest)
+    for last in range(odd_at, odd_at + longest + 100, 100):
+        scene = read_at([last + lead for lead in leads], odd_rank, odd_at)
+        if scene.findings():
+            break
+    scene.failure(Cause.MISMATCH, [odd_rank], [WORLD])
+
+
+def test_the_vote_of_a_rank_that_is_ahead_is_awaited_only_while_it_can_come():
+    positions = [4230, 4400, 4290]
+    assert read_at(positions, 2, 4100).findings() == []
+    read_at(positions, 2, 4100, age=1.6).failure(Cause.MISMATCH, [], [WORLD])
+    read_at([4230, 20_000, 4290], 2, 4100).failure(Cause.MISMATCH, [], [WORLD])
+    ended = read_at(positions, 2, 4100).set(range(3), left=Departure(NOW, "exited"))
+    assert post_mortem(ended.job()).cause is Cause.MISMATCH
 
 
 def test_a_mismatch_waits_for_votes_and_for_a_refusal():

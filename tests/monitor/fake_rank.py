@@ -19,6 +19,7 @@ from hangless.rank._monitor_client import MonitorClient
 from hangless.record import _folders as folders
 from hangless.record import _layout as layout
 from hangless.record import _notes as notes
+from hangless.record._agreement import CHECKPOINT_STRIDES
 from hangless.record._event_settings import EventSettings
 from hangless.record._snapshot import SHRINKING, Departure, Frame, Membership, Stacks, Thread
 from hangless.record._writer import LedgerWriter
@@ -102,7 +103,7 @@ class Rank:
             if hangs and not left:
                 self.pending["world/cuda"] = entry
                 return
-            for stride in (1, 4, 16, 64, 256, 1024, 4096):
+            for stride in (1, *CHECKPOINT_STRIDES):
                 if seq % stride == 0 and entry.hold():
                     self.checkpoints[stride].append(entry)
                     if len(self.checkpoints[stride]) > min(stride, 2):

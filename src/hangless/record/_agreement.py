@@ -103,6 +103,14 @@ _CALL_BITS = 47
 _CALL_MASK = (1 << _CALL_BITS) - 1
 
 
+CHECKPOINT_STRIDES = (4, 16, 64, 256, 1024, 4096)
+"""Which finished CUDA collectives stay in the ledger for their digests. Their records are called checkpoints.
+
+For each stride, those of the last two multiples are kept.
+Ranks that are less than a stride apart then have the digest of one and the same collective.
+"""
+
+
 def digest_to_compare(call: Operation) -> int:
     """What monitors compare of a finished CUDA collective: its two digests, cut to fit one number.
 

@@ -15,6 +15,7 @@ from hangless.diagnosis.model import _silent_hosts as silent_hosts
 from hangless.diagnosis.model._job_index import LATE_RANK_TIMEOUT, JobIndex, minority
 from hangless.diagnosis.rules._mismatch import Calls, side_by_side, untrusted_outputs_note
 from hangless.diagnosis.rules._next_steps import after_mismatch
+from hangless.record._agreement import CHECKPOINT_STRIDES
 from hangless.record._snapshot import State
 from hangless.record._verdict import Cause, Verdict
 
@@ -42,7 +43,7 @@ def find_diverged_digests(job: JobIndex, findings: Findings) -> None:
         best_recorded = min(differing, key=lambda seq: (-len(records[seq]), seq))
         votes = {seq: _sides(records, seq) for seq in sorted({first, best_recorded})}
         seq = max(votes, key=lambda seq: sum(map(len, votes[seq])))
-        if _has_all_votes(job, key, seq):
+        if _has_all_votes(job, key, seq, votes[seq]):
             findings.fail(_verdict(job, key, seq, votes[seq], first), [key], findings.waits_in([key]))
         else:
             findings.hold([key])
@@ -72,7 +73,31 @@ def _late_members(job: JobIndex, key: str, seq: int) -> list[int]:
     return [member for member in members if job.issued(member, key) < seq]
 
 
-def _has_all_votes(job: JobIndex, key: str, seq: int) -> bool:
+def _members_without_side(job: JobIndex, key: str, seq: int, sides: list[list[int]]) -> list[int]:
+    """The members that have made this call, and have no record left that shows their side."""
+    voters = {rank for side in sides for rank in side}
+    return [m for m in job.groups[key].members if m not in voters and job.issued(m, key) >= seq]
+
+
+def _awaits_shared_checkpoint(job: JobIndex, key: str, seq: int, sides: list[list[int]]) -> bool:
+    """Whether the culprit depends on a rank that is ahead, and one of its checkpoints will soon be reached.
+
+    Ledgers are read at different times, so this happens even to ranks that keep in step.
+    """
+    ahead = _members_without_side(job, key, seq, sides)
+    if minority(sides, len(ahead)):
+        return False
+    calls = job.calls[key][seq]
+    can_go_on = all(
+        call.state is State.DONE and rank not in job.silences and rank not in job.gone(key)
+        for rank, call in calls.items()
+    )
+    # Ranks that stay further apart than the longest stride may never share a checkpoint.
+    reach = min(job.issued(rank, key) for rank in calls) + CHECKPOINT_STRIDES[-1]
+    return can_go_on and any(job.issued(rank, key) <= reach for rank in ahead)
+
+
+def _has_all_votes(job: JobIndex, key: str, seq: int, sides: list[list[int]]) -> bool:
     """Whether the verdict is due: all ranks have made this call, or have had their time to."""
     calls = job.calls[key][seq]
     began: dict[int, float] = {}
@@ -85,6 +110,8 @@ def _has_all_votes(job: JobIndex, key: str, seq: int) -> bool:
     silence = silent_hosts.longest_silence(job, job.silent_members(key))
     if _late_members(job, key, seq) or (silence and silent_hosts.may_be_late_heartbeat(silence)):
         return False
+    if _awaits_shared_checkpoint(job, key, seq, sides):
+        return False
     return age >= _REFUSAL_TIMEOUT or all(call.state is State.DONE for call in calls.values())
 
 
@@ -94,7 +121,7 @@ def _verdict(job: JobIndex, key: str, seq: int, sides: list[list[int]], first: i
     records = job.calls[key]
     side_of = {rank: index for index, side in enumerate(sides) for rank in side}
     late = _late_members(job, key, seq)
-    unknown = [m for m in view.members if m not in side_of and job.issued(m, key) >= seq]
+    unknown = _members_without_side(job, key, seq, sides)
     silent = [rank for rank in job.silent_members(key) if rank not in side_of]
     culprits = minority(sides, len({*unknown, *silent}))
     who = text.ranks(culprits) if culprits else "ranks"

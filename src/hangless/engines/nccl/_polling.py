@@ -22,16 +22,12 @@ from hangless.engines.nccl._call import StreamCall
 from hangless.engines.nccl._communicator import Communicator
 from hangless.engines.nccl._dtypes import DtypeHistory
 from hangless.record import _layout as layout
-from hangless.record._agreement import COPIES
+from hangless.record._agreement import CHECKPOINT_STRIDES, COPIES
 from hangless.record._layout import DONE, NO_PEER, PENDING
 
 # A thread that launches faster than the watchdog polls does the polling itself, so that finished calls give
 # their records and events back.
 _MAX_LAUNCHES_BETWEEN_POLLS = 256
-# A checkpoint is the record of a finished collective that is kept in the ledger for its digest. For each
-# stride, those of the last two multiples are kept. Ranks that are less than a stride apart then have the
-# digest of one and the same collective.
-_CHECKPOINT_STRIDES = (4, 16, 64, 256, 1024, 4096)
 
 
 class PolledComm(_native.StreamSteps, TrackedComm):
@@ -54,7 +50,7 @@ class PolledComm(_native.StreamSteps, TrackedComm):
         """Is told each error that CUDA or NCCL raises. True if it has reported this rank's GPU as faulty."""
         self._poll_at_count = _MAX_LAUNCHES_BETWEEN_POLLS  # Of pending calls.
         self._spare_events = []
-        self._checkpoints = [deque[_native.Entry](maxlen=2) for _ in _CHECKPOINT_STRIDES]
+        self._checkpoints = [deque[_native.Entry](maxlen=2) for _ in CHECKPOINT_STRIDES]
         self._dtypes = DtypeHistory()
         self._captures = _graphs.captures()
 
@@ -176,7 +172,7 @@ class PolledComm(_native.StreamSteps, TrackedComm):
         self.completed = calls[-1].seq
         self._hold_as_last(calls[-1].entry)
         # Further back, a checkpoint of the shortest stride alone would be replaced within this loop.
-        shortest, next_shortest = _CHECKPOINT_STRIDES[:2]
+        shortest, next_shortest = CHECKPOINT_STRIDES[:2]
         recent = self.completed - 2 * shortest
         dtypes = self._dtypes
         for call in calls:
@@ -191,7 +187,7 @@ class PolledComm(_native.StreamSteps, TrackedComm):
         self.alarmed = self.alarmed and bool(self._pending)
 
     def _keep_as_checkpoint(self, call: StreamCall) -> None:
-        for stride, entries in zip(_CHECKPOINT_STRIDES, self._checkpoints, strict=True):
+        for stride, entries in zip(CHECKPOINT_STRIDES, self._checkpoints, strict=True):
             if call.seq % stride >= call.count:  # A replay counts if any of its calls would.
                 break  # Each stride is a multiple of the one before.
             if call.entry.hold():
