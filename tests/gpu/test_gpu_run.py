@@ -20,6 +20,8 @@ def pytest_command(folder, files, workers, seconds=LIMIT):
         (folder / f"{name}.py").write_text(text)
     command = [sys.executable, "-m", "pytest", "-p", "run_plugin", "-p", "xdist", "test_all.py"]
     command += [f"--numprocesses={workers}", "--maxschedchunk=1"]
+    # Otherwise it would delete the temporary folders of earlier runs as it ends, which can take minutes.
+    command += ["--basetemp=temp"]
     command += [f"--run-start={time.time()}", f"--run-deadline={time.time() + seconds}"]
     env = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(HERE), env.get("PYTHONPATH")]))
