@@ -74,14 +74,19 @@ def _append_many(root, writer):
         append_event(root, warning(f"{writer} {number}"))
 
 
-def test_a_line_that_is_still_being_written_is_not_taken_for_cut_off(tmp_path, monkeypatch):
-    path = tmp_path / "events"
-    path.write_bytes(b'{"message": ')
-    with path.open("a+b", buffering=0) as file:
-        size = path.stat().st_size
-        assert _files._is_cut_off(file.fileno(), size)
-        monkeypatch.setattr(_files.time, "sleep", lambda _: file.write(b'"late"}\n'))
-        assert not _files._is_cut_off(file.fileno(), size)
+def test_a_line_that_is_still_being_written_is_not_taken_for_cut_off(tmp_path):
+    line = b"x" * 2**22 + b"\n"  # So long that the file is seen to grow.
+    with (tmp_path / "events").open("a+b", buffering=0) as file:
+        for _ in range(20):
+            file.truncate(0)
+            writer = threading.Thread(target=file.write, args=(line,))
+            writer.start()
+            size = 0
+            while not size:
+                size = os.fstat(file.fileno()).st_size
+            is_cut_off = _files._is_cut_off(file.fileno(), size)
+            writer.join()
+            assert not is_cut_off
 
 
 def test_writers_lose_nothing_while_files_are_put_aside(tmp_path):

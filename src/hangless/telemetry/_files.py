@@ -22,8 +22,6 @@ MAX_FILE_BYTES = 4 * 2**20
 # How much of one user's events a root keeps, and for how long.
 MAX_KEPT_BYTES = 64 * 2**20
 MAX_KEPT_SECONDS = 90 * 24 * 3600
-# Another process is taken to finish the line that it has begun within this time.
-_WRITE_TIMEOUT = 0.1
 _NAME = re.compile(r"events-.+-\d+(~[0-9a-f]+)?\.jsonl")
 
 
@@ -69,8 +67,9 @@ def _is_cut_off(fd: int, size: int) -> bool:
     """Whether the file, which had this size, ends in an unfinished line that nobody is writing."""
     if not size or os.pread(fd, 1, size - 1) == b"\n":
         return False
-    # A file grows page by page during a write. A lock would tell, but a stopped rank could hold it for good.
-    time.sleep(_WRITE_TIMEOUT)
+    # A file grows page by page during a write, for which Linux locks the inode.
+    # Setting the file's times waits for that lock. Unlike a lock of ours, no stopped rank can hold it.
+    os.utime(fd)
     return os.fstat(fd).st_size == size
 
 
