@@ -166,8 +166,20 @@ def test_the_vote_of_a_rank_that_is_ahead_is_awaited_only_while_it_can_come():
     assert read_at(positions, 2, 4100).findings() == []
     read_at(positions, 2, 4100, age=1.6).failure(Cause.MISMATCH, [], [WORLD])
     read_at([4230, 20_000, 4290], 2, 4100).failure(Cause.MISMATCH, [], [WORLD])
+    far_ahead = (
+        read_at(positions, 2, 4100).finished(1, 4304, 2 * 4304, at=NOW - 1.6).view(1, WORLD, issued=4400)
+    )
+    far_ahead.failure(Cause.MISMATCH, [], [WORLD])
     ended = read_at(positions, 2, 4100).set(range(3), left=Departure(NOW, "exited"))
     assert post_mortem(ended.job()).cause is Cause.MISMATCH
+
+
+@pytest.mark.parametrize(("positions", "dead"), [([4230, 4400, 4290], 1), ([4230, 4400, 4290, 4000], 3)])
+def test_a_death_does_not_hide_a_mismatch_that_awaits_a_vote(positions, dead):
+    scene = read_at(positions, 2, 4100, age=0.5).set(dead, death=Death(NOW - 0.3, "SIGSEGV"))
+    scene.started([0, 2], group=OTHER, waited=0.3).queued([0, 2], tag=5)
+    causes = {key: finding.verdict.cause for finding in scene.findings() for key in finding.groups}
+    assert causes[WORLD] is Cause.MISMATCH
 
 
 def test_a_mismatch_waits_for_votes_and_for_a_refusal():

@@ -85,16 +85,23 @@ def _awaits_shared_checkpoint(job: JobIndex, key: str, seq: int, sides: list[lis
     Ledgers are read at different times, so this happens even to ranks that keep in step.
     """
     ahead = _members_without_side(job, key, seq, sides)
-    if minority(sides, len(ahead)):
-        return False
     calls = job.calls[key][seq]
-    can_go_on = all(
-        call.state is State.DONE and rank not in job.silences and rank not in job.gone(key)
-        for rank, call in calls.items()
-    )
+    if minority(sides, len(ahead)) or any(call.state is not State.DONE for call in calls.values()):
+        return False
+    # The verdict on a lost rank would come first, and would not say that outputs cannot be trusted.
+    if job.silences or job.gone(key) or any(rank.death or rank.left for rank in job.ranks.values()):
+        return False
+    slowest = min(job.issued(rank, key) for rank in calls)
+    return any(_is_within_reach(job, key, rank, slowest) for rank in ahead)
+
+
+def _is_within_reach(job: JobIndex, key: str, rank: int, slowest: int) -> bool:
+    """Whether the rank is only a little ahead of operation `slowest`, both in calls and in time."""
     # Ranks that stay further apart than the longest stride may never share a checkpoint.
-    reach = min(job.issued(rank, key) for rank in calls) + CHECKPOINT_STRIDES[-1]
-    return can_go_on and any(job.issued(rank, key) <= reach for rank in ahead)
+    if job.issued(rank, key) > slowest + CHECKPOINT_STRIDES[-1]:
+        return False
+    later = (calls[rank] for seq, calls in job.calls[key].items() if seq > slowest and rank in calls)
+    return all(job.now - call.issued_at < LATE_RANK_TIMEOUT for call in later)
 
 
 def _has_all_votes(job: JobIndex, key: str, seq: int, sides: list[list[int]]) -> bool:
