@@ -75,10 +75,16 @@ def at_full_size():
     large = torch.ones(2**24, dtype=torch.bfloat16)
     dist.all_reduce(large)
     assert large.eq(size).all()
+    # Strided tensors and weighted inputs need buffers of their own.
+    for op in (dist.ReduceOp.SUM, dist._make_nccl_premul_sum(1.0)):
+        strided = torch.ones(2**23)[::2]
+        dist.all_reduce(strided, op)
+        assert strided.eq(size).all()
+    dist.reduce_scatter_tensor(torch.empty(2**22), torch.ones(size * 2**22))
     assert max(staged, sum(staging.size for staging in comm._algorithms.stagings)) <= 64 * 2**20
 
 
-@pytest.mark.parametrize("hosts", ["ab", "aba"])
+@pytest.mark.parametrize("hosts", ["ab", "aba", "abab"])
 def test_large_tensors_take_bounded_staging(jobs, hosts):
     jobs.succeed(quietly, len(hosts), at_full_size, hosts=hosts)
 

@@ -168,6 +168,8 @@ class Algorithms:
             partial = self._reduce_within_host(topology, staging, arithmetic, chunk, True)
             result = chunk if gets_result else staging.buffer("finished", chunk.length)
             if in_one_exchange:
+                if topology.is_leader:  # It is both sent and reduced, so a strided one is copied just once.
+                    partial = staging.contiguous("input", partial)
                 yield from self._reduce_between_leaders(topology, staging, arithmetic, [partial] * 2, result)
             else:
                 size = _part_bytes(chunk.length, hosts)
