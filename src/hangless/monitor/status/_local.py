@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -43,11 +42,13 @@ class LocalStatus:
         self._send = send
         self._wake = wake
         self._stacks: dict[int, Stacks] = {}
+        """Those of the latest collection."""
         self._asked: set[int] = set()
         """The ranks whose watchdogs owe an answer, which may come much later."""
         self._reading: set[int] = set()
         """The ranks that a thread is reading from outside."""
-        self._seen_queries: deque[str] = deque(maxlen=_MAX_QUERIES)
+        self._stacks_by_query: dict[str, dict[int, Stacks]] = {}
+        """Each query keeps its collection's, since another collection may begin before that query reads."""
         self._began_at = -math.inf
 
     @property
@@ -57,11 +58,14 @@ class LocalStatus:
 
     def collect_stacks(self, query_id: str) -> bool:
         """Begins to collect stacks for a new query, unless that is under way. Returns whether it is over."""
-        if query_id not in self._seen_queries:
-            self._seen_queries.append(query_id)
+        queries = self._stacks_by_query
+        if query_id not in queries:
             if self._is_collection_over:
                 self._begin_collection()
-        return self._is_collection_over
+            queries[query_id] = self._stacks
+            if len(queries) > _MAX_QUERIES:
+                del queries[next(iter(queries))]
+        return queries[query_id] is not self._stacks or self._is_collection_over
 
     @property
     def _is_collection_over(self) -> bool:
@@ -97,9 +101,9 @@ class LocalStatus:
         self._stacks[rank] = stacks
         return True
 
-    def read(self, *, with_stacks: bool) -> Packed:
+    def read(self, query_id: str, *, with_stacks: bool) -> Packed:
         """The packed snapshots of this host's ranks, on this host's clock."""
         self._observer.discover()
-        stacks = self._stacks if with_stacks else {}
+        stacks = self._stacks_by_query.get(query_id, self._stacks) if with_stacks else {}
         ranks = self._observer.snapshot(status_history(self._observer)).ranks
         return Packer().pack(replace(rank, stacks=stacks.get(rank.rank)) for rank in ranks)

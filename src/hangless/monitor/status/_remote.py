@@ -73,8 +73,9 @@ class RemoteStatus:
     def reply_to(self, request: wire.HostStatusRequest) -> wire.HostStatusReply:
         """This host's reply in another host's query."""
         heard_at = self._timing.clock()
-        packed = self._local_status.read(with_stacks=request.stacks) if request.read else None
-        is_ready = request.read or not request.stacks or self._local_status.collect_stacks(request.query_id)
+        local = self._local_status
+        packed = local.read(request.query_id, with_stacks=request.stacks) if request.read else None
+        is_ready = request.read or not request.stacks or local.collect_stacks(request.query_id)
         answered_at = self._timing.clock()
         return wire.HostStatusReply(
             request.query_id, request.sent_at, heard_at, answered_at, is_ready, packed

@@ -88,7 +88,8 @@ class StatusServer:
                 return
             if others:
                 others.begin_reading()
-            self._local_part = HostStatus(self._local_status.read(with_stacks=self._with_stacks))
+            packed = self._local_status.read(self._query_id, with_stacks=self._with_stacks)
+            self._local_part = HostStatus(packed)
         parts = others.take_parts() if others else []
         if parts is not None:
             self._end_query(StatusReply(time.monotonic(), (self._local_part, *parts)))
