@@ -104,6 +104,26 @@ def test_a_rank_that_goes_is_named(watched, hosts, fault, cause, words):
     assert words in watched.fail(cause, (2,), rank_2_does, 3, fault)
 
 
+def learns_late_of_a_failed_call(rank, folder, pids):
+    own_monitor()
+    dist.all_gather_object(pids, os.getpid())
+    if rank == 1:
+        until(lambda: is_waiting(pids[0], folder, "all_reduce", for_longer_than=1))
+        die()
+    work = dist.all_reduce(torch.ones(4), async_op=True)
+    until(work.is_completed)
+    until(lambda: not is_waiting(pids[0], folder, "all_reduce"))
+    work.wait()
+
+
+def test_a_failed_call_keeps_its_wait_although_it_seemed_to_have_ended(watched):
+    """The recorder shows only that the call is over. That it failed is known when torch raises."""
+    watched.start(learns_late_of_a_failed_call, 2, watched.folder, [0, 0]).wait(LIMIT, [0])
+    watched.verdict("died", (1,))
+    [failed] = [call for call in watched.reports()[0].snapshot.ranks[0].operations if call.error]
+    assert failed.waited >= 1
+
+
 @pytest.mark.integration
 def test_victims_get_torchs_own_error_after_the_verdict(watched):
     outcomes = watched.start(rank_2_does, 3, die).wait(LIMIT, [0, 1])

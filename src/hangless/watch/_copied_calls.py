@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
@@ -66,6 +66,11 @@ class CopiedCalls:
         self._copied_up_to = -1
         self._withdrawn: set[int] = set()
         """The ids up to that one which have no record, since their calls may or may not have ended."""
+        self._last_waits = deque[tuple[int, int]](maxlen=_MAX_PENDING)
+        """The id of each call that was last withdrawn, and how long it had waited.
+
+        A call that fails looks finished until torch raises its error. Its new record then goes on from there.
+        """
         self._refused: list[int] = []
         """The ids of the entries that the backend refused. The other ranks may not have made those calls."""
         self._last: dict[int, _native.Entry] = {}
@@ -98,8 +103,7 @@ class CopiedCalls:
         unfinished = [e.record_id for e, outcome in calls if not outcome.is_done or e.record_id in broken]
         stays_pending = {*unfinished[:_MAX_PENDING], *unfinished[-1:], *broken}
         for id in self.pending.keys() - stays_pending:
-            self.pending.pop(id).entry.finish(None)  # It gets a finished record below.
-            self._withdrawn.add(id)
+            self._withdraw(id)  # It gets a finished record below.
         recent = {entry.record_id for entry, _ in calls[-max(1, history) :]}.difference(unfinished)
         recent |= self._number_messages([entry for entry, _ in calls]).difference(unfinished)
         # The recorder uses the wall clock, which may have jumped.
@@ -113,6 +117,8 @@ class CopiedCalls:
                 self.pending[id].add_flags(self._flags(entry, outcome, id == unfinished[0]))
             elif id in stays_pending:
                 self._add_pending(native, entry, outcome, issued_at, is_oldest=id == unfinished[0])
+                if id in failed:
+                    self.pending[id].waited = max(self.pending[id].waited, dict(self._last_waits).get(id, 0))
             elif id in recent and (id > self._copied_up_to or id in self._withdrawn):
                 self._add_finished(native, entry, outcome, issued_at)
         self._withdrawn = set(unfinished) - stays_pending
@@ -260,8 +266,13 @@ class CopiedCalls:
             if not call.error and not (
                 has_timed_out and self.reader.stuck_for(self._id) < _TIMEOUT_SLACK_NS / 1e9
             ):
-                self.pending.pop(id).entry.finish(None)
-                self._withdrawn.add(id)
+                self._withdraw(id)
+
+    def _withdraw(self, id: int) -> None:
+        call = self.pending.pop(id)
+        call.entry.finish(None)
+        self._withdrawn.add(id)
+        self._last_waits.append((id, call.waited))
 
     def end(self, are_done: bool | None) -> None:
         """Ends all pending records. See `_native.Entry.finish`."""

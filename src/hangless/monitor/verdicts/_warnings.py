@@ -100,13 +100,16 @@ class _SnapshotIndex:
 
     @cached_property
     def interrupted_groups(self) -> set[str]:
-        """The groups that some member has aborted, failed, or left with calls unfinished."""
-        return {
-            group.key
-            for rank in self.job.ranks
-            for group in rank.groups
-            if group.abort or group.verdict or (group.left and group.completed < group.issued)
-        }
+        """The groups that some member has aborted, failed, died in, or left with calls unfinished."""
+        keys: set[str] = set()
+        for rank in self.job.ranks:
+            keys.update(call.group for call in rank.operations if call.error)
+            for group in rank.groups:
+                has_died = rank.death and not (rank.left or group.left) and rank.rank in group.members
+                has_left_calls = group.left and group.completed < group.issued
+                if group.abort or group.verdict or has_died or has_left_calls:
+                    keys.add(group.key)
+        return keys
 
 
 class Warnings:
