@@ -14,7 +14,7 @@ MANYLINUX := _2_28 _2_27 _2_26 _2_17 2014 2010
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test lint bench soak conformance trainers test-slurm fuzz sanitize dist test-install
-.PHONY: gpu-wheels test-gpu clean
+.PHONY: bench-copies gpu-wheels test-gpu clean
 
 setup: $(VENV)/installed
 
@@ -64,6 +64,12 @@ bench: setup
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/explain.py
 	$(BIN)/python benchmarks/gpu_calls.py
+	$(MAKE) bench-copies
+
+bench-copies:
+	mkdir -p build
+	$(CC) -std=gnu11 -O2 -Wall -Werror -D_GNU_SOURCE -Icsrc benchmarks/copies.c csrc/view.c -o build/copies
+	build/copies
 
 # The long runs set their own load, so they run alone. Pytest's status 5 says that TESTS selected nothing there.
 soak: setup
