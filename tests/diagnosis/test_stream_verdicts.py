@@ -182,6 +182,14 @@ def test_a_death_does_not_hide_a_mismatch_that_awaits_a_vote(positions, dead):
     assert causes[WORLD] is Cause.MISMATCH
 
 
+def test_a_departure_ends_the_wait_for_a_vote_only_if_a_call_needs_that_rank():
+    scene = read_at([4230, 4400, 4290], 2, 4100, age=0.5).view(1, OTHER, left=Departure(NOW - 0.3, "exited"))
+    assert scene.findings() == []
+    scene.started([0, 2], group=OTHER, waited=0.3).queued([0, 2], tag=5)
+    causes = {key: finding.verdict.cause for finding in scene.findings() for key in finding.groups}
+    assert causes[WORLD] is Cause.MISMATCH
+
+
 def test_a_mismatch_waits_for_votes_and_for_a_refusal():
     assert Gpus(3).started(0, tag=1).started(1, tag=2, waited=1.0).findings() == []
     assert Gpus(2).started(0, tag=1).started(1, tag=2, waited=0.05).findings() == []

@@ -89,7 +89,8 @@ def _awaits_shared_checkpoint(job: JobIndex, key: str, seq: int, sides: list[lis
     if minority(sides, len(ahead)) or any(call.state is not State.DONE for call in calls.values()):
         return False
     # The verdict on a lost rank would come first, and would not say that outputs cannot be trusted.
-    if job.silences or job.gone(key) or any(rank.death or rank.left for rank in job.ranks.values()):
+    in_use = {key, *(call.group for pending in job.pending.values() for call in pending)}
+    if any(job.gone(group) or job.silent_members(group) for group in in_use & job.groups.keys()):
         return False
     slowest = min(job.issued(rank, key) for rank in calls)
     return any(_is_within_reach(job, key, rank, slowest) for rank in ahead)
