@@ -7,7 +7,7 @@ from next_steps import assert_ends_with_next_step
 from snapshot_builder import MAIN, NOW, SAVE, Scene
 
 from hangless.monitor.verdicts._warnings import Warnings
-from hangless.record._snapshot import Death, Frame, Thread
+from hangless.record._snapshot import Death, Departure, Frame, Thread
 
 ELSEWHERE = Thread("MainThread", (Frame("/home/me/upload.py", 5, "upload"),))
 
@@ -63,20 +63,22 @@ def test_a_rank_that_polls_for_requests_may_be_caught_at_any_line():
     assert server.pause(40.0, main=ELSEWHERE, moving=True) == []
 
 
-@pytest.mark.parametrize(
-    "end",
-    [
-        Scene(2).set(0, death=Death(NOW, "SIGTERM")),
-        Scene(2).done(1).call(1, error="Connection closed by peer"),
-    ],
-    ids=["the awaited rank died", "the call failed"],
-)
-def test_a_stall_that_ends_in_a_failure_is_no_recovery(end):
-    """Under watch, a call that fails loses its record for a moment, and then gets a new one."""
+ENDS = {
+    "the awaited rank died": (Scene(2).set(0, death=Death(NOW, "SIGTERM")), False),
+    "it left without coming": (Scene(2).done(1).set(0, left=Departure(NOW, "exited")), False),
+    "the call failed": (Scene(2).done(1).call(1, error="Connection closed by peer"), False),
+    "it came and left": (Scene(2).done([0, 1]).set(0, left=Departure(NOW, "exited")), True),
+    "it came and ended unseen": (Scene(2).done([0, 1]).set(0, death=Death(NOW, status=0)), True),
+}
+
+
+@pytest.mark.parametrize(("end", "has_recovered"), ENDS.values(), ids=ENDS)
+def test_a_stall_that_ends_in_a_failure_is_no_recovery(end, has_recovered):
+    """Under watch, a call that fails looks finished for a moment, and then gets a new record."""
     logged = []
     warnings = Warnings(lambda rank, text: logged.append(text), lambda ranks: True)
     stalled = Scene(2, warn_after=30.0).call(1, waited=40.0, timeout=1800.0)
     warnings.warn(stalled.job(), stalled.findings(), ())
     warnings.warn(end.job(), [], ())
-    assert [text.partition(":")[0] for text in logged] == ["slow wait"]
+    assert [text.partition(":")[0] for text in logged] == ["slow wait", *["recovered"] * has_recovered]
     assert not warnings.has_open_stalls

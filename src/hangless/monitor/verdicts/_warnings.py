@@ -20,7 +20,7 @@ from hangless.diagnosis._finding import Finding
 from hangless.diagnosis._notices import recovery_notice, repeat_notice
 from hangless.monitor.verdicts._verdict_events import Publish, publish_nothing
 from hangless.record._events import Event, EventKind, followed_by, new_event
-from hangless.record._snapshot import JobSnapshot, Operation, State
+from hangless.record._snapshot import JobSnapshot, Membership, Operation, RankSnapshot, State
 from hangless.record._verdict import Area, Cause
 
 _CallId = tuple[int, int]  # A rank, and the call's id on that rank.
@@ -100,16 +100,25 @@ class _SnapshotIndex:
 
     @cached_property
     def interrupted_groups(self) -> set[str]:
-        """The groups that some member has aborted, failed, died in, or left with calls unfinished."""
-        keys: set[str] = set()
-        for rank in self.job.ranks:
-            keys.update(call.group for call in rank.operations if call.error)
-            for group in rank.groups:
-                has_died = rank.death and not (rank.left or group.left) and rank.rank in group.members
-                has_left_calls = group.left and group.completed < group.issued
-                if group.abort or group.verdict or has_died or has_left_calls:
-                    keys.add(group.key)
+        """The groups that some member has aborted, failed, crashed in, or left while it was needed."""
+        keys = {call.group for rank in self.job.ranks for call in rank.operations if call.error}
+        views = [(rank, group) for rank in self.job.ranks for group in rank.groups]
+        furthest: dict[str, int] = {}
+        for _, group in views:
+            furthest[group.key] = max(group.issued, furthest.get(group.key, group.issued))
+        for rank, group in views:
+            has_left_calls = group.left and group.completed < group.issued
+            if group.abort or group.verdict or has_left_calls or _is_lost(rank, group, furthest[group.key]):
+                keys.add(group.key)
         return keys
+
+
+def _is_lost(rank: RankSnapshot, group: Membership, furthest: int) -> bool:
+    """Whether the rank is a member that has crashed, or has gone without making collective `furthest`."""
+    has_left = rank.left or group.left
+    if not (has_left or rank.death) or rank.rank not in group.members:
+        return False
+    return group.issued < furthest or bool(not has_left and rank.death and rank.death.status != 0)
 
 
 class Warnings:
