@@ -39,3 +39,13 @@ def test_a_query_keeps_its_stacks_when_another_begins():
     assert not status.collect_stacks("third")  # It shares the collection that is under way.
     assert status.accept_stacks(0, at_line(20))
     assert [stacks_of(query) for query in ("first", "second", "third")] == [*map(at_line, (10, 20, 20))]
+
+
+def test_the_queries_of_a_thousand_hosts_share_one_collection():
+    asked = []
+    status = LocalStatus(one_rank(), lambda rank, message: not asked.append(rank), lambda: None)
+    queries = [f"host {number}" for number in range(1000)]
+    assert not any(map(status.collect_stacks, queries))
+    status.accept_stacks(0, at_line(10))
+    assert all(map(status.collect_stacks, queries))
+    assert asked == [0]

@@ -6,6 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -19,8 +20,8 @@ from hangless.record._snapshot import Stacks
 
 # After this, a query goes on without the missing stacks. No verdict waits, so it can be generous.
 _STACKS_TIMEOUT = 2.0
-# How many queries, each from another host, are told apart at once.
-_MAX_QUERIES = 64
+# A query is forgotten after this long, when both of its phases are over. All hosts may have one at once.
+_MAX_QUERY_AGE = 30.0
 # The ranks share a budget of past calls for the whole job, within limits for each rank.
 _CALLS_PER_JOB = 2**17
 _MIN_CALLS_PER_RANK = 16
@@ -32,6 +33,14 @@ def status_history(observer: Observer) -> int:
     share_of_job = max(_MIN_CALLS_PER_RANK, _CALLS_PER_JOB // observer.job.world_size)
     share_of_host = MAX_HISTORY // max(1, len(observer.ranks))
     return min(_MAX_CALLS_PER_RANK, share_of_job, share_of_host)
+
+
+class _Query(NamedTuple):
+    """What a host remembers of a query for stacks."""
+
+    began_at: float
+    stacks: dict[int, Stacks]
+    """Those of the collection that it began or joined, since another may begin before the query reads."""
 
 
 class LocalStatus:
@@ -47,8 +56,7 @@ class LocalStatus:
         """The ranks whose watchdogs owe an answer, which may come much later."""
         self._reading: set[int] = set()
         """The ranks that a thread is reading from outside."""
-        self._stacks_by_query: dict[str, dict[int, Stacks]] = {}
-        """Each query keeps its collection's, since another collection may begin before that query reads."""
+        self._queries: dict[str, _Query] = {}
         self._began_at = -math.inf
 
     @property
@@ -58,14 +66,11 @@ class LocalStatus:
 
     def collect_stacks(self, query_id: str) -> bool:
         """Begins to collect stacks for a new query, unless that is under way. Returns whether it is over."""
-        queries = self._stacks_by_query
-        if query_id not in queries:
+        if query_id not in self._queries:
             if self._is_collection_over:
                 self._begin_collection()
-            queries[query_id] = self._stacks
-            if len(queries) > _MAX_QUERIES:
-                del queries[next(iter(queries))]
-        return queries[query_id] is not self._stacks or self._is_collection_over
+            self._queries[query_id] = _Query(time.monotonic(), self._stacks)
+        return self._queries[query_id].stacks is not self._stacks or self._is_collection_over
 
     @property
     def _is_collection_over(self) -> bool:
@@ -76,6 +81,8 @@ class LocalStatus:
     def _begin_collection(self) -> None:
         self._stacks = {}
         self._began_at = time.monotonic()
+        since = self._began_at - _MAX_QUERY_AGE
+        self._queries = {id: query for id, query in self._queries.items() if query.began_at > since}
         for rank, process in self._observer.ranks.items():
             if not process.active or rank in self._reading:
                 continue
@@ -104,6 +111,6 @@ class LocalStatus:
     def read(self, query_id: str, *, with_stacks: bool) -> Packed:
         """The packed snapshots of this host's ranks, on this host's clock."""
         self._observer.discover()
-        stacks = self._stacks_by_query.get(query_id, self._stacks) if with_stacks else {}
+        stacks = self._queries[query_id].stacks if with_stacks and query_id in self._queries else {}
         ranks = self._observer.snapshot(status_history(self._observer)).ranks
         return Packer().pack(replace(rank, stacks=stacks.get(rank.rank)) for rank in ranks)
