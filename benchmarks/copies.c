@@ -28,7 +28,7 @@
 #define PIECES_IN_RING 4
 #define ROUNDS 1500
 #define EXCHANGES_IN_ROUND 8
-/* The processes spin while they wait, so one whose peer has failed must end by itself. */
+/* The processes spin while they wait, so one whose peer was killed must end by itself. */
 #define TIME_LIMIT_SECONDS 300
 
 typedef enum { ORDINARY, STREAMING, READV, VMSPLICE, WAYS } way;
@@ -54,10 +54,16 @@ static _Alignas(4096) char source[MESSAGE_BYTES], target[MESSAGE_BYTES];
 /* By round, way and whether the data was fresh, the microseconds of one exchange. */
 static double times[ROUNDS][WAYS][2];
 
+/* Ends the peer too, which would spin for ever. */
+static void give_up(void) {
+    if (peer) kill(peer, SIGTERM);
+    exit(1);
+}
+
 static void check(bool has_worked, const char *what) {
     if (has_worked) return;
     perror(what);
-    exit(1);
+    give_up();
 }
 
 static double microseconds(void) {
@@ -111,7 +117,7 @@ static double time_round(way way, bool is_fresh) {
     double each = (microseconds() - began) / EXCHANGES_IN_ROUND;
     if (memcmp(source, target, MESSAGE_BYTES)) {
         fprintf(stderr, "%s: the wrong bytes arrived\n", WAY_NAMES[way]);
-        exit(1);
+        give_up();
     }
     return each;
 }
