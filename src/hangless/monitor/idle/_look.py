@@ -42,10 +42,11 @@ class Look:
     ) -> None:
         """`before` has the readings of the last look, if that made any."""
         self.is_done = False
-        self.has_moved = True
         self.readings: dict[int, Reading] = {}
         self.stacks: dict[int, Stacks] = {}
         self.probe = probe
+        self._has_found_motion = True
+        self._was_told_of_motion = False
         self._processes = processes
         self._before = before
         self._wake = wake
@@ -56,7 +57,13 @@ class Look:
         self._all_answered = threading.Event()
         threading.Thread(target=self._run, daemon=True).start()
 
+    @property
+    def has_moved(self) -> bool:
+        return self._has_found_motion or self._was_told_of_motion
+
     def on_answer(self, rank: int, answer: Probed) -> None:
+        # A watchdog that had to wait for the GIL answers several probes in a row, and reports motion once.
+        self._was_told_of_motion |= answer.has_moved
         self._answers[rank] = answer
         if self._asked <= self._answers.keys():
             self._all_answered.set()
@@ -65,7 +72,7 @@ class Look:
         try:
             self._await_answers()
             if not any(map(self._may_have_moved, self._processes)):
-                self.has_moved = self._read_processes()
+                self._has_found_motion = self._read_processes()
             if self.probe.with_stacks and not self.has_moved:
                 self._take_stacks()
         finally:
