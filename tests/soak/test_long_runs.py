@@ -12,6 +12,8 @@ import pytest
 import watched_programs
 from churn import churn
 
+from hangless.telemetry._files import event_files
+
 pytestmark = pytest.mark.full_exit
 
 ROUNDS = 1000
@@ -39,13 +41,16 @@ def overload():
         hog.wait()
 
 
-def check_for_ten_minutes(programs, check):
+def check_for_ten_minutes(programs, check, root):
     sizes, end = random.Random(0), time.monotonic() + OVERLOAD_SECONDS
     for count, program in enumerate(itertools.cycle(programs)):
         if time.monotonic() > end:
             print(f"\n{count} jobs, no alarm")
             return
         check(program, sizes)
+        # The jobs share a root, and the events of each are compared with its own output.
+        for path in event_files(root):
+            path.unlink()
 
 
 @pytest.mark.uses_dynamo
@@ -54,7 +59,7 @@ def test_ten_minutes_of_healthy_jobs_under_overload_raise_no_alarm(jobs, overloa
     def check(program, sizes):
         never_alarms.check(jobs, program, sizes.choice([2, 3, 4, 8]))
 
-    check_for_ten_minutes(never_alarms.PROGRAMS, check)
+    check_for_ten_minutes(never_alarms.PROGRAMS, check, jobs.folder)
 
 
 @pytest.mark.uses_dynamo
@@ -63,4 +68,4 @@ def test_nor_do_they_under_watch(watched, overload):
     def check(program, sizes):
         watched_programs.check_healthy(watched, program, sizes.choice([2, 3, 4, 8]), is_overloaded=True)
 
-    check_for_ten_minutes(watched_programs.HEALTHY, check)
+    check_for_ten_minutes(watched_programs.HEALTHY, check, watched.folder)
