@@ -128,7 +128,7 @@ static int compare_times(const void *first, const void *second) {
 }
 
 /* Prints the medians of the rounds in which these stores were the faster kind.
- * Ordinary ones are while the two cores share a cache, which a hypervisor can change at any time. */
+ * Ordinary stores win while the two cores share a cache. A hypervisor can move the cores at any time. */
 static void print_medians(way faster_stores) {
     int rounds[ROUNDS], count = 0;
     for (int round = 0; round < ROUNDS; round++) {
@@ -171,9 +171,10 @@ int main(void) {
     if (!child) prctl(PR_SET_PDEATHSIG, SIGKILL);
     alarm(TIME_LIMIT_SECONDS);
     peer = child ? child : getppid();
-    outgoing = &both[!child];
-    incoming = &both[!!child];
-    bind_to_core(!child);
+    int side = child ? 0 : 1;
+    outgoing = &both[side];
+    incoming = &both[1 - side];
+    bind_to_core(side);
 
     for (int round = 0; round < ROUNDS; round++) {
         for (way way = 0; way < WAYS; way++) {

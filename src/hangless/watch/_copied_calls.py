@@ -67,9 +67,9 @@ class CopiedCalls:
         self._withdrawn: set[int] = set()
         """The ids up to that one which have no record, since their calls may or may not have ended."""
         self._last_waits = deque[tuple[int, int]](maxlen=_MAX_PENDING)
-        """The id of each call that was last withdrawn, and how long it had waited.
+        """The ids of the calls that were withdrawn most recently, each with how long it had waited.
 
-        A call that fails looks finished until torch raises its error. Its new record then goes on from there.
+        A call that fails looks finished until torch raises its error. Its new record then keeps that wait.
         """
         self._refused: list[int] = []
         """The ids of the entries that the backend refused. The other ranks may not have made those calls."""

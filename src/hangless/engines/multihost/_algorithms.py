@@ -168,7 +168,8 @@ class Algorithms:
             partial = self._reduce_within_host(topology, staging, arithmetic, chunk, True)
             result = chunk if gets_result else staging.buffer("finished", chunk.length)
             if in_one_exchange:
-                if topology.is_leader:  # It is both sent and reduced, so a strided one is copied just once.
+                # Otherwise a strided chunk would be copied twice: once to send it, and once to reduce it.
+                if topology.is_leader:
                     partial = staging.contiguous("input", partial)
                 yield from self._reduce_between_leaders(topology, staging, arithmetic, [partial] * 2, result)
             else:

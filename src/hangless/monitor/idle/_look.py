@@ -45,6 +45,7 @@ class Look:
         self.readings: dict[int, Reading] = {}
         self.stacks: dict[int, Stacks] = {}
         self.probe = probe
+        # The look's thread writes the first and the loop the second, so neither can undo the other.
         self._has_found_motion = True
         self._was_told_of_motion = False
         self._processes = processes

@@ -40,7 +40,7 @@ class _Query(NamedTuple):
 
     began_at: float
     stacks: dict[int, Stacks]
-    """Those of the collection that it began or joined, since another may begin before the query reads."""
+    """The stacks of the collection that it began or joined. Another may begin before the query reads them."""
 
 
 class LocalStatus:
@@ -70,7 +70,9 @@ class LocalStatus:
             if self._is_collection_over:
                 self._begin_collection()
             self._queries[query_id] = _Query(time.monotonic(), self._stacks)
-        return self._queries[query_id].stacks is not self._stacks or self._is_collection_over
+        # A later collection begins only once this query's is over.
+        has_later_collection = self._queries[query_id].stacks is not self._stacks
+        return has_later_collection or self._is_collection_over
 
     @property
     def _is_collection_over(self) -> bool:

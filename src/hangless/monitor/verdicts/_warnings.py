@@ -118,7 +118,8 @@ def _is_lost(rank: RankSnapshot, group: Membership, furthest: int) -> bool:
     has_left = rank.left or group.left
     if not (has_left or rank.death) or rank.rank not in group.members:
         return False
-    return group.issued < furthest or bool(not has_left and rank.death and rank.death.status != 0)
+    has_crashed = not has_left and rank.death is not None and rank.death.status != 0
+    return has_crashed or group.issued < furthest
 
 
 class Warnings:
